@@ -134,10 +134,25 @@ def test_where_each_objective_stops_the_gradient():
     assert slopes("lpo-reverse", moved, -2) == close([0, 2, 2, 2])
 
 
-def test_low_probability_weights():
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        (covey.preset("dapo-reweighted"), [1.53, 1.65, 1.77]),
+        (covey.preset("dapo", weights="dominate"), [1.485, 1.425, 1.365]),
+    ],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_weights_by_probability(algorithm, expected, sign):
     given = batch(group([0], [turn(response_ids=(5, 5, 5), logprobs=[math.log(p) for p in (0.9, 0.5, 0.1)])]))
-    weighted = token_advantages(covey.preset("dapo", weights="low-probability"), given, torch.tensor([[1.5]]))
-    assert weighted.flatten().tolist() == close([1.53, 1.65, 1.77])
+    weighted = token_advantages(algorithm, given, torch.tensor([[sign * 1.5]]))
+    assert (sign * weighted).flatten().tolist() == close(expected)
+
+
+def test_ppl_weights_leave_out_a_response_with_no_tokens():
+    logprobs = [[-0.1, -0.3], [-0.5], [], [-1.0, -2.0, -0.3]]
+    given = batch(group([0] * 4, [turn(response_ids=(5,) * len(own), logprobs=own) for own in logprobs]))
+    weighted = token_advantages(covey.preset("dapo", weights="ppl"), given, torch.ones(1, 4))
+    assert weighted[given.mask].tolist() == close([1.010690] * 2 + [1.002673] + [0.986637] * 3)
 
 
 def lpo(objective, scores=None, rewards=ONE_RIGHT, advantage="grpo"):

@@ -75,6 +75,7 @@ def figures(model, reference, g, k):
     return {
         "logprobs": logprobs,
         "entropy": entropy,
+        "old": torch.tensor(sampled.logprobs),
         "log_ratio": logprobs - torch.tensor(sampled.logprobs),
         "ref": tiny.logprobs(reference, sampled.prompt_ids, sampled.response_ids, TEMPERATURE)[0],
         "centred": rewards[k] - rewards.mean(),
@@ -112,6 +113,10 @@ def grpo_token(r):
     return clipped(r["log_ratio"].exp(), r["z"])
 
 
+def cispo_token(r):
+    return -r["log_ratio"].exp().clamp(max=1.2).detach() * r["z"] * r["logprobs"]
+
+
 def k3(r):
     return (r["ref"] - r["logprobs"]).exp() - (r["ref"] - r["logprobs"]) - 1
 
@@ -126,12 +131,18 @@ TEXTBOOK = {
     "grpo": ("grpo", {}, sequence_mean(grpo_token)),
     "dr-grpo": ("dr-grpo", {}, dr_grpo),
     "dapo": ("dapo", {"shaping": "none"}, token_mean(lambda r: clipped(r["log_ratio"].exp(), r["z"], high=0.28))),
-    "gspo": ("gspo", {}, sequence_mean(lambda r: clipped(r["log_ratio"].mean().exp(), r["z"], 3e-4, 4e-4))),
-    "cispo": (
-        "cispo",
-        {},
-        token_mean(lambda r: -r["log_ratio"].exp().clamp(max=1.2).detach() * r["z"] * r["logprobs"]),
+    "dapo-reweighted": (
+        "dapo-reweighted",
+        {"shaping": "none"},
+        token_mean(lambda r: clipped(r["log_ratio"].exp(), r["z"] * (1.2 - 0.2 * r["old"].exp()), high=0.28)),
     ),
+    "cispo-dominate": (
+        "cispo",
+        {"weights": {"name": "dominate", "alpha": 0.5}},
+        token_mean(lambda r: cispo_token(r) * (0.5 + 0.5 * r["old"].exp())),
+    ),
+    "gspo": ("gspo", {}, sequence_mean(lambda r: clipped(r["log_ratio"].mean().exp(), r["z"], 3e-4, 4e-4))),
+    "cispo": ("cispo", {}, token_mean(cispo_token)),
     "lpo-forward": ("lpo-forward", UNCLIPPED, listwise_kl(forward=True)),
     "lpo-reverse": ("lpo-reverse", UNCLIPPED, listwise_kl(forward=False)),
     "kl": ("grpo", {"kl": 0.5}, sequence_mean(lambda r: grpo_token(r) + 0.5 * k3(r))),

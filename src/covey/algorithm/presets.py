@@ -27,7 +27,7 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
         "gae": gae.Gae,
         "evpo": gae.Evpo,
     },
-    "weights": {"low-probability": weights.LowProbability},
+    "weights": {"low-probability": weights.LowProbability, "ppl": weights.Ppl, "dominate": weights.Dominate},
     "objective": {
         "clipped": objectives.Clipped,
         "gspo": objectives.Gspo,
@@ -41,17 +41,20 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
     "kl": {"k1": kl.K1, "k2": kl.K2, "k3": kl.K3},
 }
 
+_DAPO = {
+    "shaping": "overlong",
+    "advantage": "grpo",
+    "objective": {"name": "clipped", "aggregation": "token-mean", "clip_high": 0.28},
+    "filter": "dynamic",
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {"advantage": "grpo", "objective": "clipped"},
     "dr-grpo": {"advantage": "dr-grpo", "objective": {"name": "clipped", "aggregation": "constant-length"}},
     "rloo": {"advantage": "rloo", "objective": "clipped"},
     "maxrl": {"advantage": "maxrl", "objective": "clipped"},
-    "dapo": {
-        "shaping": "overlong",
-        "advantage": "grpo",
-        "objective": {"name": "clipped", "aggregation": "token-mean", "clip_high": 0.28},
-        "filter": "dynamic",
-    },
+    "dapo": _DAPO,
+    "dapo-reweighted": _DAPO | {"weights": "low-probability"},
     "reinforce++": {"advantage": "reinforce++", "objective": {"name": "clipped", "aggregation": "token-mean"}},
     "gspo": {"advantage": "grpo", "objective": "gspo"},
     "cispo": {"advantage": "grpo", "objective": "cispo"},

@@ -1,0 +1,1 @@
+"""Two models, token by token: records, summaries and sweeps. Nothing here imports torch."""
