@@ -1,0 +1,63 @@
+"""The `[teacher]` section: the model that labels decision points."""
+
+import re
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from covey.paths import absolute_if_present
+from covey.settings import KeyProblem, Section
+
+
+class TeacherConfig(Section):
+    model: Annotated[str, Field(min_length=1)]
+    """A hub name or folder, or with `url` the name that the endpoint knows."""
+    url: str | None = None
+    """An OpenAI-compatible endpoint, as in `http://localhost:8000/v1`. Without one the model runs in this process."""
+    api_key_env: str | None = None
+    """The environment variable that holds the key. It has no default, so that no key goes to an endpoint unasked."""
+
+    max_new_tokens: PositiveInt = 512
+    temperature: NonNegativeFloat = 0.0
+    refinements: Annotated[int, Field(ge=0, le=10)] = 2
+    """How often a faulty label is sent back before it is dropped."""
+    review: bool = False
+    """Whether the teacher also judges each label that passes the checks, in a further request."""
+
+    concurrency: Annotated[int, Field(ge=1, le=256)] = 8
+    requests_per_minute: Annotated[float, Field(ge=0.1)] | None = None
+    timeout: Annotated[PositiveFloat, Field(le=86_400)] = 120.0
+    retries: Annotated[int, Field(ge=0, le=100)] = 5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resolve_folder(cls, table: Any) -> Any:
+        is_local = isinstance(table, dict) and "model" in table and table.get("url") is None
+        return {**table, "model": absolute_if_present(table["model"])} if is_local else table
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url.strip())
+        if parts.username or parts.password:
+            raise ValueError("holds a password, which would be saved with the settings; use api_key_env")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("should start with http:// or https:// and a host, as in http://localhost:8000/v1")
+        return url.strip()
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _check_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", name):  # a key must not be echoed
+            raise ValueError("should be the name of an environment variable, such as OPENAI_API_KEY, and not the key")
+        return name
+
+    @model_validator(mode="after")
+    def _check_endpoint_settings(self) -> Self:
+        for key in ("api_key_env", "requests_per_minute"):
+            if self.url is None and getattr(self, key) is not None:
+                raise KeyProblem(key, "is a setting of an endpoint; give its url too")
+        return self

@@ -1,0 +1,89 @@
+"""The habits of plain text and word processors, rewritten as Markdown. Every line keeps its number."""
+
+import re
+
+_HIDDEN = re.compile(r"\A\s*---[ \t]*\n(?:[\w-]+:.*\n|[ \t]+.*\n)+---[ \t]*$|<!--(?s:.*?)(?:-->|\Z)", re.MULTILINE)
+_BULLET = re.compile(r"^(\s*)[•◦▪▫‣●○■·–—]\s*")
+_CHECKBOX = re.compile(r"^(\s*[-*+] )\[[ xX]\] ")
+_LETTERED = re.compile(r"^(\s*)(?:\(?(?:[a-z]|[ivx]{2,4})\)|[a-z]\.)\s+")
+_NUMBER = re.compile(
+    r"(?:\d{1,3}(?:\.\d{1,3})+[.)]?(?=\s+[^a-z\s])|\d{1,4}[.)]|\(\d{1,3}\)"
+    r"|(?i:rule|section|article|§) ?\d{1,4}(?:\.\d{1,3})*[.:)])\s+"
+)
+_MARKED = re.compile(r"\s*(?:[-*+]\s|#{1,6}\s|>|\|)")
+_UNDERLINE = re.compile(r"\s*(?:=+|-{2,})\s*$")
+_FENCE = re.compile(r"\s*(?:```|~~~)")
+_BOLD = re.compile(r"(\*\*|__)([^*_]+)\1")
+
+
+def ends_sentence(text: str) -> bool:
+    return text.rstrip("\"')]”’»*_ ").endswith((".", "!", "?", "。", "！", "？", "।", "؟"))
+
+
+def without_number(text: str) -> str:
+    """A clause's number says where it stands, and changes when another is added."""
+    number = _NUMBER.match(text)
+    return text[number.end() :] if number else text
+
+
+def as_markdown(text: str) -> str:
+    text = _HIDDEN.sub(lambda hidden: "\n" * hidden[0].count("\n"), text)
+    lines = text.replace("\xa0", " ").replace("\f", "").expandtabs(4).split("\n")
+    guesses_titles = not any(re.match(r"#{2,6}\s", line) for line in lines)
+    following = _following(lines)
+    rewritten: list[str] = []
+    fenced = False
+    for index, line in enumerate(lines):
+        fenced ^= bool(_FENCE.match(line))
+        before = lines[index - 1] if index else ""
+        if fenced or _FENCE.match(line):
+            rewritten.append(line)
+        elif title := _title(line, before, following[index], guesses_titles):
+            rewritten.append(title)
+        else:
+            rewritten.append(_list_item(line, before))
+    return "\n".join(rewritten)
+
+
+def _following(lines: list[str]) -> list[str]:
+    """For each line, the next that is not blank."""
+    following, latest = [], ""
+    for line in reversed(lines):
+        following.append(latest)
+        latest = line if line.strip() else latest
+    return following[::-1]
+
+
+def _title(line: str, before: str, after: str, guess: bool) -> str | None:
+    """A heading for a short line that is bold, in capitals, or alone above sentences."""
+    bold = _BOLD.fullmatch(line.rstrip())
+    text = bold[2] if bold else line.rstrip()
+    words = without_number(text).split()
+    is_phrase = 0 < len(words) <= 6 and len(text) <= 60 and text[-1].isalnum() and ":" not in " ".join(words)
+    if not is_phrase or text[0].isspace() or not after or _UNDERLINE.match(after) or "|" in text:
+        return None
+    if _MARKED.match(text) or _BULLET.match(text) or words[0][0].islower() or not words[0][0].isalpha():
+        return None
+    if bold:
+        return f"###### {text}"
+    if not guess or (before.strip() and not ends_sentence(before)) or after.lstrip()[0].islower():
+        return None
+    number, next_number = _NUMBER.match(text), _NUMBER.match(after)
+    if number and next_number and next_number[0].strip(".) ").count(".") <= number[0].strip(".) ").count("."):
+        return None  # an item of a list, followed by the next
+    if text.isupper():
+        return f"## {text}"
+    above_list = next_number or _MARKED.match(after) or _BULLET.match(after) or _LETTERED.match(after)
+    above_sentence = ends_sentence(after) or after.rstrip().endswith(":") or len(after) >= 60
+    return f"### {text}" if len(words) <= 4 and (above_list or above_sentence) else None
+
+
+def _list_item(line: str, before: str) -> str:
+    line = _CHECKBOX.sub(r"\1", _BULLET.sub(r"\1- ", line))
+    line = _LETTERED.sub(r"\1    - ", line)  # lettered items belong to the clause above, indented or not
+    text = line.lstrip()
+    # A wrapped line may start with the number that ends its sentence.
+    continues = len(before) >= 60 and before[-1].isalpha() and not _NUMBER.match(before.lstrip())
+    if _NUMBER.match(text) and not continues:
+        return f"{line[: len(line) - len(text)]}- {without_number(text)}"
+    return line

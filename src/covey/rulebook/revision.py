@@ -1,0 +1,87 @@
+"""Which rule of an earlier version each rule was, though its words have changed."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from covey.rulebook.rule import Rule, essence
+
+_ALIKE_ANYWHERE = 0.5
+_ALIKE_IN_PLACE = 0.15
+"""Less likeness is enough between a rule that has gone and one that now stands where it stood."""
+_STEM = 5
+
+
+def inherited_ids(drafts: Mapping[str, Rule], previous: Sequence[Rule]) -> dict[str, str]:
+    """For each key of `drafts` whose rule was among `previous`, its id there."""
+    rules = list(drafts.values())
+    was: dict[int, int] = {}
+    for words in (lambda rule: rule.text, lambda rule: rule.wording):
+        taken = set(was.values())
+        unchanged = {essence(words(rule)): old for old, rule in enumerate(previous) if old not in taken}
+        for new, rule in enumerate(rules):
+            if new not in was and (old := unchanged.pop(essence(words(rule)), None)) is not None:
+                was[new] = old
+    taken = set(was.values())
+    for _, new, old in sorted(_candidates(rules, previous, was), reverse=True):
+        if new not in was and old not in taken:
+            was[new] = old
+            taken.add(old)
+    return {key: previous[was[new]].id for new, key in enumerate(drafts) if new in was}
+
+
+def _candidates(
+    rules: Sequence[Rule], previous: Sequence[Rule], was: Mapping[int, int]
+) -> Iterator[tuple[float, int, int]]:
+    """Pairs of a new and an old rule, neither yet matched, that are alike enough, with how well they fit."""
+    kept = set(was.values())
+    if len(was) in (len(rules), len(previous)):
+        return
+    vectors = _vectors([*rules, *previous])
+    holders = defaultdict(list)
+    for old in set(range(len(previous))) - kept:
+        for stem, weight in vectors[len(rules) + old].items():
+            holders[stem].append((old, weight))
+    new_places = _neighbours([was.get(new) for new in range(len(rules))])
+    old_places = _neighbours([old if old in kept else None for old in range(len(previous))])
+    for new in set(range(len(rules))) - was.keys():
+        likeness: dict[int, float] = defaultdict(float)
+        for stem, weight in vectors[new].items():
+            for old, other in holders[stem]:
+                likeness[old] += weight * other
+        for old in sorted(likeness, key=likeness.__getitem__, reverse=True)[:10]:
+            same_section = rules[new].section == previous[old].section
+            shared = sum(a == b for a, b in zip(new_places[new], old_places[old], strict=True))
+            in_place = shared > 0 and (same_section or not previous[old].section)
+            if likeness[old] >= (_ALIKE_IN_PLACE if in_place else _ALIKE_ANYWHERE):
+                yield likeness[old] + 0.1 * same_section + 0.05 * shared, new, old
+
+
+def _vectors(rules: Sequence[Rule]) -> list[dict[str, float]]:
+    """Unit vectors of word stems, in which a stem weighs more the fewer rules have it."""
+    stems = [set(_stems(rule.wording)) for rule in rules]
+    counts = Counter(stem for some in stems for stem in some)
+    # A stem in two rules may be in two versions of one, so it is as rare as a stem can be.
+    weights = [{stem: math.log(1 + len(rules) / max(counts[stem], 2)) for stem in some} for some in stems]
+    lengths = [math.hypot(*vector.values()) for vector in weights]
+    return [{s: w / length for s, w in vector.items()} for vector, length in zip(weights, lengths, strict=True)]
+
+
+def _stems(text: str) -> Iterator[str]:
+    for word in essence(text).split():
+        if word[0] >= "\u2e80":  # Chinese and Japanese put no spaces between words
+            yield from (word[at : at + 2] for at in range(max(len(word) - 1, 1)))
+        else:
+            yield word.removesuffix("s")[:_STEM] or word
+
+
+def _neighbours(matched: Sequence[int | None]) -> list[tuple[int, int]]:
+    """For each place, the nearest matched rule before it and after it, or -1 at either end."""
+
+    def latest(places: Sequence[int | None]) -> list[int]:
+        seen = [-1]
+        for place in places:
+            seen.append(seen[-1] if place is None else place)
+        return seen[:-1]
+
+    return list(zip(latest(matched), latest(matched[::-1])[::-1], strict=True))
