@@ -1,12 +1,18 @@
 """`covey recall`."""
 
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from covey.cli.exits import exit_on_error
+from covey.display.text import printable
+from covey.errors import InputError
+
+if TYPE_CHECKING:
+    from covey.recall.teacher_config import TeacherConfig
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -30,3 +36,58 @@ def rules(
 
         before = read_rules(previous) if previous else ()
         sys.stdout.write(rules_as_jsonl(read_rules(policy, before)))
+
+
+@app.command()
+def prepare(
+    policy: Policy,
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="CONVERSATIONS... [teacher.key=value ...]",
+            help="Files of conversations, then settings of the teacher, such as teacher.model=NAME teacher.url=URL.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The folder. Use it again, and the teacher's replies are reused.")],
+    tools: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Tool schemas, for conversations that have none.")
+    ] = None,
+    validation: Annotated[float, typer.Option(help="The share of conversations held out for tuning.")] = 0.1,
+    test: Annotated[float, typer.Option(help="The share held out for testing.")] = 0.1,
+    shortest: Annotated[
+        int | None, typer.Option(metavar="N", help="Keep only the N shortest decision points, as a cheap trial.")
+    ] = None,
+    drop_system: Annotated[
+        bool, typer.Option("--drop-system", help="Remove system messages whole, and not just the policy in them.")
+    ] = False,
+) -> None:
+    """Turn conversations into decision points, each labelled with the rules that it needs."""
+    with exit_on_error():
+        from covey.workflows.recall_prepare import prepare
+
+        files = [Path(text) for text in arguments if "=" not in text or os.path.exists(text)]
+        result = prepare(
+            policy,
+            files,
+            out,
+            teacher=_teacher([text for text in arguments if Path(text) not in files]),
+            tools=tools,
+            validation=validation,
+            test=test,
+            shortest=shortest,
+            drop_system=drop_system,
+        )
+        print(printable(result.describe()))
+
+
+def _teacher(settings: list[str]) -> "TeacherConfig | None":
+    from covey.recall.teacher_config import TeacherConfig
+
+    table = {}
+    for setting in settings:
+        path, _, value = setting.partition("=")
+        section, _, key = path.strip().partition(".")
+        if section != "teacher" or not key:
+            raise InputError(f"{path}: is no file, and a setting here starts with `teacher.`, as in teacher.model=NAME")
+        table[key] = value.strip("\"'")  # the section reads a number or a truth value from its text
+    return TeacherConfig.read(table, "teacher") if table else None

@@ -1,0 +1,1 @@
+"""From a policy and conversations to labelled decision points."""

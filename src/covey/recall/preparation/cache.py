@@ -1,0 +1,65 @@
+"""A teacher's replies on disk, so that no request is paid for twice."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from covey.errors import InputError, RunError
+from covey.recall.preparation.teacher import Chat, Reply, Teacher
+
+_REFUSALS_AT_THE_START = 8
+
+
+class CachedTeacher:
+    """Each reply is saved as it comes. Requests are kept only as hashes."""
+
+    def __init__(self, teacher: Teacher, path: Path, on_progress: Callable[[int, int], None]) -> None:
+        self._teacher, self._path, self._on_progress = teacher, path, on_progress
+        self._refusals = 0
+        self.asked = self.reused = 0
+
+    def replies(self, chats: Sequence[Chat]) -> list[Reply]:
+        identity = self._teacher.identity
+        keys = [hashlib.sha256(json.dumps([identity, chat]).encode()).hexdigest() for chat in chats]
+        distinct = dict(zip(keys, chats, strict=True))
+        with self._database() as database:
+            known = {key: reply for key in distinct if (reply := _saved(database, key))}
+            self.reused += len(known)
+            missing = [key for key in distinct if key not in known]
+
+            def keep(index: int, reply: Reply) -> None:
+                known[missing[index]] = reply
+                self._count(reply)
+                if reply.refusal is None:  # a refusal costs nothing, and may end with a change to the server
+                    row = missing[index], json.dumps(reply.text), reply.truncated
+                    database.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", row)
+                self._on_progress(len(known), len(distinct))
+
+            if missing:
+                self._teacher.answer([distinct[key] for key in missing], keep)
+        return [known[key] for key in keys]
+
+    def _count(self, reply: Reply) -> None:
+        self.asked += 1
+        self._refusals += reply.refusal is not None
+        if not self.reused and self._refusals == self.asked >= _REFUSALS_AT_THE_START:
+            raise InputError(f"teacher: refused all of the first {self.asked} requests: {reply.refusal}")
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path, timeout=60, isolation_level=None)) as database:
+                database.execute("CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, text TEXT, truncated INT)")
+                yield database
+        except sqlite3.OperationalError as error:
+            raise RunError(f"{self._path}: cannot be used: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"{self._path}: is damaged ({error}); delete it to ask the teacher again") from None
+
+
+def _saved(database: sqlite3.Connection, key: str) -> Reply | None:
+    row = database.execute("SELECT text, truncated FROM replies WHERE key = ?", (key,)).fetchone()
+    return Reply(text=json.loads(row[0]), truncated=bool(row[1])) if row else None

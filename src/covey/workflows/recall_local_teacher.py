@@ -1,0 +1,73 @@
+"""A teacher that runs in this process, on Covey's engine."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from covey.engine.config import EngineConfig
+from covey.engine.protocol import Engine, Request, Sampling
+from covey.errors import InputError
+from covey.model.chat import Renderer
+from covey.model.config import ModelConfig
+from covey.model.source import Source, open_source
+from covey.recall.preparation.teacher import Chat, Reply
+from covey.recall.teacher_config import TeacherConfig
+from covey.types import Problem
+
+
+class LocalTeacher:
+    """The model is loaded at the first request, so not at all if every reply is in the cache."""
+
+    def __init__(self, config: TeacherConfig) -> None:
+        self._config = config
+        # Thinking would spend the token limit before the label began. Templates without the switch ignore it.
+        self._model = ModelConfig(name=config.model, chat_template_kwargs={"enable_thinking": False})
+
+    @cached_property
+    def identity(self) -> Sequence[object]:
+        """A folder may be trained further under the same name."""
+        folder = Path(self._config.model)
+        files = sorted(file for file in folder.iterdir() if file.is_file()) if folder.is_dir() else []
+        state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return self._config.model, state, self._config.max_new_tokens, self._config.temperature
+
+    def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, Reply], None]) -> None:
+        try:
+            self._answer(chats, on_reply)
+        except InputError as error:
+            raise InputError(str(error).replace("model.name:", "teacher.model:", 1)) from None
+
+    def _answer(self, chats: Sequence[Chat], on_reply: Callable[[int, Reply], None]) -> None:
+        config, source = self._config, self._source
+        renderer = Renderer(self._model, source)
+        sampling = Sampling(
+            max_new_tokens=config.max_new_tokens, stop_ids=source.stop_ids, temperature=config.temperature
+        )
+        # A batch at a time, so that an interruption loses little. Its prompts share the rules, computed once.
+        for start in range(0, len(chats), config.concurrency):
+            requests = {}
+            for index, chat in enumerate(chats[start : start + config.concurrency], start):
+                ids = renderer.encode(Problem(id="teacher.model", prompt=chat))
+                if source.context is not None and len(ids) >= source.context:
+                    on_reply(index, Reply(refusal=f"{len(ids):,} tokens do not fit a context of {source.context:,}"))
+                else:
+                    seed = int.from_bytes(hashlib.sha256(repr(ids).encode()).digest()[:7])
+                    requests[index] = Request(prompt_ids=ids, seeds=(seed,))
+            groups = self._engine.generate(list(requests.values()), sampling) if requests else []
+            for index, (completion,) in zip(requests, groups, strict=True):
+                on_reply(index, Reply(text=renderer.decode(completion.token_ids), truncated=completion.truncated))
+
+    @cached_property
+    def _source(self) -> Source:
+        return open_source(self._model)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        from covey.engine.build import build_engine
+        from covey.model.loading import load_model
+        from covey.model.support import as_policy
+
+        policy, _ = as_policy(load_model(self._model, self._source, seed=0), self._model.fast_path)
+        policy.requires_grad_(False)
+        return build_engine(policy, EngineConfig(max_responses=self._config.concurrency), self._source.context)
