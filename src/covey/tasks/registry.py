@@ -16,6 +16,7 @@ TASKS = {
     "toolrl": "covey.tasks.tool_calls:ToolRL",
     "tool-calls": "covey.tasks.tool_calls:ToolCalls",
     "bfcl": "covey.tasks.bfcl:Bfcl",
+    "support": "covey.tasks.support:Support",
     "humaneval": "covey.tasks.code:HumanEval",
     "mbpp": "covey.tasks.code:Mbpp",
     "stdio": "covey.tasks.code:Stdio",
