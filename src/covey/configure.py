@@ -24,6 +24,16 @@ def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: b
     """With nothing given and no task among the overrides, they apply to the quickstart, if that is allowed."""
     if isinstance(given, Config):
         return given
+    table = settings_table(given, overrides, quickstart=quickstart)
+    if "recall" in table:
+        raise InputError(
+            "recall: is read only by `covey recall train`; each stage of that has a config.toml of its own"
+        )
+    return Config.read(table)
+
+
+def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> dict[str, Any]:
+    """The settings with the overrides applied, not yet checked."""
     changes = [_parse_override(text) for text in overrides]
     if given is None:
         names_task = any(path[0] == "task" and (len(path) == 1 or path[1] in _DATA_KEYS) for path, _ in changes)
@@ -38,7 +48,7 @@ def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: b
         _forget_preset(table)
     for path, value in changes:
         _assign(table, path, value)
-    return Config.read(table)
+    return table
 
 
 def read_table(path: str) -> dict[str, Any]:

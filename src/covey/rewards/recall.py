@@ -1,4 +1,4 @@
-"""Rewards for recalling a policy's rules and acting on them. Inspired by PA3 (arXiv 2603.14602); the details are ours."""
+"""Rewards for recalling rules and acting on them. Inspired by PA3 (arXiv 2603.14602); the details are ours."""
 
 import functools
 import os
