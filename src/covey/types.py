@@ -84,6 +84,10 @@ class Turn:
     invalid: bool = False
     rewards: Mapping[str, float] = field(default_factory=dict)
     """This turn's terms of those of the episode's rewards that are sums over turns. Unweighted."""
+    fired: tuple[int, ...] = ()
+    """With a guide, the places in the response where the base model's token was drawn anew."""
+    changed: tuple[int, ...] = ()
+    """Those of them where another token came out."""
 
 
 @dataclass(frozen=True, kw_only=True)

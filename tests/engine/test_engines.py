@@ -72,7 +72,7 @@ def test_lora(settings, is_fused):
         model = tiny.model(attention_bias=True, mlp_bias=True)
         return get_peft_model(model, LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)).eval()
 
-    decoder = fused.decoder_for(as_policy(build(), fast_path=True)[0])
+    [decoder] = fused.decoders_for([as_policy(build(), fast_path=True)[0]])
     assert isinstance(decoder, fused.FusedDecoder) == (is_fused and products._has_onednn())
     groups = engine(build()).generate(REQUESTS, Sampling(max_new_tokens=10, stop_ids=STOPS))
     assert_scored_as_by(build(), REQUESTS, groups, 1.0)

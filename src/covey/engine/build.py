@@ -1,13 +1,26 @@
-"""The engine that suits a policy."""
+"""The engine that suits a policy, or a pair of them."""
 
-from covey.engine.config import EngineConfig
+from collections.abc import Sequence
+
+from covey.engine.config import EngineConfig, GuideConfig
+from covey.engine.guided import Guided
 from covey.engine.local import LocalEngine
 from covey.engine.plain import PlainEngine
 from covey.engine.protocol import Engine
+from covey.engine.sampling import Alone, Chooser
+from covey.model.pair import Pair
 from covey.model.policy import FastPolicy, Policy
 
 
-def build_engine(policy: Policy, config: EngineConfig, context: int | None) -> Engine:
-    if isinstance(policy, FastPolicy):
-        return LocalEngine(policy, config, context)
-    return PlainEngine(policy, config, context)
+def build_engine(policy: Policy, config: EngineConfig, context: int | None, vocabulary: int | None = None) -> Engine:
+    """With `vocabulary`, only ids below it are drawn."""
+    return _build([policy], Alone(vocabulary), config, context)
+
+
+def build_guided_engine(pair: Pair, guide: GuideConfig, config: EngineConfig, context: int | None) -> Engine:
+    return _build([pair.base, pair.tuned], Guided(guide), config, context)
+
+
+def _build(policies: Sequence[Policy], choose: Chooser, config: EngineConfig, context: int | None) -> Engine:
+    fast = [policy for policy in policies if isinstance(policy, FastPolicy)]
+    return LocalEngine(fast, choose, config, context) if fast else PlainEngine(policies, choose, config, context)

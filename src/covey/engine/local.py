@@ -9,10 +9,10 @@ from covey.engine.cache import DecodeCache
 from covey.engine.config import EngineConfig
 from covey.engine.prefill import PREFILL_TOKENS, Prefiller
 from covey.engine.protocol import Completion, Request, Sampling, Session
-from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, drafts_for, extend
+from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Chooser, Draft, Passes, drafts_for, in_step
 from covey.engine.session import LocalSession
 from covey.model.capacity import explaining_out_of_memory
-from covey.model.fused import Decoder, decoder_for
+from covey.model.fused import Decoder, decoders_for
 from covey.model.policy import FastPolicy
 from covey.model.tree import Tokens
 
@@ -20,8 +20,13 @@ WORTH_PACKING = 6  # decoding steps, which save about what packing the weights c
 
 
 class LocalEngine:
-    def __init__(self, policy: FastPolicy, config: EngineConfig, context: int | None) -> None:
-        self._policy, self.max_responses, self._context = policy, config.max_responses, context
+    """Each policy has a cache of its own, and all go on from the token that is chosen."""
+
+    def __init__(
+        self, policies: Sequence[FastPolicy], choose: Chooser, config: EngineConfig, context: int | None
+    ) -> None:
+        self._policies, self._choose = policies, choose
+        self.max_responses, self._context = config.max_responses, context
         self.version = 0
 
     def update_weights(self, version: int) -> None:
@@ -38,13 +43,16 @@ class LocalEngine:
             for first in range(0, len(group), most)
         ]
         if jobs:
-            _Batch(self._policy, jobs, most, sampling).run()
+            policies = self._policies
+            decoders = decoders_for(policies) if sampling.max_new_tokens >= WORTH_PACKING else policies
+            batches = (_Batch(*model, jobs, most, sampling) for model in zip(policies, decoders, strict=True))
+            in_step((batch.passes() for batch in batches), self._choose, sampling)
         return [[draft.completion for draft in group] for group in drafts]
 
     @torch.inference_mode()
     @explaining_out_of_memory(NO_ROOM_TO_SAMPLE)
     def session(self, sampling: Sampling) -> Session:
-        return LocalSession(self._policy, decoder_for(self._policy), self.max_responses, sampling)
+        return LocalSession(self._policies, self._choose, self.max_responses, sampling)
 
 
 def prompt_slots(prompts: int, rows: int, group_size: int) -> int:
@@ -53,13 +61,17 @@ def prompt_slots(prompts: int, rows: int, group_size: int) -> int:
 
 
 class _Batch:
-    """The responses being decoded. `_drafts[i]` is row i of the cache."""
+    """One model's side of the responses being decoded. `_drafts[i]` is row i of the cache."""
 
     def __init__(
-        self, policy: FastPolicy, jobs: list[tuple[Tokens, list[Draft]]], most: int, sampling: Sampling
+        self,
+        policy: FastPolicy,
+        decoder: Decoder,
+        jobs: list[tuple[Tokens, list[Draft]]],
+        most: int,
+        sampling: Sampling,
     ) -> None:
-        self._policy, self._sampling = policy, sampling
-        self._decoder: Decoder = decoder_for(policy) if sampling.max_new_tokens >= WORTH_PACKING else policy
+        self._policy, self._decoder, self._sampling = policy, decoder, sampling
         self._waiting = deque(jobs)
         self._prefill = Prefiller(policy, [prompt for prompt, _ in jobs])
         self._drafts: list[Draft] = []
@@ -67,12 +79,12 @@ class _Batch:
         self._rows = min(most, sum(len(drafts) for _, drafts in jobs))
         self._slots = prompt_slots(len(jobs), self._rows, max(len(drafts) for _, drafts in jobs))
 
-    def run(self) -> None:
+    def passes(self) -> Passes:
         while self._waiting or self._drafts:
             while joining := self._next_to_join():
-                self._admit(joining)
+                yield from self._admit(joining)
             if self._drafts:
-                self._decode()
+                yield from self._decode()
 
     def _next_to_join(self) -> list[tuple[Tokens, list[Draft]]]:
         rows = self._rows - len(self._drafts)
@@ -87,11 +99,10 @@ class _Batch:
             rows, tokens = rows - len(drafts), tokens + len(prompt)
         return joining
 
-    def _admit(self, joining: list[tuple[Tokens, list[Draft]]]) -> None:
+    def _admit(self, joining: list[tuple[Tokens, list[Draft]]]) -> Passes:
         hidden, states, paths = self._prefill([prompt for prompt, _ in joining])
         owners = self._policy.tensor([i for i, (_, drafts) in enumerate(joining) for _ in drafts])
-        logits = self._policy.head.logits(hidden)[owners]
-        extend([draft for _, drafts in joining for draft in drafts], logits, self._sampling)
+        yield [draft for _, drafts in joining for draft in drafts], self._policy.head.logits(hidden)[owners]
         if self._cache is None:
             longest = max(len(prompt) for prompt, _ in joining)
             self._cache = DecodeCache(states, self._slots, self._rows, longest, self._sampling.max_new_tokens)
@@ -100,12 +111,12 @@ class _Batch:
                 self._cache.add(states.index_select(3, path), len(going_on))
                 self._drafts += going_on
 
-    def _decode(self) -> None:
+    def _decode(self) -> Passes:
         policy, cache, drafts = self._policy, self._cache, self._drafts
         assert cache is not None
         layout = cache.advance()
         tokens = policy.tensor([draft.completion.token_ids[-1] for draft in drafts])
-        extend(drafts, self._decoder.next_logits(tokens, layout.positions, layout), self._sampling)
+        yield drafts, self._decoder.next_logits(tokens, layout.positions, layout)
         for row in reversed(range(len(drafts))):
             if drafts[row].finished:
                 cache.remove(row)

@@ -1,5 +1,6 @@
 """The plain engine: transformers' `generate` on a padded batch, which knows every architecture's cache."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -12,15 +13,20 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session
-from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, drafts_for, extend
+from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Chooser, Draft, drafts_for
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.policy import Policy
 from covey.model.tree import Tokens
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture and version of transformers
+
 
 class PlainEngine:
-    def __init__(self, policy: Policy, config: EngineConfig, context: int | None) -> None:
-        self._policy, self.max_responses, self._context = policy, config.max_responses, context
+    """The first policy generates, and any other follows it."""
+
+    def __init__(self, policies: Sequence[Policy], choose: Chooser, config: EngineConfig, context: int | None) -> None:
+        self._policies, self._choose = policies, choose
+        self.max_responses, self._context = config.max_responses, context
         self.version = 0
 
     def update_weights(self, version: int) -> None:
@@ -46,14 +52,17 @@ class PlainEngine:
                 self._decode(alike[first : first + most], sampling)
 
     def _decode(self, rows: list[tuple[Tokens, Draft]], sampling: Sampling) -> None:
-        policy, drafts = self._policy, [draft for _, draft in rows]
+        policy, drafts = self._policies[0], [draft for _, draft in rows]
         prompts = [policy.tensor(prompt) for prompt, _ in rows]
+        present = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
+        followers = [_Follower(other.causal_lm, present) for other in self._policies[1:]]
 
-        def choose(_: Tensor, logits: Tensor) -> Tensor:
+        def choose(so_far: Tensor, logits: Tensor) -> Tensor:
             """Draw the tokens ourselves, and leave greedy decoding no other choice."""
             live = [row for row, draft in enumerate(drafts) if not draft.finished]
             if live:
-                extend([drafts[row] for row in live], logits[live], sampling)
+                every = [logits, *(follower.next_logits(so_far) for follower in followers)]
+                self._choose([drafts[row] for row in live], [each[live] for each in every], sampling)
             chosen = policy.tensor([draft.completion.token_ids[-1] for draft in drafts])
             return torch.zeros_like(logits).scatter_(1, chosen[:, None], 1.0)
 
@@ -63,12 +72,33 @@ class PlainEngine:
         with _own_generation_settings(policy.causal_lm, drafts[0].limit):
             policy.causal_lm.generate(
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),
-                attention_mask=pad_sequence(
-                    [torch.ones_like(p) for p in prompts], batch_first=True, padding_side="left"
-                ),
+                attention_mask=present,
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
+
+
+class _Follower:
+    """A second model on the rows that `generate` is writing. One that returns no cache reads them whole each time."""
+
+    def __init__(self, model: Any, present: Tensor) -> None:
+        self._model, self._present = model, present
+        self._takes = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), "")
+        self._cache: Any = None
+
+    def next_logits(self, so_far: Tensor) -> Tensor:
+        present = torch.nn.functional.pad(self._present, (0, so_far.shape[1] - self._present.shape[1]), value=1)
+        new = slice(None if self._cache is None else -1, None)
+        optional = {
+            "position_ids": (present.cumsum(1) - 1).clamp(min=0)[:, new],
+            self._cache_name: self._cache,
+            "logits_to_keep": 1,
+        }
+        taken = {name: value for name, value in optional.items() if name in self._takes}
+        output = self._model(input_ids=so_far[:, new], attention_mask=present, use_cache=True, **taken)
+        self._cache = getattr(output, self._cache_name, None)
+        return output.logits[:, -1]
 
 
 class _PlainSession:

@@ -34,6 +34,10 @@ class Completion:
     """At the temperature, over the whole vocabulary: top-p and top-k do not change them."""
     entropies: list[float] = field(default_factory=list)
     truncated: bool = False
+    fired: list[int] = field(default_factory=list)
+    """With a guide, the places where the token was drawn anew. The two figures above are then of that draw."""
+    changed: list[int] = field(default_factory=list)
+    """Those of them where another token came out."""
 
 
 class Session(Protocol):

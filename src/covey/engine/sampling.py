@@ -1,7 +1,10 @@
 """Drawing tokens, each response from a random stream of its own."""
 
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +15,59 @@ from covey.errors import RunError
 NO_ROOM_TO_SAMPLE = "out of memory while sampling; lower engine.max_responses or rollout.max_new_tokens"
 
 
+class Choice(NamedTuple):
+    token: int
+    logprob: float
+    entropy: float
+
+
 class Draft:
     """A response that is being sampled."""
 
     def __init__(self, seed: int, limit: int) -> None:
         self.completion = Completion()
         self.finished = False
-        self.random = random.Random(seed)
+        self._seed, self.random = seed, Random(seed)
         self.limit = limit
+
+    @cached_property
+    def second(self) -> Random:
+        """An independent stream, for a guide."""
+        return Random(f"second {self._seed}")
+
+    def add(self, choice: Choice, sampling: Sampling) -> None:
+        completion = self.completion
+        completion.token_ids.append(choice.token)
+        completion.logprobs.append(choice.logprob)
+        completion.entropies.append(choice.entropy)
+        stopped = choice.token in sampling.stop_ids
+        self.finished = stopped or len(completion.token_ids) >= self.limit
+        completion.truncated = self.finished and not stopped
+
+
+Chooser = Callable[[Sequence[Draft], Sequence[Tensor], Sampling], None]
+"""Adds a token to each draft, given each model's logits, [drafts, vocabulary], which it may overwrite."""
+
+Passes = Iterator[tuple[Sequence[Draft], Tensor]]
+"""A model's logits for some drafts. Each has to get its token before the next pass is asked for."""
+
+
+def in_step(models: Iterable[Passes], choose: Chooser, sampling: Sampling) -> None:
+    """Which drafts a pass takes depends only on their tokens, so every model's passes line up."""
+    for passes in zip(*models, strict=True):
+        choose(passes[0][0], [logits for _, logits in passes], sampling)
+
+
+@dataclass(frozen=True)
+class Alone:
+    """The `Chooser` of one model."""
+
+    vocabulary: int | None = None
+
+    def __call__(self, drafts: Sequence[Draft], logits: Sequence[Tensor], sampling: Sampling) -> None:
+        choices = draw(logits[0][:, : self.vocabulary].contiguous(), [draft.random for draft in drafts], sampling)
+        for draft, choice in zip(drafts, choices, strict=True):
+            draft.add(choice, sampling)
 
 
 def drafts_for(requests: Sequence[Request], sampling: Sampling, context: int | None) -> list[list[Draft]]:
@@ -30,8 +78,8 @@ def drafts_for(requests: Sequence[Request], sampling: Sampling, context: int | N
     ]
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -> None:
-    """Add a token to each draft. `logits` is [drafts, vocabulary], at temperature 1, and is overwritten."""
+def draw(logits: Tensor, streams: Sequence[Random], sampling: Sampling) -> list[Choice]:
+    """A token from each stream. `logits` is [streams, vocabulary], at temperature 1, and is overwritten."""
     if sampling.temperature not in (0, 1):
         logits.div_(sampling.temperature)
     logprobs = torch.log_softmax(logits, -1, out=logits)
@@ -39,25 +87,16 @@ def extend(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -> None:
     if sampling.temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
-        uniforms = logits.new_tensor([[draft.random.random()] for draft in drafts])
-        tokens = _draw(probabilities, uniforms, sampling)
+        uniforms = logits.new_tensor([[stream.random()] for stream in streams])
+        tokens = _draw_from_the_top(probabilities, uniforms, sampling)
     picked = logprobs.gather(1, tokens)[:, 0]
     if not picked.isfinite().all():
         raise RunError("the model's logits are not finite, so nothing can be sampled from it")
     entropies = -probabilities.mul_(logprobs).nansum(-1)  # 0·(−∞) is 0 here
-    for draft, token, logprob, entropy in zip(
-        drafts, tokens[:, 0].tolist(), picked.tolist(), entropies.tolist(), strict=True
-    ):
-        completion = draft.completion
-        completion.token_ids.append(token)
-        completion.logprobs.append(logprob)
-        completion.entropies.append(entropy)
-        stopped = token in sampling.stop_ids
-        draft.finished = stopped or len(completion.token_ids) >= draft.limit
-        completion.truncated = draft.finished and not stopped
+    return list(map(Choice, tokens[:, 0].tolist(), picked.tolist(), entropies.tolist()))
 
 
-def _draw(probabilities: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
+def _draw_from_the_top(probabilities: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_p == 1 and not sampling.top_k:
         return _invert(probabilities, uniforms)
     vocabulary = probabilities.shape[1]

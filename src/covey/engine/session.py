@@ -1,6 +1,7 @@
 """Sampling the turns of many episodes on the fast path. An episode's keys and values last from turn to turn."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -11,9 +12,9 @@ from covey.engine.cache import DecodeCache
 from covey.engine.extension import ExtensionLayout
 from covey.engine.prefill import PREFILL_TOKENS, Prefiller
 from covey.engine.protocol import Completion, Sampling
-from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, extend
+from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Chooser, Draft, Passes, in_step
 from covey.model.capacity import explaining_out_of_memory
-from covey.model.fused import Decoder
+from covey.model.fused import Decoder, decoders_for
 from covey.model.policy import FastPolicy
 from covey.model.tree import Tokens, common_prefix
 
@@ -52,7 +53,33 @@ class _Turn:
 
 
 class LocalSession:
-    """`_turns[i]` is row i of the cache."""
+    def __init__(self, policies: Sequence[FastPolicy], choose: Chooser, rows: int, sampling: Sampling) -> None:
+        self._lanes = [_Lane(*model, rows, sampling) for model in zip(policies, decoders_for(policies), strict=True)]
+        self._choose, self._sampling = choose, sampling
+
+    @property
+    def busy(self) -> bool:
+        return self._lanes[0].busy
+
+    def submit(self, episode: int, context: Tokens, seed: int, limit: int) -> None:
+        draft = Draft(seed, limit)
+        for lane in self._lanes:
+            lane.submit(episode, context, draft)
+
+    def release(self, episode: int) -> None:
+        for lane in self._lanes:
+            lane.release(episode)
+
+    @torch.inference_mode()
+    @explaining_out_of_memory(NO_ROOM_TO_SAMPLE)
+    def advance(self) -> list[tuple[int, Completion]]:
+        in_step((lane.passes() for lane in self._lanes), self._choose, self._sampling)
+        ended, *_ = (lane.retire_finished() for lane in self._lanes)
+        return ended
+
+
+class _Lane:
+    """One model's side of a session. `_turns[i]` is row i of the cache."""
 
     def __init__(self, policy: FastPolicy, decoder: Decoder, rows: int, sampling: Sampling) -> None:
         self._policy, self._decoder, self._rows, self._sampling = policy, decoder, rows, sampling
@@ -68,27 +95,27 @@ class LocalSession:
     def busy(self) -> bool:
         return bool(self._waiting or self._turns)
 
-    def submit(self, episode: int, context: Tokens, seed: int, limit: int) -> None:
+    def submit(self, episode: int, context: Tokens, draft: Draft) -> None:
         history = self._histories.pop(episode, None)
         kept = None if history is None else self._still_valid(history, context)
-        self._waiting.append(_Turn(episode=episode, context=context, draft=Draft(seed, limit), history=kept))
+        self._waiting.append(_Turn(episode=episode, context=context, draft=draft, history=kept))
 
     def release(self, episode: int) -> None:
         self._histories.pop(episode, None)
 
-    @torch.inference_mode()
-    @explaining_out_of_memory(NO_ROOM_TO_SAMPLE)
-    def advance(self) -> list[tuple[int, Completion]]:
+    def passes(self) -> Passes:
         if self._worth_admitting():
             self._waited = 0
             while joining := self._next_to_join():
-                self._admit(joining)
+                yield from self._admit(joining)
         elif self._turns:
             self._waited += bool(self._waiting)
             assert self._cache is not None
             drafts, layout = [turn.draft for turn in self._turns], self._cache.advance()
             tokens = self._policy.tensor([draft.completion.token_ids[-1] for draft in drafts])
-            extend(drafts, self._decoder.next_logits(tokens, layout.positions, layout), self._sampling)
+            yield drafts, self._decoder.next_logits(tokens, layout.positions, layout)
+
+    def retire_finished(self) -> list[tuple[int, Completion]]:
         return [self._retire(row) for row in reversed(range(len(self._turns))) if self._turns[row].draft.finished]
 
     def _still_valid(self, history: _History, context: Tokens) -> _History | None:
@@ -123,9 +150,9 @@ class LocalSession:
             joining.append(self._waiting.popleft())
         return joining
 
-    def _admit(self, joining: list[_Turn]) -> None:
+    def _admit(self, joining: list[_Turn]) -> Passes:
         hidden = self._begin(joining) if joining[0].history is None else self._resume(joining)
-        extend([turn.draft for turn in joining], self._policy.head.logits(hidden), self._sampling)
+        yield [turn.draft for turn in joining], self._policy.head.logits(hidden)
         for turn in joining:
             turn.history = None
         self._turns += joining

@@ -4,16 +4,18 @@ Each product streams its weights through the caches, and evicts the code of ever
 goes by how many operators it has, and this form has half as many as transformers' own.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from covey.model.attention import Layout
 from covey.model.blocks import Scoring
 from covey.model.policy import FastPolicy
-from covey.model.products import Packed, can_pack
+from covey.model.prepacking import Product, SharedPacker, pack_merged
+from covey.model.products import can_pack
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 _MOST_BYTES = 2**32  # for a packed copy of frozen weights; beside an optimiser's state, one matters little
@@ -24,9 +26,11 @@ class Decoder(Protocol):
         """[T, vocabulary], with no gradient."""
 
 
-def decoder_for(policy: FastPolicy) -> Decoder:
+def decoders_for(policies: Sequence[FastPolicy]) -> list[Decoder]:
     """A fused decoder is a snapshot: it does not follow the policy's weights as they change."""
-    return FusedDecoder(policy.causal_lm) if can_fuse(policy, policy.device) else policy
+    on_the_same_weights = len({policy.head.weight.data_ptr() for policy in policies}) < len(policies)
+    pack = SharedPacker() if on_the_same_weights else pack_merged
+    return [FusedDecoder(policy.causal_lm, pack) if can_fuse(policy, policy.device) else policy for policy in policies]
 
 
 def can_fuse(policy: FastPolicy, device: torch.device) -> bool:
@@ -51,22 +55,22 @@ class _Norm:
 @dataclass(frozen=True, kw_only=True)
 class _Layer:
     before_attention: _Norm
-    qkv: Packed
+    qkv: Product
     qk_norms: tuple[_Norm, _Norm] | None
     scoring: Scoring
-    output: Packed
+    output: Product
     before_mlp: _Norm
-    gate: Packed
-    up: Packed
-    down: Packed
+    gate: Product
+    up: Product
+    down: Product
 
 
 class FusedDecoder:
-    def __init__(self, causal_lm: Any) -> None:
+    def __init__(self, causal_lm: Any, pack: Callable[..., Product]) -> None:
         config, self._body = causal_lm.config, causal_lm.base_model
         self._heads, self._key_heads = config.num_attention_heads, config.num_key_value_heads
-        self._layers = [_fuse(layer, config) for layer in self._body.layers]
-        self._last_norm, self._head = _Norm(self._body.norm), _pack(causal_lm.get_output_embeddings())
+        self._layers = [_fuse(layer, config, pack) for layer in self._body.layers]
+        self._last_norm, self._head = _Norm(self._body.norm), pack(causal_lm.get_output_embeddings())
 
     def next_logits(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         x = self._body.embed_tokens(tokens)
@@ -88,30 +92,20 @@ class FusedDecoder:
         return self._head(self._last_norm(x))
 
 
-def _fuse(layer: Any, config: Any) -> _Layer:
+def _fuse(layer: Any, config: Any, pack: Callable[..., Product]) -> _Layer:
     attention, mlp = layer.self_attn, layer.mlp
     window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
     return _Layer(
         before_attention=_Norm(layer.input_layernorm),
-        qkv=_pack(attention.q_proj, attention.k_proj, attention.v_proj),
+        qkv=pack(attention.q_proj, attention.k_proj, attention.v_proj),
         qk_norms=(_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
         scoring=Scoring(scale=attention.scaling, window=window),
-        output=_pack(attention.o_proj),
+        output=pack(attention.o_proj),
         before_mlp=_Norm(layer.post_attention_layernorm),
-        gate=_pack(mlp.gate_proj),
-        up=_pack(mlp.up_proj),
-        down=_pack(mlp.down_proj),
+        gate=pack(mlp.gate_proj),
+        up=pack(mlp.up_proj),
+        down=pack(mlp.down_proj),
     )
-
-
-def _pack(*linears: Any) -> Packed:
-    """One product for layers that read the same input, with any LoRA update added in."""
-    weights = [
-        linear.weight if type(linear) is nn.Linear else linear.weight + linear.get_delta_weight("default")
-        for linear in linears
-    ]
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return Packed(weights[0] if len(weights) == 1 else torch.cat(weights), bias)
 
 
 def _can_merge_adapter(model: Any) -> bool:

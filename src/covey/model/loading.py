@@ -17,25 +17,38 @@ from covey.model.source import Source
 def load_model(config: ModelConfig, source: Source, seed: int) -> Any:
     """A transformers model with float32 weights, inside a PEFT model if `lora_rank` is set."""
     device = pick_device(config.device)
-    # Of transformers' kernels, only the eager one applies an attention soft cap.
-    capped = getattr(source.architecture.get_text_config(), "attn_logit_softcapping", None)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        try:
-            model = AutoModelForCausalLM.from_pretrained(
-                source.base,
-                revision=source.revision,
-                dtype=torch.float32,
-                attn_implementation="eager" if capped else None,
-                trust_remote_code=False,
-            )
-        except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-            raise _unloadable(source, error) from None
+        model = load_full_weights(source)
         if source.adapter is not None:
-            model = _continue_adapter(model, config, source.adapter)
+            model = _continue_adapter(model, config, source)
         elif config.lora_rank:
             model = add_adapter(model, config, source.revision)
     return model.to(device)
+
+
+def load_full_weights(source: Source) -> Any:
+    """Without the source's adapter, on the CPU."""
+    # Of transformers' kernels, only the eager one applies an attention soft cap.
+    capped = getattr(source.architecture.get_text_config(), "attn_logit_softcapping", None)
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            source.base,
+            revision=source.revision,
+            dtype=torch.float32,
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=False,
+        )
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise _unloadable(source, error) from None
+
+
+def with_saved_adapter(model: Any, source: Source, trainable: bool = False) -> Any:
+    if source.adapter is None:
+        return model
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, source.adapter, revision=source.adapter_revision, is_trainable=trainable)
 
 
 def empty_model(config: ModelConfig, source: Source) -> Any:
@@ -109,17 +122,15 @@ def add_adapter(model: Any, config: ModelConfig, revision: str | None = None) ->
     return get_peft_model(model, lora, revision=revision)
 
 
-def _continue_adapter(model: Any, config: ModelConfig, adapter: str) -> Any:
+def _continue_adapter(model: Any, config: ModelConfig, source: Source) -> Any:
     """With `lora_rank` set the adapter itself is trained further. Without, it is merged and every weight is."""
-    from peft import PeftModel
-
-    adapted = PeftModel.from_pretrained(model, adapter, revision=config.revision, is_trainable=True)
+    adapted = with_saved_adapter(model, source, trainable=True)
     if not config.lora_rank:
         return merged(adapted).requires_grad_(True)
     rank = getattr(adapted.peft_config["default"], "r", None)
     if rank != config.lora_rank:
         raise InputError(
-            f"model.lora_rank: {adapter} is an adapter of rank {rank}; set that rank to train it further, "
+            f"model.lora_rank: {source.adapter} is an adapter of rank {rank}; set that rank to train it further, "
             f"or 0 to merge it and train every weight"
         )
     return adapted

@@ -1,6 +1,6 @@
 """A causal language model that scores responses, on the plain path or the fast one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -48,11 +48,17 @@ class Policy(nn.Module):
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """Log-probs of all the response tokens, turn after turn, and if asked the entropies at those positions."""
-        inputs, answering = padded_inputs(turns, self.device)
-        logits = self.model(**inputs, use_cache=False).logits
-        logprobs = (logits[answering] / temperature).log_softmax(-1)
+        logprobs = (self._logits(turns) / temperature).log_softmax(-1)
         picked = logprobs.gather(1, self._targets(turns)[:, None])[:, 0]
         return picked, -(logprobs.exp() * logprobs).sum(-1) if entropy else None
+
+    def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
+        """The logits just before each response token, turn after turn, so many rows at a time. For no gradient."""
+        return self._logits(turns).split(rows)
+
+    def _logits(self, turns: Sequence[Continuation]) -> Tensor:
+        inputs, answering = padded_inputs(turns, self.device)
+        return self.model(**inputs, use_cache=False).logits[answering]
 
     def tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
@@ -91,6 +97,9 @@ class FastPolicy(Policy):
     ) -> tuple[Tensor, Tensor | None]:
         states = tree_states(self.causal_lm.base_model, turns, self.device)
         return self.head.score(states, self._targets(turns), temperature, entropy)
+
+    def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
+        return map(self.head.logits, tree_states(self.causal_lm.base_model, turns, self.device).split(rows))
 
 
 def padded_inputs(turns: Sequence[Continuation], device: torch.device) -> tuple[dict[str, Tensor], Tensor]:

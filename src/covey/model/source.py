@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.errors import InputError
@@ -16,30 +16,46 @@ class Source:
     revision: str | None
     adapter: str | None
     """The hub name or folder of a LoRA adapter on them."""
+    adapter_revision: str | None
     tokenizer: Any
     architecture: Any
     stop_ids: frozenset[int]
+    context: int | None
+    """The most tokens that a prompt and its response may have together."""
 
     @property
-    def context(self) -> int | None:
-        """The most tokens that a prompt and its response may have together."""
-        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+    def name(self) -> str:
+        return self.adapter or self.base
 
 
-def open_source(config: ModelConfig) -> Source:
+def open_source(config: ModelConfig, key: str = "model.name") -> Source:
     name = config.name
     if not os.path.isdir(name) and (name.startswith((".", "~")) or os.path.isabs(name) or name.count("/") > 1):
-        raise InputError(f"model.name: {name} is not a folder")
+        raise InputError(f"{key}: {name} is not a folder")
     if os.path.isfile(os.path.join(name, "run.json")):
-        raise InputError(f"model.name: {name} is a run folder; its trained model is {os.path.join(name, 'model')}")
+        raise InputError(f"{key}: {name} is a run folder; its trained model is {os.path.join(name, 'model')}")
     quieten_transformers()
     try:
         return _open(name, config.revision)
     except (OSError, ValueError, KeyError) as error:
         cause = str(error).strip().splitlines()[0]
         if os.path.isdir(name):
-            raise InputError(f"model.name: {name} holds no model that can be loaded: {cause}") from None
-        raise InputError(f"model.name: {name} is no folder, and cannot be loaded from the hub: {cause}") from None
+            raise InputError(f"{key}: {name} holds no model that can be loaded: {cause}") from None
+        raise InputError(f"{key}: {name} is no folder, and cannot be loaded from the hub: {cause}") from None
+
+
+def beside(tuned: Source, base: Source) -> Source:
+    """The tuned model's source, for text that both models read: either's stop tokens end it, and it fits both."""
+    ours, theirs = tuned.tokenizer.get_vocab(), base.tokenizer.get_vocab()
+    if ours != theirs:
+        _, piece = min((id, piece) for piece, id in ours.items() ^ theirs.items())
+        ids = " and ".join(f"id {each[piece]}" if piece in each else "missing" for each in (theirs, ours))
+        raise InputError(
+            f"{base.name} and {tuned.name} have different tokenizers, so their tokens cannot be compared: "
+            f"they have {len(theirs):,} and {len(ours):,} tokens, and {piece!r} is {ids}"
+        )
+    context = min(filter(None, (tuned.context, base.context)), default=None)
+    return replace(tuned, stop_ids=tuned.stop_ids | base.stop_ids, context=context)
 
 
 def quieten_transformers() -> None:
@@ -70,9 +86,11 @@ def _open(name: str, revision: str | None) -> Source:
         base=base,
         revision=base_revision,
         adapter=name if adapter else None,
+        adapter_revision=revision if adapter else None,
         tokenizer=tokenizer,
         architecture=architecture,
         stop_ids=frozenset(stop_ids),
+        context=getattr(architecture.get_text_config(), "max_position_embeddings", None),
     )
 
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from covey.engine.config import GuideConfig
 from covey.settings import Section
 
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -36,3 +37,5 @@ class EvalConfig(Section):
     temperature: NonNegativeFloat | None = None
     top_p: TopP | None = None
     top_k: NonNegativeInt | None = None
+    guide: GuideConfig | None = None
+    """Decode with the base model beside this one. Not for training."""

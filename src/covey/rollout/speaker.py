@@ -21,6 +21,8 @@ def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: Rende
         text=renderer.decode(completion.token_ids),
         truncated=completion.truncated,
         policy_version=version,
+        fired=tuple(completion.fired),
+        changed=tuple(completion.changed),
     )
 
 

@@ -1,0 +1,62 @@
+"""A base model and a tuned one, loaded together."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.model.config import ModelConfig
+from covey.model.contrast import Contrast
+from covey.model.head import CHUNK_LOGITS
+from covey.model.loading import load_full_weights, pick_device, with_saved_adapter
+from covey.model.policy import Continuation, FastPolicy, Policy
+from covey.model.source import Source
+from covey.model.support import why_not_fast
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Both are on the fast path, or neither is."""
+
+    base: Policy
+    tuned: Policy
+
+    def __post_init__(self) -> None:
+        assert self.base.shares_prefixes == self.tuned.shares_prefixes
+
+    @property
+    def vocabulary(self) -> int:
+        """How many ids both models have."""
+        return min(len(policy.causal_lm.get_output_embeddings().weight) for policy in (self.base, self.tuned))
+
+    @torch.no_grad()
+    def contrasts(self, turns: Sequence[Continuation]) -> Iterator[tuple[Contrast, Tensor]]:
+        """The distributions just before each response token, turn after turn and a few at a time, with those tokens."""
+        rows = max(1, CHUNK_LOGITS // self.vocabulary)
+        tokens = self.base.tensor([token for turn in turns for token in turn.response_ids]).split(rows)
+        logits = (policy.response_logits(turns, rows) for policy in (self.base, self.tuned))
+        for own, base, tuned in zip(tokens, *logits, strict=True):
+            yield Contrast.of_logits(base, tuned), own
+
+
+def load_pair(config: ModelConfig, base: Source, tuned: Source) -> tuple[Pair, str | None]:
+    """The pair, and why it is on the plain path if the fast one was wanted.
+
+    Adapters are not merged, so two models on the same full weights hold those once.
+    """
+    device = pick_device(config.device)
+    first = load_full_weights(base).to(device)
+    same_weights = (base.base, base.revision) == (tuned.base, tuned.revision)
+    second = _on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
+    models = [with_saved_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
+    reasons = (why_not_fast(Policy(model).causal_lm) for model in models)
+    reason = next(filter(None, reasons), None) if config.fast_path else None
+    return Pair(*map(FastPolicy if config.fast_path and reason is None else Policy, models)), reason
+
+
+def _on_the_same_weights(model: Any) -> Any:
+    """A copy of the modules, which an adapter can change, whose parameters are views of the original's."""
+    return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data) for weight in model.parameters()})
