@@ -17,12 +17,14 @@ def test_the_public_api():
     types = "Advantage Batch Environment Episode Filter Group Kl Lists ListwiseObjective Objective Problem Shaping"
     types += " Step Task Tokens Turn"
     assert set(covey.__all__) == {
-        *f"{types} Weights Config InputError Run RunError evaluate load_run preset train".split()
+        *f"{types} Weights Config InputError Run RunError evaluate generate load_run preset train".split()
     }
     assert all(getattr(covey, name).__name__ == name for name in covey.__all__)
     given = "test rewards environment tools"
     assert " ".join(inspect.signature(covey.train).parameters) == f"config data {given} on_step out resume"
-    assert " ".join(inspect.signature(covey.evaluate).parameters) == f"config {given}"
+    assert " ".join(inspect.signature(covey.evaluate).parameters) == f"config {given} guide"
+    sampling = "guide samples max_new_tokens temperature top_p seed"
+    assert " ".join(inspect.signature(covey.generate).parameters) == f"model prompts {sampling}"
 
 
 def test_defaults():

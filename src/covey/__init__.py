@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from covey.algorithm.inputs import Batch, Lists, Tokens
     from covey.algorithm.kl import Kl
     from covey.algorithm.parts import Advantage, Filter, ListwiseObjective, Objective, Shaping, Weights
-    from covey.api import evaluate, train
+    from covey.api import evaluate, generate, train
     from covey.config import Config, preset
     from covey.errors import InputError, RunError
     from covey.run.reader import Run, load_run
@@ -43,6 +43,7 @@ __all__ = [
     "Turn",
     "Weights",
     "evaluate",
+    "generate",
     "load_run",
     "preset",
     "train",
@@ -53,7 +54,7 @@ _HOMES = {
     "algorithm.inputs": ("Batch", "Lists", "Tokens"),
     "algorithm.kl": ("Kl",),
     "algorithm.parts": ("Advantage", "Filter", "ListwiseObjective", "Objective", "Shaping", "Weights"),
-    "api": ("evaluate", "train"),
+    "api": ("evaluate", "generate", "train"),
     "config": ("Config", "preset"),
     "errors": ("InputError", "RunError"),
     "run.reader": ("Run", "load_run"),

@@ -1,4 +1,4 @@
-"""The functions behind `covey.train` and `covey.evaluate`."""
+"""The functions behind `covey.train`, `covey.evaluate` and `covey.generate`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -7,13 +7,17 @@ from typing import Any
 
 from covey.config import Config
 from covey.configure import ConfigLike, configure
+from covey.engine.config import GuideConfig
 from covey.errors import InputError
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 from covey.tasks.environment import Environment
+from covey.types import Message, Turn
 from covey.workflows import evaluate as evaluation
+from covey.workflows import generate as generation
 from covey.workflows import train as training
 from covey.workflows.destination import new_folder_name
+from covey.workflows.pairing import with_guide
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 Tools = Sequence[Callable[..., Any] | str]
@@ -64,13 +68,49 @@ def evaluate(
     rewards: Rewards | None = None,
     environment: type[Environment] | None = None,
     tools: Tools | None = None,
+    guide: Mapping[str, Any] | None = None,
 ) -> dict[str, dict[str, Any]]:
-    """Evaluate the config's model, or a run's trained one. Returns each test set's figures, as in `evals.jsonl`."""
+    """Evaluate the config's model, or a run's trained one. Returns each test set's figures, as in `evals.jsonl`.
+
+    `guide` takes the place of `eval.guide`, as in `generate`.
+    """
     if isinstance(config, str | os.PathLike) and os.path.isdir(config):
         config = load_run(config)
     run, given = (config, evaluation.settings_of_trained(config)) if isinstance(config, Run) else (None, config)
     settings = _with_objects(configure(given, quickstart=test is None), rewards, environment, tools)
+    if guide is not None:
+        settings = with_guide(settings, GuideConfig.read(dict(guide), "guide"))
     return evaluation.evaluate(settings, test, run)
+
+
+def generate(
+    model: Run | str | os.PathLike[str],
+    prompts: Sequence[str | Sequence[Message]],
+    *,
+    guide: Mapping[str, Any] | None = None,
+    samples: int = 1,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+) -> list[list[Turn]]:
+    """Sample responses: a list for each prompt. Every call loads the model, so give it many prompts at once.
+
+    Args:
+        model: a finished run, a model's folder or a hub name. A run brings its chat template and system prompt, and
+            the sampling settings that are not given here.
+        prompts: each is text, or a list of messages.
+        guide: the keys of `eval.guide`, to extrapolate beyond the model: `{"gamma": 0.1, "tau": -0.3}`. Its `base`
+            is needed unless the model is a run or an adapter.
+    """
+    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+        raise InputError("prompts: should be a list of prompts; for one, write [prompt]")
+    name = model.path if isinstance(model, Run) else Path(model).expanduser()
+    saved = evaluation.settings_of_trained(load_run(name)) if holds_a_run(name) else {"model": {"name": str(model)}}
+    given = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "guide": guide}
+    table = {key: saved[key] for key in ("model", "rollout", "engine") if key in saved} | {"seed": seed}
+    table["eval"] = saved.get("eval", {}) | {"samples": samples} | {k: v for k, v in given.items() if v is not None}
+    return generation.generate(configure(table), prompts, saved.get("task", {}).get("system_prompt"))
 
 
 def _with_objects(

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from covey import __version__
+from covey.cli import recall
 from covey.cli.compare import compare
+from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
 
 app = typer.Typer(
@@ -101,6 +103,10 @@ def expert(
 
 
 app.command()(compare)
+app.command()(diff)
+app.command()(replace)
+app.command()(extrapolate)
+app.add_typer(recall.app, name="recall")
 
 
 @app.command()

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from covey.compare.results import Arm, Comparison, Estimate, Measure
 from covey.compare.verdict import figure, gap, gap_range, label, reachable
-from covey.display.text import one_line, printable
+from covey.display.text import aligned, one_line, printable
 
 _WIDTH = 120
 _TRAINING = {
@@ -125,9 +125,7 @@ def _value(value: float, share: bool) -> str:
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[one_line(cell) for cell in row] for row in (headings, *([f"  {row[0]}", *row[1:]] for row in rows))]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return aligned([headings, *([f"  {row[0]}", *row[1:]] for row in rows)])
 
 
 def _list(heading: str, items: Sequence[str]) -> list[str]:

@@ -16,6 +16,8 @@ _SHARES = {
     "bug_ratio": "with a bug",
     "invalid": "invalid turns",
     "out_of_turns": "out of turns",
+    "fired": "gate fired",
+    "changed": "tokens changed",
 }
 
 

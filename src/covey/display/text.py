@@ -1,6 +1,7 @@
 """Making untrusted text safe to print."""
 
 import unicodedata
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -12,6 +13,13 @@ def printable(text: str) -> str:
 def one_line(text: str, width: int = 200) -> str:
     line = printable(text).replace("\n", "\\n").replace("\t", " ")
     return line if len(line) <= width else f"{line[: width // 2]} … {line[-(width // 2 - 3) :]}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def duration(seconds: float) -> str:

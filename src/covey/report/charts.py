@@ -40,14 +40,17 @@ class Mark:
 class Chart:
     title: str
     series: Sequence[Series]
-    kind: Literal["lines", "stack", "bars", "stacked-bars", "dots"] = "lines"
+    kind: Literal["lines", "stack", "bars", "stacked-bars", "dots", "points"] = "lines"
     caption: str = ""
     x_title: str = "step"
     categories: Sequence[str] = ()
     """The order of the x values, where they are names."""
     percent: bool = False
+    percent_x: bool = False
     log_x: bool = False
+    log_y: bool = False
     zero_line: bool = False
+    tall: bool = False
     marks: Sequence[Mark] = ()
     level: float | None = None
     """A value to draw a line across at."""

@@ -30,6 +30,18 @@ def inherited_ids(drafts: Mapping[str, Rule], previous: Sequence[Rule]) -> dict[
     return {key: previous[was[new]].id for new, key in enumerate(drafts) if new in was}
 
 
+def changes(previous: Sequence[Rule], rules: Sequence[Rule]) -> Iterator[str]:
+    """For the user to check, since a match by likeness can be wrong."""
+    before, after = {rule.id: rule for rule in previous}, {rule.id: rule for rule in rules}
+    for name, rule in after.items():
+        if name not in before:
+            yield f"added    {name}  {rule.text}"
+        elif rule.wording != before[name].wording and rule.text != before[name].text:
+            yield f"reworded {name}  {rule.text}"
+            yield f"{'was':>{9 + len(name)}}  {before[name].text}"
+    yield from (f"removed  {name}  {rule.text}" for name, rule in before.items() if name not in after)
+
+
 def _candidates(
     rules: Sequence[Rule], previous: Sequence[Rule], was: Mapping[int, int]
 ) -> Iterator[tuple[float, int, int]]:

@@ -8,11 +8,11 @@ from typing import Any
 from covey.errors import InputError
 from covey.rewards.config import RewardConfig
 from covey.tasks import locations
-from covey.tasks.columns import is_missing
+from covey.tasks.columns import Column, column_names, is_missing, plain_name
 from covey.tasks.config import TaskConfig
 from covey.tasks.conversion import Converter
 from covey.tasks.origins import headings, plan
-from covey.tasks.prompts import role_of
+from covey.tasks.prompts import checked, checked_tools, role_of
 from covey.tasks.readers import read_file
 from covey.tasks.recipe import Recipe
 from covey.tasks.recognition import recognise
@@ -60,6 +60,26 @@ def load_responses(
             with located(table.where(index)):
                 responses[index] = _response(rows[index], problem)
     return [responses[index] for index in range(len(rows))], graded_by
+
+
+def load_texts(path: str) -> list[Response]:
+    """Rows of a whole prompt and a response, which belong to no task."""
+    table = read_file(path, headings(Recipe.of(TaskConfig(), None)))
+    rows = [{plain_name(key) if plain_name(key) == "response" else key: v for key, v in r.items()} for r in table.rows]
+    if not rows:
+        raise InputError(f"{path}: has no rows")
+    with located(table.place):
+        column = Column.find("prompt", None, rows, column_names(rows))
+    responses = []
+    for index, row in enumerate(rows):
+        with located(table.where(index)):
+            if is_missing(prompt := column.value(row)):
+                raise InputError(f"has no `prompt`, only {brief([key for key in row if not is_missing(row[key])])}")
+            id = f"{locations.short_name(path)}:{table.number(index)}"
+            responses.append(
+                _response(row, Problem(id=id, prompt=checked(prompt), tools=checked_tools(row.get("tools"))))
+            )
+    return responses
 
 
 def _source(table: Table, index: int, labels: list[str], default: str | None) -> str:

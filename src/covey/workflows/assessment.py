@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from covey.display.progress import Progress
+from covey.engine.config import GuideConfig
 from covey.rewards.config import RewardConfig
 from covey.rewards.results import Failure
 from covey.rollout.collector import sampling_for
@@ -18,7 +19,7 @@ from covey.rollout.variety import distinct_answers
 from covey.run import estimates
 from covey.tasks.columns import plain_name
 from covey.tasks.problems import digest_of_row
-from covey.types import Group, Problem, Response
+from covey.types import Episode, Group, Problem, Response
 from covey.workflows.setup import Setup
 
 
@@ -46,15 +47,20 @@ class Examiner:
             yield line
 
 
-def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, Any]:
+def sample_for_evaluation(setup: Setup, sampler: Sampler, problems: Sequence[Problem]) -> list[Group]:
     """Every evaluation of a run uses the same random streams, so what changes between two is the model."""
-    config, problems = setup.config, list(setup.data.tests[name])
-    setup.progress.doing(f"evaluating on {name}")
-    started = time.perf_counter()
+    config = setup.config
     seeds = [derive_seeds(config.eval.samples, config.seed, "eval", problem.id) for problem in problems]
     rollout = sampler.sample(problems, seeds, sampling_for(config.rollout, setup.source.stop_ids, config.eval))
     report_failures(setup.progress, rollout.failures)
-    groups, rule = rollout.groups, setup.judge.rule(problems[0].source)
+    return rollout.groups
+
+
+def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, Any]:
+    config, problems = setup.config, list(setup.data.tests[name])
+    setup.progress.doing(f"evaluating on {name}")
+    started = time.perf_counter()
+    groups, rule = sample_for_evaluation(setup, sampler, problems), setup.judge.rule(problems[0].source)
     episodes = [episode for group in groups for episode in group.episodes]
     outcomes = [[outcome for outcome in group.outcomes if outcome is not None] for group in groups]
     scores, rewards = [mean(graded) for graded in outcomes], reward_means(groups)
@@ -70,6 +76,7 @@ def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, An
         "length": mean(episode.length for episode in episodes),
         "distinct_answers": distinct_answers(groups),
         **turn_figures(episodes),
+        **_guide_figures(config.eval.guide, episodes),
         "rewards": rewards,
         **_shares(groups, rewards, setup.data.rewards[problems[0].source]),
         "time": time.perf_counter() - started,
@@ -96,6 +103,17 @@ def report_failures(progress: Progress, failures: Sequence[Failure]) -> None:
     for failure in failures:
         if count := counts.pop((failure.reward, failure.kind), 0):
             progress.warn(f"{failure}" + (f" (and on {count - 1} more responses)" if count > 1 else ""))
+
+
+def _guide_figures(guide: GuideConfig | None, episodes: Sequence[Episode]) -> dict[str, Any]:
+    if guide is None:
+        return {}
+    turns, tokens = [turn for e in episodes for turn in e.turns], max(1, sum(e.length for e in episodes))
+    return {
+        "guide": guide.model_dump(exclude={"base"}),
+        "fired": sum(len(turn.fired) for turn in turns) / tokens,
+        "changed": sum(len(turn.changed) for turn in turns) / tokens,
+    }
 
 
 def _mean_figures(scores: list[float | None]) -> dict[str, Any]:

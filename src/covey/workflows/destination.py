@@ -30,6 +30,8 @@ class Destination:
     def __init__(self, stack: ExitStack, kind: Kind, config: Config, out: Path, resume: bool) -> None:
         self._stack, self._kind, self._config, self._resume = stack, kind, config, resume
         self._path = out.expanduser().absolute()
+        if config.eval.guide is not None:
+            raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
         check_sinks(config.log)
         refuse_if_taken(self._path, resume)
         self._resumed: RunWriter | None = None

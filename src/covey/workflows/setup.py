@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from covey.config import Config
 from covey.display.progress import Progress
+from covey.engine.config import GuideConfig
+from covey.engine.protocol import Engine
 from covey.errors import InputError
 from covey.model.chat import Renderer
-from covey.model.source import Source, open_source
+from covey.model.source import Source
 from covey.rewards.grader import Grader
 from covey.rollout.player import World
 from covey.rollout.sampler import Sampler
 from covey.rollout.success import Judge
 from covey.tasks.load import TaskData, load_data
 from covey.types import Message
+from covey.workflows.pairing import load_both, open_sources
 from covey.workflows.worlds import open_worlds
 
 if TYPE_CHECKING:
+    from covey.model.pair import Pair
     from covey.model.policy import Policy
 
 _PROBLEMS_CHECKED = 2000  # of each training source; test sets are checked whole
@@ -32,6 +36,8 @@ class Setup:
     grader: Grader
     judge: Judge
     source: Source
+    base: Source | None
+    """With `eval.guide`, the model that `source` was tuned from."""
     renderer: Renderer
     progress: Progress
     worlds: Mapping[str, World]
@@ -47,12 +53,26 @@ class Setup:
         return self.config.rollout.max_new_tokens * max(turns, default=1)
 
     def load(self) -> tuple["Policy", Sampler]:
+        policy = load_policy(self.config, self.source, self.progress)
+        return policy, self.sampler_of(policy)
+
+    def load_pair(self) -> "Pair":
+        assert self.base is not None
+        return load_both(self.config, self.base, self.source, self.progress)
+
+    def sampler_of(self, policy: "Policy", vocabulary: int | None = None) -> Sampler:
         from covey.engine.build import build_engine
 
+        return self._sampler(build_engine(policy, self.config.engine, self.source.context, vocabulary))
+
+    def guided_sampler(self, pair: "Pair", guide: GuideConfig) -> Sampler:
+        from covey.engine.build import build_guided_engine
+
+        return self._sampler(build_guided_engine(pair, guide, self.config.engine, self.source.context))
+
+    def _sampler(self, engine: Engine) -> Sampler:
         config = self.config
-        policy = load_policy(config, self.source, self.progress)
-        engine = build_engine(policy, config.engine, self.source.context)
-        return policy, Sampler(
+        return Sampler(
             engine=engine,
             renderer=self.renderer,
             grader=self.grader,
@@ -92,7 +112,7 @@ def set_up(
         rewards=config.rewards,
         data=data,
         test=test,
-        need_train=training,
+        need_train=training or (validate and not config.task.validation),  # a task's own comes with its training split
         need_test=not training or config.eval.every > 0,
     )
     if validate:
@@ -102,7 +122,7 @@ def set_up(
     with Grader(problems.rewards) as grader:
         judge = Judge(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
-        source = open_source(config.model)
+        source, base = open_sources(config)
         renderer = Renderer(config.model, source)
         problems, dropped = _without_overlong(problems, config, renderer, source.context)
         for warning in (*problems.warnings, *warnings, *dropped):
@@ -113,6 +133,7 @@ def set_up(
             grader=grader,
             judge=judge,
             source=source,
+            base=base,
             renderer=renderer,
             progress=progress,
             worlds=open_worlds(problems, config.rollout, renderer, progress),

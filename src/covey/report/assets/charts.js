@@ -115,6 +115,7 @@
     "stacked-bars": (series, colour) => [
       { type: "bar", orientation: "h", x: series.y, y: series.x, marker: { color: translucent(colour, 0.8) } },
     ],
+    points: ({ x, y }, colour) => [{ x, y, mode: "markers", marker: { size: 4, color: translucent(colour, 0.45) } }],
     dots(series, colour) {
       const marker = { size: series.faint ? 7 : 11, color: translucent(colour, series.faint ? 0.35 : 1) };
       return [{ x: series.y, y: series.x, mode: "markers", marker, error_x: errorBars(series, colour, 5) }];
@@ -161,6 +162,7 @@
       const range = isSideways(chart) ? ends.reverse() : ends;
       return { ...axis, tickvals: [...categories.keys()], ticktext, range, fixedrange: true };
     }
+    if (chart.percent_x) return { ...axis, tickformat: ".1~%" };
     if (chart.log_x) return { ...axis, type: "log", tickvals: xs };
     return xs.length < 6 && xs.every(Number.isInteger) ? { ...axis, tickvals: xs } : { ...axis, hoverformat: ",.6~r" };
   }
@@ -212,6 +214,7 @@
       exponentformat: "e",
       minexponent: 4,
       nticks: 6,
+      ...(chart.log_y && { type: "log", dtick: 1, autorangeoptions: { include: chart.percent ? [0.005, 1] : [] } }),
     };
     const font = { family: getComputedStyle(document.body).fontFamily, size: 11, color: covey.themed("muted") };
     return {
@@ -225,7 +228,7 @@
       showlegend: false,
       barmode: chart.kind === "bars" ? "group" : "stack",
       bargap: 0.3,
-      hovermode: isSideways(chart) ? "closest" : "x unified",
+      hovermode: isSideways(chart) || chart.kind === "points" ? "closest" : "x unified",
       hoverlabel: {
         bgcolor: covey.themed("card"),
         bordercolor: covey.themed("line"),
@@ -258,6 +261,7 @@
     const names = [...new Set(chart.series.map((series) => series.name))].filter(Boolean);
     element.querySelector(".legend").append(...names.map((name) => legendButton(figure, name)));
     if (isSideways(chart)) figure.plot.style.height = `${Math.max(150, 40 + 28 * chart.categories.length)}px`;
+    if (chart.tall) figure.plot.style.height = "340px";
     return figure;
   }
 

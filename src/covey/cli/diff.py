@@ -1,0 +1,142 @@
+"""`covey diff`, `covey replace` and `covey extrapolate`."""
+
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from covey.cli.exits import exit_on_error
+from covey.display.text import printable
+from covey.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from covey.config import Config
+    from covey.run.reader import Run
+
+Models = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="RUN | BASE TUNED [RUN.toml] [key.path=value ...]",
+        help="A finished run, or two models: folders, runs or hub names. Then the task and settings, as for `eval`.",
+    ),
+]
+Out = Annotated[Path | None, typer.Option(help="A folder for the results. By default, a new one under runs/.")]
+
+
+def diff(
+    arguments: Models,
+    responses: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="Rows of `prompt` and `response`, in place of samples.")
+    ] = None,
+    problems: Annotated[int, typer.Option(min=1, help="How many test problems both models answer.")] = 64,
+    out: Out = None,
+) -> None:
+    """Show which tokens training changed, and which way."""
+    with exit_on_error():
+        from covey.diff.text import describe_diff
+        from covey.workflows.diff import PAGE, diff_samples, diff_texts
+
+        (config, _), out = _configure(arguments, with_task=responses is None), _folder(out, "diff")
+        result = diff_samples(config, out, problems) if responses is None else diff_texts(config, out, str(responses))
+        _show(describe_diff(result), out / PAGE)
+
+
+def replace(
+    arguments: Models,
+    gates: Annotated[str, typer.Option(help="Also entropy-tuned, kl-base and kl-mean.")] = "delta,entropy,kl,random",
+    rates: Annotated[str, typer.Option(help="Shares of the base's tokens to fire at.")] = "0.02,0.05,0.1,0.2,0.4",
+    out: Out = None,
+) -> None:
+    """How few of the base model's tokens must the tuned one replace to win back its gain?"""
+    with exit_on_error():
+        from covey.diff.text import describe_replacement
+        from covey.engine.config import GATES
+        from covey.workflows.sweeps import sweep_replacement
+
+        names: list[Any] = _items(gates, "--gates")
+        if strange := [name for name in names if name not in GATES]:
+            raise InputError(f"--gates: {unknown('gate', strange[0], GATES)}")
+        shares = _numbers(rates, "--rates")
+        if not all(0 < share < 1 for share in shares):
+            raise InputError("--rates: each should be between 0 and 1, as 0.1 is for 10%")
+        out = _folder(out, "replace")
+        _show(describe_replacement(sweep_replacement(*_configure(arguments), out, names, shares)), out / "replace.html")
+
+
+def extrapolate(
+    arguments: Models,
+    gamma: Annotated[str, typer.Option(help="How far to go beyond the tuned model.")] = "0.05,0.2,1",
+    tau: Annotated[str, typer.Option(help="The gate fires at or below this Δlog p.")] = "-0.4,-0.1,0",
+    search_samples: Annotated[
+        int | None, typer.Option(min=1, help="Samples a problem on the validation split. By default, eval.samples.")
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Sample beyond the tuned model: pick γ and τ on the validation split, and report on the test split."""
+    with exit_on_error():
+        from covey.diff.text import describe_extrapolation
+        from covey.workflows.sweeps import sweep_extrapolation
+
+        grid, out = (_numbers(gamma, "--gamma"), _numbers(tau, "--tau")), _folder(out, "extrapolate")
+        results = sweep_extrapolation(*_configure(arguments), out, *grid, search_samples)
+        _show(describe_extrapolation(results), out / "extrapolate.html")
+
+
+def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", "Run | None"]:
+    """The tuned model's settings, with the base in `eval.guide`, and the run that they are from."""
+    from covey.configure import configure
+    from covey.engine.config import GuideConfig
+    from covey.model.config import ModelConfig
+    from covey.run.reader import load_run
+    from covey.run.writer import holds_a_run
+    from covey.workflows.evaluate import settings_of_trained
+    from covey.workflows.pairing import trained_model, with_guide
+
+    overrides = [text for text in arguments if "=" in text and not os.path.exists(text)]
+    files = [text for text in arguments if text not in overrides and text.lower().endswith(".toml")]
+    models = [text for text in arguments if text not in (*overrides, *files)]
+    if len(models) not in (1, 2) or len(files) > 1 or not all(models):
+        raise InputError("give a run, or a base and a tuned model, and at most one config file")
+    own = ("model.name", "model.revision", "eval.guide")
+    if key := next((text.partition("=")[0] for text in overrides if text.startswith(own)), None):
+        raise InputError(f"{key}: is not a setting of this command, whose arguments name the models and the gates")
+    if not with_task and (key := next((text for text in overrides if text.startswith(("task", "rewards"))), None)):
+        raise InputError(f"{key.partition('=')[0]}: has no use beside --responses, whose rows hold whole prompts")
+    run = load_run(models[-1]) if holds_a_run(Path(models[-1]).expanduser()) else None
+    given: Any = files[0] if files else settings_of_trained(run) if run else None
+    if run and not files and not with_task:
+        given = {"model": given["model"]}  # so that none of the run's code is needed
+    config = configure(given, overrides)
+    model = ModelConfig.read(dict(config.model) | {"name": trained_model(models[-1]), "revision": None}, "model")
+    guide = GuideConfig(base=models[0] if len(models) == 2 else None)
+    return with_guide(config.model_copy(update={"model": model}), guide), None if files else run
+
+
+def _items(text: str, flag: str) -> list[str]:
+    if not (items := list(dict.fromkeys(filter(None, (item.strip().lower() for item in text.split(",")))))):
+        raise InputError(f"{flag}: is empty")
+    return items
+
+
+def _numbers(text: str, flag: str) -> list[float]:
+    try:
+        numbers = list(dict.fromkeys(map(float, _items(text.replace("−", "-"), flag))))
+    except ValueError:
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise InputError(f"{flag}: should be numbers with commas between them, not {text!r}")
+    return numbers
+
+
+def _folder(out: Path | None, label: str) -> Path:
+    from covey.workflows.destination import new_folder_name
+
+    return out.expanduser() if out else new_folder_name(label)
+
+
+def _show(result: str, page: Path) -> None:
+    print(result)
+    print(printable(f"\nThe page is {page}"), file=sys.stderr)

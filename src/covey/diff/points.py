@@ -1,0 +1,73 @@
+"""One evaluation of a sweep, and its difference from another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from covey.run import estimates
+from covey.run.estimates import Interval
+
+Line = Mapping[str, Any]
+"""As in `evals.jsonl`, with an `arm`."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    mean: float
+    interval: Interval | None
+
+    @property
+    def sign(self) -> int:
+        """0 unless it is beyond noise."""
+        return 0 if self.interval is None else (self.interval[0] > 0) - (self.interval[1] < 0)
+
+
+def is_share(line: Line) -> bool:
+    return not line["rule"]["mean"]
+
+
+def measure_name(line: Line) -> str:
+    return f"Avg@{line['samples']}" if is_share(line) else f"mean {line['rule']['reward']}"
+
+
+def pass_k(line: Line) -> int | None:
+    """The largest k that leaves half the samples over, as with Pass@16 from 32."""
+    return max((k for k in map(int, line["pass_at"] or ()) if 1 < k <= line["samples"] // 2), default=None)
+
+
+def gap(before: Line, after: Line, k: int | None = None) -> Gap | None:
+    """Paired by problem. With `k`, in Pass@k."""
+    pairs = zip(_scores(before, k), _scores(after, k), strict=True)
+    if not (differences := [new - old for old, new in pairs if old is not None and new is not None]):
+        return None
+    interval = estimates.share_difference_interval if is_share(after) else estimates.mean_interval
+    return Gap(fmean(differences), interval(differences))
+
+
+def estimate(line: Line, k: int | None = None) -> str:
+    value, interval = (
+        (line["pass_at"][str(k)], line["pass_at_interval"][str(k)]) if k else (line["avg"], line["interval"])
+    )
+    spec = ".1%" if is_share(line) else ".4g"
+    return f"{value:{spec}}" + (f" ({interval[0]:{spec}} to {interval[1]:{spec}})" if interval else "")
+
+
+def signed(found: Gap | None, line: Line) -> str:
+    if found is None:
+        return "-"
+    scale, spec = (100, "+.1f") if is_share(line) else (1, "+.4g")
+    ends = " to ".join(format(scale * end, spec) for end in found.interval or ())
+    return format(scale * found.mean, spec) + (f" ({ends})" if ends else "")
+
+
+def shares(line: Line) -> list[str]:
+    """Of positions fired and of tokens changed."""
+    return ["-" if line.get(key) is None else f"{line[key]:.1%}" for key in ("fired", "changed")]
+
+
+def _scores(line: Line, k: int | None) -> Sequence[float | None]:
+    if k is None:
+        return line["scores"]
+    graded = ([outcome for outcome in own if outcome is not None] for own in line["by_problem"]["outcomes"])
+    return [estimates.pass_at(k, len(own), round(sum(own))) if len(own) >= k else None for own in graded]

@@ -1,0 +1,116 @@
+"""Which tokens training changed, and which way."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from covey.config import Config
+from covey.diff.records import Scored, Text
+from covey.diff.summary import Diff, keep
+from covey.display.progress import Progress
+from covey.errors import InputError
+from covey.model.chat import Renderer
+from covey.model.memory import reusing_memory
+from covey.model.source import Source
+from covey.model.spelling import Speller
+from covey.report.diff import write_diff
+from covey.run.files import filling, to_json
+from covey.tasks.responses import load_texts
+from covey.types import Response
+from covey.workflows.assessment import sample_for_evaluation
+from covey.workflows.pairing import load_both, open_sources, refuse_to_overwrite
+from covey.workflows.setup import set_up
+from covey.workflows.token_scores import score_texts, texts_of
+
+if TYPE_CHECKING:
+    from covey.model.pair import Pair
+
+TOKENS, PAGE = "tokens.jsonl", "diff.html"
+
+
+def diff_samples(config: Config, out: Path, most_problems: int) -> Diff:
+    """Both models answer the first problems of the test sets."""
+    refuse_to_overwrite(out, TOKENS, PAGE)
+    with set_up(config, training=False) as setup, reusing_memory():
+        assert setup.base is not None
+        in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
+        problems = list(islice(filter(None, in_turn), most_problems))
+        pair, speller = setup.load_pair(), Speller(setup.source.tokenizer)
+        groups = []
+        for name, policy in (("base", pair.base), ("tuned", pair.tuned)):
+            setup.progress.say(
+                f"Sampling the {name} model: {len(problems)} problems, {config.eval.samples} samples each."
+            )
+            groups.append(sample_for_evaluation(setup, setup.sampler_of(policy, pair.vocabulary), problems))
+        texts = [
+            text
+            for base, tuned in zip(*groups, strict=True)
+            for text in (*texts_of(base, "base", speller), *texts_of(tuned, "tuned", speller))
+        ]
+        right_or_wrong = not any(setup.judge.rule(problem.source).mean for problem in problems)
+        return _write(pair, setup.base, setup.source, texts, out, setup.progress, right_or_wrong)
+
+
+def diff_texts(config: Config, out: Path, path: str) -> Diff:
+    """No task is read, and nothing is graded."""
+    refuse_to_overwrite(out, TOKENS, PAGE)
+    responses, progress = load_texts(path), Progress()
+    tuned, base = open_sources(config)
+    assert base is not None
+    renderer, speller = Renderer(config.model, tuned), Speller(tuned.tokenizer)
+    texts = [_as_text(response, renderer, speller, tuned) for response in responses]
+    with reusing_memory():
+        return _write(load_both(config, base, tuned, progress), base, tuned, texts, out, progress, False)
+
+
+def _as_text(response: Response, renderer: Renderer, speller: Speller, source: Source) -> Text:
+    problem, given = response.problem, response.token_ids
+    prompt, templated = renderer.render(problem)
+    prompt_ids = renderer.encode_rendered(problem, prompt, templated)
+    ids = renderer.encode_after(prompt, response.text) if given is None else tuple(given)
+    if stray := [id for id in ids if not 0 <= id < len(source.tokenizer)]:
+        raise InputError(f"{problem.id}: `response_ids` has {stray[0]}, which is none of this tokenizer's")
+    if source.context is not None and (length := len(prompt_ids) + len(ids)) > source.context:
+        raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {source.context}")
+    return Text(
+        problem_id=problem.id,
+        author="given",
+        truncated=response.truncated,
+        prompt=speller.whole(prompt_ids),
+        response=response.text,
+        prompt_ids=prompt_ids,
+        response_ids=ids,
+    )
+
+
+def _write(
+    pair: "Pair",
+    base: Source,
+    tuned: Source,
+    texts: Sequence[Text],
+    out: Path,
+    progress: Progress,
+    right_or_wrong: bool,
+) -> Diff:
+    progress.say(f"Scoring {sum(len(text.response_ids) for text in texts):,} tokens with both models.")
+    speller = Speller(tuned.tokenizer)
+    out.mkdir(parents=True, exist_ok=True)
+    with filling(out) as folder, open(folder / TOKENS, "w", encoding="utf-8") as file:
+        responses, shown = keep(_logged(score_texts(pair, texts, speller), file))
+    diff = Diff(
+        base=base.name,
+        tuned=tuned.name,
+        responses=responses,
+        shown=shown,
+        right_or_wrong=right_or_wrong,
+        spell=speller.alone,
+    )
+    write_diff(diff, out / PAGE)
+    return diff
+
+
+def _logged(responses: Iterator[Scored], file: TextIO) -> Iterator[Scored]:
+    for response in responses:
+        print(to_json(vars(response)), file=file)
+        yield response

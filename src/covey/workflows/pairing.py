@@ -1,0 +1,68 @@
+"""What the workflows of two models share: naming them, opening them, and a place for the results."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from covey.config import Config
+from covey.display.progress import Progress
+from covey.engine.config import GuideConfig
+from covey.errors import InputError
+from covey.model.config import ModelConfig
+from covey.model.source import Source, beside, open_source
+from covey.run.reader import Run, load_run
+from covey.run.writer import holds_a_run
+
+if TYPE_CHECKING:
+    from covey.model.pair import Pair
+
+
+def trained_model(name: str | os.PathLike[str]) -> str:
+    """A run folder stands for its result. Any other name is a model's."""
+    if not holds_a_run(Path(name).expanduser()):
+        return os.fspath(name)
+    run = load_run(name)
+    if not run.model_path.is_dir() or len(run.metrics) < run.config["train"]["steps"]:
+        raise InputError(f"{run.path} has not reached its last step; `covey export` makes a model of a checkpoint")
+    return str(run.model_path)
+
+
+def with_guide(config: Config, guide: GuideConfig | None) -> Config:
+    return config.model_copy(update={"eval": config.eval.model_copy(update={"guide": guide})})
+
+
+def open_sources(config: Config) -> tuple[Source, Source | None]:
+    """The config's model and, with a guide, its base. The first then has the stop tokens and the context of both."""
+    tuned, guide = open_source(config.model), config.eval.guide
+    if guide is None:
+        return tuned, None
+    base = open_source(_base_of(tuned, guide), "the base model")
+    return beside(tuned, base), base
+
+
+def load_both(config: Config, base: Source, tuned: Source, progress: Progress) -> "Pair":
+    from covey.model.pair import load_pair
+
+    pair, reason = load_pair(config.model, base, tuned)
+    if reason is not None:
+        progress.say(f"Taking the plain path, which is slower, rather than the fast one: {reason}.")
+    return pair
+
+
+def refuse_to_overwrite(out: Path, *names: str) -> None:
+    if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
+        raise InputError(f"--out: {blocker} is a file, not a folder")
+    if taken := next((name for name in names if (out / name).exists()), None):
+        raise InputError(f"--out: {out / taken} exists; remove it, or choose another folder")
+
+
+def _base_of(tuned: Source, guide: GuideConfig) -> ModelConfig:
+    if guide.base is not None:
+        return ModelConfig(name=trained_model(guide.base))
+    folder = Path(tuned.name)
+    if folder.name == "model" and holds_a_run(folder.parent):
+        start = Run(folder.parent).config["model"]
+        return ModelConfig.read({"name": start["name"], "revision": start.get("revision")}, "model")
+    if tuned.adapter is not None:
+        return ModelConfig(name=tuned.base, revision=tuned.revision)
+    raise InputError(f"eval.guide.base: name the base model, as {tuned.name} is neither a run's result nor an adapter")

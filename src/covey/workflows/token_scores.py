@@ -1,0 +1,86 @@
+"""Scoring responses with two models."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from covey.diff.records import Author, Scored, Text
+from covey.errors import RunError
+from covey.model.spelling import Speller
+from covey.types import Group
+
+if TYPE_CHECKING:
+    from covey.model.pair import Pair
+
+ALTERNATIVES = 5
+_PASS_TOKENS = 2048
+
+
+def texts_of(group: Group, author: Author, speller: Speller) -> Iterator[Text]:
+    """One for each turn."""
+    for episode, outcome in zip(group.episodes, group.outcomes, strict=True):
+        for number, turn in enumerate(episode.turns):
+            yield Text(
+                problem_id=group.problem.id,
+                author=author,
+                turn=number,
+                outcome=outcome,
+                truncated=turn.truncated,
+                prompt=speller.whole(turn.prompt_ids),
+                response=turn.text,
+                prompt_ids=turn.prompt_ids,
+                response_ids=turn.response_ids,
+            )
+
+
+def score_texts(pair: "Pair", texts: Sequence[Text], speller: Speller) -> Iterator[Scored]:
+    for batch in _passes(texts, pair.base.shares_prefixes):
+        columns = {name: iter(values) for name, values in _figures(pair, batch, speller).items()}
+        for text in batch:
+            own = {name: list(islice(values, len(text.response_ids))) for name, values in columns.items()}
+            yield Scored(**vars(text), tokens=speller.pieces(text.response_ids), **own)
+
+
+def _passes(texts: Sequence[Text], shares_prefixes: bool) -> Iterator[Sequence[Text]]:
+    start = tokens = 0
+    for end, text in enumerate(texts):
+        repeats = shares_prefixes and end > start and text.prompt_ids == texts[end - 1].prompt_ids
+        size = len(text.response_ids) + (0 if repeats else len(text.prompt_ids))
+        if end > start and tokens + size > _PASS_TOKENS:
+            yield texts[start:end]
+            start, tokens, size = end, 0, len(text.prompt_ids) + len(text.response_ids)
+        tokens += size
+    yield texts[start:]
+
+
+def _figures(pair: "Pair", texts: Sequence[Text], speller: Speller) -> dict[str, list[Any]]:
+    """For all their response tokens in a row."""
+    from covey.model.capacity import explaining_out_of_memory
+    from covey.model.contrast import entropy
+
+    columns: dict[str, list[Any]] = {name: [] for name in Scored.__annotations__ if name != "tokens"}
+    if not (written := [text for text in texts if text.response_ids]):
+        return columns
+    with explaining_out_of_memory("out of memory while scoring; use shorter responses"):
+        for both, tokens in pair.contrasts(written):
+            base, tuned = both.at(tokens)
+            if (base + tuned).isnan().any():
+                raise RunError("a model's logits are not finite, so its tokens cannot be scored")
+            figures = {
+                "delta_logp": tuned - base,
+                "base_logp": base,
+                "tuned_logp": tuned,
+                "base_entropy": entropy(both.base),
+                "tuned_entropy": entropy(both.tuned),
+                "kl_tuned_base": both.kl_tuned_base(),
+                "kl_base_tuned": both.kl_base_tuned(),
+            }
+            for name, values in figures.items():
+                columns[name] += values.tolist()
+            for name, logprobs in (("base_top", both.base), ("tuned_top", both.tuned)):
+                top, ids = logprobs.topk(min(ALTERNATIVES, logprobs.shape[1]))
+                columns[name] += [
+                    [(id, speller.alone(id), float(f"{p:.6g}")) for id, p in zip(*position, strict=True)]
+                    for position in zip(ids.tolist(), top.exp().tolist(), strict=True)
+                ]
+    return columns
