@@ -14,7 +14,6 @@ NAMES = {"grpo": "GRPO", "gae+whiten=false": "PPO", "evpo": "EVPO, by group", "e
 TASKS = {"frozenlake": "FrozenLake", "arithmetic": "arithmetic"}
 SWEEPS = ("noise-ppo", "noise-evpo", "threshold")
 DEMOS = ("sokoban", "webshop")
-NOISE_FROM = 10
 SMOOTHING = 5
 
 
@@ -55,7 +54,7 @@ def held_out_row(task: str, arm: Arm) -> list[str]:
     return [TASKS[task], NAMES[arm["name"]], f"{cases.sum():,.0f}", *shares]
 
 
-def sweep_row(arm: Arm) -> list[str]:
+def sweep_row(arm: Arm, quiet_steps: int) -> list[str]:
     config = covey.load_run(arm["runs"][0]).config
     threshold = f"{config['algorithm']['advantage']['threshold']:g}".replace("-", "−") if is_gated(arm) else ""
     return [
@@ -63,7 +62,7 @@ def sweep_row(arm: Arm) -> list[str]:
         f"{config['critic']['noise']:g}",
         threshold,
         showing.against_baseline(arm, "accuracy"),
-        gate_share(arm, slice(NOISE_FROM, None)),
+        gate_share(arm, slice(quiet_steps, None)),
     ]
 
 
@@ -105,9 +104,11 @@ def main(out: Path) -> None:
         ["task", "gate", "cases", "the gate is right", "always the critic", "always the mean"],
         [held_out_row(task, arm) for task in TASKS for arm in showing.arms_of(out / task) if is_gated(arm)],
     )
+    noisy = covey.load_run(showing.arms_of(out / "noise-ppo")[0]["runs"][0])
+    quiet_steps = noisy.config["critic"]["noise_from_step"] - 1
     showing.print_table(
-        ["method", "noise", "threshold", "accuracy", f"gate after step {NOISE_FROM}"],
-        [sweep_row(arm) for sweep in SWEEPS for arm in showing.arms_of(out / sweep)],
+        ["method", "noise", "threshold", "accuracy", f"gate after step {quiet_steps}"],
+        [sweep_row(arm, quiet_steps) for sweep in SWEEPS for arm in showing.arms_of(out / sweep)],
     )
     _, gated = showing.arms_of(out / "noise-against-ppo")
     print(f"At a noise of 1, EVPO against PPO: {showing.difference(gated, 'accuracy')}\n")

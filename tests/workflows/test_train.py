@@ -162,18 +162,23 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(train, tmp_
     assert list(run.checkpoints) == [5]
 
 
-@pytest.mark.parametrize("bad_row", [200, 290])
-def test_a_bad_row_is_found_before_the_run_or_else_loses_no_step(bad_row, tiny_model, tmp_path):
+def train_until_refused(bad_row, tiny_model, tmp_path):
     (tmp_path / "picky.jinja").write_text(f"{{{{ raise_exception('no') if '{bad_row}' in messages[0].content }}}}a:")
     settings = config(tiny_model, task={"shuffle": False}, rollout={"prompts": 140, "group_size": 2})
     settings["model"]["chat_template"] = tmp_path / "picky.jinja"
     rows = [{"prompt": str(number)} for number in range(300)]
     with pytest.raises(covey.InputError, match="refuses this prompt"):
         covey.train(settings, data=rows, rewards=[here(digits)], out=tmp_path / "run")
-    if bad_row < 256:  # the memory estimate renders these
-        assert not (tmp_path / "run/run.json").exists()
-    else:
-        assert list(covey.load_run(tmp_path / "run").checkpoints) == [2]
+
+
+def test_a_bad_row_that_the_memory_estimate_renders_is_found_before_the_run(tiny_model, tmp_path):
+    train_until_refused(200, tiny_model, tmp_path)
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_a_bad_row_found_later_loses_no_step(tiny_model, tmp_path):
+    train_until_refused(290, tiny_model, tmp_path)
+    assert list(covey.load_run(tmp_path / "run").checkpoints) == [2]
 
 
 def test_bfloat16_weights_are_trained_in_float32(train, tmp_path):

@@ -34,7 +34,7 @@ class Critic(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def centre_if_new(self, targets: Tensor) -> None:
-        """Start from the best constant. Left to the optimiser, the mean is learnt by making all hidden states alike."""
+        """Start from the best constant. A critic that has to learn the mean first explains less of the variance."""
         if targets.numel() and not self.weight.any():
             self.bias.data.fill_(targets.mean().item())
 
