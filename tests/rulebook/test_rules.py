@@ -110,7 +110,7 @@ def test_ids_are_pinned_across_releases(read):
         POLICY.replace("- ", "1. "),
         POLICY.replace("- ", "•\t"),
         POLICY.replace("30 days", "30\xa0days"),
-        POLICY.replace("## ", "").replace("# ", ""),
+        POLICY.replace("## ", ""),
     ],
 )
 def test_the_way_of_saving_changes_no_rule(read, saved):

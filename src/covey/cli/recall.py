@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.exits import exit_on_error
+from covey.cli.recall_train import train
 from covey.display.text import printable
 from covey.errors import InputError
 
@@ -33,9 +34,13 @@ def rules(
     """Print a policy's rules, a line of JSON each."""
     with exit_on_error():
         from covey.rulebook import read_rules, rules_as_jsonl
+        from covey.rulebook.revision import changes
 
         before = read_rules(previous) if previous else ()
-        sys.stdout.write(rules_as_jsonl(read_rules(policy, before)))
+        found = read_rules(policy, before)
+        sys.stdout.write(rules_as_jsonl(found))
+        for change in changes(before, found) if before else ():
+            print(printable(change), file=sys.stderr)
 
 
 @app.command()
@@ -78,6 +83,9 @@ def prepare(
             drop_system=drop_system,
         )
         print(printable(result.describe()))
+
+
+app.command()(train)
 
 
 def _teacher(settings: list[str]) -> "TeacherConfig | None":

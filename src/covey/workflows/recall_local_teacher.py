@@ -11,6 +11,7 @@ from covey.errors import InputError
 from covey.model.chat import Renderer
 from covey.model.config import ModelConfig
 from covey.model.source import Source, open_source
+from covey.recall.preparation.questions import opening_of_answer
 from covey.recall.preparation.teacher import Chat, Reply
 from covey.recall.teacher_config import TeacherConfig
 from covey.types import Problem
@@ -48,7 +49,9 @@ class LocalTeacher:
         for start in range(0, len(chats), config.concurrency):
             requests = {}
             for index, chat in enumerate(chats[start : start + config.concurrency], start):
-                ids = renderer.encode(Problem(id="teacher.model", prompt=chat))
+                # Its first word is written for it, which keeps a small model to the form.
+                begun = [*chat, {"role": "assistant", "content": opening_of_answer(chat)}]
+                ids = renderer.encode(Problem(id="teacher.model", prompt=begun))
                 if source.context is not None and len(ids) >= source.context:
                     on_reply(index, Reply(refusal=f"{len(ids):,} tokens do not fit a context of {source.context:,}"))
                 else:
@@ -56,7 +59,8 @@ class LocalTeacher:
                     requests[index] = Request(prompt_ids=ids, seeds=(seed,))
             groups = self._engine.generate(list(requests.values()), sampling) if requests else []
             for index, (completion,) in zip(requests, groups, strict=True):
-                on_reply(index, Reply(text=renderer.decode(completion.token_ids), truncated=completion.truncated))
+                text = opening_of_answer(chats[index]) + renderer.decode(completion.token_ids)
+                on_reply(index, Reply(text=text, truncated=completion.truncated))
 
     @cached_property
     def _source(self) -> Source:

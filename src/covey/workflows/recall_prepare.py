@@ -45,7 +45,7 @@ def prepare(
     drop_system: bool = False,
     progress: Progress | None = None,
 ) -> Preparation:
-    """Write the rules and the labelled decision points of each split. All input is checked before a teacher is asked."""
+    """Write the rules and the labelled decision points of each split. Input is checked before a teacher is asked."""
     progress, policy = progress or Progress(), Path(policy).expanduser()
     check_shares(validation, test)
     rules = read_rules(policy)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,6 +12,7 @@ from covey.errors import InputError, RunError
 from covey.recall.preparation.teacher import Chat, Reply, Teacher
 
 _REFUSALS_AT_THE_START = 8
+_TOO_LONG = re.compile(r"context|too long|too large", re.IGNORECASE)
 
 
 class CachedTeacher:
@@ -18,7 +20,7 @@ class CachedTeacher:
 
     def __init__(self, teacher: Teacher, path: Path, on_progress: Callable[[int, int], None]) -> None:
         self._teacher, self._path, self._on_progress = teacher, path, on_progress
-        self._refusals = 0
+        self._refusals, self._has_answered = 0, False
         self.asked = self.reused = 0
 
     def replies(self, chats: Sequence[Chat]) -> list[Reply]:
@@ -44,8 +46,11 @@ class CachedTeacher:
 
     def _count(self, reply: Reply) -> None:
         self.asked += 1
-        self._refusals += reply.refusal is not None
-        if not self.reused and self._refusals == self.asked >= _REFUSALS_AT_THE_START:
+        if reply.refusal is None:
+            self._has_answered = True
+        elif not _TOO_LONG.search(reply.refusal):  # which says nothing of the next request
+            self._refusals += 1
+        if self._refusals >= _REFUSALS_AT_THE_START and not (self._has_answered or self.reused):
             raise InputError(f"teacher: refused all of the first {self.asked} requests: {reply.refusal}")
 
     @contextmanager

@@ -42,7 +42,10 @@ class Checker:
         if (parts := _parts(answer_of(reply))) is None:
             return Fault("not in the form asked for", "it lacks the line `Rules:` or the line `Thought:`")
         listed, thought = parts
-        names = [name for name in re.findall(ID_PATTERN, listed) if name.lower() not in ("none", "and")]
+        words = re.findall(ID_PATTERN, re.sub(r"\([^()]*\)", "", listed)) or re.findall(ID_PATTERN, listed)
+        if not words and listed.strip() != "[]":
+            return Fault("not in the form asked for", "the line `Rules:` has neither ids nor the word none")
+        names = [word for word in words if word.lower() not in ("none", "and")]
         if invented := [name for name in names if name.lower() not in self._rules]:
             return Fault("cites a rule that does not exist", f"no rule has the id {', '.join(invented[:3])}")
         rules = list(dict.fromkeys(self._rules[name.lower()] for name in names))

@@ -10,7 +10,11 @@ from covey.types import Message
 MOST_RULES = 5
 MOST_WORDS = 80
 
-_FORM = "Rules: (the ids, with commas between them, or none)\nThought: (the reasoning)"
+# Described and not shown, since a small model copies a pattern word for word.
+_FORM = (
+    'in exactly two lines. The first is "Rules:" and the ids, with commas between them, or the word none. '
+    'The second is "Thought:" and the thought.'
+)
 _TASK = f"""\
 Which rules decide this next step, and how does the agent get from them to the step?
 - List the fewest rules that it needs, and at most {MOST_RULES}. Leave out rules that hold at every step, unless this \
@@ -18,8 +22,7 @@ step turns on them.
 - Write the thought as the agent, just before it acts, in one to three sentences. Apply the rules to the facts of the \
 conversation. Do not quote the rules or name their ids, and do not let on that you were shown the step.
 
-Answer in exactly two lines:
-{_FORM}"""
+Answer {_FORM}"""
 _REVIEW = """\
 Judge this label. Is a rule listed that the step does not need? Is one missing that it does need? Does the thought \
 misstate a rule or a fact, or fail to lead to the step?
@@ -48,8 +51,13 @@ class Questions:
 
 
 def sent_back(chat: Chat, answer: str, fault: str) -> Chat:
-    again = f"That cannot be used: {fault}. Answer again, in exactly two lines:\n{_FORM}"
+    again = f"That cannot be used: {fault}. Answer again, {_FORM}"
     return [*chat, {"role": "assistant", "content": answer or "(nothing)"}, {"role": "user", "content": again}]
+
+
+def opening_of_answer(chat: Chat) -> str:
+    """The word that the answer has to start with."""
+    return "Verdict:" if chat[-1]["content"].endswith(_REVIEW) else "Rules:"
 
 
 def spoken(message: Message) -> str:
