@@ -104,7 +104,7 @@ def main(out: Path) -> None:
         ["task", "gate", "cases", "the gate is right", "always the critic", "always the mean"],
         [held_out_row(task, arm) for task in TASKS for arm in showing.arms_of(out / task) if is_gated(arm)],
     )
-    noisy = covey.load_run(showing.arms_of(out / "noise-ppo")[0]["runs"][0])
+    noisy = covey.load_run(showing.arms_of(out / "noise-ppo")[-1]["runs"][0])
     quiet_steps = noisy.config["critic"]["noise_from_step"] - 1
     showing.print_table(
         ["method", "noise", "threshold", "accuracy", f"gate after step {quiet_steps}"],
