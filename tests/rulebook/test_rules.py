@@ -56,6 +56,9 @@ def ids(rules):
             "- Gold members:\n  - On flights abroad:\n    - Two bags are free.\n  - Seats are free.",
             ["Gold members: On flights abroad: Two bags are free.", "Gold members: Seats are free."],
         ),
+        ("## A\n### B\nOne.\n## C\nTwo.", ["A > B: One.", "C: Two."]),
+        ("# T\n## A\n### Never share a password\n## Notes", ["A: Never share a password"]),
+        ("- Be kind.\nBags:\n- One is free.", ["Be kind.", "Bags: One is free."]),
         ("You help customers.\n\n- Be polite.", ["You help customers.", "Be polite."]),
         (
             "Fees:\n\n| tier | bags |\n|---|---|\n| gold | 3 |\n| silver | 2 |",

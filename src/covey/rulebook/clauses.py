@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from covey.rulebook.outline import Heading, Statement
 from covey.rulebook.plain_text import ends_sentence
@@ -35,22 +36,34 @@ class Clause:
 
 
 def clauses_of(blocks: Sequence[Heading | Statement]) -> Iterator[Clause]:
-    title = _title(blocks)
+    blocks = blocks[1:] if _starts_with_title(blocks) else blocks
     above: list[Heading] = []
-    for block in blocks:
-        if isinstance(block, Statement):
-            yield from _clauses(block, " > ".join(heading.text for heading in above), "")
-        elif block is not title and block.text:
-            above = [*(heading for heading in above if heading.level < block.level), block]
+    for block, following in zip_longest(blocks, blocks[1:]):
+        if isinstance(block, Heading):
+            above = [heading for heading in above if heading.level < block.level]
+            if not _is_rule(block, following):
+                above += [block] if block.text else []
+                continue
+            block = Statement(block.text, block.line)
+        yield from _clauses(block, " > ".join(heading.text for heading in above), "")
 
 
-def _title(blocks: Sequence[Heading | Statement]) -> Heading | None:
-    """The heading of the whole document, which tells no rule from another."""
-    first = blocks[0] if blocks else None
-    if not isinstance(first, Heading):
-        return None
-    is_highest = all(block.level > first.level for block in blocks[1:] if isinstance(block, Heading))
-    return first if is_highest or (len(blocks) > 1 and isinstance(blocks[1], Heading) and first.level > 1) else None
+def _starts_with_title(blocks: Sequence[Heading | Statement]) -> bool:
+    """The heading of the whole document tells no rule from another."""
+    if not blocks or not isinstance(first := blocks[0], Heading) or ends_sentence(first.text):
+        return False
+    is_only_top = first.level == 1 and all(block.level > 1 for block in blocks[1:] if isinstance(block, Heading))
+    return is_only_top or (len(blocks) > 1 and _heads_nothing(first, blocks[1]))
+
+
+def _heads_nothing(heading: Heading, following: Heading | Statement | None) -> bool:
+    return following is None or (isinstance(following, Heading) and following.level <= heading.level)
+
+
+def _is_rule(heading: Heading, following: Heading | Statement | None) -> bool:
+    """With nothing under it, a heading is a rule set in large type, or else the name of an empty section."""
+    is_long = len(heading.text.split()) >= (2 if heading.text.isupper() else 3)
+    return _heads_nothing(heading, following) and (is_long or ends_sentence(heading.text))
 
 
 def _clauses(statement: Statement, section: str, lead_in: str) -> Iterator[Clause]:

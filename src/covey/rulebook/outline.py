@@ -29,13 +29,16 @@ class Statement:
 class Heading:
     text: str
     level: int
+    line: int
 
 
 def outline(text: str, path: str) -> list[Heading | Statement]:
     # Indentation is layout in a policy, not code, and `<order id>` is a placeholder, not HTML.
     parser = MarkdownIt("commonmark", {"html": False, "maxNesting": 100}).enable(["table", "strikethrough"])
-    tokens = parser.disable(["code", "reference"]).parse(as_markdown(text))
+    lines, origins = as_markdown(text)
+    tokens = parser.disable(["code", "reference"]).parse("\n".join(lines))
     for token in tokens:
+        token.map = token.map and [origins[token.map[0]], origins[token.map[1] - 1] + 1]
         if token.map and token.level > 2 * MAX_DEPTH + 1:  # a list and its item are a level each
             raise InputError(f"{path}:{token.map[0] + 1}: is nested more than {MAX_DEPTH} deep, the limit for a policy")
     return _blocks(SyntaxTreeNode(tokens))
@@ -46,7 +49,8 @@ def _blocks(parent: SyntaxTreeNode) -> list[Heading | Statement]:
     lead: Statement | None = None
     for node in parent.children:
         if node.type == "heading":
-            blocks.append(Heading(without_number(" ".join(_inline(node).split())).rstrip(":"), int(node.tag[1])))
+            title = without_number(" ".join(_inline(node).split())).rstrip(":")
+            blocks.append(Heading(title, int(node.tag[1]), _line(node)))
             lead = None
         elif node.type == "paragraph":
             paragraphs = _paragraphs(node, one=parent.type == "list_item")

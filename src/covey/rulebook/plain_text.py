@@ -1,4 +1,4 @@
-"""The habits of plain text and word processors, rewritten as Markdown. Every line keeps its number."""
+"""The habits of plain text and word processors, rewritten as Markdown."""
 
 import re
 
@@ -10,6 +10,7 @@ _NUMBER = re.compile(
     r"(?:\d{1,3}(?:\.\d{1,3})+[.)]?(?=\s+[^a-z\s])|\d{1,4}[.)]|\(\d{1,3}\)"
     r"|(?i:rule|section|article|§) ?\d{1,4}(?:\.\d{1,3})*[.:)])\s+"
 )
+_ITEM = re.compile(r"\s*[-*+]\s")
 _MARKED = re.compile(r"\s*(?:[-*+]\s|#{1,6}\s|>|\|)")
 _UNDERLINE = re.compile(r"\s*(?:=+|-{2,})\s*$")
 _FENCE = re.compile(r"\s*(?:```|~~~)")
@@ -26,12 +27,14 @@ def without_number(text: str) -> str:
     return text[number.end() :] if number else text
 
 
-def as_markdown(text: str) -> str:
+def as_markdown(text: str) -> tuple[list[str], list[int]]:
+    """The lines, and for each the place of the one that it came from."""
     text = _HIDDEN.sub(lambda hidden: "\n" * hidden[0].count("\n"), text)
     lines = text.replace("\xa0", " ").replace("\f", "").expandtabs(4).split("\n")
     guesses_titles = not any(re.match(r"#{2,6}\s", line) for line in lines)
     following = _following(lines)
     rewritten: list[str] = []
+    origins: list[int] = []
     fenced = False
     for index, line in enumerate(lines):
         fenced ^= bool(_FENCE.match(line))
@@ -41,8 +44,13 @@ def as_markdown(text: str) -> str:
         elif title := _title(line, before, following[index], guesses_titles):
             rewritten.append(title)
         else:
-            rewritten.append(_list_item(line, before))
-    return "\n".join(rewritten)
+            line = _list_item(line, before)
+            # Markdown would run a new paragraph into the finished list item above it.
+            if line[:1].isupper() and ends_sentence(before) and _ITEM.match(rewritten[-1]):
+                rewritten.append("")
+            rewritten.append(line)
+        origins += [index] * (len(rewritten) - len(origins))
+    return rewritten, origins
 
 
 def _following(lines: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Which rule of an earlier version each rule was, though its words have changed."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,6 +11,8 @@ _ALIKE_ANYWHERE = 0.5
 _ALIKE_IN_PLACE = 0.15
 """Less likeness is enough between a rule that has gone and one that now stands where it stood."""
 _STEM = 5
+# A short policy has too few rules to show that these are common.
+_FILLERS = re.compile(r"a|an|the|is|are|be|to|of|for|in|on|at|by|and|or|if|it|its|that|this|with|can|must|should|you")
 
 
 def inherited_ids(drafts: Mapping[str, Rule], previous: Sequence[Rule]) -> dict[str, str]:
@@ -83,7 +86,7 @@ def _stems(text: str) -> Iterator[str]:
     for word in essence(text).split():
         if word[0] >= "\u2e80":  # Chinese and Japanese put no spaces between words
             yield from (word[at : at + 2] for at in range(max(len(word) - 1, 1)))
-        else:
+        elif not _FILLERS.fullmatch(word):
             yield word.removesuffix("s")[:_STEM] or word
 
 

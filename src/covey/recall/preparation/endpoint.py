@@ -1,8 +1,10 @@
 """A teacher behind an OpenAI-compatible chat endpoint."""
 
+import functools
 import json
 import os
 import queue
+import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -77,7 +79,8 @@ class Endpoint:
         """It follows no redirect: the conversations and the key go only where the user said."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=self._config.concurrency)
-        return httpx.Client(headers=headers, timeout=self._config.timeout, limits=limits, follow_redirects=False)
+        timeout = self._config.timeout
+        return httpx.Client(headers=headers, timeout=timeout, limits=limits, verify=_tls(), follow_redirects=False)
 
     def _work(
         self, client: httpx.Client, waiting: queue.SimpleQueue, done: queue.SimpleQueue, stop: threading.Event
@@ -191,6 +194,12 @@ class Endpoint:
         if kind not in self._warned:
             self._warned.add(kind)
             self._warn(text)
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """Reading the certificates takes longer than a local server does to answer."""
+    return httpx.create_ssl_context()
 
 
 def _api_key(variable: str | None) -> str:

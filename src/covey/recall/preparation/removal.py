@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from itertools import groupby, pairwise
 
 from covey.rulebook import Rule
 from covey.rulebook.plain_text import ends_sentence, without_number
@@ -12,7 +13,7 @@ _TELLING_WORDS = 5
 """Fewer words than this may be in the policy by chance, as `Membership: gold` may."""
 _REWORDED_WORDS = 8
 _REWORDED_LIKENESS = 0.75
-_STRUCTURE = re.compile(r"\s*(?:[-*+•]\s|#{1,6}\s|\||\d+[.)]\s)")
+_ITEM = re.compile(r"\s*(?:[-*+•]\s|\||\d+[.)]\s)")
 _ID = re.compile(r"\[[\w.-]{1,40}\]")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[。！？])")
 _JOINT = re.compile(r"[:;]\s|\s[>/]\s")
@@ -49,17 +50,27 @@ class PolicyRemover:
         touched = [index for index, line in enumerate(lines) if rests[index] != line]
         if not touched:
             return text
-        # Between the policy's first sentence and its last, headings and list items are the policy's too.
-        for index in range(touched[0], touched[-1] + 1):
-            line, pieces = lines[index], _pieces(lines[index])
-            if _STRUCTURE.match(line) or line.rstrip().endswith(":") or not pieces or self._pieces >= set(pieces):
-                rests[index] = ""
-        for index in reversed(range(touched[0])):
-            if rests[index].strip() and not (rests[index].startswith("#") or _words(rests[index]) in self._pieces):
-                break
-            rests[index] = ""
+        self._clear_frame(lines, rests, touched)
         rest = re.sub(r"<([\w-]+)>\s*</\1>", "", "\n".join(line.rstrip() for line in rests))
         return re.sub(r"\n{3,}", "\n\n", rest).strip()
+
+    def _clear_frame(self, lines: Sequence[str], rests: list[str], touched: Sequence[int]) -> None:
+        """Clear what is the policy's only by where it stands: the rest of its lists, and the headings above them."""
+        written = [index for index, line in enumerate(lines) if line.strip()]
+        for is_list, run in groupby(written, lambda index: bool(_ITEM.match(lines[index]))):
+            items = list(run)
+            if is_list and any(rests[index] != lines[index] for index in items):
+                for index in items:
+                    rests[index] = "" if touched[0] < index < touched[-1] else rests[index]
+        for above, index in pairwise(written):
+            pieces = _pieces(lines[index])
+            is_near = index < touched[-1] or len(pieces) == 1
+            if not rests[above] and is_near and self._pieces >= set(pieces):
+                rests[index] = ""
+        for index, below in reversed(list(pairwise(written))):
+            line = lines[index].strip()
+            if not rests[below] and (line.startswith("#") or line.endswith(":") or _words(line) in self._pieces):
+                rests[index] = ""
 
     def _rest_of(self, line: str) -> str:
         if _words(line) in self._whole:
@@ -69,7 +80,7 @@ class PolicyRemover:
         if len(kept) == len(sentences):
             return line
         rest = "".join(sentence for sentence in kept if not self._pieces >= set(_pieces(sentence))).strip()
-        return rest if _words(f"{rest} ") else ""
+        return rest if _words(rest) else ""
 
     def _is_policy(self, sentence: str) -> bool:
         if sentence not in self._judged:
@@ -95,7 +106,7 @@ def _logical_lines(text: str) -> list[str]:
     for line in text.split("\n"):
         last, start = (lines[-1].rstrip() if lines else ""), line.lstrip()[:1]
         is_open = bool(last and start) and not ends_sentence(last) and not last.startswith("#")
-        if is_open and not _STRUCTURE.match(line) and len(last) >= (30 if start.islower() else 60):
+        if is_open and start != "#" and not _ITEM.match(line) and len(last) >= (30 if start.islower() else 60):
             lines[-1] += f"\n{line}"
         else:
             lines.append(line)

@@ -54,7 +54,7 @@ class UserLabels:
         if found := self._ids.get(name.lower()) or self._wordings.get(words):
             return found
         if len(name.split()) < _QUOTE_WORDS:
-            hint = unknown("rule", name[:60], self._ids.values()).partition("; choose from")[0]
+            hint = unknown("rule", name[:60], self._ids).partition("; choose from")[0]
             raise InputError(f"{hint} (`covey recall rules` lists the ids; --previous keeps those of reworded rules)")
         holders = [rule for rule, text in self._texts.items() if f" {words} " in text]
         if len(holders) != 1:
