@@ -1,7 +1,7 @@
 """The functions behind `covey.train`, `covey.evaluate` and `covey.generate`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from covey.config import Config
 from covey.configure import ConfigLike, configure
 from covey.engine.config import GuideConfig
 from covey.errors import InputError
+from covey.rollout.config import EvalConfig
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 from covey.tasks.environment import Environment
@@ -17,7 +18,7 @@ from covey.workflows import evaluate as evaluation
 from covey.workflows import generate as generation
 from covey.workflows import train as training
 from covey.workflows.destination import new_folder_name
-from covey.workflows.pairing import with_guide
+from covey.workflows.pairing import run_of, with_guide
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 Tools = Sequence[Callable[..., Any] | str]
@@ -84,33 +85,44 @@ def evaluate(
 
 
 def generate(
-    model: Run | str | os.PathLike[str],
-    prompts: Sequence[str | Sequence[Message]],
+    model: ConfigLike | Run,
+    prompts: Iterable[str | Sequence[Message]],
     *,
     guide: Mapping[str, Any] | None = None,
     samples: int = 1,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
     top_p: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> list[list[Turn]]:
     """Sample responses: a list for each prompt. Every call loads the model, so give it many prompts at once.
 
     Args:
-        model: a finished run, a model's folder or a hub name. A run brings its chat template and system prompt, and
-            the sampling settings that are not given here.
+        model: a finished run, a model's folder, a hub name, or a config. A run or config brings its `[model]`, its
+            system prompt, and the settings that are not given here. Its prompt template and tools are not used.
         prompts: each is text, or a list of messages.
         guide: the keys of `eval.guide`, to extrapolate beyond the model: `{"gamma": 0.1, "tau": -0.3}`. Its `base`
             is needed unless the model is a run or an adapter.
     """
-    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+    listed = list(prompts)
+    if isinstance(prompts, str | Mapping) or any(isinstance(prompt, Mapping) for prompt in listed):
         raise InputError("prompts: should be a list of prompts; for one, write [prompt]")
-    name = model.path if isinstance(model, Run) else Path(model).expanduser()
-    saved = evaluation.settings_of_trained(load_run(name)) if holds_a_run(name) else {"model": {"name": str(model)}}
+    config = _config_of(model)
     given = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "guide": guide}
-    table = {key: saved[key] for key in ("model", "rollout", "engine") if key in saved} | {"seed": seed}
-    table["eval"] = saved.get("eval", {}) | {"samples": samples} | {k: v for k, v in given.items() if v is not None}
-    return generation.generate(configure(table), prompts, saved.get("task", {}).get("system_prompt"))
+    sampling = dict(config.eval) | {"samples": samples} | {key: v for key, v in given.items() if v is not None}
+    changes = {"eval": EvalConfig.read(sampling), "seed": config.seed if seed is None else seed}
+    return generation.generate(config.model_copy(update=changes), listed)
+
+
+def _config_of(model: ConfigLike | Run) -> Config:
+    name = model.path if isinstance(model, Run) else model
+    if not isinstance(name, str | os.PathLike) or os.path.isfile(name):
+        return configure(name, quickstart=False)
+    if (run := run_of(name)) is None:
+        return configure({"model": {"name": os.fspath(name)}})
+    saved = evaluation.settings_of_trained(run)
+    saved["task"] = {"system_prompt": saved["task"].get("system_prompt")}  # so that none of the run's code is needed
+    return configure({key: value for key, value in saved.items() if key != "rewards"})
 
 
 def _with_objects(

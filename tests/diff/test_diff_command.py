@@ -76,9 +76,10 @@ def test_given_texts_are_scored_as_by_plain_transformers(
 
 
 def test_a_run_is_set_against_the_model_that_it_started_from(trained, tiny_model, tmp_path):
-    result = command("diff", trained, "eval.samples=3", "--problems", 8, "--out", tmp_path)
+    result = command("diff", trained / "model", "eval.samples=3", "--problems", 8, "--out", tmp_path)
     written = lines(tmp_path)
     assert [line["author"] for line in written] == (["base"] * 3 + ["tuned"] * 3) * 8
+    assert written[0]["prompt"] == "<s>u:0+7=<end>a:"
     base, tuned = load(tiny_model), load(trained / "model")
     for line in written[:12]:
         assert_as_plain_transformers(line, base, tuned)
@@ -140,6 +141,9 @@ def test_other_tokenizers_are_refused_before_any_weights_are_read(tiny_model, tm
     [
         ("M M", [ROWS[0], {"prompt": "a"}], "rows.jsonl:2: has no `response`"),
         ("M M", [ROWS[0], {"response": "a"}], "rows.jsonl:2: has no `prompt`"),
+        ("M M", [{"prompt": "a", "response": "\ud83d"}], "rows.jsonl:1: the response has half of a character"),
+        ("M M", [{"prompt": "\ud83d", "response": "a"}], "half of a character"),
+        ("M M", [{"prompt": "a", "response": [{"role": "assistant", "content": "b"}] * 2}], "has several messages"),
         ("M M", [], "has no rows"),
         (
             "M M",

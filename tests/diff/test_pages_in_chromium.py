@@ -75,11 +75,17 @@ def test_the_diff_page(browser, tmp_path):
 
 
 @pytest.mark.parametrize("trained", [0], indirect=True)
-def test_the_replacement_page_plots_what_was_measured(browser, trained, tmp_path):
+def test_the_sweeps_pages_plot_what_was_measured(browser, trained, tmp_path):
     command("replace", trained, "--gates", "random", "--rates", "0.5", "--out", tmp_path)
-    base, _, point = map(json.loads, (tmp_path / "replace.jsonl").read_text().splitlines())
+    _, base, point = map(json.loads, (tmp_path / "replace.jsonl").read_text().splitlines())
     browser.open(tmp_path / "replace.html")
     band, curve, *_ = browser.run("return document.querySelector('.plot').data")
     assert curve["x"] + curve["y"] == pytest.approx([0, point["fired"], base["avg"], point["avg"]], abs=1e-5)
     assert max(band["y"]) == pytest.approx(point["interval"][1], abs=1e-5)
     assert browser.run(PLOTTED) == 2 and browser.messages() == []
+
+    command("extrapolate", trained, "--gamma", "0.5", "--tau", "0", "--out", tmp_path)
+    searched = json.loads((tmp_path / "extrapolate.jsonl").read_text().splitlines()[0])
+    browser.open(tmp_path / "extrapolate.html")
+    assert browser.run("return document.querySelector('.plot').data[1].y") == pytest.approx([searched["avg"]], abs=1e-5)
+    assert browser.texts(".sentence")[0].startswith("Extrapolation is") and browser.messages() == []

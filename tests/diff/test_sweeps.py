@@ -28,7 +28,7 @@ def test_eval_with_a_gate_that_never_fires_is_the_base_models(trained, tiny_mode
 
 def test_generating_on_a_users_own_prompts(trained, tiny_model):
     prompts = ["1+1=", [{"role": "user", "content": "2+2="}]]
-    plain = covey.generate(tiny_model, prompts, samples=3, max_new_tokens=6)
+    plain = covey.generate({"model": {"name": tiny_model}}, iter(prompts), samples=3, max_new_tokens=6)
     never = covey.generate(covey.load_run(trained), prompts, samples=3, guide={"tau": -1000})
     assert [[turn.text for turn in group] for group in never] == [[turn.text for turn in group] for group in plain]
     assert tiny.tokenizer().decode(never[1][2].prompt_ids) == "<s>u:2+2=<end>a:"
@@ -42,6 +42,9 @@ def test_generating_on_a_users_own_prompts(trained, tiny_model):
     [
         ("1+1=", {}, "for one, write"),
         ([{"role": "user", "content": "a"}], {}, "for one, write"),
+        ({"role": "user", "content": "a"}, {}, "for one, write"),
+        (["\ud83d"], {}, "half of a character"),
+        (["a"], {"samples": 0}, "^samples: should be greater than 0"),
         (["a", 5], {}, r"prompts\[1\]: the prompt should be text"),
         (["1" * 200], {}, "too many for a context"),
         (["a"], {"guide": {}}, "name the base model"),
@@ -63,12 +66,24 @@ def test_training_refuses_a_guide(tiny_model, tmp_path):
 def test_the_replacement_sweep_fires_near_the_rates_asked_for(trained, tmp_path):
     gates = ["delta", "entropy", "kl-mean", "random"]
     result = command("replace", trained, "--gates", ",".join(gates), "--rates", "0.6,0.2", "--out", tmp_path)
-    base, tuned, *rest = logged(tmp_path / "replace.jsonl")
+    tuned, base, *rest = logged(tmp_path / "replace.jsonl")
     assert [line["arm"] for line in rest] == [gate for gate in gates for _ in range(2)]
     assert [line["fired"] for line in rest] == pytest.approx([0.2, 0.6] * 4, abs=0.2)
     assert all(line["changed"] <= line["fired"] and line["guide"]["gamma"] == 0 for line in rest)
     assert base["avg"] < rest[1]["avg"] and tuned["fired"] == 1
-    assert "90% of the gain" in result.stdout and (tmp_path / "replace.html").exists()
+    assert "for 90% of the gain" in result.stdout and (tmp_path / "replace.html").exists()
+
+
+def test_a_sweep_judges_all_its_arms_by_one_rule(trained, tiny_model, tmp_path):
+    """Nothing in the base model's rewards says that they are on a scale."""
+    config = runs.write_project(tmp_path, "unused", rewards=[{"name": "mine.py:run_of_digits", "in_process": True}])
+    (tmp_path / "mine.py").write_text(
+        "def run_of_digits(completions, **_):\n"
+        "    return [int(text) / 7 if text.isdigit() and len(text) > 2 else 0 for text in completions]\n"
+    )
+    command("replace", tiny_model, trained, config, "--gates", "random", "--rates", "0.9", "--out", tmp_path / "out")
+    lines = logged(tmp_path / "out/replace.jsonl")
+    assert lines[1]["avg"] == 0 and [line["rule"]["mean"] for line in lines] == [True] * 3
 
 
 def test_extrapolation_is_picked_on_validation_and_reported_on_test(trained, tmp_path):
@@ -117,6 +132,15 @@ def test_the_share_needed_is_where_the_curve_crosses_nine_tenths_of_the_gain():
     assert sweep.needs_table()[2][:2] == ["slow", "over 30.0%"]
     assert sweep.verdict().startswith("The quick gate recovers 90% of the gain by firing at 25.0%")
     assert "No gate recovers" in Replacement.of([sweep.base, sweep.tuned, *slow]).verdict()
+    early = Replacement.of([sweep.base, sweep.tuned, quick[0]])
+    assert early.needs_table()[1][1] == "30.0% or less" and "try lower --rates" in early.verdict()
+
+
+@pytest.mark.parametrize(("right", "call"), [(70, "better than"), (51, "not detectably different"), (30, "worse than")])
+def test_the_verdict_on_extrapolation(right, call):
+    arms = [line(extrapolation.TUNED, 50, samples=1), line(extrapolation.EXTRAPOLATED, right, samples=1)]
+    verdict = extrapolation.Extrapolation(grid=[], arms=arms).verdict()
+    assert call in verdict and f"{right - 50:+.1f} (" in verdict
 
 
 def test_a_gain_within_noise_is_not_said_to_be_recovered():

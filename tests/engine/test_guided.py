@@ -8,6 +8,7 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM
 
 from covey.engine import cache
 from covey.engine.build import build_engine, build_guided_engine
@@ -196,8 +197,6 @@ def test_later_turns_are_guided_from_both_caches():
     ],
 )
 def test_an_adapter_and_its_base_hold_the_weights_once(settings, tmp_path, monkeypatch):
-    from transformers import AutoModelForCausalLM
-
     folder = tiny.save(tmp_path / "base", attention_bias=True, mlp_bias=True, tie_word_embeddings=False)
     lora = LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)
     tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), lora).eval()
@@ -211,3 +210,14 @@ def test_an_adapter_and_its_base_hold_the_weights_once(settings, tmp_path, monke
     monkeypatch.setattr(prepacking, "Packed", lambda *given: packed.append(given[0].numel()) or products.Packed(*given))
     assert_by_the_book(pair, AutoModelForCausalLM.from_pretrained(folder), tuned)
     assert sum(packed) < sum(weight.numel() for weight in pair.base.parameters())
+
+
+@pytest.mark.parametrize("settings", [{"bias": "all"}, {"init_lora_weights": "olora"}])
+def test_an_adapter_that_changes_the_full_weights_leaves_the_base_model_alone(settings, tmp_path):
+    folder = tiny.save(tmp_path / "base", "qwen2")
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), LoraConfig(r=2, **settings)).eval()
+    for weight in filter(lambda weight: weight.requires_grad, tuned.parameters()):
+        weight.data += 0.3 * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path / "adapter")
+    pair, _ = load_pair(ModelConfig(), *(open_source(ModelConfig(name=f"{tmp_path}/{n}")) for n in ("base", "adapter")))
+    assert_by_the_book(pair, AutoModelForCausalLM.from_pretrained(folder), tuned)

@@ -39,8 +39,10 @@ def diff(
         from covey.diff.text import describe_diff
         from covey.workflows.diff import PAGE, diff_samples, diff_texts
 
-        (config, _), out = _configure(arguments, with_task=responses is None), _folder(out, "diff")
-        result = diff_samples(config, out, problems) if responses is None else diff_texts(config, out, str(responses))
+        (config, run), out = _configure(arguments, with_task=responses is None), _folder(out, "diff")
+        result = (
+            diff_samples(config, run, out, problems) if responses is None else diff_texts(config, out, str(responses))
+        )
         _show(describe_diff(result), out / PAGE)
 
 
@@ -88,12 +90,11 @@ def extrapolate(
 def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", "Run | None"]:
     """The tuned model's settings, with the base in `eval.guide`, and the run that they are from."""
     from covey.configure import configure
+    from covey.display.progress import Progress
     from covey.engine.config import GuideConfig
     from covey.model.config import ModelConfig
-    from covey.run.reader import load_run
-    from covey.run.writer import holds_a_run
     from covey.workflows.evaluate import settings_of_trained
-    from covey.workflows.pairing import trained_model, with_guide
+    from covey.workflows.pairing import run_of, trained_model, with_guide
 
     overrides = [text for text in arguments if "=" in text and not os.path.exists(text)]
     files = [text for text in arguments if text not in overrides and text.lower().endswith(".toml")]
@@ -105,14 +106,21 @@ def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", 
         raise InputError(f"{key}: is not a setting of this command, whose arguments name the models and the gates")
     if not with_task and (key := next((text for text in overrides if text.startswith(("task", "rewards"))), None)):
         raise InputError(f"{key.partition('=')[0]}: has no use beside --responses, whose rows hold whole prompts")
-    run = load_run(models[-1]) if holds_a_run(Path(models[-1]).expanduser()) else None
+    run = None if files else run_of(models[-1])
     given: Any = files[0] if files else settings_of_trained(run) if run else None
-    if run and not files and not with_task:
+    if run and not with_task:
+        if given["task"].keys() & {"system_prompt", "prompt_template"}:
+            Progress().warn("the run's system prompt and prompt template are not added to the rows' prompts")
         given = {"model": given["model"]}  # so that none of the run's code is needed
     config = configure(given, overrides)
+    task = config.task
+    if run and with_task and not (task.name or task.train or task.test or task.sources or task.environment):
+        raise InputError(f"task.test: give a file, as the rows of {run.path} came from Python and were not saved")
+    if given is None and with_task and task.name == configure(None).task.name:
+        Progress().say("With no config file, the task and the settings are the quickstart's: sums, in a few tokens.")
     model = ModelConfig.read(dict(config.model) | {"name": trained_model(models[-1]), "revision": None}, "model")
-    guide = GuideConfig(base=models[0] if len(models) == 2 else None)
-    return with_guide(config.model_copy(update={"model": model}), guide), None if files else run
+    guide = GuideConfig(base=models[0] if len(models) == 2 else config.eval.guide and config.eval.guide.base)
+    return with_guide(config.model_copy(update={"model": model}), guide), run
 
 
 def _items(text: str, flag: str) -> list[str]:

@@ -46,7 +46,7 @@ class Extrapolation:
         notes = [f"Picked on the validation split: eval.guide.gamma={guide['gamma']:g} eval.guide.tau={guide['tau']:g}"]
         for key, letter in (("gamma", "γ"), ("tau", "τ")):
             tried = {line["guide"][key] for line in self.grid}
-            if len(tried) > 1 and guide[key] in (min(tried), max(tried)):
+            if len(tried) > 2 and guide[key] in (min(tried), max(tried)):
                 notes.append(f"That {letter} is at the edge of those tried; --{key} sets them.")
         if found := self.against(COOLED):
             notes.append(

@@ -47,8 +47,10 @@ class Need:
     changed: float
     changed_interval: Interval
     length: float
+    below: bool
+    """Whether the gate's first point already recovers it, so that only that bound is known."""
     beyond: bool
-    """Whether that lies past the gate's last point, on the line to the tuned model."""
+    """Whether its last point still does not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +77,7 @@ class Replacement:
         return [{**self.base, "fired": 0.0, "changed": 0.0}, *own, self.tuned]
 
     def need(self, gate: str) -> Need:
-        """Its intervals are from resampling the problems' scores. The shares are taken as measured."""
+        """Its intervals are from resampling the problems' scores. They leave out the error of the straight lines."""
         curve = self.curve(gate)
         scores = np.array([line["scores"] for line in curve], dtype=float)
         scores = scores[:, ~np.isnan(scores).any(0)]
@@ -96,6 +98,7 @@ class Replacement:
             changed=float(at("changed", place)),
             changed_interval=interval("changed"),
             length=float(at("length", place)),
+            below=place <= 1,
             beyond=math.ceil(place) == len(curve) - 1,
         )
 
@@ -107,6 +110,9 @@ class Replacement:
         best = min(needs, key=lambda gate: needs[gate].fired)
         if needs[best].beyond:
             return f"No gate recovers {RECOVERED:.0%} of the gain at these rates; try higher --rates."
+        if early := [gate for gate, need in needs.items() if need.below]:
+            firsts = ", ".join(f"{gate} ({self.curve(gate)[1]['fired']:.1%})" for gate in early)
+            return f"The lowest rate already recovers {RECOVERED:.0%} of the gain for {firsts}; try lower --rates."
         level = [
             g for g, need in needs.items() if g != best and need.fired_interval[0] <= needs[best].fired_interval[1]
         ]
@@ -135,8 +141,10 @@ class Replacement:
             return []
         rows = [[f"for {RECOVERED:.0%} of the gain", "fired", "changed", "length"]]
         for gate in self.gates:
-            need, last = self.need(gate), self.curve(gate)[-2]
-            if need.beyond:
+            need, first, last = self.need(gate), self.curve(gate)[1], self.curve(gate)[-2]
+            if need.below:
+                rows.append([gate, *(f"{share} or less" for share in points.shares(first)), f"{first['length']:.1f}"])
+            elif need.beyond:
                 rows.append([gate, f"over {last['fired']:.1%}", "-", "-"])
             else:
                 fired, changed = _span(need.fired, need.fired_interval), _span(need.changed, need.changed_interval)

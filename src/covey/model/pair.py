@@ -42,6 +42,18 @@ class Pair:
             yield Contrast.of_logits(base, tuned), own
 
 
+def _only_adds(source: Source) -> bool:
+    """Whether loading its adapter leaves the full weights as they are. Saved biases and some initialisations do not."""
+    if source.adapter is None:
+        return True
+    from peft import PeftConfig, load_peft_weights
+
+    config = PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision)
+    if getattr(config, "init_lora_weights", None) not in (True, False, "gaussian"):
+        return False
+    return all(".lora_" in name for name in load_peft_weights(source.adapter, "cpu", revision=source.adapter_revision))
+
+
 def load_pair(config: ModelConfig, base: Source, tuned: Source) -> tuple[Pair, str | None]:
     """The pair, and why it is on the plain path if the fast one was wanted.
 
@@ -49,7 +61,7 @@ def load_pair(config: ModelConfig, base: Source, tuned: Source) -> tuple[Pair, s
     """
     device = pick_device(config.device)
     first = load_full_weights(base).to(device)
-    same_weights = (base.base, base.revision) == (tuned.base, tuned.revision)
+    same_weights = (base.base, base.revision) == (tuned.base, tuned.revision) and all(map(_only_adds, (base, tuned)))
     second = _on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
     models = [with_saved_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
     reasons = (why_not_fast(Policy(model).causal_lm) for model in models)

@@ -1,5 +1,6 @@
 """Saved responses: each row is a task's row plus `response`."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from covey.tasks.columns import Column, column_names, is_missing, plain_name
 from covey.tasks.config import TaskConfig
 from covey.tasks.conversion import Converter
 from covey.tasks.origins import headings, plan
-from covey.tasks.prompts import checked, checked_tools, role_of
+from covey.tasks.prompts import checked, checked_tools, role_of, size_of
 from covey.tasks.readers import read_file
 from covey.tasks.recipe import Recipe
 from covey.tasks.recognition import recognise
@@ -20,6 +21,7 @@ from covey.tasks.tables import Table, brief, located
 from covey.types import Problem, Response, Row
 
 _OWN_COLUMNS = ("response", "response_ids", "truncated")
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -79,6 +81,11 @@ def load_texts(path: str) -> list[Response]:
             responses.append(
                 _response(row, Problem(id=id, prompt=checked(prompt), tools=checked_tools(row.get("tools"))))
             )
+            if isinstance(row["response"], list) and len(row["response"]) > 1:
+                raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
+            size_of(responses[-1].problem)  # refuses half a character
+            if _HALF_A_CHARACTER.search(responses[-1].text):
+                raise InputError("the response has half of a character, which no tokenizer can read")
     return responses
 
 

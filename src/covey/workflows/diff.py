@@ -16,9 +16,11 @@ from covey.model.source import Source
 from covey.model.spelling import Speller
 from covey.report.diff import write_diff
 from covey.run.files import filling, to_json
+from covey.run.reader import Run
 from covey.tasks.responses import load_texts
 from covey.types import Response
 from covey.workflows.assessment import sample_for_evaluation
+from covey.workflows.evaluate import judge_as_in
 from covey.workflows.pairing import load_both, open_sources, refuse_to_overwrite
 from covey.workflows.setup import set_up
 from covey.workflows.token_scores import score_texts, texts_of
@@ -29,11 +31,12 @@ if TYPE_CHECKING:
 TOKENS, PAGE = "tokens.jsonl", "diff.html"
 
 
-def diff_samples(config: Config, out: Path, most_problems: int) -> Diff:
+def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int) -> Diff:
     """Both models answer the first problems of the test sets."""
     refuse_to_overwrite(out, TOKENS, PAGE)
     with set_up(config, training=False) as setup, reusing_memory():
         assert setup.base is not None
+        judge_as_in(run, setup)
         in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
         problems = list(islice(filter(None, in_turn), most_problems))
         pair, speller = setup.load_pair(), Speller(setup.source.tokenizer)

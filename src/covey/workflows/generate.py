@@ -11,7 +11,7 @@ from covey.model.chat import Renderer
 from covey.rollout.collector import sampling_for
 from covey.rollout.seeds import derive_seeds
 from covey.rollout.speaker import as_turn
-from covey.tasks.prompts import checked, with_system_prompt
+from covey.tasks.prompts import checked, size_of, with_system_prompt
 from covey.tasks.tables import located
 from covey.types import Problem, Turn
 from covey.workflows.evaluate import without_training
@@ -19,10 +19,12 @@ from covey.workflows.pairing import load_both, open_sources
 from covey.workflows.setup import load_policy
 
 
-def generate(config: Config, prompts: Sequence[Any], system_prompt: str | None) -> list[list[Turn]]:
+def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
     """`eval.samples` for each prompt, sampled as `[eval]` says."""
     config, progress = without_training(config), Progress()
-    problems = [_problem(f"prompts[{place}]", prompt, system_prompt) for place, prompt in enumerate(prompts)]
+    problems = [
+        _problem(f"prompts[{place}]", prompt, config.task.system_prompt) for place, prompt in enumerate(prompts)
+    ]
     source, base = open_sources(config)
     renderer = Renderer(config.model, source)
     requests = [
@@ -50,4 +52,5 @@ def generate(config: Config, prompts: Sequence[Any], system_prompt: str | None) 
 def _problem(id: str, given: Any, system_prompt: str | None) -> Problem:
     with located(id):
         prompt = checked(given)
+        size_of(Problem(id=id, prompt=prompt))  # refuses half a character
     return Problem(id=id, prompt=with_system_prompt(prompt, system_prompt) if system_prompt else prompt)

@@ -27,6 +27,13 @@ def trained_model(name: str | os.PathLike[str]) -> str:
     return str(run.model_path)
 
 
+def run_of(name: str | os.PathLike[str]) -> Run | None:
+    """The run that this is, or whose result this is."""
+    path = Path(name).expanduser().absolute()
+    folder = path.parent if path.name == "model" and path.is_dir() and not holds_a_run(path) else path
+    return load_run(folder) if holds_a_run(folder) else None
+
+
 def with_guide(config: Config, guide: GuideConfig | None) -> Config:
     return config.model_copy(update={"eval": config.eval.model_copy(update={"guide": guide})})
 
@@ -59,10 +66,12 @@ def refuse_to_overwrite(out: Path, *names: str) -> None:
 def _base_of(tuned: Source, guide: GuideConfig) -> ModelConfig:
     if guide.base is not None:
         return ModelConfig(name=trained_model(guide.base))
-    folder = Path(tuned.name)
-    if folder.name == "model" and holds_a_run(folder.parent):
-        start = Run(folder.parent).config["model"]
+    if run := run_of(tuned.name):
+        start = run.config["model"]
         return ModelConfig.read({"name": start["name"], "revision": start.get("revision")}, "model")
     if tuned.adapter is not None:
         return ModelConfig(name=tuned.base, revision=tuned.revision)
-    raise InputError(f"eval.guide.base: name the base model, as {tuned.name} is neither a run's result nor an adapter")
+    raise InputError(
+        f"{tuned.name} is neither a run's result nor an adapter, so name the base model: "
+        f"as BASE before TUNED, or for an evaluation as eval.guide.base"
+    )

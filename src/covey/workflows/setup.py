@@ -117,7 +117,10 @@ def set_up(
     )
     if validate:
         if problems.validation is None:
-            raise InputError("task.validation: tuning needs a validation split, and this task has none of its own")
+            raise InputError(
+                "task.validation: tuning needs a validation split; give one, as a task's own, if it has one, "
+                "goes only with its own training and test splits"
+            )
         problems = replace(problems, tests={"validation": problems.validation})
     with Grader(problems.rewards) as grader:
         judge = Judge(problems.success, grader)

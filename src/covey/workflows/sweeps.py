@@ -50,6 +50,7 @@ class _Sweep:
     def _measure(self, arm: str, name: str, sampler: Sampler, guide: GuideConfig | None) -> Line:
         setup = replace(self.setup, config=with_guide(self.setup.config, guide))
         line: dict[str, Any] = {"arm": arm, **graded_line(setup, sampler, name)}
+        setup.judge.by_mean.setdefault(line["rule"]["reward"], line["rule"]["mean"])  # one rule for the whole sweep
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with open(self.log, "a", encoding="utf-8") as file:
             print(to_json(line), file=file)
@@ -68,7 +69,8 @@ def sweep_replacement(
         sweep, results = _Sweep(setup, setup.load_pair(), out / "replace.jsonl"), []
         for name, problems in setup.data.tests.items():
             setup.progress.say(f"{2 + len(gates) * len(rates)} evaluations of {len(problems)} problems on {name}.")
-            lines = [sweep.alone("base", name, tuned=False), sweep.guided("tuned", name, _ALWAYS)]
+            tuned = sweep.guided("tuned", name, _ALWAYS)  # first, as its rewards say best how to judge them
+            lines = [sweep.alone("base", name, tuned=False), tuned]
             samples = _base_samples(sweep, name)
             for gate, rate in product(gates, sorted(rates)):
                 guide = GuideConfig(gate=gate, tau=threshold(gate, rate, samples), gamma=0)
@@ -99,8 +101,8 @@ def sweep_extrapolation(
         reusing_memory(),
     ):
         assert setup.base is not None
-        judge_as_in(run, tuning)
         judge_as_in(run, setup)
+        tuning.judge.by_mean = setup.judge.by_mean
         sweep = _Sweep(setup, setup.load_pair(), out / "extrapolate.jsonl")
         setup.progress.say(f"{len(guides)} evaluations on the validation split, then 4 on each test set.")
         search = replace(sweep, setup=_with_eval(tuning, samples=grid_samples or config.eval.samples))
