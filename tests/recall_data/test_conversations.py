@@ -30,7 +30,7 @@ def test_each_message_of_the_assistants_is_a_row_and_no_prompt_shows_a_label(sho
         ASK,
         {"role": "assistant", "content": None, "tool_calls": [CALL], "rules": ["r3"], "thought": "Check first."},
         result,
-        {"role": "assistant", "content": "It has shipped.", "rules": []},
+        {"role": "assistant", "content": "<think>R3 forbids it.</think>\nIt has shipped.", "rules": []},
     ]
     shop.prepare([{"id": "a", "messages": messages, "tools": [TOOL]}])
     common = {"conversation": "a", "tools": [TOOL], "labelled_by": "user"}

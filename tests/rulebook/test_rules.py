@@ -59,6 +59,7 @@ def ids(rules):
         ("## A\n### B\nOne.\n## C\nTwo.", ["A > B: One.", "C: Two."]),
         ("# T\n## A\n### Never share a password\n## Notes", ["A: Never share a password"]),
         ("- Be kind.\nBags:\n- One is free.", ["Be kind.", "Bags: One is free."]),
+        ("Type <!-- first.\n\nBe kind.", ["Type <!-- first.", "Be kind."]),
         ("You help customers.\n\n- Be polite.", ["You help customers.", "Be polite."]),
         (
             "Fees:\n\n| tier | bags |\n|---|---|\n| gold | 3 |\n| silver | 2 |",
@@ -218,6 +219,7 @@ def test_a_rules_file_is_read_as_it_is_however_it_is_laid_out(read):
         ("p.md", "".join(f"{'  ' * n}- Level {n}.\n" for n in range(60)), "p.md:13: is nested more than 12 deep"),
         ("p.md", ">" * 500 + " Deep.", "p.md:1: is nested"),
         ("p.md", "x" * 1_000_001, "more than 1,000,000 characters"),
+        ("p.md", "\n" * 30_001, "more than 30,000 lines"),
         ("p.md", "Fine.\n\n" + "word " * 3000, "p.md:3: the rule has more than 10,000"),
         ("p.md", "".join(f"Do {n}.\n" for n in range(2001)), "p.md:2001: is past 2,000 rules"),
         ("r.jsonl", '{"id": "a", "text": "A"}\n\n{"id": "A", "text": "B"}', "r.jsonl:3: the id A is taken on line 1"),

@@ -38,7 +38,8 @@ def rules(
 
         before = read_rules(previous) if previous else ()
         found = read_rules(policy, before)
-        sys.stdout.write(rules_as_jsonl(found))
+        sys.stdout.buffer.write(rules_as_jsonl(found).encode())  # UTF-8, whatever the locale
+        sys.stdout.buffer.flush()
         for change in changes(before, found) if before else ():
             print(printable(change), file=sys.stderr)
 

@@ -13,7 +13,8 @@ _LABEL_WORDS = 4
 _PINNED = re.compile(rf"\[(?=[A-Za-z][\w.-]*\d)({ID_PATTERN})\]:?\s+")
 # Such a list is one condition or one procedure: an item taken alone would say something false.
 _INDIVISIBLE = re.compile(
-    r"\b(?:(?:if|when|unless|provided|except)(?: that)?\W*$|(?:if|when|unless|provided)\b.*\bof (?:the following|these)"
+    r"\b(?:(?:if|when|unless|provided|except)(?: that)?\W*$"
+    r"|(?:if|when|unless|provided)\b.{0,300}\bof (?:the following|these)"
     r"|one of (?:the following|these)|(?:these|following) (?:conditions|steps)|in (?:this|the following) order)",
     re.IGNORECASE,
 )

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from covey.errors import InputError
-from covey.rulebook.clauses import clauses_of
+from covey.rulebook.clauses import Clause, clauses_of
 from covey.rulebook.ids import numbered
 from covey.rulebook.outline import outline
 from covey.rulebook.rule import ID_PATTERN, Rule
 from covey.textfile import read_text
 
 MAX_CHARACTERS = 1_000_000
+MAX_LINES = 30_000
 MAX_RULES = 2000
 MAX_RULE_CHARACTERS = 10_000
 _NOT_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".html", ".htm", ".csv", ".tsv", ".xlsx")
@@ -29,12 +30,15 @@ def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> t
     if suffix in _NOT_TEXT:
         raise InputError(f"{path}: cannot read {suffix} files; save the policy as Markdown or plain text")
     text = read_text(path)
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{path}: has more than {MAX_CHARACTERS:,} characters, the limit for a policy")
-    if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', text):
+    for size, limit, unit in ((len(text), MAX_CHARACTERS, "characters"), (text.count("\n"), MAX_LINES, "lines")):
+        if size > limit:
+            raise InputError(f"{path}: has more than {limit:,} {unit}, the limit for a policy")
+    if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'[\s[]*\{\s*"', text):
         rules = _listed_rules(text, path)
     else:
-        clauses = []
+        for number, line in enumerate(text.split("\n"), 1):  # before the parser spends seconds on a huge one
+            _check_size(line, 0, f"{path}:{number}")
+        clauses: list[Clause] = []
         for clause in clauses_of(outline(text, path)):
             _check_size(f"{clause.section}{clause.lead_in}{clause.words}", len(clauses), f"{path}:{clause.line}")
             clauses.append(clause)

@@ -38,7 +38,8 @@ def _merged(copies: Sequence[Clause]) -> Rule:
         places = [" > ".join(filter(None, (clause.section, clause.lead_in.rstrip(":.")))) for clause in copies]
         wording = first.words
     section = " / ".join(dict.fromkeys(places)) if all(places) else ""
-    return Rule(first.pinned_id or "", f"{section}: {wording}" if section else wording, section)
+    text = f"{section}: {wording}" if section else wording
+    return Rule(first.pinned_id or "", " ".join(text.split()), section)
 
 
 def _new_ids(identities: Iterable[str], taken: set[str]) -> Mapping[str, str]:

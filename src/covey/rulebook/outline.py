@@ -41,7 +41,10 @@ def outline(text: str, path: str) -> list[Heading | Statement]:
         token.map = token.map and [origins[token.map[0]], origins[token.map[1] - 1] + 1]
         if token.map and token.level > 2 * MAX_DEPTH + 1:  # a list and its item are a level each
             raise InputError(f"{path}:{token.map[0] + 1}: is nested more than {MAX_DEPTH} deep, the limit for a policy")
-    return _blocks(SyntaxTreeNode(tokens))
+    try:
+        return _blocks(SyntaxTreeNode(tokens))
+    except RecursionError:
+        raise InputError(f"{path}: has emphasis nested too deep to be read") from None
 
 
 def _blocks(parent: SyntaxTreeNode) -> list[Heading | Statement]:

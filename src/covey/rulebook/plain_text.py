@@ -2,10 +2,11 @@
 
 import re
 
-_HIDDEN = re.compile(r"\A\s*---[ \t]*\n(?:[\w-]+:.*\n|[ \t]+.*\n)+---[ \t]*$|<!--(?s:.*?)(?:-->|\Z)", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n[a-z_-]+:.*\n(?:[\w-]+:.*\n|[ \t-][ \t].*\n)*---[ \t]*$", re.MULTILINE)
+_COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
 _BULLET = re.compile(r"^(\s*)[•◦▪▫‣●○■·–—]\s*")
 _CHECKBOX = re.compile(r"^(\s*[-*+] )\[[ xX]\] ")
-_LETTERED = re.compile(r"^(\s*)(?:\(?(?:[a-z]|[ivx]{2,4})\)|[a-z]\.)\s+")
+_LETTERED = re.compile(r"^(\s*)(?:\(?(?:[A-Za-z]|[ivx]{2,4})\)|[a-z]\.)\s+")
 _NUMBER = re.compile(
     r"(?:\d{1,3}(?:\.\d{1,3})+[.)]?(?=\s+[^a-z\s])|\d{1,4}[.)]|\(\d{1,3}\)"
     r"|(?i:rule|section|article|§) ?\d{1,4}(?:\.\d{1,3})*[.:)])\s+"
@@ -29,7 +30,9 @@ def without_number(text: str) -> str:
 
 def as_markdown(text: str) -> tuple[list[str], list[int]]:
     """The lines, and for each the place of the one that it came from."""
-    text = _HIDDEN.sub(lambda hidden: "\n" * hidden[0].count("\n"), text)
+    if front := _FRONT_MATTER.match(text):
+        text = _blanked(front[0]) + text[front.end() :]
+    text = _COMMENT.sub(lambda comment: _blanked(comment[0]) if comment[1] else comment[0], text)
     lines = text.replace("\xa0", " ").replace("\f", "").expandtabs(4).split("\n")
     guesses_titles = not any(re.match(r"#{2,6}\s", line) for line in lines)
     following = _following(lines)
@@ -51,6 +54,10 @@ def as_markdown(text: str) -> tuple[list[str], list[int]]:
             rewritten.append(line)
         origins += [index] * (len(rewritten) - len(origins))
     return rewritten, origins
+
+
+def _blanked(text: str) -> str:
+    return "\n" * text.count("\n")
 
 
 def _following(lines: list[str]) -> list[str]:

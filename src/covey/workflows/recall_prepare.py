@@ -94,14 +94,14 @@ def prepare(
 
 
 def _extracted(files: Sequence[Path], rules: Sequence[Rule], extractor: Extractor) -> list[DecisionPoint]:
+    if not files:
+        raise InputError("name at least one file of conversations, after the policy")
     labels = UserLabels(rules)
     paths = {Path(file).expanduser().resolve(): Path(file) for file in files}.values()
     points = [p for path in paths for read in read_conversations(path, labels) for p in extractor.points(read)]
     if not points:
         skipped = "".join(f"; {count} skipped as {reason}" for reason, count in extractor.skipped.items())
-        raise InputError(
-            f"{', '.join(map(str, paths)) or 'conversations'}: no assistant's message to learn from{skipped}"
-        )
+        raise InputError(f"{', '.join(map(str, paths))}: no assistant's message to learn from{skipped}")
     return points
 
 

@@ -44,7 +44,7 @@ def read_conversations(path: Path, labels: UserLabels) -> Iterator[Conversation]
     if all("role" in cells_of(row) for row in rows) and not any(
         cells_of(row).keys() & _MESSAGE_COLUMNS for row in rows
     ):
-        if "conversationid" in cells_of(rows[0]) or "id" in cells_of(rows[0]):
+        if "conversationid" in cells_of(rows[0]):
             raise InputError(f"{path}: has a row for each message; give each conversation a row, with its `messages`")
         with located(str(path)):  # a bare list of messages is one conversation
             yield _conversation({"messages": list(rows)}, str(path), labels)

@@ -34,6 +34,8 @@ def openai_message(given: Any, number: int) -> Message:
     message: dict[str, Any] = {"role": _USUAL_ROLE.get(role, role)}
     with located(f"message {number}"):
         message["content"] = _text(content).replace("\r\n", "\n")
+        if role == "assistant" and message["content"].lstrip().startswith("<think>"):  # it may quote the policy
+            message["content"] = message["content"].partition("</think>")[2].strip()
         calls = cells.get("toolcalls") or ([cells["functioncall"]] if "functioncall" in cells else [])
         if not isinstance(calls, list):
             raise InputError(f"`tool_calls` should be a list of calls, not {brief(calls)}")

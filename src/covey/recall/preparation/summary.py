@@ -28,8 +28,9 @@ class Preparation:
 
     def describe(self) -> str:
         total = sum(self.decision_points.values())
+        sources = f"{self.conversations:,} conversation{'s' * (self.conversations != 1)}"
         lines = [
-            f"{total:,} decision points from {self.conversations:,} conversations, in {self.folder}",
+            f"{total:,} decision point{'s' * (total != 1)} from {sources}, in {self.folder}",
             *(
                 f"  {name:<10} {count:>6,} from {self.split_conversations[name]:,}"
                 for name, count in self.decision_points.items()
