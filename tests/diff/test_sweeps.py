@@ -120,7 +120,16 @@ def line(arm, right, fired=None, **more):
     """Of 100 problems, the first so many are right."""
     scores = [float(problem < right) for problem in range(100)]
     shares = {} if fired is None else {"fired": fired, "changed": fired / 2}
-    return {"arm": arm, "avg": right / 100, "scores": scores, "rule": {"mean": False}, "length": 10, **shares, **more}
+    return {
+        "arm": arm,
+        "avg": right / 100,
+        "scores": scores,
+        "rule": {"mean": False},
+        "length": 10,
+        "pass_at": None,
+        **shares,
+        **more,
+    }
 
 
 def test_the_share_needed_is_where_the_curve_crosses_nine_tenths_of_the_gain():

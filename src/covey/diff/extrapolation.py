@@ -39,7 +39,10 @@ class Extrapolation:
         call = ["not detectably different from", "better than", "worse than"][self.sign]
         unit = ", in points" if points.is_share(first) else ""
         gap = points.signed(self.against(TUNED), first)
-        return f"Extrapolation is {call} the tuned model: {gap} on {points.measure_name(first)}{unit}."
+        text = f"Extrapolation is {call} the tuned model: {gap} on {points.measure_name(first)}{unit}."
+        if (k := points.pass_k(first)) and (passing := self.against(TUNED, k)) and passing.sign < 0:
+            return f"{text} Pass@{k} falls: {points.signed(passing, first)}."
+        return text
 
     def notes(self) -> list[str]:
         guide = pick(self.grid)["guide"]
@@ -48,6 +51,8 @@ class Extrapolation:
             tried = {line["guide"][key] for line in self.grid}
             if len(tried) > 2 and guide[key] in (min(tried), max(tried)):
                 notes.append(f"That {letter} is at the edge of those tried; --{key} sets them.")
+        if found := self.against(REPLACED):
+            notes.append(f"What γ adds to the gate alone: {points.signed(found, self.arms[0])}.")
         if found := self.against(COOLED):
             notes.append(
                 f"Extrapolating also sharpens, so the cooled arm is the tuned model alone at its temperature over "

@@ -79,7 +79,7 @@ class Diff:
         """A column an author, under a row of headings."""
         sides = self.sides.values()
         outcome = ("accuracy", ".1%") if self.right_or_wrong else ("mean reward", ".4g")
-        rows = [
+        rows: list[tuple[str, str, Sequence[float | None]]] = [
             ("responses", ",", [len(side.responses) for side in sides]),
             ("tokens", ",", [side.tokens for side in sides]),
             (*outcome, [side.outcome for side in sides]),

@@ -37,7 +37,9 @@ def score_texts(pair: "Pair", texts: Sequence[Text], speller: Speller) -> Iterat
     for batch in _passes(texts, pair.base.shares_prefixes):
         columns = {name: iter(values) for name, values in _figures(pair, batch, speller).items()}
         for text in batch:
-            own = {name: list(islice(values, len(text.response_ids))) for name, values in columns.items()}
+            own: dict[str, Any] = {
+                name: list(islice(values, len(text.response_ids))) for name, values in columns.items()
+            }
             yield Scored(**vars(text), tokens=speller.pieces(text.response_ids), **own)
 
 
