@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import showing
+from showing import Arm
 
 import covey
 from covey.compare.statistics import paired_difference
 from covey.recall.figures import Figures, accuracy_change
 
-ARMS = {"all": "all five", "no-recall": "without `policy-recall`", "no-penalty": "without `hallucination`"}
+ARMS = ("all five", "without `hallucination`", "without `policy-recall`", "without either")
 
 
 def share(estimate: Figures | None) -> str:
@@ -61,26 +62,14 @@ def print_models(recall: Figures, in_prompt: Figures) -> None:
     print(f"always {common['action']}: {share(common['accuracy'])}\n")
 
 
-def print_ablations(folder: Path, warm_start: Figures) -> None:
-    """An arm's differences are from the arm with all the rewards, and that one's accuracy from the warm start."""
-    runs = {arm: [file.parent for file in sorted(folder.glob(f"{arm}/seed-*/test.json"))] for arm in ARMS}
-    tests = {arm: [json.loads((run / "test.json").read_text()) for run in own] for arm, own in runs.items() if own}
-    names = ["action", "policy-recall", "hallucination"]
-    scores = {
-        arm: {name: np.array([test["by_problem"]["rewards"][name] for test in own]) for name in names}
-        for arm, own in tests.items()
-    }
-    rows = []
-    for arm, own in scores.items():
-        cells = [f"{100 * own[name].mean():.1f}".replace("-", "−") for name in names]
-        for place, name in enumerate(names if arm != "all" else ()):
-            found = paired_difference(own[name], scores["all"][name], comparisons=len(scores) - 1)
-            cells[place] += f", {change(found.mean, found.interval)}"
-        by_seed = ", ".join(f"{100 * accuracy:.1f}" for accuracy in own["action"].mean(1))
-        sampled = [line["reward/hallucination"] for run in runs[arm] for line in covey.load_run(run).metrics]
-        rows.append([ARMS[arm], by_seed, *cells, f"{100 * np.mean(sampled):.1f}".replace("-", "−")])
-    showing.print_table(["rewards", "accuracy by seed", "accuracy", *names[1:], "hallucination in training"], rows)
-    gain = paired_difference(scores["all"]["action"], np.array([list(warm_start["scores"].values())]))
+def print_ablations(arms: list[Arm]) -> None:
+    measures = ["accuracy", "reward/policy-recall", "reward/hallucination"]
+    rows = [["warm start", *(showing.level(arms[0], name, "before") for name in measures)]]
+    for label, arm in zip(ARMS, arms, strict=True):
+        rows.append([label, *(showing.against_baseline(arm, name) for name in measures)])
+    showing.print_table(["rewards", "accuracy", "`policy-recall`", "`hallucination`"], rows)
+    evals = [covey.load_run(run).evals for run in arms[0]["runs"]]
+    gain = paired_difference(*(np.array([lines[place]["scores"] for lines in evals]) for place in (-1, 0)))
     print(f"all five less the warm start: {change(gain.mean, gain.interval)}")
 
 
@@ -89,4 +78,4 @@ if __name__ == "__main__":
     arms = [json.loads((out / name / "evaluation.json").read_text()) for name in ("recall", "in-prompt")]
     print_models(*arms)
     if (out / "ablations").is_dir():
-        print_ablations(out / "ablations", arms[0]["models"]["warm-start"])
+        print_ablations(showing.arms_of(out / "ablations"))

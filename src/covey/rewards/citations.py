@@ -45,7 +45,8 @@ def read_citations(text: str) -> list[tuple[str, str]]:
 
 def check_citations(text: str, rulebook: Mapping[str, str], min_overlap: float = 1.0) -> Cited:
     """A citation is invented if the rulebook lacks its id, or if its wording strays from the rule's."""
-    real, invented = set(), set()
+    real: set[str] = set()
+    invented: set[str] = set()
     citations = set(read_citations(text))
     known = {id: words_of(rulebook[id]) for id in {id for id, _ in citations} if id in rulebook}
     for id, wording in citations:

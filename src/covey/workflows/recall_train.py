@@ -180,7 +180,7 @@ def _table(
     shown = plan.settings.recall.policy_in_prompt
     models: dict[str, tuple[Stage | None, bool]] = {"base-with-policy": (None, True), "base": (None, False)}
     models |= {stage.folder.name: (stage, shown) for stage in stages if stage.folder.name != "rules"}
-    rows = {}
+    rows: dict[str, Figures] = {}
     for name, (stage, with_policy) in models.items():
         figures = examined(plan.examination(stage, with_policy), plan.checker, out / f"evals/{name}.json", progress)
         rows[name] = {"policy_in_prompt": with_policy} | figures
