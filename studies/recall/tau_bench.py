@@ -14,7 +14,7 @@ from covey.rewards.citations import overlap, words_of
 from covey.rulebook import read_rules
 from covey.workflows.recall_prepare import prepare
 
-KEPT = {"train": 8, "validation": 0, "test": 2}  # of calls, and as many replies
+KEPT = {"train": 8, "validation": 0, "test": 1}  # of calls, and as many replies
 
 if __name__ == "__main__":
     policy, trajectories, out = map(Path, sys.argv[1:])

@@ -21,6 +21,7 @@ POLICY = "- [R1] Refund broken things.\n- [R2] Deny late returns.\n"
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "refund", "arguments": "{}"}}]}
 CASES = {"broken": CALL | {"rules": ["R1"]}, "late": {"role": "assistant", "content": "Sorry, no.", "rules": ["R2"]}}
 QUICK = ["recall.rules.steps=2", "recall.warm_start.steps=4", "recall.warm_start.save_every=2", "train.save_every=1"]
+QUICK += ["rollout.max_new_tokens=4", "task.test_size=2"]
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +130,14 @@ def test_a_run_that_crashes_in_each_stage_ends_as_an_unbroken_one(project, tmp_p
     shutil.copytree(broken / "prepared", edited)
     (edited / "rules.jsonl").write_text((edited / "rules.jsonl").read_text().replace("Deny", "Allow"))
     assert "not what the run" in refusal(broken, f"recall={{prepared='{edited}'}}", "--resume", "--out", broken)
+
+
+def test_a_policy_too_long_for_the_prompt_is_still_taught(project, tmp_path):
+    (tmp_path / "long.md").write_text(POLICY + "".join(f"- Keep shelf {n} tidy at all times.\n" for n in range(80)))
+    skipped = [*QUICK, "recall.rules.steps=0", "recall.warm_start.steps=0"]
+    result = command("recall", "train", project, f"recall.policy={tmp_path}/long.md", *skipped, "--out", tmp_path / "a")
+    assert result.exit_code == 0 and "base-with-policy is left out" in result.stderr
+    assert result.stdout.splitlines()[1].split() == ["base", "after", "RL"]
 
 
 def test_the_arm_with_the_policy_in_its_prompt_on_support_with_lora(project, tmp_path, monkeypatch):

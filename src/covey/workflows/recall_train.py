@@ -162,7 +162,7 @@ def _rehearse(plan: Plan, stages: Sequence[Stage]) -> None:
         else:
             with set_up(config, training=True, progress=quiet):
                 pass
-    with set_up(plan.examination(None, policy_in_prompt=True), training=False, progress=quiet):
+    with set_up(plan.examination(None, plan.settings.recall.policy_in_prompt), training=False, progress=quiet):
         pass
 
 
@@ -182,7 +182,15 @@ def _table(
     models |= {stage.folder.name: (stage, shown) for stage in stages if stage.folder.name != "rules"}
     rows: dict[str, Figures] = {}
     for name, (stage, with_policy) in models.items():
-        figures = examined(plan.examination(stage, with_policy), plan.checker, out / f"evals/{name}.json", progress)
+        config = plan.examination(stage, with_policy)
+        try:
+            figures = examined(config, plan.checker, out / f"evals/{name}.json", progress)
+        except InputError as error:
+            if with_policy == shown:
+                raise
+            # A policy that does not fit the model's context is a good reason to teach it, and no reason to fail.
+            progress.warn(f"{name} is left out of the table: {error}")
+            continue
         rows[name] = {"policy_in_prompt": with_policy} | figures
     tested = material.rows("test", False)
     answers = [tested[int(line) - 1]["answer"] for line in rows["rl"]["scores"]]
