@@ -14,7 +14,8 @@ covey.widget("tokens", (root, prompts) => {
 
   function alternative(response, place, side, rank) {
     const [id, text, p] = response[`${side}_top`][place][rank];
-    return element("span", id === response.response_ids[place] ? "own" : "", `${visible(text)}  ${percent(p)}`);
+    const className = id === response.response_ids[place] ? "own" : "";
+    return element("span", className, element("code", "", visible(text)), `  ${percent(p)}`);
   }
 
   function describe(response, place) {
@@ -32,7 +33,7 @@ covey.widget("tokens", (root, prompts) => {
       row("entropy", at("base_entropy").toFixed(3), at("tuned_entropy").toFixed(3)),
       row("KL to the other", at("kl_base_tuned").toFixed(3), at("kl_tuned_base").toFixed(3)),
     );
-    const name = element("b", "text", visible(at("tokens")) || "part of a character");
+    const name = element("code", "", visible(at("tokens")) || "part of a character");
     tip.replaceChildren(element("p", "", name, `  Δlog p ${delta < 0 ? "−" : "+"}${Math.abs(delta).toFixed(3)}`), table);
   }
 
