@@ -9,6 +9,7 @@ from covey.config import Config
 from covey.configure import ConfigLike, configure
 from covey.engine.config import GuideConfig
 from covey.errors import InputError
+from covey.ranks import joined, restarted
 from covey.rollout.config import EvalConfig
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
@@ -36,7 +37,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
 ) -> Run:
-    """Train a model, and return its run folder.
+    """Train a model, and return its run folder. Under torchrun, every process makes the same call.
 
     Args:
         config: a TOML file, a `Config` or nested dicts. With neither this nor `data`, the quickstart.
@@ -55,11 +56,13 @@ def train(
     """
     if resume and out is None:
         raise InputError("resume: needs `out`, the folder of the run")
+    resume = resume or (restarted() and out is not None)
     folder = new_folder_name("run") if out is None else Path(out).expanduser()
     if resume and config is None and holds_a_run(folder):
         config = load_run(folder).config
     settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
-    return training.train(settings, out=folder, resume=resume, data=data, test=test, on_step=on_step)
+    with joined(settings.model.device) as ranks:
+        return training.train(settings, out=folder, resume=resume, data=data, test=test, on_step=on_step, ranks=ranks)
 
 
 def evaluate(

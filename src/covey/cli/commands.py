@@ -10,6 +10,8 @@ from covey.cli import recall
 from covey.cli.compare import compare
 from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
+from covey.errors import InputError
+from covey.ranks import joined, launched, restarted
 
 app = typer.Typer(
     add_completion=False,
@@ -36,9 +38,18 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def covey(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Post-train language models by reinforcement learning on verifiable rewards."""
+    if context.invoked_subcommand not in ("train", "sft"):
+        with exit_on_error():
+            _refuse_several_processes(str(context.invoked_subcommand))
+
+
+def _refuse_several_processes(command: str) -> None:
+    if launched().size > 1:
+        raise InputError(f"`covey {command}` runs in one process; start it without torchrun")
 
 
 @app.command()
@@ -58,9 +69,11 @@ def train(
         from covey.workflows.train import train
 
         file, overrides = split(settings)
+        resume = resume or restarted()
         given, out = locate_run(file, out, resume)
         config = configure(given, overrides)
         if dry_run:
+            _refuse_several_processes("train --dry-run")
             from covey.display.dry_run import describe_dry_run
             from covey.workflows.dry_run import dry_run as try_out
 
@@ -69,7 +82,10 @@ def train(
             if not result.memory.fits:
                 raise typer.Exit(1)
         else:
-            print(describe_run(train(config, out=out, resume=resume)))
+            with joined(config.model.device) as ranks:
+                run = train(config, out=out, resume=resume, ranks=ranks)
+            if ranks.leads:
+                print(describe_run(run))
 
 
 @app.command()
@@ -82,8 +98,13 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> N
         from covey.workflows.sft import sft
 
         file, overrides = split(settings)
+        resume = resume or restarted()
         given, out = locate_run(file, out, resume, unnamed="sft")
-        print(describe_run(sft(configure(given, overrides, quickstart=False), out=out, resume=resume)))
+        config = configure(given, overrides, quickstart=False)
+        with joined(config.model.device) as ranks:
+            run = sft(config, out=out, resume=resume, ranks=ranks)
+        if ranks.leads:
+            print(describe_run(run))
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The `[train]` and `[critic]` sections."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,7 +12,14 @@ from covey.settings import Section
 Decay = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["adamw", "sgd"]
 
-CRITIC_WEIGHTS = "critic.safetensors"  # in a checkpoint
+CRITIC = "critic"  # the stem of its weights' files in a checkpoint
+
+
+def tensor_files(checkpoint: Path, stem: str) -> list[Path]:
+    """One file, or one for each rank that wrote the checkpoint, in order."""
+    return sorted(checkpoint.glob(f"{stem}.safetensors")) or sorted(
+        checkpoint.glob(f"{stem}.?????-of-?????.safetensors")
+    )
 
 
 class TrainConfig(Section):

@@ -15,19 +15,21 @@ from covey.algorithm.loss import ValueLoss
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.optimizer import Optimizer
 from covey.learner.passes import Passes
+from covey.learner.sharding import local, sharded_copy
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.critic import Critic
 from covey.model.policy import Policy
+from covey.ranks import Ranks
 
 _NO_ROOM = 'out of memory for the critic; set critic.lora_rank or critic.optimizer = "sgd"'
 
 
 class CriticLearner:
-    def __init__(self, policy: Policy, config: CriticConfig, train: TrainConfig, seed: int) -> None:
-        self.config, self._seed = config, seed
+    def __init__(self, policy: Policy, config: CriticConfig, train: TrainConfig, seed: int, ranks: Ranks) -> None:
+        self.config, self._seed, self._ranks = config, seed, ranks
         with explaining_out_of_memory(_NO_ROOM):
-            self.model = Critic(policy, config.lora_rank, seed)
-        self.optimizer = Optimizer(self.model.trained().values(), config.training(train))
+            self.model = sharded_copy(Critic(policy, config.lora_rank, seed), ranks)
+        self.optimizer = Optimizer(self.model.trained().values(), config.training(train), ranks)
         self._seconds = 0.0
 
     def take_seconds(self) -> float:
@@ -58,7 +60,7 @@ class CriticLearner:
         figures: dict[str, list[float]] = {"loss": [], "grad_norm": []}
         refused = 0
         with self._timed():
-            self.model.centre_if_new(targets[batch.scored])
+            self._centre_if_new(targets[batch.scored])
             for members in updates:
                 loss = ValueLoss(batch, targets, members, self.config.value_clip)
                 if not loss.rows():
@@ -73,15 +75,15 @@ class CriticLearner:
                     figures["grad_norm"].append(norm)
         return {name: fmean(each) if each else None for name, each in figures.items()}, refused
 
+    def _centre_if_new(self, targets: Tensor) -> None:
+        """Start from the best constant. A critic that has to learn the mean first explains less of the variance."""
+        if targets.numel() and not any(self._ranks.gather(bool(local(self.model.weight).any()))):
+            local(self.model.bias).fill_(targets.mean().item())
+
     def _backward(self, passes: Passes, loss: ValueLoss) -> float:
         parts = passes.split(loss.rows())
         self.optimizer.prepare(len(parts))
-        value = 0.0
-        for rows in parts:
-            share = loss.share(rows, self._values(passes, rows))
-            share.backward()
-            value += share.item()
-        return value
+        return passes.add_gradients(parts, lambda rows: (self._values(passes, rows),), loss.share)
 
     def _values(self, passes: Passes, rows: list[int]) -> Tensor:
         return passes.padded(self.model(passes.turns(rows)), rows)

@@ -10,6 +10,7 @@ from covey.learner.config import TrainConfig
 from covey.learner.packing import Size
 from covey.model.critic import Critic
 from covey.model.footprint import Footprint
+from covey.ranks import Ranks
 
 # On a CPU, matrix products are at full speed well below this size, and more tokens only take more memory.
 _FASTEST_TOKENS = {"cpu": 1152, "other": 4096}
@@ -36,6 +37,16 @@ def critic_memory(critic: Critic, config: TrainConfig) -> dict[str, int]:
     """Its passes come after the policy's and have no logits, so they need no room of their own."""
     trained = sum(weight.nbytes for weight in critic.trained().values())
     return {"critic": critic.own_bytes + trained * (3 if config.optimizer == "adamw" else 1)}
+
+
+def room_for_a_pass(
+    free: int, lasting: dict[str, int], footprint: Footprint, device: torch.device, ranks: Ranks
+) -> int:
+    """The least on any rank. Ranks share what lasts, and those on one node share a CPU's memory."""
+    if ranks.size == 1:
+        return free - sum(lasting.values())
+    own = free // ranks.on_this_node if device.type == "cpu" else free
+    return min(ranks.gather(own - (sum(lasting.values()) + footprint.weights) // ranks.size))
 
 
 def pass_memory(footprint: Footprint, tokens: int) -> dict[str, int]:

@@ -1,13 +1,11 @@
 """One step of learning: advantages, then each update's micro-batches, then the optimiser."""
 
 import copy
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from covey.algorithm.config import AlgorithmConfig
@@ -18,13 +16,16 @@ from covey.algorithm.loss import UpdateLoss, estimate_advantages, returns_and_ta
 from covey.learner.batch import as_batch
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.critic import CriticLearner
-from covey.learner.fitting import SMALLER_STATE, Fit, critic_memory, lasting_memory
+from covey.learner.fitting import SMALLER_STATE, Fit, critic_memory, lasting_memory, room_for_a_pass
+from covey.learner.means import Means
 from covey.learner.optimizer import Optimizer
 from covey.learner.passes import Passes
 from covey.learner.reference import Reference
+from covey.learner.sharding import gather_into, sharded_copy
 from covey.model.capacity import explaining_out_of_memory, free_beside
 from covey.model.footprint import Footprint
 from covey.model.policy import Policy
+from covey.ranks import ALONE, Ranks
 from covey.types import Group
 
 _NO_ROOM_FOR_STATE = f"out of memory for the gradients, the optimiser or the reference model; {SMALLER_STATE}"
@@ -46,6 +47,11 @@ class Learned:
 
 
 class Learner:
+    """With several ranks it trains `shards`, and `policy` is a whole copy that follows them after every step.
+
+    Every rank is given the whole batch, so advantages and denominators are what one process would compute.
+    """
+
     def __init__(
         self,
         policy: Policy,
@@ -55,8 +61,9 @@ class Learner:
         max_length: int,
         critic: CriticConfig | None = None,
         seed: int = 0,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.policy, self.algorithm = policy, algorithm
+        self.policy, self.algorithm, self.ranks = policy, algorithm, ranks
         self._config, self._temperature, self._max_length = config, temperature, max_length
         footprint, needs_reference = Footprint.of(policy), algorithm.needs("ref_logprobs")
         free, lasting = (
@@ -65,20 +72,27 @@ class Learner:
         )
         self.critic: CriticLearner | None = None
         if algorithm.needs("values"):
-            self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed)
+            self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks)
             lasting |= critic_memory(self.critic.model, self.critic.config.training(config))
-        self.fit = Fit(footprint, config, policy.device, free - sum(lasting.values()))
-        self.optimizer = Optimizer(policy.trained().values(), config)
+        self.fit = Fit(
+            footprint, config, policy.device, room_for_a_pass(free, lasting, footprint, policy.device, ranks)
+        )
         with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
-            self._reference = Reference(policy.trained().values()) if needs_reference else None
+            self.shards = sharded_copy(policy, ranks)
+            self.optimizer = Optimizer(self.shards.trained().values(), config, ranks)
+            self._reference = Reference(self.shards.trained().values()) if needs_reference else None
+
+    def publish(self) -> None:
+        """Bring `policy` up to date."""
+        gather_into(self.policy.trained(), self.shards.trained())
 
     def learn(self, groups: Sequence[Group], step: int) -> Learned:
         """Train on groups that the current weights sampled."""
         algorithm, critic = self.algorithm, self.critic
-        means = _Means("grad_norm", "loss", "sampler_gap", "clipped")
+        means = Means(self.ranks, "grad_norm", "loss", "sampler_gap", "clipped")
         if not groups:
             return Learned(advantages=[], metrics=means.result() | self._critic_metrics({}, step))
-        passes = Passes(self.policy, groups, self.fit, self._temperature)
+        passes = Passes(self.shards, groups, self.fit, self._temperature, self.ranks)
         batch = as_batch(groups, self._max_length, algorithm.mask_truncated, means.add)
         if self._reference is not None:
             with self._reference.in_place_of_policy():
@@ -109,12 +123,12 @@ class Learner:
             gates=algorithm.advantage.gates(shaped).tolist() if isinstance(algorithm.advantage, Evpo) else None,
         )
 
-    def _train_policy(self, passes: Passes, batch: Batch, advantages: Tensor, means: "_Means", step: int) -> int:
+    def _train_policy(self, passes: Passes, batch: Batch, advantages: Tensor, means: Means, step: int) -> int:
         """Returns how many updates were refused."""
         weighted, refused = token_advantages(self.algorithm, batch, advantages), 0
         for number, members in enumerate(self._updates(len(batch.mask))):
             new_loss = partial(UpdateLoss, self.algorithm, batch, advantages, weighted, members, on_policy=number == 0)
-            value = passes.until_it_fits(partial(self._backward, passes, new_loss), self._way_back(means))
+            value = passes.until_it_fits(partial(self._backward, passes, new_loss, means), self._way_back(means))
             with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
                 norm = self.optimizer.step(step, value)
             if norm is None:
@@ -122,6 +136,7 @@ class Learner:
             else:
                 means.add("loss", value)
                 means.add("grad_norm", norm)
+        self.publish()
         return refused
 
     def _critic_metrics(self, figures: dict[str, float | None], step: int) -> dict[str, float | None]:
@@ -132,13 +147,14 @@ class Learner:
         metrics = {f"critic/{name}": figures.get(name) for name in names}
         return metrics | {"critic/warmup": int(self.critic.is_warming_up(step))}
 
-    def _backward(self, passes: Passes, new_loss: Callable[[], UpdateLoss]) -> float:
+    def _backward(self, passes: Passes, new_loss: Callable[[], UpdateLoss], means: Means) -> float:
         loss = new_loss()  # a listwise loss remembers scores, so each attempt has its own
         parts = passes.split(loss.rows())
         self.optimizer.prepare(len(parts))
-        return passes.backward(loss, parts, entropy=self.algorithm.needs("entropy"))
+        with means.of_own_share():
+            return passes.backward(loss, parts, entropy=self.algorithm.needs("entropy"))
 
-    def _way_back(self, means: "_Means") -> Callable[[], None]:
+    def _way_back(self, means: Means) -> Callable[[], None]:
         """A function that undoes all that an unfinished update does from now on."""
         parts = filter(None, (self.algorithm.objective, self.algorithm.kl))
         tables: list[dict[str, Any]] = [means.sums, means.counts, *(part.state for part in parts)]
@@ -157,22 +173,6 @@ class Learner:
         count = min(self._config.updates, groups)
         for _ in range(self._config.epochs):
             yield from (range(groups * i // count, groups * (i + 1) // count) for i in range(count))
-
-
-class _Means:
-    """The mean of everything logged under each name. The names given are always reported."""
-
-    def __init__(self, *names: str) -> None:
-        self.sums: dict[str, float] = defaultdict(float, dict.fromkeys(names, 0.0))
-        self.counts: Counter[str] = Counter()
-
-    def add(self, name: str, values: Tensor | float) -> None:
-        tensor = torch.as_tensor(values, dtype=None if isinstance(values, Tensor) else torch.float64).detach()
-        self.sums[name] += tensor.sum().item()
-        self.counts[name] += tensor.numel()
-
-    def result(self) -> dict[str, float | None]:
-        return {name: total / self.counts[name] if self.counts[name] else None for name, total in self.sums.items()}
 
 
 def _copied(value: Any) -> Any:

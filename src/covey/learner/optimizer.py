@@ -8,16 +8,21 @@ import torch
 from torch import nn
 
 from covey.learner.config import TrainConfig
+from covey.learner.sharding import local
+from covey.ranks import ALONE, Ranks
 
 
 class Optimizer:
-    def __init__(self, weights: Iterable[nn.Parameter], config: TrainConfig) -> None:
-        self._weights, self._config = list(weights), config
+    """Of sharded weights it steps this rank's rows, as plain tensors."""
+
+    def __init__(self, weights: Iterable[nn.Parameter], config: TrainConfig, ranks: Ranks = ALONE) -> None:
+        self._weights, self._config, self._ranks = list(weights), config, ranks
+        self._rows = self._weights if ranks.size == 1 else [nn.Parameter(local(weight)) for weight in self._weights]
         self._buffers: list[torch.Tensor] = []
         # As in transformers' Trainer, biases and norms are not decayed.
         groups = [
-            {"params": [w for w in self._weights if w.dim() > 1], "weight_decay": config.weight_decay},
-            {"params": [w for w in self._weights if w.dim() <= 1], "weight_decay": 0.0},
+            {"params": [w for w in self._rows if w.dim() > 1], "weight_decay": config.weight_decay},
+            {"params": [w for w in self._rows if w.dim() <= 1], "weight_decay": 0.0},
         ]
         self._optimizer: torch.optim.Optimizer
         if config.optimizer == "adamw":
@@ -31,7 +36,7 @@ class Optimizer:
         Made afresh, they would land among the first pass's activations and splinter the memory of the next.
         With one pass they do take the activations' place, as those are freed.
         """
-        if micro_batches <= 1:
+        if micro_batches <= 1 or self._ranks.size > 1:
             self._buffers = []
             return
         self._buffers = self._buffers or [torch.empty_like(weight) for weight in self._weights]
@@ -40,24 +45,28 @@ class Optimizer:
 
     def discard(self) -> None:
         """Throw away a gradient that was left unfinished."""
-        self._optimizer.zero_grad(set_to_none=True)
+        for weight in (*self._weights, *self._rows):
+            weight.grad = None
 
     def step(self, step: int, loss: float) -> float | None:
         """Use up the gradient, and return its norm before clipping. None if it or the loss is not finite."""
         try:
             return self._step(step) if math.isfinite(loss) else None
         finally:
-            self._optimizer.zero_grad(set_to_none=True)
+            self.discard()
 
     def _step(self, step: int) -> float | None:
-        for weight in self._weights:
+        for weight, rows in zip(self._weights, self._rows, strict=True):
+            rows.data = local(weight)  # FSDP2 may move a shard in its first pass
             # Zeros, not None: a weight that was skipped still follows its momentum, as if it had not been.
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-        total = nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
+            rows.grad = torch.zeros_like(rows) if weight.grad is None else local(weight.grad).to_dense()
+        total = nn.utils.get_total_norm([rows.grad for rows in self._rows if rows.grad is not None])
+        if self._ranks.size > 1:
+            total = self._ranks.summed(total.square()).sqrt()
         if not math.isfinite(norm := total.item()):
             return None
         if 0 < self._config.max_grad_norm < norm:
-            nn.utils.clip_grads_with_norm_(self._weights, self._config.max_grad_norm, total)
+            nn.utils.clip_grads_with_norm_(self._rows, self._config.max_grad_norm, total)
         for group in self._optimizer.param_groups:
             group["lr"] = self._config.learning_rate_at(step)
         self._optimizer.step()

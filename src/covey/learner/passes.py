@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from itertools import groupby
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,20 +11,32 @@ from torch.nn.utils.rnn import pad_sequence
 
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss
+from covey.errors import RunError
 from covey.learner.fitting import Fit
 from covey.learner.packing import count_tokens, micro_batches
 from covey.model.capacity import is_out_of_memory, reclaim_memory
 from covey.model.policy import Policy
+from covey.ranks import ALONE, Ranks
 from covey.types import Group, Turn
 
 Result = TypeVar("Result")
 
+_FILLER = Turn(
+    prompt_ids=(0, 0), response_ids=(0,), logprobs=(), entropies=(), text="", truncated=False, policy_version=0
+)
+
 
 class Passes:
-    """Runs the model over a batch's responses, which are named by their rows, g·K + k."""
+    """Runs the model over a batch's responses, which are named by their rows, g·K + k.
 
-    def __init__(self, policy: Policy, groups: Sequence[Group], fit: Fit, temperature: float) -> None:
-        self._policy, self._fit, self._temperature = policy, fit, temperature
+    Every rank has the whole batch, and takes its share of the groups. A sharded model needs all ranks in each pass, so
+    one that has run out of micro-batches goes on with empty ones, which pass a filler and count for nothing.
+    """
+
+    def __init__(
+        self, policy: Policy, groups: Sequence[Group], fit: Fit, temperature: float, ranks: Ranks = ALONE
+    ) -> None:
+        self._policy, self._fit, self._temperature, self._ranks = policy, fit, temperature, ranks
         self._episodes = [episode for group in groups for episode in group.episodes]
         self._turns = [[turn for turn in episode.turns if turn.response_ids] for episode in self._episodes]
         self._group_size = len(groups[0].episodes)
@@ -38,6 +51,11 @@ class Passes:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if self._ranks.size > 1:  # the others are in the middle of a pass, and cannot go back
+                    raise RunError(
+                        f"rank {self._ranks.rank} ran out of memory while learning; set train.micro_batch_tokens "
+                        f"below {self._fit.size.tokens:,}, and resume"
+                    ) from None
             undo()
             reclaim_memory()
             shares = self._policy.shares_prefixes
@@ -53,39 +71,60 @@ class Passes:
         table = torch.zeros(mask.shape, dtype=torch.float64)
         for rows in self.split(mask.any(-1).flatten().nonzero()[:, 0].tolist()):
             computed = compute(rows)
-            table.flatten(0, 1)[rows, : computed.shape[1]] = computed.to(table)
-        return table
+            if rows:
+                table.flatten(0, 1)[rows, : computed.shape[1]] = computed.to(table)
+        return self._ranks.summed(table)
 
     def backward(self, loss: UpdateLoss, parts: list[list[int]], entropy: bool) -> float:
         """Add the loss's gradient to the weights', and return its value."""
         if loss.needs_scores:
             self._observe_split_groups(loss, parts)
+        return self.add_gradients(parts, lambda rows: self._score(rows, entropy), loss.share)
+
+    def add_gradients(
+        self, parts: list[list[int]], compute: Callable[[list[int]], tuple[Any, ...]], share_of: Callable[..., Tensor]
+    ) -> float:
+        """`share_of` takes the rows and what was computed for them. Returns the sum of every rank's shares."""
         value = 0.0
         for rows in parts:
-            share = loss.share(rows, *self._score(rows, entropy))
+            computed = compute(rows)
+            share = share_of(rows, *computed) if rows else torch.zeros(())
+            value += share.item()
+            if self._ranks.size > 1:  # FSDP2 takes the ranks' mean, and needs a backward pass from each
+                share = share * self._ranks.size + 0 * computed[0].sum()
             if share.requires_grad:
                 share.backward()
-            value += share.item()
-        return value
+        return sum(self._ranks.gather(value))
 
     @torch.no_grad()
     def _observe_split_groups(self, loss: UpdateLoss, parts: list[list[int]]) -> None:
         """A group that spans micro-batches needs all its scores before its first gradient, so it is scored twice."""
         spans = Counter(group for rows in parts for group in {row // self._group_size for row in rows})
-        for rows in parts:
-            if split := [row for row in rows if spans[row // self._group_size] > 1]:
-                loss.observe(split, self._score(split)[0])
+        split = ([row for row in rows if spans[row // self._group_size] > 1] for rows in parts)
+        for rows in self._with_fillers(list(filter(None, split))):
+            logprobs, _ = self._score(rows)
+            if rows:
+                loss.observe(rows, logprobs)
 
     def split(self, rows: list[int]) -> list[list[int]]:
-        self._latest = micro_batches(rows, self._turns, self._group_size, self._fit.size, self._policy.shares_prefixes)
-        return self._latest
+        """This rank's micro-batches."""
+        shares = self._policy.shares_prefixes
+        if self._ranks.size > 1:
+            groups = [list(members) for _, members in groupby(rows, lambda row: row // self._group_size)]
+            own = self._ranks.own([count_tokens(group, self._turns, shares) for group in groups])
+            rows = [row for place in own for row in groups[place]]
+        self._latest = micro_batches(rows, self._turns, self._group_size, self._fit.size, shares)
+        return self._with_fillers(self._latest)
+
+    def _with_fillers(self, parts: list[list[int]]) -> list[list[int]]:
+        return parts + [[]] * (max(self._ranks.gather(len(parts))) - len(parts))
 
     def turns(self, rows: list[int]) -> list[Turn]:
-        return [turn for row in rows for turn in self._turns[row]]
+        return [turn for row in rows for turn in self._turns[row]] if rows else [_FILLER]
 
     def padded(self, flat: Tensor, rows: list[int]) -> Tensor:
         """A figure for each token of these responses, as [N, T], padded with zeros."""
-        return pad_sequence(list(flat.split([self._episodes[row].length for row in rows])), batch_first=True)
+        return pad_sequence(list(flat.split([self._episodes[row].length for row in rows] or 1)), batch_first=True)
 
     def _score(self, rows: list[int], entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         """[N, T] log-probs and entropies."""

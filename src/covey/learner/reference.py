@@ -5,20 +5,28 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from covey.learner.sharding import is_sharded, local
+
 
 class Reference:
-    """A copy of the trained weights only. Under LoRA that is the adapter, so the model itself is held once."""
+    """A copy of this rank's trained weights only. Under LoRA that is the adapter, so the model itself is held once."""
 
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:
-        self._pairs = [(weight, weight.detach().clone()) for weight in weights]
+        self._pairs = [(weight, local(weight).clone()) for weight in weights]
 
     @contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
-        current = [weight.data for weight, _ in self._pairs]
+        self._swap()
         try:
-            for weight, initial in self._pairs:
-                weight.data = initial
             yield
         finally:
-            for (weight, _), data in zip(self._pairs, current, strict=True):
-                weight.data = data
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, other in self._pairs:
+            if is_sharded(weight):  # FSDP2 gathers from the memory that a shard began in, so the values have to move
+                held = other.clone()
+                other.copy_(local(weight))
+                local(weight).copy_(held)
+            else:
+                weight.data, other.data = other.data, weight.data

@@ -33,11 +33,6 @@ class Critic(nn.Module):
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
-    def centre_if_new(self, targets: Tensor) -> None:
-        """Start from the best constant. A critic that has to learn the mean first explains less of the variance."""
-        if targets.numel() and not self.weight.any():
-            self.bias.data.fill_(targets.mean().item())
-
     def forward(self, turns: Sequence[Continuation]) -> Tensor:
         """For all the response tokens, turn after turn: the value of everything before that token."""
         if self._shares_prefixes:

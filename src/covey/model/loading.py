@@ -51,6 +51,12 @@ def with_saved_adapter(model: Any, source: Source, trainable: bool = False) -> A
     return PeftModel.from_pretrained(model, source.adapter, revision=source.adapter_revision, is_trainable=trainable)
 
 
+def on_the_same_weights(model: Any) -> Any:
+    """A copy of the modules, which may then be adapted or sharded, whose parameters are views of the original's."""
+    views = {id(weight): torch.nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, views)
+
+
 def empty_model(config: ModelConfig, source: Source) -> Any:
     """The model's shapes, on the meta device. No weights are read. A saved adapter is taken to be like a new one."""
     with torch.device("meta"):

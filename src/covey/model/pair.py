@@ -1,17 +1,15 @@
 """A base model and a tuned one, loaded together."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from covey.model.config import ModelConfig
 from covey.model.contrast import Contrast
 from covey.model.head import CHUNK_LOGITS
-from covey.model.loading import load_full_weights, pick_device, with_saved_adapter
+from covey.model.loading import load_full_weights, on_the_same_weights, pick_device, with_saved_adapter
 from covey.model.policy import Continuation, FastPolicy, Policy
 from covey.model.source import Source
 from covey.model.support import why_not_fast
@@ -62,13 +60,8 @@ def load_pair(config: ModelConfig, base: Source, tuned: Source) -> tuple[Pair, s
     device = pick_device(config.device)
     first = load_full_weights(base).to(device)
     same_weights = (base.base, base.revision) == (tuned.base, tuned.revision) and all(map(_only_adds, (base, tuned)))
-    second = _on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
+    second = on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
     models = [with_saved_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
     reasons = (why_not_fast(Policy(model).causal_lm) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     return Pair(*map(FastPolicy if config.fast_path and reason is None else Policy, models)), reason
-
-
-def _on_the_same_weights(model: Any) -> Any:
-    """A copy of the modules, which an adapter can change, whose parameters are views of the original's."""
-    return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data) for weight in model.parameters()})

@@ -49,7 +49,7 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Log-probs of all the response tokens, turn after turn, and if asked the entropies at those positions."""
         logprobs = (self._logits(turns) / temperature).log_softmax(-1)
-        picked = logprobs.gather(1, self._targets(turns)[:, None])[:, 0]
+        picked = logprobs.gather(1, self._targets(turns)[:, None])[:, 0].clone()  # FSDP2 warns of a view
         return picked, -(logprobs.exp() * logprobs).sum(-1) if entropy else None
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:

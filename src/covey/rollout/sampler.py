@@ -4,9 +4,11 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import NamedTuple
 
 from covey.engine.protocol import Completion, Engine, Request, Sampling
 from covey.model.chat import Renderer
+from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure
 from covey.rollout.config import RolloutConfig
@@ -28,15 +30,29 @@ class Rollout:
     grading_seconds: float = 0.0
 
     def __add__(self, other: "Rollout") -> "Rollout":
-        mine, theirs = len(self.groups), len(other.groups)
-        both = self.logged.keys() & other.logged.keys()
-        means = {name: (mine * self.logged[name] + theirs * other.logged[name]) / (mine + theirs) for name in both}
         return Rollout(
             groups=self.groups + other.groups,
             failures=self.failures + other.failures,
-            logged=self.logged | other.logged | means,
+            logged=_pooled([(len(each.groups), each.logged) for each in (self, other)]),
             grading_seconds=self.grading_seconds + other.grading_seconds,
         )
+
+
+class _Share(NamedTuple):
+    """What one rank sampled."""
+
+    episodes: list[tuple[Episode, ...]]
+    failures: list[Failure]
+    logged: dict[str, float]
+    grading_seconds: float
+
+
+def _pooled(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
+    """Each figure's mean over the logs that have it, by the groups behind each."""
+    groups = {name: sum(count for count, other in logs if name in other) for _, log in logs for name in log}
+    return {
+        name: sum(count / total * log[name] for count, log in logs if name in log) for name, total in groups.items()
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +67,26 @@ class Sampler:
     config: RolloutConfig
     context: int | None
     """The most tokens in an episode."""
+    ranks: Ranks = ALONE
 
     def sample(self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling) -> Rollout:
-        """A group for each problem, with an episode for each of its seeds."""
-        starts = list(zip(problems, seeds, strict=True))
+        """A group for each problem, with an episode for each of its seeds. Ranks share the work, and each gets all."""
+        starts, ranks = list(zip(problems, seeds, strict=True)), self.ranks
+        shares = ranks.each(lambda: self._share(starts[ranks.rank :: ranks.size], sampling))
+        episodes = [shares[place % ranks.size].episodes[place // ranks.size] for place in range(len(problems))]
+        for source in dict.fromkeys(problem.source for problem in problems):
+            own = (group for problem, group in zip(problems, episodes, strict=True) if problem.source == source)
+            self.judge.settle(source, (episode.rewards for group in own for episode in group))
+        return Rollout(
+            groups=list(map(self._group, problems, episodes)),
+            failures=[failure for share in shares for failure in share.failures],
+            logged=_pooled([(len(share.episodes), share.logged) for share in shares]),
+            grading_seconds=max(share.grading_seconds for share in shares),
+        )
+
+    def _share(self, starts: Starts, sampling: Sampling) -> _Share:
+        if not starts:
+            return _Share([], [], {}, 0.0)
         single = iter(self._answer([start for start in starts if start[0].source not in self.worlds], sampling))
         several = iter(self._play([start for start in starts if start[0].source in self.worlds], sampling))
         plays = [next(several if p.source in self.worlds else single) for p, own in starts for _ in own]
@@ -65,17 +97,13 @@ class Sampler:
         grades = self.grader.grade(responses, step=self.engine.version, max_steps=self.max_steps, broken=faults)
         seconds = time.perf_counter() - started
 
-        for source in dict.fromkeys(problem.source for problem in problems):
-            own = (row for row, r in zip(grades.rewards, responses, strict=True) if r.problem.source == source)
-            self.judge.settle(source, own)
         graded = (
             Episode(
                 turns=self._turns(p), rewards=rewards, failed=failed, notes=notes, opening=p.opening, ending=p.ending
             )
             for p, rewards, failed, notes in zip(plays, grades.rewards, grades.failed, grades.notes, strict=True)
         )
-        groups = [self._group(problem, tuple(islice(graded, len(own)))) for problem, own in starts]
-        return Rollout(groups=groups, failures=grades.failures, logged=grades.metrics, grading_seconds=seconds)
+        return _Share([tuple(islice(graded, len(own))) for _, own in starts], grades.failures, grades.metrics, seconds)
 
     def _answer(self, starts: Starts, sampling: Sampling) -> list[Play]:
         requests = [Request(prompt_ids=self.renderer.encode(problem), seeds=seeds) for problem, seeds in starts]

@@ -1,16 +1,17 @@
-"""Writing a run folder. One process at a time holds it, and a crash at any moment leaves it fit to resume."""
+"""Writing a run folder. One job at a time holds it, and a crash at any moment leaves it fit to resume."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
 from covey.errors import InputError
+from covey.ranks import ALONE, Ranks
 from covey.run import files
 from covey.run.reader import FORMAT, Run
 
@@ -38,12 +39,18 @@ def refuse_if_taken(path: Path, resume: bool) -> None:
 
 
 class RunWriter:
-    def __init__(self, path: Path, resume: bool) -> None:
-        self.run = Run(path)
+    """Every rank makes the same calls. The first does the writing, but for the others' parts of a checkpoint."""
+
+    def __init__(self, path: Path, resume: bool, ranks: Ranks = ALONE) -> None:
+        self.run, self.ranks = Run(path), ranks
         self._resume = resume
         self._lock = FileLock(path / _LOCK, timeout=0)
 
     def __enter__(self) -> Self:
+        self.ranks.led(self._claim)
+        return self
+
+    def _claim(self) -> None:
         path = self.run.path
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -57,13 +64,20 @@ class RunWriter:
         except InputError:
             self._lock.release()
             raise
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
     def describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
         """Record the settings, and copies of the user's code. A resumed run keeps its first `run.json`."""
+        self.ranks.led(lambda: self._describe(config, info, code))
+        self.ranks.each(self._check_visible)
+
+    def _check_visible(self) -> None:
+        if not holds_a_run(self.run.path):
+            raise InputError(f"rank {self.ranks.rank} cannot see {self.run.path}; put --out on a shared file system")
+
+    def _describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
         path = self.run.path
         files.write_text(path / "config.toml", config)
         if not holds_a_run(path):
@@ -73,6 +87,9 @@ class RunWriter:
 
     def rewind(self) -> tuple[Path, dict[str, Any]] | None:
         """Go back to the newest checkpoint, dropping what was logged after it. Returns it and its state, if any."""
+        return self.ranks.led(self._rewind)
+
+    def _rewind(self) -> tuple[Path, dict[str, Any]] | None:
         path = self.run.path
         for partial in (*path.glob(f"{files.PARTIAL}*"), *path.glob(f"checkpoints/{files.PARTIAL}*")):
             shutil.rmtree(partial, ignore_errors=True)
@@ -84,22 +101,30 @@ class RunWriter:
         return (newest, state) if newest else None
 
     def append(self, log: str, lines: Iterable[dict[str, Any]]) -> None:
-        with self._log(log).open("a", encoding="utf-8") as stream:
-            stream.write("".join(files.to_json(line) + "\n" for line in lines))
+        if self.ranks.leads:
+            with self._log(log).open("a", encoding="utf-8") as stream:
+                stream.write("".join(files.to_json(line) + "\n" for line in lines))
 
-    @contextmanager
-    def checkpoint(self, state: dict[str, Any], keep: int) -> Iterator[Path]:
-        """A folder to put tensors in. Older checkpoints are pruned only once this one is whole."""
-        sizes = {}
-        for log in LOGS:
-            with self._log(log).open("ab") as stream:
-                os.fsync(stream.fileno())
-                sizes[log] = stream.tell()
-        with files.new_folder(self.run.path / "checkpoints" / f"step-{state['step']:06}") as folder:
-            yield folder
-            (folder / _STATE).write_text(files.to_json({"format": FORMAT, **state, "logs": sizes}, indent=1))
-        for old in list(self.run.checkpoints.values())[:-keep]:
-            files.remove_folder(old)
+    def checkpoint(self, state: dict[str, Any], keep: int, fill: Callable[[Path], None]) -> None:
+        """Every rank adds its tensors with `fill`. Older checkpoints are pruned only once this one is whole."""
+        path = self.run.path / "checkpoints" / f"step-{state['step']:06}"
+        with ExitStack() as stack:
+            folder = self.ranks.led(lambda: stack.enter_context(files.new_folder(path)))
+            self.ranks.each(lambda: fill(folder))
+
+            def finish() -> None:
+                sizes = {log: self._synced_size(log) for log in LOGS}
+                (folder / _STATE).write_text(files.to_json({"format": FORMAT, **state, "logs": sizes}, indent=1))
+                stack.close()
+                for old in list(self.run.checkpoints.values())[:-keep]:
+                    files.remove_folder(old)
+
+            self.ranks.led(finish)
+
+    def _synced_size(self, log: str) -> int:
+        with self._log(log).open("ab") as stream:
+            os.fsync(stream.fileno())
+            return stream.tell()
 
     def _log(self, name: str) -> Path:
         return self.run.path / f"{name}.jsonl"

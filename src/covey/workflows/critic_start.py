@@ -4,7 +4,7 @@ from pathlib import Path
 
 from covey.config import Config
 from covey.errors import InputError
-from covey.learner.config import CRITIC_WEIGHTS
+from covey.learner.config import CRITIC, tensor_files
 from covey.run.reader import load_run
 from covey.run.writer import holds_a_run
 
@@ -19,7 +19,7 @@ def saved_critic(config: Config) -> Path | None:
         raise InputError(f"critic.start: {given} is neither a run's folder nor one of its checkpoints")
     run = load_run(folder)
     checkpoint = next(reversed(run.checkpoints.values()), None) if folder == given else given
-    if checkpoint is None or not (checkpoint / CRITIC_WEIGHTS).is_file():
+    if checkpoint is None or not tensor_files(checkpoint, CRITIC):
         raise InputError(f"critic.start: {given} holds no saved critic")
     theirs = run.config["critic"].get("lora_rank", run.config["model"]["lora_rank"])
     if theirs != (config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank):

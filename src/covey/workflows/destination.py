@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from covey.config import Config, as_toml, user_files
 from covey.display.progress import Progress
 from covey.errors import InputError, RunError, Stopped
+from covey.ranks import Ranks
 from covey.run.reader import load_run
 from covey.run.sinks import check_sinks
 from covey.run.writer import RunWriter, holds_a_run, refuse_if_taken
@@ -27,16 +28,16 @@ Kind = Literal["train", "sft"]
 class Destination:
     """A new run's folder is made only once its model has loaded, so that bad input leaves nothing behind."""
 
-    def __init__(self, stack: ExitStack, kind: Kind, config: Config, out: Path, resume: bool) -> None:
-        self._stack, self._kind, self._config, self._resume = stack, kind, config, resume
-        self._path = out.expanduser().absolute()
+    def __init__(self, stack: ExitStack, kind: Kind, config: Config, out: Path, resume: bool, ranks: Ranks) -> None:
+        self._stack, self._kind, self._config, self._resume, self._ranks = stack, kind, config, resume, ranks
+        self._path = ranks.led(out.expanduser().absolute)  # a default name has the time in it
         if config.eval.guide is not None:
             raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
         check_sinks(config.log)
-        refuse_if_taken(self._path, resume)
+        ranks.led(lambda: refuse_if_taken(self._path, resume))
         self._resumed: RunWriter | None = None
-        if holds_a_run(self._path):
-            self._resumed = stack.enter_context(RunWriter(self._path, resume))
+        if ranks.led(lambda: holds_a_run(self._path)):
+            self._resumed = stack.enter_context(RunWriter(self._path, resume, ranks))
             run = load_run(self._path)
             if (began := run.info.get("kind", "train")) != kind:
                 raise InputError(
@@ -49,6 +50,8 @@ class Destination:
 
     def check_data(self, fingerprint: str, progress: Progress) -> None:
         train = self._config.train
+        if len(set(self._ranks.gather(fingerprint))) > 1:
+            raise InputError("the ranks have different data; give each the same rows, and they will share the work")
         if self._resumed is not None:
             provenance.refuse_other_data(self._resumed.run, fingerprint)
             if train.schedule != "constant" and train.steps != self._resumed.run.config["train"]["steps"]:
@@ -60,8 +63,8 @@ class Destination:
     def writing(self, policy: "Policy", fingerprint: str, **info: Any) -> Iterator[RunWriter]:
         """A run that stops early gets its report too."""
         config = self._config
-        writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False))
-        info = provenance.run_info(self._kind, policy, fingerprint) | info
+        writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
+        info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
         writer.describe(as_toml(config), info, user_files(config))
         try:
             yield writer
@@ -71,7 +74,7 @@ class Destination:
         self._report(writer)
 
     def _report(self, writer: RunWriter) -> None:
-        if self._config.log.report:
+        if self._config.log.report and self._ranks.leads:
             from covey.report import write_report
 
             write_report([writer.run], writer.run.path / "report.html")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from covey.config import Config
@@ -11,6 +12,7 @@ from covey.learner.checkpoint import load_learner, save_learner
 from covey.learner.learner import Learned, Learner
 from covey.model.loading import save_model
 from covey.model.memory import release_memory, reusing_memory
+from covey.run.config import LogConfig
 from covey.run.files import new_folder
 from covey.run.sinks import open_sinks
 from covey.run.writer import RunWriter
@@ -70,35 +72,38 @@ class Loop:
         return learned
 
     def run(self, on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
-        config, run = self._config, self._writer.run
+        config, run, ranks = self._config, self._writer.run, self._writer.ranks
         steps, done = config.train.steps, self._resume()
         self._introduce(done)
         with (
             deferred_interrupts() as interrupted,
-            open_sinks(config.log, run, self._progress.warn) as self._sinks,
+            open_sinks(config.log if ranks.leads else LogConfig(), run, self._progress.warn) as self._sinks,
             self._progress.live(done, steps),
             reusing_memory(),
         ):
             # A run that is cut short at its checkpoint has had no last evaluation.
-            if done == 0 or (done == steps and not any(line["step"] == done for line in run.evals)):
+            if done == 0 or (done == steps and not ranks.led(lambda: any(line["step"] == done for line in run.evals))):
                 self._evaluate(done)
             for step in range(done + 1, steps + 1):
                 line = self._logged_step(step)
                 if is_due(step, config.eval.every, steps):
                     self._evaluate(step)
-                fault = self._health.check(line, last=step == steps)
+                fault = next(filter(None, ranks.gather(self._health.check(line, last=step == steps))), None)
                 if fault or step == steps or is_due(step, config.train.save_every, steps):
                     self._save(step)
                 if on_step is not None:  # after saving, since it may raise to end the run
                     on_step(line)
                 if fault:
                     raise RunError(f"{fault}\nStep {step} is saved in {run.path}; --resume goes on from it.")
-                if interrupted.is_set() and step < steps:
+                if any(ranks.gather(interrupted.is_set())) and step < steps:
                     self._save(step)
                     raise Stopped(f"Stopped after step {step}. Go on with --out {run.path} --resume.")
-            self._progress.doing("saving the model")
-            with new_folder(run.model_path) as folder:
-                save_model(self._learner.policy.model, self._tokenizer, folder)
+            ranks.led(self._save_result)
+
+    def _save_result(self) -> None:
+        self._progress.doing("saving the model")
+        with new_folder(self._writer.run.model_path) as folder:
+            save_model(self._learner.policy.model, self._tokenizer, folder)
 
     def _logged_step(self, step: int) -> dict[str, Any]:
         if step % _RELEASE_EVERY == 0:
@@ -117,12 +122,11 @@ class Loop:
             self._progress.evaluated(line)
 
     def _save(self, step: int) -> None:
-        if step == 0 or step in self._writer.run.checkpoints:
+        if step == 0 or self._writer.ranks.led(lambda: step in self._writer.run.checkpoints):
             return
         self._progress.doing("saving a checkpoint")
         state = {"step": step, **self.state(), "by_mean": self._examiner.by_mean if self._examiner else {}}
-        with self._writer.checkpoint(state, self._config.train.keep_checkpoints) as folder:
-            save_learner(self._learner, folder)
+        self._writer.checkpoint(state, self._config.train.keep_checkpoints, partial(save_learner, self._learner))
 
     def _resume(self) -> int:
         """The number of steps already taken."""
@@ -138,8 +142,9 @@ class Loop:
     def _introduce(self, done: int) -> None:
         policy, plan = self._learner.policy, self.plan()
         weights = sum(weight.numel() for weight in policy.trained().values())
+        where = f"{policy.device}" + (f" in {size} processes" if (size := self._writer.ranks.size) > 1 else "")
         lines = {
-            "model": f"{self._config.model.name} on {policy.device}, training {weights:,} weights",
+            "model": f"{self._config.model.name} on {where}, training {weights:,} weights",
             **plan,
             "steps": plan["steps"] + (f"; resuming after step {done}" if done else ""),
             "folder": str(self._writer.run.path),

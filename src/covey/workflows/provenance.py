@@ -35,7 +35,7 @@ _MAY_CHANGE = (
 )
 
 
-def run_info(kind: str, policy: "Policy", fingerprint: str) -> dict[str, Any]:
+def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> dict[str, Any]:
     import torch
 
     on_gpu = policy.device.type == "cuda"
@@ -51,6 +51,7 @@ def run_info(kind: str, policy: "Policy", fingerprint: str) -> dict[str, Any]:
             "platform": platform.platform(),
             "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
             "cores": os.cpu_count(),
+            "processes": processes,
             "threads": torch.get_num_threads(),
             "device": torch.cuda.get_device_name(policy.device) if on_gpu else policy.device.type,
         },

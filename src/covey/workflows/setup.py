@@ -13,6 +13,7 @@ from covey.engine.protocol import Engine
 from covey.errors import InputError
 from covey.model.chat import Renderer
 from covey.model.source import Source
+from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.rollout.player import World
 from covey.rollout.sampler import Sampler
@@ -41,6 +42,7 @@ class Setup:
     renderer: Renderer
     progress: Progress
     worlds: Mapping[str, World]
+    ranks: Ranks
 
     @property
     def episode_context(self) -> int | None:
@@ -81,6 +83,7 @@ class Setup:
             worlds=self.worlds,
             config=config.rollout,
             context=self.episode_context,
+            ranks=self.ranks,
         )
 
 
@@ -103,6 +106,7 @@ def set_up(
     test: Any = None,
     progress: Progress | None = None,
     validate: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Iterator[Setup]:
     """With `validate`, the validation split stands in for the test sets."""
     progress = progress or Progress()
@@ -140,6 +144,7 @@ def set_up(
             renderer=renderer,
             progress=progress,
             worlds=open_worlds(problems, config.rollout, renderer, progress),
+            ranks=ranks,
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.config import Config
 from covey.display.progress import Progress
+from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.run.reader import Run
 from covey.workflows.assessment import Examiner
@@ -17,15 +18,20 @@ from covey.workflows.setup import load_policy, set_up
 
 
 def sft(
-    config: Config, *, out: Path, resume: bool = False, on_step: Callable[[dict[str, Any]], object] | None = None
+    config: Config,
+    *,
+    out: Path,
+    resume: bool = False,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    ranks: Ranks = ALONE,
 ) -> Run:
     """Accuracy is measured beside the held-out loss if the config names a task or lists rewards."""
-    progress, task = Progress(), config.task
+    progress, task = Progress(quiet=not ranks.leads), config.task
     with ExitStack() as stack:
-        destination = Destination(stack, "sft", config, out, resume)
+        destination = Destination(stack, "sft", config, out, resume, ranks)
         lessons = Lessons(config, progress)
         graded = config.eval.every > 0 and bool(config.rewards or task.name)
-        setup = stack.enter_context(set_up(config, training=False, progress=progress)) if graded else None
+        setup = stack.enter_context(set_up(config, training=False, progress=progress, ranks=ranks)) if graded else None
         destination.check_data(lessons.data.fingerprint, progress)
 
         from covey.workflows.teacher import Teacher

@@ -38,7 +38,7 @@ class Teacher(Loop):
             config=config,
             progress=progress,
             writer=writer,
-            learner=Learner(policy, imitation, config.train, temperature=1.0, max_length=1),
+            learner=Learner(policy, imitation, config.train, temperature=1.0, max_length=1, ranks=writer.ranks),
             tokenizer=lessons.source.tokenizer,
             health=health,
             examiner=examiner,

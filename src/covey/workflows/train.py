@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.config import Config
 from covey.display.progress import Progress
+from covey.ranks import ALONE, Ranks
 from covey.run.reader import Run
 from covey.workflows.destination import Destination
 from covey.workflows.setup import set_up
@@ -22,17 +23,22 @@ def train(
     on_step: Callable[[dict[str, Any]], object] | None = None,
     quiet: bool = False,
     validate: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Run:
     with ExitStack() as stack:
-        destination = Destination(stack, "train", config, out, resume)
-        prepared = set_up(config, training=True, data=data, test=test, progress=Progress(quiet), validate=validate)
+        destination = Destination(stack, "train", config, out, resume, ranks)
+        progress = Progress(quiet or not ranks.leads)
+        prepared = set_up(
+            config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks
+        )
         setup = stack.enter_context(prepared)
         destination.check_data(setup.data.fingerprint, setup.progress)
 
         from covey.workflows.dry_run import warn_of_memory
         from covey.workflows.trainer import Trainer
 
-        warn_of_memory(setup)
+        if ranks.size == 1:
+            warn_of_memory(setup)
         policy, sampler = setup.load()
         weights = {source: dict(setup.grader.weights(source)) for source in setup.data.train_sources}
         with destination.writing(policy, setup.data.fingerprint, reward_weights=weights) as writer:

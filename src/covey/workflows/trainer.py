@@ -24,7 +24,14 @@ class Trainer(Loop):
         algorithm = config.algorithm.model_copy(deep=True)  # its parts keep state
         sampling = sampling_for(config.rollout, setup.source.stop_ids)
         learner = Learner(
-            policy, algorithm, config.train, sampling.temperature, setup.max_length, config.critic, config.seed
+            policy,
+            algorithm,
+            config.train,
+            sampling.temperature,
+            setup.max_length,
+            config.critic,
+            config.seed,
+            setup.ranks,
         )
         if not writer.run.checkpoints and (start := saved_critic(config)):
             start_critic(learner, start)

@@ -1,0 +1,42 @@
+"""Whole runs through the Python API. Run by torchrun, on a folder that the test has prepared."""
+
+import sys
+from pathlib import Path
+
+import runs
+
+import covey
+from covey.ranks import launched
+
+
+def train(folder, name, steps, lora_rank=0, preset="evpo", **options):
+    """Three prompts a step, so that two ranks get unequal shares. The filter leaves some steps short of groups."""
+    settings = runs.config(
+        str(folder / "start"),
+        algorithm={"preset": preset, "filter": {"name": "dynamic", "max_rounds": 2}, "kl": 0.1},
+        rollout={"prompts": 3, "group_size": 2},
+        train={"steps": steps, "learning_rate": 1e-3, "adam_eps": 1e-3},  # a smaller ε would magnify rounding
+        eval={"every": 2, "samples": 2},
+    )
+    settings["model"]["lora_rank"] = lora_rank
+    rewards = [{"name": f"{runs.__file__}:coin", "in_process": True}]
+    given = {"data": runs.ROWS, "test": runs.TEST_ROWS, "rewards": rewards} | options
+    return covey.train(settings, out=folder / name, resume=True, **given)
+
+
+def refusal(folder, name, **options):
+    try:
+        train(folder, name, 3, **options)
+    except covey.InputError as error:
+        (folder / f"{name}.{launched().rank}.txt").write_text(str(error))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    train(folder, "two-then-one", 2)
+    train(folder, "one-then-two", 4)
+    train(folder, "lora", 4, lora_rank=2, preset="grpo")
+    train(folder, "two", 4)
+    for steps in (2, 4):
+        train(folder, "two-then-two", steps)
+    refusal(folder, "other-data", data=runs.ROWS[launched().rank :])
