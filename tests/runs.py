@@ -3,6 +3,7 @@
 import json
 import zlib
 
+import pytest
 import tomli_w
 import torch
 from safetensors.torch import load_file
@@ -62,3 +63,9 @@ def same_weights(a, b):
 
 def untimed(lines):
     return [{key: value for key, value in line.items() if not key.startswith("time")} for line in lines]
+
+
+def assert_same_figures(actual, expected):
+    """Lines of metrics, to rounding."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours == {name: v if v is None else pytest.approx(v, rel=1e-3, abs=1e-4) for name, v in theirs.items()}

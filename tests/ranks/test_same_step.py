@@ -6,6 +6,7 @@ import pytest
 import torch
 from ranks import steps
 from ranks.launch import torchrun
+from runs import assert_same_figures
 
 from covey.ranks import ALONE, Ranks
 
@@ -31,7 +32,7 @@ def test_weights_and_metrics_are_one_processs(outcomes, name):
         for role, moved in expected["moved"].items():
             assert (moved.norm() > 1e-3) == (name != "nothing-to-learn")
             assert (actual["moved"][role] - moved).norm() <= 1e-4 * moved.norm()
-        assert actual["metrics"] == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in expected["metrics"]]
+        assert_same_figures(actual["metrics"], expected["metrics"])
 
 
 def test_each_rank_holds_only_its_share(outcomes):

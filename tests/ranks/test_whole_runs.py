@@ -7,7 +7,7 @@ import runs
 import tiny
 from ranks import whole_runs
 from ranks.launch import torchrun
-from runs import command, same_weights, untimed
+from runs import assert_same_figures, command, same_weights, untimed
 
 import covey
 
@@ -46,7 +46,7 @@ def test_any_number_of_processes_gives_one_processs_run(folder, name):
     actual, expected = covey.load_run(folder / name), covey.load_run(folder / "one")
     assert [line["turns"] for line in actual.episodes] == [line["turns"] for line in expected.episodes]
     assert [line["scores"] for line in actual.evals] == [line["scores"] for line in expected.evals]
-    assert untimed(actual.metrics) == [pytest.approx(line, rel=1e-2, abs=1e-4) for line in untimed(expected.metrics)]
+    assert_same_figures(untimed(actual.metrics), untimed(expected.metrics))
     assert_close(actual.model_path, expected.model_path, runs.weights(folder / "start"))
 
 
