@@ -29,7 +29,7 @@ def save_learner(learner: Learner, folder: Path) -> None:
     if learner.critic is not None:
         _save_weights(learner.critic.model.trained(), folder, CRITIC, ranks, "critic")
     parts = {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()}
-    state = {"parts": parts, "micro_batch_ceiling": learner.fit.saved()}
+    state: dict[str, Any] = {"parts": parts, "micro_batch_ceiling": learner.fit.saved()}
     for name, optimizer in _optimizers(learner).items():
         state[name] = optimizer.state_dict()
         if ranks.size > 1:
