@@ -4,6 +4,7 @@ import shutil
 import pytest
 import tiny
 import tomli_w
+from chat_server import THOUGHT, completion, in_turn, serving
 from runs import command, same_weights
 
 import covey
@@ -78,6 +79,18 @@ def test_a_policy_and_conversations_give_a_model_that_needs_no_policy(finished):
     assert [run.config["model"]["name"] for run in (warm_start, rl)] == [str(r.model_path) for r in (rules, warm_start)]
     assert list(rl.episodes[0]["rewards"]) == ["action", "policy-recall", "hallucination", "tool-format", "length"]
     assert {line["set"] for line in rl.evals} == {"validation"}
+
+
+def test_a_teacher_labels_the_conversations_once(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    chats = [[{"role": "user", "content": f"{n} is broken"}, CALL] for n in range(10)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    with serving(in_turn(completion(f"Rules: R1\nThought: {THOUGHT}"))) as server:
+        own = [f"recall.conversations={tmp_path / 'chats.jsonl'}", "teacher.model=mock", f"teacher.url={server.url}"]
+        table = trained(project, *QUICK, *own, "--out", tmp_path / "run")
+        assert trained("--out", tmp_path / "run", "--resume") == table
+    assert len(server.requests) == len(chats)
+    assert "Refund broken things. [R1]" in (tmp_path / "run/data/test.jsonl").read_text()
 
 
 def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished):
