@@ -8,6 +8,7 @@ import covey
 from covey.algorithm.presets import PRESETS
 from covey.config import as_table, as_toml
 from covey.configure import configure
+from covey.workflows.recall_plan import RecallSettings
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 
@@ -90,7 +91,10 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_examples_are_valid_and_survive_saving(example):
-    config = configure(example)
+    if "recall" in tomllib.loads(example.read_text(encoding="utf-8")):
+        config = RecallSettings.read(example).run
+    else:
+        config = configure(example)
     assert as_table(configure(tomllib.loads(as_toml(config)))) == as_table(config)
 
 

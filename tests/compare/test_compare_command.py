@@ -59,7 +59,7 @@ def test_a_comparison_grows_and_reuses_its_runs(project, monkeypatch):
     assert control.evals[0]["scores"] == alone.evals[0]["scores"]
     assert all(line["reward/mean"] == line["reward/random-reward"] for line in control.metrics)
 
-    monkeypatch.setattr("covey.workflows.setup.open_source", None)
+    monkeypatch.setattr("covey.workflows.setup.open_sources", None)
     shutil.rmtree("out/rloo/seed-1/model")  # to save space, and no reason to train it again
     assert compare("run.toml", *PRESETS, "--seeds", 2, "--control") == grown
     assert compare("out/grpo", "out/rloo", "out/random-reward")["verdict"] == grown["verdict"]

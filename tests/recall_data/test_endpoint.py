@@ -1,5 +1,6 @@
 import _thread
 import itertools
+import signal
 import threading
 import time
 from email.utils import formatdate
@@ -137,7 +138,15 @@ def test_a_reply_under_way_when_another_request_fails_is_kept(shop):
         assert shop.prepare(chats(shop, 5), teacher).cached_replies == 1
 
 
-def test_an_interruption_loses_no_reply(shop):
+@pytest.fixture
+def interruptible():
+    """A process that a script starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interruption_loses_no_reply(shop, interruptible):
     def interrupt(request):
         time.sleep(0.2)
         _thread.interrupt_main()
