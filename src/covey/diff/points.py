@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from covey.run import estimates
@@ -39,10 +38,8 @@ def pass_k(line: Line) -> int | None:
 def gap(before: Line, after: Line, k: int | None = None) -> Gap | None:
     """Paired by problem. With `k`, in Pass@k."""
     pairs = zip(_scores(before, k), _scores(after, k), strict=True)
-    if not (differences := [new - old for old, new in pairs if old is not None and new is not None]):
-        return None
-    interval = estimates.share_difference_interval if is_share(after) else estimates.mean_interval
-    return Gap(fmean(differences), interval(differences))
+    found = estimates.paired_change(pairs, is_share(after))
+    return None if found is None else Gap(found["avg"], found["interval"])
 
 
 def estimate(line: Line, k: int | None = None) -> str:

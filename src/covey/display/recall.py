@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from covey.display.text import one_line, printable
+from covey.display.text import aligned, one_line, printable
 
 Figures = Mapping[str, Any]
 
@@ -38,10 +38,9 @@ def describe_recall(table: Figures, out: Path) -> str:
     rows += [[label, *map(cell, models.values())] for label, cell in _LINES.items()]
     if len({model["requests"] for model in models.values()}) > 1:  # some were dropped as too long
         rows.append(["requests", *(str(model["requests"]) for model in models.values())])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     text = [
         f"test: {last['requests']} requests, {last['samples']} sample{'s' * (last['samples'] > 1)} each; 95% intervals",
-        *("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        *(f"  {line}" for line in aligned(rows)),
         f"The most common action, {one_line(common['action'])}, scores at most {_share(common['accuracy'])}.",
     ]
     if gain := table["gain_from_rl"]:

@@ -8,7 +8,7 @@ from typing import Any
 from covey.rewards.call_syntax import read_calls
 from covey.rewards.citations import Cited
 from covey.rewards.recall import Citing, relevant_rules
-from covey.run.estimates import share_difference_interval, share_interval
+from covey.run.estimates import paired_change, share_interval
 from covey.tasks.prompts import text_of
 from covey.types import Group
 
@@ -48,8 +48,7 @@ def figures_of(groups: Sequence[Group], checker: Citing) -> Figures:
 def accuracy_change(before: Figures, after: Figures) -> Figures | None:
     """Paired by request."""
     pairs = ((before["scores"].get(line), score) for line, score in after["scores"].items())
-    differences = [new - old for old, new in pairs if old is not None and new is not None]
-    return {"avg": fmean(differences), "interval": share_difference_interval(differences)} if differences else None
+    return paired_change(pairs, shares=True)
 
 
 def most_common_action(training: Iterable[str], test: Sequence[str]) -> Figures:

@@ -1,8 +1,9 @@
 """Accuracies with 95% intervals. The problem is the unit: samples of one problem are not independent evidence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean, variance
+from typing import Any
 
 Interval = tuple[float, float]
 
@@ -45,6 +46,14 @@ def share_difference_interval(differences: Sequence[float]) -> Interval:
         unseen = 1 - 0.025 ** (1 / len(differences))
         return change - unseen * (1 + change), change + unseen * (1 - change)
     return max(-1.0, interval[0]), min(1.0, interval[1])
+
+
+def paired_change(pairs: Iterable[tuple[float | None, float | None]], shares: bool) -> dict[str, Any] | None:
+    """`avg` and `interval` of after less before, over the problems that have both. None if none has."""
+    if not (differences := [new - old for old, new in pairs if old is not None and new is not None]):
+        return None
+    interval = share_difference_interval if shares else mean_interval
+    return {"avg": fmean(differences), "interval": interval(differences)}
 
 
 _Z = NormalDist().inv_cdf(0.975)

@@ -38,35 +38,40 @@ def refuse_if_taken(path: Path, resume: bool) -> None:
             raise InputError(f"{path} is not empty, and holds no run; choose another --out")
 
 
+def locked(folder: Path, mark: str | None = None) -> ExitStack:
+    """Make the folder, with any file that marks it as ours, and keep other processes out until this is closed."""
+    held = ExitStack()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if mark is not None:
+            (folder / mark).touch()
+        held.enter_context(FileLock(folder / _LOCK, timeout=0))
+    except Timeout:
+        raise InputError(f"{folder} is being written by another process") from None
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written: {error.strerror}") from None
+    return held
+
+
 class RunWriter:
     """Every rank makes the same calls. The first does the writing, but for the others' parts of a checkpoint."""
 
     def __init__(self, path: Path, resume: bool, ranks: Ranks = ALONE) -> None:
         self.run, self.ranks = Run(path), ranks
         self._resume = resume
-        self._lock = FileLock(path / _LOCK, timeout=0)
+        self._held = ExitStack()
 
     def __enter__(self) -> Self:
         self.ranks.led(self._claim)
         return self
 
     def _claim(self) -> None:
-        path = self.run.path
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"{path} is being written by another process") from None
-        except OSError as error:
-            raise InputError(f"{path}: cannot be written: {error.strerror}") from None
-        try:
-            refuse_if_taken(path, self._resume)  # again, now that nobody else can change the answer
-        except InputError:
-            self._lock.release()
-            raise
+        with locked(self.run.path) as held:
+            refuse_if_taken(self.run.path, self._resume)  # again, now that nobody else can change the answer
+            self._held = held.pop_all()
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._held.close()
 
     def describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
         """Record the settings, and copies of the user's code. A resumed run keeps its first `run.json`."""

@@ -90,11 +90,7 @@ def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, An
 def change(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any] | None:
     """The difference between two evaluations of one set, paired by problem."""
     pairs = zip(before["scores"], after["scores"], strict=True)
-    differences = [new - old for old, new in pairs if old is not None and new is not None]
-    if not differences:
-        return None
-    interval = estimates.mean_interval if after["rule"]["mean"] else estimates.share_difference_interval
-    return {"avg": fmean(differences), "interval": interval(differences)}
+    return estimates.paired_change(pairs, shares=not after["rule"]["mean"])
 
 
 def report_failures(progress: Progress, failures: Sequence[Failure]) -> None:

@@ -3,12 +3,10 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from covey.compare.analysis import analyse
 from covey.compare.grid import Point, folder_name, is_at_edge, tuning_folders
@@ -22,7 +20,7 @@ from covey.display.text import duration
 from covey.errors import InputError, RunError, Stopped
 from covey.run import files
 from covey.run.reader import Run, load_run
-from covey.run.writer import holds_a_run
+from covey.run.writer import holds_a_run, locked
 from covey.workflows.compare_checks import Exam, Inspector, edited_code, refuse_other_exams
 from covey.workflows.compare_plan import AnyArm, GivenArm, PlannedArm, changed, control_for
 from covey.workflows.compare_workers import Job, Workers
@@ -45,7 +43,7 @@ def compare(
     _refuse_if_taken(out)
     study = _Study(arms, seeds=seeds, out=out, control=control, measure=read_measure(measure))
     study.check()
-    with _holding(out):
+    with locked(out):
         try:
             with Workers(jobs) as workers:
                 study.tune(workers)
@@ -225,16 +223,3 @@ def _refuse_if_taken(out: Path) -> None:
         raise InputError(f"{out} is a file, and a comparison needs a folder")
     if holds_a_run(out) or ((out / "report.html").exists() and not (out / "comparison.json").exists()):
         raise InputError(f"{out} holds a run or a report that is not a comparison's; choose another --out")
-
-
-@contextmanager
-def _holding(out: Path) -> Iterator[None]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        held = FileLock(out / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise InputError(f"{out} is being written by another process") from None
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror}") from None
-    with held:
-        yield

@@ -16,7 +16,7 @@ from covey.rollout.collector import sampling_for
 from covey.rollout.seeds import derive_seeds
 from covey.run import files
 from covey.types import Group
-from covey.workflows.assessment import report_failures
+from covey.workflows.assessment import sample_for_evaluation
 from covey.workflows.setup import set_up
 
 TIMED_REQUESTS = 5
@@ -50,16 +50,14 @@ def _sample(config: Config, progress: Progress) -> tuple[Sequence[Group], list[f
         policy, sampler = setup.load()
         policy.requires_grad_(False)
         problems = list(setup.data.tests["test"])
-        seeds = [derive_seeds(config.eval.samples, config.seed, "eval", problem.id) for problem in problems]
-        sampling = sampling_for(config.rollout, setup.source.stop_ids, config.eval)
-        rollout = sampler.sample(problems, seeds, sampling)
-        report_failures(progress, rollout.failures)
-        seconds = []
-        for problem, own in list(zip(problems, seeds, strict=True))[:TIMED_REQUESTS]:
+        groups = sample_for_evaluation(setup, sampler, problems)
+        sampling, seconds = sampling_for(config.rollout, setup.source.stop_ids, config.eval), []
+        for problem in problems[:TIMED_REQUESTS]:
+            seeds = derive_seeds(1, config.seed, "eval", problem.id)
             started = time.perf_counter()
-            graded = sampler.sample([problem], [own[:1]], sampling)
+            graded = sampler.sample([problem], [seeds], sampling)
             seconds.append(time.perf_counter() - started - graded.grading_seconds)
-    return rollout.groups, seconds
+    return groups, seconds
 
 
 def _basis(config: Config, checker: Citing) -> str:

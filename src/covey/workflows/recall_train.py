@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from covey.compare.finished import HOW_NOT_WHAT
 from covey.compare.settings import differing, flatten, shown
 from covey.compare.trials import has_ended
@@ -21,7 +19,7 @@ from covey.recall.figures import Figures, accuracy_change, most_common_action
 from covey.recall.preparation.folder import CACHE
 from covey.run import files
 from covey.run.reader import load_run
-from covey.run.writer import holds_a_run
+from covey.run.writer import holds_a_run, locked
 from covey.tasks.tables import located
 from covey.workflows import provenance
 from covey.workflows.lessons import Lessons
@@ -78,15 +76,7 @@ def _refuse_if_taken(out: Path, begun: bool, resume: bool) -> None:
 def _holding(out: Path) -> Iterator[None]:
     """Bad input leaves no new folder behind, unless a stage's or a teacher's work is in it."""
     is_new = not out.exists()
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        (out / MARK).touch()
-        held = FileLock(out / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise InputError(f"{out} is being written by another process") from None
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror}") from None
-    with held:
+    with locked(out, MARK):
         try:
             yield
         except Stopped:
