@@ -3,9 +3,9 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.display.progress import Progress
 from covey.engine.config import GuideConfig
@@ -23,34 +23,6 @@ from covey.tasks.columns import plain_name
 from covey.tasks.problems import digest_of_row
 from covey.types import Episode, Group, Problem, Response
 from covey.workflows.setup import Setup
-
-if TYPE_CHECKING:
-    from covey.model.policy import Policy
-
-
-class Examiner:
-    """A run's evaluations, each with its change from the first."""
-
-    def __init__(self, setup: Setup, sampler: Sampler) -> None:
-        self._setup, self._sampler = setup, sampler
-        self._first: dict[str, dict[str, Any]] = {}
-
-    @property
-    def by_mean(self) -> dict[str, bool]:
-        return self._setup.judge.by_mean
-
-    def resume(self, lines: Sequence[dict[str, Any]], by_mean: Mapping[str, bool]) -> None:
-        self._first = {line["set"]: line for line in reversed(lines)}
-        self.by_mean.update(by_mean)
-
-    def lines(self, step: int, policy: "Policy") -> Iterator[dict[str, Any]]:
-        self._sampler.use(policy, step)
-        for name in self._setup.data.tests:
-            line = assess(self._setup, self._sampler, name, step)
-            first = self._first.setdefault(name, line)
-            line["change"] = None if first is line else change(first, line)
-            yield line
-        self._sampler.engine.rest()
 
 
 def sample_for_evaluation(setup: Setup, sampler: Sampler, problems: Sequence[Problem]) -> list[Group]:

@@ -21,7 +21,6 @@ from covey.run.reader import Run
 from covey.tasks.responses import load_texts
 from covey.types import Problem, Response
 from covey.workflows.assessment import sample_for_evaluation
-from covey.workflows.evaluate import judge_as_in
 from covey.workflows.pairing import open_sources, refuse_to_overwrite
 from covey.workflows.setup import load_both, set_up
 from covey.workflows.token_scores import score_texts, texts_of
@@ -37,7 +36,6 @@ def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int)
     refuse_to_overwrite(out, TOKENS, PAGE)
     with set_up(config, training=False) as setup, reusing_memory():
         assert setup.base is not None
-        judge_as_in(run, setup)
         in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
         problems = list(islice(filter(None, in_turn), most_problems))
         pair, speller = setup.load_pair(), Speller(setup.source.tokenizer)

@@ -13,13 +13,11 @@ from covey.workflows.setup import Setup, set_up
 
 
 def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[str, dict[str, Any]]:
-    """If the model is a run's, its rewards are judged as they were in that run."""
     with set_up(without_training(config), training=False, test=test) as setup:
         if config.eval.guide is None:
             _, sampler = setup.load(trained=False)
         else:
             sampler = setup.guided_sampler(setup.load_pair(), config.eval.guide)
-        judge_as_in(run, setup)
         progress = setup.progress
         lines: dict[str, dict[str, Any]] = {}
         for name, problems in setup.data.tests.items():
@@ -32,10 +30,6 @@ def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[s
 def without_training(config: Config) -> Config:
     """No adapter is added, and one that is loaded is merged."""
     return config.model_copy(update={"model": config.model.model_copy(update={"lora_rank": 0})})
-
-
-def judge_as_in(run: Run | None, setup: Setup) -> None:
-    setup.judge.by_mean |= {line["rule"]["reward"]: line["rule"]["mean"] for line in (run.evals if run else ())}
 
 
 def graded_line(setup: Setup, sampler: Sampler, name: str) -> dict[str, Any]:

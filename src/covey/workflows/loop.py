@@ -17,7 +17,7 @@ from covey.run.config import LogConfig
 from covey.run.sinks import open_sinks
 from covey.run.writer import RunWriter
 from covey.types import Group
-from covey.workflows.assessment import Examiner
+from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
 from covey.workflows.interrupts import deferred_interrupts
 
@@ -126,7 +126,7 @@ class Loop:
         if step == 0 or self._writer.ranks.led(lambda: step in self._writer.run.checkpoints):
             return
         self._progress.doing("saving a checkpoint")
-        state = {"step": step, **self.state(), "by_mean": self._examiner.by_mean if self._examiner else {}}
+        state = {"step": step, **self.state()}
         self._writer.checkpoint(state, self._config.train.keep_checkpoints, partial(save_learner, self._learner))
 
     def _resume(self) -> int:
@@ -137,7 +137,7 @@ class Loop:
         load_learner(self._learner, folder)
         self.restore(state)
         if self._examiner is not None:
-            self._examiner.resume(self._writer.run.evals, state["by_mean"])
+            self._examiner.resume(self._writer.run.evals)
         return int(state["step"])
 
     def _introduce(self, done: int) -> None:

@@ -10,8 +10,8 @@ from covey.display.progress import Progress
 from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.run.reader import Run
-from covey.workflows.assessment import Examiner
 from covey.workflows.destination import Destination
+from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
 from covey.workflows.lessons import Lessons
 from covey.workflows.setup import load_policy, set_up

@@ -21,7 +21,7 @@ from covey.rollout.sampler import Sampler
 from covey.run.files import to_json
 from covey.run.reader import Run
 from covey.workflows.assessment import sample_for_evaluation
-from covey.workflows.evaluate import graded_line, judge_as_in
+from covey.workflows.evaluate import graded_line
 from covey.workflows.pairing import refuse_to_overwrite, with_eval
 from covey.workflows.setup import Setup, set_up
 from covey.workflows.token_scores import score_texts, texts_of
@@ -51,7 +51,6 @@ class _Sweep:
     def _measure(self, arm: str, name: str, sampler: Sampler, guide: GuideConfig | None) -> Line:
         setup = _with_eval(self.setup, guide=guide)
         line: dict[str, Any] = {"arm": arm, **graded_line(setup, sampler, name)}
-        setup.judge.by_mean.setdefault(line["rule"]["reward"], line["rule"]["mean"])  # one rule for the whole sweep
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with open(self.log, "a", encoding="utf-8") as file:
             print(to_json(line), file=file)
@@ -66,7 +65,6 @@ def sweep_replacement(
     refuse_to_overwrite(out, "replace.jsonl", "replace.html")
     with set_up(config, training=False) as setup, reusing_memory():
         assert setup.base is not None
-        judge_as_in(run, setup)
         sweep, results = _Sweep(setup, setup.load_pair(), out / "replace.jsonl"), []
         for name, problems in setup.data.tests.items():
             setup.progress.say(f"{2 + len(gates) * len(rates)} evaluations of {len(problems)} problems on {name}.")
@@ -102,8 +100,6 @@ def sweep_extrapolation(
         reusing_memory(),
     ):
         assert setup.base is not None
-        judge_as_in(run, setup)
-        tuning.judge.by_mean = setup.judge.by_mean
         sweep = _Sweep(setup, setup.load_pair(), out / "extrapolate.jsonl")
         setup.progress.say(f"{len(guides)} evaluations on the validation split, then 4 on each test set.")
         search = replace(sweep, setup=_with_eval(tuning, samples=grid_samples or config.eval.samples))

@@ -11,7 +11,7 @@ from covey.learner.learner import Learner
 from covey.model.policy import Policy
 from covey.run.writer import RunWriter
 from covey.types import Episode, Group, Problem, Turn
-from covey.workflows.assessment import Examiner
+from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
 from covey.workflows.lessons import Lessons
 from covey.workflows.loop import Loop, is_due

@@ -12,9 +12,10 @@ from covey.rollout.feed import Feed
 from covey.rollout.figures import step_figures
 from covey.rollout.sampler import Sampler
 from covey.run.writer import RunWriter
-from covey.workflows.assessment import Examiner, report_failures
+from covey.workflows.assessment import report_failures
 from covey.workflows.critic_start import saved_critic
 from covey.workflows.episode_log import log_episodes
+from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
 from covey.workflows.loop import Loop
 from covey.workflows.setup import Setup
