@@ -37,3 +37,27 @@ def test_a_few_problems_that_change_alike_prove_nothing():
     assert low < 0 < high == 1
     assert estimates.share_difference_interval([1] * 20)[0] > 0
     assert estimates.mean_interval([0.3]) is None
+
+
+@pytest.mark.parametrize(
+    ("values", "lowest", "highest"),
+    [([0, 1, 1], 0, 1), ([0, -1, 0], -1, 0), ([-1, 1, 0.5], -1, 1), ([1, 90], 0, np.inf), ([-3, 9], -np.inf, np.inf)],
+)
+def test_the_interval_of_a_mean_is_students_within_the_range_of_the_reward(values, lowest, highest):
+    expected = np.clip(stats.ttest_1samp(values, 0).confidence_interval(), lowest, highest)
+    assert estimates.mean_interval(values) == pytest.approx(expected)
+
+
+def test_a_change_in_a_reward_from_0_to_1_stays_within_1_and_may_cross_0():
+    assert estimates.paired_change([(0, 1), (0, 0)], shares=False) == {"avg": 0.5, "interval": (-1, 1)}
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e160, 1e307])
+def test_estimates_hold_at_any_scale(scale):
+    values = [5, 6, 7, 9] * 10
+    scaled = [scale * value for value in values]
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert estimates.mean(scaled) / scale == pytest.approx(6.75)
+    assert np.divide(estimates.mean_interval(scaled), scale) == pytest.approx(expected)
+    change = estimates.paired_change([(0, value) for value in scaled], shares=False)
+    assert np.divide(change["interval"], scale) == pytest.approx(expected)

@@ -8,22 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from covey.compare.results import Failure, Tuning
-from covey.compare.settings import BOOKKEEPING, Settings, differing
+from covey.compare.settings import BOOKKEEPING, HOW_NOT_WHAT, Settings, differing
 from covey.compare.trials import Entrant, Trial, has_ended, settings_of
 from covey.errors import InputError
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 
-# These change a run's speed and rounding, and not what it sets out to do.
-HOW_NOT_WHAT = (
-    *BOOKKEEPING,
-    "train.micro_batch_tokens",
-    "model.device",
-    "model.fast_path",
-    "engine.*",
-    "*rewards.*.timeout",
-    "*rewards.*.in_process",
-)
 _SEED = r"(seed|(?<![a-z])s)?[-_=]?\d+"
 
 

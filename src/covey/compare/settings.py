@@ -15,13 +15,33 @@ SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 BOOKKEEPING = ("log.*", "train.save_every", "train.keep_checkpoints")
 """These change what is recorded, and nothing that is learnt or measured."""
 
+HOW_NOT_WHAT = (
+    *BOOKKEEPING,
+    "eval.every",
+    "model.device",
+    "model.precision",
+    "model.fast_path",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "rollout.environment_timeout",
+    "rollout.max_environments",
+    "rollout.lockstep",
+    "engine.*",
+    "*rewards.*.timeout",
+    "*rewards.*.in_process",
+)
+"""These change a run's speed, rounding or records. Runs that differ only in them did the same job."""
+
+MAY_CHANGE_ON_RESUME = (*HOW_NOT_WHAT, "train.steps", "rollout.max_staleness")
+"""The last two make another job of the steps that are still to come, but leave those already taken as they were."""
+
 COIN = "covey.rewards.coin:random"
 """The reward that makes a run a control."""
 
 
 def flatten(table: Mapping[str, Any]) -> Settings:
-    """By the keys that an override takes, with the evaluation's sampling spelt out."""
-    flat = dict(_leaves(with_defaults(table), ""))
+    """A config by the keys that an override takes, with its defaults and the evaluation's sampling filled in."""
+    flat = dict(leaves(with_defaults(table)))
     for key in SAMPLING:
         flat.setdefault(f"eval.{key}", flat.get(f"rollout.{key}"))
     return flat
@@ -41,13 +61,14 @@ def shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested tables, each with its dotted key. A list of plain values counts as one value."""
     if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         value = dict(enumerate(value))
     if value == "none" and key.rpartition(".")[0] == "algorithm":
         value = {"name": value}  # a part that is off, to be listed beside the names of those that are on
     if isinstance(value, Mapping):
         for inner, item in value.items():
-            yield from _leaves(item, f"{key}.{inner}" if key else inner)
+            yield from leaves(item, f"{key}.{inner}" if key else inner)
     elif value is not None:
         yield key, value

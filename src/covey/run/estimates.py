@@ -1,17 +1,49 @@
 """Accuracies with 95% intervals. The problem is the unit: samples of one problem are not independent evidence."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean, stdev, variance
 from typing import Any
 
 Interval = tuple[float, float]
+
+SHARES: Interval = (0.0, 1.0)
+NOT_NEGATIVE: Interval = (0.0, math.inf)
 
 
 def mean(values: Iterable[float | None]) -> float | None:
     """Of the values that are there."""
     present = [value for value in values if value is not None]
-    return fmean(present) if present else None
+    if not present:
+        return None
+    scale = scale_of(present)
+    return scale * fmean(value / scale for value in present)
+
+
+def scale_of(values: Iterable[float]) -> float:
+    """A power of two near the largest value. Dividing by it is exact, and keeps sums and squares from overflowing."""
+    return math.ldexp(1.0, math.frexp(max(map(abs, values)))[1] - 1)
+
+
+def range_of(values: Sequence[float]) -> Interval:
+    """The range of a reward, judged by its values since a reward declares none.
+
+    Values of one sign are taken to keep that sign, and values from -1 to 1 to stay there.
+    """
+    lowest, highest = min(values), max(values)
+    limit = 1.0 if max(-lowest, highest) <= 1 else math.inf
+    return (0.0 if lowest >= 0 else -limit), (0.0 if lowest < 0 and highest <= 0 else limit)
+
+
+def range_of_differences(bounds: Interval) -> Interval:
+    """The range of the difference between two values that both lie within `bounds`."""
+    return bounds[0] - bounds[1], bounds[1] - bounds[0]
+
+
+def clipped(interval: Interval, bounds: Interval) -> Interval:
+    """The part of `interval` that lies within `bounds` and that a float can hold."""
+    return max(interval[0], bounds[0], -sys.float_info.max), min(interval[1], bounds[1], sys.float_info.max)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -36,30 +68,35 @@ def share_interval(shares: Sequence[float], samples: int) -> Interval:
     return max(0.0, min(centre - half, share)), min(1.0, max(centre + half, share))
 
 
-def mean_interval(values: Sequence[float]) -> Interval | None:
-    """Student's interval. None for one value."""
+def mean_interval(values: Sequence[float], bounds: Interval | None = None) -> Interval | None:
+    """Student's interval, kept within `bounds`, which are by default `range_of(values)`. None for one value."""
     if len(values) < 2:
         return None
-    half = _t_quantile(len(values)) * math.sqrt(variance(values) / len(values))
-    return fmean(values) - half, fmean(values) + half
+    scale = scale_of(values)
+    scaled = [value / scale for value in values]
+    centre, half = fmean(scaled), _t_quantile(len(values)) * stdev(scaled) / math.sqrt(len(values))
+    return clipped((scale * (centre - half), scale * (centre + half)), bounds or range_of(values))
 
 
 def share_difference_interval(differences: Sequence[float]) -> Interval:
     """For the mean of each problem's change in accuracy."""
-    interval, change = mean_interval(differences), fmean(differences)
+    interval, change = mean_interval(differences, range_of_differences(SHARES)), fmean(differences)
     if interval is None or interval[0] == interval[1]:
         # Every problem changed alike. Up to this share of unseen ones could still do anything.
         unseen = 1 - 0.025 ** (1 / len(differences))
         return change - unseen * (1 + change), change + unseen * (1 - change)
-    return max(-1.0, interval[0]), min(1.0, interval[1])
+    return interval
 
 
 def paired_change(pairs: Iterable[tuple[float | None, float | None]], shares: bool) -> dict[str, Any] | None:
     """`avg` and `interval` of after less before, over the problems that have both. None if none has."""
-    if not (differences := [new - old for old, new in pairs if old is not None and new is not None]):
+    if not (both := [(old, new) for old, new in pairs if old is not None and new is not None]):
         return None
-    interval = share_difference_interval if shares else mean_interval
-    return {"avg": fmean(differences), "interval": interval(differences)}
+    differences = [new - old for old, new in both]
+    if shares:
+        return {"avg": mean(differences), "interval": share_difference_interval(differences)}
+    bounds = range_of_differences(range_of([value for pair in both for value in pair]))
+    return {"avg": mean(differences), "interval": mean_interval(differences, bounds)}
 
 
 _Z = NormalDist().inv_cdf(0.975)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from covey.compare.finished import HOW_NOT_WHAT
 from covey.compare.scores import measure_names, refuse_unknown_measure
-from covey.compare.settings import differing, flatten, shown
+from covey.compare.settings import HOW_NOT_WHAT, differing, flatten, shown
 from covey.compare.trials import Trial
 from covey.config import Config, as_table, user_files
 from covey.errors import InputError
