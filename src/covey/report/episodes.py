@@ -79,7 +79,7 @@ class GroupReader:
             episode = json.loads(line)
             for turn in episode["turns"]:  # most of the file, and never shown
                 turn["tokens"] = len(turn.pop("response_ids"))
-                del turn["prompt_ids"]
+                del turn["prompt_delta" if "prompt_delta" in turn else "prompt_ids"]
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self._path}:{self._line_number(offset)}: is not an episode") from None
         return dict(episode)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
+from covey.run import turns
 from covey.run.findings import Finding, Settings, Watch
 from covey.run.tail import Tail
 from covey.textfile import read_text
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added `prompt_delta` to `episodes.jsonl`. A resumed run of format 1 has lines of both kinds."""
 RESULT_NOTE = "covey.json"
 """In `model/`. It has the `step`, since a run that is made longer keeps its earlier result until it ends."""
 
@@ -48,7 +50,11 @@ class Run:
 
     @property
     def episodes(self) -> list[dict[str, Any]]:
-        return list(self._lines("episodes"))
+        """The logged episodes. Each turn has its whole `prompt_ids`."""
+        try:
+            return [line | {"turns": turns.unpack(line["turns"])} for line in self._lines("episodes")]
+        except (LookupError, TypeError):
+            raise InputError(f"{self.path / 'episodes.jsonl'}: has a line that is not an episode") from None
 
     @property
     def findings(self) -> list[Finding]:
@@ -76,8 +82,8 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     if not (run.path / "run.json").is_file():
         raise InputError(f"{path}: is not a run folder, as it has no run.json")
     version = run.info.get("format")
-    if version != FORMAT:
-        raise InputError(f"{path}: has format {version}, and this Covey reads format {FORMAT}; upgrade Covey")
+    if version not in range(1, FORMAT + 1):
+        raise InputError(f"{path}: has format {version}, and this Covey reads formats 1 to {FORMAT}; upgrade Covey")
     return run
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from covey.images.parts import MARK, words_in
 from covey.images.thumbnails import MOST_SHOWN
 from covey.learner.learner import Learned
+from covey.run import turns
 from covey.run.images import name_of
 from covey.run.writer import RunWriter
 from covey.types import Episode, Group, Message, Turn
@@ -32,7 +33,7 @@ def _lines(step: int, groups: Sequence[Group], learned: Learned) -> Iterator[dic
                 "prompt": problem.prompt if isinstance(problem.prompt, str) else _shown(problem.prompt),
                 **({"images": list(map(name_of, problem.images))} if problem.images else {}),
                 "answer": None if problem.answer is None else str(problem.answer)[:_LONGEST_ANSWER],
-                "turns": [_turn(turn, played=episode.ending is not None) for turn in episode.turns],
+                "turns": turns.pack([_turn(turn, played=episode.ending is not None) for turn in episode.turns]),
                 "rewards": dict(episode.rewards),
                 "outcome": outcome,
                 "advantage": advantage,
