@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and that never replace a file of the user's."""
 
 import errno
 import json
@@ -8,15 +8,53 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from covey.errors import InputError
 
 PARTIAL = ".partial-"
 """The prefix of whatever is not yet whole, or is on its way out. It is safe to delete."""
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _RUST_ERROR = re.compile(r"(?:\(os error |Os \{ code: )(\d+)")
+
+HTML_MARK = '<meta name="generator" content="Covey">'
+JSON_MARK = {"generator": "Covey"}
+"""A page has the first mark near the start of its head, and a JSON file has this as its first key."""
+_MARKED = re.compile(re.escape(HTML_MARK.encode()) + rb'|\A\{\s*"generator": "Covey"')
+# Pages of format 1 have no mark, and are known by their content security policy.
+_UNMARKED_PAGE = re.compile(rb"(?i:\A<!doctype html>).*default-src 'none'.*script-src\s+'sha256-", re.DOTALL)
+_HEAD_BYTES = 1024
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether nothing is at `path`, or only a page or a JSON file that Covey wrote."""
+    if not path.is_file():
+        return not os.path.lexists(path)
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    return bool(_MARKED.search(head) or _UNMARKED_PAGE.search(head))
+
+
+def refuse_to_replace(path: Path) -> None:
+    """Raise an `InputError` if writing `path` would replace something that Covey did not write."""
+    if not is_replaceable(path):
+        raise InputError(f"{path}: exists and was not written by Covey; move it, or choose another --out")
+
+
+def replaceable_name(path: Path) -> Path:
+    """`path`, or the first of `name.2.ext`, `name.3.ext` and so on that holds nothing of the user's."""
+    return next(filter(is_replaceable, numbered(path)))
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    return chain([path], (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(2)))
 
 
 def write_text(path: Path, text: str) -> None:
