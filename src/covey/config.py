@@ -11,6 +11,7 @@ from covey.algorithm.parts import ListwiseObjective
 from covey.engine.config import VLLM_TEMPERATURES, EngineConfig
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.model.config import ModelConfig
+from covey.references import Reference, as_saved, resolve_references
 from covey.rewards.config import RewardConfig
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.run.config import LogConfig
@@ -43,6 +44,14 @@ class Config(Section):
     """What samples."""
     log: LogConfig = Field(default_factory=LogConfig)
     """What is written besides the metrics."""
+    references: dict[str, Reference] | None = None
+    """The settings that came from environment variables, by key. Covey fills this in."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resolve_secrets(cls, table: Any) -> Any:
+        """However a config is made, a reward gets its key and never what stands for it."""
+        return resolve_references(table, secrets_only=True) if isinstance(table, dict) else table
 
     @model_validator(mode="after")
     def _refuse_mismatches(self) -> Self:
@@ -85,12 +94,13 @@ def preset(name: str, **parts: Any) -> AlgorithmConfig:
 
 
 def as_table(config: Config) -> dict[str, Any]:
-    """Every setting, resolved, in TOML's own types."""
+    """Every setting, resolved, in TOML's own types. It holds any secrets: show it through `redact_settings`."""
     return config.model_dump(mode="json", exclude_none=True) | {"algorithm": config.algorithm.table()}
 
 
 def as_toml(config: Config) -> str:
-    return tomli_w.dumps(as_table(config))
+    """The text of a run's `config.toml`. Secrets are left out of it, and kept in the user's private store."""
+    return tomli_w.dumps(as_saved(as_table(config)))
 
 
 def user_files(config: Config) -> list[str]:

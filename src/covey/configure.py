@@ -12,6 +12,8 @@ from covey.algorithm.presets import PRESETS
 from covey.config import Config, preset
 from covey.errors import InputError, brief
 from covey.paths import anchor
+from covey.redaction import REFERENCES
+from covey.references import as_recorded, resolve_references
 from covey.textfile import read_text
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -20,6 +22,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 _ENDLESS_KEY = re.compile(r"(?<![\w.-])(?:[\w-]++\.){1000}")  # tomllib takes time in the square of its parts
 _DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment")
+_SAVED_CONFIGS = {"config.toml": "run.json", "recall.toml": ".covey-recall"}  # each with the file that marks its folder
 
 
 def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> Config:
@@ -35,7 +38,7 @@ def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: b
 
 
 def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> dict[str, Any]:
-    """The settings with the overrides applied, not yet checked."""
+    """The settings with the overrides applied and the environment variables expanded, not yet checked."""
     changes = [_parse_override(text) for text in overrides]
     if given is None:
         names_task = any(path[0] == "task" and (len(path) == 1 or path[1] in _DATA_KEYS) for path, _ in changes)
@@ -50,7 +53,8 @@ def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quicksta
         _forget_preset(table)
     for path, value in changes:
         _assign(table, path, value)
-    return table
+        _forget_references(table, ".".join(path))
+    return resolve_references(table)
 
 
 def read_table(path: str) -> dict[str, Any]:
@@ -68,7 +72,9 @@ def read_table(path: str) -> dict[str, Any]:
     except RecursionError:
         raise _too_deep(path) from None
     _check_depth(table, path)
-    return anchor(table, os.path.dirname(os.path.abspath(path)))
+    folder, name = os.path.split(os.path.abspath(path))
+    is_saved = name in _SAVED_CONFIGS and os.path.exists(os.path.join(folder, _SAVED_CONFIGS[name]))
+    return as_recorded(anchor(table, folder)) if is_saved else anchor(table, folder)
 
 
 def _quickstart() -> dict[str, Any]:
@@ -143,6 +149,12 @@ def _forget_preset(table: dict[str, Any]) -> None:
         for key, value in preset(algorithm["preset"]).table().items():
             if algorithm.get(key) == value:
                 del algorithm[key]
+
+
+def _forget_references(table: dict[str, Any], key: str) -> None:
+    """A setting that is overridden no longer comes from its variable."""
+    if isinstance(references := table.get(REFERENCES), dict):
+        table[REFERENCES] = {name: entry for name, entry in references.items() if not f"{name}.".startswith(f"{key}.")}
 
 
 def _check_depth(value: Any, where: str, depth: int = 0) -> None:

@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+from covey.redaction import redact_text
 
-class InputError(ValueError):
+
+class _Redacted(Exception):
+    """Its message holds no secret, whatever setting or other error it quotes."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact_text(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class InputError(_Redacted, ValueError):
     """A setting, file or row is wrong. The message names the key, or the file and line. The command exits with 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A run cannot go on, though its input was well formed. The command exits with 1."""
 
 
@@ -31,5 +40,5 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 def brief(value: object) -> str:
     """A value as a message quotes it: short, and on one line."""
-    text = " ".join(map(str.strip, repr(value)[:200].splitlines()))
+    text = " ".join(map(str.strip, redact_text(repr(value)[:2000])[:200].splitlines()))
     return text if len(text) <= 60 else text[:57] + "..."

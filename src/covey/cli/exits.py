@@ -1,20 +1,58 @@
-"""Errors as one message and an exit status."""
+"""What leaves a command: output that is safe for a terminal, and errors as one message and an exit status."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 import typer
 
-from covey.display.text import printable
+from covey.display.text import escaped, printable
 from covey.errors import InputError, RunError
+from covey.redaction import redact_known
+
+
+class _Filtered:
+    """A text stream that cleans what is written to it. It replaces any filter that the stream already has."""
+
+    def __init__(self, stream: Any, clean: Callable[[str], str]) -> None:
+        self._stream: Any = stream._stream if isinstance(stream, _Filtered) else stream
+        self._clean = clean
+
+    def write(self, text: str) -> int:
+        self._stream.write(self._clean(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def guarded_stderr() -> Iterator[None]:
+    """Make usage errors, which quote the arguments, and tracebacks fit for a terminal."""
+    with redirect_stderr(_Filtered(sys.stderr, printable)):
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            raise SystemExit(1) from None
 
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """2 for bad input, and 1 for anything else. Only a fault of our own shows a traceback."""
+    """Run a command, and exit with 2 for bad input and 1 for anything else. Only a fault of our own has a traceback.
+
+    Whatever the command prints has its secrets hidden, and on stdout its control characters escaped. Progress bars
+    need theirs on stderr, so text for it goes through `printable`.
+    """
+    results = _Filtered(sys.stdout, lambda text: escaped(redact_known(text)))
     try:
-        yield
+        with redirect_stdout(results), redirect_stderr(_Filtered(sys.stderr, redact_known)):
+            yield
     except BrokenPipeError:
         raise
     except (InputError, RunError, OSError) as error:

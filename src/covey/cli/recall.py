@@ -91,6 +91,7 @@ app.command()(train)
 
 def _teacher(settings: list[str]) -> "TeacherConfig | None":
     from covey.recall.teacher_config import TeacherConfig
+    from covey.references import resolve_references
 
     table = {}
     for setting in settings:
@@ -99,4 +100,4 @@ def _teacher(settings: list[str]) -> "TeacherConfig | None":
         if section != "teacher" or not key:
             raise InputError(f"{path}: is no file, and a setting here starts with `teacher.`, as in teacher.model=NAME")
         table[key] = value.strip("\"'")  # the section reads a number or a truth value from its text
-    return TeacherConfig.read(table, "teacher") if table else None
+    return TeacherConfig.read(resolve_references({"teacher": table})["teacher"], "teacher") if table else None

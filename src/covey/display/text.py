@@ -4,8 +4,15 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from covey.redaction import redact_text
+
 
 def printable(text: str) -> str:
+    """Make any text fit for a terminal: secrets are hidden, and control characters are shown as escapes."""
+    return escaped(redact_text(text))
+
+
+def escaped(text: str) -> str:
     """Show control characters as escapes, so that none can move the cursor or recolour the terminal."""
     hidden = ("Cc", "Cf", "Cs")
     return "".join(ascii(c)[1:-1] if c not in "\n\t" and unicodedata.category(c) in hidden else c for c in text)

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 from covey.errors import InputError
+from covey.redaction import redact_settings, redact_text
 from covey.run import files
 from covey.run.config import LogConfig
 from covey.run.reader import Run
@@ -65,10 +66,11 @@ class _WeightsAndBiases:
             project=os.environ.get("WANDB_PROJECT", "covey"),
             name=os.environ.get("WANDB_NAME", f"{run.path.parent.name}/{run.path.name}"),
             dir=run.path,
-            config=run.config,
+            config=redact_settings(run.config),
             allow_val_change=True,
             reinit="create_new",  # the caller may have a run of its own
-            settings=wandb.Settings(console="off"),
+            # Its metadata has the command line, and its code and git patch may hold the config file, keys and all.
+            settings=wandb.Settings(console="off", x_disable_meta=True, save_code=False),
         )
         # W&B's own step may never go back, and ours does when a run is resumed from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
@@ -124,7 +126,8 @@ class Sinks:
         try:
             yield
         except Exception as error:
-            self._warn(f"log.{name} failed, and is off for the rest of this run: {type(error).__name__}: {error}")
+            cause = redact_text(f"{type(error).__name__}: {error}")
+            self._warn(f"log.{name} failed, and is off for the rest of this run: {cause}")
             if sink := self._open.pop(name, None):
                 with suppress(Exception):
                     sink.close(failed=True)

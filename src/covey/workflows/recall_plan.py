@@ -14,6 +14,7 @@ from covey.learner.config import TrainConfig
 from covey.model.config import ModelConfig
 from covey.recall.config import RecallConfig, StageConfig
 from covey.recall.teacher_config import TeacherConfig
+from covey.references import as_saved
 from covey.rewards.config import RewardConfig
 from covey.rewards.recall import Citing, recall_rewards
 from covey.tasks.config import TaskConfig
@@ -61,7 +62,7 @@ class RecallSettings:
     def as_toml(self) -> str:
         own = {"recall": self.recall, "teacher": self.teacher}
         tables = {name: section.model_dump(mode="json", exclude_none=True) for name, section in own.items() if section}
-        return tomli_w.dumps(as_table(self.run) | tables)
+        return tomli_w.dumps(as_saved(as_table(self.run) | tables))
 
 
 @dataclass(frozen=True, kw_only=True)
