@@ -1,7 +1,8 @@
 """The data that flows through a step: Problem → Turn → Episode → Group."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ class Problem:
     """Function schemas for the model's chat template."""
     source: str = ""
     """The source or test set that it came from, which decides its rewards."""
+    from_text: bool = False
+    """Whether the row's prompt was text, even if a system prompt or images have since made it messages. Reward
+    functions then get text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,12 +134,56 @@ class Group:
     episodes: tuple[Episode, ...]
     reward_weights: Mapping[str, float]
     outcomes: tuple[float | None, ...]
-    """By the success rule: 1 or 0 for right or wrong, or the reward itself where it is judged by its mean."""
+    """By the success rule: 1 or 0 for right or wrong, or the reward itself where it is judged by its mean.
+    A response on which the deciding reward failed is wrong, or has the worst outcome of its batch."""
     demonstration: Episode | None = None
     """A graded reference solution, for a group edit that `needs` one. None if the problem has none."""
+    worst_rewards: Mapping[str, float] = field(default_factory=dict)
+    """Each reward's worst value in the batch, unweighted. It stands in for the rewards of a failed episode."""
+
+    def has_failed(self, episode: Episode) -> bool:
+        """Whether the episode's environment failed, or a reward whose weight is not 0."""
+        return any(self.reward_weights[name] for name in episode.failed)
+
+    def counted_rewards(self, episode: Episode) -> Mapping[str, float | None]:
+        """The rewards that training uses. A failed episode gets the worst value of every one, so it beats no other."""
+        if self.has_failed(episode):
+            known = all(name in self.worst_rewards for name in episode.failed if self.reward_weights[name])
+            return self.worst_rewards if known else {}
+        return episode.rewards
 
     def total(self, episode: Episode) -> float | None:
-        """The weighted sum of the rewards that apply. None if none does, or if one that counts has failed."""
-        weights = self.reward_weights
-        terms = [weights[name] * value for name, value in episode.rewards.items() if value is not None]
-        return sum(terms) if terms and not any(weights[name] for name in episode.failed) else None
+        """The weighted sum of the counted rewards. None if none applies, or if one failed on the whole batch."""
+        return weighted_sum(self.reward_weights, self.counted_rewards(episode))
+
+
+def weighted_sum(weights: Mapping[str, float], rewards: Mapping[str, float | None]) -> float | None:
+    """Sum the rewards that have a weight and a value, or return None if none has. The result is always finite."""
+    terms = [_finite(weight * value) for name, weight in weights.items() if (value := rewards.get(name)) is not None]
+    return _finite(sum(terms)) if terms else None
+
+
+def _finite(value: float) -> float:
+    return max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def with_worst_rewards(groups: Sequence[Group]) -> list[Group]:
+    """Set `worst_rewards` in the groups of one batch.
+
+    The worst value is the lowest in the batch, or the highest under a negative weight. 0 is always a candidate, because
+    a reward that raises on every wrong answer shows only the values of right ones.
+    """
+    seen: dict[str, list[float]] = {}
+    for group in groups:
+        for rewards in (group.worst_rewards, *(episode.rewards for episode in group.episodes)):
+            for name, value in rewards.items():
+                if value is not None:
+                    seen.setdefault(name, [0.0]).append(value)
+    if any(not g.has_failed(e) and g.total(e) is not None for g in groups for e in g.episodes):
+        seen = {name: [0.0] for group in groups for name in group.reward_weights} | seen
+    lowest, highest = ({name: pick(values) for name, values in seen.items()} for pick in (min, max))
+
+    def worst(weights: Mapping[str, float]) -> dict[str, float]:
+        return {name: (highest if weight < 0 else lowest)[name] for name, weight in weights.items() if name in seen}
+
+    return [replace(group, worst_rewards=worst(group.reward_weights)) for group in groups]

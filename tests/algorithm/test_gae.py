@@ -172,7 +172,7 @@ def test_a_turns_rewards_stay_at_that_turn_and_the_rest_goes_last():
     terms = [{"step": -1.0, "bad": 1.0, "off": 5.0}, {"step": 2.0}, {"step": 3.0}]
     turns = tuple(replace(each, rewards=own) for each, own in zip(of_lengths(2, 0, 3), terms, strict=True))
     rewards = {"step": [4.0, 0.0], "bad": [1.0, 0.0], "won": [1.0, 0.0], "off": [None, None]}
-    made = valued([0.0] * 11, group(rewards, [turns, *of_lengths(6)], weights=[0.5, -0.1, 10, 1]), max_length=5)
+    made = valued([0.0] * 11, group(rewards, [turns, *of_lengths(6)], weights=[0.5, -0.1, 10, 1]), max_length=3)
     assert made.turn_index[0].tolist() == [[0, 0, 2, 2, 2, -1], [0] * 6]
     made = with_shaping(covey.preset("ppo", shaping="overlong"), made)  # which adds −1
     assert made.token_rewards()[0, 0].tolist() == close([0, 0, 0, 0, 10.9, 0])

@@ -74,9 +74,9 @@ def test_a_missing_reward_is_left_out(estimator):
     assert advantages(estimator, group([1, None, 0])) == close([first, 0, second])
 
 
-def test_a_failed_reward_is_not_a_0_but_one_that_does_not_apply_leaves_the_sum():
+def test_a_failed_response_gets_the_worst_rewards_but_a_reward_that_does_not_apply_leaves_the_sum():
     rewards = {"correct": [1, None, 0], "format": [1, 1, 1]}
-    assert advantages("dr-grpo", group(rewards, failed=[(1, "correct")])) == close([0.5, 0, -0.5])
+    assert advantages("dr-grpo", group(rewards, failed=[(1, "correct")])) == close([1, -1, 0])
     assert advantages("dr-grpo", group(rewards)) == close([2 / 3, -1 / 3, -1 / 3])
 
 

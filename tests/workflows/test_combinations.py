@@ -125,7 +125,7 @@ def test_every_accepted_pair_trains(parts, bench):
     assert (rollout.logged["edited"] > 0) == ("group_edit" in parts or "episode_edit" in parts)
 
     policy, _ = as_policy(copy.deepcopy(start.model), fast_path=True)
-    metrics = Learner(policy, algorithm, config.train, 1.0, setup.max_length).learn(groups, step=1).metrics
+    metrics = Learner(policy, algorithm, config.train, 1.0, config.rollout.max_new_tokens).learn(groups, step=1).metrics
     moved = torch.cat([(a - b).flatten() for a, b in zip(policy.parameters(), start.parameters(), strict=True)])
     assert (len(groups), metrics["refused_updates"]) == (2, 0)
     assert 1e-4 < moved.norm() < 1

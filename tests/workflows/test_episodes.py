@@ -175,7 +175,9 @@ def test_a_fault_costs_one_episode(fault, method, tiny_model, tmp_path, capsys):
     run = train(tiny_model, tmp_path, Flaky, rollout={"environment_timeout": 1}, train={"steps": 2})
     assert [line["environment_failures"] for line in run.metrics] == [1, 0]
     [failed] = [episode for episode in run.episodes if episode["ending"] != "done"]
-    assert (failed["ending"], set(failed["rewards"].values()), failed["advantage"]) == ("failed", {None}, 0)
+    assert (failed["ending"], set(failed["rewards"].values())) == ("failed", {None})
+    peers = [e["advantage"] for e in run.episodes if (e["step"], e["group"]) == (failed["step"], failed["group"])]
+    assert failed["advantage"] == min(peers) < 0
     assert all(line["grad_norm"] > 0 and line["reward_failures"] == 0 for line in run.metrics)
     warned = capsys.readouterr().err
     assert "the environment failed on data:" in warned

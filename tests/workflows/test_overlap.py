@@ -22,9 +22,11 @@ def train(model, out, staleness, steps=6, reward=runs.coin, **options):
     return covey.train(settings, data=runs.ROWS, test=runs.TEST_ROWS[:2], rewards=rewards, out=out, **options)
 
 
-@pytest.mark.parametrize(("bound", "expected"), [(1, [0, 1, 1, 1, 1, 1]), (2, [0, 1, 2, 1, 1, 2])])
+@pytest.mark.parametrize(
+    ("bound", "expected"), [(1, [0, 1, 1, 1, 1, 1]), (2, [0, 1, 2, 1, 2, 1]), (4, [0, 1, 2, 3, 4, 1])]
+)
 def test_each_batch_comes_from_the_weights_that_its_staleness_names(tiny_model, tmp_path, bound, expected, monkeypatch):
-    """The evaluation after step 3 brings the sampler up to date."""
+    """The evaluation after step 3 uses the latest weights, and leaves the schedule as it would be without it."""
     batches, weights, learn = [], [], Learner.learn
 
     def recorded(self, groups, step):

@@ -68,6 +68,8 @@ class MaxRl(GroupAdvantage):
 
     def __call__(self, batch: Batch) -> Tensor:
         total = batch.total
+        if batch.failed is not None:  # the worst values of several rewards may add up to less than any real total
+            total = total.clamp(min=0).where(batch.failed, total)
         if (total < 0).any():
             raise InputError(
                 f"algorithm.advantage: maxrl divides by the mean reward, so it cannot take a negative one "

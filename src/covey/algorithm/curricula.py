@@ -1,6 +1,6 @@
 """Which problems to sample next."""
 
-from statistics import fmean
+from statistics import mean
 
 from covey.algorithm.inputs import Pool
 from covey.algorithm.parts import Curriculum
@@ -34,4 +34,4 @@ class Heapa(Curriculum):
 
     def observe(self, place: int, group: Group) -> None:
         if totals := [total for episode in group.episodes if (total := group.total(episode)) is not None]:
-            self.state[group.problem.source]["rewards"][place] = fmean(totals)
+            self.state[group.problem.source]["rewards"][place] = mean(totals)  # fmean can overflow

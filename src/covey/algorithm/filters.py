@@ -18,7 +18,7 @@ class Dynamic(Filter):
         if self.by == "accuracy":
             return _varies(group.outcomes)
         names = [name for name, weight in group.reward_weights.items() if weight]
-        return any(_varies(episode.rewards.get(name) for episode in group.episodes) for name in names)
+        return any(_varies(group.counted_rewards(e).get(name) for e in group.episodes) for name in names)
 
 
 def _varies(values: Iterable[float | None]) -> bool:

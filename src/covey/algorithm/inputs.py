@@ -22,17 +22,19 @@ class Batch:
     """A whole step's groups, as an advantage estimator sees them."""
 
     rewards: Tensor
-    """[G, K, R], float64, unweighted. NaN where a reward failed or did not apply."""
+    """[G, K, R], float64, unweighted. NaN where a reward did not apply. A `failed` response has each reward's worst
+    value in the batch. Sizes above 1e12 are compressed to a log scale."""
     reward_weights: Tensor
     """[G, R]"""
     reward_names: tuple[str, ...]
     graded: Tensor
-    """[G, K]. False where a reward failed or none applied, so that the response's total is unknown."""
+    """[G, K]. False where the total is unknown: no reward applied, or one failed on the whole batch."""
     outcomes: Tensor
-    """[G, K]. 1 or 0 by the success rule, or NaN."""
+    """[G, K]. 1 or 0 by the success rule, or the reward itself where it is judged by its mean, or NaN."""
     lengths: Tensor
     """[G, K], in sampled tokens."""
     max_length: int
+    """The most tokens in one turn: `rollout.max_new_tokens`."""
     mask: Tensor
     """[G, K, T]. True at the tokens that are trained on."""
     old_logprobs: Tensor
@@ -43,6 +45,8 @@ class Batch:
     """[G, K, T]. The turn that each token belongs to, from 0. −1 in the padding."""
     turn_rewards: Tensor
     """[G, K, T]. On each turn's last token, the weighted sum of its own terms of the rewards. 0 elsewhere."""
+    failed: Tensor | None = None
+    """[G, K]. True where the environment or a weighted reward failed. A run always gives it."""
     groups: Sequence[Group] = ()
     """What the tensors were made from, for a part that reads prompts, replies or observations."""
     old_entropy: Tensor | None = None
@@ -60,6 +64,13 @@ class Batch:
     def total(self) -> Tensor:
         """[G, K]: the weighted sum of the rewards that apply. NaN where the response is not graded."""
         return (self.rewards * self.reward_weights[:, None]).nansum(-1).where(self.graded, float("nan"))
+
+    def with_failed_last(self, values: Tensor) -> Tensor:
+        """[G, K]: the values, with each failed response's lowered to the lowest among its group's graded ones."""
+        if self.failed is None:
+            return values
+        lowest = values.where(self.graded, float("inf")).amin(1, keepdim=True)
+        return lowest.where(self.failed & self.graded, values)
 
     @property
     def scored(self) -> Tensor:

@@ -18,6 +18,8 @@ def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
         return batch
     extra = _checked(algorithm.shaping, algorithm.shaping(batch), batch.mask.shape[:2]).to(batch.rewards)
     batch.log("shaping", extra)
+    if batch.failed is not None:
+        extra = extra.where(~batch.failed, extra.nan_to_num(0.0).min())
     return replace(
         batch,
         rewards=torch.cat([batch.rewards, extra.where(batch.graded, torch.nan)[..., None]], -1),
@@ -30,7 +32,9 @@ def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
     """[G, K] or [G, K, T], before token weights."""
     responses, tokens = shaped.mask.shape[:2], shaped.mask.shape
     shapes = [responses] if isinstance(algorithm.objective, ListwiseObjective) else [responses, tokens]
-    return _checked(algorithm.advantage, algorithm.advantage(shaped), *shapes).detach()
+    advantages = _checked(algorithm.advantage, algorithm.advantage(shaped), *shapes).detach()
+    # The worst rewards do not always give the lowest advantage: RVPO averages over only the rewards that apply.
+    return shaped.with_failed_last(advantages) if advantages.dim() == 2 else advantages
 
 
 def returns_and_targets(algorithm: AlgorithmConfig, shaped: Batch) -> tuple[Tensor, Tensor]:

@@ -8,13 +8,17 @@ from pydantic import Field, NonNegativeFloat
 
 from covey.algorithm.inputs import Batch
 from covey.algorithm.parts import Shaping
+from covey.algorithm.statistics import turn_sums
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class Overlong(Shaping):
-    """Falls from 0 to −penalty over the last `buffer` share of the length limit. DAPO, arXiv 2503.14476."""
+    """Falls from 0 to −penalty over the last `buffer` share of the length limit. DAPO, arXiv 2503.14476.
+
+    The limit applies to each turn, so an episode of several turns is judged by its longest.
+    """
 
     buffer: Annotated[float, Field(gt=0, le=1)] = 0.2
     """The share of `rollout.max_new_tokens` over which it falls."""
@@ -23,4 +27,6 @@ class Overlong(Shaping):
 
     def __call__(self, batch: Batch) -> Tensor:
         width = self.buffer * batch.max_length
-        return -self.penalty * ((batch.lengths.double() - (batch.max_length - width)) / width).clamp(0, 1)
+        tokens = turn_sums((batch.turn_index >= 0).double(), batch.turn_index)
+        longest = tokens.amax(-1) if tokens.shape[-1] else batch.lengths.double()
+        return -self.penalty * ((longest - (batch.max_length - width)) / width).clamp(0, 1)

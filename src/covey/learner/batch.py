@@ -1,14 +1,16 @@
 """Groups as the tensors that an algorithm's parts read."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from covey.algorithm.inputs import Batch
-from covey.types import Episode, Group, Turn
+from covey.types import Episode, Group, Turn, weighted_sum, with_worst_rewards
+
+_HUGE_REWARD = 1e12
 
 
 def as_batch(
@@ -19,6 +21,8 @@ def as_batch(
     with_entropy: bool = True,
 ) -> Batch:
     """Its `old_` figures are the sampler's, and NaN where that gave none."""
+    groups = with_worst_rewards(groups)
+    counted = [group.counted_rewards(episode) for group in groups for episode in group.episodes]
     names = tuple(dict.fromkeys(name for group in groups for name in group.reward_weights))
     episodes = [episode for group in groups for episode in group.episodes]
 
@@ -39,10 +43,11 @@ def as_batch(
     weights = [[group.reward_weights.get(name, 0.0) for name in names] for group in groups]
     sampled = recorded("logprobs")
     return Batch(
-        rewards=by_response([[_or_nan(episode.rewards.get(name)) for name in names] for episode in episodes]),
+        rewards=_compressed(by_response([[_or_nan(rewards.get(name)) for name in names] for rewards in counted])),
         reward_weights=torch.tensor(weights, dtype=torch.float64),
         reward_names=names,
         graded=by_response([group.total(e) is not None for group in groups for e in group.episodes]).bool(),
+        failed=by_response([group.has_failed(e) for group in groups for e in group.episodes]).bool(),
         outcomes=by_response([_or_nan(outcome) for group in groups for outcome in group.outcomes]),
         lengths=lengths,
         max_length=max_length,
@@ -51,7 +56,7 @@ def as_batch(
         old_logprobs=sampled,
         old_entropy=recorded("entropies") if with_entropy else None,
         turn_index=by_token(map(_turn_index, episodes), padding=-1).long(),
-        turn_rewards=by_token(_turn_rewards(e, group.reward_weights) for group in groups for e in group.episodes),
+        turn_rewards=_compressed(by_token(_turn_rewards(e, group) for group in groups for e in group.episodes)),
         groups=groups,
         log=log,
     )
@@ -65,14 +70,21 @@ def _turn_index(episode: Episode) -> list[int]:
     return [index for index, turn in enumerate(episode.turns) for _ in turn.response_ids]
 
 
-def _turn_rewards(episode: Episode, weights: Mapping[str, float]) -> list[float]:
-    """Only of the rewards that count in the episode's total."""
+def _turn_rewards(episode: Episode, group: Group) -> list[float]:
+    """Only of the rewards that count in the episode's total. A failed episode keeps nothing that its turns earned."""
+    earned = {} if group.has_failed(episode) else episode.rewards
+    weights = {name: weight for name, weight in group.reward_weights.items() if earned.get(name) is not None}
     row: list[float] = []
     for turn in episode.turns:
         if turn.response_ids:
-            terms = (weights[name] * v for name, v in turn.rewards.items() if episode.rewards.get(name) is not None)
-            row += [0.0] * (len(turn.response_ids) - 1) + [sum(terms)]
+            row += [0.0] * (len(turn.response_ids) - 1) + [weighted_sum(weights, turn.rewards) or 0.0]
     return row
+
+
+def _compressed(rewards: Tensor) -> Tensor:
+    """Put huge rewards on a log scale, which keeps their order and keeps their squares finite in float32."""
+    size = rewards.abs() / _HUGE_REWARD
+    return rewards.where(size <= 1, rewards.sign() * _HUGE_REWARD * (1 + size.log()))
 
 
 def _or_nan(value: float | None) -> float:

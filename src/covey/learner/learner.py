@@ -67,6 +67,8 @@ class Learner:
     ) -> None:
         self._whole, self.algorithm, self.ranks, self._exact = policy, algorithm, ranks, exact
         self._config, self._temperature, self._max_length = config, temperature, max_length
+        self.last_changed_in: int | None = None
+        """The latest step in which an update of the policy or the critic was begun."""
         footprint, needs_reference = Footprint.of(policy), algorithm.needs("ref_logprobs")
         free, lasting = (
             free_beside(footprint.weights, policy.device),
@@ -93,6 +95,10 @@ class Learner:
                     own[name].data = weight.cpu()
         return self._whole
 
+    def snapshot_parts(self) -> Callable[[], None]:
+        """Return a function that puts the states of the algorithm's parts back as they are now."""
+        return _snapshot([part.state for _, part in self.algorithm.parts()])
+
     def learn(self, groups: Sequence[Group], step: int) -> Learned:
         algorithm, critic = self.algorithm, self.critic
         means = Means(
@@ -118,6 +124,7 @@ class Learner:
         if critic is not None:
             noiseless = replace(shaped, values=values)
             returns, targets = returns_and_targets(algorithm, noiseless)
+            self.last_changed_in = step
             figures, dropped = critic.learn(passes, noiseless, targets, self._updates(len(groups)), step)
             figures |= critic_figures(algorithm.advantage, shaped, returns)
             refused += dropped
@@ -155,6 +162,7 @@ class Learner:
                 UpdateLoss, self.algorithm, batch, advantages, weighted, members, number == 0, self._exact
             )
             value = passes.until_it_fits(partial(self._backward, passes, new_loss, means), self._way_back(means))
+            self.last_changed_in = step
             with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
                 norm = self.optimizer.step(step, value)
             if norm is None:
@@ -183,13 +191,11 @@ class Learner:
         """A function that undoes all that an unfinished update does from now on."""
         parts = filter(None, (self.algorithm.objective, self.algorithm.kl))
         tables: list[dict[str, Any]] = [means.sums, means.counts, *(part.state for part in parts)]
-        saved = _copied(tables)
+        restore = _snapshot(tables)
 
         def undo() -> None:
             self.optimizer.discard()
-            for table, before in zip(tables, _copied(saved), strict=True):
-                table.clear()
-                table.update(before)
+            restore()
 
         return undo
 
@@ -198,6 +204,18 @@ class Learner:
         count = min(self._config.updates, groups)
         for _ in range(self._config.epochs):
             yield from (range(groups * i // count, groups * (i + 1) // count) for i in range(count))
+
+
+def _snapshot(tables: list[dict[str, Any]]) -> Callable[[], None]:
+    """Return a function that puts the tables back as they are now."""
+    saved = _copied(tables)
+
+    def restore() -> None:
+        for table, before in zip(tables, _copied(saved), strict=True):
+            table.clear()
+            table.update(before)
+
+    return restore
 
 
 def _copied(value: Any) -> Any:

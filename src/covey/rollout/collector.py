@@ -78,15 +78,14 @@ class Collector:
         # By place in the stream, not by id: a small data set can bring one problem twice in a step.
         seeds = [derive_seeds(self._config.group_size, self._seed, step, position + n) for n in range(count)]
         problems = [self._data.training[source][place] for source, place in places]
-        rollout = self._sampler.sample(problems, seeds, self._sampling)
+        rollout = self._sampler.sample(problems, seeds, self._sampling, done=step - 1)
         groups, figures = rollout.groups, {}
         if algorithm.curriculum is not None:
             figures["reordered"] = 1 - (Counter(places) & Counter(usual)).total() / count
             for (_, place), group in zip(places, groups, strict=True):
                 algorithm.curriculum.observe(place, group)
         if (editor := self._editor) is not None:
-            version, ranks = self._sampler.engine.version, self._sampler.ranks
-            groups = editor.with_demonstrations(groups, [own[0] for own in seeds], version, ranks)
+            groups = editor.with_demonstrations(groups, [own[0] for own in seeds], step - 1, self._sampler.ranks)
             groups = [editor.edited(group, algorithm.episode_edit, algorithm.group_edit) for group in groups]
             figures["edited"] = fmean(episode.origin != "sampled" for group in groups for episode in group.episodes)
         return groups, replace(rollout, logged=rollout.logged | figures)

@@ -44,8 +44,7 @@ class Editor:
             if not isinstance(episode, Episode) or not episode.turns:
                 raise InputError(f"algorithm: {part.name} returned {brief(episode)}, not a covey.Episode with turns")
         episodes = tuple(self._settled(group, old, new) for old, new in zip(group.episodes, given, strict=True))
-        outcomes = tuple(self.judge.outcome(group.problem.source, episode.rewards) for episode in episodes)
-        return replace(group, episodes=episodes, outcomes=outcomes)
+        return self.judge.judged([replace(group, episodes=episodes)])[0]
 
     def _settled(self, group: Group, old: Episode, new: Episode) -> Episode:
         """An edit that leaves the episode too long for the context is not made."""

@@ -1,5 +1,6 @@
 """Each step's batch, sampled when it is asked for, or while the step before it is learnt."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ class Fed(NamedTuple):
 
 
 class Feed:
-    """Weights change only between two batches, and at steps that timing has no part in choosing.
+    """Weights change only between two batches, and at steps that neither timing nor evaluations affect.
 
     `refresh` gives the engine the learner's weights, as those after the step that it is passed.
     """
@@ -29,7 +30,9 @@ class Feed:
         self._collector, self._engine, self._refresh = collector, engine, refresh
         self._max_staleness, self._steps = max_staleness, steps
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="covey-sampling")
-        self._ahead: Future[Fed] | None = None
+        self._ahead: deque[Future[tuple[Fed, dict[str, Any]]]] = deque()
+        self._version = 0  # the step whose weights sample for training; an evaluation changes the engine's own
+        self._last = 0  # the last step whose batch has been started
         self.state = collector.state()
         """The collector's, after the last batch that was handed out. One sampled ahead is not in a checkpoint."""
 
@@ -38,26 +41,41 @@ class Feed:
         self.state = self._collector.state()
 
     def batch(self, step: int) -> Fed:
-        ahead, self._ahead = self._ahead, None
-        if ahead is None:
-            self._refresh(step - 1)
-        fed = self._collect(step) if ahead is None else ahead.result()
-        state = self._collector.state()
+        if self._ahead:
+            fed, state = self._ahead.popleft().result()
+        else:
+            self._use_weights(step - 1)
+            self._last = step
+            fed, state = self._collect(step)
         if not self._max_staleness:
             self._engine.rest()
-        elif step < self._steps:
-            if step - self._engine.version > self._max_staleness:
-                self._refresh(step - 1)
-            self._ahead = self._thread.submit(self._collect, step + 1)
+        elif not self._ahead and step < self._steps:
+            if not self._fresh_enough_for_next():
+                self._use_weights(step - 1)
+            self._start_next()
         self.state = state
         return fed
 
-    def wait(self) -> None:
-        """Until the engine is free for something else."""
-        wait(filter(None, [self._ahead]))
+    def free_engine(self) -> None:
+        """Sample every batch that is due from the present weights, so that an evaluation may replace them."""
+        while self._ahead and self._last < self._steps and self._fresh_enough_for_next():
+            self._start_next()
+        wait(self._ahead)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _collect(self, step: int) -> Fed:
-        return Fed(*self._collector.collect(step), staleness=step - 1 - self._engine.version)
+    def _use_weights(self, version: int) -> None:
+        self._refresh(version)
+        self._version = version
+
+    def _fresh_enough_for_next(self) -> bool:
+        return self._last - self._version <= self._max_staleness
+
+    def _start_next(self) -> None:
+        self._last += 1
+        self._ahead.append(self._thread.submit(self._collect, self._last))
+
+    def _collect(self, step: int) -> tuple[Fed, dict[str, Any]]:
+        """A step's batch, and the collector's state after it."""
+        return Fed(*self._collector.collect(step), staleness=step - 1 - self._version), self._collector.state()

@@ -12,13 +12,19 @@ from covey.types import Episode, Group, Turn
 
 
 def reward_means(groups: Sequence[Group]) -> dict[str, float | None]:
+    """Each reward's mean, counting a failure as its worst value. None for a reward that gave no value at all."""
     names = dict.fromkeys(name for group in groups for name in group.reward_weights)
-    return {name: mean(e.rewards.get(name) for group in groups for e in group.episodes) for name in names}
+    given = {name for g in groups for e in g.episodes for name, value in e.rewards.items() if value is not None}
+    return {name: reward_mean(groups, name) if name in given else None for name in names}
+
+
+def reward_mean(groups: Sequence[Group], name: str) -> float | None:
+    return mean((g.worst_rewards if name in e.failed else e.rewards).get(name) for g in groups for e in g.episodes)
 
 
 def step_figures(rollout: Rollout, judge: Judge, sources: Sequence[str]) -> dict[str, float | None]:
     """Over everything that was sampled, so that a filter does not flatter them."""
-    groups = rollout.groups
+    groups = judge.judged(rollout.groups)  # a filter's rounds become one batch
     episodes = [episode for group in groups for episode in group.episodes]
     failures = Counter(failure.reward for failure in rollout.failures if failure.reward != ENVIRONMENT)
     figures = _reward_figures(groups, judge) | {
@@ -62,7 +68,9 @@ def _entropies(turn: Turn) -> Iterable[float]:
 
 
 def _reward_figures(groups: Sequence[Group], judge: Judge) -> dict[str, float | None]:
-    right_or_wrong = [group for group in groups if not judge.rule(group.problem.source).mean]
+    sources = dict.fromkeys(group.problem.source for group in groups)
+    by_source = ([group for group in groups if group.problem.source == source] for source in sources)
+    right_or_wrong = [group for own in by_source if judge.has_accuracy(own) for group in own]
     return {
         "reward/mean": mean(group.total(episode) for group in groups for episode in group.episodes),
         **{f"reward/{name}": value for name, value in reward_means(groups).items()},

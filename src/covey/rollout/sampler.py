@@ -77,22 +77,25 @@ class Sampler:
         if self.engine.version != version:
             self.ranks.each(lambda: self.engine.update_weights(version, policy))
 
-    def sample(self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling) -> Rollout:
-        """A group for each problem, with an episode for each of its seeds. Ranks share the work, and each gets all."""
+    def sample(
+        self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling, done: int | None = None
+    ) -> Rollout:
+        """A group for each problem, with an episode for each of its seeds. Ranks share the work, and each gets all.
+
+        `done` is the `global_step` that rewards are given. By default it is the step that the weights are from.
+        """
         starts, ranks = list(zip(problems, seeds, strict=True)), self.ranks
-        shares = ranks.each(lambda: self._share(starts[ranks.rank :: ranks.size], sampling))
+        step = self.engine.version if done is None else done
+        shares = ranks.each(lambda: self._share(starts[ranks.rank :: ranks.size], sampling, step))
         episodes = [shares[place % ranks.size].episodes[place // ranks.size] for place in range(len(problems))]
-        for source in dict.fromkeys(problem.source for problem in problems):
-            own = (group for problem, group in zip(problems, episodes, strict=True) if problem.source == source)
-            self.judge.settle(source, (episode.rewards for group in own for episode in group))
         return Rollout(
-            groups=list(map(self._group, problems, episodes)),
+            groups=self.judge.judged(list(map(self._group, problems, episodes))),
             failures=[failure for share in shares for failure in share.failures],
             logged=_pooled([(len(share.episodes), share.logged) for share in shares]),
             grading_seconds=max(share.grading_seconds for share in shares),
         )
 
-    def _share(self, starts: Starts, sampling: Sampling) -> _Share:
+    def _share(self, starts: Starts, sampling: Sampling, step: int) -> _Share:
         if not starts:
             return _Share([], [], {}, 0.0)
         single = iter(self._answer([start for start in starts if start[0].source not in self.worlds], sampling))
@@ -102,7 +105,7 @@ class Sampler:
         started = time.perf_counter()
         faults = {row: play.fault for row, play in enumerate(plays) if play.fault is not None}
         responses = [as_response(play) for play in plays]
-        grades = self.grader.grade(responses, step=self.engine.version, max_steps=self.max_steps, broken=faults)
+        grades = self.grader.grade(responses, step=step, max_steps=self.max_steps, broken=faults)
         seconds = time.perf_counter() - started
 
         graded = as_episodes(list(map(self._with_a_turn, plays)), grades, self.grader)
@@ -139,9 +142,8 @@ class Sampler:
         )
 
     def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
-        outcomes = tuple(self.judge.outcome(problem.source, episode.rewards) for episode in episodes)
         weights = self.grader.weights(problem.source)
-        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=outcomes)
+        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
 
 
 def as_episodes(plays: Sequence[Play], grades: Grades, grader: Grader) -> Iterator[Episode]:

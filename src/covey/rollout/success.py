@@ -1,60 +1,120 @@
-"""What 'correct' means for each source of problems."""
+"""What counts as correct for each source of problems. It follows from the config alone."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from covey.errors import InputError, unknown
-from covey.rewards.config import Success
+from covey.rewards.config import RewardConfig, Success
 from covey.rewards.grader import Grader
+from covey.types import Episode, Group, weighted_sum, with_worst_rewards
+
+_CORRECTNESS = (
+    "action",
+    "bfcl",
+    "countdown",
+    "math",
+    "pass-rate",
+    "reasoning-gym",
+    "success",
+    "tool-correctness",
+    "tool-match",
+)
+"""The built-in rewards that say whether a task was solved."""
+
+
+@dataclass(frozen=True)
+class _Rule:
+    success: Success
+    weights: Mapping[str, float]
+    """Of the rewards whose sum is judged."""
+    own_function: bool = False
+    """True if one function of the user's decides, and the config does not say which of its values are right."""
 
 
 class Judge:
-    """By default a source's first reward decides.
+    """Gives each response its outcome: 1 or 0 where the rule is a threshold, and otherwise the reward itself.
 
-    A built-in says whether it is right or wrong. A user's function does not, so its first values settle that.
+    The rule is `task.success` if it is set, or else the built-in correctness reward with the greatest weight. Without
+    one, responses are judged by the mean of the user's function, or of the weighted sum of several. Rewards such as
+    `length` and `format` decide only if there is nothing else.
     """
 
     def __init__(self, stated: Mapping[str, Success | None], grader: Grader) -> None:
-        self._rules: dict[str, Success] = {}
-        self._unsettled: dict[str, str] = {}
-        self.by_mean: dict[str, bool] = {}
-        """What was settled for each user's function. Saved in checkpoints."""
+        self._rules: dict[str, _Rule] = {}
         for source, rule in stated.items():
-            names = list(grader.weights(source))
-            if rule is not None and rule.reward not in names:
-                raise InputError(f"task.success.reward: {unknown('reward', rule.reward, names)}")
-            if rule is not None:
-                self._rules[source] = rule
-            elif grader.is_built_in(source, names[0]):
-                right_at = grader.right_at(source, names[0])
-                self._rules[source] = Success(reward=names[0], at_least=right_at or 1.0, mean=right_at is None)
-            else:
-                self._unsettled[source] = names[0]
+            rewards = grader._lineups[source].by_column
+            if rule is not None and rule.reward not in rewards:
+                raise InputError(f"task.success.reward: {unknown('reward', rule.reward, list(rewards))}")
+            self._rules[source] = _default_rule(rewards) if rule is None else _Rule(rule, {rule.reward: 1.0})
 
     def rule(self, source: str) -> Success:
-        if source in self._rules:
-            return self._rules[source]
-        reward = self._unsettled[source]
-        return Success(reward=reward, mean=self.by_mean.get(reward, False))
+        return self._rules[source].success
 
-    def settle(self, source: str, rewards: Iterable[Mapping[str, float | None]]) -> None:
-        name = self._unsettled.get(source)
-        if name is None or name in self.by_mean:
-            return
-        values = {value for row in rewards if (value := row.get(name)) is not None}
-        if values not in (set(), {0}, {1}):  # these score alike under both rules, and say nothing of which is meant
-            right_or_wrong = values <= {-1, 0, 1} or (len(values) <= 3 and max(values) == 1)
-            self.by_mean[name] = not right_or_wrong
+    def may_have_accuracy(self, source: str) -> bool:
+        """Whether the outcomes are right or wrong, or come from a user's function whose values may be."""
+        return not self.rule(source).mean or self._rules[source].own_function
+
+    def has_accuracy(self, groups: Sequence[Group]) -> bool:
+        """Whether the mean outcome of these groups is a share of correct responses. Training never asks this."""
+        return all(
+            self.may_have_accuracy(group.problem.source) and set(group.outcomes) <= {0, 1, None} for group in groups
+        )
 
     def outcome(self, source: str, rewards: Mapping[str, float | None]) -> float | None:
-        rule = self.rule(source)
-        value = rewards.get(rule.reward)
-        return value if value is None or rule.mean else float(value >= rule.at_least)
+        """The outcome of a response whose rewards did not fail. None if no deciding reward applies."""
+        rule = self._rules[source]
+        value = weighted_sum(rule.weights, rewards)
+        return value if value is None or rule.success.mean else float(value >= rule.success.at_least)
+
+    def failed_on(self, source: str, episode: Episode) -> bool:
+        """Whether a deciding reward, or the environment, failed."""
+        return not episode.failed.isdisjoint(self._rules[source].weights)
+
+    def judged(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups of one batch with their outcomes. A response that could not be judged gets the worst."""
+        sources = {group.problem.source for group in groups}
+        worst = {name: self.worst_outcome(name, [g for g in groups if g.problem.source == name]) for name in sources}
+
+        def outcomes(source: str, episodes: Sequence[Episode]) -> tuple[float | None, ...]:
+            return tuple(
+                worst[source] if self.failed_on(source, e) else self.outcome(source, e.rewards) for e in episodes
+            )
+
+        return with_worst_rewards([replace(g, outcomes=outcomes(g.problem.source, g.episodes)) for g in groups])
+
+    def worst_outcome(self, source: str, groups: Sequence[Group]) -> float | None:
+        """0, or the lowest outcome in the groups if that is lower. None for a mean with no value to give its scale."""
+        if not self.rule(source).mean:
+            return 0.0
+        seen = [self.outcome(source, e.rewards) for g in groups for e in g.episodes if not self.failed_on(source, e)]
+        seen += [outcome for group in groups for outcome in group.outcomes]  # those from before an edit
+        return min((min(0.0, outcome) for outcome in seen if outcome is not None), default=None)
 
     def describe(self, source: str) -> str:
         rule = self.rule(source)
-        if rule.mean:
-            return f"judged by the mean of {rule.reward!r}, which is not right or wrong"
-        text = f"a response is correct when {rule.reward!r} is at least {rule.at_least:g}"
-        if source in self._unsettled and rule.reward not in self.by_mean:
-            return f"{text}; if its first values are on a scale, its mean is used (task.success decides this)"
-        return text
+        if not rule.mean:
+            return f"a response is correct when {rule.reward!r} is at least {rule.at_least:g}"
+        if self._rules[source].own_function:
+            return f"judged by the mean of {rule.reward!r}, which is the accuracy if its values are all 0 or 1"
+        return f"judged by the mean of {rule.reward!r}; task.success can say which responses are correct"
+
+
+def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
+    names = sorted(rewards, key=lambda name: (-rewards[name].weight, name))
+    correctness = [name for name in names if rewards[name].name in _CORRECTNESS]
+    objectives = [name for name in names if not rewards[name].is_built_in or rewards[name].name == "environment"]
+    candidates = correctness[:1] or objectives or names
+    deciding = [name for name in candidates if rewards[name].weight] or candidates
+    name, reward = deciding[0], rewards[deciding[0]]
+    if len(deciding) > 1 or (reward.weight < 0 and not correctness):
+        weights = {name: rewards[name].weight or 1.0 for name in deciding}
+        return _Rule(Success(reward=_formula(weights), mean=True), weights)
+    right_at = reward.built_in().right_at if reward.is_built_in else None
+    success = Success(reward=name, at_least=right_at or 1.0, mean=right_at is None)
+    return _Rule(success, {name: 1.0}, own_function=not reward.is_built_in)
+
+
+def _formula(weights: Mapping[str, float]) -> str:
+    """The name of a weighted sum. It shows the weights, so that runs with other weights have another rule."""
+    terms = (name if weight == 1 else f"{weight:g} × {name}" for name, weight in weights.items())
+    return f"({' + '.join(terms).replace('+ -', '- ')})"

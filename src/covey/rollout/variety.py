@@ -1,13 +1,15 @@
 """How much the responses of a group differ: in their answers, in each reward, and in their advantages."""
 
 import re
+import sys
 from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
 
 from covey.rewards.markup import answer_tags, boxes, without_thinking
-from covey.types import Group
+from covey.run.estimates import mean
+from covey.types import Group, weighted_sum
 
 _NUMBER = re.compile(r"-?\d++(?:[.,/]\d++)*+")
 
@@ -28,33 +30,36 @@ def distinct_answers(groups: Sequence[Group]) -> float:
     return fmean(len(set(own)) / len(own) for own in answers)
 
 
-def reward_variety(groups: Sequence[Group]) -> dict[str, float]:
+def reward_variety(groups: Sequence[Group]) -> dict[str, float | None]:
     """For the groups with several weighted rewards, whichever estimator the run uses."""
     figures: dict[str, list[float]] = {}
     for group in groups:
         weights = {name: weight for name, weight in group.reward_weights.items() if weight}
-        graded = [episode for episode in group.episodes if group.total(episode) is not None]
+        graded = [group.counted_rewards(e) for e in group.episodes if group.total(e) is not None]
         if len(weights) < 2 or len(graded) < 2:
             continue
-        table = np.array([[episode.rewards.get(name) for name in weights] for episode in graded], dtype=float)
+        table = np.array([[rewards.get(name) for name in weights] for rewards in graded], dtype=float)
         spreads, scores = zip(*map(_spread_and_z_scores, table.T), strict=True)
+        totals = np.array([weighted_sum(weights, rewards) for rewards in graded], dtype=float)
         factors = np.array(list(weights.values()))
         own = {f"reward_spread/{name}": spread for name, spread in zip(weights, spreads, strict=True)}
         own |= {f"reward_varies/{name}": float(spread > 0) for name, spread in zip(weights, spreads, strict=True)}
-        own["advantages/summed"] = _distinct(_spread_and_z_scores(np.nan_to_num(table) @ factors)[1])
+        own["advantages/summed"] = _distinct(_spread_and_z_scores(totals)[1])
         own["advantages/decoupled"] = _distinct(factors @ np.array(scores))
         for name, value in own.items():
             figures.setdefault(name, []).append(value)
-    return {name: fmean(values) for name, values in figures.items()}
+    return {name: mean(values) for name, values in figures.items()}
 
 
 def _spread_and_z_scores(values: np.ndarray) -> tuple[float, np.ndarray]:
     """A missing value, NaN, is left out and scores 0."""
-    present = values[~np.isnan(values)]
-    if len(present) < 2 or np.ptp(present) <= 1e-12 * np.abs(present).max():
+    size = float(np.abs(np.nan_to_num(values)).max()) or 1.0
+    scaled = values / size  # the square of a huge reward would overflow
+    present = scaled[~np.isnan(scaled)]
+    if len(present) < 2 or np.ptp(present) <= 1e-12:
         return 0.0, np.zeros_like(values)
     spread = float(present.std(ddof=1))
-    return spread, np.nan_to_num((values - present.mean()) / spread)
+    return min(spread * size, sys.float_info.max), np.nan_to_num((scaled - present.mean()) / spread)
 
 
 def _distinct(advantages: np.ndarray) -> int:

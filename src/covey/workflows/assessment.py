@@ -13,9 +13,10 @@ from covey.images.parts import MARK, words_in
 from covey.rewards.config import RewardConfig
 from covey.rewards.results import Failure
 from covey.rollout.collector import sampling_for
-from covey.rollout.figures import reward_means, turn_figures
+from covey.rollout.figures import reward_mean, reward_means, turn_figures
 from covey.rollout.sampler import Sampler
 from covey.rollout.seeds import derive_seeds
+from covey.rollout.success import Judge
 from covey.rollout.variety import distinct_answers
 from covey.run import estimates
 from covey.run.estimates import mean
@@ -38,37 +39,57 @@ def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, An
     config, problems = setup.config, list(setup.data.tests[name])
     setup.progress.doing(f"evaluating on {name}")
     started = time.perf_counter()
-    groups, rule = sample_for_evaluation(setup, sampler, problems), setup.judge.rule(problems[0].source)
+    judge, source = setup.judge, problems[0].source
+    groups = sample_for_evaluation(setup, sampler, problems)
     episodes = [episode for group in groups for episode in group.episodes]
     outcomes = [[outcome for outcome in group.outcomes if outcome is not None] for group in groups]
     scores, rewards = [mean(graded) for graded in outcomes], reward_means(groups)
     return {
         "step": step,
         "set": name,
-        **(_mean_figures(scores) if rule.mean else _accuracy_figures(outcomes)),
-        "rule": rule.model_dump(),
+        **(_accuracy_figures(outcomes) if any(outcomes) and judge.has_accuracy(groups) else _mean_figures(scores)),
+        "rule": judge.rule(source).model_dump(),
         "problems": len(groups),
         "samples": config.eval.samples,
-        "ungraded": len(episodes) - sum(map(len, outcomes)),
+        "failed": sum(bool(episode.failed) for episode in episodes),
+        "worst_score": judge.worst_outcome(source, groups),
+        "ungraded": sum(not e.failed and judge.outcome(source, e.rewards) is None for e in episodes),
         "truncated": mean(episode.truncated for episode in episodes),
         "length": mean(episode.length for episode in episodes),
         "distinct_answers": distinct_answers(groups),
         **turn_figures(episodes),
         **_guide_figures(config.eval.guide, episodes),
         "rewards": rewards,
-        **_shares(groups, rewards, setup.data.rewards[problems[0].source]),
+        **_shares(groups, rewards, setup.data.rewards[source]),
         "time": time.perf_counter() - started,
         "example": _example(groups[0]),
         "fingerprint": fingerprint_of(problems),
         "scores": scores,
-        "by_problem": _by_problem(groups),
+        "by_problem": _by_problem(groups, rewards, judge),
     }
 
 
+def judged_alike(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Whether two evaluations have one rule. Lines of format 1 have no `failed`, and left failed responses out."""
+    may_omit_failures = any("failed" not in line and line.get("ungraded") for line in (before, after))
+    return before["rule"] == after["rule"] and not may_omit_failures
+
+
 def change(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The difference between two evaluations of one set, paired by problem."""
-    pairs = zip(before["scores"], after["scores"], strict=True)
-    return estimates.paired_change(pairs, shares=not after["rule"]["mean"])
+    """The difference between two evaluations of one set, paired by problem. None if they were not judged alike."""
+    if not judged_alike(before, after):
+        return None
+    worst = min(line.get("worst_score") or 0.0 for line in (before, after))
+    pairs = zip(_scores_with_failures_at(worst, before), _scores_with_failures_at(worst, after), strict=True)
+    return estimates.paired_change(pairs, shares=all(line["pass_at"] is not None for line in (before, after)))
+
+
+def _scores_with_failures_at(worst: float, line: Mapping[str, Any]) -> list[float | None]:
+    """Rescore a line's failed responses, so that none beats a wrong response of the line that it is paired with."""
+    if not line.get("failed") or line["worst_score"] is None:
+        return line["scores"]
+    pairs = zip(line["scores"], line["by_problem"]["failed"], strict=True)
+    return [None if score is None else score + share * (worst - line["worst_score"]) for score, share in pairs]
 
 
 def report_failures(progress: Progress, failures: Sequence[Failure]) -> None:
@@ -126,13 +147,17 @@ def _shares(
     return shares
 
 
-def _by_problem(groups: Sequence[Group]) -> dict[str, Any]:
-    rewards = [reward_means([group]) for group in groups]
+def _by_problem(groups: Sequence[Group], means: Mapping[str, float | None], judge: Judge) -> dict[str, Any]:
+    def failed_share(group: Group) -> float | None:
+        scored = (e for e, outcome in zip(group.episodes, group.outcomes, strict=True) if outcome is not None)
+        return mean(judge.failed_on(group.problem.source, episode) for episode in scored)
+
     difficulty = [_difficulty(group.problem) for group in groups]
     return {
         "outcomes": [group.outcomes for group in groups],
         "length": [mean(episode.length for episode in group.episodes) for group in groups],
-        "rewards": {name: [means[name] for means in rewards] for name in rewards[0]},
+        "rewards": {name: [None if means[name] is None else reward_mean([g], name) for g in groups] for name in means},
+        "failed": list(map(failed_share, groups)),
         "difficulty": None if set(difficulty) == {None} else difficulty,
     }
 

@@ -42,7 +42,7 @@ def _plan(setup: Setup) -> Plan:
         prompts=config.rollout.prompts,
         group_size=config.rollout.group_size,
         max_new_tokens=config.rollout.max_new_tokens,
-        max_turns=setup.max_length // config.rollout.max_new_tokens,
+        max_turns=setup.max_turns,
         updates=config.train.updates,
         epochs=config.train.epochs,
         problems=setup.data.train_size,

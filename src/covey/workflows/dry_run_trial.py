@@ -87,7 +87,7 @@ class _Steps:
             self.algorithm,
             train,
             sampling.temperature,
-            setup.max_length,
+            config.rollout.max_new_tokens,
             critic,
             config.seed,
             exact=sampler.engine.exact,

@@ -6,10 +6,10 @@ from covey.config import Config
 from covey.display.progress import Progress
 from covey.model.source import open_source
 from covey.rewards.grader import Grader
-from covey.rewards.results import Failure
-from covey.run.estimates import mean
+from covey.rewards.results import Failure, Grades
+from covey.rollout.figures import reward_means
 from covey.tasks.load import load_responses
-from covey.types import Response
+from covey.types import Episode, Group, Response, with_worst_rewards
 from covey.workflows.assessment import report_failures
 
 
@@ -25,10 +25,26 @@ def score(config: Config, path: str) -> list[dict[str, float | None]]:
         grades = grader.grade(responses)
     report_failures(progress, grades.failures)
     _show_tracebacks(progress, grades.failures)
-    means = {name: mean(row.get(name) for row in grades.rewards) for name in grader.names}
+    means = dict.fromkeys(grader.names) | reward_means(_as_groups(responses, grades, grader))
     shown = ", ".join(f"{name} {'-' if value is None else f'{value:.4g}'}" for name, value in means.items())
     progress.say(f"Graded {len(responses)} responses. Means: {shown}")
+    if failed := sum(map(bool, grades.failed)):
+        progress.say(f"A reward failed on {failed} of them. The means count each failure as that reward's worst value.")
     return grades.rewards
+
+
+def _as_groups(responses: list[Response], grades: Grades, grader: Grader) -> list[Group]:
+    """A group of one for each response, so that the means are taken as in an evaluation."""
+    groups = [
+        Group(
+            problem=response.problem,
+            episodes=(Episode(turns=(), rewards=rewards, failed=failed),),
+            reward_weights=grader.weights(response.problem.source),
+            outcomes=(None,),
+        )
+        for response, rewards, failed in zip(responses, grades.rewards, grades.failed, strict=True)
+    ]
+    return with_worst_rewards(groups)
 
 
 def _show_tracebacks(progress: Progress, failures: list[Failure]) -> None:

@@ -57,10 +57,9 @@ class Setup:
         return min(filter(None, (self.source.context, self.config.rollout.max_episode_tokens)), default=None)
 
     @property
-    def max_length(self) -> int:
-        """The most tokens that the model may write in an episode of training."""
-        turns = [self.worlds[source].max_turns for source in self.data.train_sources if source in self.worlds]
-        return self.config.rollout.max_new_tokens * max(turns, default=1)
+    def max_turns(self) -> int:
+        """The most turns in an episode of training."""
+        return max((self.worlds[name].max_turns for name in self.data.train_sources if name in self.worlds), default=1)
 
     def load(self, trained: bool = True, overlapping: bool = False) -> tuple["Policy", Sampler]:
         """If `overlapping`, the sampler may work in another thread while the policy is trained."""

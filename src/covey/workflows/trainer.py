@@ -1,6 +1,8 @@
 """A step of reinforcement learning."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,7 +33,7 @@ class Trainer(Loop):
             algorithm,
             config.train,
             sampling.temperature,
-            setup.max_length,
+            config.rollout.max_new_tokens,
             config.critic,
             config.seed,
             setup.ranks,
@@ -78,15 +80,16 @@ class Trainer(Loop):
     def step(self, step: int) -> dict[str, Any]:
         started = time.perf_counter()
         self._progress.doing("sampling")
-        with self.saving_on_fault(step - 1):
+        with self._saving_last_step_on_fault(step):
             groups, rollout, staleness = self._feed.batch(step)
-        sampled = time.perf_counter()
-        report_failures(self._progress, rollout.failures)
-        learned = self.learn(groups, step)
+            sampled = time.perf_counter()
+            report_failures(self._progress, rollout.failures)
+            figures = step_figures(rollout, self._setup.judge, self._setup.data.train_sources)
+            learned = self.learn(groups, step)
         finished = time.perf_counter()
         line = {
             "step": step,
-            **step_figures(rollout, self._setup.judge, self._setup.data.train_sources),
+            **figures,
             "groups/trained": len(groups),
             "time/step": finished - started,
             "time/sample": max(0.0, sampled - started - rollout.grading_seconds),
@@ -103,6 +106,21 @@ class Trainer(Loop):
         log_episodes(self._writer, step, groups, learned, self._config.log.episodes)
         return line
 
+    @contextmanager
+    def _saving_last_step_on_fault(self, step: int) -> Iterator[None]:
+        """Save the step before this one if an error comes before any weight has changed."""
+        learner = self._learner
+        position, restore_parts = self._feed.state, learner.snapshot_parts()
+        try:
+            yield
+        except Exception:
+            if learner.last_changed_in == step:
+                raise
+            self._feed.state = position
+            restore_parts()
+            with self.saving_on_fault(step - 1):
+                raise
+
     def state(self) -> dict[str, Any]:
         """The collector's parts may keep tensors, so their states go to the learner's copies, and are saved there."""
         state = dict(self._feed.state)
@@ -113,5 +131,5 @@ class Trainer(Loop):
         self._feed.restore(state | {"parts": self._learner.algorithm.states()})
 
     def _evaluate(self, step: int) -> None:
-        self._feed.wait()
+        self._feed.free_engine()
         super()._evaluate(step)
