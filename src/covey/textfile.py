@@ -1,29 +1,22 @@
 """Text files as editors and spreadsheets save them."""
 
-import codecs
 import gzip
+import json
 import zlib
 
 from covey.errors import InputError
 
 MAX_BYTES = 2**30
-_WIDE = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: str) -> str:
-    """The text of a UTF-8 file, or of one whose byte-order mark says otherwise, with `\\n` for every line end.
+    """Read a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end.
 
     A file named `*.gz` is decompressed.
     """
     content = _read_bytes(path)
-    encoding = next((name for mark, name in _WIDE.items() if content.startswith(mark)), "utf-8-sig")
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         byte = error.object[error.start]
