@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from covey.textfile import read_text
 MAX_DEPTH = 100
 _JSON = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _DELIMITED = (".csv", ".tsv", ".tab")
+_BLANK = re.compile(r"[\s\ufeff]*")  # files joined end to end keep their byte-order marks
+_DECODER = json.JSONDecoder()
 
 
 def read_file(path: str, headings: Collection[str] = ()) -> Table:
@@ -65,53 +68,42 @@ def is_dataset(rows: Any) -> bool:
 
 
 def _read_json(path: str) -> Table:
-    """A list of objects, or one object after another, whatever the suffix."""
+    """Read a list of objects, or one object after another, whatever the suffix."""
     text = read_text(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    first = lines[0][1].strip() if lines else ""
-    if first.startswith("[") and (len(lines) == 1 or not _is_json(first)):
-        return table_of(path, _parse(text, path, 1))
-    if first == "{":
-        return _indented_objects(path, text)
-    rows = [_parse(line, path, number) for number, line in lines]
-    return table_of(path, rows, [number for number, _ in lines])
+    values, lines = [], [0]
+    line, counted, end = 1, 0, 0
+    while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        if line == lines[-1]:
+            raise InputError(f"{path}:{line}: invalid JSON: more follows the row, near {text[start : start + 20]!r}")
+        value, end = _decode(text, start, path, line)
+        values.append(value)
+        lines.append(line)
+    if len(values) == 1 and isinstance(values[0], list):
+        return table_of(path, values[0])
+    return table_of(path, values, lines[1:])
 
 
-def _indented_objects(path: str, text: str) -> Table:
-    """As `jq` writes them: each object opens on a line that holds only its brace."""
-    starts = [0]
-    lines = text.split("\n")
-    for index in range(1, len(lines)):
-        if lines[index].rstrip() == "{" and any(line.rstrip() == "}" for line in lines[max(index - 2, 0) : index]):
-            starts.append(index)
-    spans = zip(starts, [*starts[1:], len(lines)], strict=True)
-    rows = [_parse("\n".join(lines[start:end]), path, start + 1) for start, end in spans]
-    return table_of(path, rows, [start + 1 for start in starts])
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _parse(text: str, path: str, line: int) -> Any:
+def _decode(text: str, start: int, path: str, line: int) -> tuple[Any, int]:
+    """Return the JSON value that begins at `start`, which is on `line`, and the position after it."""
     too_deep = f"{path}:{line}: is nested more than {MAX_DEPTH} deep"
     try:
-        value = json.loads(text)
+        value, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        # A row that is left open is only found to be wrong on a later line.
+        where = f"{path}:{error.lineno if text[start] == '[' else line}"
+        if not text[error.pos :].strip() or error.msg.startswith("Unterminated"):
+            raise InputError(f"{where}: invalid JSON: the file is cut off in the middle of a value") from None
+        cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         near = text[max(error.pos - 20, 0) : error.pos + 20]
-        raise InputError(f"{path}:{line + error.lineno - 1}: invalid JSON: {cause}, near {near!r}") from None
+        raise InputError(f"{where}: invalid JSON: {cause}, near {near!r}") from None
     except ValueError:
         raise InputError(f"{path}:{line}: holds a number with too many digits; write it as text") from None
     except RecursionError:
         raise InputError(too_deep) from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _depth(value) > MAX_DEPTH:
         raise InputError(too_deep)
-    return value
+    return value, end
 
 
 def _depth(value: Any) -> int:
