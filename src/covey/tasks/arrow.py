@@ -98,8 +98,7 @@ class _SpooledRows(LazyRows):
         return self._digest
 
     def _append(self, batch: pa.RecordBatch) -> None:
-        options = pa.ipc.IpcWriteOptions(compression="lz4" if _is_repetitive(batch) else None, use_threads=False)
-        with pa.ipc.new_stream(self._file, batch.schema, options=options) as writer:
+        with pa.ipc.new_stream(self._file, batch.schema) as writer:
             writer.write_batch(batch)
         self._first_rows.append(self._first_rows[-1] + len(batch))
         self._offsets.append(self._file.tell())
@@ -134,12 +133,6 @@ class _DatasetRows(LazyRows):
         for batch in self.batches():
             digest.update(batch.take(pa.array(range(len(batch)))).serialize())  # a copy has no neighbours' bytes
         return digest.hexdigest()
-
-
-def _is_repetitive(batch: pa.RecordBatch) -> bool:
-    """Compressing prose would double the time and save little. Rows that share a long preamble shrink tenfold."""
-    rows = batch.slice(0, 32).serialize()
-    return pa.compress(rows, "lz4").size < rows.size / 3
 
 
 def _rows(batch: pa.RecordBatch | pa.Table) -> list[Row]:
