@@ -73,7 +73,7 @@ ROWS = {
     "openai": ({"messages": [user([text("Q"), {"type": "image_url", "image_url": {"url": uri(7)}}])]}, "Q[7]"),
     "base64": ({"prompt": "Q", "image": uri(7).partition(",")[2]}, "[7]Q"),
     "windows": ({"prompt": "Q", "Image": "my pictures\\2.png"}, "[2]Q"),
-    "accents": ({"prompt": "Q", "images": ["cafe\u0301.png", "Zo\xeb.png"]}, "[3][4]Q"),
+    "accents": ({"prompt": "Q", "images": ["caf\xe9.png", "Zoe\u0308.png"]}, "[3][4]Q"),
     "list-as-text": ({"prompt": "Q", "images": str([ONE, TWO])}, "[1][2]Q"),
 }
 

@@ -3,9 +3,9 @@
 import base64
 import os
 import re
-import unicodedata
 from collections.abc import Mapping
-from typing import Any, Literal
+from pathlib import PureWindowsPath
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from covey.errors import InputError
@@ -18,7 +18,6 @@ _ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 # How PNG, JPEG, GIF and WebP files begin.
 _BARE_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{30,}")
 _LONGEST_NAME = 200
-_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
 def held_in(cell: Any) -> Any:
@@ -70,11 +69,7 @@ def _from_text(text: str, folder: str) -> bytes | str:
         text = unquote(text[7:].removeprefix("localhost"))
     elif _ADDRESS.match(text):
         return text
-    # Windows writes backslashes, and macOS may write an accent as a character of its own.
-    names = (text, text.replace("\\", "/"))
-    spellings = dict.fromkeys([*names, *(unicodedata.normalize(form, n) for n in names for form in _FORMS)])
-    paths = [os.path.abspath(os.path.join(folder, os.path.expanduser(name))) for name in spellings]
-    return next(filter(os.path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(PureWindowsPath(text).as_posix())))
 
 
 def _decoded(text: bytes) -> bytes:

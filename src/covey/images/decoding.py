@@ -24,8 +24,6 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow knows many more, and runs another program for one of them."""
 
 _ORIENTATION = 0x0112
-# By EXIF orientation, the number of the `PIL.Image.Transpose` that sets a picture upright.
-_TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 _SIDEWAYS = (5, 6, 7, 8)
 _END_OF_JPEG = b"\xff\xd9"
 
@@ -78,19 +76,20 @@ def encoded(image: "Image") -> bytes:
 
 
 def _shown(image: "Image") -> "Image":
-    turn = _TURNS.get(_orientation(image))
+    from PIL import ImageOps
+
+    orientation = _orientation(image)
     image.load()
     shown = _in_rgb(image)
-    shown.info.clear()  # or a processor would turn it a second time
-    return shown if turn is None else shown.transpose(pillow().Transpose(turn))
+    shown.info.clear()  # the other EXIF data may be broken, and a processor would turn the image a second time
+    shown.getexif()[_ORIENTATION] = orientation
+    ImageOps.exif_transpose(shown, in_place=True)
+    return shown
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator["Image"]:
-    library = pillow()
-    library.init()
-    formats = [name for name in FORMATS if name in library.OPEN]
-    with _faults(), library.open(io.BytesIO(data), formats=formats) as image:
+    with _faults(), pillow().open(io.BytesIO(data), formats=FORMATS) as image:
         _check_size(*image.size)
         yield image
 
