@@ -45,6 +45,11 @@ def saved(folder, name, text):
         ("a.csv", "My problems,\n,\n" + CSV.replace("prompt,answer", "Question,Ground Truth ") + ",\n\n", [4, 6]),
         ("a.csv", "Exported by,Ann\n" + CSV, [3, 5]),
         ("a.tsv", divided_by("\t"), [2, 4]),
+        ("a.csv", "Problem\n" + CSV, [3, 5]),
+        ("a.csv", "Problem,\nBy Ann,\n,\n" + CSV, [5, 7]),
+        ("a.csv", "Problem,Set 3\n" + CSV, [3, 5]),
+        ("a.csv", "Question, answer\n" + divided_by(";"), [3, 5]),
+        ("a.csv", CSV + "\ufeffprompt,answer\n", [2, 4]),
     ],
 )
 def test_text_formats(tmp_path, name, text, numbers):
@@ -133,7 +138,15 @@ GOOD = '{"prompt": "a", "answer": "1"}\n'
         ("a.csv", "prompt,answer\na,1\nPage 1 of 1\n", "a.csv:3: has only one cell"),
         ("a.csv", 'prompt,answer\n"[{""role"": ",1\n', "a.csv:2: 'prompt' starts like JSON"),
         ("a.parquet", GOOD, "a.parquet: is not a readable Parquet file"),
-        ("a.xlsx", "PK", "a.xlsx: cannot read .xlsx files"),
+        ("a.xlsx", "PK", "a.xlsx: is not a readable Excel workbook"),
+        ("a.ods", "PK", "a.ods: cannot read .ods files"),
+        ("a.json", f"[{GOOD},\n{GOOD}", "a.json:4: invalid JSON: the file is cut off"),
+        ("a.json", f"[{GOOD},\n{GOOD[:8]}", "a.json:3: invalid JSON: the file is cut off"),
+        ("a.jsonl", GOOD.strip() + GOOD, "a.jsonl:1: invalid JSON: more follows the row"),
+        ("a.tsv", 'prompt\tanswer\n"To be?\tx\nb\t2\nIs it 5"\t3\n', "a.tsv:2: .* could be 3 rows or one"),
+        ("a.tsv", 'prompt\tanswer\na\t"x\nb\t5"\n', "a.tsv:2: .* could be 2 rows or one"),
+        ("a.csv", "prompt;answer\na;2\nb;1,500\n", "a.csv:3: the answer '1,500' is ambiguous .* decimals or thousands"),
+        ("a.csv", "prompt;answer\na;2,5\nb;1.500\n", "a.csv:3: the answer '1.500' is ambiguous"),
     ],
     ids=lambda value: value[:40],
 )

@@ -6,16 +6,16 @@ import json
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from io import BufferedReader
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from covey.errors import InputError
-from covey.tasks.tables import LazyRows, Table
+from covey.tasks.tables import LazyRows, NarrowFloats, Table, with_shards
 from covey.textfile import unreadable
 from covey.types import Row
 
@@ -27,28 +27,69 @@ _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**20
 
 
-def read_parquet(path: str) -> Table:
+def read_parquet(place: str, paths: Sequence[str]) -> Table:
+    """Read one file, or the shards of one table."""
+    files, counts, size, schemas = [], [], 0, []
+    for path in paths:
+        with _opened(path) as file:
+            schemas.append(file.schema_arrow)
+            counts.append(file.metadata.num_rows)
+            size += sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        if differing := set(schemas[0].names) ^ set(schemas[-1].names):
+            raise InputError(f"{path}: only one of this file and {paths[0]} has the column {min(differing)!r}")
+        files.append(Table(path, (), narrow_floats=_narrow_floats(schemas[-1])))
+    row_bytes = _row_bytes(schemas[0], size, sum(counts))
+    batches = _batches(paths, _batch_rows(row_bytes))
+    if _is_large(sum(counts), row_bytes):
+        rows: Sequence[Row] = _SpooledRows(paths, batches, row_bytes)
+    else:
+        rows = [row for batch in batches for row in _rows(batch)]
+    return with_shards(place, rows, files, counts)
+
+
+def read_dataset(place: str, dataset: Any) -> Table:
+    dataset, schema = dataset.with_format(None), dataset.data.schema
+    lazy = _DatasetRows(dataset, _row_bytes(schema, dataset.data.nbytes, dataset.data.num_rows))
+    rows: Sequence[Row] = lazy
+    if not _is_large(len(lazy), lazy.row_bytes):
+        rows = [row for batch in lazy.batches() for row in _rows(batch)] if lazy.row_bytes else list(dataset)
+    return Table(place, rows, narrow_floats=_narrow_floats(schema))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[pq.ParquetFile]:
     try:
         # Without these options Arrow reads a whole row group at once, which may be the whole file.
-        with open(path, "rb") as source, pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            count, groups = file.metadata.num_rows, map(file.metadata.row_group, range(file.num_row_groups))
-            row_bytes = _row_bytes(file.schema_arrow, sum(group.total_byte_size for group in groups), count)
-            batches = file.iter_batches(_batch_rows(row_bytes))
-            if not _is_large(count, row_bytes):
-                return Table(path, [row for batch in batches for row in _rows(batch)])
-            return Table(path, _SpooledRows(source, batches, row_bytes))
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            yield file
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{path}: is not a readable Parquet file: {error}") from None
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def read_dataset(place: str, dataset: Any) -> Table:
-    dataset = dataset.with_format(None)
-    rows = _DatasetRows(dataset, _row_bytes(dataset.data.schema, dataset.data.nbytes, dataset.data.num_rows))
-    if _is_large(len(rows), rows.row_bytes):
-        return Table(place, rows)
-    return Table(place, [row for batch in rows.batches() for row in _rows(batch)] if rows.row_bytes else list(dataset))
+def _batches(paths: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
+    for path in paths:
+        with _opened(path) as file:
+            yield from file.iter_batches(size)
+
+
+def _file_digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _narrow_floats(fields: Iterable[pa.Field]) -> NarrowFloats:
+    found: dict[str, NarrowFloats | str] = {}
+    for field in fields:
+        kind = field.type
+        while hasattr(kind, "value_type"):  # of a list or a dictionary
+            kind = kind.value_type
+        if kind in (pa.float16(), pa.float32()):
+            found[field.name] = f"float{kind.bit_width}"
+        elif pa.types.is_struct(kind) and (inner := _narrow_floats(kind)):
+            found[field.name] = inner
+    return found
 
 
 def _row_bytes(schema: pa.Schema, size: int, count: int) -> int:
@@ -69,7 +110,7 @@ def _batch_rows(row_bytes: int) -> int:
 class _SpooledRows(LazyRows):
     """Parquet cannot give one row without decoding its row group, so its batches are copied to a temporary file."""
 
-    def __init__(self, source: BufferedReader, batches: Iterator[pa.RecordBatch], row_bytes: int) -> None:
+    def __init__(self, paths: Sequence[str], batches: Iterator[pa.RecordBatch], row_bytes: int) -> None:
         self.row_bytes = row_bytes
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, self._file.close)
@@ -77,10 +118,10 @@ class _SpooledRows(LazyRows):
         self._first_rows, self._offsets = [0], [0]
         self._latest: tuple[int, Any] = (-1, None)
         with ThreadPoolExecutor(1) as meanwhile:
-            digest = meanwhile.submit(hashlib.file_digest, source, "sha256")
+            digests = meanwhile.map(_file_digest, paths)
             for batch in batches:
                 self._append(batch)
-        self._digest = digest.result().hexdigest()
+        self._digest = "".join(digests)
 
     def __len__(self) -> int:
         return self._first_rows[-1]

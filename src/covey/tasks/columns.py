@@ -7,14 +7,16 @@ from typing import Any, Self
 
 from covey.errors import InputError, brief, unknown
 from covey.images.parts import words_in
-from covey.tasks.prompts import text_of, without_reply
+from covey.tasks.prompts import Prompt, as_messages, text_of, with_system_prompt, without_reply
+from covey.tasks.sharegpt import from_sharegpt
 from covey.types import Row
 
 # The first rank that a file has is used. Columns of one rank must agree.
 USUAL = {
-    "prompt": (("prompt",), ("question", "problem", "messages")),
+    "prompt": (("prompt",), ("question", "problem", "messages"), ("conversations",)),
     "answer": (("reward_model.ground_truth",), ("answer", "ground_truth"), ("final_answer",), ("solution",)),
 }
+_SYSTEM = ("system", "systemprompt")
 
 
 def plain_name(name: Any) -> str:
@@ -84,7 +86,7 @@ class Column:
     def reply(self, row: Row) -> Any:
         """The assistant's last words, where the prompt is a whole conversation."""
         for name in filter(is_conversation, self.names):
-            messages = lookup(row, name)
+            messages = messages_in(lookup(row, name))
             if without_reply(messages) is not messages:
                 content = messages[-1].get("content")
                 return words_in(content) if isinstance(content, list) else content
@@ -92,14 +94,44 @@ class Column:
 
     def _value(self, row: Row, name: str) -> Any:
         value = lookup(row, name)
-        if hasattr(value, "tolist"):  # from NumPy or pandas
-            value = value.tolist()
-        return without_reply(value) if self.role == "prompt" and is_conversation(name) else value
+        if self.role != "prompt":
+            return value.tolist() if hasattr(value, "tolist") else value
+        return without_reply(messages_in(value)) if is_conversation(name) else messages_in(value)
+
+
+@dataclass(frozen=True)
+class SystemColumn:
+    """Where a file keeps each row's system message. No name means that it has none."""
+
+    name: str | None = None
+
+    @classmethod
+    def find(cls, setting: str | None, names: Sequence[str]) -> Self:
+        if setting is None:
+            return cls(next((name for usual in _SYSTEM for name in names if plain_name(name) == usual), None))
+        if setting and setting not in names and setting.partition(".")[0] not in names:
+            raise InputError(f"task.system_column: {unknown('column', setting, names)}")
+        return cls(setting or None)
+
+    def added_to(self, prompt: Prompt, row: Row) -> Prompt:
+        """Put the row's system message first, unless the prompt's own system message already has its text."""
+        text = lookup(row, self.name) if self.name else None
+        if not isinstance(text, str) or is_missing(text):
+            return prompt
+        first = as_messages(prompt)[0]
+        if first["role"] == "system" and text.strip() in words_in(first["content"]):
+            return prompt
+        return with_system_prompt(prompt, text)
+
+
+def messages_in(cell: Any) -> Any:
+    """Turn a NumPy array into a list, and ShareGPT's messages into the usual ones."""
+    return from_sharegpt(cell.tolist() if hasattr(cell, "tolist") else cell)
 
 
 def is_conversation(name: str) -> bool:
-    """A `messages` column holds the reference reply too, which the model must not be shown."""
-    return plain_name(name) == "messages"
+    """Whether the column holds the reference reply too, which the model must not be shown."""
+    return plain_name(name) in ("messages", "conversations")
 
 
 def _agree(first: Any, second: Any) -> bool:

@@ -38,6 +38,8 @@ class TaskTable(Section):
     """A column, or a field in one, such as `extra_info.question`. By default it is found by the usual names."""
     answer_column: str | None = None
     """The column or field of the answer. By default it is found by the usual names."""
+    system_column: str | None = None
+    """The column of each row's system message. By default `system` or `system_prompt`. Set it to `""` for none."""
     image_column: str | None = None
     """By default `images` or `image`. Set it to `""` where `image` means something else, such as a container's name."""
     shuffle_test_images: bool | None = None

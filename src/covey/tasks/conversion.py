@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from functools import cache
+from typing import Any, Self
 
 from covey.errors import InputError, brief
-from covey.tasks import prompts
-from covey.tasks.columns import USUAL, Column, column_names, is_missing, plain_name
+from covey.tasks import numbers, prompts
+from covey.tasks.columns import USUAL, Column, SystemColumn, column_names, is_missing, plain_name
 from covey.tasks.illustration import Illustrator
 from covey.tasks.recipe import Recipe
 from covey.tasks.tables import Table, located
@@ -40,20 +43,49 @@ class Converter:
             self.illustrator = Illustrator.of(
                 table.place, self.names, recipe.image_column, recipe.fetch_images, lenient=not need_prompt
             )
+            self.system = SystemColumn.find(recipe.system_column, self.names)
+        if self.template and recipe.system_column is None and self.system.name in self.template.fields:
+            self.system = SystemColumn()  # the template puts it where the user wants it
+        self._illustrator_beside = cache(self.illustrator.beside)
+        files = [file for _, file in table.shards] or [table]
+        self._narrow_floats = any(file.narrow_floats for file in files)
+        # Only `math` reads an answer as a number. To any other reward, `1,5` may be text or a list.
+        self._decimal_commas = (
+            any(file.decimal_comma for file in files)
+            and any(reward.name == "math" for reward in recipe.rewards)
+            and numbers.has_decimal_commas(row.get(name) for row in sample for name in self.answer.names)
+        )
+
+    def as_stored(self) -> Self | None:
+        """Return a converter that adds no system message and rewrites no number, or None if this one does neither.
+
+        A data set's fingerprint and split come from its problems as stored, so that saved runs keep theirs.
+        """
+        if not (self.system.name or self._narrow_floats or self._decimal_commas):
+            return None
+        literal = copy(self)
+        literal.system, literal._narrow_floats, literal._decimal_commas = SystemColumn(), False, False
+        return literal
 
     def problem(self, index: int) -> Problem:
         return self.measured(index)[0]
 
     def measured(self, index: int) -> tuple[Problem, int]:
         """The problem, and the size of its prompt in bytes."""
+        row, (file, _) = self.table.rows[index], self.table.file_of(index)
+        if self._narrow_floats:
+            row = numbers.as_typed(row, file.narrow_floats)
         with located(where := self.table.where(index)):
-            problem = self._problem(self.table.rows[index], f"{self.stem}:{self.table.number(index)}")
-            problem = self.illustrator.illustrated(problem, where)
+            problem = self._problem(row, f"{self.stem}:{self.table.number(index)}")
+            if self._decimal_commas and file.decimal_comma:
+                problem = replace(problem, answer=numbers.with_decimal_point(problem.answer))
+            problem = self._illustrator_beside(file.place).illustrated(problem, where)
             return problem, prompts.size_of(problem)
 
     def shown_columns(self, sample: Sequence[Row]) -> list[str]:
         """The columns that may find their way into a prompt. A task is trusted not to show the answer."""
         shown = {*self.prompt.names, "tools", *(self.template.fields if self.template else ())}
+        shown |= {self.system.name} if self.system.name else set()
         if any(self._converted(row).keys() & {"prompt", "tools"} for row in sample):
             shown |= set(self.names) - set(self.answer.names)
         return [name for name in shown if name in self.names or name.partition(".")[0] in self.names]
@@ -117,6 +149,7 @@ class Converter:
         if self.template is not None:
             prompt = self.template.apply(prompt, columns)
         assert prompt is not None
+        prompt = self.system.added_to(prompt, row)
         return prompts.with_system_prompt(prompt, self._recipe.system_prompt) if self._recipe.system_prompt else prompt
 
     def _check_without_answer(self, problem: Problem) -> None:

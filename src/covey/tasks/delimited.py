@@ -1,105 +1,84 @@
 """CSV and TSV. Cells stay text, so that `007` and `1/2` reach the grader as written."""
 
-import ast
 import csv
 import io
-import json
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from typing import Any
 
-from covey.errors import InputError, brief
-from covey.tasks.columns import plain_name
+from covey.errors import InputError
+from covey.tasks.grid import LINES_ABOVE_HEADER, Record, count_known, find_header, table_from
 from covey.tasks.tables import Table
 from covey.textfile import MAX_BYTES, read_text
-
-_LINES_ABOVE_HEADER = 20
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
-_VERL_OBJECTS = ("reward_model", "extra_info")
 
 
 def read_delimited(path: str, headings: Collection[str]) -> Table:
     lines = io.StringIO(read_text(path)).readlines()
     csv.field_size_limit(MAX_BYTES)
-    delimiters = ",;\t|" if ".csv" in path.lower()[-7:] else "\t,;|"
-    start, delimiter = _find_header(lines, delimiters, {plain_name(name) for name in headings})
-    try:
-        records = list(_records(path, lines, start, delimiter, quoted=True))
-    except InputError:
-        if delimiter != "\t":
-            raise
-        # Many programs write TSV with no quoting at all, so that a quotation mark is only text.
-        records = list(_records(path, lines, start, delimiter, quoted=False))
-    if not records:
-        return Table(path, [])
-    (header_line, header), *body = records
-    names = [name.strip() for name in header]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{path}:{header_line}: two columns are called {repeated[0]!r}")
-    body = [(line, cells) for line, cells in body if cells != header]  # files joined end to end repeat it
-    rows = [_row(names, cells, delimiter, f"{path}:{line}") for line, cells in body]
-    return Table(path, rows, [line for line, _ in body])
+    is_csv = ".csv" in path.lower()[-7:]
+    start, delimiter = _find_layout(lines, ",;\t|" if is_csv else "\t,;|", headings)
+    records = _records(path, lines, start, delimiter, must_quote=is_csv or delimiter != "\t")
+    return table_from(path, records, delimiter)
 
 
-def _find_header(lines: list[str], delimiters: str, headings: set[str]) -> tuple[int, str]:
-    """The first line that has a known heading, or else the first with any text, and what divides it.
-
-    One known word may be only a value, so it does not displace a first line that has as many cells.
-    """
-    top = [(index, line) for index, line in enumerate(lines[:_LINES_ABOVE_HEADER]) if line.strip(delimiters + ' "\n')]
+def _find_layout(lines: list[str], delimiters: str, headings: Collection[str]) -> tuple[int, str]:
+    """Return the index of the header's line and the delimiter. With no known heading, the first line is the header."""
+    top = [(index, line) for index, line in enumerate(lines[:LINES_ABOVE_HEADER]) if line.strip(delimiters + ' "\n')]
     top = [(index, line) for index, line in top if not re.fullmatch(r'"?sep=."?\n', line)]
-    for position, (index, _) in enumerate(top):
-        for delimiter in delimiters:
-            *above, cells = (_filled_cells(text, delimiter) for _, text in top[: position + 1])
-            known = len(headings.intersection(map(plain_name, cells)))
-            if known > 1 or (known and not (above and len(above[0]) >= len(cells) > 1)):
-                return index, delimiter
+    found = {}
+    for delimiter in delimiters:
+        grid = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for _, line in top]
+        if (header := find_header(grid, headings)) is not None:
+            # A title such as "Question, answer" passes for a header too, but its delimiter is not in the lines below.
+            divided = [len(cells) > 1 for cells in grid[header:]]
+            known = count_known(grid[header], headings)
+            found[top[header][0], delimiter] = known, all(divided[:2]), divided[0] * sum(divided) / len(divided)
+    if found:
+        return max(found, key=found.__getitem__)
     index, line = top[0] if top else (0, "")
     return index, max(delimiters, key=line.count)
 
 
-def _filled_cells(line: str, delimiter: str) -> list[str]:
-    return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if cell.strip()]
+def _records(path: str, lines: list[str], start: int, delimiter: str, must_quote: bool) -> Iterator[Record]:
+    """Yield the header and every record after it.
+
+    Many programs write TSV with no quoting. Unless `must_quote`, a line that is not a well-formed quoted record is
+    therefore split at its tabs, and its quotation marks are text. Each record is judged alone.
+    """
+    spaced = bool(lines) and f"{delimiter} " in lines[start]
+    width = 0
+    while start < len(lines):
+        rest = map(lines.__getitem__, range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        first = start
+        try:
+            for cells in reader:
+                end = first + reader.line_num
+                width = width or len(cells)
+                if not must_quote and any("\t" in cell for cell in cells):
+                    cells = _with_quoted_tabs(f"{path}:{start + 1}", lines[start:end], cells, width)
+                yield start + 1, cells
+                start = end
+        except csv.Error as error:
+            if must_quote:
+                cause = f'a quoted cell is malformed ({error}); write " inside one as ""'
+                raise InputError(f"{path}:{start + 1}: {cause}") from None
+            yield start + 1, _split(lines[start])
+            start += 1
 
 
-def _records(path: str, lines: list[str], start: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    """The records that are not blank, each with its first line."""
-    reader = csv.reader(
-        lines[start:],
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=bool(lines) and f"{delimiter} " in lines[start],
-        strict=True,
-    )
-    line = start + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f'{path}:{line}: a quoted cell is malformed ({error}); write " inside one as ""') from None
-
-
-def _row(names: list[str], cells: list[str], delimiter: str, where: str) -> dict[str, Any]:
-    named = max(position for position, name in enumerate(names, 1) if name) if any(names) else 0
-    if any(cell.strip() for cell in cells[named:]):
+def _with_quoted_tabs(where: str, lines: list[str], cells: list[str], width: int) -> list[str]:
+    """Check a TSV record that has a tab between quotation marks, which may be two stray marks in different cells."""
+    unquoted = [_split(line) for line in lines if line.strip()]
+    if len(unquoted) == 1:
+        return unquoted[0] if len(cells) < len(unquoted[0]) == width else cells
+    # Lines that all start with a tab are indented text, and lines with no tab cannot be rows.
+    if all(len(row) > 1 for row in unquoted) and any(row[0].strip() for row in unquoted[1:]):
         raise InputError(
-            f"{where}: has {len(cells)} cells, but the header names {named}; quote a cell that holds {delimiter!r}"
+            f'{where}: a cell starts with " and a cell on a later line ends with one, so these lines '
+            f"could be {len(unquoted)} rows or one row with a quoted cell; save the file as CSV or JSON Lines"
         )
-    if len(cells) == 1 < named:  # a note below the table, or another delimiter
-        raise InputError(f"{where}: has only one cell, {brief(cells[0])}, but the header names {named}")
-    cells = cells + [""] * (len(names) - len(cells))
-    return {name: _cell(name, cell, where) for name, cell in zip(names, cells, strict=False) if name}
+    return cells
 
 
-def _cell(name: str, text: str, where: str) -> Any:
-    if not (_MESSAGES.match(text) or (name in _VERL_OBJECTS and text.startswith("{"))):
-        return text
-    # pandas writes lists and dicts as Python does, with single quotes.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text.strip())
-    raise InputError(f"{where}: {name!r} starts like JSON, but is not valid JSON: {brief(text)}")
+def _split(line: str) -> list[str]:
+    return line.removesuffix("\n").split("\t")

@@ -9,14 +9,14 @@ from typing import Any, Self
 from covey.errors import InputError, brief, unknown
 from covey.images.parts import as_parts, is_image, pictures_in
 from covey.tasks import prompts
-from covey.tasks.columns import is_conversation, is_missing, plain_name
+from covey.tasks.columns import is_conversation, is_missing, messages_in, plain_name
 from covey.tasks.illustration import laid_out
 from covey.tasks.problems import ProblemSet
 from covey.tasks.tables import located
 from covey.tasks.template import Template
 from covey.types import Demonstration, Message, Problem
 
-RESPONSE_COLUMNS = ("response", "completion", "messages", "output", "solution", "answer")
+RESPONSE_COLUMNS = ("response", "completion", "messages", "conversations", "output", "solution", "answer")
 """The first that a file has is used."""
 _ROWS_SEARCHED = 1000
 
@@ -65,6 +65,7 @@ class Demonstrations:
         messages: Any = prompts.checked(value)
         if recipe.prompt_template:
             messages = Template(recipe.prompt_template, list(problem.columns)).apply(messages, problem.columns)
+        messages = self.problems.system.added_to(messages, problem.columns)
         if recipe.system_prompt:
             messages = prompts.with_system_prompt(messages, recipe.system_prompt)
         if problem.images:
@@ -92,8 +93,7 @@ def size_of(shown: Demonstration) -> int:
 
 
 def _cell(problem: Problem, column: str) -> Any:
-    value: Any = problem.columns.get(column)
-    return value.tolist() if hasattr(value, "tolist") else value
+    return messages_in(problem.columns.get(column))
 
 
 def _replies(value: Any, column: str) -> Sequence[Message]:

@@ -40,8 +40,11 @@ class Illustrator:
     def of(cls, place: str, names: Sequence[str], column: str | None, fetch: bool, lenient: bool = False) -> Self:
         if column and column not in names and column.partition(".")[0] not in names:
             raise InputError(f"task.image_column: {unknown('column', column, names)}")
-        folder = os.path.dirname(place) if os.path.isfile(place) else ""
-        return cls(column=column, folder=os.path.abspath(folder), fetch=fetch, lenient=lenient)
+        return cls(column=column, fetch=fetch, lenient=lenient).beside(place)
+
+    def beside(self, place: str) -> Self:
+        """Return a copy that takes relative paths from the folder of this file."""
+        return replace(self, folder=os.path.abspath(os.path.dirname(place) if os.path.isfile(place) else ""))
 
     def columns(self, names: Sequence[Any]) -> list[str]:
         if self.column is not None:

@@ -1,4 +1,4 @@
-"""Where rows are kept: a file, or `hf:owner/name[/subset][@split]` on the Hugging Face hub."""
+"""Where rows are kept: a file, a folder or glob of shards, or `hf:owner/name[/subset][@split]` on the hub."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from covey.paths import absolute
 
 HUB = "hf:"
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subset>[\w.+-]+))?(?:@(?P<split>[^@/]+))?")
+_WILDCARD = re.compile(r"[*?[]")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]{2,8}$")
 
 
@@ -42,7 +43,15 @@ def hub_parts(location: str) -> tuple[str, str | None, str | None]:
 
 def short_name(location: str) -> str:
     """A name that stays the same wherever the file is kept."""
-    return location.removeprefix(HUB) if location.startswith(HUB) else os.path.basename(location)
+    if location.startswith(HUB):
+        return location.removeprefix(HUB)
+    if is_glob(location):  # what comes before the first wildcard: `train` for train-*.parquet and for train/*.csv
+        return os.path.basename(_WILDCARD.split(location)[0].rstrip("/-_.")) or "data"
+    return os.path.basename(location)
+
+
+def is_glob(path: str) -> bool:
+    return bool(_WILDCARD.search(path)) and not os.path.exists(path)
 
 
 def _is_bare_hub_name(name: str) -> bool:

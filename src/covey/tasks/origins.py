@@ -96,7 +96,7 @@ def plan(config: TaskConfig, recipe: Recipe, data: Any, test: Any) -> Plan:
 
 def headings(recipe: Recipe) -> list[str]:
     usual = [name for ranks in USUAL.values() for rank in ranks for name in rank]
-    return [*usual, "response", *filter(None, (recipe.prompt_column, recipe.answer_column))]
+    return [*usual, "response", "completion", *filter(None, (recipe.prompt_column, recipe.answer_column))]
 
 
 def _test_sets(test: Any, name: str, recipe: Recipe) -> list[Origin]:

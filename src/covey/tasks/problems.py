@@ -14,6 +14,7 @@ import numpy as np
 from covey.errors import InputError
 from covey.images import Picture
 from covey.images.parts import MARK
+from covey.tasks.columns import SystemColumn
 from covey.tasks.conversion import Converter
 from covey.tasks.prompts import size_of, text_of
 from covey.tasks.recipe import Recipe
@@ -32,6 +33,7 @@ class ProblemSet(Sequence[Problem]):
     source: str
     problem_at: Callable[[int], Problem]
     """By index in the table."""
+    system: SystemColumn
     digest: str
     unanswered: int
     """How many rows have no answer, though the table has a column for it."""
@@ -94,6 +96,8 @@ class _Survey:
     def read(self, index: int, converter: Converter, by_column: bool) -> None:
         problem, size = converter.measured(index)
         text = converter.prompt.text(converter.table.rows[index]) if by_column else ""
+        if not text and (as_stored := converter.as_stored()):
+            problem = as_stored.problem(index)
         self.add(index, problem, size, text or text_of(problem.prompt))
 
 
@@ -106,8 +110,10 @@ def read_problems(table: Table, recipe: Recipe, *, stem: str, source: str) -> Pr
     sample = [table.rows[index] for index in sampled]
     converter = Converter(table, sample, recipe, stem=stem, source=source)
     problems, sizes = zip(*map(converter.measured, sampled), strict=True)
+    as_stored = converter.as_stored()
+    stored = problems if as_stored is None else tuple(map(as_stored.problem, sampled))
     # A prompt is known by its text in the file, so that one problem is recognised under two tasks' instructions.
-    texts, shown = [converter.prompt.text(row) for row in sample], [text_of(p.prompt) for p in problems]
+    texts, shown = [converter.prompt.text(row) for row in sample], [text_of(p.prompt) for p in stored]
     by_column = all(texts) and len(set(texts)) >= len(set(shown))
     by_row = recipe.has_users_environment  # its rows may share one prompt, and hold the start in other columns
     if isinstance(table.rows, LazyRows):
@@ -118,14 +124,15 @@ def read_problems(table: Table, recipe: Recipe, *, stem: str, source: str) -> Pr
     else:
         survey = _Survey.blank(len(problems), by_row)
         for index, text in enumerate(texts if by_column else shown):
-            survey.add(index, problems[index], sizes[index], text)
+            survey.add(index, stored[index], sizes[index], text)
     return ProblemSet(
         table=table,
         recipe=recipe,
         stem=stem,
         source=source,
         problem_at=converter.problem if lazy else problems.__getitem__,
-        digest=(table.rows.digest() if isinstance(table.rows, LazyRows) else "") + _digest(problems) + survey.of_images,
+        system=converter.system,
+        digest=(table.rows.digest() if isinstance(table.rows, LazyRows) else "") + _digest(stored) + survey.of_images,
         unanswered=survey.unanswered if converter.answer.names else 0,
         indices=np.arange(len(table.rows)),
         keys=survey.keys,

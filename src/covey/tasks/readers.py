@@ -1,35 +1,88 @@
 """From a location or a Python object to a table of rows."""
 
+import glob
 import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from covey.errors import InputError, brief
 from covey.tasks.delimited import read_delimited
-from covey.tasks.locations import HUB, hub_parts
-from covey.tasks.tables import Table, table_of
+from covey.tasks.locations import HUB, hub_parts, is_glob
+from covey.tasks.tables import Table, table_of, with_shards
 from covey.textfile import read_text
 
 MAX_DEPTH = 100
-_JSON = (".jsonl", ".json", ".ndjson", ".jsonlines")
-_DELIMITED = (".csv", ".tsv", ".tab")
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), "JSON"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "Excel"),
+}
+_SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx or .parquet"
+_SPLIT = re.compile(r"(?<![a-z])(?:train|test|val|dev|eval)(?=(?:ing|id|idation|set)?(?![a-z]))")
 _BLANK = re.compile(r"[\s\ufeff]*")  # files joined end to end keep their byte-order marks
 _DECODER = json.JSONDecoder()
 
 
 def read_file(path: str, headings: Collection[str] = ()) -> Table:
-    """`headings` are column names by which the header of a CSV file can be told from a title above it."""
-    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
-    if suffix in (".parquet", ".pq"):
+    """Read a file, or the files of a folder or glob as one table.
+
+    `headings` are column names by which the header of a CSV file or a sheet can be told from a title above it.
+    """
+    paths = files_at(path)
+    if all(_format(each) == "Parquet" for each in paths):
         from covey.tasks.arrow import read_parquet
 
-        return read_parquet(path)
-    if suffix in _DELIMITED:
+        return read_parquet(path, paths)
+    if paths == [path]:
+        return _read_one(path, headings)
+    files = [_read_one(each, headings) for each in paths]
+    return with_shards(path, [row for file in files for row in file.rows], files, (len(file.rows) for file in files))
+
+
+def files_at(path: str) -> list[str]:
+    """List the data files in a folder, or those that match a glob, in natural order. Any other path is one file."""
+    is_folder = os.path.isdir(path)
+    if not is_folder and not is_glob(path):
+        return [path]
+    matches = glob.glob(os.path.join(glob.escape(path), "*") if is_folder else path, recursive=True)
+    # Excel keeps a lock file, ~$name.xlsx, beside a workbook that is open.
+    paths = [each for each in matches if _format(each) and os.path.isfile(each) and f"{os.sep}~$" not in each]
+    paths.sort(key=lambda each: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", each)])
+    if not paths:
+        lack = "is a folder with no data files directly in it" if is_folder else "no data file matches this pattern"
+        raise InputError(f"{path}: {lack} ({_SUFFIXES})")
+    if len(formats := {_format(each): each for each in paths}) > 1:
+        kinds = " and ".join(f"{kind} ({os.path.basename(each)})" for kind, each in formats.items())
+        raise InputError(f"{path}: mixes {kinds} files; choose the shards with a pattern such as *{_suffix(paths[0])}")
+    splits = {match[0]: each for each in paths if (match := _SPLIT.search(os.path.basename(each).lower()))}
+    if is_folder and len(splits) > 1:
+        names = " and ".join(map(os.path.basename, splits.values()))
+        example = os.path.join(path, f"*{max(splits)}*")
+        raise InputError(f"{path}: holds different splits ({names}); choose one with a pattern such as {example}")
+    return paths
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+
+
+def _format(path: str) -> str | None:
+    return _FORMATS.get(_suffix(path))
+
+
+def _read_one(path: str, headings: Collection[str]) -> Table:
+    if _format(path) == "Excel":
+        from covey.tasks.workbook import read_workbook
+
+        return read_workbook(path, headings)
+    if _format(path) == "CSV":
         return read_delimited(path, headings)
-    if suffix not in (*_JSON, ".txt", "") and os.path.isfile(path):
-        raise InputError(f"{path}: cannot read {suffix} files; use .jsonl, .json, .csv, .tsv or .parquet")
+    if _format(path) is None and _suffix(path) not in (".txt", "") and os.path.isfile(path):
+        raise InputError(f"{path}: cannot read {_suffix(path)} files; use {_SUFFIXES}")
     return _read_json(path)
 
 
@@ -54,12 +107,19 @@ def read_object(place: str, rows: Any) -> Table:
 
         return read_dataset(place, rows)
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
-        return table_of(place, rows.to_dict("records"))
+        return replace(table_of(place, rows.to_dict("records")), narrow_floats=_narrow_floats(rows.items()))
     if isinstance(rows, Mapping):
         raise InputError(f"{place}: should be a list of rows, not a mapping with the keys {brief(list(rows))}")
     if not isinstance(rows, Iterable) or not hasattr(rows, "__len__"):
         raise InputError(f"{place}: should be a list of rows or a Hugging Face data set, not {type(rows).__name__}")
-    return table_of(place, rows)
+    table = table_of(place, rows)
+    return replace(table, narrow_floats=_narrow_floats(table.rows[0].items())) if table.rows else table
+
+
+def _narrow_floats(columns: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Find the NumPy values or pandas columns that are floats of fewer than 64 bits."""
+    types = {name: str(getattr(column, "dtype", "")).lower() for name, column in columns}
+    return {name: kind for name, kind in types.items() if kind in ("float16", "float32")}
 
 
 def is_dataset(rows: Any) -> bool:

@@ -1,5 +1,6 @@
 """Saved responses: each row is a task's row plus `response`."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from covey.errors import InputError, brief
 from covey.images.parts import words_in
 from covey.rewards.config import RewardConfig
 from covey.tasks import locations
-from covey.tasks.columns import Column, column_names, is_missing, plain_name
+from covey.tasks.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
 from covey.tasks.config import TaskConfig
 from covey.tasks.conversion import Converter
 from covey.tasks.illustration import Illustrator
@@ -31,16 +32,14 @@ def load_responses(
     config: TaskConfig, path: str, *, rewards: Sequence[RewardConfig] | None, warn: Callable[[str], None]
 ) -> tuple[list[Response], Mapping[str, tuple[RewardConfig, ...]]]:
     """The responses in order, and the rewards by `Problem.source`. No other data is read."""
-    path = str(path)
+    path = os.path.normpath(path)
     recipe = Recipe.of(config, rewards)
     wanted = plan(config, recipe, None, None)
     training = {each.origin.name: each.origin.recipe for each in wanted.training}
     recipes = training | {test.name: test.recipe for test in wanted.tests if test.name not in training}
     default = next(iter(training)) if len(training) == 1 else None
     table = read_file(path, headings(recipe))
-    rows = list(table.rows)
-    if not rows:
-        raise InputError(f"{path}: has no rows")
+    rows = _rows(table)
     task_rows = [{key: value for key, value in row.items() if key not in _OWN_COLUMNS} for row in rows]
     sources = [_source(table, index, list(recipes), default) for index in range(len(rows))]
     others = [name for name in recipes if default and recipes[name] != recipes[default]]
@@ -70,20 +69,21 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
     """Rows of a whole prompt and a response, which belong to no task. `config` says only how to read images."""
     config = config or TaskConfig()
     table = read_file(path, headings(Recipe.of(TaskConfig(), None)))
-    rows = [{plain_name(key) if plain_name(key) == "response" else key: v for key, v in r.items()} for r in table.rows]
-    if not rows:
-        raise InputError(f"{path}: has no rows")
+    rows = _rows(table)
     with located(table.place):
         column = Column.find("prompt", None, rows, names := column_names(rows))
         illustrator = Illustrator.of(table.place, names, config.image_column, bool(config.fetch_images))
+        system = SystemColumn.find(config.system_column, names)
     responses = []
     for index, row in enumerate(rows):
         with located(table.where(index)):
             if is_missing(prompt := column.value(row)):
                 raise InputError(f"has no `prompt`, only {brief([key for key in row if not is_missing(row[key])])}")
             id = f"{locations.short_name(path)}:{table.number(index)}"
-            problem = Problem(id=id, prompt=checked(prompt), columns=row, tools=checked_tools(row.get("tools")))
-            responses.append(_response(row, illustrator.illustrated(problem, table.where(index))))
+            prompt = system.added_to(checked(prompt), row)
+            problem = Problem(id=id, prompt=prompt, columns=row, tools=checked_tools(row.get("tools")))
+            problem = illustrator.beside(table.file_of(index)[0].place).illustrated(problem, table.where(index))
+            responses.append(_response(row, problem))
             if isinstance(row["response"], list) and len(row["response"]) > 1:
                 raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
             size_of(responses[-1].problem)  # refuses half a character
@@ -92,9 +92,23 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
     return responses
 
 
+def _rows(table: Table) -> list[Row]:
+    """Return the rows with a response's own columns under their usual names, in whatever case they were written."""
+    if not len(table.rows):
+        raise InputError(f"{table.place}: has no rows")
+    usual = {plain_name(name): name for name in _OWN_COLUMNS}
+
+    def renamed(row: Row) -> Row:
+        names = {key: name for key in row if (name := usual.get(plain_name(key))) and name not in row}
+        return {names.get(key, key): value for key, value in row.items()}
+
+    return list(map(renamed, table.rows))
+
+
 def _source(table: Table, index: int, labels: list[str], default: str | None) -> str:
     """Published rows have a `source` of their own, so one that names no set is no fault where there is a default."""
-    given = table.rows[index].get("source")
+    row = table.rows[index]
+    given = row.get("source", next((row[key] for key in row if plain_name(key) == "source"), None))
     label = given if given in labels else default
     if label is None:
         raise InputError(f"{table.where(index)}: `source` should say whose rewards apply: {' or '.join(labels)}")
@@ -122,7 +136,10 @@ def _response(row: Row, problem: Problem) -> Response:
     if flag is None:
         raise InputError(f"`truncated` should be true or false, not {brief(truncated)}")
     return Response(
-        problem=problem, text=_text(row["response"]), token_ids=None if is_missing(ids) else ids, truncated=flag
+        problem=problem,
+        text=_text(messages_in(row["response"])),
+        token_ids=None if is_missing(ids) else ids,
+        truncated=flag,
     )
 
 

@@ -1,0 +1,55 @@
+"""Numbers that a file stores differently from how they were meant: decimal commas and 32-bit floats."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from covey.errors import InputError
+from covey.tasks.tables import NarrowFloats
+
+_UNIT = r"(?P<unit>[eE][-+]?\d+|\s*[^\d,.()\[\]{}]{0,12})"
+_DECIMAL_COMMA = re.compile(
+    rf"(?P<sign>[-+−]?[$€£]?\s?)(?P<whole>\d+|\d{{1,3}}(?:[. '\u00a0\u202f]\d{{3}})+),(?P<fraction>\d+){_UNIT}"
+)
+_THOUSANDS = {mark: re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}{re.escape(mark)}\d{{3}}{_UNIT}") for mark in ",."}
+_LONGEST_LIST = 100
+"""A longer list of floats is an embedding or the like, which nobody typed as decimals."""
+
+
+def has_decimal_commas(answers: Iterable[Any]) -> bool:
+    return any(isinstance(answer, str) and _DECIMAL_COMMA.fullmatch(answer.strip()) for answer in answers)
+
+
+def with_decimal_point(answer: Any) -> Any:
+    """Rewrite `1,5` as `1.5` and `1.234,5` as `1234.5`, in a column that has decimal commas.
+
+    `1,500` and `1.500` are refused, since the mark could also separate thousands.
+    """
+    if not isinstance(answer, str):
+        return answer
+    text = answer.strip()
+    for mark, pattern in _THOUSANDS.items():
+        if pattern.fullmatch(text):
+            raise InputError(
+                f"the answer {text!r} is ambiguous in a file separated by semicolons, where {mark!r} may mark decimals "
+                f"or thousands; write {text.replace(mark, '')} for thousands, or add a 0 after the last decimal"
+            )
+    if (match := _DECIMAL_COMMA.fullmatch(text)) is None:
+        return answer
+    whole = re.sub(r"\D", "", match["whole"])
+    return f"{match['sign']}{whole}.{match['fraction']}{match['unit']}"
+
+
+def as_typed(value: Any, narrow: NarrowFloats | str) -> Any:
+    """Replace each 16- or 32-bit float by the shortest decimal that is stored as it: 0.10000000149 by 0.1."""
+    if isinstance(value, np.ndarray | np.floating) and value.size <= _LONGEST_LIST:
+        value = value.tolist()
+    if isinstance(value, list):
+        return [as_typed(item, narrow) for item in value] if len(value) <= _LONGEST_LIST else value
+    if isinstance(narrow, str):
+        return float(str(np.dtype(narrow).type(value))) if isinstance(value, float) and value % 1 else value
+    if isinstance(value, Mapping):
+        return {key: as_typed(item, narrow[key]) if key in narrow else item for key, item in value.items()}
+    return value
