@@ -3,12 +3,13 @@
 import re
 
 from covey.rewards import expressions
+from covey.rewards.math.names import is_name, spelling
 from covey.rewards.math.notation import MATHS_WORDS, split, trim, without_units
 from covey.rewards.math.numbers import GROUPED, LITERAL, Number, read_number
 
 _SEPARATOR = r"[,;]|\b(?:and|or)\b"
 _EQUALS = r"(?<![<>!])="
-_NAME = re.compile(r"(?:\\angle[A-Z ]+|\\?[A-Za-z]+)(?:_\w|_\{[^{}]*\})?(?:\([a-z, ]+\))?")
+_RELATION = r"[=<>]|\\(?:in|approx|[lg]eq?(?:slant)?|neq?)(?![a-z])"
 _WORDS = re.compile(r"\(?[^\W\d_]+\)?(?:[ ,.'’&]+[^\W\d_]+|(?<=\w\w)-[^\W\d_]{2,})*+(?:[!#]|\+\+)?")
 _NUMBERED_NAME = re.compile(rf"(?!{MATHS_WORDS})[A-Za-z]{{3,}}(?: \w+)+")
 _CLOCK = re.compile(r"0?(\d+) ?: ?(\d+) ?(?:([ap])\.? ?m)?", re.IGNORECASE)
@@ -39,6 +40,9 @@ def parts_of(answer: str) -> list[str]:
 
 def equivalent(gold: str, answer: str) -> bool:
     """The members of a list may come in any order, unless order stands in for names. None may be missing or extra."""
+    gold = _without_name(gold, answer)
+    if (same := _same_coordinates(gold, answer)) is not None:
+        return same
     expected, given = parts_of(_unbraced(gold)), parts_of(_unbraced(answer))
     if len(expected) > 1 and len(given) == 1:
         given = split(_unbraced(answer), _SEPARATOR)
@@ -54,6 +58,7 @@ def equivalent(gold: str, answer: str) -> bool:
 
 def compared_values(gold: str, answer: str) -> list[tuple[str, str]]:
     """What `equivalent` sets side by side for a gold of one part. A gold of several comes back whole."""
+    gold = _without_name(gold, answer)
     if len(parts_of(_unbraced(gold))) > 1:
         return [(gold, answer)]
     pairs = (_sides_to_compare(gold, trim(part)) for part in parts_of(_unbraced(answer)))
@@ -63,7 +68,44 @@ def compared_values(gold: str, answer: str) -> list[tuple[str, str]]:
 def _names(parts: list[str]) -> set[str]:
     """The x and y of `x = 2, y = 3`."""
     sides = (split(part, _EQUALS) for part in parts)
-    return {squeezed(side[0]) for side in sides if len(side) > 1 and _NAME.fullmatch(side[0])}
+    return {spelling(side[0]) for side in sides if len(side) > 1 and is_name(side[0])}
+
+
+def _without_name(gold: str, answer: str) -> str:
+    r"""For a bare answer, the value of a gold that is named with no equals sign: `x \in [1, 2]`, `A(1, 2)`."""
+    if re.search(_RELATION, answer):
+        return gold
+    sides = split(gold, r"\\(?:in|approx)(?![a-z])")
+    if len(sides) == 2 and is_name(sides[0]) and not re.search(_RELATION, sides[1]):
+        return sides[1]
+    point = re.fullmatch(r"[A-Z]'? ?(\(.*\))", gold)
+    return point[1] if point and _members(point[1]) and _members(answer) else gold
+
+
+def _same_coordinates(gold: str, answer: str) -> bool | None:
+    """Compare a tuple with an answer that names each member, as `x = 5, y = 8` does. None for any other pair."""
+    given = _assignments(answer)
+    if not given:
+        return None
+    if expected := _assignments(gold):
+        return all(_same(expected[name], given[name]) for name in given) if expected.keys() == given.keys() else None
+    members = _members(gold) if gold[0] + gold[-1] == "()" and not re.search(_RELATION, gold) else []
+    # Only the alphabet says which name is which member. x_1 and x_2 may be roots, and the gold an interval.
+    if len(members) == len(given) and all(len(name) == 1 for name in given) and list(given) == sorted(given):
+        return all(map(_same, members, given.values()))
+    return None
+
+
+def _assignments(answer: str) -> dict[str, str]:
+    """The values by name in `x = 5, y = 8` or `(x, y) = (5, 8)`. Empty unless there are several, all named apart."""
+    pairs = [split(part, _EQUALS) for part in parts_of(answer)]
+    if re.search(r"\bor\b", answer) or any(len(pair) != 2 for pair in pairs):
+        return {}
+    if len(pairs) == 1:
+        names, values = (_members(side) if side[0] + side[-1] == "()" else [] for side in pairs[0])
+        pairs = [list(pair) for pair in zip(names, values, strict=True)] if len(names) == len(values) else []
+    named = {spelling(name): value for name, value in pairs if is_name(name)}
+    return named if len(named) == len(pairs) else {}
 
 
 def _unbraced(answer: str) -> str:
@@ -91,6 +133,8 @@ def _same(gold: str, answer: str) -> bool:
     if squeezed(gold) == squeezed(answer):
         return True
     gold, answer = _sides_to_compare(gold, answer)
+    if ":" in gold and squeezed(gold) == squeezed(answer):  # a ratio of any number of terms
+        return True
     if is_words(gold):
         return _same_words(gold, answer)
     expected, given = as_number(gold), as_number(answer)
@@ -125,8 +169,8 @@ def _sides_to_compare(gold: str, answer: str) -> tuple[str, str]:
         result = answer_sides[-1]
     if len(gold_sides) == 1:
         return gold, result
-    named = _NAME.fullmatch(gold_sides[0]) or as_number(gold_sides[0]) or expressions.evaluate(gold_sides[0])
-    if named and (len(answer_sides) == 1 or squeezed(gold_sides[0]) == squeezed(answer_sides[0])):
+    named = is_name(gold_sides[0]) or as_number(gold_sides[0]) or expressions.evaluate(gold_sides[0])
+    if named and (len(answer_sides) == 1 or spelling(gold_sides[0]) == spelling(answer_sides[0])):
         return gold_sides[-1], result
     return gold, answer
 
