@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import ConfigDict, Field, PositiveFloat, field_serializer, field_validator, model_validator
@@ -59,6 +59,9 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
     keys: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a dict result that are each a reward, in place of `score`, as verl's `gdpo_reward_keys`. They share
     this table's `weight` and `only_if`; list the function twice to set them apart."""
+    input_format: Literal["text", "messages"] | None = None
+    """Whether a function in TRL's form gets its `prompts` and `completions` as text or as lists of messages. By
+    default each has the form of its row's prompt, whatever system prompt, tools or images are added to it."""
 
     @property
     def is_built_in(self) -> bool:
@@ -106,7 +109,7 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
-        for key in ("kwargs", "keys"):
+        for key in ("kwargs", "keys", "input_format"):
             if self.is_built_in and getattr(self, key):
                 raise KeyProblem(key, f"is for your own functions, and {self.name!r} is built in")
         if self.in_process and self.timeout:

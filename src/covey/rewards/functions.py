@@ -8,7 +8,7 @@ from typing import Any
 
 from covey.errors import InputError, brief, unknown
 from covey.images import Picture
-from covey.images.parts import is_image, with_each_picture
+from covey.images.parts import is_image, with_each_picture, words_in
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
 from covey.rewards.results import Fault, Scores, as_note, as_python, as_reward
 from covey.types import Problem, Response, Row
@@ -100,13 +100,15 @@ class UserFunction:
                 raise InputError(f"kwargs: {name!r} is an argument that Covey passes")
             if name not in self._named and not self._takes_any:
                 raise InputError(f"kwargs: {unknown('argument', name, self._named)}")
+        if self._config.input_format == "messages" and self._convention != TRL_ARGUMENTS:
+            raise InputError("input_format: a function in verl's form always gets text; take `completions` instead")
         if self._lacking and self._convention != TRL_ARGUMENTS:
             passed = ", ".join(self._convention)
             raise InputError(f"requires {self._lacking[0]!r}, which is neither in kwargs nor one of {passed}")
 
     def _arguments(self, responses: Sequence[Response], context: Context, scores: Scores) -> dict[str, Any]:
         if self._convention == TRL_ARGUMENTS:
-            return _trl_arguments(responses, context, scores)
+            return _trl_arguments(responses, context, scores, self._config.input_format)
         samples = [_verl_sample(response) for response in responses]
         values = map(list, zip(*samples, strict=True)) if self._whole_batch else samples[0]
         return dict(zip(self._convention, values, strict=True))
@@ -147,13 +149,18 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     return parameters
 
 
-def _trl_arguments(responses: Sequence[Response], context: Context, scores: Scores) -> dict[str, Any]:
+def _trl_arguments(
+    responses: Sequence[Response], context: Context, scores: Scores, input_format: str | None
+) -> dict[str, Any]:
     def log_extra(column: str, values: Any) -> None:
         values = list(as_python(values))
         if len(values) != len(responses):
             raise ValueError(f"log_extra({column!r}) was given {len(values)} values for {len(responses)} completions")
         for notes, value in zip(scores.notes, values, strict=True):
             notes[str(column)] = as_note(value)
+
+    def as_text(problem: Problem) -> bool:
+        return input_format == "text" if input_format else problem.from_text or isinstance(problem.prompt, str)
 
     opened = cache(Picture.open)  # once for a whole group
     problems = [response.problem for response in responses]
@@ -162,11 +169,8 @@ def _trl_arguments(responses: Sequence[Response], context: Context, scores: Scor
     columns = [name for name in names if isinstance(name, str) and name not in ("prompt", "completion")]
     return {
         **{name: [row.get(name) for row in rows] for name in columns},
-        "prompts": [_prompt(problem, opened) for problem in problems],
-        "completions": [
-            response.text if isinstance(response.problem.prompt, str) else _as_messages(response)
-            for response in responses
-        ],
+        "prompts": [_prompt_text(p) if as_text(p) else _prompt_messages(p, opened) for p in problems],
+        "completions": [r.text if as_text(r.problem) else _as_messages(r) for r in responses],
         "completion_ids": [None if response.token_ids is None else list(response.token_ids) for response in responses],
         "trainer_state": context.state,
         "log_extra": log_extra,
@@ -174,10 +178,17 @@ def _trl_arguments(responses: Sequence[Response], context: Context, scores: Scor
     }
 
 
-def _prompt(problem: Problem, opened: Callable[[Picture], Any]) -> Any:
-    """A copy, in which each image part holds its PIL image."""
+def _prompt_text(problem: Problem) -> str:
+    """The prompt, or the words of its last user message. For a row of text, that is the row's own prompt."""
     if isinstance(problem.prompt, str):
         return problem.prompt
+    return next((words_in(m["content"]) for m in reversed(problem.prompt) if m["role"] == "user"), "")
+
+
+def _prompt_messages(problem: Problem, opened: Callable[[Picture], Any]) -> list[dict[str, Any]]:
+    """A copy, in which each image part holds its PIL image."""
+    if isinstance(problem.prompt, str):
+        return [{"role": "user", "content": problem.prompt}]
     messages, images = [dict(message) for message in problem.prompt], map(opened, problem.images)
     for message in messages if problem.images else ():
         if isinstance(parts := message["content"], list):
