@@ -98,11 +98,11 @@ def test_token_ids_are_needed_only_when_asked_for(reward, needed):
 
 def test_only_a_reward_that_keeps_failing_is_broken():
     with grader_of(read_digit(0)) as grader:
-        for batch in ["xx1", "xx1", "x1", "xx1", "xx1", "--", "xx1", "xx1"]:
+        for batch in ["xx1", "xx1", "xx1", "xx", "xx", "xx", "x" * 150, "--", "x" * 100, "x" * 100]:
             grader.grade(responses(*batch))
             grader.raise_if_broken()
-        grader.grade(responses(*"1xx"))
-        with pytest.raises(RunError, match=r"(?s)reward 'a' .* p:1 .*Traceback.*in compute_score.*invalid literal"):
+        grader.grade(responses(*"xx"))
+        with pytest.raises(RunError, match=r"(?s)reward 'a' .* p:0 .*Traceback.*in compute_score.*invalid literal"):
             grader.raise_if_broken()
 
 
@@ -110,7 +110,7 @@ def test_a_healthy_source_does_not_hide_a_broken_one():
     reward = RewardConfig.read(read_digit(0))
     with Grader({"train": [reward], "test": [reward]}) as grader:
         for _ in range(3):
-            grader.grade(responses("x", source="train"))
+            grader.grade(responses(*"x" * 70, source="train"))
             grader.grade(responses("1", source="test"))
         with pytest.raises(RunError):
             grader.raise_if_broken()

@@ -1,43 +1,180 @@
-"""Turn faults into reported failures, and notice a reward that keeps failing."""
+"""Turn faults into reported failures, and tell a broken reward, environment or tool from one that rejects bad input.
 
+A reward such as `int(text)` raises on most answers of an untrained model, and is not broken. So exceptions count
+against a reward only in a long unbroken series. Timeouts and crashes cost time, and count much sooner.
+"""
+
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from covey.errors import RunError
-from covey.rewards.results import Failure, Fault
+from covey.rewards.results import ENVIRONMENT, Failure, Fault, culprit
 from covey.types import Response
 
 BROKEN_AFTER = 3
-"""A reward is broken once it has failed on more than half of a source's responses in this many batches running."""
+"""The number of bad batches in a row that stops a run."""
+WARN_AFTER = 3
+"""The number of failures in a row after which a warning is given, without waiting for the end of the batch."""
+MAX_ERRORS = 200
+"""Failures in a row that show a reward to be broken. If 9 calls in 10 raise, 200 in a row has a chance under 1e-9."""
+MAX_TIMEOUTS = 12
+"""Timeouts and crashes that stop a command, if the reward or environment has never worked."""
+WARN_AFTER_TOOL_ERRORS = 20
+"""Errors in a row after which a tool is reported, even though it has worked before."""
+
+Warn = Callable[[str], None]
+
+
+def _is_costly(fault: Fault) -> bool:
+    return fault.kind in ("timeout", "crash", "memory")
+
+
+@dataclass
+class _Series:
+    """The failures since the last call that worked."""
+
+    has_worked: bool = False
+    failures: int = 0
+    costly: int = 0
+
+
+class Watchdog:
+    """Sees each call as it ends, so that it can warn, or stop the command, in the middle of a batch."""
+
+    def __init__(self, warn: Warn | None = None) -> None:
+        self._warn = warn
+        self._series: dict[str, _Series] = defaultdict(_Series)
+        self._said: set[tuple[str, bool]] = set()
+        self._first_step: int | None = None
+        self._may_stop = True
+        self._lock = threading.Lock()  # each episode calls its tools from a thread of its own
+
+    def at_step(self, step: int) -> None:
+        """Once there is an update to lose, stopping is left to `FailureLog`, which lets a checkpoint be saved."""
+        if self._first_step is None:
+            self._first_step = step
+        self._may_stop &= step == self._first_step
+
+    def see(self, reward: str, problem_id: str, fault: Fault | None) -> None:
+        """Note how a reward, or `ENVIRONMENT`, did on one response. Raise `RunError` if it clearly cannot work."""
+        name = culprit(reward)
+        series = self._extended(name, fault)
+        if fault is None:
+            return
+        if (
+            self._may_stop
+            and not series.has_worked
+            and (series.costly >= MAX_TIMEOUTS or series.failures >= MAX_ERRORS)
+        ):
+            raise RunError(
+                f"{name} has never worked: it failed on each of its first {series.failures} responses. "
+                f"On {problem_id} ({fault.kind}): {fault.detail}"
+            )
+        if series.costly >= WARN_AFTER or (series.failures >= WARN_AFTER and not series.has_worked):
+            self._warn_once(
+                (name, _is_costly(fault)),
+                f"{name} has failed on {series.failures} responses in a row. "
+                f"On {problem_id} ({fault.kind}): {fault.summary}",
+            )
+
+    def see_tool(self, tool: str, problem_id: str, fault: Fault | None) -> None:
+        """Note how one call of a tool went. A tool's errors never stop a command, since the model can act on them."""
+        name = f"tool {tool!r}"
+        series = self._extended(name, fault)
+        if fault is None:
+            return
+        cause = f"and the model was given the error as the result. On {problem_id}: {fault.summary}"
+        if series.failures >= WARN_AFTER_TOOL_ERRORS:
+            self._warn_once((name, True), f"{name} has failed on {series.failures} calls in a row, {cause}")
+        elif not series.has_worked:
+            self._warn_once((name, False), f"{name} failed on its first call, {cause}")
+
+    def _extended(self, name: str, fault: Fault | None) -> _Series:
+        with self._lock:
+            old = self._series[name]
+            if fault is None:
+                new = _Series(has_worked=True)
+            else:
+                new = _Series(old.has_worked, old.failures + 1, old.costly + _is_costly(fault))
+            self._series[name] = new
+        return new
+
+    def _warn_once(self, key: tuple[str, bool], text: str) -> None:
+        with self._lock:
+            if self._warn is not None and key not in self._said:
+                self._said.add(key)
+                self._warn(text)
+
+
+@dataclass
+class _History:
+    """How one reward has done on one source's batches."""
+
+    last: Failure | None = None
+    has_worked: bool = False
+    is_selective: bool = False
+    """Whether it has failed on some responses and then, or in the same batch, worked on others."""
+    costly_batches: int = 0
+    """The latest batches in which most responses timed out or crashed, or lost their environment."""
+    lost_batches: int = 0
+    """The latest batches in which every response failed."""
+    lost_responses: int = 0
+
+    def add(self, failures: Sequence[Failure], responses: int) -> None:
+        self.last = failures[0] if failures else self.last
+        costly = [failure for failure in failures if _is_costly(failure) or failure.reward == ENVIRONMENT]
+        if 2 * len(costly) > responses:
+            self.last, self.costly_batches = costly[0], self.costly_batches + 1
+        else:
+            self.costly_batches = 0
+        if len(failures) == responses:
+            self.lost_batches += 1
+            self.lost_responses += responses
+        else:
+            self.has_worked, self.is_selective = True, self.last is not None
+            self.lost_batches = self.lost_responses = 0
+
+    def verdict(self) -> str | None:
+        """How it has failed, if that shows it to be broken."""
+        if self.costly_batches >= BROKEN_AFTER:
+            return f"failed on most responses in each of the last {self.costly_batches} batches"
+        was_flawless = self.has_worked and not self.is_selective
+        if self.lost_batches >= BROKEN_AFTER and (was_flawless or self.lost_responses >= MAX_ERRORS):
+            return f"failed on every response in each of the last {self.lost_batches} batches"
+        return None
 
 
 class FailureLog:
-    """Sources are counted apart, so that a healthy test set does not hide a broken training set."""
+    """Sees whole batches. Sources are counted apart, so that a healthy test set does not hide a broken training set."""
 
     def __init__(self) -> None:
-        self._streaks: dict[tuple[str, str], list[Failure]] = defaultdict(list)
+        self._histories: dict[tuple[str, str], _History] = defaultdict(_History)
 
     def record(self, responses: Sequence[Response], values: Sequence[Mapping[str, object]]) -> list[Failure]:
         """The failures among one batch's values."""
         failures: dict[tuple[str, str], list[Failure]] = defaultdict(list)
+        counts: Counter[tuple[str, str]] = Counter()
         for response, row in zip(responses, values, strict=True):
             for reward, value in row.items():
-                found = failures[response.problem.source, reward]  # an empty list ends a streak
+                key = response.problem.source, reward
+                counts[key] += 1
                 if isinstance(value, Fault):
-                    found.append(Failure(value.kind, value.detail, reward=reward, problem_id=response.problem.id))
-        counts = Counter(response.problem.source for response in responses)
-        for (source, reward), found in failures.items():
-            if 2 * len(found) > counts[source]:
-                self._streaks[source, reward].append(found[0])
-            else:
-                self._streaks.pop((source, reward), None)
-        return [failure for found in failures.values() for failure in found]
+                    failure = Failure(value.kind, value.detail, reward=reward, problem_id=response.problem.id)
+                    failures[key].append(failure)
+        for key, count in counts.items():
+            self._histories[key].add(failures[key], count)
+        return [failure for key in counts for failure in failures[key]]
 
-    def raise_if_broken(self) -> None:
-        for streak in self._streaks.values():
-            if len(streak) >= BROKEN_AFTER:
-                last = streak[-1]
+    def raise_if_broken(self, last: bool = False) -> None:
+        """After the `last` batch, it is enough that a reward has not worked on a single response."""
+        working = {reward for (_, reward), history in self._histories.items() if history.has_worked}
+        for (_, reward), history in self._histories.items():
+            verdict = history.verdict()
+            if verdict is None and last and reward not in working:
+                verdict = "failed on every response of every step"
+            if verdict is not None and (failure := history.last) is not None:
                 raise RunError(
-                    f"{last.culprit} failed on most responses in each of the last {len(streak)} batches. "
-                    f"On {last.problem_id} ({last.kind}): {last.detail}"
+                    f"{culprit(reward)} {verdict}. On {failure.problem_id} ({failure.kind}): {failure.detail}"
                 )

@@ -6,9 +6,10 @@ import os
 import statistics
 import sys
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from covey.errors import InputError, unknown
@@ -16,10 +17,10 @@ from covey.rewards import shipping
 from covey.rewards.base import Reward
 from covey.rewards.config import RewardConfig
 from covey.rewards.environment import TurnReward
-from covey.rewards.failures import FailureLog
+from covey.rewards.failures import FailureLog, Warn, Watchdog
 from covey.rewards.functions import TRL_ARGUMENTS, Context, Needs, TrainerState, columns_of
-from covey.rewards.lineup import line_up
-from covey.rewards.pool import Job, Pool
+from covey.rewards.lineup import Lineup, line_up
+from covey.rewards.pool import Job, OnResult, Pool
 from covey.rewards.results import ENVIRONMENT, Fault, Grades, Scores
 from covey.rewards.scorers import Call, Scorers
 from covey.types import Problem, Response, Step
@@ -62,9 +63,14 @@ class _Scorer:
 
 
 class Grader:
-    """Runs the rewards listed for each `Problem.source`, in at most `workers` processes. Any thread may use it."""
+    """Runs the rewards listed for each `Problem.source`, in at most `workers` processes. Any thread may use it.
 
-    def __init__(self, rewards: Mapping[str, Sequence[RewardConfig]], *, workers: int | None = None) -> None:
+    `warn` is told of a reward that keeps failing, while grading is still going on.
+    """
+
+    def __init__(
+        self, rewards: Mapping[str, Sequence[RewardConfig]], *, workers: int | None = None, warn: Warn | None = None
+    ) -> None:
         if workers is not None and workers < 1:
             raise InputError(f"workers: should be at least 1, not {workers}")
         self._lineups = line_up(rewards)
@@ -80,6 +86,7 @@ class Grader:
         self._is_started = False
         self._columns: dict[str, None] = {}
         self._failures = FailureLog()
+        self.watchdog = Watchdog(warn)
 
     def __enter__(self) -> Self:
         self.start()
@@ -104,6 +111,9 @@ class Grader:
         with self._lock:
             self._pool.close()
             self._local.close()
+
+    def lineup(self, source: str) -> Lineup:
+        return self._lineups[source]
 
     def weights(self, source: str) -> dict[str, float]:
         return {name: config.weight for name, config in self._lineups[source].by_column.items()}
@@ -159,7 +169,8 @@ class Grader:
     ) -> Grades:
         """`broken` has the rows whose environment failed. They get no rewards.
 
-        A batch that is not `watched` has no say in whether a reward is broken.
+        A batch that is not `watched` has no say in whether a reward is broken. Raises `RunError`, before the first
+        update only, as soon as it is clear that a reward never works.
         """
         self.start()
         context = Context(TrainerState(step, max_steps), tuple(self._columns))
@@ -173,8 +184,18 @@ class Grader:
                 call = scorer.call_to_score([responses[row] for row in part], context)
                 covered[call] = part
                 (whole_batch if scorer.needs.whole_batch else jobs[part[0]]).append(call)
+
+        def watch(call: Call, result: Any) -> None:
+            if watched and call.method == "score" and not _raised_on_several(call, result):
+                self._watch(call, result)
+
         with self._lock:
-            results = self._run(jobs, pinned=whole_batch)
+            if watched:
+                self.watchdog.at_step(step)
+            results = self._run([jobs[row] for row in _across_problems(responses)], pinned=whole_batch, on_result=watch)
+            for call in whole_batch:
+                if _raised_on_several(call, results[call]):
+                    results[call] = self._without_offenders(call, results[call], watch)
             return self._gather(responses, covered, results, broken, self._failures if watched else FailureLog())
 
     def by_turn(self, source: str, steps: Sequence[Step]) -> list[dict[str, float]]:
@@ -183,10 +204,51 @@ class Grader:
         sums = {c.label: s.built_in for c, s in listed if isinstance(s.built_in, TurnReward) and c.only_if is None}
         return [{label: reward.of_turn(step) for label, reward in sums.items()} for step in steps]
 
-    def raise_if_broken(self) -> None:
-        """Raise `RunError` if a reward failed on most of a source's responses in each of its last three batches."""
+    def raise_if_broken(self, last: bool = False) -> None:
+        """Raise `RunError` if a reward or environment has stopped working or, after the `last` batch, never worked."""
         with self._lock:
-            self._failures.raise_if_broken()
+            self._failures.raise_if_broken(last)
+
+    def _watch(self, call: Call, result: Scores | Fault) -> None:
+        responses, _ = call.arguments
+        for response, values in zip(responses, self._as_scores(call, result).values, strict=True):
+            for reward, value in values.items():
+                self.watchdog.see(reward, response.problem.id, value if isinstance(value, Fault) else None)
+
+    def _as_scores(self, call: Call, result: Scores | Fault) -> Scores:
+        if isinstance(result, Fault):
+            return Scores.failed(result, self._scorers[call.scorer].config.columns, len(call.arguments[0]))
+        return result
+
+    def _without_offenders(self, call: Call, fault: Fault, watch: OnResult) -> Scores | Fault:
+        """Grade a batch on which a function raised, so that one bad answer does not cost the others their reward.
+
+        Each response is tried alone, to find those on which the function raises. The others are then graded in one
+        call, since a function may compare responses with each other.
+        """
+        responses, context = call.arguments
+
+        def graded(rows: Sequence[int]) -> Scores | Fault:
+            part = replace(call, arguments=([responses[row] for row in rows], context))
+            result: Scores | Fault = self._run([], pinned=[part], on_result=watch)[part]
+            return result
+
+        offenders: dict[int, Fault] = {}
+        deadline = time.monotonic() + call.limit
+        for tried, row in enumerate(_across_problems(responses), 1):
+            if isinstance(result := graded([row]), Fault):
+                offenders[row] = result
+            if len(offenders) == tried and time.monotonic() > deadline:  # such as a judge that is slow to refuse
+                return fault
+        others = [row for row in range(len(responses)) if row not in offenders]
+        rest = graded(others) if others else fault
+        if isinstance(rest, Fault):
+            return rest
+        columns = self._scorers[call.scorer].config.columns
+        for row in sorted(offenders):
+            rest.values.insert(row, dict.fromkeys(columns, offenders[row]))
+            rest.notes.insert(row, {})
+        return rest
 
     def _scorer_for(self, config: RewardConfig) -> _Scorer:
         config = shipping.reachable(config).model_copy(update={"weight": 1.0, "only_if": None})
@@ -211,16 +273,18 @@ class Grader:
                 raise InputError(f"reward {scorer.config.label!r}: {results[call].summary}")
             scorer.needs = results[call]
 
-    def _run(self, jobs: Sequence[Job], *, pinned: Job = ()) -> dict[Call, Any]:
+    def _run(self, jobs: Sequence[Job], *, pinned: Job = (), on_result: OnResult | None = None) -> dict[Call, Any]:
         def remote(job: Job) -> Job:
             return [call for call in job if not self._scorers[call.scorer].is_local]
 
         with self._lock:
-            results = self._pool.run([remote(job) for job in jobs], pinned=remote(pinned))
+            results = self._pool.run([remote(job) for job in jobs], pinned=remote(pinned), on_result=on_result)
             with contextlib.redirect_stdout(sys.stderr):
                 for call in itertools.chain(pinned, *jobs):
                     if self._scorers[call.scorer].is_local:
                         results[call] = self._local.answer(call)
+                        if on_result is not None:
+                            on_result(call, results[call])
         return results
 
     def _faults_in(self, problems: Sequence[Problem]) -> Iterable[tuple[Problem, str, str]]:
@@ -257,9 +321,7 @@ class Grader:
         notes: list[dict[str, Any]] = [{} for _ in responses]
         logged: dict[str, list[float]] = defaultdict(list)
         for call, rows in covered.items():
-            scores = results[call]
-            if isinstance(scores, Fault):
-                scores = Scores.failed(scores, self._scorers[call.scorer].config.columns, len(rows))
+            scores = self._as_scores(call, results[call])
             for row, row_values, row_notes in zip(rows, scores.values, scores.notes, strict=True):
                 values[row].update(row_values)
                 notes[row].update(row_notes)
@@ -273,9 +335,20 @@ class Grader:
             rewards=[lineup.conditioned(row) for lineup, row in lined_up],
             failed=[lineup.failed(row) for lineup, row in lined_up],
             notes=notes,
-            metrics={name: statistics.fmean(numbers) for name, numbers in logged.items()},
+            metrics={name: statistics.mean(numbers) for name, numbers in logged.items()},
             failures=failures,
         )
+
+
+def _raised_on_several(call: Call, result: Any) -> bool:
+    return isinstance(result, Fault) and result.kind == "error" and len(call.arguments[0]) > 1
+
+
+def _across_problems(responses: Sequence[Response]) -> list[int]:
+    """Order the rows so that each problem's first response comes first. One hard problem then cannot stop a command."""
+    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    places = [next(counters[response.problem.id]) for response in responses]
+    return sorted(range(len(responses)), key=places.__getitem__)
 
 
 def _in(source: str) -> str:

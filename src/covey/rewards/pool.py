@@ -5,7 +5,7 @@ import pickle
 import selectors
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -26,10 +26,13 @@ _MAX_FALSE_STARTS = 3
 
 Job = Sequence[Call]
 """Calls to make one after another in the same worker."""
+OnResult = Callable[[Call, Any], None]
+"""Told of each call's result or `Fault` as soon as it is known. If it raises, the remaining calls are given up."""
 
 
 class _Results:
-    def __init__(self) -> None:
+    def __init__(self, on_result: OnResult | None) -> None:
+        self._on_result = on_result
         self.by_call: dict[Call, Any] = {}
         self.unloadable: dict[int, Fault] = {}
 
@@ -37,6 +40,8 @@ class _Results:
         self.by_call[call] = result
         if call.method == "load" and isinstance(result, Fault):
             self.unloadable[call.scorer] = result
+        if self._on_result is not None:
+            self._on_result(call, result)
 
 
 class Pool:
@@ -45,11 +50,11 @@ class Pool:
     def __init__(self, configs: Mapping[int, bytes], size: int) -> None:
         self._workers = [_Worker(configs) for _ in range(size)]
 
-    def run(self, jobs: Sequence[Job], *, pinned: Job = ()) -> dict[Call, Any]:
+    def run(self, jobs: Sequence[Job], *, pinned: Job = (), on_result: OnResult | None = None) -> dict[Call, Any]:
         """Each call's result or `Fault`. `pinned` goes to the first worker, so its functions keep their state."""
         queue = deque(job for job in jobs if job)
         self._workers[0].own = [pinned] if pinned else []
-        results = _Results()
+        results = _Results(on_result)
         waiting_since = time.monotonic()
         try:
             while queue or any(worker.is_busy or worker.own for worker in self._workers):

@@ -104,7 +104,7 @@ class Action(ToolMatch):
 
 
 def recall_rewards(reply_overlap: float | None = None) -> tuple[dict[str, Any], ...]:
-    """The default mix. The first decides what is correct."""
+    """The default mix. `action` decides what is correct."""
     return (
         {"name": "action"} | ({} if reply_overlap is None else {"min_overlap": reply_overlap}),
         {"name": "policy-recall"},

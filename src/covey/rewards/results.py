@@ -14,6 +14,11 @@ ENVIRONMENT = ""
 """Stands for a reward's name in the failure of an environment."""
 
 _MAX_NOTE_DEPTH = 16
+_NO_SIGNALS = (
+    ". Python allows signal handlers only in the main thread, and this code runs in another. Remove its calls to "
+    "signal.signal and signal.alarm. Covey enforces time limits itself: rollout.environment_timeout for a tool or an "
+    "environment, and `timeout` for a reward that is not in_process"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Fault:
     @classmethod
     def of(cls, error: BaseException) -> Self:
         summary = " ".join(f"{type(error).__name__}: {error}"[:300].split())
+        if isinstance(error, ValueError) and "signal only works in main thread" in summary:
+            summary += _NO_SIGNALS
         return cls("error", f"raised {summary}\n{''.join(traceback.format_exception(error)).rstrip()}")
 
     @property
@@ -43,7 +50,7 @@ class Failure(Fault):
 
     @property
     def culprit(self) -> str:
-        return "the environment" if self.reward == ENVIRONMENT else f"reward {self.reward!r}"
+        return culprit(self.reward)
 
     def __str__(self) -> str:
         return f"{self.culprit} failed on {self.problem_id} ({self.kind}): {self.summary}"
@@ -73,6 +80,11 @@ class Grades:
     metrics: dict[str, float]
     """The mean of each number that the functions logged, under the name that they gave it."""
     failures: list[Failure]
+
+
+def culprit(reward: str) -> str:
+    """What a message calls a reward, or `ENVIRONMENT`."""
+    return "the environment" if reward == ENVIRONMENT else f"reward {reward!r}"
 
 
 def as_reward(value: Any) -> float | Fault | None:

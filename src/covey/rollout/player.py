@@ -7,7 +7,8 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from covey.rewards.results import Fault
+from covey.rewards.failures import Watchdog
+from covey.rewards.results import ENVIRONMENT, Fault
 from covey.rollout.config import RolloutConfig
 from covey.rollout.hosts import Hosts
 from covey.rollout.play import Make, Play, Script, Speak, script
@@ -23,6 +24,8 @@ class World:
     instant: bool = False
     max_turns: int = 0
     """As the first of them had it, or as set. For estimates only."""
+    watchdog: Watchdog | None = None
+    """Told how the environments do, while episodes are still being played."""
 
 
 class Speaker(Protocol):
@@ -94,14 +97,21 @@ class _Table:
         self._go_on(episode, None)
 
     def _go_on(self, episode: int, answer: Any) -> None:
+        play, world = self.plays[episode], self._worlds[episode]
+        steps = len(play.steps)
         try:
             wanted = self._scripts[episode].send(answer)
         except StopIteration:
             del self._scripts[episode]
             self._hosts.dismiss(episode)
             self._speaker.release(episode)
+            if world.watchdog is not None and play.fault is not None:
+                world.watchdog.see(ENVIRONMENT, play.problem.id, play.fault)
             return
+        # One turn shows that it can work. Whole episodes would mislead, since those that fail are the first to end.
+        if world.watchdog is not None and len(play.steps) > steps:
+            world.watchdog.see(ENVIRONMENT, play.problem.id, None)
         if isinstance(wanted, Speak):
-            self._speaker.ask(episode, self._seeds[episode], self.plays[episode], wanted)
+            self._speaker.ask(episode, self._seeds[episode], play, wanted)
         else:
-            self._hosts.call(episode, wanted, self._worlds[episode].instant)
+            self._hosts.call(episode, wanted, world.instant)

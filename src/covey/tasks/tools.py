@@ -10,6 +10,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from covey import awaiting, naming, plugins
 from covey.errors import InputError, RunError, unknown
+from covey.rewards.failures import Watchdog
+from covey.rewards.results import Fault
 from covey.settings import describe
 from covey.tasks.environment import Environment
 from covey.tasks.tool_requests import MOST_CALLS, ToolRequest, requests_in
@@ -29,6 +31,7 @@ class Tool:
         if not callable(self.function) or inspect.isclass(self.function):
             raise InputError(f"{given} is not a function")
         self.name = naming.short_name(self.function)
+        self.is_built_in = isinstance(given, str) and given in TOOLS
 
         def arguments(*_: Any, **named: Any) -> dict[str, Any]:
             return named
@@ -66,9 +69,12 @@ def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, A
 class ToolUse(Environment):
     """`native` says that the chat template shows tools and their results. If not, they go in the user's messages."""
 
-    def __init__(self, problem: Problem, seed: int, tools: Sequence[Tool], native: bool) -> None:
+    def __init__(
+        self, problem: Problem, seed: int, tools: Sequence[Tool], native: bool, watchdog: Watchdog | None = None
+    ) -> None:
         super().__init__(problem, seed)
         self._tools, self._native, self._calls = {tool.name: tool for tool in tools}, native, 0
+        self._watchdog = watchdog
 
     def reset(self) -> str | None:
         if self._native:
@@ -102,13 +108,16 @@ class ToolUse(Environment):
             arguments = tool.checked(request.arguments)
         except ValidationError as error:
             return f"Error: {describe(error)}"[:LONGEST_RESULT], False
+        fault = None
         try:
             result = tool.function(**arguments)
             result = awaiting.start(result).result() if inspect.isawaitable(result) else result
         except RunError:  # no fault of the model's, such as a sandbox that does not start
             raise
         except Exception as error:
-            result = f"Error: {type(error).__name__}: {error}"
+            result, fault = f"Error: {type(error).__name__}: {error}", Fault.of(error)
+        if self._watchdog is not None and not tool.is_built_in:  # a built-in raises only on bad arguments
+            self._watchdog.see_tool(tool.name, self.problem.id, fault)
         text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
         text = text[:LONGEST_RESULT] + " [cut off]" * (len(text) > LONGEST_RESULT)
         return text.encode(errors="replace").decode(), True

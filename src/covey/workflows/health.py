@@ -35,7 +35,7 @@ class Health:
         failures = line.get("reward_failures") or line.get("environment_failures")
         self._ungraded = self._ungraded + 1 if line.get("reward/mean") is None and failures else 0
         try:
-            self._grader.raise_if_broken()
+            self._grader.raise_if_broken(last)
         except RunError as error:
             return str(error)
         if last and self._ungraded == self._steps:

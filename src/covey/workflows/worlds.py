@@ -9,6 +9,7 @@ from typing import Any
 from covey.display.progress import Progress
 from covey.errors import InputError
 from covey.model.chat import Renderer
+from covey.rewards.failures import Watchdog
 from covey.rewards.sandbox import Sandbox, SandboxError
 from covey.rollout.config import RolloutConfig
 from covey.rollout.expert import Expert
@@ -25,7 +26,10 @@ from covey.types import Problem
 _TRIES = 3  # an environment that fails now and then may still be trained on
 
 
-def open_worlds(data: TaskData, config: RolloutConfig, renderer: Renderer, progress: Progress) -> dict[str, World]:
+def open_worlds(
+    data: TaskData, config: RolloutConfig, renderer: Renderer, progress: Progress, watchdog: Watchdog | None = None
+) -> dict[str, World]:
+    watchdog = watchdog or Watchdog(progress.warn)
     worlds, notes = {}, set()
     for source, problems in _first_problems(data):
         recipe = data.recipes[source]
@@ -34,9 +38,9 @@ def open_worlds(data: TaskData, config: RolloutConfig, renderer: Renderer, progr
         make = recipe.make_environment
         if recipe.tools:
             native = _template_takes_tools(renderer, problems[0], recipe.tools)
-            make = partial(ToolUse, tools=recipe.tools, native=native)
+            make = partial(ToolUse, tools=recipe.tools, native=native, watchdog=watchdog)
             notes |= set() if native else {"The chat template does not show tools, so the prompt describes them."}
-        worlds[source] = tried(make, problems, config)
+        worlds[source] = replace(tried(make, problems, config), watchdog=watchdog)
         _check_sandbox(recipe)
     for note in notes:
         progress.say(note)
