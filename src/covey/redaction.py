@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -32,7 +33,7 @@ _RECOGNISABLE = re.compile(
     r"|://([^\s/:@]{1,2000})@"
     r"|[?&;](?i:(?:[\w-]{0,40}[_-])?(?:(?:api|access|auth)?(?:key|token)|secret|password|pwd|auth|sig|signature|"
     r"credential))=([^\s&#\"']+)"
-    r"|\bBearer ((?=[a-z]*[A-Z0-9<-])[\w.~+/=<>:-]+)"
+    r"|\bBearer ((?=[A-Za-z]*[0-9<_-]|[A-Za-z]{16})[\w.~+/=<>:-]+)"
     r"|\b(sk-[\w-]{20,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16}|AIza[\w-]{35})"
 )
 _DISTINCTIVE = re.compile(r".{12,}|(?![A-Za-z]+$|[\d.]+$).{5,}", re.DOTALL)
@@ -77,7 +78,8 @@ def is_secret(path: KeyPath, value: Any, reference: str = "") -> bool:
     """Whether a setting's whole value is a secret, judged by its name or by the name of its environment variable."""
     if not isinstance(value, str | int) or isinstance(value, bool) or value == "":
         return False
-    names = [key for key in path if not key.isdigit()]
+    # Neither a position in a list nor the label of a test set names a setting.
+    names = [key for parent, key in pairwise(("", *path)) if not key.isdigit() and parent != "test"]
     free = next((names[depth + 1 :] for depth, key in enumerate(names) if key in _FREE_TABLES), [])
     variables = re.findall(r"\$\{(\w+)\}", reference) if free and "://" not in reference else []
     words = [_snake_case(name) for name in (*(free or names[-1:]), *variables)]
@@ -102,12 +104,12 @@ def map_settings(table: Mapping[str, Any], change: Callable[[KeyPath, Any], Any]
 
     def visit(path: KeyPath, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: visit((*path, *str(key).split(".")), item) for key, item in value.items()}
+            return {key: visit((*path, str(key)), item) for key, item in value.items()}
         if type(value) in (list, tuple):
             return type(value)(visit((*path, str(index)), item) for index, item in enumerate(value))
         return change(path, value)
 
-    return dict(visit((), {key: value for key, value in table.items() if key != REFERENCES}))
+    return {key: visit(tuple(str(key).split(".")), value) for key, value in table.items() if key != REFERENCES}
 
 
 def _remember(path: KeyPath, value: Any, reference: str) -> None:

@@ -263,3 +263,22 @@ def test_real_policies_lose_no_word_and_keep_their_ids(read, shared_data, name, 
     indents = [(line, " " * (len(line) - len(line.lstrip(" -")))) for line in text.splitlines()]
     wrapped = (textwrap.fill(line, 72, subsequent_indent=indent, break_on_hyphens=False) for line, indent in indents)
     assert read("\n".join(wrapped)) == rules
+
+
+@pytest.mark.parametrize(
+    "rule",
+    ["9.99 USD is charged.", "2.5 GB is included.", "1.5 % is added.", "4.5 Stars is the least.", "1.000 EUR is due."],
+)
+@pytest.mark.parametrize("before", ["", "2.3 Ask first.\n2.6 Be brief.\n"])
+def test_a_rule_keeps_the_amount_that_it_begins_with(tmp_path, rule, before):
+    (tmp_path / "policy.md").write_text(f"{before}{rule}\n\n7.1 VIP orders go first.\n7.2 Days off are paid.\n")
+    texts = [each.text for each in read_rules(tmp_path / "policy.md")]
+    assert texts == [*["Ask first.", "Be brief."] * bool(before), rule, "VIP orders go first.", "Days off are paid."]
+
+
+def test_a_json_list_that_is_cut_off_anywhere_is_refused(tmp_path):
+    text, file = json.dumps([{"id": f"R{n}", "text": "Be [kind]."} for n in range(3)], indent=1), tmp_path / "a.json"
+    for part in (*(text[:end] for end in range(1, len(text))), text[text.index("},") + 2 :]):
+        file.write_text(part)
+        with pytest.raises(InputError, match="invalid JSON"):
+            read_rules(file)

@@ -1,4 +1,6 @@
+import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -8,6 +10,8 @@ from chat_server import THOUGHT, completion, in_turn, serving
 from runs import command, same_weights
 
 import covey
+from covey.display.progress import Progress
+from covey.display.recall import describe_recall
 from covey.lab.blank import save_blank_model
 from covey.recall.figures import accuracy_change, figures_of, most_common_action
 from covey.rewards.recall import Citing
@@ -15,6 +19,8 @@ from covey.rulebook import read_rules
 from covey.tasks import support
 from covey.tasks.decisions import INSTRUCTION
 from covey.types import Episode, Group, Problem, Turn
+from covey.workflows import recall_train
+from covey.workflows.recall_plan import RecallSettings
 from covey.workflows.teacher import Teacher
 from covey.workflows.trainer import Trainer
 
@@ -237,3 +243,18 @@ def test_every_stage_trains_on_16_real_decision_points(shared_data, tmp_path):
     assert len({episode["problem_id"] for episode in rl.episodes}) == 16
     assert all(None not in episode["rewards"].values() for episode in rl.episodes)
     assert table["models"]["rl"]["requests"] == 2
+
+
+@pytest.mark.parametrize(("settings", "limit"), [([], 1024), (["eval.max_new_tokens=7"], 7), (QUICK, None)])
+def test_the_untrained_baselines_get_room_unless_a_limit_is_given(project, settings, limit):
+    references = ["is broken", "is late"]
+    given = recall_train._with_room_for(references, RecallSettings.read(project, settings), Progress(quiet=True))
+    assert recall_train._with_room_for_untrained(given.run, references).eval.max_new_tokens == limit
+
+
+def test_a_truncated_row_is_never_shown_as_a_plain_score(finished):
+    out, table = finished[0], copy.deepcopy(finished[1])
+    for model, share in zip(table["models"].values(), (1.0, 0.1, 0.0, 0.0), strict=True):
+        model |= {"truncated": share, "accuracy": {"avg": 0.25, "interval": [0.1, 0.5]}}
+    [line] = [line for line in describe_recall(table, out).splitlines() if "action accuracy" in line]
+    assert re.split(r" {3,}", line)[1:] == ["truncated", "25.0% (10-50)*", "25.0% (10-50)", "25.0% (10-50)"]

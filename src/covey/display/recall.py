@@ -10,6 +10,7 @@ from covey.display.text import aligned, one_line, printable
 Figures = Mapping[str, Any]
 
 _HEADINGS = {"base-with-policy": "base", "base": "base", "warm-start": "warm start", "rl": "after RL"}
+_MOSTLY = 0.5
 
 
 def _share(estimate: Figures | None) -> str:
@@ -19,12 +20,19 @@ def _share(estimate: Figures | None) -> str:
     return f"{estimate['avg']:.1%} ({100 * low:.0f}-{100 * high:.0f})"
 
 
+def _score(model: Figures, measure: str) -> str:
+    """Mark a score that includes truncated responses, and leave it out if they are half or more."""
+    if model["truncated"] >= _MOSTLY:
+        return "truncated"
+    return _share(model[measure]) + ("*" if model["truncated"] and model[measure] else "")
+
+
 _LINES: Mapping[str, Callable[[Figures], str]] = {
     "policy in the prompt": lambda model: "yes" if model["policy_in_prompt"] else "no",
-    "action accuracy": lambda model: _share(model["accuracy"]),
-    "rule precision": lambda model: _share(model["precision"]),
-    "rule recall": lambda model: _share(model["recall"]),
-    "invents a rule": lambda model: _share(model["invented"]),
+    "action accuracy": lambda model: _score(model, "accuracy"),
+    "rule precision": lambda model: _score(model, "precision"),
+    "rule recall": lambda model: _score(model, "recall"),
+    "invents a rule": lambda model: _score(model, "invented"),
     "words in + out": lambda model: f"{model['input_words']:.0f} + {model['output_words']:.0f}",
     "tokens in + out": lambda model: f"{model['input_tokens']:.0f} + {model['output_tokens']:.0f}",
     "cut off": lambda model: f"{model['truncated']:.1%}",
@@ -43,10 +51,17 @@ def describe_recall(table: Figures, out: Path) -> str:
         *(f"  {line}" for line in aligned(rows)),
         f"The most common action, {one_line(common['action'])}, scores at most {_share(common['accuracy'])}.",
     ]
+    if any(model["truncated"] for model in models.values()):
+        text.append(
+            "* Truncated responses count as wrong, and no score is shown where half or more were truncated. "
+            "To allow longer ones, raise eval.max_new_tokens."
+        )
     if gain := table["gain_from_rl"]:
+        truncated = max(models["warm-start"]["truncated"], last["truncated"])
         low, high = (100 * end for end in gain["interval"])
         text.append(
             f"RL changed accuracy by {100 * gain['avg']:+.1f} points ({low:+.1f} to {high:+.1f}), paired by request."
+            + "*" * bool(truncated)
         )
     folder = printable(shlex.quote(str(out / "rl")))
     return "\n".join([*text, f"The model is in {folder}/model; `covey export {folder} my-model` makes a plain copy."])

@@ -78,9 +78,16 @@ def _listed_rules(text: str, path: str) -> tuple[Rule, ...]:
 def _json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
     """Each with its line, whether they are a line each, indented, or in a list."""
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
-    end = 0
-    while (start := between.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line = text.count("\n", 0, start) + 1
+    end = open_lists = 0
+    while gap := between.match(text, end):
+        start, line = gap.end(), text.count("\n", 0, gap.end()) + 1
+        open_lists += gap[0].count("[") - gap[0].count("]")
+        if open_lists < 0:
+            raise InputError(f"{path}:{line}: invalid JSON: a list ends that never began, so rules may be missing")
+        if start == len(text):
+            if open_lists:
+                raise InputError(f"{path}:{line}: invalid JSON: the list has no closing ], so the file may be cut off")
+            return
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:

@@ -7,9 +7,20 @@ _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
 _BULLET = re.compile(r"^(\s*)[•◦▪▫‣●○■·–—]\s*")
 _CHECKBOX = re.compile(r"^(\s*[-*+] )\[[ xX]\] ")
 _LETTERED = re.compile(r"^(\s*)(?:\(?(?:[A-Za-z]|[ivx]{2,4})\)|[a-z]\.)\s+")
+_UNIT = (
+    r"(?:[%‰°×$€£¥₹₩₽µ](?!\d)|(?:USD|EUR|GBP|JPY|CHF|CAD|AUD|NZD|CNY|RMB|INR|SEK|NOK|DKK|PLN|BRL|MXN|"
+    r"[KMGTP]i?B|[KMG](?:bps|bit|Hz|Wh?))\b)"
+)
 _NUMBER = re.compile(
+    rf"(?![\d.]*\d\s+{_UNIT})"
     r"(?:\d{1,3}(?:\.\d{1,3})+[.)]?(?=\s+[^a-z\s])|\d{1,4}[.)]|\(\d{1,3}\)"
     r"|(?i:rule|section|article|§) ?\d{1,4}(?:\.\d{1,3})*[.:)])\s+"
+)
+_DECIMAL = re.compile(r"\s*(\d{1,3})\.(\d{1,3})\s+(\S+)")
+_LEADING_NUMBER = re.compile(r"[\s#*_]*(?:(?i:rule|section|article|§) ?)?(\d{1,3})(?:\.(\d{1,3}))?\b")
+_MEASURE = re.compile(
+    r"(?:Dollar|Euro|Pound|Cent|Percent|Point|Star|Time|Second|Minute|Hour|Day|Week|Month|Year|Mile|Met(?:er|re)|"
+    r"Lit(?:er|re)|Gallon|Kg|Km|Kilo\w*|Mega\w+|Giga\w+|Million|Billion)s?\b"
 )
 _ITEM = re.compile(r"\s*[-*+]\s")
 _MARKED = re.compile(r"\s*(?:[-*+]\s|#{1,6}\s|>|\|)")
@@ -36,6 +47,7 @@ def as_markdown(text: str) -> tuple[list[str], list[int]]:
     lines = text.replace("\xa0", " ").replace("\f", "").expandtabs(4).split("\n")
     guesses_titles = not any(re.match(r"#{2,6}\s", line) for line in lines)
     following = _following(lines)
+    numbers = {(int(n[1]), int(n[2] or 0)) for n in map(_LEADING_NUMBER.match, lines) if n}
     rewritten: list[str] = []
     origins: list[int] = []
     fenced = False
@@ -44,16 +56,29 @@ def as_markdown(text: str) -> tuple[list[str], list[int]]:
         before = lines[index - 1] if index else ""
         if fenced or _FENCE.match(line):
             rewritten.append(line)
-        elif title := _title(line, before, following[index], guesses_titles):
+        elif not (is_amount := _starts_with_amount(line, numbers)) and (
+            title := _title(line, before, following[index], guesses_titles)
+        ):
             rewritten.append(title)
         else:
-            line = _list_item(line, before)
+            line = line if is_amount else _list_item(line, before)
             # Markdown would run a new paragraph into the finished list item above it.
-            if line[:1].isupper() and ends_sentence(before) and _ITEM.match(rewritten[-1]):
+            if (line[:1].isupper() or line[:1].isdigit()) and ends_sentence(before) and _ITEM.match(rewritten[-1]):
                 rewritten.append("")
             rewritten.append(line)
         origins += [index] * (len(rewritten) - len(origins))
     return rewritten, origins
+
+
+def _starts_with_amount(line: str, numbers: set[tuple[int, int]]) -> bool:
+    """Whether a leading `2.5` is an amount: no other clause is numbered next to it, and it does not read as a label."""
+    if not (decimal := _DECIMAL.match(line)):
+        return False
+    section, clause, word = int(decimal[1]), int(decimal[2]), decimal[3]
+    if numbers & {(section, clause - 1), (section, clause + 1)}:
+        return False
+    starts_sentence = re.match(r"[\[(*_\"“]|[^\W\d]", word) and not re.match(r"\w+[A-Z]", word)
+    return not (starts_sentence and 0 < clause < 20) or bool(_MEASURE.match(word))
 
 
 def _blanked(text: str) -> str:

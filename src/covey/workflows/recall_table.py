@@ -11,6 +11,7 @@ from covey.config import Config, as_table
 from covey.display.progress import Progress
 from covey.model.memory import reusing_memory
 from covey.recall.figures import Figures, figures_of
+from covey.redaction import redact_settings
 from covey.rewards.recall import Citing
 from covey.rollout.collector import sampling_for
 from covey.rollout.seeds import derive_seeds
@@ -61,7 +62,7 @@ def _sample(config: Config, progress: Progress) -> tuple[Sequence[Group], list[f
 
 def _basis(config: Config, checker: Citing) -> str:
     """A digest of what the figures depend on: contents and settings, and not where the data is kept."""
-    table, model = as_table(config), Path(config.model.name)
+    table, model = redact_settings(as_table(config)), Path(config.model.name)
     rows = Path(table["task"].pop("test")).read_text(encoding="utf-8")
     weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(model.glob("*.safetensors"))]
     sampling = repr(sampling_for(config.rollout, frozenset(), config.eval))

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from covey.compare.finished import HOW_NOT_WHAT
-from covey.compare.settings import differing, flatten, shown
-from covey.config import as_table
+from covey.compare.settings import HOW_NOT_WHAT, differing, flatten, shown
+from covey.config import Config, as_table
 from covey.display.progress import Progress
 from covey.errors import InputError, Stopped
 from covey.model.memory import release_memory
@@ -32,6 +31,7 @@ from covey.workflows.train import train
 
 _PREPARED = "prepared"
 _ROOM_TO_SPARE = 1.25  # over the longest reference, where rollout.max_new_tokens is not set
+_UNTRAINED_TOKENS = 1024  # a model that has not seen the references does not keep to their length
 
 
 def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -> Figures:
@@ -101,16 +101,33 @@ def _material(settings: RecallSettings, out: Path, progress: Progress) -> Materi
 def _with_room_for(references: Sequence[str], settings: RecallSettings, progress: Progress) -> RecallSettings:
     """A response that is cut off before its action is wrong, and real rules are long."""
     run, rollout = settings.run, settings.run.rollout
-    tokenizer = open_source(run.model).tokenizer
-    lengths = [len(ids) + 1 for ids in tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]]
+    lengths = _token_counts(references, run)
     if "max_new_tokens" not in rollout.model_fields_set:
-        rollout = rollout.model_copy(update={"max_new_tokens": int(max(lengths) * _ROOM_TO_SPARE)})
+        rollout = rollout.model_copy(update={"max_new_tokens": _automatic_limit(lengths)})
     elif over := sum(length > rollout.max_new_tokens for length in lengths):
         progress.warn(
             f"{over} of {len(lengths)} reference responses would be cut off at rollout.max_new_tokens = "
             f"{rollout.max_new_tokens}; the longest has {max(lengths)} tokens"
         )
     return replace(settings, run=run.model_copy(update={"rollout": rollout}))
+
+
+def _token_counts(references: Sequence[str], run: Config) -> list[int]:
+    tokenizer = open_source(run.model).tokenizer
+    return [len(ids) + 1 for ids in tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]]
+
+
+def _automatic_limit(lengths: Sequence[int]) -> int:
+    return int(max(lengths) * _ROOM_TO_SPARE)
+
+
+def _with_room_for_untrained(config: Config, references: Sequence[str]) -> Config:
+    """Raise the automatic token limit for a baseline. It is told by its value, as a resumed run has it saved."""
+    limit = config.rollout.max_new_tokens
+    if config.eval.max_new_tokens or limit != _automatic_limit(_token_counts(references, config)):
+        return config
+    evaluation = config.eval.model_copy(update={"max_new_tokens": max(2 * limit, _UNTRAINED_TOKENS)})
+    return config.model_copy(update={"eval": evaluation})
 
 
 def _pending(stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -170,6 +187,8 @@ def _table(
     rows: dict[str, Figures] = {}
     for name, (stage, with_policy) in models.items():
         config = plan.examination(stage, with_policy)
+        if stage is None:
+            config = _with_room_for_untrained(config, references)
         try:
             figures = examined(config, plan.checker, out / f"evals/{name}.json", progress)
         except InputError as error:

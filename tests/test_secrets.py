@@ -1,0 +1,165 @@
+import json
+import stat
+import tomllib
+
+import pytest
+from runs import command
+
+from covey import redaction
+from covey.config import Config, as_table, as_toml
+from covey.configure import configure
+from covey.errors import InputError, RunError
+from covey.redaction import redact_settings, redact_text
+from covey.references import refuse_changed_variables
+from covey.run.reader import Run
+
+KEY = "k3y-0123456789"
+
+
+@pytest.fixture(autouse=True)
+def state(tmp_path, monkeypatch):
+    monkeypatch.setattr(redaction, "_known", set())
+    monkeypatch.setattr("covey.references.user_state_path", lambda name: tmp_path / "state")
+    return tmp_path / "state"
+
+
+def judged(**kwargs):
+    return {"task": {"name": "arithmetic"}, "rewards": [{"name": "os.path:join", "kwargs": kwargs}]}
+
+
+def saved(folder, config):
+    (folder / "run.json").write_text("{}")
+    (folder / "config.toml").write_text(config if isinstance(config, str) else as_toml(config))
+    return folder / "config.toml"
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        *({name: KEY} for name in ("api_key", "apiKey", "token", "key", "hf_token", "together_key", "db_password")),
+        {"api_keys": [KEY]},
+        {"headers": {"X-Api-Key": KEY}},
+        {"headers": ["Authorization: Bearer " + KEY]},
+        {"credentials": {"value": KEY}},
+        {"url": f"https://me:{KEY}@judge.invalid/v1"},
+        {"url": f"https://{KEY}@judge.invalid/v1"},
+        {"url": f"https://judge.invalid/v1?version=2&api-key={KEY}&x=1"},
+    ],
+)
+def test_a_literal_secret_is_saved_only_in_the_private_store(kwargs, tmp_path, state):
+    config = configure(judged(**kwargs))
+    file = saved(tmp_path, config)
+    assert KEY not in file.read_text() + json.dumps(redact_settings(as_table(config)))
+    assert KEY not in str(RunError(f"the judge refused {KEY!r}"))
+    assert configure(file).rewards[0].kwargs == configure(Run(tmp_path).config).rewards[0].kwargs == kwargs
+    assert as_toml(config) == file.read_text()
+    [stored] = state.glob("secrets/*")
+    assert stat.S_IMODE(stored.stat().st_mode) == 0o600
+    rotated = configure(json.loads(json.dumps(judged(**kwargs)).replace(KEY, "n3w-key-987654")))
+    assert redact_settings(as_table(rotated)) == redact_settings(Run(tmp_path).config)
+
+    stored.unlink()
+    for read in (configure, Config.read):
+        with pytest.raises(InputError, match=rf"rewards\.0\.kwargs\.{next(iter(kwargs))}.*holds a secret"):
+            read(Run(tmp_path).config)
+
+
+def test_ordinary_settings_are_kept():
+    kwargs = {"max_new_tokens": 5, "stop_token": "END-1", "answer_key": "gold2", "key": "answer", "token": "<eos>"}
+    kwargs |= {"api_key_env": "MY_KEY", "url": "https://judge.invalid/v1?max_tokens=5", "note": "Bearer of news"}
+    table = as_table(configure(judged(**kwargs)))
+    assert redact_settings(table) == table
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("api_key", "${J}"), ("auth", "Bearer ${J}"), ("judge", "${JUDGE_KEY}"), ("url", "https://a.invalid/?key=${J}")],
+)
+def test_a_secret_from_a_variable_is_never_written_and_follows_the_variable(name, text, tmp_path, state, monkeypatch):
+    for variable in ("J", "JUDGE_KEY"):
+        monkeypatch.setenv(variable, KEY)
+    file = saved(tmp_path, configure(judged(**{name: text})))
+    assert "${J" in file.read_text()
+    assert not any(KEY in each.read_text() for each in (file, *state.glob("secrets/*")))
+    for variable in ("J", "JUDGE_KEY"):
+        monkeypatch.setenv(variable, "rotated-1")
+    again = configure(file)
+    assert again.rewards[0].kwargs[name].endswith("rotated-1")
+    assert redact_settings(as_table(again)) == redact_settings(Run(tmp_path).config)
+
+
+def test_any_setting_may_come_from_a_variable(tmp_path, monkeypatch):
+    overrides = ["train.learning_rate=${LR}", "task.train=${DATA}/a.jsonl", "rewards.0.kwargs.scale=${LR}"]
+    monkeypatch.setenv("DATA", "/data")
+    with pytest.raises(InputError, match="variable LR is not set"):
+        configure(judged(), overrides)
+    monkeypatch.setenv("LR", "0.5")
+    config = configure(judged(), overrides)
+    assert config.train.learning_rate == config.rewards[0].kwargs["scale"] == 0.5
+    assert config.task.train == "/data/a.jsonl"
+    file = saved(tmp_path, config)
+    assert tomllib.loads(file.read_text())["references"]["train.learning_rate"]["text"] == "${LR}"
+    refuse_changed_variables(configure(file).references)
+    monkeypatch.setenv("LR", "0.25")
+    assert configure(file).train.learning_rate == 0.5
+    with pytest.raises(InputError, match=r"was '0\.5', from \$\{LR\}, which has changed"):
+        refuse_changed_variables(configure(file).references)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "meant"),
+    [
+        ("task.prompt_template", "{prompt} costs ${PRICE}", None),
+        ("task.system_prompt", "Let ${N}$ be ${\\frac{1}{2}}$", None),
+        ("rewards.0.kwargs.rubric", "Is ${AB}^2$ in ${answer}?", None),
+        ("rewards.0.kwargs.rubric", "$${HOME}", "${HOME}"),
+        ("task.system_prompt", "$${HOME}", "${HOME}"),
+    ],
+)
+def test_text_with_a_dollar_stays_text(key, written, meant, tmp_path):
+    first = configure(judged(), [f"{key}={written}"])
+    file = saved(tmp_path, first)
+    for config in (first, configure(file), configure(Run(tmp_path).config), configure(tomllib.loads(file.read_text()))):
+        holder = config.rewards[0].kwargs if key.startswith("rewards") else dict(config.task)
+        assert holder[key.rpartition(".")[2]] == (meant or written)
+
+
+def test_a_run_from_elsewhere_reads_no_variable_and_no_stored_secret_into_what_is_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", KEY)
+    text = """
+        task = { system_prompt = "${MY_API_KEY}", test.kwargs = { path = "a.jsonl", system_prompt = "${MY_API_KEY}" } }
+        rewards = [{ name = "os.path:join", kwargs = { a_key = "${MY_API_KEY}", b = "http://a.invalid/${MY_API_KEY}" } }]
+    """
+    for given in (saved(tmp_path, text), Run(tmp_path).config):
+        config = configure(given)
+        assert KEY not in as_toml(config) + json.dumps(redact_settings(as_table(config)))
+    placeholder = tomllib.loads(as_toml(configure(judged(api_key=KEY))))["rewards"][0]["kwargs"]["api_key"]
+    with pytest.raises(InputError, match=r"task\.system_prompt: holds a secret"):
+        configure(saved(tmp_path, f'task.system_prompt = "{placeholder}"'))
+
+
+@pytest.mark.parametrize("setting", ["task.train", "engine.servers", "train.steps", "model.device"])
+def test_a_refused_address_is_quoted_without_its_secrets(setting):
+    result = command("train", f"{setting}=https://me:{KEY}@host.invalid/{'a' * 20}?token={KEY}", "--dry-run")
+    assert result.exit_code == 2
+    assert KEY[:5] not in result.output + result.stderr
+
+
+def test_redacting_twice_changes_nothing():
+    once = redact_text(f"https://me:{KEY}@a.invalid/?sig={KEY}&v=1 Bearer {KEY}")
+    assert once == redact_text(once) == "https://me:<redacted>@a.invalid/?sig=<redacted>&v=1 Bearer <redacted>"
+
+
+def test_escape_codes_stay_text_in_results_and_usage_errors(capsys, monkeypatch):
+    from covey.cli import main
+    from covey.cli.exits import exit_on_error
+
+    with exit_on_error():
+        print("run\x1b[2J")
+    monkeypatch.setattr("sys.argv", ["covey", "list", "\x1b]0;title\x07"])
+    with pytest.raises(SystemExit):
+        main()
+    out, err = capsys.readouterr()
+    assert out == "run\\x1b[2J\n"
+    assert "title" in err
+    assert "\x1b" not in err
