@@ -128,7 +128,7 @@ def test_a_run_from_elsewhere_reads_no_variable_and_no_stored_secret_into_what_i
     monkeypatch.setenv("MY_API_KEY", KEY)
     text = """
         task = { system_prompt = "${MY_API_KEY}", test.kwargs = { path = "a.jsonl", system_prompt = "${MY_API_KEY}" } }
-        rewards = [{ name = "os.path:join", kwargs = { a_key = "${MY_API_KEY}", b = "http://a.invalid/${MY_API_KEY}" } }]
+        rewards = [{ name = "os.path:join", kwargs = { a_key = "${MY_API_KEY}", b = "x://a/${MY_API_KEY}" } }]
     """
     for given in (saved(tmp_path, text), Run(tmp_path).config):
         config = configure(given)

@@ -258,3 +258,12 @@ def test_a_truncated_row_is_never_shown_as_a_plain_score(finished):
         model |= {"truncated": share, "accuracy": {"avg": 0.25, "interval": [0.1, 0.5]}}
     [line] = [line for line in describe_recall(table, out).splitlines() if "action accuracy" in line]
     assert re.split(r" {3,}", line)[1:] == ["truncated", "25.0% (10-50)*", "25.0% (10-50)", "25.0% (10-50)"]
+
+
+@pytest.mark.parametrize("name", ["recall.toml", "evaluation.json", "data/train.jsonl", "evals/base.json"])
+def test_a_file_of_the_users_is_not_replaced(project, tmp_path, name):
+    refusal(project, "recall.policy=missing.md", "--out", tmp_path)  # which leaves the folder marked
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert "was not written by Covey" in refusal(project, *QUICK, "--out", tmp_path)
+    assert (tmp_path / name).read_text() == "mine"

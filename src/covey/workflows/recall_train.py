@@ -29,7 +29,8 @@ from covey.workflows.setup import set_up
 from covey.workflows.sft import sft
 from covey.workflows.train import train
 
-_PREPARED = "prepared"
+_PREPARED, _DATA, _EVALS, _TABLE = "prepared", "data", "evals", "evaluation.json"
+_OUTPUTS = (_DATA, SETTINGS, _EVALS, _TABLE)
 _ROOM_TO_SPARE = 1.25  # over the longest reference, where rollout.max_new_tokens is not set
 _UNTRAINED_TOKENS = 1024  # a model that has not seen the references does not keep to their length
 
@@ -40,8 +41,12 @@ def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -
     begun = _has_begun(out)
     _refuse_if_taken(out, begun, resume)
     with _holding(out):
+        if begun and not (out / MARK).read_text():  # format 1 did not list its outputs
+            files.write_text(out / MARK, "\n".join(_OUTPUTS))
+        _claim(out)
         material = _material(settings, out, progress)
-        data = DataFolder(out / "data", settings.recall.policy_in_prompt)
+        data = DataFolder(out / _DATA, settings.recall.policy_in_prompt)
+        _claim(out, _DATA)
         data.fill(material, trained_on=begun)
         references = [row["answer"] for row in material.rows("train", False)]
         settings = _with_room_for(references, settings, progress)
@@ -49,11 +54,13 @@ def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -
         stages = plan.stages(out)
         pending = _pending(stages)
         _rehearse(plan, pending)
+        _claim(out, SETTINGS)
         files.write_text(out / SETTINGS, settings.as_toml())
         for stage in pending:
             _run(stage, progress)
+        _claim(out, _EVALS, _TABLE)
         table = _table(plan, stages, out, references, material, progress)
-        files.write_text(out / "evaluation.json", files.to_json(table, indent=1) + "\n")
+        files.write_text(out / _TABLE, files.to_json(table, indent=1) + "\n")
     return table
 
 
@@ -67,6 +74,15 @@ def _refuse_if_taken(out: Path, begun: bool, resume: bool) -> None:
         raise InputError(f"{out} is not empty, and holds no run of `covey recall train`; choose another --out")
     if begun and not resume:
         raise InputError(f"{out} already holds a run; continue it with --resume, or choose another --out")
+
+
+def _claim(out: Path, *names: str) -> None:
+    """List outputs in the folder's mark before they are written. Refuse if a user's file is in any output's place."""
+    ours = set((out / MARK).read_text().split())
+    for name in _OUTPUTS:
+        if name not in ours and (out / name).exists():
+            raise InputError(f"{out / name}: exists and was not written by Covey; move it, or choose another --out")
+    files.write_text(out / MARK, "\n".join(sorted({*ours, *names})))
 
 
 @contextmanager
@@ -190,7 +206,7 @@ def _table(
         if stage is None:
             config = _with_room_for_untrained(config, references)
         try:
-            figures = examined(config, plan.checker, out / f"evals/{name}.json", progress)
+            figures = examined(config, plan.checker, out / _EVALS / f"{name}.json", progress)
         except InputError as error:
             if with_policy == shown:
                 raise
