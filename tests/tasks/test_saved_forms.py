@@ -89,6 +89,7 @@ def test_a_system_column_is_the_system_message(tmp_path):
         [system("Be brief.\n\nBe kind."), user("d")],
     ]
     assert [problem.prompt for problem in problems_of(path)] == expected
+    assert [problem.from_text for problem in problems_of(path, system_prompt="Hi.")] == [True, True, False, False]
     assert [response.problem.prompt for response in load_texts(path)] == expected
     assert problems_of(path, system_prompt="Think.")[0].prompt == [system("Think.\n\nBe brief."), user("a")]
     assert problems_of(path, system_column="")[0].prompt == "a"

@@ -23,7 +23,7 @@ class Task(Section):
     rewards: ClassVar[Sequence[str | Mapping[str, Any]]] = ("math",)
     """Used unless the config lists its own. Each is written as in `[[rewards]]`."""
     success: ClassVar[Mapping[str, Any] | None] = None
-    """What 'correct' means, written as `task.success` is. By default the first reward decides."""
+    """What 'correct' means, written as `task.success` is."""
     hub: ClassVar[Mapping[Split, str]] = {}
     """Where a split comes from when the user gives no file: `hf:owner/name[/subset]@split`."""
 

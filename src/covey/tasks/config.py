@@ -49,7 +49,8 @@ class TaskTable(Section):
     prompt_template: PromptText | None = None
     """Rewrites the prompt, or its last user message: `{prompt}` is the prompt as found, and `{column}` any column."""
     success: Success | None = None
-    """What "correct" means. By default the task's rule, or else the first reward at 1."""
+    """What counts as correct. By default the task's rule, then the built-in correctness reward, then the mean of
+    your own reward functions."""
     environment: EnvironmentName | None = None
     """`my_world.py:MyWorld`, a subclass of `covey.Environment`, which answers each reply."""
     tools: ToolNames | None = None

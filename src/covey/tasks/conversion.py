@@ -96,9 +96,11 @@ class Converter:
         answer = converted["answer"] if "answer" in converted else self._answer(row)
         if not is_missing(answer):
             columns.setdefault("answer", answer)
+        prompt = self._prompt(row, converted, columns)
         problem = Problem(
             id=id,
-            prompt=self._prompt(row, converted, columns),
+            prompt=self._with_system(prompt, row) if prompt else prompt,
+            from_text=isinstance(prompt, str),
             answer=None if is_missing(answer) else answer,
             columns=columns,
             tools=self._schemas or prompts.checked_tools(converted.get("tools", row.get("tools"))),
@@ -149,6 +151,9 @@ class Converter:
         if self.template is not None:
             prompt = self.template.apply(prompt, columns)
         assert prompt is not None
+        return prompt
+
+    def _with_system(self, prompt: prompts.Prompt, row: Row) -> prompts.Prompt:
         prompt = self.system.added_to(prompt, row)
         return prompts.with_system_prompt(prompt, self._recipe.system_prompt) if self._recipe.system_prompt else prompt
 
