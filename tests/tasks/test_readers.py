@@ -139,6 +139,8 @@ GOOD = '{"prompt": "a", "answer": "1"}\n'
         ("a.csv", 'prompt,answer\n"[{""role"": ",1\n', "a.csv:2: 'prompt' starts like JSON"),
         ("a.parquet", GOOD, "a.parquet: is not a readable Parquet file"),
         ("a.xlsx", "PK", "a.xlsx: is not a readable Excel workbook"),
+        ("a.tsv", "prompt\tanswer\na\t1.200\nb\t1,5\n", "a.tsv: the answer '1,5' could be a number .* or a list"),
+        ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", "a.csv:4: is a row of totals"),
         ("a.ods", "PK", "a.ods: cannot read .ods files"),
         ("a.json", f"[{GOOD},\n{GOOD}", "a.json:4: invalid JSON: the file is cut off"),
         ("a.json", f"[{GOOD},\n{GOOD[:8]}", "a.json:3: invalid JSON: the file is cut off"),

@@ -57,6 +57,12 @@ def test_decimal_commas_in_a_semicolon_file(tmp_path):
     assert [p.answer for p in problems_of(tmp_path / "a.csv", [own_reward])] == written
 
 
+@pytest.mark.parametrize("written", [["1,200", "7"], ["1,5", "2.5"], ["1,5", "-1,-5"], ["1, 5", "7"]])
+def test_other_commas_in_a_tsv_file_stay(tmp_path, written):
+    (tmp_path / "a.tsv").write_text("prompt\tanswer\n" + "".join(f"Q\t{answer}\n" for answer in written))
+    assert [problem.answer for problem in problems_of(tmp_path / "a.tsv")] == written
+
+
 @pytest.mark.parametrize("large", [False, True])
 def test_float32_is_the_decimal_that_was_typed(tmp_path, monkeypatch, large):
     monkeypatch.setattr(arrow, "LARGE", 0 if large else 10)

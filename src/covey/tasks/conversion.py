@@ -50,11 +50,19 @@ class Converter:
         files = [file for _, file in table.shards] or [table]
         self._narrow_floats = any(file.narrow_floats for file in files)
         # Only `math` reads an answer as a number. To any other reward, `1,5` may be text or a list.
-        self._decimal_commas = (
-            any(file.decimal_comma for file in files)
-            and any(reward.name == "math" for reward in recipe.rewards)
-            and numbers.has_decimal_commas(row.get(name) for row in sample for name in self.answer.names)
-        )
+        is_math = any(reward.name == "math" for reward in recipe.rewards)
+        self._decimal_commas = is_math and self._has_decimal_commas(sample, {file.delimiter for file in files})
+
+    def _has_decimal_commas(self, sample: Sequence[Row], delimiters: set[str | None]) -> bool:
+        answers = (row.get(name) for row in sample for name in self.answer.names)
+        if ";" in delimiters:
+            return numbers.has_decimal_commas(answers)
+        if any(delimiters) and (text := numbers.doubtful_comma(answers)):
+            raise InputError(
+                f"{self.table.place}: the answer {text!r} could be a number with a decimal comma or a list of two; "
+                "write such answers as 1.5, or as 1, 5 with a space"
+            )
+        return False
 
     def as_stored(self) -> Self | None:
         """Return a converter that adds no system message and rewrites no number, or None if this one does neither.
@@ -77,7 +85,7 @@ class Converter:
             row = numbers.as_typed(row, file.narrow_floats)
         with located(where := self.table.where(index)):
             problem = self._problem(row, f"{self.stem}:{self.table.number(index)}")
-            if self._decimal_commas and file.decimal_comma:
+            if self._decimal_commas and file.delimiter == ";":
                 problem = replace(problem, answer=numbers.with_decimal_point(problem.answer))
             problem = self._illustrator_beside(file.place).illustrated(problem, where)
             return problem, prompts.size_of(problem)

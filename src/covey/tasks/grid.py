@@ -18,6 +18,7 @@ Record = tuple[int, list[str]]
 LINES_ABOVE_HEADER = 20
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 _SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["']from["']\s*:\s*["'](?:system|human|user|gpt)["']""")
+_TOTALS = re.compile(r"(?:grand )?totals?:? [-\d\s.,]+", re.IGNORECASE)
 _VERL_OBJECTS = ("reward_model", "extra_info")
 
 
@@ -56,8 +57,10 @@ def table_from(place: str, records: Iterable[Record], delimiter: str | None = No
     # Files that were joined end to end repeat the header, perhaps after a byte-order mark.
     repeats = (header, ["\ufeff" + header[0], *header[1:]])
     body = [(line, cells) for line, cells in body if cells not in repeats]
+    if body and _TOTALS.fullmatch(" ".join(body[-1][1]).strip()):
+        raise InputError(f"{place}:{body[-1][0]}: is a row of totals, which would be read as a problem; delete it")
     rows = [_row(names, cells, delimiter, f"{place}:{line}") for line, cells in body]
-    return Table(place, rows, [line for line, _ in body], decimal_comma=delimiter == ";")
+    return Table(place, rows, [line for line, _ in body], delimiter=delimiter)
 
 
 def _row(names: list[str], cells: list[str], delimiter: str | None, where: str) -> dict[str, Any]:

@@ -14,12 +14,24 @@ _DECIMAL_COMMA = re.compile(
     rf"(?P<sign>[-+−]?[$€£]?\s?)(?P<whole>\d+|\d{{1,3}}(?:[. '\u00a0\u202f]\d{{3}})+),(?P<fraction>\d+){_UNIT}"
 )
 _THOUSANDS = {mark: re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}{re.escape(mark)}\d{{3}}{_UNIT}") for mark in ",."}
+_WHOLE = re.compile(rf"[-+−]?[$€£]?(?:\d+|[1-9]\d{{0,2}}(?:[.,]\d{{3}})+){_UNIT}")
 _LONGEST_LIST = 100
 """A longer list of floats is an embedding or the like, which nobody typed as decimals."""
 
 
 def has_decimal_commas(answers: Iterable[Any]) -> bool:
     return any(isinstance(answer, str) and _DECIMAL_COMMA.fullmatch(answer.strip()) for answer in answers)
+
+
+def doubtful_comma(answers: Iterable[Any]) -> str | None:
+    """Find an answer such as `1,5` in a column where nothing shows whether it is one number or a list of two.
+
+    Any answer other than a whole number or such a pair, like `2.5`, `-1,-5` or `x+1`, shows that it is a list.
+    """
+    texts = [answer.strip() for answer in answers if isinstance(answer, str) and answer.strip()]
+    if not all(_DECIMAL_COMMA.fullmatch(text) or _WHOLE.fullmatch(text) for text in texts):
+        return None
+    return next((text for text in texts if "," in text and not _WHOLE.fullmatch(text)), None)
 
 
 def with_decimal_point(answer: Any) -> Any:

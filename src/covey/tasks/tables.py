@@ -37,8 +37,8 @@ class Table:
     rows: Sequence[Row]
     lines: Sequence[int] | None = None
     """The line on which each row starts, where the format has one row to a line. Otherwise rows count from 1."""
-    decimal_comma: bool = False
-    """Whether `1,5` may be a number, as in a CSV file with semicolons."""
+    delimiter: str | None = None
+    """Of a CSV or TSV file. With a semicolon, `1,5` is a number."""
     narrow_floats: NarrowFloats = field(default_factory=dict)
     shards: Sequence[tuple[int, "Table"]] = ()
     """Of a table that was read from several files, the index of each file's first row, and that file."""
