@@ -35,6 +35,7 @@ def evaluation(step, outcomes=((0, 1, 0, 0), (1, 1, 0, 1), (0, 0, 0, 0)), diffic
     line |= {"change": {"avg": 0.25, "interval": [0.1, 0.4]} if step else None, "distinct_answers": 0.6}
     rewards = {"right": scores, "tidy": [0.5] * len(scores)}
     by_problem = {"outcomes": outcomes, "length": [9] * len(scores), "rewards": rewards, "difficulty": difficulty}
+    line["example"] = {"prompt": "1+1=", "response": "2", "outcome": outcomes[0][0], "truncated": False}
     return line | {"by_problem": by_problem, "fingerprint": "abc"} | changes
 
 

@@ -258,7 +258,11 @@ def test_long_text_keeps_both_ends_and_token_advantages_are_summed_up(page):
 def test_a_bad_destination_is_refused_and_nothing_is_lost(tmp_path):
     run = write_run(tmp_path / "run")
     log = run.path / "metrics.jsonl"
-    for path, words in [(tmp_path, "is a folder"), (log, "not overwritten"), (log / "a.html", "cannot be written")]:
+    for path, words in [
+        (tmp_path, "is a folder"),
+        (log, "not written by Covey"),
+        (log / "a.html", "cannot be written"),
+    ]:
         with pytest.raises(InputError, match=words):
             write_report([run], path)
     with pytest.raises(InputError, match="1 to 32 runs"):

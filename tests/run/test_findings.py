@@ -118,11 +118,12 @@ def test_equal_totals_of_rewards_that_differ_are_a_signal_to_gdpo_alone(logged):
         ({}, True),
         ({"accuracy": None}, True),
         ({"accuracy": 0.95}, False),  # it has learnt the task
-        ({"groups/constant": 0.6}, False),  # it still tries other answers
+        ({"groups/constant": 0.6}, True),  # it has lost nearly all of its entropy
+        ({"groups/constant": 0.6, "entropy": 0.2}, False),  # it still tries other answers
         ({"entropy": 0.8}, False),  # the problems are hard
     ],
 )
-def test_low_entropy_is_a_collapse_only_if_the_model_fails_and_tries_nothing_else(logged, line, collapsed):
+def test_low_entropy_is_a_collapse_only_if_the_model_still_fails(logged, line, collapsed):
     steps = [{}] + [{"entropy": 0.03, "groups/constant": 0.95} | line] * 10
     assert kinds(logged(steps)) == ["entropy-collapse"] * collapsed
 
@@ -166,7 +167,7 @@ def test_the_held_out_rule_agrees_with_scipys_tests(logged):
         rose = stats.linregress(range(12), values, alternative="greater").pvalue < 0.025
         fell = stats.ttest_rel(before, after, alternative="greater").pvalue < 0.025
         run = logged(rewards(values), [evaluation(0, before), evaluation(12, after)])
-        assert kinds(run) == ["held-out-worsens"] * int(rose and fell)
+        assert kinds(run) == ["held-out-worsens" if rose else "held-out-falls"] * int(fell)
         verdicts.append((rose, fell))
     assert len(set(verdicts)) == 4
 
@@ -194,9 +195,85 @@ def test_problems_that_all_fall_alike_count_only_if_there_are_enough(logged, pro
 
 
 @pytest.mark.parametrize("values", [[0.5] * 5, [None] * 5, [0, 1], [5, 4, 3, 2, 1]])
-def test_a_fall_without_a_clear_rise_in_reward_is_not_this_finding(logged, values):
+def test_a_fall_without_a_clear_rise_in_reward_is_blamed_on_the_learning_rate(logged, values):
     run = logged(rewards(values), [evaluation(0, [1] * 20), evaluation(len(values), [0] * 20)])
-    assert run.findings == []
+    [finding] = run.findings
+    assert finding.kind == "held-out-falls"
+    assert "The likeliest cause is a learning rate that is too high" in finding.text
+
+
+@pytest.mark.parametrize("key", ["accuracy", "reward/mean"])
+def test_a_collapse_in_training_is_found_without_any_evaluation(logged, key):
+    steps = [{"accuracy": None, "groups/sampled": 16, "reward/mean": v, key: v} for v in [0.49] + [0.03, 0.05] * 10]
+    [finding] = logged(steps, train={"steps": 60, "learning_rate": 2e-3}).findings
+    assert finding.kind == "collapse" and finding.step < 12
+    assert ("from 49% in step 1 to 4%" if key == "accuracy" else "from 0.49 in step 1 to 0.04") in finding.text
+    assert "0.0002 in place of 0.002" in finding.advice
+    assert logged(steps, algorithm={"curriculum": {"name": "heapa"}}).findings == []
+
+
+@pytest.mark.parametrize("scale", [1e-160, 10, 1e160, 1e306])
+def test_falls_are_found_at_any_scale(logged, scale):
+    draw = random.Random(0)
+
+    def near(level, count):
+        return [scale * draw.gauss(level, 0.1) for _ in range(count)]
+
+    evals = [evaluation(step, near(level, 50)) | {"rule": {"mean": True}} for step, level in [(0, 2), (30, 1.5)]]
+    assert kinds(logged(rewards(near(2, 15) + near(-1, 15)), evals)) == ["collapse", "held-out-falls"]
+
+
+@pytest.mark.parametrize(("share", "groups", "scale"), [(0.1, 4, 1), (0.5, 4, 1), (0.5, 16, 1), (0.3, 8, 10)])
+def test_noise_in_the_training_reward_is_not_a_collapse(logged, share, groups, scale):
+    draw, alarms = random.Random(0), 0
+    for _ in range(40):
+        values = [sum(draw.random() < share for _ in range(groups)) / groups for _ in range(40)]
+        steps = [{"reward/mean": scale * value, "accuracy": None, "groups/sampled": groups} for value in values]
+        alarms += len(logged(steps).findings)
+    assert alarms == 0
+
+
+def test_a_fall_across_an_edit_of_the_grading_code_is_no_finding(logged):
+    steps = [{"reward/mean": v, "accuracy": v, "groups/sampled": 16} for v in [0.9] * 15 + [0.1] * 15]
+    evals = [evaluation(0, [1] * 20), evaluation(30, [0] * 20) | {"grading": "new"}]
+    inputs = {"data": "", "model": {}, "grading_code": {}, "algorithm_code": {}, "first_grading": "old"}
+    edits = [{"step": 15, "files": ["rewards.py"], "grading": True}]
+    assert kinds(logged(steps, evals)) == ["collapse", "held-out-falls"]
+    assert logged(steps, evals, info={"inputs": inputs | {"edits": edits}}).findings == []
+
+
+def test_a_steady_fall_in_entropy_is_found(logged):
+    [finding] = logged([{"entropy": 1.2 - 1.12 * step / 39} for step in range(40)]).findings
+    assert finding.kind == "entropy-collapse" and "from 1.2 at the start" in finding.text
+    assert logged([{"entropy": 0.11 - step / 1000} for step in range(40)]).findings == []
+
+
+@pytest.mark.parametrize(("weight", "factor", "found"), [(1, 0.75, True), (1, 0.97, False), (-1, 0.75, False)])
+def test_a_held_out_reward_that_falls_is_found_though_accuracy_holds(logged, weight, factor, found):
+    before = [random.Random(n).random() for n in range(50)]
+    evals = [
+        evaluation(step, [0, 1] * 25) | {"by_problem": {"rewards": {"tidy": values}}}
+        for step, values in [(0, before), (5, [factor * value for value in before])]
+    ]
+    run = logged([{}] * 5, evals, info={"reward_weights": {"train": {"tidy": weight}}})
+    assert kinds(run) == ["held-out-reward-falls"] * found
+
+
+@pytest.mark.parametrize(
+    ("means", "spread", "groups", "words"),
+    [
+        ([-1] * 10, 0, 8, "'brevity' never varies: it has been -1 at every step"),
+        ([-1] * 2, 0, 8, "'brevity' never varies: it has been -1 at every step"),
+        (range(10), 0, 8, "'brevity' never varies within a group"),
+        ([0.5] * 10, 0.4, 8, None),
+        ([-1] * 2, 0, 2, None),  # 16 responses are too few to tell
+    ],
+)
+def test_a_reward_that_never_varies_is_found_beside_one_that_does(logged, means, spread, groups, words):
+    usual = {"groups/sampled": groups, "reward/a": 0.5, "reward_spread/a": 0.5, "reward_spread/brevity": spread}
+    info = {"reward_weights": {"train": {"a": 1, "brevity": 1}}}
+    run = logged([usual | {"reward/brevity": mean} for mean in means], info=info, rollout={"group_size": 4})
+    assert [words in finding.text for finding in run.findings] == [True] * bool(words)
 
 
 def test_supervised_runs_are_judged_on_held_out_data_alone(logged):

@@ -103,7 +103,7 @@ def test_the_run_folder(train, tiny_model):
         eval={"every": 2, "samples": 3},
         log={"episodes": 7},
     )
-    assert covey.load_run(run.path).info["format"] == 1
+    assert covey.load_run(run.path).info["format"] == 2
     assert seen == run.metrics
     assert [line["step"] for line in run.metrics] == [1, 2, 3, 4, 5]
     for line in run.metrics:

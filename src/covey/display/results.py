@@ -1,15 +1,20 @@
 """Evaluations in words."""
 
+import math
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from covey.display.text import one_line, printable, title_of, with_interval
+from covey.run.evaluations import by_set, direction, is_share, what_changed
+from covey.run.files import replaceable_name
+from covey.run.findings import Finding, Settings, likeliest_cause
 from covey.run.reader import Run
 
 Line = Mapping[str, Any]
 
+_LONGEST_PATHS = 10_000  # characters
 _SHARES = {
     "format_adherence": "format kept",
     "over_length": "over length",
@@ -19,10 +24,14 @@ _SHARES = {
     "fired": "gate fired",
     "changed": "tokens changed",
 }
+_HARMFUL = {"collapse", "held-out-falls", "held-out-worsens"}
+"""The findings after which more of the same training is bad advice."""
 
 
 def headline(line: Line) -> str:
-    return f"{_measure(line)} {estimate(line)}, {line['truncated']:.0%} cut off"
+    return f"{_measure(line)} {estimate(line)}, {line['truncated']:.0%} cut off" + (
+        f", grading failed on {_failed(line)}" if line.get("failed") else ""
+    )
 
 
 def describe_evaluation(line: Line) -> str:
@@ -34,17 +43,23 @@ def describe_run(run: Run) -> str:
     folder, steps = shlex.quote(str(_shown(run.path))), run.config["train"]["steps"]
     supervised = run.info.get("kind") == "sft"
     commands = {f"covey eval {folder} eval.samples=16": "look closer"} if run.evals or not supervised else {}
-    commands |= {
-        f"covey {'sft' if supervised else 'train'} --out {folder} --resume train.steps={2 * steps}": "train on",
-        f"covey export {folder} my-model": "a plain Hugging Face model",
-    }
-    if supervised:
+    findings = run.findings
+    is_harmed = any(finding.kind in _HARMFUL for finding in findings)
+    if not is_harmed:
+        commands[f"covey {'sft' if supervised else 'train'} --out {folder} --resume train.steps={2 * steps}"] = (
+            "train on"
+        )
+    commands[f"covey export {folder} my-model"] = "a plain Hugging Face model"
+    if supervised and not is_harmed:
         commands[f"covey train run.toml model.name={shlex.quote(str(_shown(run.model_path)))}"] = "go on to RL"
-    elif "train" not in run.config["task"]:
+    if not supervised and "train" not in run.config["task"]:
         commands["covey train task.train=my.jsonl"] = "your own rows of prompt and answer"
-    report = f", and the report in {_shown(run.path) / 'report.html'}" if (run.path / "report.html").exists() else ""
+    page = replaceable_name(run.path / "report.html")
+    report = f", and the report in {_shown(page)}" if page.exists() else ""
     places = f"The model is in {_shown(run.model_path)}{report}. Next:"
-    return "\n".join([*_held_out(run, supervised), *_findings(run), places, *_suggested(commands)])
+    return "\n".join(
+        [*_held_out(run, supervised), *_findings(findings), one_line(places, _LONGEST_PATHS), *_suggested(commands)]
+    )
 
 
 def describe_lab(warm_start: Run) -> str:
@@ -55,17 +70,19 @@ def describe_lab(warm_start: Run) -> str:
         f"covey compare {config} --vary algorithm.preset=grpo,rloo --seeds 10 --out runs/idea": "try an idea",
     }
     scores = [f"On the validation split: {headline(line)}." for line in warm_start.evals[-1:]]
-    return "\n".join([*scores, f"The model is in {folder / 'model'}. Next:", *_suggested(commands)])
+    return "\n".join(
+        [*scores, one_line(f"The model is in {folder / 'model'}. Next:", _LONGEST_PATHS), *_suggested(commands)]
+    )
 
 
 def _held_out(run: Run, supervised: bool) -> list[str]:
-    evals = run.evals
     text: list[str] = []
-    for name in dict.fromkeys(line["set"] for line in evals):
-        own = [line for line in evals if line["set"] == name]
+    for own in by_set(run.evals, run.info).values():
         before, after = own[0], own[-1]
-        text += [title_of(after), *_table([before, after], ["before", "after"]), f"  {verdict(after)}"]
-        text += [*_examples({"before": before, "after": after}), ""]
+        shown = {"after": after} if what_changed(before, after) else {"before": before, "after": after}
+        sentences = filter(None, [verdict(own), cause_of_worse(run, own)])
+        text += [title_of(after), *_table(list(shown.values()), list(shown))]
+        text += [*(f"  {sentence}" for sentence in sentences), *_examples(shown), ""]
     if losses := [line for line in run.metrics if line.get("held_out_loss") is not None] if supervised else []:
         last, best = losses[-1], min(losses, key=lambda line: line["held_out_loss"])
         earlier = "" if best is last else f" It was lowest at step {best['step']}: {best['held_out_loss']:.3f}."
@@ -77,12 +94,13 @@ def _held_out(run: Run, supervised: bool) -> list[str]:
     return ["Evaluation was off (eval.every = 0), so there is no held-out figure.", ""]
 
 
-def _findings(run: Run) -> list[str]:
-    findings = [f"  - {printable(str(finding))}" for finding in run.findings]
-    return ["Findings:", *findings, ""] if findings else ["Findings: none.", ""]
+def _findings(findings: Sequence[Finding]) -> list[str]:
+    listed = [f"  - {printable(str(finding))}" for finding in findings]
+    return ["Findings:", *listed, ""] if findings else ["Findings: none.", ""]
 
 
 def _suggested(commands: Mapping[str, str]) -> list[str]:
+    commands = {one_line(command, _LONGEST_PATHS): why for command, why in commands.items()}
     width = max(map(len, commands))
     return [f"  {command:{width}}  # {why}" for command, why in commands.items()]
 
@@ -92,7 +110,7 @@ def _shown(path: Path) -> Path:
 
 
 def _measure(line: Line) -> str:
-    return f"mean {one_line(line['rule']['reward'])}" if line["rule"]["mean"] else "accuracy"
+    return "accuracy" if is_share(line) else f"mean {one_line(line['rule']['reward'])}"
 
 
 def estimate(line: Line, k: int | str | None = None) -> str:
@@ -102,7 +120,15 @@ def estimate(line: Line, k: int | str | None = None) -> str:
     )
     if value is None:
         return "unknown, as nothing was graded"
-    return with_interval(value, interval, ".4g" if line["rule"]["mean"] else ".1%")
+    return with_interval(value, interval, ".1%" if k or is_share(line) else format_for(value, interval))
+
+
+def format_for(value: float, interval: Sequence[float] | None = None) -> str:
+    """A format for a reward of any scale: four significant digits, or enough to tell the interval's ends apart."""
+    digits = len(f"{abs(value):.0f}") if abs(value) < 1e9 else 0
+    if value and interval and (half := interval[1] / 2 - interval[0] / 2):
+        digits = max(digits, math.ceil(math.log10(abs(value)) - math.log10(half)) + 1)
+    return f",.{min(max(digits, 4), 12)}g"
 
 
 def _cells(line: Line) -> dict[str, str]:
@@ -115,8 +141,20 @@ def _cells(line: Line) -> dict[str, str]:
     cells |= {"mean turns": f"{line['turns/mean']:.1f}"} if line.get("turns/mean") is not None else {}
     cells |= {"out of tokens": f"{line['out_of_tokens']:.1%}"} if line.get("out_of_tokens") else {}
     if len(line["rewards"]) > 1:
-        cells |= {f"reward {one_line(k)}": "-" if v is None else f"{v:.3f}" for k, v in line["rewards"].items()}
+        cells |= {f"reward {one_line(k)}": _reward(v) for k, v in line["rewards"].items()}
+    cells |= {"left out": f"{line['left_out']:,} trained problems"} if line.get("left_out") else {}
+    cells |= {"grading failed": _failed(line)} if line.get("failed") else {}
     return cells | ({"not graded": f"{line['ungraded']} responses"} if line["ungraded"] else {})
+
+
+def _reward(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:{format_for(value)}}"
+
+
+def _failed(line: Line) -> str:
+    return f"{line['failed']:,} of {line['problems'] * line['samples']:,} responses"
 
 
 def _table(lines: Sequence[Line], headings: Sequence[str] = ()) -> list[str]:
@@ -128,14 +166,36 @@ def _table(lines: Sequence[Line], headings: Sequence[str] = ()) -> list[str]:
     return ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def verdict(line: Line) -> str:
-    change = line.get("change")
+def verdict(lines: Sequence[Line]) -> str:
+    """How the latest of one set's evaluations compares with the first, and on how many responses grading failed."""
+    counts = [f"{_failed(line)} at step {line['step']:,}" for line in (lines[0], *lines[1:][-1:]) if line.get("failed")]
+    sentences = [_comparison(lines), *([f"Grading failed on {' and on '.join(counts)}."] if counts else [])]
+    if "failed" not in lines[-1] and lines[-1]["ungraded"]:  # format 1 does not tell failures from None
+        sentences.append(f"{lines[-1]['ungraded']:,} responses were not graded, and are left out.")
+    return " ".join(sentences)
+
+
+def _comparison(lines: Sequence[Line]) -> str:
+    before, after = lines[0], lines[-1]
+    if before is after:
+        return "No verdict yet: there has been one evaluation."
+    if changed := what_changed(before, after):
+        steps = f"steps {before['step']:,} and {after['step']:,}"
+        return f"No verdict: {changed} between {steps}, so their evaluations cannot be compared."
+    change = after.get("change")
     if not change or not change["interval"]:
         return "Too few problems were graded both times to compare."
-    scale, spec, unit = (1, "+.4g", "") if line["rule"]["mean"] else (100, "+.1f", " points")
-    low, high = (scale * end for end in change["interval"])
-    verdict = "Better" if low > 0 else "Worse" if high < 0 else "No detectable change"
-    return f"{verdict}: {scale * change['avg']:{spec}}{unit} ({low:{spec}} to {high:{spec}}), paired by problem."
+    mean, low, high = ((100 if is_share(after) else 1) * value for value in (change["avg"], *change["interval"]))
+    spec, unit = ("+.1f", " points") if is_share(after) else (f"+{format_for(mean, (low, high))}", "")
+    word = {1: "Better", -1: "Worse", 0: "No detectable change"}[direction(after)]
+    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}), paired by problem."
+
+
+def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:
+    """The likeliest cause if the verdict on one set's evaluations is 'Worse', and otherwise an empty string."""
+    if what_changed(lines[0], lines[-1]) or direction(lines[-1]) >= 0:
+        return ""
+    return likeliest_cause(Settings.read(run.config, run.info), run.metrics, lines[0], lines[-1]).text
 
 
 def _examples(lines: Mapping[str, Line]) -> list[str]:
@@ -145,7 +205,7 @@ def _examples(lines: Mapping[str, Line]) -> list[str]:
     for label, line in lines.items():
         example = line["example"]
         marks = (
-            [] if line["rule"]["mean"] or example["outcome"] is None else [["wrong", "right"][int(example["outcome"])]]
+            [] if not is_share(line) or example["outcome"] is None else [["wrong", "right"][int(example["outcome"])]]
         )
         marks += ["cut off"] * example["truncated"]
         text.append(f"  {label:9}{one_line(example['response'])}" + (f"  [{', '.join(marks)}]" if marks else ""))

@@ -25,6 +25,7 @@ class Figure:
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     text: str
+    cause: str = ""
     tone: Tone = "plain"
     subject: str = ""
     figures: Sequence[Figure] = ()

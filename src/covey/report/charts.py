@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, Literal
+
+from covey.run.estimates import mean
 
 MOST_POINTS = 500
 
@@ -83,4 +84,4 @@ def thinned(series: Series) -> Series:
         return [merge(span) if span else None for span in spans]
 
     low, high = merged(series.low or series.y, min), merged(series.high or series.y, max)
-    return replace(series, x=merged(series.x, max), y=merged(series.y, fmean), low=low, high=high, noisy=False)
+    return replace(series, x=merged(series.x, max), y=merged(series.y, mean), low=low, high=high, noisy=False)

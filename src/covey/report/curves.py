@@ -8,6 +8,7 @@ from statistics import fmean
 from covey.report.blocks import Block, Charts, Note, Section
 from covey.report.charts import MOST_POINTS, Chart, Series, is_number, thinned
 from covey.report.logs import Log, distinct
+from covey.run.evaluations import is_share
 
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
 VARIANCES = {"critic/variance": "critic", "critic/variance_mean_baseline": "mean", "critic/variance_chosen": "chosen"}
@@ -76,8 +77,15 @@ def _named(logs: Sequence[Log], prefix: str) -> dict[str, str]:
 
 
 def metric_chart(logs: Sequence[Log], names: Mapping[str, str], title: str, caption: str = "") -> Chart:
-    series = [thinned(_series(log, key, name)) for log in logs for key, name in names.items()]
+    series = [thinned(_series(log, key, name)) for log in logs for key, name in names.items() if _applies(log, key)]
     return Chart(title=title, caption=caption, series=series, percent=names.keys() <= _SHARES)
+
+
+def _applies(log: Log, key: str) -> bool:
+    """A reward on a scale has no accuracy, even though a few steps may have had only values of 0 and 1."""
+    latest = [lines[-1] for lines in log.evals.values()]
+    is_patchy = any(line.get("accuracy") is None for line in log.metrics) if key == "accuracy" else False
+    return not (is_patchy and latest and not any(map(is_share, latest)))
 
 
 def _series(log: Log, key: str, name: str) -> Series:

@@ -10,14 +10,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from covey.display.text import one_line
 from covey.report.charts import Chart, Series, is_number, with_intervals
 from covey.report.logs import Line, Log, distinct
 from covey.report.numbers import number
-from covey.run.estimates import mean, mean_interval, share_interval
+from covey.run.estimates import mean, mean_interval, range_of, share_interval
+from covey.run.evaluations import is_share
 
 _MOST_LEVELS = 10
 _RANGES = 5
@@ -46,8 +46,9 @@ def why_no_difficulty(line: Line) -> str | None:
 def difficulty_charts(runs: Sequence[tuple[Log, list[Line]]], measure: str, suffix: str) -> list[Chart]:
     binned = [_bin(log, lines) for log, lines in runs if not why_no_difficulty(lines[0])]
     by_column = [run for run in binned if not run.first_sample]
-    by_outcome = [run for run in binned if run.first_sample]
-    share = not runs[0][1][-1]["rule"]["mean"]
+    # A single bin would only repeat the headline figure, with another interval.
+    by_outcome = [run for run in binned if run.first_sample and "before" in run.stages and len(run.bins) > 1]
+    share = is_share(runs[0][1][-1])
     title = f"{measure} by difficulty{suffix}"
     charts = [
         _chart(title, by_column, None, share, "difficulty", "With 95% intervals"),
@@ -62,7 +63,9 @@ def difficulty_charts(runs: Sequence[tuple[Log, list[Line]]], measure: str, suff
     ]
     # Rewards are logged as a mean a problem, which cannot be halved. So they need the column.
     judged = runs[0][1][-1]["rule"]["reward"]
-    for name in distinct(name for run in by_column for name in run.stages["before"]["by_problem"]["rewards"]):
+    for name in distinct(
+        name for run in by_column for line in run.stages.values() for name in line["by_problem"]["rewards"]
+    ):
         if name != judged:
             title = f"Reward: {name} by difficulty{suffix}"
             charts.append(_chart(title, by_column, name, False, "difficulty", "With 95% intervals"))
@@ -75,12 +78,12 @@ def _has_column(line: Line) -> bool:
 
 def _bin(log: Log, lines: Sequence[Line]) -> _Binned:
     before = lines[0]
-    stages = {"before": before} | ({"after": lines[-1]} if len(lines) > 1 else {})
+    stages = log.stages(lines)
     if _has_column(before):
         return _Binned(log, stages, _by_level(before["by_problem"]["difficulty"], before["scores"]), 0)
     half = before["samples"] // 2
     scores = [mean(outcomes[:half]) for outcomes in before["by_problem"]["outcomes"]]
-    return _Binned(log, stages, _by_number(scores, _RANGES, share=not before["rule"]["mean"]), half)
+    return _Binned(log, stages, _by_number(scores, _RANGES, share=is_share(before)), half)
 
 
 def _by_level(levels: Sequence[Any], scores: Sequence[float | None]) -> Bins:
@@ -137,14 +140,16 @@ def _series(run: _Binned, stage: str, reward: str | None, share: bool) -> Series
     bins: dict[str, Any] = {name: own for name, own in graded.items() if own}
     series = Series(
         x=list(bins),
-        y=[fmean(own) for own in bins.values()],
+        y=[mean(own) for own in bins.values()],
         notes=[f"{len(own):,} problem{'s' * (len(own) > 1)}" for own in bins.values()],
         name=stage,
         owner=run.log.owner,
         faint=stage == "before",
     )
     samples = line["samples"] - run.first_sample
-    return with_intervals(series, [share_interval(v, samples) if share else mean_interval(v) for v in bins.values()])
+    bounds = range_of([score for own in bins.values() for score in own] or [0])
+    intervals = [share_interval(own, samples) if share else mean_interval(own, bounds) for own in bins.values()]
+    return with_intervals(series, intervals)
 
 
 def _numbers_in(name: str) -> list[float]:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from covey.images.thumbnails import MOST_SHOWN
@@ -14,6 +13,7 @@ from covey.report.episodes import Episodes, GroupReader
 from covey.report.logs import Line, Log
 from covey.report.transcripts import clip, is_played, messages, numbers_in, replay
 from covey.run import images
+from covey.run.estimates import mean
 
 # The first two are shared between the runs of a page.
 MOST_READ = 64 * 2**20  # bytes
@@ -83,6 +83,7 @@ def _group(episodes: Episodes, log: Log) -> dict[str, Any]:
 def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
     turns, advantage = episode["turns"], episode["advantage"]
     values = numbers_in(advantage)
+    advantage_mean = mean(values)
     origin = [("origin", episode["origin"])] if "origin" in episode else []
     return {
         **(replay(episode, room) if is_played(episode) else {"turns": [clip(turn["text"]) for turn in turns]}),
@@ -90,7 +91,7 @@ def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
         "truncated": any(turn.get("truncated") for turn in turns),
         "right": episode.get("outcome") if marked else None,
         "rewards": list((episode["rewards"] or {}).items()),
-        "advantage": round(fmean(values), _DECIMALS) if values else None,
+        "advantage": None if advantage_mean is None else round(advantage_mean, _DECIMALS),
         "range": [min(values), max(values)] if isinstance(advantage, list) and values else None,
         "gate": episode.get("gate"),
         "notes": [clip(f"{name}: {note}", 500) for name, note in (*origin, *episode.get("notes", {}).items())],

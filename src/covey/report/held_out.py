@@ -7,6 +7,8 @@ from covey.report.charts import Chart, Series, thinned, with_intervals
 from covey.report.difficulty import difficulty_charts, why_no_difficulty
 from covey.report.logs import Line, Log, distinct
 from covey.report.verdict import measure_name
+from covey.run.evaluations import comparable, is_share, stretches, what_changed
+from covey.run.findings.evidence import span
 
 Evaluated = Sequence[tuple[Log, list[Line]]]
 """Runs, each with its evaluations of one set."""
@@ -16,7 +18,7 @@ def held_out_section(logs: Sequence[Log]) -> Section:
     blocks: list[Block] = []
     names = distinct(name for log in logs for name in log.evals)
     for name in names:
-        runs = [(log, log.evals[name]) for log in logs if name in log.evals]
+        runs = [(log, comparable(log.evals[name])) for log in logs if name in log.evals]
         suffix = f" ({name})" if len(names) > 1 else ""
         charts = []
         # Runs that are judged by different rules do not share an axis.
@@ -26,7 +28,15 @@ def held_out_section(logs: Sequence[Log]) -> Section:
             charts += difficulty_charts(alike, measure, suffix)
         blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
     reasons = (why_no_difficulty(lines[0]) for log in logs for lines in log.evals.values())
-    return Section("Held out", [*blocks, *map(Note, distinct(filter(None, reasons)))])
+    return Section("Held out", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
+
+
+def _left_out(logs: Sequence[Log]) -> Iterator[str]:
+    for log in logs:
+        for lines in log.evals.values():
+            for stretch in stretches(lines):
+                if changed := what_changed(stretch[-1], lines[-1]):
+                    yield log.about(f"The charts leave out the evaluation of {span(stretch)}, as {changed} later.")
 
 
 def _score(runs: Evaluated, title: str) -> Chart:
@@ -34,18 +44,20 @@ def _score(runs: Evaluated, title: str) -> Chart:
         with_intervals(_curve(log, lines, [line["avg"] for line in lines]), [line["interval"] for line in lines])
         for log, lines in runs
     ]
-    share = not runs[0][1][-1]["rule"]["mean"]
+    share = is_share(runs[0][1][-1])
     return Chart(title=title, caption="With its 95% band", series=list(map(thinned, series)), percent=share)
 
 
 def _pass_at(runs: Evaluated, suffix: str) -> Chart:
     series = []
     for log, lines in runs:
-        for name, line in zip(("before", "after"), [lines[0], *lines[1:][-1:]], strict=False):
+        for name, line in log.stages(lines).items():
             ks = sorted(line["pass_at"] or {}, key=int)
             passes = [line["pass_at"][k] for k in ks]
             curve = Series(x=list(map(int, ks)), y=passes, name=name, owner=log.owner, faint=name == "before")
-            series.append(with_intervals(curve, [line["pass_at_interval"][k] for k in ks]))
+            # Pass@1 is the mean score, so it has the interval that the page gives for that.
+            intervals = [line["interval"] if k == "1" else line["pass_at_interval"][k] for k in ks]
+            series.append(with_intervals(curve, intervals))
     caption = "The chance that one of k samples is right"
     return Chart(title=f"Pass@k{suffix}", caption=caption, series=series, x_title="k", log_x=True, percent=True)
 

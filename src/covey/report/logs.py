@@ -7,6 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from covey.redaction import redact_settings, remember_secrets
+from covey.run.evaluations import by_set
 from covey.run.reader import Run
 
 Line = dict[str, Any]
@@ -20,6 +22,7 @@ class Log:
     """Its place among the runs that are overlaid. None for a run alone."""
     info: dict[str, Any]
     config: dict[str, Any]
+    """With its secrets redacted."""
     metrics: list[Line]
     evals: dict[str, list[Line]]
     """By test set."""
@@ -36,6 +39,12 @@ class Log:
     def metric_names(self) -> list[str]:
         return distinct(chain.from_iterable(self.metrics))
 
+    def stages(self, lines: Sequence[Line]) -> dict[str, Line]:
+        """The evaluations that a chart of before and after shows, by name. `lines` are comparable, and of one set."""
+        if lines[0] is not self.evals[lines[0]["set"]][0]:
+            return {"after": lines[-1]}
+        return {"before": lines[0]} | ({"after": lines[-1]} if len(lines) > 1 else {})
+
     def about(self, text: str) -> str:
         """Among several runs, say which."""
         return text if self.owner is None else f"{self.name}: {text}"
@@ -46,12 +55,20 @@ def read_logs(runs: Sequence[Run]) -> list[Log]:
     by_path = {run.path.resolve(): run for run in runs}
     logs = []
     for place, (run, name) in enumerate(zip(by_path.values(), _names(list(by_path)), strict=True)):
-        evals: dict[str, list[Line]] = {}
-        for line in run.evals:  # before the metrics, so that no evaluation is of a step that they lack
-            evals.setdefault(line["set"], []).append(line)
+        info, config = run.info, run.config
+        remember_secrets(config)  # a run of format 1 holds its keys, and a logged error may quote one
+        evals = by_set(run.evals, info)  # before the metrics, so that no evaluation is of a step that they lack
         owner = place if len(by_path) > 1 else None
         logs.append(
-            Log(run=run, name=name, owner=owner, info=run.info, config=run.config, metrics=run.metrics, evals=evals)
+            Log(
+                run=run,
+                name=name,
+                owner=owner,
+                info=info,
+                config=redact_settings(config),
+                metrics=run.metrics,
+                evals=evals,
+            )
         )
     return logs
 

@@ -22,13 +22,13 @@ from covey.report.blocks import Block, Charts, Page, Section, Widget
 from covey.run import files
 
 _ASSETS = Path(__file__).parent / "assets"
+_IMAGE = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]*")  # left alone, since it may look like a key by chance
 
 
 def write_page(page: Page, path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path}: is a folder, and the page needs a file name, such as {path / 'report.html'}")
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{path}: exists and is not an .html file, so it is not overwritten")
+    files.refuse_to_replace(path)
     html = _render(page)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +60,7 @@ def _render(page: Page) -> str:
     }
     return environment.get_template("page.html").render(
         page=replace(page, sections=sections),
+        mark=Markup(files.HTML_MARK),
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         style=Markup(_read(_ASSETS / "page.css")),
         scripts=list(map(Markup, scripts)),
@@ -86,7 +87,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     if isinstance(value, str):
-        return printable(value)
+        return value if _IMAGE.fullmatch(value) else printable(value)
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -1,11 +1,12 @@
 """Prompts, responses and the turns of an episode, cut down to fit a page."""
 
 import json
-from statistics import fmean
 from typing import Any
 
+from covey.redaction import redact_known
 from covey.report.charts import is_number
 from covey.report.logs import Line
+from covey.run.estimates import mean
 
 MOST_CHARACTERS = 6000  # of one message or response
 MOST_TURNS = 100  # of one episode
@@ -57,6 +58,7 @@ def messages(given: Any, most: int = MOST_CHARACTERS) -> list[dict[str, str]]:
 
 def clip(text: str, most: int = MOST_CHARACTERS) -> str:
     """Keep both ends: the answer is at the last."""
+    text = redact_known(text)  # first, since half of a secret would not be recognised
     if len(text) <= most + _NOTICE:
         return text
     return f"{text[: most // 2]}\n[… {len(text) - most:,} characters left out …]\n{text[-(most // 2) :]}"
@@ -74,8 +76,7 @@ def _observation(given: Any, most: int) -> list[dict[str, str]]:
 
 
 def _mean_of_turn(by_turn: Any, place: int) -> float | None:
-    values = numbers_in(by_turn[place : place + 1]) if isinstance(by_turn, list) else []
-    return fmean(values) if values else None
+    return mean(numbers_in(by_turn[place : place + 1])) if isinstance(by_turn, list) else None
 
 
 def _text(message: Line) -> str:

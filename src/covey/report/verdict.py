@@ -1,12 +1,17 @@
 """What a report says first: whether the run helped, how far it has got, and what went wrong in it."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from covey.display.results import verdict
+from covey.display.results import cause_of_worse, format_for, verdict
 from covey.report.blocks import Alert, Block, Figure, Note, Section, Tone, Verdict
 from covey.report.charts import is_number
 from covey.report.logs import Line, Log, distinct
 from covey.report.numbers import number, span
+from covey.run.evaluations import direction, is_share, what_changed
+from covey.run.inputs import grading_edits
+
+_TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
 
 
 def verdict_section(logs: Sequence[Log]) -> Section:
@@ -22,7 +27,7 @@ def verdict_section(logs: Sequence[Log]) -> Section:
         blocks.append(
             Note("This is one seed. The 95% intervals cover the choice of problems, not of seed: covey compare does.")
         )
-    blocks += [alert for log in logs for alert in _state(log)]
+    blocks += [alert for log in logs for alert in (*_state(log), *_edits(log))]
     blocks += _unlike_sets(logs)
     findings: list[Block] = [
         Alert(label=log.about(f"Finding at step {finding.step}"), text=finding.text, advice=finding.advice)
@@ -33,16 +38,18 @@ def verdict_section(logs: Sequence[Log]) -> Section:
 
 
 def measure_name(line: Line) -> str:
-    return f"Mean {line['rule']['reward']}" if line["rule"]["mean"] else "Accuracy"
+    return "Accuracy" if is_share(line) else f"Mean {line['rule']['reward']}"
 
 
 def _verdicts(log: Log) -> Iterator[Verdict]:
     for name, lines in log.evals.items():
-        before, after = lines[0], lines[-1]
-        steps = f"step {after['step']:,}" + (f" against step {before['step']:,}" if len(lines) > 1 else "")
+        after = lines[-1]
+        before = after if what_changed(lines[0], after) else lines[0]
+        steps = f"step {after['step']:,}" + (f" against step {before['step']:,}" if before is not after else "")
         yield Verdict(
-            text=verdict(after) if len(lines) > 1 else "No verdict yet: there has been one evaluation.",
-            tone=_tone(after),
+            text=verdict(lines),
+            cause=cause_of_worse(log.run, lines),
+            tone="plain" if before is after else _TONES[direction(after)],
             subject=log.about(f"{name} · {after['problems']:,} problems × {after['samples']} samples · {steps}"),
             figures=list(_figures(before, after)) if log.owner is None else [_score(before, after)],
             owner=log.owner,
@@ -53,18 +60,14 @@ def _verdicts(log: Log) -> Iterator[Verdict]:
         yield Verdict(text=f"No verdict: {why}.", subject=log.name, figures=list(_losses(log)), owner=log.owner)
 
 
-def _tone(line: Line) -> Tone:
-    low, high = (line.get("change") or {}).get("interval") or (0, 0)
-    return "good" if low > 0 else "bad" if high < 0 else "plain"
-
-
 def _score(before: Line, after: Line) -> Figure:
-    share = not after["rule"]["mean"]
+    spec = ".1%" if is_share(after) else format_for(after["avg"] or 0, after["interval"])
+    old, new = ("–" if line["avg"] is None else f"{line['avg']:{spec}}" for line in (before, after))
     return Figure(
         label=f"{measure_name(after)} (Avg@{after['samples']})",
-        before="" if before is after else number(before["avg"], share),
-        value=number(after["avg"], share),
-        detail=span(after["interval"], share),
+        before="" if before is after else old,
+        value=new,
+        detail=" to ".join(f"{end:{spec}}" for end in after["interval"] or ()),
     )
 
 
@@ -82,6 +85,8 @@ def _figures(before: Line, after: Line) -> Iterator[Figure]:
             yield figure(f"Reward: {name}", before["rewards"].get(name), value, False)
     yield figure("Length in tokens", before["length"], after["length"], False)
     yield figure("Cut off", before["truncated"], after["truncated"], True)
+    if after.get("left_out"):
+        yield Figure(label="Left out", value=f"{after['left_out']:,}", detail="problems that were trained on")
     if after["ungraded"]:
         yield Figure(label="Not graded", value=f"{after['ungraded']:,}", detail="responses, left out")
 
@@ -107,6 +112,15 @@ def _state(log: Log) -> Iterator[Alert]:
         text=f"{state}. It is still going, or was stopped.",
         advice="This page does not update itself: run covey report again.",
     )
+
+
+def _edits(log: Log) -> Iterator[Alert]:
+    for edit in grading_edits(log.info):
+        yield Alert(
+            label=log.about("Grading edited"),
+            text=f"{', '.join(Path(file).name for file in edit.files)} changed after step {edit.step:,}.",
+            advice="Rewards and scores from before and after that step are not comparable.",
+        )
 
 
 def _unlike_sets(logs: Sequence[Log]) -> Iterator[Alert]:

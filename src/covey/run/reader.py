@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
+from covey.references import as_recorded
 from covey.run import turns
 from covey.run.findings import Finding, Settings, Watch
 from covey.run.tail import Tail
@@ -38,7 +39,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting, as nested dicts that `covey.train` takes."""
-        return _parse(self.path / "config.toml", tomllib.loads)
+        return as_recorded(_parse(self.path / "config.toml", tomllib.loads))
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

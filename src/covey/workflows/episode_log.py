@@ -61,6 +61,7 @@ def _optional(episode: Episode) -> dict[str, Any]:
         "ending": episode.ending,
         "notes": dict(episode.notes),
         "origin": origin,
+        "failed": sorted(episode.failed),
     }
     return {name: value for name, value in fields.items() if value}
 

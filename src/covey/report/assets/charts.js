@@ -47,10 +47,11 @@
   }
 
   function hover(chart, series) {
-    const format = new Intl.NumberFormat(
+    const usual = new Intl.NumberFormat(
       "en",
       chart.percent ? { style: "percent", minimumFractionDigits: 1 } : { maximumSignificantDigits: 4 },
     ).format;
+    const format = (value) => (Math.abs(value) >= 1e9 ? value.toExponential(3) : usual(value));
     const label = [owners[series.owner], series.name].filter(Boolean).join(", ");
     const text = series.y.map((value, place) => {
       const [low, high, note] = [series.low[place], series.high[place], series.notes[place]];

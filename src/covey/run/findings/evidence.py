@@ -1,12 +1,13 @@
 """What the rules read, and what they give."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from covey.algorithm.parts import Advantage
 from covey.algorithm.presets import PARTS
 from covey.run import estimates
+from covey.run.inputs import Inputs, grading_edits
 
 Line = Mapping[str, Any]
 
@@ -23,18 +24,28 @@ class Finding:
         return f"{self.text} {self.advice}"
 
 
+class Words(NamedTuple):
+    text: str
+    advice: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What the rules need of `config.toml` and `run.json`."""
 
     supervised: bool
     steps: int
+    learning_rate: float | None
     rollout: Mapping[str, Any]
     masks_truncated: bool
+    has_curriculum: bool
     advantage: Advantage | None
     """None for a user's own estimator, whose code is never run to read a folder."""
     reward_weights: Mapping[str, Mapping[str, float]]
     """By source."""
+    inputs: Inputs | None
+    edits: frozenset[int]
+    """The steps after which the grading code was edited."""
 
     @classmethod
     def read(cls, config: Mapping[str, Any], info: Mapping[str, Any]) -> Self:
@@ -42,10 +53,14 @@ class Settings:
         return cls(
             supervised=info.get("kind") == "sft",
             steps=config.get("train", {}).get("steps", 0),
+            learning_rate=config.get("train", {}).get("learning_rate"),
             rollout=config.get("rollout", {}),
             masks_truncated=algorithm.get("mask_truncated", False),
+            has_curriculum=algorithm.get("curriculum", "none") != "none",
             advantage=_built_in(algorithm.get("advantage", {})),
             reward_weights=info.get("reward_weights", {}),
+            inputs=Inputs.of(info),
+            edits=frozenset(edit.step for edit in grading_edits(info)),
         )
 
 
@@ -57,3 +72,25 @@ def _built_in(table: Mapping[str, Any]) -> Advantage | None:
 def mean(lines: Iterable[Line], key: str) -> float | None:
     """Over the steps at which it is defined."""
     return estimates.mean(line.get(key) for line in lines)
+
+
+def upper_tail(t: float, freedom: int) -> float:
+    """The chance that Student's t is above `t`."""
+    from scipy.special import stdtr
+
+    return float(stdtr(freedom, -t))
+
+
+def span(lines: Sequence[Line]) -> str:
+    first, last = lines[0]["step"], lines[-1]["step"]
+    return f"step {last}" if first == last else f"steps {first} to {last}"
+
+
+def more_tokens(settings: Settings) -> str:
+    return f"Raise rollout.max_new_tokens from {settings.rollout.get('max_new_tokens')}."
+
+
+def lower_rate(settings: Settings) -> str:
+    rate = settings.learning_rate
+    example = f", such as {rate / 10:.2g} in place of {rate:g}" if rate else ""
+    return f"Start a new run with a lower train.learning_rate{example}."

@@ -1,83 +1,181 @@
-"""The rule that sets training against held-out data. Both sides must move by more than noise."""
+"""The rules that read held-out data: a figure that fell by more than noise, and the likeliest cause of the fall."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import StatisticsError, correlation, fmean, linear_regression, stdev
 
-from covey.run.findings.evidence import Finding, Line, Settings
+from covey.run import estimates, evaluations
+from covey.run.findings.evidence import Finding, Line, Settings, Words, lower_rate, more_tokens, upper_tail
 
-KIND = "held-out-worsens"
 KEYS = ("step", "reward/mean", "loss", "held_out_loss")
-"""Those of a step's metrics that it reads."""
+"""Those of a step's metrics that these rules read."""
 
 _LEVEL = 0.025  # one side of a 95% interval
 _LOSS_RISE = 1.1
+_REWARD_FALL = 0.1  # of its earlier value, for a reward that the verdict is not about
+_MORE_RESPONSES = 0.1  # the rise in the share that failed or were truncated, for that to be a cause
 
 
-def held_out_worsens(settings: Settings, steps: Sequence[Line], sets: Mapping[str, Sequence[Line]]) -> Finding | None:
-    for before, after, change in _setbacks(steps if settings.supervised else (), sets):
-        between = [line for line in steps if before < line["step"] <= after]
-        if gain := _training_gain(settings, between):
-            text = f"Between steps {before} and {after}, {gain} while {change}."
-            return Finding(kind=KIND, step=after, text=text, advice=_advice(settings, before))
-    return None
+@dataclass(frozen=True)
+class _Setback:
+    before: Line
+    after: Line
+    words: str
 
 
-def _advice(settings: Settings, best: int) -> str:
+def essentials(settings: Settings, evaluation: Line) -> Line:
+    """The part of a line of `evals.jsonl` that these rules read."""
+    kept = {key: value for key, value in evaluation.items() if key not in ("by_problem", "example")}
+    return evaluations.with_grading(kept, settings.inputs) | {
+        "by_problem": {"rewards": (evaluation.get("by_problem") or {}).get("rewards", {})}
+    }
+
+
+def findings(settings: Settings, steps: Sequence[Line], sets: Mapping[str, Sequence[Line]]) -> list[Finding]:
+    """At most one finding of each kind."""
+    sets = {name: evaluations.comparable(lines) for name, lines in sets.items()}
+    found: dict[str, Finding] = {}
+
+    def add(kind: str, setback: _Setback, text: str, advice: str) -> None:
+        first, last = setback.before["step"], setback.after["step"]
+        text = f"Between steps {first} and {last}, {text}"
+        found.setdefault(kind, Finding(kind=kind, step=last, text=text, advice=advice))
+
+    for setback in _score_setbacks(sets):
+        trend = _trend(settings, steps, setback.before, setback.after)
+        cause = likeliest_cause(settings, steps, setback.before, setback.after)
+        if trend > 0:
+            text = f"{_gain(settings, trend)} while {setback.words}. {cause.text}"
+            add("held-out-worsens", setback, text, cause.advice)
+        else:
+            add("held-out-falls", setback, f"{setback.words}. {cause.text}", cause.advice)
+    for setback in _loss_setbacks(steps if settings.supervised else ()):
+        if (trend := _trend(settings, steps, setback.before, setback.after)) > 0:
+            cause = _overfitting(settings, setback.before["step"])
+            text = f"{_gain(settings, trend)} while {setback.words}. {cause.text}"
+            add("held-out-worsens", setback, text, cause.advice)
+    # When the score itself fell, the other rewards usually fall with it, and add nothing.
+    for setback in () if found or settings.supervised else _reward_setbacks(settings, sets):
+        advice = "Training may be trading it for another reward. If it matters, raise its weight in [[rewards]]."
+        add("held-out-reward-falls", setback, f"{setback.words}.", advice)
+    return list(found.values())
+
+
+def likeliest_cause(settings: Settings, steps: Sequence[Line], before: Line, after: Line) -> Words:
+    """Why a test set's score fell between two evaluations. There is always an answer."""
+    trend = _trend(settings, steps, before, after)
+    # A model that training has broken also rambles and makes rewards fail, so the learning rate is blamed first.
+    if trend < 0:
+        moved = "loss rose" if settings.supervised else "reward fell too"
+        return _cause(f"a learning rate that is too high, since the training {moved}", lower_rate(settings))
+    old, new = (line.get("failed", 0) / (line.get("problems", 1) * line.get("samples", 1)) for line in (before, after))
+    if new - old > _MORE_RESPONSES:
+        return _cause(
+            f"that grading failed on {new:.0%} of responses, up from {old:.0%}",
+            "Fix the reward or environment that raises or times out; `covey eval` shows its errors.",
+        )
+    old, new = (line.get("truncated") or 0 for line in (before, after))
+    if new - old > _MORE_RESPONSES:
+        return _cause(f"that {new:.0%} of responses are now truncated, up from {old:.0%}", more_tokens(settings))
+    if trend > 0:
+        return _overfitting(settings, before["step"])
+    still = "loss did not clearly fall" if settings.supervised else "reward did not clearly rise"
+    return _cause(f"a learning rate that is too high, since the training {still}", lower_rate(settings))
+
+
+def _cause(cause: str, advice: str) -> Words:
+    return Words(f"The likeliest cause is {cause}.", advice)
+
+
+def _overfitting(settings: Settings, best: int) -> Words:
     if settings.supervised:
         shorter = f"Lower train.steps to about {best}" if best else "Lower train.learning_rate"
-        return f"The model may be memorising its examples. {shorter}, or add data to task.train."
-    return (
-        "The model may be gaming a reward or memorising its problems: read its responses in the report. "
-        "Then mend [[rewards]], add problems to task.train, or hold the model back with algorithm.kl."
+        return _cause("that the model is memorising its examples", f"{shorter}, or add data to task.train.")
+    return _cause(
+        "that the model is gaming a reward or memorising its problems",
+        "Read its responses in the report. "
+        "Then fix [[rewards]], add problems to task.train, or hold the model back with algorithm.kl.",
     )
 
 
-def _setbacks(steps: Sequence[Line], sets: Mapping[str, Sequence[Line]]) -> Iterator[tuple[int, int, str]]:
-    """Two steps between which a held-out figure got worse, the second its latest, and how."""
+def _score_setbacks(sets: Mapping[str, Sequence[Line]]) -> Iterator[_Setback]:
+    """Each set's latest score against its best and its first. A verdict of 'Worse' always counts."""
     for name, (*earlier, latest) in sets.items():
         if not earlier:
             continue
         # The best of many evaluations is partly luck, so the level is shared among all that might have been chosen.
         level = _LEVEL / len(earlier) / len(sets)
         for before in (max(earlier, key=lambda line: line["avg"]), earlier[0]):
-            if latest["avg"] < before["avg"] and _chance_of_fall(before["scores"], latest["scores"]) < level:
-                figure, spec = ("score", ".3g") if latest["by_mean"] else ("accuracy", ".1%")
-                change = f"the {figure} on {name!r} fell from {before['avg']:{spec}} to {latest['avg']:{spec}}"
-                yield before["step"], latest["step"], change
-    losses = [(line["held_out_loss"], line["step"]) for line in steps if line.get("held_out_loss") is not None]
-    if losses:
-        (lowest, then), (loss, now) = min(losses), losses[-1]
+            chance = _chance_of_fall(before.get("scores", ()), latest.get("scores", ()))
+            is_worse = before is earlier[0] and evaluations.direction(latest) < 0
+            if is_worse or (latest["avg"] < before["avg"] and chance < level):
+                shares = evaluations.is_share(before) and evaluations.is_share(latest)
+                figure, spec = ("accuracy", ".1%") if shares else ("score", ".3g")
+                words = f"the {figure} on {name!r} fell from {before['avg']:{spec}} to {latest['avg']:{spec}}"
+                yield _Setback(before, latest, words)
+                break
+
+
+def _reward_setbacks(settings: Settings, sets: Mapping[str, Sequence[Line]]) -> Iterator[_Setback]:
+    """Each reward's latest mean against its first. A reward with a negative weight is meant to fall."""
+    penalties = {name for source in settings.reward_weights.values() for name, weight in source.items() if weight < 0}
+    for name, lines in sets.items():
+        first, latest = (line["by_problem"]["rewards"] for line in (lines[0], lines[-1]))
+        for reward in (reward for reward in latest if reward in first and reward not in penalties):
+            old, new = estimates.mean(first[reward]), estimates.mean(latest[reward])
+            if old is None or new is None or old - new <= _REWARD_FALL * abs(old):
+                continue
+            if _chance_of_fall(first[reward], latest[reward]) < _LEVEL / len(latest) / len(sets):
+                words = f"the reward {reward!r} on {name!r} fell from {old:.3g} to {new:.3g}"
+                yield _Setback(lines[0], lines[-1], words)
+
+
+def _loss_setbacks(steps: Sequence[Line]) -> Iterator[_Setback]:
+    if lines := [line for line in steps if line.get("held_out_loss") is not None]:
+        best = min(lines, key=lambda line: line["held_out_loss"])
+        lowest, loss = best["held_out_loss"], lines[-1]["held_out_loss"]
         if loss > _LOSS_RISE * lowest:
-            yield then, now, f"the held-out loss rose from {lowest:.3g} to {loss:.3g}"
+            yield _Setback(best, lines[-1], f"the held-out loss rose from {lowest:.3g} to {loss:.3g}")
 
 
 def _chance_of_fall(before: Sequence[float | None], after: Sequence[float | None]) -> float:
     """The one-sided p-value of a t-test, paired by problem."""
-    falls = [old - new for old, new in zip(before, after, strict=False) if old is not None and new is not None]
-    if len(falls) < 2 or fmean(falls) <= 0:
+    pairs = [(old, new) for old, new in zip(before, after, strict=False) if old is not None and new is not None]
+    if len(pairs) < 2:
+        return 1.0
+    scale = estimates.scale_of(value for pair in pairs for value in pair)
+    falls = [old / scale - new / scale for old, new in pairs]
+    if fmean(falls) <= 0:
         return 1.0
     if not (spread := stdev(falls)):
         return 0.5 ** len(falls)  # every problem fell alike, which leaves the sign test
-    return _upper_tail(fmean(falls) / spread * math.sqrt(len(falls)), len(falls) - 1)
+    return upper_tail(fmean(falls) / spread * math.sqrt(len(falls)), len(falls) - 1)
 
 
-def _training_gain(settings: Settings, lines: Sequence[Line]) -> str | None:
-    """In words, if a t-test finds that the least-squares line through these steps slopes the right way."""
-    key, sign, words = ("loss", -1, "loss fell") if settings.supervised else ("reward/mean", 1, "reward rose")
-    lines = [line for line in lines if line.get(key) is not None]
-    steps, values = [line["step"] for line in lines], [line[key] for line in lines]
+def _progress(settings: Settings, steps: Sequence[Line], before: Line, after: Line) -> dict[int, float]:
+    """By step, between two evaluations: the training reward, or in a supervised run the negated loss."""
+    key, sign = ("loss", -1) if settings.supervised else ("reward/mean", 1)
+    between = (line for line in steps if before["step"] < line["step"] <= after["step"])
+    return {line["step"]: sign * line[key] for line in between if line.get(key) is not None}
+
+
+def _trend(settings: Settings, steps: Sequence[Line], before: Line, after: Line) -> float:
+    """How far the least-squares line through `_progress` rises. 0 unless a t-test finds that it slopes."""
+    if len(progress := _progress(settings, steps, before, after)) < 3:
+        return 0.0
+    scale, freedom = estimates.scale_of(progress.values()), len(progress) - 2
+    x, y = list(progress), [value / scale for value in progress.values()]
     try:
-        r, freedom = sign * correlation(steps, values), len(lines) - 2
-    except StatisticsError:  # it is constant, or there is one step
-        return None
-    if not freedom or _upper_tail(r * math.sqrt(freedom / max(1 - r * r, 1e-12)), freedom) >= _LEVEL:
-        return None
-    rise = linear_regression(steps, values).slope * (steps[-1] - steps[0])
-    return f"the training {words} by about {abs(rise):.2g}"
+        r = correlation(x, y)
+    except StatisticsError:  # it is constant
+        return 0.0
+    if upper_tail(abs(r) * math.sqrt(freedom / max(1 - r * r, 1e-12)), freedom) >= _LEVEL:
+        return 0.0
+    rise = scale * linear_regression(x, y).slope * (x[-1] - x[0])
+    # A crash and a partial recovery slope upward too, and are no gain.
+    return 0.0 if rise > 0 and fmean(y[-max(1, len(y) // 4) :]) < y[0] - abs(y[0]) / 4 else rise
 
 
-def _upper_tail(t: float, freedom: int) -> float:
-    from scipy.special import stdtr
-
-    return float(stdtr(freedom, -t))
+def _gain(settings: Settings, trend: float) -> str:
+    return f"the training {'loss fell' if settings.supervised else 'reward rose'} by about {trend:.2g}"

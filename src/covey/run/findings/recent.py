@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from covey.run.findings.evidence import Line, Settings, mean
+from covey.run.findings.evidence import Line, Settings, Words, mean, more_tokens, span
+from covey.run.findings.history import History, collapse, constant_reward
 
 WINDOW = 10  # steps
 _HALF_WINDOW = WINDOW // 2
@@ -12,32 +12,29 @@ _HALF_WINDOW = WINDOW // 2
 _MOST = 0.5
 _NEARLY_ALL = 0.9
 _LOW_ENTROPY = 0.1  # nats a token
+_ENTROPY_FALL = 8  # times
+_LATEST = 3  # steps
 _STILL_FAILING = 0.8  # accuracy
 _SAMPLER_GAP = 1e-2  # in float32 the gap is about 1e-5
 _CORRECTED_GAP = 0.1  # bfloat16 gives a few hundredths, which importance sampling corrects
 _DROWNED = 20  # times
 
 
-class Words(NamedTuple):
-    text: str
-    advice: str
-
-
 @dataclass(frozen=True)
 class Rule:
     kind: str
-    check: Callable[[Settings, Sequence[Line], Line], Words | None]
-    """Takes the steps to judge, and the run's first."""
+    check: Callable[[Settings, Sequence[Line], History], Words | None]
+    """Takes the steps to judge, and a summary of all steps up to the last of those."""
     window: int
     patient: bool = True
     """Whether it waits for a full window, or else for the end of the run."""
 
 
-def _no_signal(settings: Settings, lines: Sequence[Line], first: Line) -> Words | None:
+def _no_signal(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
     if not all(_has_no_gradient(line) or _has_nothing_to_compare(settings, line) for line in lines):
         return None
     cause, advice = _why_no_signal(settings, lines)
-    return Words(f"The rewards taught nothing in {_span(lines)}: {cause}.", advice)
+    return Words(f"The rewards taught nothing in {span(lines)}: {cause}.", advice)
 
 
 def _has_no_gradient(line: Line) -> bool:
@@ -65,13 +62,13 @@ def _why_no_signal(settings: Settings, lines: Sequence[Line]) -> Words:
             return Words("the filter dropped every group", 'Check task.success, or set algorithm.filter = "none".')
         if settings.masks_truncated and cut_off > _MOST:
             cause = f"{cut_off:.0%} of responses were cut off, and algorithm.mask_truncated leaves those out"
-            return Words(cause, _more_tokens(settings))
+            return Words(cause, more_tokens(settings))
         return Words("rewards varied, yet the gradient was 0", "Check algorithm.advantage and algorithm.weights.")
     same = "the responses of each group all got the same reward"
     if accuracy is not None and accuracy >= _NEARLY_ALL:
         return Words(f"{same}, and {accuracy:.0%} were right", "Give [task] harder problems, or lower train.steps.")
     if cut_off > _MOST:
-        return Words(f"{same}, and {cut_off:.0%} were cut off", _more_tokens(settings))
+        return Words(f"{same}, and {cut_off:.0%} were cut off", more_tokens(settings))
     return Words(
         same if accuracy is None else f"{same}, and {accuracy:.0%} were right",
         "Check with `covey score` that the reward tells good responses from bad. If it does, raise "
@@ -79,36 +76,45 @@ def _why_no_signal(settings: Settings, lines: Sequence[Line]) -> Words:
     )
 
 
-def _cut_off(settings: Settings, lines: Sequence[Line], first: Line) -> Words | None:
+def _cut_off(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
     # Models often learn to stop within a few steps, so the later half must show it too.
     share, lately = mean(lines, "truncated") or 0, mean(lines[len(lines) // 2 :], "truncated") or 0
     if min(share, lately) <= _MOST:
         return None
-    return Words(f"Most responses are cut off before they end: {share:.0%} in {_span(lines)}.", _more_tokens(settings))
+    return Words(f"Most responses are cut off before they end: {share:.0%} in {span(lines)}.", more_tokens(settings))
 
 
-def _more_tokens(settings: Settings) -> str:
-    return f"Raise rollout.max_new_tokens from {settings.rollout.get('max_new_tokens')}."
-
-
-def _entropy_collapse(settings: Settings, lines: Sequence[Line], first: Line) -> Words | None:
-    """Low entropy is also what success looks like, so it counts only where failures have no way out."""
+def _entropy_collapse(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+    """Low entropy is also what success looks like, so it counts only while the model still fails."""
+    start = history.first.get("entropy") or 0
+    if not _is_stuck(lines):
+        lines = lines[-_LATEST:]
+        if not _has_lost_entropy(lines, start):
+            return None
     entropy, constant, accuracy = (mean(lines, key) for key in ("entropy", "groups/constant", "accuracy"))
-    if entropy is None or entropy >= _LOW_ENTROPY or constant is None or constant < _NEARLY_ALL:
-        return None
-    if accuracy is not None and accuracy >= _STILL_FAILING:
-        return None
-    start = first.get("entropy") or 0
+    signs = [f"rewards do not vary in {constant:.0%} of groups"] if constant else []
+    signs += [] if accuracy is None else [f"{1 - accuracy:.0%} of responses are still wrong"]
     return Words(
-        f"Entropy has collapsed to {entropy:.2g} a token in {_span(lines)}"
+        f"Entropy has collapsed to {entropy:.2g} per token in {span(lines)}"
         + (f", from {start:.2g} at the start" if start > _LOW_ENTROPY else "")
-        + f". The model has stopped exploring: rewards do not vary in {constant:.0%} of groups"
-        + ("." if accuracy is None else f", and {1 - accuracy:.0%} of responses are still wrong."),
+        + ". The model now explores little, so further training may gain little"
+        + (f": {', and '.join(signs)}." if signs else "."),
         "Lower train.learning_rate, or raise rollout.temperature or algorithm.entropy_bonus.",
     )
 
 
-def _sampler_gap(settings: Settings, lines: Sequence[Line], first: Line) -> Words | None:
+def _is_stuck(lines: Sequence[Line]) -> bool:
+    entropy, constant, accuracy = (mean(lines, key) for key in ("entropy", "groups/constant", "accuracy"))
+    is_low = entropy is not None and entropy < _LOW_ENTROPY
+    return is_low and (constant or 0) >= _NEARLY_ALL and (accuracy or 0) < _STILL_FAILING
+
+
+def _has_lost_entropy(lines: Sequence[Line], start: float) -> bool:
+    entropy = mean(lines, "entropy")
+    return entropy is not None and entropy < start / _ENTROPY_FALL and (mean(lines, "accuracy") or 0) < _NEARLY_ALL
+
+
+def _sampler_gap(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
     worst = max(lines, key=lambda line: line.get("sampler_gap") or 0)
     inexact = "sampler_capped" in worst
     if (worst.get("sampler_gap") or 0) <= (_CORRECTED_GAP if inexact else _SAMPLER_GAP):
@@ -128,15 +134,16 @@ def _sampler_gap(settings: Settings, lines: Sequence[Line], first: Line) -> Word
     )
 
 
-def _drowned_reward(settings: Settings, lines: Sequence[Line], first: Line) -> Words | None:
+def _drowned_reward(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
     if settings.advantage is None:
         return None
     ratio, loud, quiet = max(_contrasts(settings, lines, settings.advantage.per_reward), default=(0, "", ""))
     if ratio <= _DROWNED:
         return None
+    times = f"{ratio:,.0f}" if ratio < 1e9 else f"{ratio:.2g}"
     advice = f"Raise the weight of {quiet!r} in [[rewards]]"
     return Words(
-        f"The reward {loud!r} drowns {quiet!r}: in {_span(lines)} it moved the advantages {ratio:,.0f} times as much.",
+        f"The reward {loud!r} drowns {quiet!r}: in {span(lines)} it moved the advantages {times} times as much.",
         f"{advice}."
         if settings.advantage.per_reward
         else f'{advice}, or set algorithm.advantage = "gdpo", which normalises each reward before it is weighted.',
@@ -165,7 +172,7 @@ def _spread_where_it_varies(lines: Sequence[Line], name: str) -> float | None:
     return float(sum(line[f"reward_spread/{name}"] for line in varying) / share_of_groups)
 
 
-def _narrowed_sampling(settings: Settings, lines: Sequence[Line], first: Line) -> Words | None:
+def _narrowed_sampling(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
     on = {key: off for key, off in (("top_p", 1), ("top_k", 0)) if settings.rollout.get(key, off) != off}
     if not on:
         return None
@@ -178,13 +185,10 @@ def _narrowed_sampling(settings: Settings, lines: Sequence[Line], first: Line) -
     )
 
 
-def _span(lines: Sequence[Line]) -> str:
-    first, last = lines[0]["step"], lines[-1]["step"]
-    return f"step {last}" if first == last else f"steps {first} to {last}"
-
-
 RULES = (
     Rule("no-signal", _no_signal, _HALF_WINDOW),
+    Rule("constant-reward", constant_reward, WINDOW),
+    Rule("collapse", collapse, WINDOW, patient=False),
     Rule("cut-off", _cut_off, WINDOW),
     Rule("entropy-collapse", _entropy_collapse, WINDOW),
     Rule("sampler-gap", _sampler_gap, WINDOW, patient=False),

@@ -7,8 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from covey.run.findings import held_out
-from covey.run.findings.evidence import Finding, Line, Settings
-from covey.run.findings.recent import RULES, Rule, Words
+from covey.run.findings.evidence import Finding, Line, Settings, Words
+from covey.run.findings.history import History
+from covey.run.findings.recent import RULES, WINDOW, Rule
 from covey.run.tail import Tail
 
 
@@ -19,33 +20,36 @@ class Watch:
         self._settings = settings
         self._log = folder / "metrics.jsonl"
         self._metrics, self._evals = Tail(self._log), Tail(folder / "evals.jsonl")
-        self._first: Line = {}
+        self._histories = [History()]
+        """As things stood after each number of steps."""
         self._recent: deque[Line] = deque(maxlen=2 * max(rule.window for rule in RULES))
         self._steps: list[Line] = []
-        """What the held-out rule needs of each."""
+        """What the held-out rules need of each."""
         self._sets: dict[str, list[Line]] = {}
-        self._held_out: Finding | None = None
+        self._held_out: list[Finding] = []
 
     def findings(self, but: Container[str] = ()) -> list[Finding]:
         """What stands at the newest step, but for some kinds."""
         self._catch_up()
         rules = () if self._settings.supervised else RULES
         every_step = cache(lambda: list(islice(Tail(self._log).read(), len(self._steps))))
-        found = [*(self._apply(rule, every_step) for rule in rules if rule.kind not in but), self._held_out]
+        found = [*(self._apply(rule, every_step) for rule in rules if rule.kind not in but), *self._held_out]
         return [finding for finding in found if finding and finding.kind not in but]
 
     def _catch_up(self) -> None:
         # Evaluations first: the steps that they follow are then sure to be there.
-        evaluations = [_essentials(line) for line in self._evals.read() if line.get("avg") is not None]
+        evaluations = [
+            held_out.essentials(self._settings, line) for line in self._evals.read() if line.get("avg") is not None
+        ]
         known = len(self._steps)
         for line in self._metrics.read():
-            self._first = self._first or line
             self._recent.append(line)
+            self._histories.append(self._histories[-1].after(self._settings, list(self._recent)[-WINDOW:], WINDOW))
             self._steps.append({key: line[key] for key in held_out.KEYS if key in line})
         for evaluation in evaluations:
             self._sets.setdefault(evaluation["set"], []).append(evaluation)
         if evaluations or any("held_out_loss" in line for line in self._steps[known:]):
-            self._held_out = held_out.held_out_worsens(self._settings, self._steps, self._sets)
+            self._held_out = held_out.findings(self._settings, self._steps, self._sets)
 
     def _apply(self, rule: Rule, every_step: Callable[[], Sequence[Line]]) -> Finding | None:
         count = len(self._steps)
@@ -63,12 +67,4 @@ class Watch:
         window = (
             list(self._recent)[start - dropped : count - dropped] if start >= dropped else every_step()[start:count]
         )
-        return rule.check(self._settings, window, self._first)
-
-
-def _essentials(evaluation: Line) -> Line:
-    return {
-        **{key: evaluation[key] for key in ("step", "set", "avg")},
-        "scores": evaluation.get("scores", ()),
-        "by_mean": evaluation.get("rule", {}).get("mean"),
-    }
+        return rule.check(self._settings, window, self._histories[count])
