@@ -259,3 +259,11 @@ def test_tau2s_list_of_tools_becomes_json_schema(shared_data):
     search = read_schemas(f"{file}:airline")[0]["function"]
     assert search["parameters"]["required"] == ["origin", "destination", "date"]
     assert search["parameters"]["properties"]["date"]["type"] == "string"
+
+
+def test_sharegpt_rows_keep_their_system_column(shop):
+    turns = [{"from": "human", "value": "Hello."}, {"from": "gpt", "value": "Good day."}]
+    shop.prepare([{"conversations": turns, "system": "You work in Oslo.", "rules": ["R1"]}])
+    (row,) = shop.rows()
+    assert row["prompt"] == [{"role": "system", "content": "You work in Oslo."}, {"role": "user", "content": "Hello."}]
+    assert row["action"]["content"] == "Good day."

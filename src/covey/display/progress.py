@@ -98,4 +98,4 @@ def _figures(line: Mapping[str, Any]) -> list[str]:
 
 
 def _figure(value: float | None, spec: str) -> str:
-    return "-" if value is None else format(value, spec)
+    return "-" if value is None else format(value, spec if abs(value) < 1e6 else ".3g")

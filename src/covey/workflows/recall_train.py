@@ -15,6 +15,7 @@ from covey.model.memory import release_memory
 from covey.model.source import open_source
 from covey.recall.figures import Figures, accuracy_change, most_common_action
 from covey.recall.preparation.folder import CACHE
+from covey.references import refuse_changed_variables
 from covey.run import files
 from covey.run.reader import has_result, load_run
 from covey.run.writer import holds_a_run, locked
@@ -40,6 +41,8 @@ def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -
     out, progress = out.expanduser().absolute(), Progress()
     begun = _has_begun(out)
     _refuse_if_taken(out, begun, resume)
+    if begun:
+        refuse_changed_variables(settings.run.references)
     with _holding(out):
         if begun and not (out / MARK).read_text():  # format 1 did not list its outputs
             files.write_text(out / MARK, "\n".join(_OUTPUTS))

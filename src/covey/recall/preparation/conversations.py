@@ -12,6 +12,7 @@ from covey.recall.preparation.messages import cells_of, openai_message, transcri
 from covey.recall.preparation.points import SPLITS, Label
 from covey.recall.preparation.schemas import Schemas, as_schemas
 from covey.recall.preparation.user_labels import UserLabels
+from covey.tasks.columns import messages_in
 from covey.tasks.readers import read_file
 from covey.tasks.tables import located
 from covey.types import Message, Row
@@ -19,7 +20,7 @@ from covey.types import Message, Row
 MAX_MESSAGES = 1000
 TRIAL = "/trial-"
 """Stands between a task and one attempt at it, in a conversation's id."""
-_MESSAGE_COLUMNS = ("messages", "traj", "messagesdisplay", "conversation")
+_MESSAGE_COLUMNS = ("messages", "traj", "messagesdisplay", "conversation", "conversations")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +76,14 @@ def _conversation(row: Row, where: str, user_labels: UserLabels) -> Conversation
 
 
 def _given_messages(cells: Row, row: Row) -> Sequence[Any]:
-    value = _parsed(next((cells[name] for name in _MESSAGE_COLUMNS if name in cells), None))
+    value = messages_in(_parsed(next((cells[name] for name in _MESSAGE_COLUMNS if name in cells), None)))
     if isinstance(value, str):
-        return transcript_messages(value)
+        value = list(transcript_messages(value))
     if not isinstance(value, list):
         raise InputError(f"should have a list of `messages`, or tau-bench's `traj`; its keys are {brief(list(row))}")
+    system = cells.get("system")
+    if isinstance(system, str) and value and openai_message(value[0], 1)["role"] != "system":
+        return [{"role": "system", "content": system}, *value]
     return value
 
 
