@@ -18,7 +18,7 @@ def raising(solution_str, **_):
 
 
 def test_raising_on_wrong_answers_gives_the_run_that_returning_0_gives(tiny_model, tmp_path):
-    sections = {"eval": {"every": 9}, "algorithm": {"preset": "dapo"}, "train": {"steps": 1}}
+    sections = {"eval": {"every": 9}, "algorithm": {"preset": "dapo", "shaping": "none"}, "train": {"steps": 1}}
     plain = train(tiny_model, tmp_path / "plain", runs.coin, **sections)
     raised = train(tiny_model, tmp_path / "raised", raising, **sections)
     assert runs.same_weights(plain.model_path, raised.model_path)
