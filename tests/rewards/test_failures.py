@@ -172,3 +172,12 @@ def test_an_environment_that_sometimes_works_plays_on():
             return Step(done=True)
 
     assert {each.ending for each in play(Picky, 500, [])} == {"done", "failed"}
+
+
+def test_a_failure_shows_no_part_of_a_key():
+    def judge(solution_str, api_key):
+        raise ValueError("." * 270 + api_key)  # the summary is cut off inside the key
+
+    [failure] = grade({"name": judge, "kwargs": {"api_key": "Zq81-" * 8}}, "a").failures
+    assert "Zq81" not in failure.detail
+    assert "<redacted>" in failure.summary

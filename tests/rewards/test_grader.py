@@ -76,10 +76,6 @@ def test_sources_keep_their_own_rewards_and_share_one_call():
     assert grades.rewards == [{"batch_size": 2, "length": 0}, {"length": 1}, {"length": 1, "batch_size": 2}]
     assert grader.names == ("batch_size", "length")
     assert [*grader.weights("y").items()] == [("length", 1), ("batch_size", 3)]
-    assert [(grader.is_built_in("x", name), grader.right_at("x", name)) for name in grader.names] == [
-        (False, None),
-        (True, 1),
-    ]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from PIL import Image
 from rewards.grading import grade, grader_of
@@ -23,7 +25,7 @@ def arguments(row, task=None, **table):
     data = load_data(TaskConfig.read(task or {}), seed=0, rewards=None, data=[{"answer": "1", **row}], need_test=False)
     [problem] = data.sample(1)
     with grader_of({"name": spy, "in_process": True, **table}) as grader:
-        grader.grade([Response(problem=problem, text="A", messages=SAID if problem.tools else ())])
+        grader.grade([Response(problem=replace(problem, source=""), text="A", messages=SAID if problem.tools else ())])
     return seen
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from covey.errors import RunError
+from covey.redaction import redact_text
 from covey.rewards.results import ENVIRONMENT, Failure, Fault, culprit
 from covey.types import Response
 
@@ -161,7 +162,8 @@ class FailureLog:
                 key = response.problem.source, reward
                 counts[key] += 1
                 if isinstance(value, Fault):
-                    failure = Failure(value.kind, value.detail, reward=reward, problem_id=response.problem.id)
+                    detail = redact_text(value.detail)  # a worker knows only its own reward's secrets
+                    failure = Failure(value.kind, detail, reward=reward, problem_id=response.problem.id)
                     failures[key].append(failure)
         for key, count in counts.items():
             self._histories[key].add(failures[key], count)

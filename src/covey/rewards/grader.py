@@ -118,14 +118,6 @@ class Grader:
     def weights(self, source: str) -> dict[str, float]:
         return {name: config.weight for name, config in self._lineups[source].by_column.items()}
 
-    def is_built_in(self, source: str, name: str) -> bool:
-        return self._lineups[source].by_column[name].is_built_in
-
-    def right_at(self, source: str, name: str) -> float | None:
-        """The value at which a built-in calls a response right. None if it has none, and for a user's function."""
-        config = self._lineups[source].by_column[name]
-        return config.built_in().right_at if config.is_built_in else None
-
     @property
     def needs_token_ids(self) -> bool:
         self.start()

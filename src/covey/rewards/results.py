@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from covey.errors import brief
+from covey.redaction import redact_text
 
 Kind = Literal["timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type"]
 
@@ -31,10 +32,10 @@ class Fault:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        summary = " ".join(f"{type(error).__name__}: {error}"[:300].split())
+        summary = " ".join(redact_text(f"{type(error).__name__}: {error}"[:10_000])[:300].split())
         if isinstance(error, ValueError) and "signal only works in main thread" in summary:
             summary += _NO_SIGNALS
-        return cls("error", f"raised {summary}\n{''.join(traceback.format_exception(error)).rstrip()}")
+        return cls("error", f"raised {summary}\n{redact_text(''.join(traceback.format_exception(error))).rstrip()}")
 
     @property
     def summary(self) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from covey import plugins
 from covey.errors import InputError
+from covey.redaction import remember_secrets
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
 from covey.rewards.functions import Context, Needs, UserFunction
 from covey.rewards.results import Fault, Scores, as_reward
@@ -50,6 +51,7 @@ class Scorers:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def load(self, index: int, config: RewardConfig) -> Fault | None:
+        remember_secrets({"kwargs": config.kwargs or {}})  # an exception may quote one
         try:
             scorer = BuiltIn(config) if config.is_built_in else UserFunction(config, _find(config), self._wait_for)
         except InputError as error:

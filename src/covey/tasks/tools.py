@@ -10,6 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from covey import awaiting, naming, plugins
 from covey.errors import InputError, RunError, unknown
+from covey.redaction import redact_text
 from covey.rewards.failures import Watchdog
 from covey.rewards.results import Fault
 from covey.settings import describe
@@ -115,7 +116,7 @@ class ToolUse(Environment):
         except RunError:  # no fault of the model's, such as a sandbox that does not start
             raise
         except Exception as error:
-            result, fault = f"Error: {type(error).__name__}: {error}", Fault.of(error)
+            result, fault = redact_text(f"Error: {type(error).__name__}: {error}"), Fault.of(error)
         if self._watchdog is not None and not tool.is_built_in:  # a built-in raises only on bad arguments
             self._watchdog.see_tool(tool.name, self.problem.id, fault)
         text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
