@@ -1,10 +1,14 @@
 import os
+import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import covey
 
@@ -23,3 +27,13 @@ def test_the_wheel_runs_the_quickstart_away_from_the_checkout(tiny_model, tmp_pa
     environment = os.environ | {"PYTHONPATH": str(site)}
     subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, env=environment, check=True)
     assert [line["step"] for line in covey.load_run(tmp_path / "run").evals] == [0, 1]
+
+
+def test_the_constraints_pin_every_dependency_to_a_public_version():
+    root = Path(__file__).parents[1]
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    lines = (root / "constraints.txt").read_text().splitlines()[1:]
+    pins = dict(re.fullmatch(r"([a-z0-9-]+)==([0-9a-z.]+)", line).groups() for line in lines)
+    for needed in map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["dev"]]):
+        if needed.name != project["name"]:
+            assert needed.specifier.contains(pins[canonicalize_name(needed.name)]), "run scripts/write_constraints.py"
