@@ -35,24 +35,24 @@ OPENING = """<!-- Written by scripts/write_reference.py from the fields' docstri
 
 # Config reference
 
-Every key, with its type and default. [Commands and settings](configuration.md) says how files and overrides are read.
-A blank default is unset. A *location* is a file or a [hub data set](data.md#formats).
+This page lists every key with its type and default. [Configuration](configuration.md) explains files and overrides.
+A blank default means that the key is unset. A *location* is a [file or a Hub data set](data.md#formats).
 """
 NOTES = {
-    "model": "See [prompts](configuration.md#prompts), [images](images.md) and [GPUs](scaling.md#one-gpu).",
-    "task": "See [data](data.md), [images](images.md) and [agents](agents.md). [Tasks](#tasks) add keys of their own.",
+    "model": "See [models](models.md) and [GPUs](scaling.md#one-gpu).",
+    "task": "See [data](data.md) and [agents](agents.md). [Tasks](#tasks) add keys of their own.",
     "rewards": "See [rewards](rewards.md). [Built-in rewards](#built-in-rewards) add keys of their own.",
     "algorithm": 'See [algorithms](algorithms.md). A part is a name, a table of `name` and its settings, or `"none"`.',
-    "rollout": "See [overlap](scaling.md#overlap) and [the limits of an episode](agents.md#limits-and-failures).",
-    "train": "See [memory](dry-run.md#memory) and [checkpoints](runs.md).",
-    "critic": "See [the critic](critic.md).",
-    "eval.guide": "See [decoding with both models](diff.md#decode-with-both-models).",
-    "engine": "See [vLLM](vllm.md).",
-    "log": "See [the run folder](runs.md), and [TensorBoard and W&B](logging.md).",
+    "rollout": "See [staleness](scaling.md#asynchronous-sampling) and [episode limits](agents.md#limits-and-failures).",
+    "train": "See [memory](scaling.md#memory) and [checkpoints](runs.md).",
+    "critic": "See [PPO and EVPO](algorithms.md#ppo-and-evpo).",
+    "eval.guide": "See [decoding with both models](diff.md#decoding-with-both-models).",
+    "engine": "See [vLLM](scaling.md#vllm).",
+    "log": "See [runs, metrics and reports](runs.md).",
     "recall": "Only for [`covey recall train`](recall.md).",
-    "teacher": "Only for [`covey recall`](recall-data.md#the-teacher).",
+    "teacher": "Only for [`covey recall`](recall.md#labels).",
 }
-HEADER = ["| key | type | default | meaning |", "|---|---|---|---|"]
+HEADER = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
 PLAIN_TYPES = {bool: "boolean", int: "integer", float: "number", str: "text", re.Pattern: "regular expression"}
 RESOLVED_TYPES = {absolute: "path", locations.resolve: "location"}
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}

@@ -82,6 +82,6 @@ def draw(axes: plt.Axes, x: Sequence[float], values: np.ndarray, label: str, col
 
 
 def save(figure: plt.Figure, name: str) -> None:
-    path = Path("docs/images") / f"{name}.png"
+    path = Path(__file__).parent / name / "figure.png"
     figure.savefig(path, dpi=100)
     print(f"The figure is in {path}.")

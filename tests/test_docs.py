@@ -1,4 +1,4 @@
-"""The README's and the docs' examples, links and generated page.
+"""The README's and the docs' examples, links and generated pages.
 
 A block that starts with a comment such as `# guess.py` is that file, for every page. Some pages' examples are followed
 further in workflows/test_new_method.py, test_episodes.py and test_critic.py.
@@ -28,7 +28,7 @@ from covey.workflows.compare_plan import plan_arms
 from covey.workflows.recall_plan import RecallSettings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [page for pattern in ("*.md", "docs/*.md", "studies/**/README.md") for page in sorted(ROOT.glob(pattern))]
 COVEY = typer.main.get_command(app)
 COMMAND_LINE = re.compile(r"(?:^|[ /])covey ([^#>&|\n]*)", re.MULTILINE)
 
@@ -178,9 +178,31 @@ def test_links_and_anchors_resolve(page):
         assert link.scheme or not link.fragment or link.fragment in anchors(target), link.geturl()
 
 
-def test_the_readme_links_to_every_page():
-    linked = {ROOT / urlsplit(span.attrGet("href")).path for span in spans(PAGES[0], "link_open")}
-    assert not set(PAGES[1:]) - linked
+def test_every_page_is_linked_from_the_readme_or_the_list_of_studies():
+    indexes = [ROOT / "README.md", ROOT / "studies/README.md"]
+    linked = {
+        page.parent / urlsplit(span.attrGet("href")).path for page in indexes for span in spans(page, "link_open")
+    }
+    assert set(PAGES) - linked == {ROOT / "README.md"}
+
+
+def test_the_tutorial_leads_from_a_jsonl_file_to_an_exported_model(tiny_model, tmp_path, monkeypatch):
+    """To be quick, a tiny model stands in for the page's, with fewer steps and test problems."""
+    page = ROOT / "docs/tutorial.md"
+    monkeypatch.chdir(tmp_path)
+    for block in blocks(page, "python", "toml"):
+        small = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)).replace("steps = 40", "steps = 1")
+        Path(block.split()[1]).write_text(small.replace("[task]", "[task]\ntest_size = 2"), encoding="utf-8")
+    runpy.run_path("make_data.py")
+    for line in COMMAND_LINE.findall("".join(blocks(page, "sh"))):
+        result = runs.command(*shlex.split(line.replace("steps=60", "steps=2")))
+        assert result.exit_code == 0, result.stderr
+
+    run = covey.load_run("runs/tutorial")
+    assert [step["reward/brevity"] < 0 for step in run.metrics] == [True, True]
+    assert (run.path / "report.html").exists()
+    assert runs.same_weights(Path("my-model"), run.model_path)
+    assert not runs.same_weights(Path("my-model"), Path(tiny_model))
 
 
 class Undescribed(Section):
@@ -197,9 +219,19 @@ def test_the_reference_is_current_and_has_a_meaning_for_every_key():
         script["meaning"](Undescribed, "bare")
 
 
-def test_the_tests_that_the_testing_page_names_exist():
+def test_the_api_reference_is_current_and_has_every_field():
+    script = runpy.run_path(str(ROOT / "scripts/write_api.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "run scripts/write_api.py"
+    for name in covey.__all__:
+        section = page.split(f"### `{name}`\n")[1].split("\n##")[0]
+        fields = set(getattr(getattr(covey, name), "__dataclass_fields__", ()))
+        assert fields <= set(re.findall(r"^- `(\w+): ", section, re.MULTILINE))
+
+
+def test_the_tests_that_contributing_names_exist():
     tests = Path(__file__).parent
-    page = (tests.parent / "docs/testing.md").read_text(encoding="utf-8")
+    page = (tests.parent / "CONTRIBUTING.md").read_text(encoding="utf-8")
     named = re.findall(r"`([\w/]+\.py)::(\w+)`", page)
     assert len(named) == page.count("::") > 30
     assert [name for file, name in named if f"\ndef {name}(" not in (tests / file).read_text(encoding="utf-8")] == []

@@ -64,8 +64,8 @@ def test_the_logs_hold_the_values_and_gates_that_gave_the_advantages(train, tmp_
 
 
 def test_the_manuals_part_runs(train, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/critic.md").read_text(encoding="utf-8")
-    (tmp_path / "parts.py").write_text(manual.split("```python")[1].split("```")[0])
+    manual = (Path(__file__).parents[2] / "docs/new-method.md").read_text(encoding="utf-8")
+    (tmp_path / "parts.py").write_text(manual.split("```python")[-1].split("```")[0])
     run = train("run", algorithm={"advantage": f"{tmp_path}/parts.py:half_and_half"}, train={"steps": 1})
     assert run.metrics[0]["grad_norm"] and run.metrics[0]["critic/grad_norm"]
 

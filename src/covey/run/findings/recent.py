@@ -1,4 +1,4 @@
-"""The rules that read a run's last few steps. The thresholds are our own; docs/findings.md gives the reasons."""
+"""The rules that read a run's last few steps. The thresholds are our own, and come from no paper."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
