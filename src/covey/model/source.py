@@ -10,6 +10,7 @@ from typing import Any
 
 from covey.errors import InputError
 from covey.model.config import ModelConfig
+from covey.model.identity import identity, note_of, refuse_other_base
 from covey.model.processors import FAMILIES, Processor, open_processor
 
 
@@ -20,6 +21,7 @@ class Source:
     base: str
     """The hub name or folder of the full weights."""
     revision: str | None
+    """On the hub, the commit, so that an adapter trained on these weights names them for good."""
     adapter: str | None
     """The hub name or folder of a LoRA adapter on them."""
     adapter_revision: str | None
@@ -34,6 +36,11 @@ class Source:
     @property
     def name(self) -> str:
         return self.adapter or self.base
+
+    def identities(self) -> dict[str, str]:
+        """The identity of the `base` weights, and of any `adapter`."""
+        adapter = {"adapter": identity(self.adapter, self.adapter_revision)} if self.adapter else {}
+        return {"base": identity(self.base, self.revision), **adapter}
 
     @property
     def why_no_pictures(self) -> str:
@@ -65,6 +72,9 @@ def open_source(config: ModelConfig, key: str = "model.name") -> Source:
         if os.path.isdir(name):
             raise InputError(f"{key}: {name} holds no model that can be loaded: {cause}") from None
         raise InputError(f"{key}: {name} is no folder, and cannot be loaded from the hub: {cause}") from None
+    if source.adapter is not None and (note := note_of(source.adapter)):
+        since = Path(source.adapter, "adapter_config.json")
+        refuse_other_base(source.adapter, source.base, source.revision, note.get("base"), since)
     for setting in ("image_processor", "train_vision"):
         if source.processor is None and getattr(config, setting):
             raise InputError(f"model.{setting}: is for images, but {source.why_no_pictures}")
@@ -104,6 +114,8 @@ def _open(key: str, name: str, revision: str | None, for_images: Mapping[str, An
         raise ValueError("it is an adapter for Megatron")
     base, base_revision = (adapter["base_model_name_or_path"], adapter.get("revision")) if adapter else (name, revision)
     architecture = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
+    base_revision = _commit(base, "config.json", base_revision)
+    revision = _commit(name, "adapter_config.json", revision) if adapter else base_revision
     own_tokenizer = not adapter or _read_json(name, "tokenizer_config.json", revision) is not None
     place, version = (name, revision) if own_tokenizer else (base, base_revision)
     tokenizer = AutoTokenizer.from_pretrained(place, revision=version, trust_remote_code=False)
@@ -137,6 +149,14 @@ def _open(key: str, name: str, revision: str | None, for_images: Mapping[str, An
         stop_ids=frozenset(stop_ids),
         context=getattr(architecture.get_text_config(), "max_position_embeddings", None),
     )
+
+
+def _commit(name: str, file: str, revision: str | None) -> str | None:
+    """The commit that a hub revision stands for now. The hub's cache names each snapshot's folder after it."""
+    from transformers.utils import cached_file
+
+    path = None if os.path.isdir(name) else cached_file(name, file, revision=revision)
+    return revision if path is None else Path(path).parent.name
 
 
 def _read_json(name: str, file: str, revision: str | None) -> dict[str, Any] | None:

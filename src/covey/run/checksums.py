@@ -41,6 +41,12 @@ def damage(folder: Path, stem: str = "", ranks: Ranks = ALONE) -> str | None:
     return None
 
 
+def added_files(folder: Path) -> list[str]:
+    """What the user has put in a checkpoint. Hidden files are taken to be a file manager's."""
+    own = {_FILE, *recorded} if (recorded := _recorded(folder)) else None
+    return [path.name for path in folder.iterdir() if own and path.name not in own and not path.name.startswith(".")]
+
+
 def _recorded(folder: Path) -> dict[str, Checksum]:
     if not (folder / _FILE).is_file():
         return {}

@@ -25,9 +25,8 @@ HTML_MARK = '<meta name="generator" content="Covey">'
 JSON_MARK = {"generator": "Covey"}
 """A page has the first mark near the start of its head, and a JSON file has this as its first key."""
 _MARKED = re.compile(re.escape(HTML_MARK.encode()) + rb'|\A\{\s*"generator": "Covey"')
-# Pages of format 1 have no mark, and are known by their content security policy.
-_UNMARKED_PAGE = re.compile(rb"(?i:\A<!doctype html>).*default-src 'none'.*script-src\s+'sha256-", re.DOTALL)
-_HEAD_BYTES = 1024
+_UNMARKED_PAGE = re.compile(r"<!doctype html>.*default-src 'none'.* · Covey</title>".encode(), re.DOTALL)  # format 1
+_HEAD_BYTES = 2048
 
 
 def is_replaceable(path: Path) -> bool:

@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +14,10 @@ from filelock import FileLock, Timeout
 from covey.errors import InputError, RunError
 from covey.images import Picture
 from covey.ranks import ALONE, Ranks
+from covey.redaction import redact_known
 from covey.run import checksums, files, images
-from covey.run.reader import FORMAT, RESULT_NOTE, Run
+from covey.run.reader import FORMAT, Run
+from covey.run.result import new_model
 
 LOGS = ("metrics", "episodes", "evals")
 _LOCK = ".lock"
@@ -25,6 +26,13 @@ _STATE = "state.json"
 
 def holds_a_run(path: Path) -> bool:
     return (path / "run.json").is_file()
+
+
+def has_ended(run: Run) -> bool:
+    """Whether the run has ever reached its last step, even if its model and checkpoints were deleted since."""
+    if run.info["format"] == 1 and len(run.metrics) >= run.config["train"]["steps"]:
+        return True
+    return run.model_path.exists() or run.info.get("has_ended", False)
 
 
 def refuse_if_taken(path: Path, resume: bool) -> None:
@@ -84,7 +92,7 @@ class RunWriter:
         self._held.close()
 
     def describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
-        """Record the settings, and copies of the user's code. A resumed run keeps its first `run.json`."""
+        """Record the settings and copies of the user's code, and add `info` to `run.json`."""
         self.ranks.led(lambda: self._describe(config, info, code))
         self.ranks.each(self._check_visible)
 
@@ -95,10 +103,14 @@ class RunWriter:
     def _describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
         path = self.run.path
         files.write_text(path / "config.toml", config)
-        if not holds_a_run(path):
-            files.write_text(path / "run.json", files.to_json({"format": FORMAT, **info}, indent=1) + "\n")
+        self._update_info(info)
         for file in map(Path, code):
             self._keep_copy(file)
+
+    def _update_info(self, changes: dict[str, Any]) -> None:
+        saved = self.run.info if holds_a_run(self.run.path) else {}
+        if (info := saved | {"format": FORMAT} | changes) != saved:
+            files.write_text(self.run.path / "run.json", files.to_json(info, indent=1) + "\n")
 
     def set_aside_damaged(self) -> list[str]:
         """Rename the checkpoints that are newer than the newest sound one, and say what is wrong with each."""
@@ -108,7 +120,7 @@ class RunWriter:
                 break
             faults[path] = f"{path} is damaged: {fault}"
         if faults and len(faults) == len(checkpoints):
-            again = "start a new run" if self.run.model_path.exists() else "delete its checkpoints to start it again"
+            again = "start a new run" if has_ended(self.run) else "delete its checkpoints to start it again"
             advice = f"{self.run.path} has no sound checkpoint to resume from; restore one, or {again}"
             raise InputError("\n".join([*faults.values(), advice]))
         places = self.ranks.led(lambda: [_set_aside(path) for path in faults])
@@ -122,14 +134,23 @@ class RunWriter:
         newest = next(reversed(self.run.checkpoints.values()), None)
         start: dict[str, Any] = {"step": 0, "logs": dict.fromkeys(LOGS, 0)}
         state = json.loads((newest / _STATE).read_text()) if newest else start
+        if newest is None and len(self.run.metrics) > self.run.config["train"]["save_every"] > 0:
+            self._set_logs_aside()
         for log in LOGS:
             _cut_log(self._log(log), state["logs"][log], state["step"])
         return (newest, state) if newest else None
 
+    def _set_logs_aside(self) -> None:
+        """The run got past a checkpoint that has since been deleted, so its logs are all that is left of it."""
+        folder = next(path for path in files.numbered(self.run.path / "earlier-logs") if not path.exists())
+        folder.mkdir()
+        for log in filter(Path.exists, map(self._log, LOGS)):
+            log.rename(folder / log.name)
+
     def append(self, log: str, lines: Iterable[dict[str, Any]]) -> None:
         def write() -> None:
             with self._log(log).open("a", encoding="utf-8") as stream:
-                stream.write("".join(files.to_json(line) + "\n" for line in lines))
+                stream.write("".join(redact_known(files.to_json(line)) + "\n" for line in lines))
 
         self.ranks.led(write)  # so that a full disk stops them all, with its own message
 
@@ -147,13 +168,13 @@ class RunWriter:
             self.ranks.led(stack.close)
         self.ranks.led(lambda: self._prune(keep))
 
-    def result(self, step: int, fill: Callable[[Path], None]) -> None:
-        """Only the first rank fills `model/`."""
+    def result(self, note: dict[str, Any], fill: Callable[[Path], None]) -> None:
+        """Only the first rank fills `model/`. `note` has the `step`, and goes in its `covey.json`."""
 
         def write() -> None:
-            with files.new_folder(self.run.model_path) as folder:
+            with new_model(self.run.model_path, note) as folder:
                 fill(folder)
-                (folder / RESULT_NOTE).write_text(files.to_json({"step": step}) + "\n")
+            self._update_info({"has_ended": True})
 
         self.ranks.led(write)
 
@@ -162,8 +183,10 @@ class RunWriter:
         (folder / _STATE).write_text(files.to_json({"format": FORMAT, **state, "logs": sizes}, indent=1) + "\n")
 
     def _prune(self, keep: int) -> None:
-        for old in list(self.run.checkpoints.values())[:-keep]:
-            files.remove_folder(old)
+        kept_through = self.run.info.get("keeps_checkpoints_through", 0)
+        for step, old in list(self.run.checkpoints.items())[:-keep]:
+            if step > kept_through and not checksums.added_files(old):
+                files.remove_folder(old)
 
     def _synced_size(self, log: str) -> int:
         with self._log(log).open("ab") as stream:
@@ -184,8 +207,7 @@ class RunWriter:
 
 def copies_of(file: Path, run: Run) -> Iterator[Path]:
     """The places in `code/` for a user's file, in the order in which they are taken."""
-    yield run.path / "code" / file.name
-    yield from (run.path / "code" / f"{file.stem}.{number}{file.suffix}" for number in count(2))
+    return files.numbered(run.path / "code" / file.name)
 
 
 def _set_aside(checkpoint: Path) -> Path:

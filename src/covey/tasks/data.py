@@ -1,12 +1,15 @@
 """A run's problems, loaded and checked."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
 
+import numpy as np
+
 from covey.errors import InputError
 from covey.rewards.config import RewardConfig, Success
+from covey.tasks import splits
 from covey.tasks.mixing import interleave, permutation
 from covey.tasks.problems import ProblemSet
 from covey.tasks.recipe import Recipe
@@ -25,6 +28,8 @@ class TaskData:
     shuffle: bool
     fingerprint: str
     warnings: tuple[str, ...]
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """By test set, how many problems were left out as trained on. A set that has none left is not in `tests`."""
 
     @property
     def rewards(self) -> dict[str, tuple[RewardConfig, ...]]:
@@ -41,6 +46,26 @@ class TaskData:
     @property
     def train_size(self) -> int:
         return sum(map(len, self.training.values()))
+
+    @property
+    def training_keys(self) -> np.ndarray:
+        return splits.merged(*(problems.keys for problems in self.training.values()))
+
+    def keys_of(self, ids: Collection[str]) -> np.ndarray:
+        """The keys of the training problems with these ids, in all their forms."""
+        return splits.merged(*(keys for each in self.training.values() for keys in splits.all_keys(each.only(ids))))
+
+    def unseen(self, trained: np.ndarray) -> Self:
+        """The data without the test and validation problems that are among the `trained` keys."""
+        tests = {name: problems.select(~splits.seen_in(trained, problems)) for name, problems in self.tests.items()}
+        counts = {name: self.left_out.get(name, 0) + len(self.tests[name]) - len(tests[name]) for name in tests}
+        validation = self.validation and self.validation.select(~splits.seen_in(trained, self.validation))
+        return replace(
+            self,
+            tests={name: problems for name, problems in tests.items() if problems},
+            validation=validation or None,
+            left_out={**self.left_out, **{name: count for name, count in counts.items() if count}},
+        )
 
     @property
     def has_images(self) -> bool:

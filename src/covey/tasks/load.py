@@ -2,7 +2,10 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from covey.errors import InputError
 from covey.rewards.config import RewardConfig
@@ -93,7 +96,7 @@ class _Loader:
 
     def result(self) -> TaskData:
         tests = [*self._tests.values(), *filter(None, [self._validation])]
-        return TaskData(
+        data = TaskData(
             training=self._training,
             weights={name: self._weights[name] for name in self._training},
             tests=self._tests,
@@ -102,8 +105,10 @@ class _Loader:
             seed=self._seed,
             shuffle=self._config.shuffle,
             fingerprint=_fingerprint([*self._training.values(), *tests]),
-            warnings=(*self._warnings, *self._overlaps(tests)),
+            warnings=(),
         )
+        left = data.unseen(data.training_keys) if tests else data
+        return replace(left, warnings=(*self._warnings, *_overlaps(data, left)))
 
     def _open(self, origin: Origin) -> ProblemSet | None:
         generated = origin.generate()
@@ -148,13 +153,15 @@ class _Loader:
         ):
             raise InputError(f"task: two sets called {name!r} are graded differently; rename one")
 
-    def _overlaps(self, tests: list[ProblemSet]) -> Iterator[str]:
-        for test in tests:
-            if seen := splits.seen_in(self._training.values(), test):
-                yield (
-                    f"{len(seen)} of the {len(test)} problems of {test.source!r} also occur in training "
-                    f"(the first is {seen[0].id}), so its accuracy will look better than it is"
-                )
+
+def _overlaps(data: TaskData, left: TaskData) -> Iterator[str]:
+    pairs = [(problems, left.tests.get(name)) for name, problems in data.tests.items()]
+    for problems, kept in [*pairs, *([(data.validation, left.validation)] if data.validation else [])]:
+        if seen := problems.select(~np.isin(problems.indices, kept.indices if kept else [])):
+            yield (
+                f"{len(seen)} of the {len(problems)} problems of {problems.source!r} also occur in training "
+                f"(the first is {seen[0].id}), so they are left out of it"
+            )
 
 
 def _fingerprint(sets: list[ProblemSet]) -> str:

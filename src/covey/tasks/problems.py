@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 from covey.errors import InputError
 from covey.images import Picture
@@ -40,7 +41,7 @@ class ProblemSet(Sequence[Problem]):
     # One entry for each problem in the set:
     indices: np.ndarray
     keys: np.ndarray
-    """Equal for the same problem. Python's hashes: compare them, but never store them or order by them."""
+    """64-bit digests, equal for the same problem. Models keep them, so their definition must not change."""
     sizes: np.ndarray
     """The bytes of the prompt's text, or more."""
     image_counts: np.ndarray
@@ -59,10 +60,16 @@ class ProblemSet(Sequence[Problem]):
         return replace(self, **{name: getattr(self, name)[positions] for name in each})
 
     def without(self, ids: Collection[str]) -> Self:
+        return self.select(~self._has_id(ids))
+
+    def only(self, ids: Collection[str]) -> Self:
+        return self.select(self._has_id(ids))
+
+    def _has_id(self, ids: Collection[str]) -> np.ndarray:
         split_ids = (id.rpartition(":") for id in ids)
-        unwanted = [int(number) for stem, _, number in split_ids if stem == self.stem and number.isdecimal()]
+        wanted = [int(number) for stem, _, number in split_ids if stem == self.stem and number.isdecimal()]
         numbers = self.indices + 1 if self.table.lines is None else np.asarray(self.table.lines)[self.indices]
-        return self.select(~np.isin(numbers, unwanted))
+        return np.isin(numbers, wanted)
 
     def longer_than(self, size: int) -> Iterator[Problem]:
         return (problem for problem in self.select(self.sizes > size) if size_of(problem) > size)
@@ -83,11 +90,13 @@ class _Survey:
 
     @classmethod
     def blank(cls, size: int, by_row: bool = False) -> Self:
-        return cls(np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size, np.uint8), by_row)
+        return cls(np.zeros(size, np.uint64), np.zeros(size, np.int64), np.zeros(size, np.uint8), by_row)
 
     def add(self, index: int, problem: Problem, size: int, text: str) -> None:
-        shown = (text.replace(MARK, "").strip(), problem.images) if problem.images else text
-        self.keys[index] = hash((shown, digest_of_row(problem)) if self.by_row else shown)
+        shown = text
+        if problem.images:
+            shown = "\0".join([text.replace(MARK, "").strip(), *(picture.digest for picture in problem.images)])
+        self.keys[index] = key_of(f"{shown}\0{digest_of_row(problem)}" if self.by_row else shown)
         self.sizes[index], self.image_counts[index] = size, len(problem.images)
         self.unanswered += problem.answer is None
         for picture in problem.images:
@@ -99,6 +108,10 @@ class _Survey:
         if not text and (as_stored := converter.as_stored()):
             problem = as_stored.problem(index)
         self.add(index, problem, size, text or text_of(problem.prompt))
+
+
+def key_of(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
 
 def read_problems(table: Table, recipe: Recipe, *, stem: str, source: str) -> ProblemSet:
@@ -166,7 +179,7 @@ def _survey(rows: LazyRows, converter: Converter, sampled_sizes: dict[int, int],
     start = 0
     for batch in rows.batches():
         texts = survey.cleared_prompts(batch, converter.prompt, converter.answer) if by_column else [None] * len(batch)
-        keys[start : start + len(batch)] = [hash(text and text.strip()) for text in texts]
+        keys[start : start + len(batch)] = [key_of(text.strip()) if text else 0 for text in texts]
         sizes[start : start + len(batch)] = survey.column_bytes(batch, shown)
         doubtful += [index for index, text in enumerate(texts, start) if text is None]
         start += len(batch)

@@ -3,19 +3,27 @@
 import glob
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from covey.config import Config, as_toml, user_files
 from covey.errors import InputError, RunError, Stopped
+from covey.model.source import Source
 from covey.ranks import Ranks
-from covey.run.files import NO_ROOM
+from covey.run.files import NO_ROOM, replaceable_name
+from covey.run.inputs import Inputs
 from covey.run.reader import Run, load_run
+from covey.run.result import read_trained
 from covey.run.sinks import check_sinks
 from covey.run.writer import RunWriter, holds_a_run, refuse_if_taken
-from covey.workflows import provenance
-from covey.workflows.critic_start import saved_critic
+from covey.tasks.data import TaskData
+from covey.tasks.splits import merged
+from covey.workflows import held_out, provenance
+from covey.workflows.critic_start import refuse_other_critic_base, saved_critic
 
 if TYPE_CHECKING:
     from covey.display.progress import Progress
@@ -37,6 +45,9 @@ class Destination:
         check_sinks(config.log)
         ranks.led(lambda: refuse_if_taken(self._path, resume))
         self._resumed: RunWriter | None = None
+        self._changes: dict[str, Any] = {}  # to run.json
+        self.config = config
+        """The settings to train with: a resumed run keeps its hub commit and its number of checkpoints."""
         if ranks.led(lambda: holds_a_run(self._path)):
             self._resumed = stack.enter_context(RunWriter(self._path, resume, ranks))
             run = load_run(self._path)
@@ -46,11 +57,23 @@ class Destination:
                     f"or start a new run from its result with model.name={run.model_path}"
                 )
             provenance.refuse_other_settings(run, config)
+            self._config = self._keeping_checkpoints(run)
+            self.config = self._config.model_copy(update={"model": provenance.pinned(config.model, run)})
         elif kind == "train":
             saved_critic(config)
 
-    def check(self, fingerprint: str, progress: "Progress") -> None:
-        """The data, and the checkpoint that is to be gone on from."""
+    def _keeping_checkpoints(self, run: Run) -> Config:
+        """The run's own `keep_checkpoints` stands unless another is given. A lower one prunes only new checkpoints."""
+        train, saved = self._config.train, run.config["train"]["keep_checkpoints"]
+        if "keep_checkpoints" not in train.model_fields_set:
+            return self._config.model_copy(update={"train": train.model_copy(update={"keep_checkpoints": saved})})
+        if train.keep_checkpoints < saved and run.checkpoints:
+            self._changes["keeps_checkpoints_through"] = max(run.checkpoints)
+        return self._config
+
+    def check(self, data: TaskData, source: Source, progress: "Progress") -> None:
+        """Check the data, the starting weights, the user's code, and the checkpoint that is to be resumed."""
+        fingerprint = data.fingerprint
         train = self._config.train
         if len(set(self._ranks.gather(fingerprint))) > 1:
             raise InputError("the ranks have different data; give each the same rows, and they will share the work")
@@ -63,6 +86,57 @@ class Destination:
                 progress.warn(" ".join([*faults, f"Going back to step {step}: the steps since are taken again."]))
         elif self._resume:
             progress.say(f"There is no run in {self._path} to resume, so this one starts from the beginning.")
+        if step := self._changes.get("keeps_checkpoints_through"):
+            progress.say(
+                f"train.keep_checkpoints is lower. The checkpoints up to step {step} stay until you delete them."
+            )
+        inputs = self._ranks.led(lambda: provenance.inputs_of(self.config, source, fingerprint))
+        if self._resumed is not None and self._resumed.run.checkpoints:
+            inputs = self._resumed_inputs(self._resumed.run, inputs, source, progress)
+        elif self._kind == "train":
+            refuse_other_critic_base(self.config, source)
+        self._changes["inputs"] = inputs.table()
+
+    def _resumed_inputs(self, run: Run, now: Inputs, source: Source, progress: "Progress") -> Inputs:
+        config, done = self.config, max(run.checkpoints)
+        needs = config.algorithm.needs
+        if provenance.keeps_starting_weights(config.model, source) or (
+            self._kind == "train" and (needs("ref_logprobs") or (needs("values") and config.critic.lora_rank))
+        ):
+            self._ranks.led(lambda: provenance.refuse_other_start(run, source))
+        before = provenance.recorded_inputs(run, config, now)
+        inputs = before.followed_by(now, done)
+        for edit in inputs.edits[len(before.edits) :]:
+            unpaired = " Later evaluations are not compared with earlier ones." if edit.grading else ""
+            progress.warn(f"{', '.join(edit.files)} changed after step {done}. The new code is used.{unpaired}")
+        return inputs
+
+    def trained_before(self, data: TaskData, source: Source) -> np.ndarray:
+        """The digests of the problems that went into the weights from which training now goes on."""
+        checkpoints = self._resumed.run.checkpoints if self._resumed is not None else {}
+        if checkpoints and (keys := read_trained(checkpoints[max(checkpoints)])) is not None:
+            return keys
+        try:
+            inherited = held_out.trained_on(source, self.config)
+        except InputError:
+            if data.tests and not checkpoints:
+                raise
+            inherited = held_out.INCOMPLETE
+        # A checkpoint of format 1 has no record, so every training problem counts.
+        return merged(inherited, *([data.training_keys] if checkpoints else []))
+
+    def held_out(self, data: TaskData, trained: np.ndarray, progress: "Progress") -> TaskData:
+        """`data` with the test problems that are not in `trained`. A run that has begun goes on even with none."""
+        try:
+            data = held_out.unseen(data, trained, self.config.model.name, progress)
+        except InputError as error:
+            if self._resumed is None:
+                raise
+            progress.warn(f"{error}. The run goes on without evaluations.")
+            return replace(data, tests={})
+        if self._resumed is None:
+            held_out.refuse_if_none_remain(data, training=True)
+        return data
 
     @contextmanager
     def writing(self, policy: "Policy", fingerprint: str, **info: Any) -> Iterator[RunWriter]:
@@ -70,6 +144,7 @@ class Destination:
         config = self._config
         writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
         info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
+        info = self._changes if self._resumed else info | self._changes
         try:
             writer.describe(as_toml(config), info, user_files(config))
             yield writer
@@ -90,7 +165,7 @@ class Destination:
         if self._config.log.report and self._ranks.leads:
             from covey.report import write_report
 
-            write_report([writer.run], writer.run.path / "report.html")
+            write_report([writer.run], replaceable_name(writer.run.path / "report.html"))
 
 
 def _what_stands(run: Run) -> str:

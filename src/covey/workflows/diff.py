@@ -21,8 +21,9 @@ from covey.run.reader import Run
 from covey.tasks.responses import load_texts
 from covey.types import Problem, Response
 from covey.workflows.assessment import sample_for_evaluation
+from covey.workflows.evaluate import set_up_test
 from covey.workflows.pairing import open_sources, refuse_to_overwrite
-from covey.workflows.setup import load_both, set_up
+from covey.workflows.setup import load_both
 from covey.workflows.token_scores import score_texts, texts_of
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ TOKENS, PAGE = "tokens.jsonl", "diff.html"
 def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int) -> Diff:
     """Both models answer the first problems of the test sets."""
     refuse_to_overwrite(out, TOKENS, PAGE)
-    with set_up(config, training=False) as setup, reusing_memory():
+    with set_up_test(config, run) as setup, reusing_memory():
         assert setup.base is not None
         in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
         problems = list(islice(filter(None, in_turn), most_problems))

@@ -12,7 +12,9 @@ from covey.model.source import open_source
 from covey.run.checksums import damage
 from covey.run.files import filling, new_folder
 from covey.run.reader import Run, load_run, result_step
+from covey.run.result import read_trained, write_trained
 from covey.run.writer import copies_of
+from covey.workflows.provenance import keeps_starting_weights, pinned, refuse_other_start
 
 
 def export(path: Path, folder: Path, step: int | None = None) -> None:
@@ -23,6 +25,9 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
     run, checkpoint = _locate(path, step)
     config = _model_of(run)
     source = open_source(config)
+    if not run.model_path.is_dir() and keeps_starting_weights(config, source):
+        refuse_other_start(run, source)
+    trained = read_trained(checkpoint or run.model_path)
     Renderer(config, source)  # puts a template of the user's own into the tokenizer
 
     from covey.learner.checkpoint import load_weights
@@ -35,6 +40,8 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
     try:
         with (filling if folder.exists() else new_folder)(folder) as partial:
             save_model(merged(model) if config.lora_rank else model, source, partial)
+            if trained is not None:
+                write_trained(partial, trained)
     except OSError as error:
         raise RunError(f"{folder}: cannot be written: {error.strerror or error}") from None
 
@@ -52,7 +59,8 @@ def _model_of(run: Run) -> ModelConfig:
     for path in filter(None, templates):
         if not any(path.resolve().is_relative_to(own.resolve()) for own in (run.path, run.model_path)):
             raise InputError(f"{path} is a link that leads out of the run; if you trust it, put a copy in its place")
-    return ModelConfig.read(settings, "model")
+    config = ModelConfig.read(settings, "model")
+    return config if run.model_path.is_dir() else pinned(config, run)
 
 
 def _locate(path: Path, step: int | None) -> tuple[Run, Path | None]:

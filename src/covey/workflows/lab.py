@@ -9,9 +9,11 @@ from covey.config import Config
 from covey.configure import configure
 from covey.errors import InputError, Stopped, unknown
 from covey.lab.recipes import RECIPES, LabRecipe
+from covey.model.identity import note_of
 from covey.model.source import quieten_transformers
 from covey.run import files
 from covey.run.reader import Run
+from covey.run.result import new_model
 from covey.run.writer import holds_a_run
 from covey.tasks.load import load_data
 from covey.tasks.prompts import text_of
@@ -41,7 +43,7 @@ def build_lab(task: str, out: Path, overrides: Sequence[str] = ()) -> Run:
         run = sft(configure(table, overrides), out=out / "warm-start", resume=holds_a_run(out / "warm-start"))
     except Stopped:
         raise Stopped("Stopped. The same command goes on from here.") from None
-    with files.new_folder(out / "model") as folder:
+    with new_model(out / "model", note_of(run.model_path)) as folder:
         shutil.copytree(run.model_path, folder, dirs_exist_ok=True)
     if not (out / "run.toml").exists():
         files.write_text(out / "run.toml", recipe.run_toml)

@@ -48,7 +48,7 @@ class Lessons:
         return turns
 
     def held_out(self) -> list[Turn]:
-        shown = (test.of(problem) for name, test in self._tests.items() for problem in self.data.tests[name])
+        shown = (test.of(problem) for name, test in self._tests.items() for problem in self.data.tests.get(name, ()))
         return [turn for each in shown for turn in self._transcriber.turns(each)]
 
     def _tests_with_responses(self) -> Iterator[tuple[str, Demonstrations]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from covey.config import Config
@@ -14,11 +14,13 @@ from covey.model.loading import save_model
 from covey.model.memory import release_memory, reusing_memory
 from covey.model.source import Source
 from covey.run.config import LogConfig
+from covey.run.inputs import Inputs
 from covey.run.sinks import open_sinks
 from covey.run.writer import RunWriter
 from covey.types import Group
 from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
+from covey.workflows.held_out import History
 from covey.workflows.interrupts import deferred_interrupts
 
 _RELEASE_EVERY = 25  # steps
@@ -67,16 +69,25 @@ class Loop:
             self._save(done)
             saved = f"Step {done} is saved in {self._writer.run.path}; --resume goes on from it."
             raise EngineError(f"{error}\n{saved}" if done else error) from None
+        except Exception as error:
+            # A full disk has no room for a checkpoint, and a rank that failed alone would wait for the others.
+            if not isinstance(error, OSError) and self._writer.ranks.size == 1:
+                self._save(done)
+            raise
 
     def learn(self, groups: Sequence[Group], step: int) -> Learned:
         self._progress.doing("learning")
         learned = self._learner.learn(groups, step)
+        self._history.add(groups)
         for warning in learned.warnings:
             self._progress.warn(warning)
         return learned
 
-    def run(self, on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
+    def run(self, history: History, on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
         config, run, ranks = self._config, self._writer.run, self._writer.ranks
+        inputs = Inputs.of(run.info)
+        assert inputs is not None
+        self._history, self._inputs = history, inputs
         steps, done = config.train.steps, self._resume()
         self._introduce(done)
         with (
@@ -93,7 +104,8 @@ class Loop:
                 if is_due(step, config.eval.every, steps):
                     with self.saving_on_fault(step):
                         self._evaluate(step)
-                fault = next(filter(None, ranks.gather(self._health.check(line, last=step == steps))), None)
+                with self.saving_on_fault(step):
+                    fault = next(filter(None, ranks.gather(self._health.check(line, last=step == steps))), None)
                 if fault or step == steps or is_due(step, config.train.save_every, steps):
                     self._save(step)
                 if on_step is not None:  # after saving, since it may raise to end the run
@@ -104,20 +116,36 @@ class Loop:
                     self._save(step)
                     raise Stopped(f"Stopped after step {step}. Go on with --out {run.path} --resume.")
             self._progress.doing("saving the model")
-            self._writer.result(steps, partial(save_model, self._learner.result().model, self._source))
+            self._save_result()
+
+    def _save_result(self) -> None:
+        model = self._learner.result().model
+
+        def fill(folder: Path) -> None:
+            save_model(model, self._source, folder)
+            self._history.save(folder)
+
+        base = {"base": self._inputs.model["base"]} if self._config.model.lora_rank else {}
+        self._writer.result({"step": self._config.train.steps, **base}, fill)
+
+    def _fill_checkpoint(self, folder: Path) -> None:
+        save_learner(self._learner, folder)
+        if self._writer.ranks.leads:
+            self._history.save(folder)
 
     def _logged_step(self, step: int) -> dict[str, Any]:
         if step % _RELEASE_EVERY == 0:
             release_memory()
         line = self.step(step)
         self._writer.append("metrics", [line])
-        self._sinks.step(line)
         steps, every = self._config.train.steps, self._config.eval.every
-        self._progress.stepped(line, steps, (steps - 1) // every - (step - 1) // every + 1 if every else 0)
+        with self.saving_on_fault(step):
+            self._sinks.step(line)
+            self._progress.stepped(line, steps, (steps - 1) // every - (step - 1) // every + 1 if every else 0)
         return line
 
     def _evaluate(self, step: int) -> None:
-        for line in self._examiner.lines(step, self._learner.policy) if self._examiner else ():
+        for line in self._examiner.lines(step, self._learner.policy, self._inputs) if self._examiner else ():
             self._writer.append("evals", [line])
             self._sinks.evaluation(line)
             self._progress.evaluated(line)
@@ -127,7 +155,7 @@ class Loop:
             return
         self._progress.doing("saving a checkpoint")
         state = {"step": step, **self.state()}
-        self._writer.checkpoint(state, self._config.train.keep_checkpoints, partial(save_learner, self._learner))
+        self._writer.checkpoint(state, self._config.train.keep_checkpoints, self._fill_checkpoint)
 
     def _resume(self) -> int:
         """The number of steps already taken."""

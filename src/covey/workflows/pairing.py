@@ -11,6 +11,7 @@ from covey.model.config import ModelConfig
 from covey.model.source import Source, beside, open_source
 from covey.run.reader import Run, has_result, load_run
 from covey.run.writer import holds_a_run
+from covey.workflows.provenance import pinned, refuse_other_start
 
 
 def trained_model(name: str | os.PathLike[str]) -> str:
@@ -44,13 +45,15 @@ def open_sources(config: Config) -> tuple[Source, Source | None]:
     if guide is None:
         return tuned, None
     base = open_source(_base_of(tuned, guide), "the base model")
+    if guide.base is None and (run := run_of(tuned.name)):
+        refuse_other_start(run, base)
     return beside(tuned, base), base
 
 
 def refuse_to_overwrite(out: Path, *names: str) -> None:
     if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
         raise InputError(f"--out: {blocker} is a file, not a folder")
-    if taken := next((name for name in names if (out / name).exists()), None):
+    if taken := next((name for name in names if os.path.lexists(out / name)), None):
         raise InputError(f"--out: {out / taken} exists; remove it, or choose another folder")
 
 
@@ -59,7 +62,7 @@ def _base_of(tuned: Source, guide: GuideConfig) -> ModelConfig:
         return ModelConfig(name=trained_model(guide.base))
     if run := run_of(tuned.name):
         start = run.config["model"]
-        return ModelConfig.read({"name": start["name"], "revision": start.get("revision")}, "model")
+        return pinned(ModelConfig.read({"name": start["name"], "revision": start.get("revision")}, "model"), run)
     if tuned.adapter is not None:
         return ModelConfig(name=tuned.base, revision=tuned.revision)
     raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from covey.display.progress import Progress
 from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.run.reader import Run
+from covey.tasks.splits import merged
 from covey.workflows.destination import Destination
 from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
+from covey.workflows.held_out import History
 from covey.workflows.lessons import Lessons
 from covey.workflows.setup import load_policy, set_up
 
@@ -29,10 +32,16 @@ def sft(
     progress, task = Progress(quiet=not ranks.leads), config.task
     with ExitStack() as stack:
         destination = Destination(stack, "sft", config, out, resume, ranks)
+        config = destination.config
         lessons = Lessons(config, progress)
         graded = config.eval.every > 0 and bool(config.rewards or task.name)
         setup = stack.enter_context(set_up(config, training=False, progress=progress, ranks=ranks)) if graded else None
-        destination.check(lessons.data.fingerprint, progress)
+        destination.check(lessons.data, lessons.source, progress)
+        trained = destination.trained_before(lessons.data, lessons.source)
+        lessons.data = destination.held_out(lessons.data, trained, progress)
+        if setup is not None:  # quietly, as these are the same test sets
+            unseen = destination.held_out(setup.data, merged(trained, lessons.data.training_keys), Progress(quiet=True))
+            setup = replace(setup, data=unseen)
 
         from covey.workflows.teacher import Teacher
 
@@ -43,5 +52,6 @@ def sft(
             examiner, grader = Examiner(setup, sampler), setup.grader
         with destination.writing(policy, lessons.data.fingerprint) as writer:
             health = Health(grader, progress, writer.run)
-            Teacher(config, lessons, policy, writer, progress, health, examiner).run(on_step)
+            teacher = Teacher(config, lessons, policy, writer, progress, health, examiner)
+            teacher.run(History(lessons.data, trained), on_step)
     return writer.run

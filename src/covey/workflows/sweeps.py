@@ -21,9 +21,9 @@ from covey.rollout.sampler import Sampler
 from covey.run.files import to_json
 from covey.run.reader import Run
 from covey.workflows.assessment import sample_for_evaluation
-from covey.workflows.evaluate import graded_line
+from covey.workflows.evaluate import graded_line, set_up_test
 from covey.workflows.pairing import refuse_to_overwrite, with_eval
-from covey.workflows.setup import Setup, set_up
+from covey.workflows.setup import Setup
 from covey.workflows.token_scores import score_texts, texts_of
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def sweep_replacement(
     config: Config, run: Run | None, out: Path, gates: Sequence[Gate], rates: Sequence[float]
 ) -> list[Replacement]:
     refuse_to_overwrite(out, "replace.jsonl", "replace.html")
-    with set_up(config, training=False) as setup, reusing_memory():
+    with set_up_test(config, run) as setup, reusing_memory():
         assert setup.base is not None
         sweep, results = _Sweep(setup, setup.load_pair(), out / "replace.jsonl"), []
         for name, problems in setup.data.tests.items():
@@ -95,8 +95,8 @@ def sweep_extrapolation(
     refuse_to_overwrite(out, "extrapolate.jsonl", "extrapolate.html")
     guides = [GuideConfig.read({"gamma": gamma, "tau": tau}) for gamma, tau in product(gammas, taus)]
     with (
-        set_up(config, training=False, validate=True) as tuning,
-        set_up(config, training=False) as setup,
+        set_up_test(config, run, validate=True) as tuning,
+        set_up_test(config, run) as setup,
         reusing_memory(),
     ):
         assert setup.base is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from covey.display.progress import Progress
 from covey.ranks import ALONE, Ranks
 from covey.run.reader import Run
 from covey.workflows.destination import Destination
+from covey.workflows.held_out import History
 from covey.workflows.setup import set_up
 
 
@@ -27,12 +29,15 @@ def train(
 ) -> Run:
     with ExitStack() as stack:
         destination = Destination(stack, "train", config, out, resume, ranks)
+        config = destination.config
         progress = Progress(quiet or not ranks.leads)
         prepared = set_up(
             config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks
         )
         setup = stack.enter_context(prepared)
-        destination.check(setup.data.fingerprint, setup.progress)
+        destination.check(setup.data, setup.source, progress)
+        trained = destination.trained_before(setup.data, setup.source)
+        setup = replace(setup, data=destination.held_out(setup.data, trained, progress))
 
         from covey.workflows.dry_run import warn_of_memory
         from covey.workflows.trainer import Trainer
@@ -42,5 +47,5 @@ def train(
         policy, sampler = setup.load(overlapping=config.rollout.max_staleness > 0)
         weights = {source: dict(setup.grader.weights(source)) for source in setup.data.train_sources}
         with destination.writing(policy, setup.data.fingerprint, reward_weights=weights) as writer:
-            Trainer(setup, policy, sampler, writer).run(on_step)
+            Trainer(setup, policy, sampler, writer).run(History(setup.data, trained), on_step)
     return writer.run

@@ -1,0 +1,81 @@
+"""Writing a folder that holds a trained model, and the record of the problems that the model was trained on."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.errors import InputError
+from covey.model.identity import NOTE, file_digest, note_of
+from covey.run import files
+
+TRAINED = "trained_problems.npy"
+"""In `model/`, checkpoints and exports: sorted 64-bit digests of every problem that went into these weights."""
+
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
+_CARD = "README.md"
+
+
+def read_trained(folder: str | Path) -> np.ndarray | None:
+    """The record in a model's folder or a checkpoint. Format 1 and models from elsewhere have none."""
+    if not (path := Path(folder) / TRAINED).is_file():
+        return None
+    try:
+        keys = np.load(path, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path}: is damaged: {error}") from None
+    if keys.dtype != np.uint64 or keys.ndim != 1:
+        raise InputError(f"{path}: is damaged: it is not a list of 64-bit digests")
+    return keys
+
+
+def write_trained(folder: Path, keys: np.ndarray) -> None:
+    with (folder / TRAINED).open("wb") as file:
+        header = {"descr": "<u8", "fortran_order": False, "shape": keys.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(keys.astype("<u8").tobytes())  # on a full disk, NumPy's own writer does not say so
+
+
+@contextmanager
+def new_model(path: Path, note: dict[str, Any]) -> Iterator[Path]:
+    """Like `files.new_folder`, but the files that the user added to the earlier model, or edited in it, are kept.
+
+    An edited model card keeps its name. Any other file whose name the new model needs is numbered: `config.2.json`.
+    """
+    with files.new_folder(path) as folder:
+        yield folder
+        small = (file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_bulk(file))
+        written = {file.relative_to(folder).as_posix(): file_digest(file) for file in small}
+        (folder / NOTE).write_text(files.to_json(note | {"files": written}, indent=1) + "\n")
+        for file in _users_files(path, written):
+            _keep(file, folder / file.relative_to(path))
+
+
+def _is_bulk(file: Path) -> bool:
+    return file.name in (NOTE, TRAINED) or bool(_WEIGHTS.fullmatch(file.name))
+
+
+def _users_files(old: Path, written: dict[str, str]) -> Iterator[Path]:
+    listed = note_of(old).get("files")
+    for file in sorted(old.rglob("*")):
+        name = file.relative_to(old).as_posix()
+        if (file.parent == old and _is_bulk(file)) or not (file.is_file() or file.is_symlink()):
+            continue
+        if listed is None and name in written and name != _CARD:
+            continue  # format 1 kept no list
+        known = {written.get(name), (listed or {}).get(name)} - {None}
+        if not (known and file.is_file() and file_digest(file) in known):
+            yield file
+
+
+def _keep(file: Path, place: Path) -> None:
+    if place.name == _CARD:
+        place.unlink(missing_ok=True)
+    place = next(free for free in files.numbered(place) if not os.path.lexists(free))
+    place.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy2(file, place, follow_symlinks=False)
