@@ -44,7 +44,8 @@ def test_it_resumes(run):
     resumed = command("train", "--out", run.path, "--resume", "train.steps=3")
     assert resumed.exit_code == 0 and "resuming after step 2" in resumed.stderr, resumed.stderr
     assert run.metrics[:2] == logged and [line["step"] for line in run.evals] == [0, 2, 3]
-    assert run.evals[-1]["change"] is not None
+    assert run.evals[-1]["change"] is None  # format 1 guessed another success rule for this reward
+    assert run.info["format"] == 2 and run.info["inputs"]["edits"] == []
     problems = json.loads((run.path.parent / "problems-of-step-3.json").read_text())[run.path.name]
     assert [line["problem_id"] for line in run.episodes if line["step"] == 3] == problems
     assert not any(weight.equal(result[name]) for name, weight in weights(run.model_path).items())

@@ -75,8 +75,9 @@ def test_sources_have_their_own_share_rewards_ids_and_test_sets(tmp_path):
 
 
 def test_a_test_set_inherits_the_prompt_settings_but_not_another_tasks_columns(tmp_path):
-    train = write_jsonl(tmp_path / "train.jsonl", [{"text": "q", "answer": 1}])
-    tests = {"same": train, "sums": {"name": "arithmetic", "digits": 1}, "bare": {"path": train, "system_prompt": ""}}
+    train = write_jsonl(tmp_path / "train.jsonl", [{"text": "p", "answer": 1}])
+    test = write_jsonl(tmp_path / "test.jsonl", [{"text": "q", "answer": 1}])
+    tests = {"same": test, "sums": {"name": "arithmetic", "digits": 1}, "bare": {"path": test, "system_prompt": ""}}
     data = load({"train": train, "test": tests, "prompt_column": "text", "system_prompt": "Go.", "test_size": 3})
     system = {"role": "system", "content": "Go."}
     assert data.tests["same"][0].prompt == [system, user("q")]
@@ -142,7 +143,7 @@ print(data.fingerprint, [problem.id for problem in [*data.take(30, 10), *data.te
 @pytest.mark.parametrize(
     ("rows", "test_size", "sizes"),
     [
-        (1, None, (1, 1)),
+        (1, None, (1, 0)),
         (2, None, (1, 1)),
         (3, None, (2, 1)),
         (20, 16, (10, 10)),
@@ -152,7 +153,7 @@ print(data.fingerprint, [problem.id for problem in [*data.take(30, 10), *data.te
 )
 def test_the_size_of_the_held_out_split(rows, test_size, sizes):
     data = load({"test_size": test_size}, data=sums(rows))
-    assert (data.train_size, len(data.tests["test"])) == sizes
+    assert (data.train_size, len(data.tests.get("test", ()))) == sizes
     assert any("could be held out" in warning for warning in data.warnings) == (rows <= 20)
     assert any("also occur in training" in warning for warning in data.warnings) == (rows == 1)
 
@@ -165,6 +166,7 @@ def test_test_problems_that_occur_in_training_are_counted(tmp_path):
         "3 of the 10 problems of 'a'",
         "1 of the 5 problems of 'validation'",
     ]
+    assert (len(data.tests["a"]), len(data.tests["b"]), len(data.validation), data.left_out) == (7, 5, 4, {"a": 3})
 
 
 def test_only_what_is_needed_is_read(tmp_path):

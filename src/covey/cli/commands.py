@@ -166,10 +166,12 @@ def report(
     """Write a run's report as one offline HTML page. It has the verdict, curves and groups; runs are overlaid."""
     with exit_on_error():
         from covey.report import write_report
+        from covey.run.files import replaceable_name
         from covey.run.reader import load_run
 
         loaded = [load_run(run) for run in runs]
-        out = (out or (runs[0] if len(runs) == 1 else Path()) / "report.html").expanduser()
+        default = (runs[0] if len(runs) == 1 else Path()).expanduser() / "report.html"
+        out = out.expanduser() if out else replaceable_name(default)
         write_report(loaded, out)
         print(out)
 

@@ -31,14 +31,14 @@ class History:
     """The problems that have gone into a model in training: those of earlier runs, and this run's as they come."""
 
     def __init__(self, data: TaskData, before: np.ndarray) -> None:
-        self._data, self._keys = data, before
+        self.data, self._keys = data, before
         self._ids: set[str] = set()
 
     def add(self, groups: Iterable[Group]) -> None:
         self._ids.update(group.problem.id for group in groups)
 
     def save(self, folder: Path) -> None:
-        self._keys = merged(self._keys, self._data.keys_of(self._ids))
+        self._keys = merged(self._keys, self.data.keys_of(self._ids))
         self._ids.clear()
         write_trained(folder, self._keys)
 

@@ -14,11 +14,12 @@ from covey.config import Config, as_table, user_files
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import COMMIT, refuse_other_base
-from covey.model.source import Source
+from covey.model.source import Source, open_source
 from covey.references import refuse_changed_variables
 from covey.run.inputs import Inputs, changed_files
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
+from covey.tasks.data import TaskData
 from covey.workflows.user_code import algorithm_code, digest_of, grading_code
 
 if TYPE_CHECKING:
@@ -104,6 +105,24 @@ def edited_files(run: Run, config: Config, algorithm: bool = True) -> list[str]:
     inputs = Inputs.of(run.info)
     then = _first_copies(run, config) if inputs is None else inputs.algorithm_code | inputs.grading_code
     return changed_files({file: then.get(file, digest) for file, digest in now.items()}, now)
+
+
+def changed_inputs(run: Run, config: Config) -> list[str]:
+    """The user's files, and the starting model, if they are no longer as the run had them. No weights are loaded."""
+    changed = edited_files(run, config)
+    if (inputs := Inputs.of(run.info)) and inputs.model != open_source(config.model).identities():
+        changed.append(config.model.name)
+    return changed
+
+
+def may_be_paired(first: dict[str, Any], later: dict[str, Any], inputs: Inputs, data: TaskData) -> bool:
+    """Whether two of a run's evaluations had the same problems, prompts and grading code."""
+    if first["fingerprint"] != later["fingerprint"]:
+        return False
+    if "grading" in first:
+        return first["grading"] == later["grading"]
+    # Format 1 recorded no digest, and left a `system` column out of its prompts.
+    return inputs.first_grading in ("", later["grading"]) and not data.tests[later["set"]].system.name
 
 
 def _first_copies(run: Run, config: Config) -> dict[str, str]:
