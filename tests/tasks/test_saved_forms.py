@@ -208,3 +208,13 @@ def test_an_ambiguous_workbook_is_refused(tmp_path):
         problems_of(write_workbook(tmp_path / "a.xlsx", {"B2": "d-mmm"}, data=table(datetime(2024, 1, 2))))
     with pytest.raises(InputError, match="B2 holds the error #DIV/0!"):
         problems_of(write_workbook(tmp_path / "a.xlsx", data=table("#DIV/0!")))
+
+
+def test_fingerprints_are_those_that_saved_runs_hold(tmp_path):
+    """The values are from the release that wrote format 1, which dropped `system` and rewrote no number."""
+    rows = [{"prompt": f"q{n % 45}", "answer": n / 10, "system": f"s{n % 3}"} for n in range(50)]
+    schema = pa.schema([("prompt", pa.string()), ("answer", pa.float32()), ("system", pa.string())])
+    pq.write_table(pa.Table.from_pylist(rows, schema), tmp_path / "a.parquet")
+    (tmp_path / "a.csv").write_text("prompt;answer\n" + "".join(f"q{n};{n},5\n" for n in range(50)))
+    assert load({"train": tmp_path / "a.parquet"}).fingerprint == "863e5fe2e3649961"
+    assert load({"train": tmp_path / "a.csv"}).fingerprint == "52e8250aa357f60b"
