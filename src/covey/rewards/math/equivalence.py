@@ -6,6 +6,7 @@ from covey.rewards import expressions
 from covey.rewards.math.names import is_name, spelling
 from covey.rewards.math.notation import MATHS_WORDS, split, trim, without_units
 from covey.rewards.math.numbers import GROUPED, LITERAL, Number, read_number
+from covey.rewards.math.units import units_conflict
 
 _SEPARATOR = r"[,;]|\b(?:and|or)\b"
 _EQUALS = r"(?<![<>!])="
@@ -139,7 +140,7 @@ def _same(gold: str, answer: str) -> bool:
         return _same_words(gold, answer)
     expected, given = as_number(gold), as_number(answer)
     if expected and given:
-        return expected.equals(given)
+        return expected.equals(given) and not (expected.value and units_conflict(gold, answer))
     if ":" in gold + answer:
         return _same_time(gold, answer)
     gold, answer = without_units(gold), without_units(answer)

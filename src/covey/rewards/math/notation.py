@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 from covey.rewards.math.numbers import SCALE, SPELLED
+from covey.rewards.math.units import spelled_out
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 20
@@ -51,7 +52,10 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"\*\*|^ ?[*•] (?=\S)|^ ?- (?!{MATHS_WORDS})(?=\*\*|[A-Z][a-z]|[a-z]{{3}})", ""),
     (rf"(sin|cos|tan|cot|sec|csc) ?(\()?(\d+){_DEGREE}(?(2) ?\))", r"\1(\3 \\pi/180)"),
     (_DEGREE, ""),
-    (rf"(?<=[\d}}]) ?{_TEXT}\{{ ?(?:[A-Za-df-hj-z]|(?i:(?![ap]m|or|to|pi)[a-z]{{2}}))\}}", " units"),
+    (
+        rf"(?<=[\d}}]) ?{_TEXT}\{{ ?([A-Za-df-hj-z]|(?i:(?![ap]m|or|to|pi)[a-z]{{2}}))\}}",
+        lambda m: f" {spelled_out(m[1])}",
+    ),
     (rf"{_TEXT}\{{((?:[^{{}}]|\{{[^{{}}]*+\}})*+)\}}", r" \1 "),
     (rf"{_TEXT}\{{((?:[^{{}}]|\{{[^{{}}]*+\}})*+)\}}", r" \1 "),  # again, for one inside another
     # Synonyms.
