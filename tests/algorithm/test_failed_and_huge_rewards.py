@@ -56,6 +56,12 @@ def test_a_short_failed_response_does_not_beat_an_overlong_wrong_one():
     assert advantages("reinforce", given, shaping="overlong").tolist() == [[1, -1, -1]]
 
 
+def test_gigpo_does_not_favour_a_failure_that_comes_many_turns_later_than_a_wrong_answer():
+    turns = [tuple(of_lengths(*lengths)) for lengths in [(1,), (1,), (1, 1, 1, 1)]]
+    [[right, wrong, failed]] = advantages("gigpo", group([1, -1, None], turns, failed=[(2, "r")]))
+    assert failed <= wrong < right
+
+
 def test_maxrl_takes_a_failure_whose_worst_values_sum_below_0():
     given = group({"a": [2, None], "b": [1, 1]}, weights=[1, -1], failed=[(1, "a")])
     assert advantages("maxrl", given)[0].tolist() == pytest.approx([1, -1], abs=1e-5)

@@ -58,6 +58,9 @@ class Gigpo(GroupAdvantage):
         turns = batch.turn_index
         returns = to_go(turn_sums(batch.token_rewards(by_turn=True), turns), self.gamma)
         taken, by_turn = turn_sums(batch.scored.long(), turns) > 0, returns.new_zeros(returns.shape)
+        if batch.failed is not None and taken.any():  # or discounting would favour a late failure over a wrong answer
+            lowest = returns.where(taken, float("inf")).amin((1, 2), keepdim=True)
+            returns = lowest.where(batch.failed[..., None], returns)
         numbers: dict[tuple[int, str], int] = {}
         seen = ((g, _observed(batch.groups[g].episodes[k], turn)) for g, k, turn in taken.nonzero().tolist())
         keys = turns.new_tensor([numbers.setdefault(key, len(numbers)) for key in seen])
