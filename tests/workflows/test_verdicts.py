@@ -86,3 +86,15 @@ def test_an_error_before_an_update_saves_the_last_step_and_resumes_exactly(tiny_
     assert list(covey.load_run(tmp_path / "broken").checkpoints) == [2]
     resumed = train(tiny_model, tmp_path / "broken", runs.coin, resume=True, **sections)
     runs.assert_same_run(resumed, train(tiny_model, tmp_path / "whole", runs.coin, **sections))
+
+
+def test_a_failing_reward_is_named_while_its_first_batch_is_being_graded(tiny_model, tmp_path, capsys):
+    def down(solution_str, **_):
+        print("called")
+        raise ConnectionError("the judge is down")
+
+    with pytest.raises(covey.RunError):
+        train(tiny_model, tmp_path, down, train={"steps": 1})
+    before, warning, _ = capsys.readouterr().err.partition("the judge is down")
+    assert warning
+    assert before.count("called") == 3

@@ -20,6 +20,7 @@ from covey.rollout.success import Judge
 from covey.rollout.variety import distinct_answers
 from covey.run import estimates
 from covey.run.estimates import mean
+from covey.run.evaluations import what_changed
 from covey.tasks.columns import plain_name
 from covey.tasks.problems import digest_of_row
 from covey.types import Episode, Group, Problem, Response
@@ -69,15 +70,9 @@ def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, An
     }
 
 
-def judged_alike(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-    """Whether two evaluations have one rule. Lines of format 1 have no `failed`, and left failed responses out."""
-    may_omit_failures = any("failed" not in line and line.get("ungraded") for line in (before, after))
-    return before["rule"] == after["rule"] and not may_omit_failures
-
-
 def change(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any] | None:
     """The difference between two evaluations of one set, paired by problem. None if they were not judged alike."""
-    if not judged_alike(before, after):
+    if what_changed(before, after):
         return None
     worst = min(line.get("worst_score") or 0.0 for line in (before, after))
     pairs = zip(_scores_with_failures_at(worst, before), _scores_with_failures_at(worst, after), strict=True)

@@ -16,7 +16,7 @@ from covey.workflows.assessment import report_failures
 def score(config: Config, path: str) -> list[dict[str, float | None]]:
     progress = Progress()
     responses, rewards = load_responses(config.task, path, rewards=config.rewards, warn=progress.warn)
-    with Grader(rewards) as grader:
+    with Grader(rewards, warn=progress.warn) as grader:
         for warning in grader.check_problems(response.problem for response in responses):
             progress.warn(warning)
         if grader.needs_token_ids and any(response.token_ids is None for response in responses):

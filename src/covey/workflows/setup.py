@@ -183,7 +183,7 @@ def set_up(
                 "goes only with its own training and test splits"
             )
         problems = replace(problems, tests={"validation": problems.validation})
-    with Grader(problems.rewards) as grader, ExitStack() as closing:
+    with Grader(problems.rewards, warn=progress.warn) as grader, ExitStack() as closing:
         judge = Judge(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
         source, base = open_sources(config)
@@ -206,7 +206,7 @@ def set_up(
             base=base,
             renderer=renderer,
             progress=progress,
-            worlds=open_worlds(problems, config.rollout, renderer, progress),
+            worlds=open_worlds(problems, config.rollout, renderer, progress, grader.watchdog),
             ranks=ranks,
             closing=closing,
             vllm=vllm,

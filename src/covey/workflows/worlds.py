@@ -27,9 +27,8 @@ _TRIES = 3  # an environment that fails now and then may still be trained on
 
 
 def open_worlds(
-    data: TaskData, config: RolloutConfig, renderer: Renderer, progress: Progress, watchdog: Watchdog | None = None
+    data: TaskData, config: RolloutConfig, renderer: Renderer, progress: Progress, watchdog: Watchdog
 ) -> dict[str, World]:
-    watchdog = watchdog or Watchdog(progress.warn)
     worlds, notes = {}, set()
     for source, problems in _first_problems(data):
         recipe = data.recipes[source]
