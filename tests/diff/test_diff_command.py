@@ -178,3 +178,15 @@ def test_tokens_spell_the_text_though_a_character_has_several():
     pieces = Speller(tokenizer).pieces(ids)
     assert "".join(pieces) == text and len(pieces) == len(ids) and "" in pieces
     assert "\ufffd" not in "".join(map(Speller(tokenizer).alone, ids))
+
+
+def test_failed_responses_are_counted_and_beat_no_wrong_one(tmp_path, tiny_model, other_model):
+    """Every response of the base, which is sampled first, scores -1. Every one of the tuned model fails."""
+    config = write_project(tmp_path, other_model, rewards=[{"name": "mine.py:once", "in_process": True}])
+    (tmp_path / "mine.py").write_text(
+        "left = [-1.0] * 4\n\ndef once(completions, **_):\n    return [left.pop() for _ in completions]\n"
+    )
+    options = ("--problems", 2, "--out", tmp_path / "out")
+    result = command("diff", tiny_model, other_model, config, "eval.samples=2", *options)
+    assert result.exit_code == 0, result.stderr
+    assert "mean reward -1 -1 grading failed 0 4" in " ".join(result.stdout.split())

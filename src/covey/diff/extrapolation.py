@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from covey.diff import points
 from covey.diff.points import Line
 from covey.display.results import estimate
+from covey.run.evaluations import is_share
 
 TUNED, REPLACED, COOLED, EXTRAPOLATED = "tuned", "replacement only (γ = 0)", "tuned, cooled", "extrapolation"
 
@@ -38,12 +39,12 @@ class Extrapolation:
     def verdict(self) -> str:
         first = self.arms[0]
         call = ["not detectably different from", "better than", "worse than"][self.sign]
-        unit = ", in points" if points.is_share(first) else ""
+        unit = ", in points" if is_share(first) else ""
         gap = points.signed(self.against(TUNED), first)
         text = f"Extrapolation is {call} the tuned model: {gap} on {points.measure_name(first)}{unit}."
         if (k := points.pass_k(first)) and (passing := self.against(TUNED, k)) and passing.sign < 0:
-            return f"{text} Pass@{k} falls: {points.signed(passing, first)}."
-        return text
+            text += f" Pass@{k} falls: {points.signed(passing, first)}."
+        return text + points.failures(self.arms)
 
     def notes(self) -> list[str]:
         guide = pick(self.grid)["guide"]

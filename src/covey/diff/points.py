@@ -7,6 +7,7 @@ from typing import Any
 from covey.display.text import with_interval
 from covey.run import estimates
 from covey.run.estimates import Interval
+from covey.run.evaluations import is_share
 
 Line = Mapping[str, Any]
 """As in `evals.jsonl`, with an `arm`."""
@@ -23,10 +24,6 @@ class Gap:
         return 0 if self.interval is None else (self.interval[0] > 0) - (self.interval[1] < 0)
 
 
-def is_share(line: Line) -> bool:
-    return not line["rule"]["mean"]
-
-
 def measure_name(line: Line) -> str:
     return f"Avg@{line['samples']}" if is_share(line) else f"mean {line['rule']['reward']}"
 
@@ -38,8 +35,10 @@ def pass_k(line: Line) -> int | None:
 
 def gap(before: Line, after: Line, k: int | None = None) -> Gap | None:
     """Paired by problem. With `k`, in Pass@k."""
-    pairs = zip(_scores(before, k), _scores(after, k), strict=True)
-    found = estimates.paired_change(pairs, is_share(after))
+    shares, worst = is_share(before) and is_share(after), estimates.worst_score([before, after])
+    if k is not None and not shares:
+        return None
+    found = estimates.paired_change(zip(_scores(before, k, worst), _scores(after, k, worst), strict=True), shares)
     return None if found is None else Gap(found["avg"], found["interval"])
 
 
@@ -50,13 +49,26 @@ def signed(found: Gap | None, line: Line) -> str:
     return with_interval(scale * found.mean, [scale * end for end in found.interval or ()], spec)
 
 
+def failures(lines: Sequence[Line]) -> str:
+    """A sentence to follow a verdict, which counts the failed responses behind it. Empty if there are none."""
+    if not (failed := [line for line in lines if line.get("failed")]):
+        return ""
+    arms = {line["arm"]: [other for other in lines if other["arm"] == line["arm"]] for line in failed}
+    counts = (
+        f"{sum(line.get('failed', 0) for line in own):,} of "
+        f"{sum(line['problems'] * line['samples'] for line in own):,} responses ({arm})"
+        for arm, own in arms.items()
+    )
+    return f" A reward or an environment failed on {', '.join(counts)}."
+
+
 def shares(line: Line) -> list[str]:
     """Of positions fired and of tokens changed."""
     return ["-" if line.get(key) is None else f"{line[key]:.1%}" for key in ("fired", "changed")]
 
 
-def _scores(line: Line, k: int | None) -> Sequence[float | None]:
+def _scores(line: Line, k: int | None, worst: float) -> Sequence[float | None]:
     if k is None:
-        return line["scores"]
+        return estimates.scores_with_failures_at(worst, line)
     graded = ([outcome for outcome in own if outcome is not None] for own in line["by_problem"]["outcomes"])
     return [estimates.pass_at(k, len(own), round(sum(own))) if len(own) >= k else None for own in graded]

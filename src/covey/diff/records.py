@@ -23,6 +23,8 @@ class Text:
     author: Author
     turn: int = 0
     outcome: float | None = None
+    failed: bool = False
+    """Whether a reward or the environment raised an error or timed out on its episode."""
     truncated: bool = False
     prompt: str
     response: str

@@ -13,7 +13,7 @@ from covey.diff.records import Scored
 from covey.display.results import estimate
 from covey.display.text import with_interval
 from covey.engine.config import Gate
-from covey.run.estimates import Interval
+from covey.run.estimates import Interval, scores_with_failures_at, worst_score
 
 RECOVERED = 0.9
 """Of the gain. A curve only nears the whole of it, so where it got there would be mostly noise."""
@@ -81,7 +81,8 @@ class Replacement:
     def need(self, gate: str) -> Need:
         """Its intervals are from resampling the problems' scores. They leave out the error of the straight lines."""
         curve = self.curve(gate)
-        scores = np.array([line["scores"] for line in curve], dtype=float)
+        worst = worst_score(curve)
+        scores = np.array([scores_with_failures_at(worst, line) for line in curve], dtype=float)
         scores = scores[:, ~np.isnan(scores).any(0)]
         problems = scores.shape[1]
         counts = np.random.default_rng(0).multinomial(problems, [1 / problems] * problems, _RESAMPLES)
@@ -104,7 +105,14 @@ class Replacement:
             beyond=math.ceil(place) == len(curve) - 1,
         )
 
+    @property
+    def lines(self) -> list[Line]:
+        return [self.base, *(line for own in self.gates.values() for line in own), self.tuned]
+
     def verdict(self) -> str:
+        return self._conclusion() + points.failures(self.lines)
+
+    def _conclusion(self) -> str:
         gain = points.signed(points.gap(self.base, self.tuned), self.base)
         if not self.has_gain:
             return f"The tuned model is not detectably better than the base, {gain}, so there is no gain to recover."
@@ -125,7 +133,6 @@ class Replacement:
         )
 
     def points_table(self) -> list[list[str]]:
-        lines = [self.base, *(line for own in self.gates.values() for line in own), self.tuned]
         return [["gate", "τ", "fired", "changed", points.measure_name(self.base), "length"]] + [
             [
                 line["arm"],
@@ -134,7 +141,7 @@ class Replacement:
                 estimate(line),
                 f"{line['length']:.1f}",
             ]
-            for line in lines
+            for line in self.lines
         ]
 
     def needs_table(self) -> list[list[str]]:

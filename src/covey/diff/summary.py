@@ -46,6 +46,11 @@ class Side:
         graded = [r.outcome for r in self.responses if r.outcome is not None and r.turn == 0]
         return fmean(graded) if graded else None
 
+    @property
+    def failed(self) -> int:
+        """The number of episodes on which a reward or the environment failed."""
+        return sum(response.failed for response in self.responses if response.turn == 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Diff:
@@ -83,6 +88,7 @@ class Diff:
             ("responses", ",", [len(side.responses) for side in sides]),
             ("tokens", ",", [side.tokens for side in sides]),
             (*outcome, [side.outcome for side in sides]),
+            ("grading failed", ",", [side.failed for side in sides] if any(side.failed for side in sides) else []),
             (f"raised (Δlog p ≥ {MOVED})", ".1%", [side.share(lambda delta: delta >= MOVED) for side in sides]),
             (f"lowered (Δlog p ≤ −{MOVED})", ".1%", [side.share(lambda delta: delta <= -MOVED) for side in sides]),
             *((f"mean {label}", ".3f", [side.mean(name) for side in sides]) for name, label in MEASURES.items()),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from covey.diff.extrapolation import Extrapolation
 from covey.diff.replacement import Replacement
 from covey.diff.summary import Diff
-from covey.display.text import aligned, one_line, title_of
+from covey.display.text import aligned, one_line, printable, title_of
 
 _MOVERS = 8
 
@@ -20,14 +20,14 @@ def describe_diff(diff: Diff) -> str:
 def describe_replacement(sweeps: Sequence[Replacement]) -> str:
     def describe(sweep: Replacement) -> list[list[str]]:
         title = title_of(sweep.base)
-        return [[title, *aligned(sweep.points_table())], aligned(sweep.needs_table()), [sweep.verdict()]]
+        return [[title, *aligned(sweep.points_table())], aligned(sweep.needs_table()), [printable(sweep.verdict())]]
 
     return _paragraphs([part for sweep in sweeps for part in describe(sweep)])
 
 
 def describe_extrapolation(sweeps: Sequence[Extrapolation]) -> str:
     parts = [
-        part for each in sweeps for part in (aligned(each.arms_table()), [one_line(each.verdict()), *each.notes()])
+        part for each in sweeps for part in (aligned(each.arms_table()), [printable(each.verdict()), *each.notes()])
     ]
     return _paragraphs([aligned(sweeps[0].grid_table()), *parts])
 

@@ -11,6 +11,7 @@ from covey.display.text import title_of
 from covey.report.blocks import Block, Charts, Note, Page, Section, Table, Tone, Verdict
 from covey.report.charts import Chart, Series, with_intervals
 from covey.report.page import write_page
+from covey.run.evaluations import is_share
 
 _AXES = {"fired": "positions at which the gate fired", "changed": "tokens changed"}
 _TONES: tuple[Tone, ...] = ("plain", "good", "bad")
@@ -55,7 +56,7 @@ def _recovery(sweep: Replacement, share: str) -> Chart:
         title=f"{points.measure_name(sweep.base)} against {_AXES[share]}",
         series=[*series, with_intervals(tuned, [sweep.tuned["interval"]] * 2)],
         x_title=_AXES[share],
-        percent=points.is_share(sweep.base),
+        percent=is_share(sweep.base),
         percent_x=True,
         tall=True,
     )
@@ -71,6 +72,6 @@ def _search(grid: Sequence[Line]) -> Chart:
         title=f"{points.measure_name(grid[0])} on the validation split",
         series=[_series(f"τ = {tau:g}", [line["guide"]["gamma"] for line in own], own) for tau, own in by_tau.items()],
         x_title="γ",
-        percent=points.is_share(grid[0]),
+        percent=is_share(grid[0]),
         tall=True,
     )

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import NormalDist, fmean, stdev, variance
 from typing import Any
 
@@ -88,11 +88,25 @@ def share_difference_interval(differences: Sequence[float]) -> Interval:
     return interval
 
 
+def worst_score(lines: Iterable[Mapping[str, Any]]) -> float:
+    """The score for a failed response that beats no graded response of any of these evaluations."""
+    return min(line.get("worst_score") or 0.0 for line in lines)
+
+
+def scores_with_failures_at(worst: float, line: Mapping[str, Any]) -> list[float | None]:
+    """An evaluation's score on each problem, if its failed responses get `worst` in place of its own worst score."""
+    if not line.get("failed") or line.get("worst_score") is None:
+        return line["scores"]
+    pairs = zip(line["scores"], line["by_problem"]["failed"], strict=True)
+    return [None if score is None else score + share * (worst - line["worst_score"]) for score, share in pairs]
+
+
 def paired_change(pairs: Iterable[tuple[float | None, float | None]], shares: bool) -> dict[str, Any] | None:
     """`avg` and `interval` of after less before, over the problems that have both. None if none has."""
     if not (both := [(old, new) for old, new in pairs if old is not None and new is not None]):
         return None
-    differences = [new - old for old, new in both]
+    largest = sys.float_info.max
+    differences = [max(-largest, min(new - old, largest)) for old, new in both]
     if shares:
         return {"avg": mean(differences), "interval": share_difference_interval(differences)}
     bounds = range_of_differences(range_of([value for pair in both for value in pair]))

@@ -44,12 +44,13 @@ def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int)
         for name, policy in (("base", pair.base), ("tuned", pair.tuned)):
             setup.progress.say(f"Sampling the {name} model: {size_of_test(len(problems), config.eval.samples)}.")
             groups.append(sample_for_evaluation(setup, setup.sampler_of(policy, pair.vocabulary), problems))
+        judged = setup.judge.judged([*groups[0], *groups[1]])  # so a failed response beats neither model's wrong ones
         texts = [
             text
-            for base, tuned in zip(*groups, strict=True)
+            for base, tuned in zip(judged[: len(problems)], judged[len(problems) :], strict=True)
             for text in (*texts_of(base, "base", speller), *texts_of(tuned, "tuned", speller))
         ]
-        right_or_wrong = not any(setup.judge.rule(problem.source).mean for problem in problems)
+        right_or_wrong = setup.judge.has_accuracy(judged)
         return _write(pair, setup.base, setup.source, speller, texts, problems, out, setup.progress, right_or_wrong)
 
 

@@ -25,6 +25,7 @@ def texts_of(group: Group, author: Author, speller: Speller) -> Iterator[Text]:
                 author=author,
                 turn=number,
                 outcome=outcome,
+                failed=bool(episode.failed),
                 truncated=turn.truncated,
                 prompt=speller.whole(turn.prompt_ids),
                 response=turn.text,
