@@ -6,6 +6,9 @@ from typing import Any
 
 from covey.rewards.functions import TrainerState
 
+COIN = "covey.rewards.coin:random"
+"""The name of the reward that makes a run a control."""
+
 
 def random(prompts: Sequence[Any], completions: Sequence[Any], trainer_state: TrainerState) -> list[float]:
     """A fair coin for each response.

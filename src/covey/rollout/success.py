@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from covey.errors import InputError, unknown
+from covey.rewards.coin import COIN
 from covey.rewards.config import RewardConfig, Success
 from covey.rewards.grader import Grader
 from covey.types import Episode, Group, weighted_sum, with_worst_rewards
@@ -101,6 +102,7 @@ class Judge:
 
 def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
     names = sorted(rewards, key=lambda name: (-rewards[name].weight, name))
+    names = [name for name in names if rewards[name].name != COIN] or names  # a control is judged like its baseline
     correctness = [name for name in names if rewards[name].name in _CORRECTNESS]
     objectives = [name for name in names if not rewards[name].is_built_in or rewards[name].name == "environment"]
     candidates = correctness[:1] or objectives or names
