@@ -108,6 +108,7 @@ def test_several_updates_put_the_objective_to_the_test():
         ['task.sources=[{name="arithmetic",digits=1},{train="rows.jsonl",rewards=["format"]}]'],
         ["task.train=rows.jsonl", 'task.test={short={path="rows.jsonl",rewards=["length"]},same="rows.jsonl"}'],
         ["task.train=verl.jsonl"],
+        ["task.train=rows.jsonl", 'rewards=[{name="format",weight=2},"math"]'],
     ],
 )
 def test_the_control_trains_on_the_coin_alone_and_sits_the_same_exam(task, tmp_path, monkeypatch):
@@ -122,7 +123,9 @@ def test_the_control_trains_on_the_coin_alone_and_sits_the_same_exam(task, tmp_p
     for source in data.train_sources:
         assert [reward.label for reward in data.rewards[source] if reward.weight] == ["random-reward"]
     assert [problem.prompt for problem in data.take(0, 4)] == [problem.prompt for problem in real.take(0, 4)]
-    assert inspector.exam(control) == inspector.exam(baseline.first)
+    ours, theirs = inspector.exam(control), inspector.exam(baseline.first)
+    assert (ours.problems, ours.grading.rules) == (theirs.problems, theirs.grading.rules)
+    assert ours.grading.mismatch(theirs.grading, "accuracy") is None
     assert control.algorithm.filter is None or control.algorithm.filter.by == "rewards"
 
 
@@ -133,3 +136,18 @@ def test_the_coin_is_fair_and_repeatable_and_favours_no_text():
     assert sum(flips(1)) == pytest.approx(500, abs=50)
     assert sum(a == b for a, b in zip(flips(1), flips(2), strict=True)) == pytest.approx(500, abs=50)
     assert flips(1) == flips(1)
+
+
+@pytest.mark.parametrize(
+    "axis",
+    [
+        "rewards.0.kwargs.api_key=SECRET-1,SECRET-2",
+        "rewards.0.kwargs.password=7654321,87654321",
+        'rewards.0.kwargs={api_key="SECRET-1",n=1},{api_key="SECRET-2",n=2}',
+        "rewards.0.kwargs.url=https://me:SECRET-1@a.invalid,https://me:SECRET-2@b.invalid",
+    ],
+)
+def test_no_secret_names_an_arm_or_a_folder(axis):
+    grid = read_grid("--vary", [axis])
+    names = " ".join([*(choice.name + choice.shown for [choice] in grid), *tuning_folders(grid).values()])
+    assert "SECRET" not in names and "7654321" not in names and "redacted" in names

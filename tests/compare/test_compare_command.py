@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import signal
@@ -5,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 from runs import command, untimed, write_project
 
 import covey
@@ -67,9 +69,19 @@ def test_a_comparison_grows_and_reuses_its_runs(project, monkeypatch):
     assert compare("out/grpo", "out/rloo", "out/random-reward")["verdict"] == grown["verdict"]
     assert "train.steps: is 3, but the run in" in compare("run.toml", "train.steps=3", *PRESETS, status=2)
     (project / "mine.py").write_text(REWARD + "# edited")
-    assert "mine.py has been edited" in compare("run.toml", *PRESETS, "--seeds", 2)["warnings"][0]
+    assert "mine.py has been edited" in compare("run.toml", *PRESETS, "--seeds", 2, status=2)
+    assert "code was edited between them" in compare("out/grpo", "run.toml", "algorithm=dapo", status=2)
+    (project / "mine.py").write_text(REWARD)
     (project / "train.jsonl").write_text('{"prompt": "1+1=", "answer": "2"}\n')
     assert "the data is not what" in compare("run.toml", *PRESETS, status=2)
+
+
+def test_no_seed_is_added_to_an_arm_whose_starting_weights_have_changed(project):
+    arguments = ("run.toml", f"model.name={tiny.save(project / 'start', 'gemma2', seed=1)}", *PRESETS, "--seeds")
+    compare(*arguments, 1)
+    tiny.save(project / "start", "gemma2", seed=2)
+    assert "has other weights" in compare(*arguments, 2, status=2)
+    assert len(written(project)) == 2
 
 
 def test_an_interrupted_comparison_goes_on_from_its_checkpoint(project, monkeypatch):
@@ -104,11 +116,28 @@ def test_tuning_picks_by_the_validation_split_alone(project):
     assert tried.config["seed"] not in result["arms"][0]["seeds"]
 
 
+def test_an_arm_that_is_behind_is_trained_at_the_other_values_before_it_loses(project, monkeypatch):
+    """The arms are identical, and only a rate above 0 learns. The baseline's pick is made the unlucky one."""
+    shutil.copy("run.toml", "same.toml")
+    settings = ("task.validation=dev.jsonl", "rewards.0.kwargs.digit=true", "train.steps=4", "rollout.prompts=6")
+    grid = ("--tune", "train.learning_rate=0,3e-2")
+    arguments = ("run.toml", "same.toml", *settings, "eval.every=4", "rollout.max_new_tokens=1", *grid, "--seeds", 3)
+    picks = itertools.cycle(["train.learning_rate=0", "train.learning_rate=3e-2"])
+    monkeypatch.setattr("covey.compare.tuning.pick", lambda *_: next(picks))
+    result = compare(*arguments)
+    difference = result["arms"][1]["measures"]["accuracy"]["difference"]
+    assert difference["interval"][0] > 0 and difference["call"] == "unconfirmed"
+    assert difference["doubt"]["difference"]["mean"] == 0
+    assert covey.load_run("out/run/recheck-3e-2/seed-2").config["train"]["learning_rate"] == 3e-2
+    assert compare(*arguments) == result
+    assert json.loads(command("compare", "out", "--out", "again", "--json").stdout)["verdict"] == result["verdict"]
+
+
 def test_a_worker_that_dies_fails_its_own_run_only(project):
     for name in ("a.py", "b.py"):
         (project / name).write_text(DIES_IN_A_WORKER + REWARD)
     arms = "rewards.0.name=mine.py:coin,a.py:coin,b.py:coin"
-    result = compare("run.toml", "--vary", arms, "--seeds", 1, "--jobs", 2, status=1)
+    result = compare("run.toml", "--vary", arms, "--measure", "length", "--seeds", 1, "--jobs", 2, status=1)
     assert [arm["name"] for arm in result["arms"]] == ["mine.py:coin"]
     assert [failure["arm"] for failure in result["failures"]] == ["a.py:coin", "b.py:coin"]
     assert all("killed" in failure["reason"] for failure in result["failures"])

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -46,13 +45,12 @@ def compare(
             )
 
         from covey.compare.text import describe_comparison
-        from covey.run.files import to_json
-        from covey.workflows.compare import compare
+        from covey.workflows.compare import compare, to_json
         from covey.workflows.destination import new_folder_name
 
         out = out or new_folder_name("compare")
         result = compare(arms, seeds=seeds, out=out, control=control, jobs=jobs, measure=measure)
-        print(to_json(asdict(result)) if as_json else describe_comparison(result))
+        print(to_json(result) if as_json else describe_comparison(result))
         print(printable(f"\nCurves and tables: {out / 'report.html'}"), file=sys.stderr)
         if result.failures:
             raise typer.Exit(1)

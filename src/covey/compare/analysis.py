@@ -3,19 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from covey.compare import cautions, statistics
+from covey.compare import cautions, statistics, tuning
 from covey.compare.confounds import confounds
 from covey.compare.curves import curves_of, training_figures
-from covey.compare.results import Arm, ArmFinding, Comparison, Difference, Estimate, Failure, Measure
-from covey.compare.scores import is_share, refuse_unknown_measure
+from covey.compare.results import Arm, ArmFinding, Comparison, Difference, Failure, Measure
+from covey.compare.scores import ACCURACY, LENGTH, complete, refuse_unknown_measure, sign_of
 from covey.compare.settings import BOOKKEEPING, differing, shown
-from covey.compare.trials import Entrant, Trial, pair_seeds
+from covey.compare.trials import Entrant, Trial, pair_seeds, with_failures_last
 from covey.compare.verdict import verdict
-from covey.errors import RunError
-from covey.run import estimates
+from covey.errors import InputError, RunError
+from covey.redaction import redact_text
+from covey.run import inputs
+from covey.run.estimates import NOT_NEGATIVE, SHARES, Interval, range_of
 from covey.run.findings import Finding
 
 
@@ -23,7 +27,8 @@ def analyse(
     entrants: Sequence[Entrant], measure: str, *, failures: Sequence[Failure] = (), warnings: Sequence[str] = ()
 ) -> Comparison:
     """The first arm is the baseline. Every run must have been evaluated on the same problems."""
-    arms = tuple(_arm(entrant, entrants) for entrant in entrants)
+    entrants = with_failures_last(entrants)
+    arms = tuple(_arm(entrant, entrants, measure) for entrant in entrants)
     for entrant, arm in zip(entrants, arms, strict=True):
         if measure not in arm.measures and any(measure in trial.after for trial in entrant.trials):
             raise RunError(f"no problem has a value of {measure} in every run of {arm.name!r}; see their `ungraded`")
@@ -45,70 +50,105 @@ def analyse(
     )
 
 
-def _arm(entrant: Entrant, entrants: Sequence[Entrant]) -> Arm:
+def _arm(entrant: Entrant, entrants: Sequence[Entrant], deciding: str) -> Arm:
     trials = entrant.trials
+    _refuse_unlike_seeds(entrant)
     names = (entrants[0] if entrant.control else entrant).trials[0].after  # the control's coin measures nothing
-    measures = {name: _measure(name, entrant, entrants) for name in names}
+    measures = {name: _measure(name, entrant, entrants, deciding) for name in names}
+    lines = [line for trial in trials for line in trial.last_evals]
     return Arm(
         name=entrant.name,
         seeds=tuple(trial.seed for trial in trials),
         runs=tuple(str(trial.path) for trial in trials),
         measures={name: measure for name, measure in measures.items() if measure is not None},
         training=training_figures(trials),
-        curves=curves_of(trials),
+        curves=curves_of(trials, bounds=_bounds(ACCURACY, entrants), samples=_samples(ACCURACY, entrant, entrants)),
+        responses=sum(line["problems"] * line["samples"] for line in lines),
+        failed=None if any(t.omits_failures for t in trials) else sum(line.get("failed", 0) for line in lines),
+        ungraded=sum(line.get("ungraded", 0) for line in lines),
         findings=_findings(trials),
         tuning=entrant.tuning,
         control=entrant.control,
     )
 
 
-def _measure(name: str, entrant: Entrant, entrants: Sequence[Entrant]) -> Measure | None:
+def _refuse_unlike_seeds(entrant: Entrant) -> None:
+    """A file may have changed while the comparison was training."""
+    for one, other in pairwise(entrant.trials):
+        if found := inputs.differences(one.info, other.info):
+            raise InputError(
+                f"{one.path} and {other.path} differ in their {' and '.join(found)}, so they are not seeds of one "
+                f"arm; delete the one that is out of date"
+            )
+
+
+def _measure(name: str, entrant: Entrant, entrants: Sequence[Entrant], deciding: str) -> Measure | None:
     trials, baseline = entrant.trials, entrants[0]
     after, before = complete([t.after.get(name) for t in trials]), complete([t.before.get(name) for t in trials])
     if after is None:
         return None
-    share, samples = is_share(name, trials[0].last_evals), len(trials) * trials[0].last_evals[0]["samples"]
-    difference = None if entrant is baseline else _difference(name, entrant, baseline, len(entrants) - 1)
-    if share and difference and difference.interval:
-        difference = replace(difference, interval=(max(difference.interval[0], -1.0), min(difference.interval[1], 1.0)))
+    bounds, difference = _bounds(name, entrants), None
+    if entrant is not baseline and not baseline.trials[0].grading.mismatch(trials[0].grading, name):
+        between = partial(_unless_biased, name, comparisons=len(entrants) - 1, bounds=bounds)
+        difference = tuning.confirmed(entrant, baseline, between, measure=name, deciding=name == deciding)
+    level = partial(statistics.held_out, bounds=bounds, samples=_samples(name, entrant, entrants))
     return Measure(
-        share=share,
-        before=None if before is None else _over_problems(before, share, samples),
-        after=_share_estimate(after, samples) if share else statistics.estimate(after),
+        share=_is_share(name, entrants),
+        before=None if before is None else level(before, trained=False),
+        after=level(after, trained=True),
         by_seed=tuple(after.mean(1).tolist()),
         difference=difference,
     )
 
 
-def complete(rows: Sequence[np.ndarray | None]) -> np.ndarray | None:
-    """[runs, problems], on the problems that have a value in every run. None if there is no such problem."""
-    present = [row for row in rows if row is not None]
-    if len(present) < len(rows):
+def paired(name: str, arm: Entrant, baseline: Entrant, *, comparisons: int, bounds: Interval) -> Difference | None:
+    """`arm` less `baseline` in the measure `name`. None if no problem has a value in all their runs."""
+    trials = [trial for pair in pair_seeds(arm, baseline) for trial in pair]
+    if (table := complete([trial.after.get(name) for trial in trials])) is None:
         return None
-    table = np.stack(present)
-    kept = np.isfinite(table).all(0)
-    return table[:, kept] if kept.any() else None
+    found = statistics.paired_difference(table[0::2], table[1::2], comparisons, bounds)
+    if name != LENGTH and any(trial.omits_failures for trial in trials):
+        return Difference(mean=found.mean, call="untested")
+    return found
 
 
-def _difference(name: str, arm: Entrant, baseline: Entrant, comparisons: int) -> Difference | None:
-    table = complete([trial.after.get(name) for pair in pair_seeds(arm, baseline) for trial in pair])
-    return None if table is None else statistics.paired_difference(table[0::2], table[1::2], comparisons)
+def _unless_biased(
+    name: str, arm: Entrant, baseline: Entrant, *, comparisons: int, bounds: Interval
+) -> Difference | None:
+    """The paired difference, with its call withdrawn if the way the arms were measured may have opened the gap."""
+    found = paired(name, arm, baseline, comparisons=comparisons, bounds=bounds)
+    if found is None or found.call not in ("higher", "lower"):
+        return found
+    winner, loser = (arm, baseline) if found.mean * sign_of(name) > 0 else (baseline, arm)
+    bias = cautions.bias_towards(winner, loser)
+    return replace(found, call="unconfirmed", bias=bias) if bias else found
 
 
-def _over_problems(scores: np.ndarray, share: bool, samples: int) -> Estimate:
-    """Before training, every seed has the same model: more seeds are only more samples."""
-    means = scores.mean(0).tolist()
-    interval = estimates.share_interval(means, samples) if share else estimates.mean_interval(means)
-    return Estimate(mean=float(scores.mean()), interval=interval)
+def _is_share(name: str, entrants: Sequence[Entrant]) -> bool:
+    return all(name in trial.shares for entrant in entrants for trial in entrant.all_trials if name in trial.after)
 
 
-def _share_estimate(scores: np.ndarray, samples: int) -> Estimate:
-    """Kept in [0, 1], and widened to Wilson's interval, which does not shrink to a point near either end."""
-    crossed, wilson = statistics.estimate(scores), _over_problems(scores, True, samples)
-    if crossed.interval is None or wilson.interval is None:
-        return crossed
-    ends = (*crossed.interval, *wilson.interval)
-    return Estimate(mean=crossed.mean, interval=(max(0.0, min(ends)), min(1.0, max(ends))))
+def _bounds(name: str, entrants: Sequence[Entrant]) -> Interval:
+    """The range of a measure. A reward's is judged by its values in all the arms."""
+    if name == LENGTH:
+        return NOT_NEGATIVE
+    if _is_share(name, entrants):
+        return SHARES
+    trials = [trial for entrant in entrants for trial in entrant.all_trials]
+    rows = [scores[name] for trial in trials for scores in (trial.before, trial.after) if name in scores]
+    rows += [row for trial in trials for row in trial.accuracy.values() if name == ACCURACY]
+    values = np.concatenate(rows)
+    return range_of(values[np.isfinite(values)].tolist() or [0.0])
+
+
+def _samples(name: str, entrant: Entrant, entrants: Sequence[Entrant]) -> int | None:
+    """Samples per problem, if the measure is a share. A reward of 0 or 1 may be the accuracy under another name."""
+    lines = entrant.trials[0].last_evals
+    is_accuracy = all(
+        name in trial.after and np.array_equal(trial.after[name], trial.after.get(ACCURACY, ()), equal_nan=True)
+        for trial in entrant.trials
+    )
+    return lines[0]["samples"] if _is_share(ACCURACY if is_accuracy else name, entrants) else None
 
 
 def _findings(trials: Sequence[Trial]) -> tuple[ArmFinding, ...]:
@@ -117,4 +157,7 @@ def _findings(trials: Sequence[Trial]) -> tuple[ArmFinding, ...]:
         for finding in trial.findings:
             by_kind[finding.kind].setdefault(trial.seed, finding)
     firsts = ((next(iter(by_seed.values())), tuple(by_seed)) for by_seed in by_kind.values())
-    return tuple(ArmFinding(kind=f.kind, text=f.text, advice=f.advice, seeds=seeds) for f, seeds in firsts)
+    return tuple(
+        ArmFinding(kind=f.kind, text=redact_text(f.text), advice=redact_text(f.advice), seeds=seeds)
+        for f, seeds in firsts
+    )

@@ -7,11 +7,27 @@ import numpy as np
 
 from covey.compare.results import Arm
 from covey.compare.scores import ACCURACY, LENGTH
-from covey.compare.settings import SAMPLING, Settings, differing
+from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, differing
 from covey.compare.trials import Entrant
+from covey.run import inputs
 
 _CEILING = 0.9
-_NOT_IN_THE_VALUE = ("weight", "timeout", "in_process")
+_NAMED_BY = {"data": "task.", "starting weights": "model.", "algorithm code": "algorithm."}
+
+
+def bias_towards(winner: Entrant, loser: Entrant) -> str | None:
+    """What may have put `winner` ahead other than its training, or None.
+
+    Arms that differ only in the sampling of their evaluations are a test of that sampling, so their gap stands.
+    """
+    if winner.unfinished:
+        seeds = winner.unfinished + len(winner.trials)
+        return f"{winner.unfinished} of the {seeds} runs of {winner.name} did not finish, and may have been its worst"
+    keys = differing([winner.settings, loser.settings], ("seed", "eval.samples", *HOW_NOT_WHAT))
+    sampling = [key for key in keys if key.removeprefix("eval.") in SAMPLING]
+    if sampling and sampling != keys:
+        return f"they were evaluated with different {', '.join(sampling)}"
+    return None
 
 
 def about_runs(entrants: Sequence[Entrant], measure: str) -> Iterator[str]:
@@ -19,10 +35,9 @@ def about_runs(entrants: Sequence[Entrant], measure: str) -> Iterator[str]:
     sampling = {f"eval.{key}" for key in (*SAMPLING, "samples")}
     if keys := [key for key in differing(trial.settings for trial in trials) if key in sampling]:
         yield f"The arms are evaluated with different {', '.join(keys)}, which alone can open a gap."
-    if _vary([[line["rule"] for line in trial.last_evals] for trial in trials]):
-        yield "The runs are judged by different success rules, so their accuracies do not compare; set task.success."
-    for name in _redefined_rewards(entrants):
-        yield f"The reward {name!r} is defined differently between arms, so figures that rest on it do not compare."
+    yield from _about_inputs(entrants)
+    if left_out := max(sum(line.get("left_out", 0) for line in trial.last_evals) for trial in trials):
+        yield f"{left_out} test problems are left out, because a model was trained on them."
     graded = np.isfinite([trial.after[measure] for trial in trials])
     if partly := int((graded.any(0) & ~graded.all(0)).sum()):
         yield f"{partly} problems have no value of {measure} in some runs, and are left out wherever those runs count."
@@ -59,21 +74,24 @@ def _about_pairs(entrants: Sequence[Entrant]) -> Iterator[str]:
         )
 
 
-def _redefined_rewards(entrants: Sequence[Entrant]) -> list[str]:
-    definitions = [_definitions(entrant.settings) for entrant in entrants]
-    names = dict.fromkeys(name for each in definitions for name in each)
-    return [name for name in names if _vary([each[name] for each in definitions if name in each])]
-
-
-def _definitions(settings: Settings) -> dict[str, Settings]:
-    """The listed rewards by label, each with the settings that decide its value."""
-    tables: dict[str, Settings] = {}
-    for key, value in settings.items():
-        if key.startswith("rewards."):
-            _, place, inner = key.split(".", 2)
-            if inner not in _NOT_IN_THE_VALUE:
-                tables.setdefault(place, {})[inner] = value
-    return {table["label"]: table for table in tables.values()}
+def _about_inputs(entrants: Sequence[Entrant]) -> Iterator[str]:
+    """What differs between arms, or changed within one, where the table of settings does not show it."""
+    baseline, *others = entrants
+    for arm in others:
+        ours, theirs, pair = arm.trials[0], baseline.trials[0], f"{arm.name} against {baseline.name}"
+        for name in ours.after:
+            if name in theirs.after and (reason := ours.grading.mismatch(theirs.grading, name)):
+                yield f"{pair}: {name} is not compared, because {reason}."
+        keys = differing([ours.settings, theirs.settings], ("algorithm.preset",))
+        for what in inputs.differences(ours.info, theirs.info):
+            if what in _NAMED_BY and not any(key.startswith(_NAMED_BY[what]) for key in keys):
+                yield f"{pair}: they differ in their {what}, although their settings name the same paths."
+    for trial in (trial for entrant in entrants for trial in entrant.trials):
+        if edits := inputs.grading_edits(trial.info):
+            yield (
+                f"The grading code of {trial.path} was edited after step {edits[-1].step}, "
+                f"so its evaluations up to that step are left out."
+            )
 
 
 def _vary(values: Sequence[Any]) -> bool:

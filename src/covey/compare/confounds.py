@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from covey.compare.settings import BOOKKEEPING, SAMPLING, Settings, differing, shown
+from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, Settings, differing, shown
 from covey.compare.trials import Entrant
 
 _OBJECTIVE, _ADVANTAGE = "algorithm.objective", "algorithm.advantage"
@@ -35,7 +35,7 @@ class _Contrast:
     @property
     def keys(self) -> list[str]:
         """What differs by design. The preset is only a name for its parts."""
-        incidental = ("seed", "algorithm.preset", *BOOKKEEPING, *(f"eval.{key}" for key in SAMPLING), *self.tuned)
+        incidental = ("seed", "algorithm.preset", *HOW_NOT_WHAT, *(f"eval.{key}" for key in SAMPLING), *self.tuned)
         return differing([self.arm, self.baseline], incidental)
 
     def differs(self, prefix: str) -> bool:

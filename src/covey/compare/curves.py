@@ -1,31 +1,39 @@
 """How an arm's runs went: curves over steps and time, and figures over whole runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from covey.compare.results import Curve, Estimate
-from covey.compare.scores import ACCURACY, is_share
-from covey.compare.statistics import over_seeds
+from covey.compare.scores import ACCURACY, complete
+from covey.compare.statistics import held_out, over_seeds
 from covey.compare.trials import TRAINING, Trial
+from covey.run.estimates import NOT_NEGATIVE, Interval, range_of
 
 MAX_POINTS = 200
 
 
-def curves_of(trials: Sequence[Trial]) -> dict[str, Curve]:
+def curves_of(trials: Sequence[Trial], *, bounds: Interval, samples: int | None) -> dict[str, Curve]:
+    """`bounds` and `samples` describe the held-out accuracy, as for `held_out`."""
     seconds = np.mean([trial.seconds for trial in trials], axis=0)
     evaluated = np.array(sorted(set.intersection(*(set(trial.accuracy) for trial in trials))))
     kept = evaluated[np.unique(np.linspace(0, len(evaluated) - 1, MAX_POINTS).round().astype(int))]
-    accuracy = np.array([[trial.accuracy[step] for step in kept] for trial in trials])
-    bounds = (0.0, 1.0) if is_share(ACCURACY, trials[0].last_evals) else (-math.inf, math.inf)
-    curves = {ACCURACY: _curve(kept, accuracy, seconds, bounds)}
+    tables = {int(step): complete([trial.accuracy[step] for trial in trials]) for step in kept}
+    accuracy = {
+        step: held_out(table, trained=step > 0, bounds=bounds, samples=samples)
+        for step, table in tables.items()
+        if table is not None
+    }
+    curves = {ACCURACY: _curve(accuracy, seconds)}
 
     windows = np.array_split(np.arange(len(seconds) - 1), min(MAX_POINTS, len(seconds) - 1))
     ends = np.array([window[-1] + 1 for window in windows])
     for name in TRAINING:
         means = np.array([[_mean(trial.training[name][window]) for window in windows] for trial in trials])
-        curves[name] = _curve(ends, means, seconds, (-math.inf if name == "reward" else 0.0, math.inf))
+        columns = {int(end): known for end, column in zip(ends, means.T, strict=True) if len(known := _known(column))}
+        limits = range_of(_known(means).tolist()) if name == "reward" and columns else NOT_NEGATIVE
+        curves[name] = _curve({step: over_seeds(column, limits) for step, column in columns.items()}, seconds)
     return {name: curve for name, curve in curves.items() if curve.steps}
 
 
@@ -39,20 +47,10 @@ def training_figures(trials: Sequence[Trial]) -> dict[str, Estimate]:
         "seconds": [trial.seconds[-1] for trial in trials],
     }
     known = {name: _known(np.array(values)) for name, values in by_seed.items()}
-    return {name: within(over_seeds(values), 0.0, math.inf) for name, values in known.items() if len(values)}
+    return {name: over_seeds(values, NOT_NEGATIVE) for name, values in known.items() if len(values)}
 
 
-def within(estimate: Estimate, lowest: float, highest: float) -> Estimate:
-    if estimate.interval is None:
-        return estimate
-    low, high = estimate.interval
-    return Estimate(mean=estimate.mean, interval=(max(low, lowest), min(high, highest)))
-
-
-def _curve(steps: np.ndarray, values: np.ndarray, seconds: np.ndarray, bounds: tuple[float, float]) -> Curve:
-    """From [seeds, points] values."""
-    columns = {int(step): _known(column) for step, column in zip(steps, values.T, strict=True)}
-    points = {step: within(over_seeds(column), *bounds) for step, column in columns.items() if len(column)}
+def _curve(points: Mapping[int, Estimate], seconds: np.ndarray) -> Curve:
     bands = [point.interval or (point.mean, point.mean) for point in points.values()]
     return Curve(
         steps=tuple(points),

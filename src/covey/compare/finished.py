@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from covey.compare.results import Failure, Tuning
 from covey.compare.settings import BOOKKEEPING, HOW_NOT_WHAT, Settings, differing
 from covey.compare.trials import Entrant, Trial, has_ended, settings_of
 from covey.errors import InputError
+from covey.run import inputs
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 
@@ -26,14 +28,29 @@ class _Record:
     tuning: Tuning | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class FinishedArm:
-    """Runs whose settings differ only in their seeds."""
+    """Runs that did the same job, each with its own seed."""
 
     source: Path
     """The argument that its first run came from."""
     settings: Settings
+    infos: list[dict[str, Any]] = field(default_factory=list)
+    """The `Run.info` of each of its runs, which records their inputs by content."""
     runs: dict[int, Run] = field(default_factory=dict)
+
+    def is_like(self, other: "FinishedArm", apart_from: Sequence[str]) -> bool:
+        """Whether the two have the same inputs and, `apart_from` some patterns and the seed, the same settings."""
+        if differing([self.settings, other.settings], ("seed", *apart_from)):
+            return False
+        return not any(inputs.differences(ours, theirs) for ours in self.infos for theirs in other.infos)
+
+    def add(self, other: "FinishedArm") -> None:
+        for seed, run in other.runs.items():
+            if twin := self.runs.get(seed):
+                raise InputError(f"{run.path}: has the same settings and seed as {twin.path}; give only one of them")
+        self.runs |= other.runs
+        self.infos += other.infos
 
     @property
     def name(self) -> str:
@@ -58,7 +75,12 @@ class FinishedArm:
             Failure(arm=name, run=str(run.path), reason="it has not finished") for run in runs if run not in done
         ]
         trials = [Trial.read(run, measure) for run in done]
-        return Entrant(name=name, trials=trials, tuning=_record_of(self._first).tuning), failures
+        tuning = _record_of(self._first).tuning
+        rechecks = {
+            value: [Trial.read(run, measure) for run in _ended_runs(self._first.parent / folder)]
+            for value, folder in (tuning.rechecks if tuning else {}).items()
+        }
+        return Entrant(name=name, trials=trials, tuning=tuning, rechecks=rechecks, unfinished=len(failures)), failures
 
 
 def gather(folders: Sequence[Path]) -> list[FinishedArm]:
@@ -67,25 +89,28 @@ def gather(folders: Sequence[Path]) -> list[FinishedArm]:
     for folder in folders:
         for run in _runs_in(folder):
             settings = settings_of(run)
-            alike = (arm for arm in arms if not differing([arm.settings, settings], ("seed", *BOOKKEEPING)))
-            if (arm := next(alike, None)) is None:
-                arms.append(arm := FinishedArm(folder, settings))
-            if (twin := arm.runs.setdefault(settings["seed"], run)) is not run:
-                raise InputError(f"{run.path}: has the same settings and seed as {twin.path}; give only one of them")
+            single = FinishedArm(folder, settings, [run.info], {settings["seed"]: run})
+            if arm := next((arm for arm in arms if arm.is_like(single, BOOKKEEPING)), None):
+                arm.add(single)
+            else:
+                arms.append(single)
     return _joined(arms)
 
 
 def _joined(arms: Sequence[FinishedArm]) -> list[FinishedArm]:
     """Seeds on different devices, say, are one arm. Where they repeat a seed, the device is what is being compared."""
-    kept: list[FinishedArm] = []
+    groups: list[list[FinishedArm]] = []
     for arm in arms:
-        alike = [other for other in arms if not differing([arm.settings, other.settings], ("seed", *HOW_NOT_WHAT))]
-        seeds = [seed for other in alike for seed in other.runs]
-        if alike[0] is arm or len(set(seeds)) < len(seeds):
-            kept.append(arm)
+        if group := next((each for each in groups if all(arm.is_like(other, HOW_NOT_WHAT) for other in each)), None):
+            group.append(arm)
         else:
-            alike[0].runs |= arm.runs
-            arm.runs = {}
+            groups.append([arm])
+    kept = list(arms)
+    for first, *rest in groups:
+        seeds = [seed for arm in (first, *rest) for seed in arm.runs]
+        for arm in rest if len(set(seeds)) == len(seeds) else ():
+            first.add(arm)
+            kept.remove(arm)
     return kept
 
 
@@ -99,6 +124,11 @@ def _runs_in(folder: Path) -> list[Run]:
             places = {home: _record_of(run.path).place for home, run in {r.path.parent: r for r in runs}.items()}
             return sorted(runs, key=lambda run: places[run.path.parent])
     raise InputError(f"{folder}: is not a run folder, and holds none")
+
+
+def _ended_runs(folder: Path) -> list[Run]:
+    runs = (load_run(path) for path in sorted(folder.glob("seed-*")) if holds_a_run(path))
+    return [run for run in runs if has_ended(run)]
 
 
 def _record_of(run: Path) -> _Record:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import math
 import re
 import tomllib
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.errors import InputError, brief
+from covey.redaction import redact_settings
 
 MAX_POINTS = 100
 MAX_CHARACTERS = 10_000
@@ -36,11 +38,22 @@ class Choice:
             return self.written
 
     @property
+    def shown(self) -> str:
+        """As it was written, unless it holds a secret."""
+        if repr(safe := self._redacted) == repr(self.value):
+            return self.written
+        return safe if isinstance(safe, str) else json.dumps(safe, ensure_ascii=False, default=str)
+
+    @property
+    def _redacted(self) -> Any:
+        return redact_settings({self.key: self.value}).get(self.key, self.value)
+
+    @property
     def name(self) -> str:
         """A word stands for itself, and anything else goes with its key. It does not depend on the other values."""
         if type(self.value) in (int, float):
-            return f"{_last_word(self.key)}={self.written}"
-        return "+".join(_words(self.key, self.value)) or f"{_last_word(self.key)}=empty"
+            return f"{_last_word(self.key)}={self.shown}"
+        return "+".join(_words(self.key, self._redacted)) or f"{_last_word(self.key)}=empty"
 
 
 Point = tuple[Choice, ...]
@@ -75,11 +88,11 @@ def folder_name(text: str) -> str:
     return _hashed(name, text)
 
 
-def tuning_folders(grid: Sequence[Point]) -> dict[Point, str]:
+def tuning_folders(grid: Sequence[Point], prefix: str = "tune") -> dict[Point, str]:
     """Values such as "Be brief." and "be brief!" would share one, so the later gets a hash."""
     names: dict[Point, str] = {}
     for point in grid:
-        text = "tune-" + ",".join(choice.written for choice in point)
+        text = f"{prefix}-" + ",".join(choice.shown for choice in point)
         name = folder_name(text)
         names[point] = _hashed(name, text) if name.lower() in map(str.lower, names.values()) else name
     return names
@@ -90,12 +103,12 @@ def _hashed(name: str, text: str) -> str:
 
 
 def _read_axis(flag: str, axis: str) -> list[Choice]:
+    key, equals, written = axis.partition("=")  # messages quote only the key, since a value may be a secret
     if len(axis) > MAX_CHARACTERS:
-        raise InputError(f"{flag} {brief(axis)}: has more than {MAX_CHARACTERS:,} characters, the limit")
-    key, equals, written = axis.partition("=")
+        raise InputError(f"{flag} {brief(key)}: has more than {MAX_CHARACTERS:,} characters, the limit")
     key, values = key.strip(), _split(written)
     if not equals or not key or not all(values):
-        raise InputError(f"{flag} {axis!r}: should be key=a,b,c, as in algorithm.preset=grpo,dapo")
+        raise InputError(f"{flag} {key!r}: should be key=a,b,c, as in algorithm.preset=grpo,dapo")
     if key == "seed":
         raise InputError(f"{flag} seed: every arm runs on the same seeds; set how many with --seeds")
     if len(values) > MAX_POINTS:
@@ -103,7 +116,9 @@ def _read_axis(flag: str, axis: str) -> list[Choice]:
     choices = [Choice(key, value) for value in values]
     seen = [repr(choice.value) for choice in choices]
     if repeated := [choice for choice, value in zip(choices, seen, strict=True) if seen.count(value) > 1]:
-        raise InputError(f"{flag} {key}: has the value {repeated[0].written} twice")
+        raise InputError(f"{flag} {key}: has the value {repeated[0].shown} twice")
+    if flag == "--tune" and len({choice.shown for choice in choices}) < len(choices):
+        raise InputError(f"{flag} {key}: its values differ only in a secret, which cannot be tuned")
     return choices
 
 

@@ -1,10 +1,10 @@
 """Everything that a comparison's text, JSON and page show. `dataclasses.asdict` of it is `comparison.json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Interval = tuple[float, float]
-Call = Literal["higher", "lower", "undetected", "untested"]
+Call = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Difference:
     mean: float
     call: Call
     interval: Interval | None = None
-    """The intervals of all the arms hold together 95% of the time. It leaves out 0 exactly when a call is made."""
+    """The intervals of all the arms hold together 95% of the time. A call is made only if it leaves out 0."""
     p: float | None = None
     """Adjusted for the number of arms."""
     detectable: float | None = None
@@ -31,6 +31,20 @@ class Difference:
     """The standard error on these very problems: from training seeds and from sampling."""
     problem_error: float | None = None
     """What the choice of problems adds to it, in quadrature."""
+    doubt: "Doubt | None" = None
+    """Set if the call is "unconfirmed" because the gap may be the luck of the tuning."""
+    bias: str | None = None
+    """Set if the call is "unconfirmed" because something else may have opened the gap, which it names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Doubt:
+    """A tuned value at which the arm that is behind has not been shown to be behind."""
+
+    arm: str
+    value: str
+    difference: Difference | None
+    """The difference with that arm trained at this value. None if there are no such runs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +57,7 @@ class Measure:
     after: Estimate
     by_seed: tuple[float, ...]
     difference: Difference | None
-    """None for the baseline."""
+    """None for the baseline, and where the two arms grade this measure differently."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +82,8 @@ class Tuning:
     at_edge: bool
     keys: tuple[str, ...] = ()
     """The settings that were searched."""
+    rechecks: dict[str, str] = field(default_factory=dict)
+    """For each other value at which all seeds were trained to confirm a call, their folder inside the arm's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +109,13 @@ class Arm:
     "grad_norm_std", and the total "seconds"."""
     curves: dict[str, Curve]
     """Held-out "accuracy", and the "reward", "entropy", "grad_norm" and "length" of training."""
+    responses: int = 0
+    """In the last evaluations of all its seeds."""
+    failed: int | None = 0
+    """Those of them on which a reward or an environment raised an error or timed out. None if a run of format 1
+    counted them as ungraded."""
+    ungraded: int = 0
+    """Those of them that have no outcome, and so are in no accuracy."""
     findings: tuple[ArmFinding, ...] = ()
     tuning: Tuning | None = None
     control: bool = False

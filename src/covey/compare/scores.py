@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from covey.errors import InputError, unknown
+from covey.run import evaluations
 from covey.run.estimates import pass_at
 
 Line = Mapping[str, Any]
@@ -62,7 +63,7 @@ def scores_of(lines: Sequence[Line], deciding: str = ACCURACY) -> dict[str, np.n
         sets=[line["set"] for line in lines],
         rewards=(name for line in lines for name in line["rewards"]),
         samples=lines[0]["samples"],
-        by_mean=any(line["rule"]["mean"] for line in lines),
+        by_mean=not all(map(evaluations.is_share, lines)),
         deciding=deciding,
     )
     found = {name: np.concatenate([_column(line, name) for line in lines]) for name in names}
@@ -72,8 +73,23 @@ def scores_of(lines: Sequence[Line], deciding: str = ACCURACY) -> dict[str, np.n
 def is_share(measure: str, lines: Sequence[Line]) -> bool:
     kind, _, name = measure.partition("/")
     if kind == ACCURACY:
-        return not any(line["rule"]["mean"] for line in lines if name in ("", line["set"]))
+        return all(evaluations.is_share(line) for line in lines if name in ("", line["set"]))
     return kind.startswith("pass@")
+
+
+def sign_of(measure: str) -> int:
+    """1 if more of the measure is better, and -1 if less is."""
+    return -1 if measure == LENGTH else 1
+
+
+def complete(rows: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """[runs, problems], on the problems that have a value in every run. None if there is no such problem."""
+    present = [row for row in rows if row is not None]
+    if len(present) < len(rows):
+        return None
+    table = np.stack(present)
+    kept = np.isfinite(table).all(0)
+    return table[:, kept] if kept.any() else None
 
 
 def _column(line: Line, measure: str) -> np.ndarray:

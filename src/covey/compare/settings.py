@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from covey.compare.defaults import with_defaults
+from covey.redaction import redact_settings
 
 Settings = dict[str, Any]
 
@@ -35,13 +36,13 @@ HOW_NOT_WHAT = (
 MAY_CHANGE_ON_RESUME = (*HOW_NOT_WHAT, "train.steps", "rollout.max_staleness")
 """The last two make another job of the steps that are still to come, but leave those already taken as they were."""
 
-COIN = "covey.rewards.coin:random"
-"""The reward that makes a run a control."""
-
 
 def flatten(table: Mapping[str, Any]) -> Settings:
-    """A config by the keys that an override takes, with its defaults and the evaluation's sampling filled in."""
-    flat = dict(leaves(with_defaults(table)))
+    """A config by the keys that an override takes, with its defaults and the evaluation's sampling filled in.
+
+    Secrets are redacted, so they are never shown and a rotated key is no difference.
+    """
+    flat = dict(leaves(with_defaults(redact_settings(table))))
     for key in SAMPLING:
         flat.setdefault(f"eval.{key}", flat.get(f"rollout.{key}"))
     return flat

@@ -15,10 +15,13 @@ from typing import Self
 import numpy as np
 
 from covey.compare.results import Call, Difference, Estimate
+from covey.run import estimates
+from covey.run.estimates import SHARES, Interval
 
 ALPHA = 0.05
 POWER = 0.8
 _SMALLEST_P = 1e-12
+_UNBOUNDED = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +34,19 @@ class Spread:
     between_seeds: float
     between_problems: float
     residual: float
+    unit: float = 1.0
+    """The mean squares are of scores in this unit, so that huge rewards do not overflow them."""
 
     @classmethod
     def of(cls, scores: np.ndarray) -> Self:
         seeds, problems = scores.shape
+        unit = estimates.scale_of((scores.min(), scores.max()))
+        scores = scores / unit
         mean, by_seed, by_problem = scores.mean(), scores.mean(1), scores.mean(0)
         residuals = scores - by_seed[:, None] - by_problem + mean
         return cls(
-            mean=float(mean),
+            mean=unit * float(mean),
+            unit=unit,
             seeds=seeds,
             problems=problems,
             between_seeds=float(problems * by_seed.var(ddof=1)),
@@ -78,7 +86,7 @@ class Spread:
         return math.exp(brentq(lambda log: self.margin(math.exp(log)) - abs(self.mean), math.log(_SMALLEST_P), 0.0))
 
     def _error(self, mean_square: float) -> float:
-        return math.sqrt(mean_square / (self.seeds * self.problems))
+        return self.unit * math.sqrt(mean_square / (self.seeds * self.problems))
 
     def _scaled(self, factor: Callable[[int], float]) -> float:
         """Never less than the problems alone give: scores are discrete, so a few seeds can tie exactly."""
@@ -87,16 +95,38 @@ class Spread:
         return max(both, for_problems * self._error(self.between_problems))
 
 
-def estimate(scores: np.ndarray) -> Estimate:
-    """The mean of [seeds, problems] scores, with its 95% interval."""
+def estimate(scores: np.ndarray, bounds: Interval = _UNBOUNDED) -> Estimate:
+    """The mean of [seeds, problems] scores, with its 95% interval kept within `bounds`."""
     if min(scores.shape) < 2:
         return Estimate(mean=float(scores.mean()), interval=None)
     spread = Spread.of(scores)
-    return Estimate(mean=spread.mean, interval=_around(spread.mean, spread.margin(ALPHA)))
+    return Estimate(mean=spread.mean, interval=_around(spread.mean, spread.margin(ALPHA), bounds))
 
 
-def paired_difference(arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1) -> Difference:
-    """`arm` less `baseline`, as one of `comparisons` that share a 5% chance of any false call (Bonferroni)."""
+def held_out(scores: np.ndarray, *, trained: bool, bounds: Interval, samples: int | None) -> Estimate:
+    """An arm's figure at one step, for tables and curves alike, from its [seeds, problems] scores.
+
+    If the scores are shares of correct responses, `samples` is their number per problem in one run. The interval then
+    covers Wilson's, which does not shrink to a point near 0 or 1.
+    """
+    means = scores.mean(0).tolist()
+    wilson = estimates.share_interval(means, len(scores) * samples) if samples else None
+    if not trained:  # every seed has the same model, so more seeds are only more samples
+        return Estimate(mean=float(scores.mean()), interval=wilson or estimates.mean_interval(means, bounds))
+    crossed = estimate(scores, SHARES if samples else bounds)
+    if crossed.interval is None or wilson is None:
+        return crossed
+    ends = (*crossed.interval, *wilson)
+    return Estimate(mean=crossed.mean, interval=(min(ends), max(ends)))
+
+
+def paired_difference(
+    arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1, bounds: Interval = _UNBOUNDED
+) -> Difference:
+    """`arm` less `baseline`, as one of `comparisons` that share a 5% chance of any false call (Bonferroni).
+
+    `bounds` is the range of the scores themselves.
+    """
     differences = arm - baseline
     if min(differences.shape) < 2:
         return Difference(mean=float(differences.mean()), call="untested")
@@ -104,7 +134,7 @@ def paired_difference(arm: np.ndarray, baseline: np.ndarray, comparisons: int = 
     return Difference(
         mean=spread.mean,
         call=spread.call(alpha),
-        interval=_around(spread.mean, spread.margin(alpha)),
+        interval=_around(spread.mean, spread.margin(alpha), estimates.range_of_differences(bounds)),
         p=min(1.0, comparisons * spread.p_value()),
         detectable=spread.detectable(alpha) or None,  # scores that never vary say nothing of the noise
         seed_error=spread.seed_error,
@@ -112,17 +142,13 @@ def paired_difference(arm: np.ndarray, baseline: np.ndarray, comparisons: int = 
     )
 
 
-def over_seeds(values: np.ndarray) -> Estimate:
-    """The mean of one value a seed, with Student's interval."""
-    mean, count = float(values.mean()), len(values)
-    if count < 2:
-        return Estimate(mean=mean, interval=None)
-    error = float(values.std(ddof=1)) / math.sqrt(count)
-    return Estimate(mean=mean, interval=_around(mean, _quantile(count - 1, ALPHA) * error))
+def over_seeds(values: np.ndarray, bounds: Interval = _UNBOUNDED) -> Estimate:
+    """The mean of one value per seed, with Student's interval kept within `bounds`."""
+    return Estimate(mean=float(values.mean()), interval=estimates.mean_interval(values.tolist(), bounds))
 
 
-def _around(mean: float, margin: float) -> tuple[float, float]:
-    return mean - margin, mean + margin
+def _around(mean: float, margin: float, bounds: Interval) -> Interval:
+    return estimates.clipped((mean - margin, mean + margin), bounds)
 
 
 def _quantile(freedom: int, alpha: float) -> float:

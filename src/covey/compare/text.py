@@ -67,7 +67,8 @@ def _cells(measure: Measure) -> Iterator[str]:
         yield from ("" if difference is None else gap(difference.mean, share), "", "")
         return
     yield f"{gap(difference.mean, share)} ({gap_range(difference.interval, share)})"
-    yield "<0.001" if difference.p < 0.001 else f"{difference.p:.3f}"
+    p = "<0.001" if difference.p < 0.001 else f"{difference.p:.3f}"
+    yield "unconfirmed" if difference.call == "unconfirmed" else p
     yield "-" if (smallest := reachable(difference, share)) is None else gap(smallest, share, sign="")
 
 

@@ -1,17 +1,22 @@
 """Finished runs, read once, and gathered into arms."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from covey.compare.grading import Grading, code_only
 from covey.compare.results import Tuning
-from covey.compare.scores import ACCURACY, Line, at_step, scores_of
-from covey.compare.settings import COIN, Settings, flatten
+from covey.compare.scores import ACCURACY, Line, at_step, is_share, scores_of
+from covey.compare.settings import Settings, flatten
 from covey.errors import InputError
+from covey.redaction import remember_secrets
+from covey.rewards.coin import COIN
+from covey.run import estimates
 from covey.run.findings import Finding
+from covey.run.inputs import Inputs, grading_edits
 from covey.run.reader import Run
 
 TRAINING = {"reward": "reward/mean", "entropy": "entropy", "grad_norm": "grad_norm", "length": "length/mean"}
@@ -26,10 +31,12 @@ class Trial:
     settings: Settings
     info: dict[str, Any]
     last_evals: list[Line]
+    shares: frozenset[str]
+    """The measures that were shares of correct responses in every evaluation."""
     before: dict[str, np.ndarray]
     after: dict[str, np.ndarray]
-    accuracy: dict[int, float]
-    """Held out, by step."""
+    accuracy: dict[int, np.ndarray]
+    """Each held-out problem's score, by step."""
     training: dict[str, np.ndarray]
     """A value a step, NaN where there is none."""
     seconds: np.ndarray
@@ -39,23 +46,46 @@ class Trial:
     @classmethod
     def read(cls, run: Run, measure: str = ACCURACY) -> Self:
         config, metrics, evals = run.config, run.metrics, run.evals
+        if edits := grading_edits(run.info):  # what was graded before an edit is on another scale
+            evals = [line for line in evals if line["step"] > edits[-1].step]
         first, last = at_step(evals, 0), at_step(evals, len(metrics))
         if not last:
-            raise InputError(f"{run.path}: was not evaluated after its last step, so there is nothing to compare")
-        steps = sorted({line["step"] for line in evals})
+            since = "its grading code was edited" if edits else "its last step"
+            raise InputError(f"{run.path}: was not evaluated after {since}, so there is nothing to compare")
+        steps, after = sorted({line["step"] for line in evals}), scores_of(last, measure)
         return cls(
             path=run.path,
             seed=config["seed"],
             settings=settings_of(run),
             info=run.info,
-            last_evals=[{key: value for key, value in line.items() if key != "by_problem"} for line in last],
+            last_evals=[_without_details(line) for line in last],
+            shares=frozenset(name for name in after if is_share(name, evals)),
             before=scores_of(first, measure) if first else {},
-            after=scores_of(last, measure),
-            accuracy={step: _pooled(at_step(evals, step)) for step in steps},
+            after=after,
+            accuracy={step: _pooled(lines) for step in steps if len(lines := at_step(evals, step)) == len(last)},
             training={name: np.array([m.get(key) for m in metrics], dtype=float) for name, key in TRAINING.items()},
             seconds=np.cumsum([0.0, *(line["time/step"] for line in metrics)]),
             findings=run.findings,
         )
+
+    def with_failures_at(self, worst: dict[str, float]) -> Self:
+        """This run, with the failed responses of its last evaluation given each test set's `worst` score."""
+        lines = [
+            {**line, "scores": estimates.scores_with_failures_at(worst[line["set"]], line)} for line in self.last_evals
+        ]
+        rescored = {name: values for name, values in scores_of(lines).items() if name.startswith(ACCURACY)}
+        accuracy = self.accuracy | {lines[0]["step"]: _pooled(lines)}
+        return replace(self, after=self.after | rescored, accuracy=accuracy)
+
+    @property
+    def omits_failures(self) -> bool:
+        """Evaluations of format 1 left failed responses out, together with those to which no reward applied."""
+        return any("failed" not in line and line.get("ungraded") for line in self.last_evals)
+
+    @property
+    def grading(self) -> Grading:
+        inputs, rules = Inputs.of(self.info), {line["set"]: line["rule"] for line in self.last_evals}
+        return Grading(rules=rules, settings=self.settings, code=code_only(inputs.grading_code if inputs else {}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +95,37 @@ class Entrant:
     name: str
     trials: Sequence[Trial]
     tuning: Tuning | None = None
+    rechecks: Mapping[str, Sequence[Trial]] = field(default_factory=dict)
+    """Its runs at tuned values that were not picked, by value."""
+    unfinished: int = 0
+    """How many of its seeds failed or were stopped, and so are not among its trials."""
 
     @property
     def settings(self) -> Settings:
         return self.trials[0].settings
 
     @property
+    def all_trials(self) -> list[Trial]:
+        return [*self.trials, *(trial for trials in self.rechecks.values() for trial in trials)]
+
+    @property
     def control(self) -> bool:
         return COIN in self.settings.values()
+
+
+def with_failures_last(entrants: Sequence[Entrant]) -> list[Entrant]:
+    """Give failed responses one score in all the runs, so that none beats a graded response of another run."""
+    lines = [line for entrant in entrants for trial in entrant.all_trials for line in trial.last_evals]
+    sets = {line["set"] for line in lines}
+    worst = {name: estimates.worst_score(line for line in lines if line["set"] == name) for name in sets}
+
+    def rescored(trials: Sequence[Trial]) -> list[Trial]:
+        return [trial.with_failures_at(worst) for trial in trials]
+
+    return [
+        replace(each, trials=rescored(each.trials), rechecks={v: rescored(runs) for v, runs in each.rechecks.items()})
+        for each in entrants
+    ]
 
 
 def pair_seeds(arm: Entrant, baseline: Entrant) -> list[tuple[Trial, Trial]]:
@@ -84,6 +137,7 @@ def pair_seeds(arm: Entrant, baseline: Entrant) -> list[tuple[Trial, Trial]]:
 
 def settings_of(run: Run) -> Settings:
     """`covey sft` and `covey train` take the same config, so the kind of run counts as a setting."""
+    remember_secrets(run.config)  # its findings may quote them
     return flatten(run.config) | {"kind": run.info.get("kind", "train")}
 
 
@@ -94,6 +148,10 @@ def has_ended(run: Run) -> bool:
     return run.model_path.exists() or len(at_step(evals := run.evals, steps)) >= len(at_step(evals, 0))
 
 
-def _pooled(lines: Sequence[Line]) -> float:
-    scores = [score for line in lines for score in line["scores"] if score is not None]
-    return float(np.mean(scores)) if scores else np.nan
+def _without_details(line: Line) -> Line:
+    """Of its figures by problem, which are large, only the share of failed responses is needed later."""
+    return {**line, "by_problem": {"failed": (line.get("by_problem") or {}).get("failed")}}
+
+
+def _pooled(lines: Sequence[Line]) -> np.ndarray:
+    return np.array([score for line in lines for score in line["scores"]], dtype=float)

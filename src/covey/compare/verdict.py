@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
-from covey.compare.results import Arm, Difference, Failure, Interval
+from covey.compare.results import Arm, Difference, Doubt, Failure, Interval
 from covey.compare.scores import ACCURACY, LENGTH
 
 
 def verdict(arms: Sequence[Arm], measure: str, failures: Sequence[Failure]) -> tuple[str, ...]:
     baseline, *others = arms
-    sentences = [_sentence(arm, baseline, measure) for arm in others]
+    sentences = [_sentence(arm, baseline, measure) + _not_graded(arm, baseline) for arm in others]
     if not others:
-        sentences.append(f"{baseline.name} is the only arm, so there is nothing to compare it with.")
+        sentences.append(
+            f"{baseline.name} is the only arm, so there is nothing to compare it with.{_not_graded(baseline)}"
+        )
     if failures:
         names = ", ".join(dict.fromkeys(failure.arm for failure in failures))
         sentences.append(f"Runs of {names} did not finish and are left out, which may flatter those that did.")
@@ -38,7 +40,26 @@ def reachable(difference: Difference, share: bool) -> float | None:
 
 
 def figure(value: float, sign: str = "") -> str:
-    return f"{value:{sign}.0f}" if abs(value) >= 100 else f"{value:{sign}.3g}"
+    return f"{value:{sign}.0f}" if 100 <= abs(value) < 1e9 else f"{value:{sign}.3g}"
+
+
+def _not_graded(*arms: Arm) -> str:
+    """Sentences that count the arms' failed and ungraded responses, if there are any."""
+    text = ""
+    if any(arm.failed for arm in arms):
+        counts = " and ".join(f"{arm.failed or 0:,} of {arm.responses:,} responses of {arm.name}" for arm in arms)
+        text += f" A reward or an environment failed on {counts}."
+    if any(arm.ungraded for arm in arms):
+        counts = " and ".join(f"{arm.ungraded:,} of {arm.responses:,} responses of {arm.name}" for arm in arms)
+        text += f" The accuracy leaves out {counts}, which were not graded."
+    return text
+
+
+def _doubt(doubt: Doubt, share: bool, unit: str) -> str:
+    if (again := doubt.difference) is None or again.interval is None:
+        return f"{doubt.arm} has too few finished runs at {doubt.value} to rule out that its pick was unlucky"
+    size = f"{gap(again.mean, share)}{unit} ({gap_range(again.interval, share)})"
+    return f"with {doubt.arm} trained at {doubt.value} it is {size}"
 
 
 def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
@@ -47,6 +68,11 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
     if difference is None:
         return f"{arm.name} and {baseline.name} have no graded problem in common."
     size = f"{gap(difference.mean, share)}{unit}"
+    if difference.interval is None and measure != LENGTH and None in (arm.failed, baseline.failed):
+        return (
+            f"{arm.name} against {baseline.name} in {name}: {size}. No winner is called, because runs of format 1 "
+            f"left out the responses on which a reward failed, which flatters the arm that has more of them."
+        )
     if difference.interval is None:
         lack = "seed" if min(len(arm.seeds), len(baseline.seeds)) < 2 else "problem"
         return (
@@ -54,6 +80,13 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
             f"One {lack} cannot tell that from noise, so no winner is called."
         )
     size += f" ({gap_range(difference.interval, share)})"
+    if difference.bias:
+        return f"No winner between {arm.name} and {baseline.name} in {name}. The gap is {size}, but {difference.bias}."
+    if difference.doubt:
+        return (
+            f"No winner between {arm.name} and {baseline.name} in {name}. At the values that tuning picked, the gap "
+            f"is {size}, but {_doubt(difference.doubt, share, unit)}."
+        )
     if difference.call != "undetected":
         words = ("longer", "shorter") if measure == LENGTH else ("better", "worse")
         return f"{arm.name} is {words[difference.call == 'lower']} than {baseline.name} in {name}: {size}."

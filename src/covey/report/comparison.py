@@ -12,7 +12,13 @@ from covey.report.numbers import number, span
 from covey.report.page import write_page
 from covey.report.settings import shown_settings
 
-_CALLS = {"higher": "higher", "lower": "lower", "undetected": "no detectable difference", "untested": "not tested"}
+_CALLS = {
+    "higher": "higher",
+    "lower": "lower",
+    "undetected": "no detectable difference",
+    "unconfirmed": "unconfirmed",
+    "untested": "not tested",
+}
 _CURVES = {
     "accuracy": "Held-out accuracy",
     "reward": "Training reward",
@@ -164,7 +170,8 @@ def _differences(comparison: Comparison) -> list[Block]:
     note = (
         f"Paired by seed and by problem. Only {labels[comparison.measure]} decides: the intervals and p allow for the "
         "number of arms, but not of measures. Detectable is the smallest true gap that would be found 80% of the time. "
-        "The errors are standard errors."
+        "The errors are standard errors. An unconfirmed gap is beyond the noise of the seeds, but may come from "
+        "tuning, from runs that did not finish or from unlike sampling."
     )
     return [Table(title=f"Each arm less {comparison.arms[0].name}", columns=columns, rows=rows), Note(note)]
 
@@ -183,7 +190,7 @@ def _difference(difference: Difference, share: bool) -> list[str]:
 
 def _settings(comparison: Comparison) -> Iterator[Block]:
     names = [arm.name for arm in comparison.arms]
-    rows = [[key, *shown_settings(key, [own.get(n, "–") for n in names])] for key, own in comparison.settings.items()]
+    rows = [[key, *shown_settings([own.get(n, "–") for n in names])] for key, own in comparison.settings.items()]
     if rows:
         yield Table(title="Every setting in which the arms differ", columns=["setting", *names], rows=rows)
     else:

@@ -1,27 +1,30 @@
 """Training what a comparison lacks, and then judging it."""
 
+import json
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import numpy as np
 
+from covey.compare import tuning
 from covey.compare.analysis import analyse
 from covey.compare.grid import Point, folder_name, is_at_edge, tuning_folders
 from covey.compare.results import Comparison, Failure, Tuning
-from covey.compare.scores import LENGTH, read_measure, refuse_unknown_measure
-from covey.compare.settings import SAMPLING, differing, flatten
+from covey.compare.scores import read_measure, refuse_unknown_measure
+from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, differing, flatten
 from covey.compare.trials import Entrant, Trial, has_ended
 from covey.config import Config, as_table
 from covey.display.progress import Progress
 from covey.display.text import duration
 from covey.errors import InputError, RunError, Stopped
+from covey.redaction import redact_text
 from covey.run import files
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run, locked
-from covey.workflows.compare_checks import Exam, Inspector, edited_code, refuse_other_exams
+from covey.workflows.compare_checks import Exam, Inspector, refuse_other_exams
 from covey.workflows.compare_plan import AnyArm, GivenArm, PlannedArm, changed, control_for
 from covey.workflows.compare_workers import Job, Workers
 
@@ -51,12 +54,17 @@ def compare(
             with Workers(jobs) as workers:
                 study.tune(workers)
                 study.train(workers)
+                comparison = study.judge(workers)
         except KeyboardInterrupt:
             raise Stopped(f"Stopped. The same command goes on from here, with --out {out}.") from None
-        comparison = study.judge()
-        files.write_text(out / "comparison.json", files.to_json(asdict(comparison)) + "\n")
+        _refuse_if_taken(out)  # again, since training may have taken hours
+        files.write_text(out / "comparison.json", to_json(comparison) + "\n")
         write_comparison(comparison, out / "report.html")
     return comparison
+
+
+def to_json(comparison: Comparison) -> str:
+    return files.to_json(files.JSON_MARK | asdict(comparison))
 
 
 class _Study:
@@ -72,6 +80,7 @@ class _Study:
         self._given = {arm.name: arm.runs.read(arm.name, measure) for arm in self._arms if isinstance(arm, GivenArm)}
         self._picks: dict[str, Point] = {arm.name: () for arm in self._planned if () in arm.configs}
         self._tunings: dict[str, Tuning] = {}
+        self._rechecks: dict[str, dict[str, list[Job]]] = {arm.name: {} for arm in self._planned}
         self._failed: dict[Path, str] = {}
         self._warnings: list[str] = []
 
@@ -85,7 +94,7 @@ class _Study:
             for point, config in arm.configs.items():
                 inspector.check_measure(config, self._measure, arm.name, tuning=bool(point))
                 exams.append((arm.name, inspector.exam(config)))
-        refuse_other_exams(exams)
+        refuse_other_exams(exams, self._measure)
         unfinished = [arm for arm in self._planned if self._check_folders(arm)]
         for config in (config for arm in unfinished for config in arm.configs.values()):
             inspector.rehearse(config)
@@ -93,9 +102,13 @@ class _Study:
     def tune(self, workers: Workers) -> None:
         grids = {arm.name: self._tuning_jobs(arm) for arm in self._planned}
         self._run(workers, [job for grid in grids.values() for job in grid.values()])
+        scores = {
+            name: {_written(point): self._validation_score(job.folder) for point, job in grid.items()}
+            for name, grid in grids.items()
+        }
         for arm in self._planned:
             if grids[arm.name]:
-                self._pick(arm, grids[arm.name])
+                self._pick(arm, scores)
             elif arm.control and self._arms[0].name in self._picks:
                 self._picks[arm.name] = self._picks[self._arms[0].name]
         if isinstance(self._arms[0], PlannedArm) and self._arms[0].name not in self._picks:
@@ -104,12 +117,34 @@ class _Study:
     def train(self, workers: Workers) -> None:
         """Seed by seed, so that no arm has the machine at a better time than another."""
         by_arm = [self._seed_jobs(arm, self._picks[arm.name]) for arm in self._planned if arm.name in self._picks]
-        jobs = [job for one_seed in zip(*by_arm, strict=True) for job in one_seed]
-        for job in jobs:
-            self._inspector.refuse_other_run(Config.read(job.settings), job.folder)
-        self._run(workers, jobs)
+        self._run(workers, [job for one_seed in zip(*by_arm, strict=True) for job in one_seed])
 
-    def judge(self) -> Comparison:
+    def judge(self, workers: Workers) -> Comparison:
+        """Compare the arms. While a call awaits runs of the losing arm at another tuned value, train those first."""
+        while True:
+            comparison = self._analyse()
+            differences = (arm.measures[self._measure].difference for arm in comparison.arms)
+            doubts = [found.doubt for found in differences if found and found.doubt]
+            jobs = [job for doubt in doubts for job in self._recheck(doubt.arm, doubt.value)]
+            if not jobs:
+                return comparison
+            self._run(workers, jobs)
+
+    def _recheck(self, name: str, value: str) -> list[Job]:
+        """An arm's seeds at a value that was not picked. There are none if it has them, or came as finished runs."""
+        arm = next((arm for arm in self._planned if arm.name == name), None)
+        if arm is None or value in self._rechecks[name]:
+            return []
+        point = next(point for point in arm.configs if _written(point) == value)
+        folder, found = tuning_folders(list(arm.configs), "recheck")[point], self._tunings[name]
+        self._progress.say(f"{name} is behind, so it is also tried at {value}, in case its pick was unlucky")
+        self._tunings[name] = replace(found, rechecks=found.rechecks | {value: folder})
+        self._rechecks[name][value] = [
+            replace(job, folder=self._folder(arm, folder) / job.folder.name) for job in self._seed_jobs(arm, point)
+        ]
+        return self._rechecks[name][value]
+
+    def _analyse(self) -> Comparison:
         entrants, failures = [], []
         for arm in self._arms:
             entrant, failed = self._given[arm.name] if isinstance(arm, GivenArm) else self._read(arm)
@@ -117,20 +152,19 @@ class _Study:
                 raise RunError(f"no run of the baseline finished. {failed[0].run}: {failed[0].reason}")
             entrants += [entrant] if entrant.trials else []
             failures += failed
-        refuse_other_exams([(str(t.path), Exam.of_trial(t)) for entrant in entrants for t in entrant.trials])
+        trials = [trial for entrant in entrants for trial in entrant.all_trials]
+        refuse_other_exams([(str(trial.path), Exam.of_trial(trial)) for trial in trials], self._measure)
         warnings = [*dict.fromkeys(self._warnings), *_pinned_sampling(entrants)]
         return analyse(entrants, self._measure, failures=failures, warnings=warnings)
 
     def _check_folders(self, arm: PlannedArm) -> bool:
         """Refuse runs of other settings, and say whether any run is still to be trained."""
         undecided = differing(flatten(as_table(config)) for config in arm.configs.values())
-        tuning, seeds = list(self._tuning_jobs(arm).values()), self._seed_jobs(arm, next(iter(arm.configs)))
-        for job in (*tuning, *seeds):
+        searches, seeds = list(self._tuning_jobs(arm).values()), self._seed_jobs(arm, next(iter(arm.configs)))
+        for job in (*searches, *seeds):
             config = Config.read(job.settings)
             self._inspector.refuse_other_run(config, job.folder, () if job.validate else undecided)
-            for file in edited_code(config, job.folder):
-                self._warnings.append(f"{file} has been edited since some of the runs were trained.")
-        return not all(_is_finished(job.folder) for job in (*tuning, *seeds))
+        return not all(_is_finished(job.folder) for job in (*searches, *seeds))
 
     def _tuning_jobs(self, arm: PlannedArm) -> dict[Point, Job]:
         """The control takes the baseline's pick. Only a tuning run's last evaluation counts, so it has no others."""
@@ -154,6 +188,8 @@ class _Study:
         return self._out / folder_name(arm.name) / folder_name(run)
 
     def _run(self, workers: Workers, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._inspector.refuse_other_run(Config.read(job.settings), job.folder)
         pending = [job for job in jobs if not _is_finished(job.folder)]
         if len(pending) < len(jobs):
             self._progress.say(f"{len(jobs) - len(pending)} of {len(jobs)} runs are finished already.")
@@ -165,22 +201,28 @@ class _Study:
             if reason is None:
                 self._progress.say(f"finished {name}, {left} left", "bold")
             else:
-                self._failed[job.folder] = reason
+                self._failed[job.folder] = reason = redact_text(reason)
                 self._progress.warn(f"{name} failed: {reason}")
 
-    def _pick(self, arm: PlannedArm, grid: dict[Point, Job]) -> None:
-        scores = {point: self._validation_score(job.folder) for point, job in grid.items()}
-        known = {point: score for point, score in scores.items() if score is not None}
-        if not known:
+    def _pick(self, arm: PlannedArm, scores: dict[str, dict[str, float | None]]) -> None:
+        points = {_written(point): point for point in arm.configs}
+        trained = next((value for value, point in points.items() if self._is_trained_at(arm, point)), None)
+        if (value := tuning.pick(scores[arm.name], list(scores.values()), self._measure, trained)) is None:
             return
-        pick = self._picks[arm.name] = (min if self._measure == LENGTH else max)(known, key=known.__getitem__)
+        point = self._picks[arm.name] = points[value]
         self._tunings[arm.name] = Tuning(
-            scores={_written(point): score for point, score in scores.items()},
-            picked=_written(pick),
-            at_edge=is_at_edge(pick, list(grid)),
-            keys=tuple(choice.key for choice in pick),
+            scores=scores[arm.name],
+            picked=value,
+            at_edge=is_at_edge(point, list(arm.configs)),
+            keys=tuple(choice.key for choice in point),
         )
-        self._progress.say(f"picked {_written(pick)} for {arm.name}")
+        self._progress.say(f"picked {value} for {arm.name}")
+
+    def _is_trained_at(self, arm: PlannedArm, point: Point) -> bool:
+        job = self._seed_jobs(arm, point)[0]
+        if not holds_a_run(job.folder):
+            return False
+        return not differing([flatten(load_run(job.folder).config), flatten(job.settings)], HOW_NOT_WHAT)
 
     def _validation_score(self, folder: Path) -> float | None:
         if folder in self._failed:
@@ -193,10 +235,19 @@ class _Study:
         if arm.name not in self._picks:
             failure = Failure(arm=arm.name, run=str(self._out / folder_name(arm.name)), reason="no tuning run finished")
             return Entrant(name=arm.name, trials=[]), [failure]
-        folders = [job.folder for job in self._seed_jobs(arm, self._picks[arm.name])]
-        trials = [Trial.read(Run(folder), self._measure) for folder in folders if folder not in self._failed]
-        failures = [Failure(arm=arm.name, run=str(f), reason=self._failed[f]) for f in folders if f in self._failed]
-        return Entrant(name=arm.name, trials=trials, tuning=self._tunings.get(arm.name)), failures
+        seeds, others = self._seed_jobs(arm, self._picks[arm.name]), self._rechecks[arm.name]
+        entrant = Entrant(
+            name=arm.name,
+            trials=self._trials(seeds),
+            tuning=self._tunings.get(arm.name),
+            rechecks={value: self._trials(jobs) for value, jobs in others.items()},
+            unfinished=sum(job.folder in self._failed for job in seeds),
+        )
+        failed = [job.folder for jobs in (seeds, *others.values()) for job in jobs if job.folder in self._failed]
+        return entrant, [Failure(arm=arm.name, run=str(folder), reason=self._failed[folder]) for folder in failed]
+
+    def _trials(self, jobs: Sequence[Job]) -> list[Trial]:
+        return [Trial.read(Run(job.folder), self._measure) for job in jobs if job.folder not in self._failed]
 
 
 def _pinned_sampling(entrants: Sequence[Entrant]) -> Iterator[str]:
@@ -210,7 +261,7 @@ def _pinned_sampling(entrants: Sequence[Entrant]) -> Iterator[str]:
 
 
 def _written(point: Point) -> str:
-    return " ".join(choice.override for choice in point)
+    return " ".join(f"{choice.key}={choice.shown}" for choice in point)
 
 
 def _is_finished(folder: Path) -> bool:
@@ -224,5 +275,17 @@ def _is_finished(folder: Path) -> bool:
 def _refuse_if_taken(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, and a comparison needs a folder")
-    if holds_a_run(out) or ((out / "report.html").exists() and not (out / "comparison.json").exists()):
+    page, record = out / "report.html", out / "comparison.json"
+    if holds_a_run(out) or (page.exists() and not record.exists()):
         raise InputError(f"{out} holds a run or a report that is not a comparison's; choose another --out")
+    files.refuse_to_replace(page)
+    if not _is_unmarked_comparison(record):
+        files.refuse_to_replace(record)
+
+
+def _is_unmarked_comparison(path: Path) -> bool:
+    """A comparison.json that was written without `JSON_MARK` is known by its keys."""
+    try:
+        return json.loads(path.read_bytes()).keys() == {field.name for field in fields(Comparison)}
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False

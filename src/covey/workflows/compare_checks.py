@@ -1,26 +1,30 @@
 """What a comparison refuses before anything trains."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from covey.compare.grading import Grading, code_only
 from covey.compare.scores import measure_names, refuse_unknown_measure
 from covey.compare.settings import HOW_NOT_WHAT, differing, flatten, shown
 from covey.compare.trials import Trial
-from covey.config import Config, as_table, user_files
+from covey.config import Config, as_table
 from covey.errors import InputError
-from covey.rewards.config import Success
+from covey.model.source import open_source
 from covey.rewards.grader import Grader
 from covey.rollout.success import Judge
+from covey.run.inputs import Inputs
 from covey.run.reader import load_run
 from covey.run.sinks import check_sinks
 from covey.run.writer import holds_a_run, refuse_if_taken
 from covey.tasks.data import TaskData
 from covey.tasks.load import load_data
 from covey.workflows.assessment import fingerprint_of
+from covey.workflows.provenance import edited_files
 from covey.workflows.setup import set_up
+from covey.workflows.user_code import grading_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +33,12 @@ class Exam:
 
     problems: dict[str, tuple[int, str | None]]
     """Each set's size and fingerprint."""
-    rules: dict[str, Success] | None = None
-    """None for a finished run, whose rule can no longer be changed."""
+    grading: Grading
 
     @classmethod
     def of_trial(cls, trial: Trial) -> Self:
-        return cls(problems={line["set"]: (line["problems"], line.get("fingerprint")) for line in trial.last_evals})
+        problems = {line["set"]: (line["problems"], line.get("fingerprint")) for line in trial.last_evals}
+        return cls(problems=problems, grading=trial.grading)
 
 
 class Inspector:
@@ -42,6 +46,7 @@ class Inspector:
 
     def __init__(self) -> None:
         self._data: dict[str, TaskData] = {}
+        self._weights: dict[str, dict[str, str]] = {}
         self._rehearsed: set[str] = set()
 
     def data(self, config: Config) -> TaskData:
@@ -55,7 +60,11 @@ class Inspector:
         judge = Judge(data.success, Grader(data.rewards))
         return Exam(
             problems={name: (len(problems), fingerprint_of(list(problems))) for name, problems in data.tests.items()},
-            rules={name: judge.rule(name) for name in data.tests},
+            grading=Grading(
+                rules={name: judge.rule(name).model_dump() for name in data.tests},
+                settings=flatten(as_table(config)),
+                code=code_only(grading_code(config)),
+            ),
         )
 
     def check_measure(self, config: Config, measure: str, arm: str, tuning: bool) -> None:
@@ -68,7 +77,7 @@ class Inspector:
                 sets=sets,
                 rewards=(name for each in sets for reward in data.rewards[each] for name in reward.columns),
                 samples=config.eval.samples,
-                by_mean=any(judge.rule(name).mean for name in sets),
+                by_mean=not all(map(judge.may_have_accuracy, sets)),
                 deciding=measure,
             )
             refuse_unknown_measure(measure, known, arm)
@@ -99,28 +108,38 @@ class Inspector:
         undecided_data = any(key.startswith("task.") for key in undecided)
         if not undecided_data and run.info["data_fingerprint"] != self.data(config).fingerprint:
             raise InputError(f"the data is not what the run in {folder} had; {remedy}")
+        if files := edited_files(run, config):
+            raise InputError(f"{', '.join(files)} has been edited since the run in {folder} was trained; {remedy}")
+        inputs, undecided_model = Inputs.of(run.info), any(key.startswith("model.") for key in undecided)
+        if inputs and not undecided_model and inputs.model != self._weights_of(config):
+            raise InputError(f"{config.model.name} has other weights than the run in {folder} began from; {remedy}")
+
+    def _weights_of(self, config: Config) -> dict[str, str]:
+        key = _key(config, "model")
+        if key not in self._weights:
+            self._weights[key] = open_source(config.model).identities()
+        return self._weights[key]
 
 
-def refuse_other_exams(exams: Sequence[tuple[str, Exam]]) -> None:
+def refuse_other_exams(exams: Sequence[tuple[str, Exam]], measure: str) -> None:
+    """Refuse arms or runs that are not all tested on the same problems, with `measure` graded in the same way."""
     first_name, first = exams[0]
     for name, exam in exams[1:]:
         if not _same_problems(exam, first):
             raise InputError(
                 f"{name} and {first_name} are tested on different problems, so they cannot be compared; "
-                f"give them the same task.test, task.test_size and task.split_seed"
+                f"give them the same task.test, task.test_size and task.split_seed, "
+                f"and test problems that none of their models was trained on"
             )
-    planned = [(name, exam.rules) for name, exam in exams if exam.rules is not None]
-    for name, rules in planned[1:]:
-        if rules != planned[0][1]:
-            raise InputError(f"task.success: {name} and {planned[0][0]} would be judged by different rules; set one")
-
-
-def edited_code(config: Config, folder: Path) -> Iterator[str]:
-    """The user's files that are no longer as the run in `folder` had them."""
-    copies = {copy.read_bytes() for copy in folder.glob("code/*") if copy.is_file()}
-    for file in user_files(config) if copies else ():
-        if Path(file).read_bytes() not in copies:
-            yield file
+    distinct: list[tuple[str, Grading]] = []
+    for name, exam in exams:
+        grading = replace(exam.grading, settings=exam.grading.settings | {"seed": None})
+        if any(grading == seen for _, seen in distinct):
+            continue
+        for other, seen in distinct:
+            if reason := seen.mismatch(grading, measure):
+                raise InputError(f"{name} and {other} cannot be compared in {measure}, because {reason}")
+        distinct.append((name, grading))
 
 
 def _same_problems(one: Exam, other: Exam) -> bool:

@@ -9,9 +9,12 @@ from typing import Any
 from covey import plugins
 from covey.compare.finished import FinishedArm, gather
 from covey.compare.grid import MAX_POINTS, Point, folder_name, read_grid
-from covey.compare.settings import COIN, SAMPLING, flatten
+from covey.compare.settings import SAMPLING, flatten
 from covey.config import Config, as_table
 from covey.errors import InputError
+from covey.rewards.coin import COIN
+from covey.rewards.grader import Grader
+from covey.rollout.success import Judge
 from covey.tasks.base import Task
 from covey.tasks.data import TaskData
 from covey.tasks.registry import TASKS
@@ -130,7 +133,7 @@ def _evaluated_alike(arms: Sequence[AnyArm]) -> list[AnyArm]:
 
 def _with_random_reward(config: Config, data: TaskData) -> Config:
     table = as_table(config)
-    task = table["task"]
+    task, judge = table["task"], Judge(data.success, Grader(data.rewards))
 
     def own(source: str) -> list[dict[str, Any]]:
         return [reward.model_dump(mode="json", exclude_none=True) for reward in data.rewards[source]]
@@ -138,11 +141,19 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
     def muted(source: str) -> list[dict[str, Any]]:
         return [*(reward | {"weight": 0.0} for reward in own(source)), _COIN]
 
+    def stated(source: str) -> dict[str, Any]:
+        """The default rule goes by the weights, which are muted here, so a built-in's rule is spelt out."""
+        rule = judge.rule(source)
+        built_in = any(reward.is_built_in and reward.label == rule.reward for reward in data.rewards[source])
+        return {"success": rule.model_dump()} if built_in and len(data.rewards[source]) > 1 else {}
+
     for owner in (task, *task.get("sources", ())):
         for name, test in owner["test"].items() if isinstance(owner.get("test"), dict) else ():
             test["rewards"] = own(name)  # or it would inherit the list below, in place of its own task's
+            test |= stated(name)
     for source, name in zip(task.get("sources") or [task], data.train_sources, strict=True):
         (table if source is task else source)["rewards"] = muted(name)
+        source |= stated(name)
         if (recipe := data.training[name].recipe).task_name is None and type(recipe.task) is not Task:
             # It was recognised by its rows, which happens only while no rewards are listed.
             source["name"] = next(known for known, place in TASKS.items() if plugins.load(place) is type(recipe.task))
