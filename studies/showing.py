@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 import covey
+from covey.run.estimates import range_of
 
 Arm = dict[str, Any]
 
@@ -47,12 +48,12 @@ def against_baseline(arm: Arm, measure: str) -> str:
 
 
 def difference(arm: Arm, measure: str) -> str:
-    """From the baseline: in bold where that is beyond noise."""
+    """From the baseline: in bold where that is beyond noise, and with a dagger where it is unconfirmed."""
     found = arm["measures"][measure]["difference"]
     scale = 1 if measure == "length" else 100
-    mean, high = scale * found["mean"], scale * found["interval"][1]
-    text = f"{mean:+.1f} ± {high - mean:.1f}".replace("-", "−")
-    return text if found["call"] == "undetected" else f"**{text}**"
+    mean, margin = found["mean"], max(abs(end - found["mean"]) for end in found["interval"])
+    text = f"{scale * mean:+.1f} ± {scale * margin:.1f}".replace("-", "−")
+    return f"**{text}**" if found["call"] in ("higher", "lower") else text + "†" * (found["call"] == "unconfirmed")
 
 
 def mean_of_seeds(values: np.ndarray) -> str:
@@ -75,10 +76,11 @@ def in_training(arm: Arm, key: str) -> tuple[range, np.ndarray]:
 
 
 def draw(axes: plt.Axes, x: Sequence[float], values: np.ndarray, label: str, colour: str) -> None:
-    """The mean over seeds, with its 95% band."""
+    """The mean over seeds, with its 95% band kept within the range of the values."""
     mean, half = values.mean(0), _half_interval(values)
     axes.plot(x, mean, color=colour, label=label, marker="o" if len(x) < 10 else None, markersize=3, linewidth=1.4)
-    axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.13, linewidth=0)
+    low, high = np.clip([mean - half, mean + half], *range_of(values[np.isfinite(values)].tolist()))
+    axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
 
 
 def save(figure: plt.Figure, name: str) -> None:

@@ -97,9 +97,6 @@ def draw(out: Path) -> None:
 def main(out: Path) -> None:
     headings = ["task", "advantage", "rate", "accuracy", "against PPO", "gate, first 10 steps", "gate, last 10"]
     showing.print_table(headings, [row for task in TASKS for row in result_rows(out, task)])
-    baseline, *others = showing.arms_of(out / "same-rate")
-    gaps = ", ".join(f"{NAMES[arm['name']]} {showing.difference(arm, 'accuracy')}" for arm in others)
-    print(f"Arithmetic, against GRPO at their rate ({showing.level(baseline, 'accuracy')}): {gaps}\n")
     showing.print_table(
         ["task", "gate", "cases", "the gate is right", "always the critic", "always the mean"],
         [held_out_row(task, arm) for task in TASKS for arm in showing.arms_of(out / task) if is_gated(arm)],
