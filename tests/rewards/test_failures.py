@@ -1,4 +1,5 @@
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -27,6 +28,20 @@ def each_int(solution_str):
 
 def all_ints(completions):
     return [int(text) for text in completions]
+
+
+def test_a_batch_function_that_hangs_is_named_before_it_returns(monkeypatch):
+    monkeypatch.setattr("covey.rewards.failures.WARN_AFTER_SECONDS", 0.01)
+    said, warned = [], threading.Event()
+
+    def judge(completions):
+        return [float(warned.wait(30)) for _ in completions]
+
+    reward = RewardConfig.read({"name": judge, "in_process": True})
+    with Grader({"": [reward]}, warn=lambda text: (said.append(text), warned.set())) as grader:
+        assert column(grader.grade(responses("x")), "judge") == [1]
+    [text] = said
+    assert "no result from reward 'judge'" in text
 
 
 def test_a_reward_that_always_hangs_is_named_at_once_and_stops_the_batch(tmp_path):

@@ -6,7 +6,8 @@ against a reward only in a long unbroken series. Timeouts and crashes cost time,
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from covey.errors import RunError
@@ -24,6 +25,8 @@ MAX_TIMEOUTS = 12
 """Timeouts and crashes that stop a command, if the reward or environment has never worked."""
 WARN_AFTER_TOOL_ERRORS = 20
 """Errors in a row after which a tool is reported, even though it has worked before."""
+WARN_AFTER_SECONDS = 60.0
+"""How long grading may go on before a reward that has yet to give its first result is reported."""
 
 Warn = Callable[[str], None]
 
@@ -57,6 +60,25 @@ class Watchdog:
         if self._first_step is None:
             self._first_step = step
         self._may_stop &= step == self._first_step
+
+    @contextmanager
+    def awaiting(self, rewards: Sequence[str]) -> Iterator[None]:
+        """Warn if grading goes on for long with no result from one of these rewards.
+
+        Counting timeouts is too slow for a function that takes a batch, and one that runs in process has none.
+        """
+
+        def warn() -> None:
+            if silent := " or ".join(name for name in map(culprit, rewards) if name not in self._series):
+                text = f"grading has taken {WARN_AFTER_SECONDS:g} s with no result from {silent}; it may be hanging"
+                self._warn_once(("no result", True), text)
+
+        timer = threading.Timer(WARN_AFTER_SECONDS, warn)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def see(self, reward: str, problem_id: str, fault: Fault | None) -> None:
         """Note how a reward, or `ENVIRONMENT`, did on one response. Raise `RunError` if it clearly cannot work."""

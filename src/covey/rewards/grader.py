@@ -181,7 +181,9 @@ class Grader:
             if watched and call.method == "score" and not _raised_on_several(call, result):
                 self._watch(call, result)
 
-        with self._lock:
+        scorers = (self._scorers[index] for index in dict.fromkeys(call.scorer for call in covered))
+        functions = [scorer.config.columns[0] for scorer in scorers if watched and scorer.built_in is None]
+        with self._lock, self.watchdog.awaiting(functions):
             if watched:
                 self.watchdog.at_step(step)
             results = self._run([jobs[row] for row in _across_problems(responses)], pinned=whole_batch, on_result=watch)
