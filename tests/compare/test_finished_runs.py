@@ -336,3 +336,18 @@ def test_unlike_sampling_makes_no_winner_unless_it_is_all_that_differs(tmp_path,
     [sentence] = compared(a, write_arm(tmp_path / "b", [28, 32, 36], "algorithm=rloo", cooler))["verdict"]
     assert sentence.startswith("No winner") and "different eval.temperature" in sentence
     assert compared(a, write_arm(tmp_path / "c", [28, 32, 36], cooler))["verdict"][0].startswith("c is better")
+
+
+def test_failing_wins_nothing_in_a_reward_that_can_be_negative(tmp_path, compared):
+    """Where `a` gets -1, `b` fails, both in the reward that decides and in another."""
+
+    def rewarded(line, score, other, **more):
+        line["by_problem"]["rewards"] = {"math": [score] * PROBLEMS, "length": [other] * PROBLEMS}
+        return scored(line, [score] * PROBLEMS, **more)
+
+    a, b = write_arm(tmp_path / "a", [4, 8]), write_arm(tmp_path / "b", [4, 8], "algorithm=rloo")
+    rewrite(a, "evals.jsonl", lambda line: rewarded(line, 0.0, -1.0, failed=0, worst_score=-1))
+    rewrite(b, "evals.jsonl", lambda line: rewarded(line, 0.5, 0.0, failed=40, worst_score=0))
+    measures = compared(a, b)["arms"][1]["measures"]
+    assert measures["reward/math"]["difference"]["mean"] == 0
+    assert measures["reward/length"]["difference"]["call"] == "unconfirmed"

@@ -120,7 +120,7 @@ def _unless_biased(
     if found is None or found.call not in ("higher", "lower"):
         return found
     winner, loser = (arm, baseline) if found.mean * sign_of(name) > 0 else (baseline, arm)
-    bias = cautions.bias_towards(winner, loser)
+    bias = cautions.bias_towards(winner, loser, name, bounds)
     return replace(found, call="unconfirmed", bias=bias) if bias else found
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.compare.results import Arm
+from covey.compare.results import Arm, Interval
 from covey.compare.scores import ACCURACY, LENGTH
 from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, differing
 from covey.compare.trials import Entrant
@@ -15,14 +15,17 @@ _CEILING = 0.9
 _NAMED_BY = {"data": "task.", "starting weights": "model.", "algorithm code": "algorithm."}
 
 
-def bias_towards(winner: Entrant, loser: Entrant) -> str | None:
-    """What may have put `winner` ahead other than its training, or None.
+def bias_towards(winner: Entrant, loser: Entrant, measure: str, bounds: Interval) -> str | None:
+    """What may have put `winner` ahead in `measure`, whose range is `bounds`, other than its training. None if nothing.
 
     Arms that differ only in the sampling of their evaluations are a test of that sampling, so their gap stands.
     """
     if winner.unfinished:
         seeds = winner.unfinished + len(winner.trials)
         return f"{winner.unfinished} of the {seeds} runs of {winner.name} did not finish, and may have been its worst"
+    has_failures = any(line.get("failed") for trial in winner.trials for line in trial.last_evals)
+    if has_failures and measure.startswith("reward/") and bounds[0] < 0:
+        return f"the failed responses of {winner.name} may count for more than the wrong ones of {loser.name}"
     keys = differing([winner.settings, loser.settings], ("seed", "eval.samples", *HOW_NOT_WHAT))
     sampling = [key for key in keys if key.removeprefix("eval.") in SAMPLING]
     if sampling and sampling != keys:

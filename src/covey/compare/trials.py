@@ -74,6 +74,9 @@ class Trial:
             {**line, "scores": estimates.scores_with_failures_at(worst[line["set"]], line)} for line in self.last_evals
         ]
         rescored = {name: values for name, values in scores_of(lines).items() if name.startswith(ACCURACY)}
+        for name, values in self.after.items():  # the reward whose mean is the score must still agree with it
+            if name.startswith("reward/") and np.array_equal(values, self.after.get(ACCURACY, ()), equal_nan=True):
+                rescored[name] = rescored[ACCURACY]
         accuracy = self.accuracy | {lines[0]["step"]: _pooled(lines)}
         return replace(self, after=self.after | rescored, accuracy=accuracy)
 

@@ -171,7 +171,7 @@ def _differences(comparison: Comparison) -> list[Block]:
         f"Paired by seed and by problem. Only {labels[comparison.measure]} decides: the intervals and p allow for the "
         "number of arms, but not of measures. Detectable is the smallest true gap that would be found 80% of the time. "
         "The errors are standard errors. An unconfirmed gap is beyond the noise of the seeds, but may come from "
-        "tuning, from runs that did not finish or from unlike sampling."
+        "tuning, from unfinished runs, from failed responses or from unlike sampling."
     )
     return [Table(title=f"Each arm less {comparison.arms[0].name}", columns=columns, rows=rows), Note(note)]
 
