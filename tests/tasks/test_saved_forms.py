@@ -218,3 +218,22 @@ def test_fingerprints_are_those_that_saved_runs_hold(tmp_path):
     (tmp_path / "a.csv").write_text("prompt;answer\n" + "".join(f"q{n};{n},5\n" for n in range(50)))
     assert load({"train": tmp_path / "a.parquet"}).fingerprint == "863e5fe2e3649961"
     assert load({"train": tmp_path / "a.csv"}).fingerprint == "52e8250aa357f60b"
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "written", "with_comma"),
+    [(";", "1,500", "1.500"), (";", "1.500", "1500"), ("\t", "1,5", "1.5")],
+)
+def test_the_decimal_mark_settles_an_ambiguous_answer(tmp_path, delimiter, written, with_comma):
+    path = tmp_path / "a.csv"
+    path.write_text(f"prompt;answer\na;{written}\nb;7\n".replace(";", delimiter))
+    with pytest.raises(InputError, match=r"set task\.decimal_mark"):
+        problems_of(path)
+    assert pairs(problems_of(path, decimal_mark=",")) == [("a", with_comma), ("b", "7")]
+    assert pairs(problems_of(path, decimal_mark=".")) == [("a", written), ("b", "7")]
+    assert len({load({"train": path, "decimal_mark": mark}, need_test=False).fingerprint for mark in ",."}) == 1
+
+
+def test_a_decimal_point_in_a_semicolon_file_settles_the_others(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt;answer\na;1.125\nb;2.5\n")
+    assert pairs(problems_of(tmp_path / "a.csv")) == [("a", "1.125"), ("b", "2.5")]

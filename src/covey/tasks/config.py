@@ -38,6 +38,9 @@ class TaskTable(Section):
     """A column, or a field in one, such as `extra_info.question`. By default it is found by the usual names."""
     answer_column: str | None = None
     """The column or field of the answer. By default it is found by the usual names."""
+    decimal_mark: Literal[".", ","] | None = None
+    """With `","`, the answer `1,5` is 1.5 and `1.500` is 1500. With `"."`, answers stay as written. By default the
+    `math` reward takes a comma as the mark in a file separated by semicolons, and a doubtful answer is refused."""
     system_column: str | None = None
     """The column of each row's system message. By default `system` or `system_prompt`. Set it to `""` for none."""
     image_column: str | None = None

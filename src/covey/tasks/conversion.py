@@ -49,18 +49,21 @@ class Converter:
         self._illustrator_beside = cache(self.illustrator.beside)
         files = [file for _, file in table.shards] or [table]
         self._narrow_floats = any(file.narrow_floats for file in files)
-        # Only `math` reads an answer as a number. To any other reward, `1,5` may be text or a list.
-        is_math = any(reward.name == "math" for reward in recipe.rewards)
-        self._decimal_commas = is_math and self._has_decimal_commas(sample, {file.delimiter for file in files})
+        self._decimal_commas = self._has_decimal_commas(sample, {file.delimiter for file in files})
 
     def _has_decimal_commas(self, sample: Sequence[Row], delimiters: set[str | None]) -> bool:
-        answers = (row.get(name) for row in sample for name in self.answer.names)
+        if self._recipe.decimal_mark:
+            return self._recipe.decimal_mark == ","
+        # Only `math` reads an answer as a number. To any other reward, `1,5` may be text or a list.
+        if not any(delimiters) or not any(reward.name == "math" for reward in self._recipe.rewards):
+            return False
+        answers = [row.get(name) for row in sample for name in self.answer.names]
         if ";" in delimiters:
             return numbers.has_decimal_commas(answers)
-        if any(delimiters) and (text := numbers.doubtful_comma(answers)):
+        if text := numbers.doubtful_comma(answers):
             raise InputError(
                 f"{self.table.place}: the answer {text!r} could be a number with a decimal comma or a list of two; "
-                "write such answers as 1.5, or as 1, 5 with a space"
+                'set task.decimal_mark to "," for a number, or to "." for a list'
             )
         return False
 
@@ -85,7 +88,9 @@ class Converter:
             row = numbers.as_typed(row, file.narrow_floats)
         with located(where := self.table.where(index)):
             problem = self._problem(row, f"{self.stem}:{self.table.number(index)}")
-            if self._decimal_commas and file.delimiter == ";":
+            if self._decimal_commas and (self._recipe.decimal_mark or file.delimiter == ";"):
+                if not self._recipe.decimal_mark:
+                    numbers.refuse_ambiguous(problem.answer)
                 problem = replace(problem, answer=numbers.with_decimal_point(problem.answer))
             problem = self._illustrator_beside(file.place).illustrated(problem, where)
             return problem, prompts.size_of(problem)

@@ -14,13 +14,20 @@ _DECIMAL_COMMA = re.compile(
     rf"(?P<sign>[-+−]?[$€£]?\s?)(?P<whole>\d+|\d{{1,3}}(?:[. '\u00a0\u202f]\d{{3}})+),(?P<fraction>\d+){_UNIT}"
 )
 _THOUSANDS = {mark: re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}{re.escape(mark)}\d{{3}}{_UNIT}") for mark in ",."}
+_GROUPED = re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}(?:\.\d{{3}})+{_UNIT}")
 _WHOLE = re.compile(rf"[-+−]?[$€£]?(?:\d+|[1-9]\d{{0,2}}(?:[.,]\d{{3}})+){_UNIT}")
 _LONGEST_LIST = 100
 """A longer list of floats is an embedding or the like, which nobody typed as decimals."""
 
 
 def has_decimal_commas(answers: Iterable[Any]) -> bool:
-    return any(isinstance(answer, str) and _DECIMAL_COMMA.fullmatch(answer.strip()) for answer in answers)
+    """Whether the answers of a file separated by semicolons may be written with decimal commas.
+
+    They may if one is like `1,5`, or if every point in them could separate thousands, as in `1.500`.
+    """
+    texts = [answer.strip() for answer in answers if isinstance(answer, str)]
+    pointed = [text for text in texts if re.search(r"\d\.\d", text)]
+    return any(map(_DECIMAL_COMMA.fullmatch, texts)) or (bool(pointed) and all(map(_GROUPED.fullmatch, pointed)))
 
 
 def doubtful_comma(answers: Iterable[Any]) -> str | None:
@@ -34,20 +41,23 @@ def doubtful_comma(answers: Iterable[Any]) -> str | None:
     return next((text for text in texts if "," in text and not _WHOLE.fullmatch(text)), None)
 
 
-def with_decimal_point(answer: Any) -> Any:
-    """Rewrite `1,5` as `1.5` and `1.234,5` as `1234.5`, in a column that has decimal commas.
+def refuse_ambiguous(answer: Any) -> None:
+    """Refuse `1,500` and `1.500`, in which the mark could separate either decimals or thousands."""
+    for mark, pattern in _THOUSANDS.items():
+        if isinstance(answer, str) and pattern.fullmatch(answer.strip()):
+            raise InputError(
+                f"the answer {answer.strip()!r} is ambiguous in a file separated by semicolons, where {mark!r} may "
+                'mark decimals or thousands; set task.decimal_mark to "," or "."'
+            )
 
-    `1,500` and `1.500` are refused, since the mark could also separate thousands.
-    """
+
+def with_decimal_point(answer: Any) -> Any:
+    """Rewrite `1,5` as `1.5`, `1.234,5` as `1234.5` and `1.500` as `1500`, in a column that has decimal commas."""
     if not isinstance(answer, str):
         return answer
     text = answer.strip()
-    for mark, pattern in _THOUSANDS.items():
-        if pattern.fullmatch(text):
-            raise InputError(
-                f"the answer {text!r} is ambiguous in a file separated by semicolons, where {mark!r} may mark decimals "
-                f"or thousands; write {text.replace(mark, '')} for thousands, or add a 0 after the last decimal"
-            )
+    if _GROUPED.fullmatch(text):
+        return text.replace(".", "")
     if (match := _DECIMAL_COMMA.fullmatch(text)) is None:
         return answer
     whole = re.sub(r"\D", "", match["whole"])

@@ -16,7 +16,7 @@ from covey.tasks.tools import Tool
 from covey.types import Problem
 
 _PROMPT_SETTINGS = ("system_prompt", "prompt_template", "shuffle_test_images")
-_COLUMN_SETTINGS = ("prompt_column", "answer_column", "system_column", "image_column")
+_COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_column", "image_column")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class Recipe:
     task_name: str | None
     prompt_column: str | None
     answer_column: str | None
+    decimal_mark: str | None
     system_column: str | None
     image_column: str | None
     fetch_images: bool
