@@ -62,3 +62,11 @@ def test_it_resumes(run):
             torch.testing.assert_close(square, expected, rtol=1e-3, atol=1e-12)
             update = 1e-2 * mean / (1 - 0.9**3) / ((square / (1 - 0.999**3)).sqrt() + 1e-8)
             torch.testing.assert_close(new[name], old[name] - update)
+
+
+@pytest.mark.parametrize("run", ["lora"], indirect=True)
+def test_it_may_be_given_a_decimal_mark_once(run):
+    resumed = command("train", "--out", run.path, "--resume", "train.steps=3", "task.decimal_mark=.")
+    assert resumed.exit_code == 0, resumed.stderr
+    refused = command("train", "--out", run.path, "--resume", "train.steps=4", "task.decimal_mark=,")
+    assert refused.exit_code == 2 and "task.decimal_mark: is ," in refused.stderr

@@ -57,8 +57,10 @@ def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> d
 def refuse_other_settings(run: Run, config: Config) -> None:
     refuse_changed_variables(config.references)
     saved, given = flatten(run.config), flatten(as_table(config))
+    # Format 1 took answers as written. Those that are now ambiguous load only once their decimal mark is set.
+    free = MAY_CHANGE_ON_RESUME if Inputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
     # A change to the rollout shows in the evaluation's settings too, and the user is looking for the former.
-    for key in sorted(differing([saved, given], MAY_CHANGE_ON_RESUME), key=lambda key: key.startswith("eval.")):
+    for key in sorted(differing([saved, given], free), key=lambda key: key.startswith("eval.")):
         raise InputError(
             f"{key}: is {shown(given.get(key))}, but the run in {run.path} has {shown(saved.get(key))}; "
             f"resume with the same setting, or start a new run"
