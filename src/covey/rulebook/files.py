@@ -91,7 +91,8 @@ def _json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{line}: invalid JSON: {error.msg.removesuffix(' at')}") from None
+            near = text[max(error.pos - 20, start) : error.pos + 20]
+            raise InputError(f"{path}:{line}: invalid JSON: {error.msg.removesuffix(' at')}, near {near!r}") from None
         except (ValueError, RecursionError):
             raise InputError(f"{path}:{line}: is nested too deep, or holds a number with too many digits") from None
         yield line, value
