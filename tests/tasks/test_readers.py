@@ -172,7 +172,8 @@ def test_data_sets_from_python_and_from_the_hub(monkeypatch, tmp_path):
         problems_of(datasets.DatasetDict({"train": rows}))
 
     asked = []
-    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split: asked.append((*name, split)) or rows)
+    splits = {"train": rows} | dict.fromkeys(("dev", "test"), datasets.Dataset.from_list(sums(2, 10)))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split: asked.append((*name, split)) or splits[split])
     data = load({"train": "owner/name/main", "test": "hf:owner/other@dev"})
     assert asked == [("owner/name", "main", "train"), ("owner/other", None, "dev")]
     assert data.tests["test"][1].id == "owner/other@dev:2"
