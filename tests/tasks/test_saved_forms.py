@@ -12,6 +12,7 @@ import pytest
 from tasks.data_helpers import load, own_reward, pairs, problems_of, sums, user, write_jsonl
 
 from covey.errors import InputError
+from covey.rewards.math.gold import UnreadableGold, read_gold
 from covey.tasks import arrow
 from covey.tasks.config import TaskConfig
 from covey.tasks.demonstrations import Demonstrations
@@ -208,6 +209,8 @@ def test_an_ambiguous_workbook_is_refused(tmp_path):
         problems_of(write_workbook(tmp_path / "a.xlsx", {"B2": "d-mmm"}, data=table(datetime(2024, 1, 2))))
     with pytest.raises(InputError, match="B2 holds the error #DIV/0!"):
         problems_of(write_workbook(tmp_path / "a.xlsx", data=table("#DIV/0!")))
+    with pytest.raises(InputError, match="'1,5' could be a number with a decimal comma"):
+        problems_of(write_workbook(tmp_path / "a.xlsx", data=table("1,5")))
 
 
 def test_fingerprints_are_those_that_saved_runs_hold(tmp_path):
@@ -237,3 +240,12 @@ def test_the_decimal_mark_settles_an_ambiguous_answer(tmp_path, delimiter, writt
 def test_a_decimal_point_in_a_semicolon_file_settles_the_others(tmp_path):
     (tmp_path / "a.csv").write_text("prompt;answer\na;1.125\nb;2.5\n")
     assert pairs(problems_of(tmp_path / "a.csv")) == [("a", "1.125"), ("b", "2.5")]
+
+
+@pytest.mark.parametrize("cell", ["NaN", "n/a", "#N/A", "#DIV/0!"])
+def test_a_marker_of_a_missing_value_is_no_answer_to_grade_by(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f"prompt,answer\na,{cell}\nb,Na\n")
+    marked, sodium = problems_of(tmp_path / "a.csv")
+    with pytest.raises(UnreadableGold, match="marks a missing value"):
+        read_gold(marked.answer)
+    assert read_gold(sodium.answer) == "Na"

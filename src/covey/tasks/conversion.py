@@ -55,7 +55,7 @@ class Converter:
         if self._recipe.decimal_mark:
             return self._recipe.decimal_mark == ","
         # Only `math` reads an answer as a number. To any other reward, `1,5` may be text or a list.
-        if not any(delimiters) or not any(reward.name == "math" for reward in self._recipe.rewards):
+        if delimiters == {None} or not any(reward.name == "math" for reward in self._recipe.rewards):
             return False
         answers = [row.get(name) for row in sample for name in self.answer.names]
         if ";" in delimiters:

@@ -45,7 +45,7 @@ def find_header(top: Sequence[Sequence[str]], headings: Collection[str]) -> int 
     return header
 
 
-def table_from(place: str, records: Iterable[Record], delimiter: str | None = None) -> Table:
+def table_from(place: str, records: Iterable[Record], delimiter: str = "") -> Table:
     """Name the cells of each record after the first, which is the header. Blank records are skipped."""
     filled = [(line, cells) for line, cells in records if any(map(str.strip, cells))]
     if not filled:
@@ -63,7 +63,7 @@ def table_from(place: str, records: Iterable[Record], delimiter: str | None = No
     return Table(place, rows, [line for line, _ in body], delimiter=delimiter)
 
 
-def _row(names: list[str], cells: list[str], delimiter: str | None, where: str) -> dict[str, Any]:
+def _row(names: list[str], cells: list[str], delimiter: str, where: str) -> dict[str, Any]:
     named = max(position for position, name in enumerate(names, 1) if name)
     if any(cell.strip() for cell in cells[named:]):
         remedy = f"quote a cell that holds {delimiter!r}" if delimiter else "give every column a name"

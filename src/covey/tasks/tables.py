@@ -38,7 +38,7 @@ class Table:
     lines: Sequence[int] | None = None
     """The line on which each row starts, where the format has one row to a line. Otherwise rows count from 1."""
     delimiter: str | None = None
-    """Of a CSV or TSV file. With a semicolon, `1,5` is a number."""
+    """Of a CSV or TSV file. It is empty for a sheet, and None for other formats."""
     narrow_floats: NarrowFloats = field(default_factory=dict)
     shards: Sequence[tuple[int, "Table"]] = ()
     """Of a table that was read from several files, the index of each file's first row, and that file."""

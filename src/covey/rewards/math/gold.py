@@ -13,6 +13,7 @@ from covey.rewards.math.notation import MAX_DEPTH, MAX_LENGTH, clean, trim, with
 from covey.rewards.math.prose import unmarked_answer
 
 MAX_WORDS = 12
+_NO_VALUE = re.compile(r"NaN|nan|NULL|N/A|n/a|#N/A|#NAME\?|#(?:DIV/0|NULL|NUM|REF|VALUE)!")
 
 
 class UnreadableGold(ValueError):
@@ -40,6 +41,8 @@ def _read_value(answer: Any) -> str:
 def _read_text(text: str) -> str:
     if re.fullmatch(r"-?[0-9]{1,100}", text):
         return text
+    if _NO_VALUE.fullmatch(text.strip()):
+        raise UnreadableGold(f"the answer {text.strip()!r} marks a missing value or a spreadsheet's error")
     text = without_thinking(text)
     gold = marked_answer(text)
     if gold is None:
