@@ -159,7 +159,8 @@ def test_a_gain_within_noise_is_not_said_to_be_recovered():
 
 def test_pass_at_k_is_paired_by_problem():
     before, after = ({"by_problem": {"outcomes": [own, [0] * 4]}} for own in ([1, 0, 0, 0], [1, 1, 0, 0]))
-    assert points.gap(before, after | {"rule": {"mean": False}}, k=2).mean == pytest.approx((5 / 6 - 1 / 2) / 2)
+    rule = {"rule": {"mean": False}}
+    assert points.gap(before | rule, after | rule, k=2).mean == pytest.approx((5 / 6 - 1 / 2) / 2)
     assert points.pass_k({"samples": 32, "pass_at": dict.fromkeys(["1", "2", "4", "8", "16", "32"])}) == 16
 
 

@@ -74,17 +74,9 @@ def change(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any
     """The difference between two evaluations of one set, paired by problem. None if they were not judged alike."""
     if what_changed(before, after):
         return None
-    worst = min(line.get("worst_score") or 0.0 for line in (before, after))
-    pairs = zip(_scores_with_failures_at(worst, before), _scores_with_failures_at(worst, after), strict=True)
+    worst = estimates.worst_score([before, after])
+    pairs = zip(*(estimates.scores_with_failures_at(worst, line) for line in (before, after)), strict=True)
     return estimates.paired_change(pairs, shares=all(line["pass_at"] is not None for line in (before, after)))
-
-
-def _scores_with_failures_at(worst: float, line: Mapping[str, Any]) -> list[float | None]:
-    """Rescore a line's failed responses, so that none beats a wrong response of the line that it is paired with."""
-    if not line.get("failed") or line["worst_score"] is None:
-        return line["scores"]
-    pairs = zip(line["scores"], line["by_problem"]["failed"], strict=True)
-    return [None if score is None else score + share * (worst - line["worst_score"]) for score, share in pairs]
 
 
 def report_failures(progress: Progress, failures: Sequence[Failure]) -> None:
