@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.config import Config
 from covey.configure import ConfigLike, configure
+from covey.display.progress import Progress
 from covey.engine.config import GuideConfig
 from covey.errors import InputError
 from covey.ranks import joined, restarted
@@ -126,6 +127,8 @@ def _config_of(model: ConfigLike | Run) -> Config:
         return configure({"model": {"name": os.fspath(name)}})
     saved = evaluation.settings_of_trained(run)
     saved["model"]["chat_template"] = None  # the result has it, and the path may be any of the reader's files
+    if unused := [f"task.{key}" for key in ("prompt_template", "tools") if saved["task"].get(key)]:
+        Progress().warn(f"{run.path} was trained with {' and '.join(unused)}, which these prompts do not get")
     saved["task"] = {"system_prompt": saved["task"].get("system_prompt")}  # so that none of the run's code is needed
     # Nor are its servers called, or its options for vLLM taken, which may include trust_remote_code.
     saved["engine"] = {key: value for key, value in saved["engine"].items() if key == "max_responses"}

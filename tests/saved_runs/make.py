@@ -1,6 +1,7 @@
 """Make the runs that later versions have to open and resume: `PYTHONPATH=tests python tests/saved_runs/make.py`.
 
 It refuses to replace a format's folder, which stands for users' runs. When the format changes, add another.
+Until a format is released, delete its folder and make it again whenever the files change.
 """
 
 import json
@@ -27,7 +28,11 @@ RUNS = {
 def rebased(source, target, old, new):
     """A copy of a folder, with one absolute path in place of another."""
     shutil.copytree(source, target, ignore=shutil.ignore_patterns(".lock", "README.md", "__pycache__"))
-    for file in (*target.glob("*/config.toml"), *target.glob("*/model/adapter_config.json")):
+    for file in (
+        *target.glob("*/config.toml"),
+        *target.glob("*/run.json"),
+        *target.glob("*/model/adapter_config.json"),
+    ):
         file.write_text(file.read_text().replace(str(old), str(new)))
     return target
 

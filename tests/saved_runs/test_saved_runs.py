@@ -1,4 +1,4 @@
-"""Runs that the first release wrote. If one of these tests fails, users' runs would too: mend the code, not them."""
+"""Runs of every format. If one of these tests fails, users' runs would too: mend the code, not them."""
 
 import json
 from pathlib import Path
@@ -12,12 +12,18 @@ from saved_runs.make import ROOT, rebased
 from transformers import AutoModelForCausalLM
 
 import covey
+from covey.run.reader import FORMAT
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
+def version(request):
+    return request.param
 
 
 @pytest.fixture(params=["full", "lora"])
-def run(request, tmp_path):
+def run(request, version, tmp_path):
     project = tmp_path / "project"
-    return covey.load_run(rebased(Path(__file__).parent / "format-1", project, ROOT, project) / request.param)
+    return covey.load_run(rebased(Path(__file__).parent / f"format-{version}", project, ROOT, project) / request.param)
 
 
 def test_it_opens_reports_and_exports(run, tmp_path):
@@ -38,14 +44,14 @@ def test_it_opens_reports_and_exports(run, tmp_path):
     torch.testing.assert_close(exported.state_dict(), expected.state_dict())
 
 
-def test_it_resumes(run):
+def test_it_resumes(run, version):
     """Samples may differ between versions, so step 3 is checked by its problems and by AdamW's formulas."""
     logged, result = run.metrics, weights(run.model_path)
     resumed = command("train", "--out", run.path, "--resume", "train.steps=3")
     assert resumed.exit_code == 0 and "resuming after step 2" in resumed.stderr, resumed.stderr
     assert run.metrics[:2] == logged and [line["step"] for line in run.evals] == [0, 2, 3]
-    assert run.evals[-1]["change"] is None  # format 1 guessed another success rule for this reward
-    assert run.info["format"] == 2 and run.info["inputs"]["edits"] == []
+    assert (run.evals[-1]["change"] is None) == (version == 1)  # format 1 guessed another rule for this reward
+    assert run.info["format"] == FORMAT and run.info["inputs"]["edits"] == []
     problems = json.loads((run.path.parent / "problems-of-step-3.json").read_text())[run.path.name]
     assert [line["problem_id"] for line in run.episodes if line["step"] == 3] == problems
     assert not any(weight.equal(result[name]) for name, weight in weights(run.model_path).items())
@@ -64,7 +70,7 @@ def test_it_resumes(run):
             torch.testing.assert_close(new[name], old[name] - update)
 
 
-@pytest.mark.parametrize("run", ["lora"], indirect=True)
+@pytest.mark.parametrize(("version", "run"), [(1, "lora")], indirect=True)
 def test_it_may_be_given_a_decimal_mark_once(run):
     resumed = command("train", "--out", run.path, "--resume", "train.steps=3", "task.decimal_mark=.")
     assert resumed.exit_code == 0, resumed.stderr

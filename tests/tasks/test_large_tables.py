@@ -94,7 +94,8 @@ def test_a_large_file_is_converted_only_as_it_is_used(both_ways, monkeypatch):
     converted = set()
     monkeypatch.setattr(Gsm8k, "convert", lambda _, row: converted.add(row["answer"]) or {})
     data = both_ways([{"prompt": str(n), "answer": n} for n in range(10_000)], True, name="gsm8k")
-    assert len(converted) < 1100 and UNSAMPLED not in converted
+    tested = {int(index) for index in data.tests["test"].indices}  # these are checked against training
+    assert len(converted - tested) < 1100 and UNSAMPLED not in converted
     assert {problem.answer for problem in data.take(0, 50)} <= converted
 
 

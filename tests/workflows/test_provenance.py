@@ -17,6 +17,7 @@ from covey.errors import InputError
 from covey.model import identity
 from covey.run import files
 from covey.run.inputs import Edit, differences, grading_edits
+from covey.workflows.train import train
 from covey.workflows.user_code import grading_code
 
 MANY = [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a in range(8) for b in range(5)]
@@ -79,6 +80,46 @@ def test_training_evaluates_on_neither_its_own_rows_nor_its_warm_starts(tiny_mod
     assert [(line["problems"], line["left_out"]) for line in covey.load_run(tmp_path / "run").evals] == [(11, 3)] * 2
     said = refusal("train", file, f"task.test={tmp_path / 'train.jsonl'}", "--out", tmp_path / "same")
     assert "is held out" in said and not (tmp_path / "same").exists()
+
+
+def test_a_question_trained_on_inside_a_conversation_is_not_held_out(tiny_model, tmp_path):
+    file = write_project(tmp_path, tiny_model, eval={"every": 1, "samples": 1}, train={"steps": 1}, rewards=["math"])
+    system = {"role": "system", "content": "1"}
+    rows = [row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in [*ROWS, *TEST_ROWS[:2]]]
+    write_rows(tmp_path / "train.jsonl", rows)
+    run = covey.train(file, out=tmp_path / "run")
+    assert [(line["problems"], line["left_out"]) for line in run.evals] == [(10, 2)] * 2
+
+
+def test_an_adapter_from_elsewhere_inherits_what_its_base_was_trained_on(tmp_path):
+    project = rebased(Path(__file__).parents[1] / "saved_runs/format-1", tmp_path / "p", ROOT, tmp_path / "p")
+    adapter = shutil.copytree(project / "lora/model", tmp_path / "adapter", ignore=shutil.ignore_patterns("covey.json"))
+    settings = adapter / "adapter_config.json"
+    settings.write_text(settings.read_text().replace(str(project / "start"), str(project / "full/model")))
+    assert prompts_tested(adapter, [*ROWS, *TEST_ROWS]) == {row["prompt"] for row in TEST_ROWS}
+
+
+def test_tuning_is_not_refused_for_problems_left_out_of_the_test_set(tiny_model, tmp_path):
+    file = write_project(tmp_path, tiny_model, eval={"every": 1, "samples": 1}, train={"steps": 1})
+    write_rows(tmp_path / "test.jsonl", [*TEST_ROWS, *ROWS[:2]])
+    settings = configure(file, [f"task.validation={write_rows(tmp_path / 'validation.jsonl', TEST_ROWS[:3])}"])
+    run = train(settings, out=tmp_path / "run", validate=True)
+    assert [(line["set"], line["problems"]) for line in run.evals] == [("validation", 3)] * 2
+
+
+def test_a_run_resumes_unpaired_if_its_first_evaluation_had_other_problems(tiny_model, tmp_path):
+    file = write_project(tmp_path, tiny_model, eval={"every": 1, "samples": 1}, train={"steps": 1})
+    run = covey.train(file, out=tmp_path / "run")
+    write_rows(run.path / "evals.jsonl", [line | {"fingerprint": "0", "scores": [0]} for line in run.evals])
+    succeeds("train", "--out", run.path, "--resume", "train.steps=2")
+    assert (run.evals[-1]["step"], run.evals[-1]["change"]) == (2, None)
+
+
+def test_generating_from_a_run_says_that_its_template_is_not_used(tiny_model, tmp_path, capsys):
+    file = write_project(tmp_path, tiny_model, train={"steps": 1})
+    succeeds("train", file, "task.prompt_template=1+{prompt}", "--out", tmp_path / "run")
+    covey.generate(tmp_path / "run", ["1+1="])
+    assert "task.prompt_template" in capsys.readouterr().err
 
 
 def test_a_run_of_format_1_is_tested_only_while_its_data_is_unchanged(tmp_path):

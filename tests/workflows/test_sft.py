@@ -180,8 +180,9 @@ def test_a_base_model_learns_to_end_with_its_own_stop_token(tmp_path):
 
 
 def test_it_learns_and_is_evaluated_and_resumes_exactly(tiny_model, tmp_path):
-    rows = [row | {"answer": row["response"][-1]} for row in PAIRS]
-    test = write(tmp_path / "test.jsonl", rows[:6])
+    rows = [{"prompt": f"{a}+{b}=", "response": f"it is {a}", "answer": str(a)} for a in range(4) for b in range(6)]
+    test = write(tmp_path / "test.jsonl", rows[::7])  # the rule, to repeat the first number, carries over to these
+    del rows[::7]
     common = ["rollout.prompts=8", "train.learning_rate=1e-2", "eval.every=20", "rewards=math", f"task.test={test}"]
     common += ["rollout.max_new_tokens=10", "eval.temperature=0", "eval.samples=1"]
     whole = sft(settings(tiny_model, tmp_path, rows, *common, "train.steps=60"), out=tmp_path / "whole")

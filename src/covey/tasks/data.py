@@ -49,7 +49,7 @@ class TaskData:
 
     @property
     def training_keys(self) -> np.ndarray:
-        return splits.merged(*(problems.keys for problems in self.training.values()))
+        return splits.merged(*(keys for each in self.training.values() for keys in splits.affordable_keys(each)))
 
     def keys_of(self, ids: Collection[str]) -> np.ndarray:
         """The keys of the training problems with these ids, in all their forms."""

@@ -7,8 +7,11 @@ import numpy as np
 from covey.tasks.mixing import permutation
 from covey.tasks.problems import ProblemSet, key_of
 from covey.tasks.prompts import text_of
+from covey.tasks.tables import LazyRows
 
 DEFAULT_TEST_SIZE = 200
+_MOST_ROWS_CONVERTED = 50_000
+_ROWS_PROBED = 16
 
 
 def at_most(size: int | None, problems: ProblemSet, seed: int) -> ProblemSet:
@@ -55,6 +58,15 @@ def all_keys(problems: ProblemSet) -> list[np.ndarray]:
             text_of(prompt if isinstance(prompt, str) else [m for m in prompt if m["role"] != "system"])
         )
     return [problems.keys, whole, bare]
+
+
+def affordable_keys(problems: ProblemSet) -> list[np.ndarray]:
+    """`all_keys`, but only the file's for a lazily read table that is very large, or whose first rows have one form."""
+    if isinstance(problems.table.rows, LazyRows):
+        stored, *others = all_keys(problems.select(slice(_ROWS_PROBED)))
+        if len(problems) > _MOST_ROWS_CONVERTED or all(np.array_equal(stored, keys) for keys in others):
+            return [problems.keys]
+    return all_keys(problems)
 
 
 def merged(*keys: np.ndarray) -> np.ndarray:

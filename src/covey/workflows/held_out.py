@@ -31,14 +31,14 @@ class History:
     """The problems that have gone into a model in training: those of earlier runs, and this run's as they come."""
 
     def __init__(self, data: TaskData, before: np.ndarray) -> None:
-        self.data, self._keys = data, before
+        self._data, self._keys = data, before
         self._ids: set[str] = set()
 
     def add(self, groups: Iterable[Group]) -> None:
         self._ids.update(group.problem.id for group in groups)
 
     def save(self, folder: Path) -> None:
-        self._keys = merged(self._keys, self.data.keys_of(self._ids))
+        self._keys = merged(self._keys, self._data.keys_of(self._ids))
         self._ids.clear()
         write_trained(folder, self._keys)
 
@@ -80,7 +80,9 @@ def refuse_if_none_remain(data: TaskData, training: bool = False) -> None:
 
 def trained_on(source: Source, config: Config) -> np.ndarray:
     """Digests of the problems that a model was trained on by Covey, in its own run and in those before it."""
-    return _of_folder(source.name, config, ())
+    # An adapter that Covey did not train has no record, but the model under it may have one.
+    has_record = read_trained(source.name) is not None or note_of(source.name)
+    return _of_folder(source.name if has_record else source.base, config, ())
 
 
 def _of_folder(name: str, config: Config, later: tuple[str, ...]) -> np.ndarray:

@@ -22,7 +22,6 @@ from covey.workflows.examiner import Examiner
 from covey.workflows.health import Health
 from covey.workflows.held_out import History
 from covey.workflows.interrupts import deferred_interrupts
-from covey.workflows.provenance import may_be_paired
 
 _RELEASE_EVERY = 25  # steps
 
@@ -90,7 +89,6 @@ class Loop:
         assert inputs is not None
         self._history, self._inputs = history, inputs
         steps, done = config.train.steps, self._resume()
-        self._first_evals = {line["set"]: line for line in reversed(run.evals)}
         self._introduce(done)
         with (
             deferred_interrupts() as interrupted,
@@ -147,18 +145,10 @@ class Loop:
         return line
 
     def _evaluate(self, step: int) -> None:
-        for line in self._examiner.lines(step, self._learner.policy) if self._examiner else ():
-            self._add_provenance(line)
+        for line in self._examiner.lines(step, self._learner.policy, self._inputs) if self._examiner else ():
             self._writer.append("evals", [line])
             self._sinks.evaluation(line)
             self._progress.evaluated(line)
-
-    def _add_provenance(self, line: dict[str, Any]) -> None:
-        """Note what an evaluation measured. It keeps its `change` only if the first measured the same."""
-        data, name = self._history.data, line["set"]
-        line |= {"left_out": data.left_out.get(name, 0), "grading": self._inputs.grading}
-        if not may_be_paired(self._first_evals.setdefault(name, line), line, self._inputs, data):
-            line["change"] = None
 
     def _save(self, step: int) -> None:
         if step == 0 or self._writer.ranks.led(lambda: step in self._writer.run.checkpoints):

@@ -19,7 +19,6 @@ from covey.references import refuse_changed_variables
 from covey.run.inputs import Inputs, changed_files
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
-from covey.tasks.data import TaskData
 from covey.workflows.user_code import algorithm_code, digest_of, grading_code
 
 if TYPE_CHECKING:
@@ -115,16 +114,6 @@ def changed_inputs(run: Run, config: Config) -> list[str]:
     if (inputs := Inputs.of(run.info)) and inputs.model != open_source(config.model).identities():
         changed.append(config.model.name)
     return changed
-
-
-def may_be_paired(first: dict[str, Any], later: dict[str, Any], inputs: Inputs, data: TaskData) -> bool:
-    """Whether two of a run's evaluations had the same problems, prompts and grading code."""
-    if first["fingerprint"] != later["fingerprint"]:
-        return False
-    if "grading" in first:
-        return first["grading"] == later["grading"]
-    # Format 1 recorded no digest, and left a `system` column out of its prompts.
-    return inputs.first_grading in ("", later["grading"]) and not data.tests[later["set"]].system.name
 
 
 def _first_copies(run: Run, config: Config) -> dict[str, str]:

@@ -182,7 +182,7 @@ def set_up(
                 "task.validation: tuning needs a validation split; give one, as a task's own, if it has one, "
                 "goes only with its own training and test splits"
             )
-        problems = replace(problems, tests={"validation": problems.validation})
+        problems = replace(problems, tests={"validation": problems.validation}, left_out={})
     with Grader(problems.rewards, warn=progress.warn) as grader, ExitStack() as closing:
         judge = Judge(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
