@@ -140,6 +140,7 @@ GOOD = '{"prompt": "a", "answer": "1"}\n'
         ("a.parquet", GOOD, "a.parquet: is not a readable Parquet file"),
         ("a.xlsx", "PK", "a.xlsx: is not a readable Excel workbook"),
         ("a.tsv", "prompt\tanswer\na\t1.200\nb\t1,5\n", "a.tsv: the answer '1,5' could be a number .* or a list"),
+        ("a.tsv", "prompt\tanswer\na\t1 200\nb\t1,5\n", "a.tsv: the answer '1,5' could be a number .* or a list"),
         ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", "a.csv:4: is a row of totals"),
         ("a.ods", "PK", "a.ods: cannot read .ods files"),
         ("a.json", f"[{GOOD},\n{GOOD}", "a.json:4: invalid JSON: the file is cut off"),

@@ -15,7 +15,7 @@ _DECIMAL_COMMA = re.compile(
 )
 _THOUSANDS = {mark: re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}{re.escape(mark)}\d{{3}}{_UNIT}") for mark in ",."}
 _GROUPED = re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}(?:\.\d{{3}})+{_UNIT}")
-_WHOLE = re.compile(rf"[-+−]?[$€£]?(?:\d+|[1-9]\d{{0,2}}(?:[.,]\d{{3}})+){_UNIT}")
+_WHOLE = re.compile(rf"[-+−]?[$€£]?(?:\d+|[1-9]\d{{0,2}}(?:[., '\u00a0\u202f]\d{{3}})+){_UNIT}")
 _LONGEST_LIST = 100
 """A longer list of floats is an embedding or the like, which nobody typed as decimals."""
 
