@@ -1,5 +1,6 @@
 """Finding the keys, tokens and passwords in settings, and keeping them out of everything that is saved or shown."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -119,7 +120,9 @@ def _remember(path: KeyPath, value: Any, reference: str) -> None:
     # A stand-in such as "none" or "EMPTY" would be blanked out of every message.
     for secret in filter(_DISTINCTIVE.fullmatch, found):
         if not PLACEHOLDER.search(secret) and "${" not in secret:
-            _known.update((secret, repr(secret)[1:-1], quote(secret, safe=""), unquote(secret)))
+            _known.update(
+                (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe=""), unquote(secret))
+            )
 
 
 def _redact_recognisable(text: str) -> str:

@@ -116,6 +116,26 @@ def test_wandb_gets_the_config_and_the_logs_under_one_id(resumed):
         assert {row["step"]: row[key] for row in rows if key in row} == {line["step"]: line[own] for line in lines}
 
 
+def refusing_judge(completions, api_key, url, **_):
+    if len(completions[0]) % 2:
+        raise PermissionError(f"{url} refused the key {api_key}")
+    return coin(completions)
+
+
+def test_no_file_of_a_run_holds_a_key_and_a_rotated_key_resumes(tiny_model, tmp_path, monkeypatch, capfd):
+    settings = config(tiny_model, log={"wandb": True, "tensorboard": True, "report": True}, eval={"every": 1})
+    for steps, key in enumerate(("s3cret-first", "s3cret-second"), 1):
+        monkeypatch.setattr("sys.argv", ["covey", "train", f"rewards.0.kwargs.api_key={key}"])
+        kwargs = {"api_key": key, "url": f"https://me:{key}-too@judge.invalid"}
+        rewards = [{"name": refusing_judge, "in_process": True, "kwargs": kwargs}]
+        settings["train"]["steps"] = steps
+        run = covey.train(settings, data=ROWS, test=TEST_ROWS, rewards=rewards, out=tmp_path / "run", resume=True)
+    assert [line["step"] for line in run.metrics] == [1, 2]
+    assert any(line["failed"] for line in run.evals)
+    assert [file for file in run.path.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
+    assert "s3cret" not in "".join(capfd.readouterr())
+
+
 def test_a_wandb_run_of_the_callers_is_left_alone(empty, tmp_path_factory):
     import wandb
 

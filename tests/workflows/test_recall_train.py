@@ -2,6 +2,7 @@ import copy
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -19,7 +20,7 @@ from covey.rulebook import read_rules
 from covey.tasks import support
 from covey.tasks.decisions import INSTRUCTION
 from covey.types import Episode, Group, Problem, Turn
-from covey.workflows import recall_train
+from covey.workflows import recall_table, recall_train
 from covey.workflows.recall_plan import RecallSettings
 from covey.workflows.teacher import Teacher
 from covey.workflows.trainer import Trainer
@@ -204,15 +205,31 @@ def test_the_figures_of_three_requests():
 
     sloppy = "- One. [a]\n- Three. [c]\n- Four. [b]\n- Five. [z]"
     groups = [group(1, ["a", "b"], sloppy, 0.0), group(2, ["c"], "- Three. [c]", 1.0), group(3, [], "", 1.0)]
-    figures = figures_of(groups, Citing())
+    figures = figures_of(groups, Citing(), {})
     shares = [figures[name]["avg"] for name in ("accuracy", "precision", "recall", "invented")]
     assert shares == pytest.approx([2 / 3, (1 / 4 + 1) / 2, (1 / 2 + 1) / 2, 1 / 3])
     assert [figures[name] for name in ("input_words", "input_tokens", "output_tokens")] == [2, 5, 2]
-    assert accuracy_change({"scores": {"3": 0.0, "1": 0.0}}, figures)["avg"] == 1 / 2
+    assert accuracy_change({"scores": {"3": 0.0, "1": 0.0}}, figures, {})["avg"] == 1 / 2
 
     call, reply = '<tool_call>\n{"name": "f", "parameters": {}}\n</tool_call>', "<response>No.</response>"
-    common = most_common_action([call, call, reply], [call, reply, reply, reply])
+    common = most_common_action([call, call, reply], {"1": call, "2": reply, "3": reply, "4": reply}, {})
     assert (common["action"], common["accuracy"]["avg"]) == ("f", 1 / 4)
+
+
+def test_requests_that_repeat_within_a_conversation_do_not_narrow_an_interval():
+    call, reply = '<tool_call>\n{"name": "f", "parameters": {}}\n</tool_call>', "<response>No.</response>"
+
+    def intervals(repeats):
+        owners = {str(line): str(line // repeats) for line in range(10 * repeats)}
+        right = {line: float(owner in "012") for line, owner in owners.items()}
+        common = most_common_action([call], {line: call if right[line] else reply for line in owners}, owners)
+        change = accuracy_change({"scores": dict.fromkeys(owners, 0.0)}, {"scores": right}, owners)
+        return [*common["accuracy"]["interval"], *change["interval"]]
+
+    # Wilson's interval for 3 of 10, and Student's for three ones and seven zeros.
+    expected = pytest.approx([0.1078, 0.6032, -0.0455, 0.6455], abs=1e-4)
+    assert intervals(1) == expected
+    assert intervals(8) == expected
 
 
 def test_every_stage_trains_on_16_real_decision_points(shared_data, tmp_path):
@@ -245,11 +262,44 @@ def test_every_stage_trains_on_16_real_decision_points(shared_data, tmp_path):
     assert table["models"]["rl"]["requests"] == 2
 
 
-@pytest.mark.parametrize(("settings", "limit"), [([], 1024), (["eval.max_new_tokens=7"], 7), (QUICK, None)])
-def test_the_untrained_baselines_get_room_unless_a_limit_is_given(project, settings, limit):
+@pytest.mark.parametrize(("settings", "is_automatic"), [([], True), (["eval.max_new_tokens=7"], False), (QUICK, False)])
+def test_the_untrained_baselines_get_room_unless_a_limit_is_given(project, settings, is_automatic):
     references = ["is broken", "is late"]
     given = recall_train._with_room_for(references, RecallSettings.read(project, settings), Progress(quiet=True))
-    assert recall_train._with_room_for_untrained(given.run, references).eval.max_new_tokens == limit
+    assert recall_train._has_automatic_limit(given.run, references) == is_automatic
+
+
+@pytest.mark.parametrize(
+    ("lengths", "context", "limits", "truncated"),
+    [
+        ([300, 900], 10**6, [1024], 0),
+        ([2000, 3000], 10**6, [1024, 4096], 0),
+        ([2000, 9000], 10**6, [1024, 4096, 16384], 0),
+        ([300, 10**6], 10**6, [1024, 4096], 0.5),  # one response never ends
+        ([2000, 3000], 500, [1024], 1),
+    ],
+)
+def test_a_baselines_limit_rises_until_its_responses_fit(
+    lengths, context, limits, truncated, project, monkeypatch, tmp_path
+):
+    tried = []
+
+    def sample(config, progress):
+        tried.append(config.eval.max_new_tokens)
+        room = min(tried[-1], context)
+        turns = [Mock(response_ids=[0] * min(length, room), truncated=length > room, text="") for length in lengths]
+        return [Mock(problem=Mock(id="1"), episodes=[Mock(turns=[turn])], outcomes=[0]) for turn in turns], [0.0]
+
+    def figures(groups, *_):
+        return {"truncated": sum(group.episodes[0].turns[0].truncated for group in groups) / len(groups)}
+
+    monkeypatch.setattr(recall_table, "_sample", sample)
+    monkeypatch.setattr(recall_table, "figures_of", figures)
+    monkeypatch.setattr(recall_table, "_basis", lambda *_: "same")
+    config = RecallSettings.read(project, ["rollout.max_new_tokens=20"]).run
+    for _ in range(2):  # the second time, the figures are read back
+        found = recall_table.examined(config, None, {}, tmp_path / "base.json", Progress(quiet=True), find_limit=True)
+        assert (tried, found["truncated"]) == (limits, truncated)
 
 
 def test_a_truncated_row_is_never_shown_as_a_plain_score(finished):

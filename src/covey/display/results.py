@@ -24,7 +24,7 @@ _SHARES = {
     "fired": "gate fired",
     "changed": "tokens changed",
 }
-_HARMFUL = {"collapse", "held-out-falls", "held-out-worsens"}
+_HARMFUL = {"collapse", "entropy-collapse", "no-signal", "held-out-falls", "held-out-worsens"}
 """The findings after which more of the same training is bad advice."""
 
 

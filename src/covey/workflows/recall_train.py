@@ -33,7 +33,6 @@ from covey.workflows.train import train
 _PREPARED, _DATA, _EVALS, _TABLE = "prepared", "data", "evals", "evaluation.json"
 _OUTPUTS = (_DATA, SETTINGS, _EVALS, _TABLE)
 _ROOM_TO_SPARE = 1.25  # over the longest reference, where rollout.max_new_tokens is not set
-_UNTRAINED_TOKENS = 1024  # a model that has not seen the references does not keep to their length
 
 
 def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -> Figures:
@@ -140,13 +139,10 @@ def _automatic_limit(lengths: Sequence[int]) -> int:
     return int(max(lengths) * _ROOM_TO_SPARE)
 
 
-def _with_room_for_untrained(config: Config, references: Sequence[str]) -> Config:
-    """Raise the automatic token limit for a baseline. It is told by its value, as a resumed run has it saved."""
-    limit = config.rollout.max_new_tokens
-    if config.eval.max_new_tokens or limit != _automatic_limit(_token_counts(references, config)):
-        return config
-    evaluation = config.eval.model_copy(update={"max_new_tokens": max(2 * limit, _UNTRAINED_TOKENS)})
-    return config.model_copy(update={"eval": evaluation})
+def _has_automatic_limit(config: Config, references: Sequence[str]) -> bool:
+    """The automatic token limit is recognised by its value, since a resumed run has it saved like any other."""
+    automatic = _automatic_limit(_token_counts(references, config))
+    return not config.eval.max_new_tokens and config.rollout.max_new_tokens == automatic
 
 
 def _pending(stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -203,13 +199,15 @@ def _table(
     shown = plan.settings.recall.policy_in_prompt
     models: dict[str, tuple[Stage | None, bool]] = {"base-with-policy": (None, True), "base": (None, False)}
     models |= {stage.folder.name: (stage, shown) for stage in stages if stage.folder.name != "rules"}
+    decisions = enumerate(material.decisions["test"].rows, 1)
+    conversations = {str(line): str(row["conversation"]) for line, row in decisions if row.get("conversation")}
     rows: dict[str, Figures] = {}
     for name, (stage, with_policy) in models.items():
         config = plan.examination(stage, with_policy)
-        if stage is None:
-            config = _with_room_for_untrained(config, references)
+        # A model that has not been trained on the references does not keep to their length.
+        find_limit = stage is None and _has_automatic_limit(config, references)
         try:
-            figures = examined(config, plan.checker, out / _EVALS / f"{name}.json", progress)
+            figures = examined(config, plan.checker, conversations, out / _EVALS / f"{name}.json", progress, find_limit)
         except InputError as error:
             if with_policy == shown:
                 raise
@@ -218,9 +216,11 @@ def _table(
             continue
         rows[name] = {"policy_in_prompt": with_policy} | figures
     tested = material.rows("test", False)
-    answers = [tested[int(line) - 1]["answer"] for line in rows["rl"]["scores"]]
+    answers = {line: tested[int(line) - 1]["answer"] for line in rows["rl"]["scores"]}
     return {
         "models": rows,
-        "most_common_action": most_common_action(references, answers),
-        "gain_from_rl": accuracy_change(rows["warm-start"], rows["rl"]) if "warm-start" in rows else None,
+        "most_common_action": most_common_action(references, answers, conversations),
+        "gain_from_rl": accuracy_change(rows["warm-start"], rows["rl"], conversations)
+        if "warm-start" in rows
+        else None,
     }
