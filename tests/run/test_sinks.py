@@ -117,7 +117,7 @@ def test_wandb_gets_the_config_and_the_logs_under_one_id(resumed):
 
 
 def refusing_judge(completions, api_key, url, **_):
-    if len(completions[0]) % 2:
+    if any(len(text) % 2 for text in completions):
         raise PermissionError(f"{url} refused the key {api_key}")
     return coin(completions)
 
