@@ -33,7 +33,7 @@ def page(tmp_path):
 
 def test_a_trained_run_ends_with_a_report_of_its_own_figures(tiny_model, tmp_path):
     config = runs.config(tiny_model, eval={"every": 3}, algorithm={"preset": "gdpo"}, log={"report": True})
-    config["task"] = {"success": "coin"}
+    config["task"] = {"success": {"reward": "coin"}}
     rewards = [runs.coin, runs.digits]
     run = covey.train(config, data=runs.ROWS, test=runs.TEST_ROWS, rewards=rewards, out=tmp_path / "run")
     page = Written(run.path / "report.html")

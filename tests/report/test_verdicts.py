@@ -44,6 +44,18 @@ def test_worse_comes_with_its_cause_and_without_advice_to_train_on(told, slope, 
     assert "--resume" not in terminal
 
 
+def test_a_crash_in_the_first_step_is_blamed_on_the_rate_and_not_on_its_symptoms(told):
+    healthy = {"reward/mean": 0.6, "accuracy": 0.6, "groups/sampled": 16}
+    broken = healthy | {"reward/mean": 0.0, "accuracy": 0.0, "groups/constant": 1.0, "grad_norm": 0.0}
+    steps = [metrics(step, **(healthy if step == 1 else broken)) for step in range(1, 13)]
+    terminal, page = told(evaluation(0), evaluation(12, [[0] * 4] * 3, change=WORSE, truncated=0.9), metrics=steps)
+    for text in (terminal, page.text):
+        assert "The likeliest cause is a learning rate that is too high, since the training reward fell too" in text
+        assert text.index("Training has collapsed") < text.index("The rewards taught nothing")
+        assert "covey score" not in text
+    assert "--resume" not in terminal and "covey export" not in terminal
+
+
 def test_better_comes_with_no_cause_and_with_advice_to_train_on(told):
     terminal, page = told()
     assert "likeliest" not in terminal + page.text

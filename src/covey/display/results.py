@@ -49,14 +49,15 @@ def describe_run(run: Run) -> str:
         commands[f"covey {'sft' if supervised else 'train'} --out {folder} --resume train.steps={2 * steps}"] = (
             "train on"
         )
-    commands[f"covey export {folder} my-model"] = "a plain Hugging Face model"
+    if all(finding.kind != "collapse" for finding in findings):
+        commands[f"covey export {folder} my-model"] = "a plain Hugging Face model"
     if supervised and not is_harmed:
         commands[f"covey train run.toml model.name={shlex.quote(str(_shown(run.model_path)))}"] = "go on to RL"
     if not supervised and "train" not in run.config["task"]:
         commands["covey train task.train=my.jsonl"] = "your own rows of prompt and answer"
     page = replaceable_name(run.path / "report.html")
     report = f", and the report in {_shown(page)}" if page.exists() else ""
-    places = f"The model is in {_shown(run.model_path)}{report}. Next:"
+    places = f"The model is in {_shown(run.model_path)}{report}." + " Next:" * bool(commands)
     return "\n".join(
         [*_held_out(run, supervised), *_findings(findings), one_line(places, _LONGEST_PATHS), *_suggested(commands)]
     )
@@ -101,7 +102,7 @@ def _findings(findings: Sequence[Finding]) -> list[str]:
 
 def _suggested(commands: Mapping[str, str]) -> list[str]:
     commands = {one_line(command, _LONGEST_PATHS): why for command, why in commands.items()}
-    width = max(map(len, commands))
+    width = max(map(len, commands), default=0)
     return [f"  {command:{width}}  # {why}" for command, why in commands.items()]
 
 

@@ -7,8 +7,9 @@ from statistics import StatisticsError, correlation, fmean, linear_regression, s
 
 from covey.run import estimates, evaluations
 from covey.run.findings.evidence import Finding, Line, Settings, Words, lower_rate, more_tokens, upper_tail
+from covey.run.findings.history import steep_fall
 
-KEYS = ("step", "reward/mean", "loss", "held_out_loss")
+KEYS = ("step", "reward/mean", "accuracy", "groups/sampled", "loss", "held_out_loss")
 """Those of a step's metrics that these rules read."""
 
 _LEVEL = 0.025  # one side of a 95% interval
@@ -66,7 +67,9 @@ def likeliest_cause(settings: Settings, steps: Sequence[Line], before: Line, aft
     """Why a test set's score fell between two evaluations. There is always an answer."""
     trend = _trend(settings, steps, before, after)
     # A model that training has broken also rambles and makes rewards fail, so the learning rate is blamed first.
-    if trend < 0:
+    # A crash in the first steps leaves a flat line after it, which has no trend.
+    between = [line for line in steps if before["step"] < line["step"] <= after["step"]]
+    if trend < 0 or steep_fall(settings, between[:1], between[1 + len(between) // 2 :], len(between)):
         moved = "loss rose" if settings.supervised else "reward fell too"
         return _cause(f"a learning rate that is too high, since the training {moved}", lower_rate(settings))
     old, new = (line.get("failed", 0) / (line.get("problems", 1) * line.get("samples", 1)) for line in (before, after))

@@ -105,23 +105,29 @@ def constant_reward(settings: Settings, lines: Sequence[Line], history: History)
 
 
 def collapse(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
-    """A curriculum changes the problems on purpose, so under one the training reward shows nothing."""
-    if settings.has_curriculum:
-        return None
     for earlier in (history.best, history.start):
         later = [line for line in lines if earlier and line["step"] > earlier[-1]["step"]]
-        if _level(later) >= _level(earlier):
+        if fall := steep_fall(settings, earlier, later, history.steps):
+            return Words(
+                f"Training has collapsed: {fall}. The usual cause is a learning rate that is too high.",
+                lower_rate(settings),
+            )
+    return None
+
+
+def steep_fall(settings: Settings, earlier: Sequence[Line], later: Sequence[Line], steps: int) -> str | None:
+    """Describe the fall, if training lost most of its accuracy or reward between two spans of a run of `steps` steps.
+
+    A curriculum changes the problems on purpose, so under one the training reward shows nothing.
+    """
+    if settings.has_curriculum or _level(later) >= _level(earlier):
+        return None
+    for key, name, spec in (("accuracy", "accuracy", ".0%"), ("reward/mean", "reward", ".3g")):
+        old, new = mean(earlier, key), mean(later, key)
+        if old is None or new is None or old - new <= _COLLAPSE * abs(old):
             continue
-        for key, name, spec in (("accuracy", "accuracy", ".0%"), ("reward/mean", "reward", ".3g")):
-            old, new = mean(earlier, key), mean(later, key)
-            if old is None or new is None or old - new <= _COLLAPSE * abs(old):
-                continue
-            if _chance_of_fall(earlier, later, key) < _LEVEL / history.steps:
-                return Words(
-                    f"Training has collapsed: the training {name} fell from {old:{spec}} in {span(earlier)} "
-                    f"to {new:{spec}} in {span(later)}. The usual cause is a learning rate that is too high.",
-                    lower_rate(settings),
-                )
+        if _chance_of_fall(earlier, later, key) < _LEVEL / steps:
+            return f"the training {name} fell from {old:{spec}} in {span(earlier)} to {new:{spec}} in {span(later)}"
     return None
 
 

@@ -34,6 +34,8 @@ def _no_signal(settings: Settings, lines: Sequence[Line], history: History) -> W
     if not all(_has_no_gradient(line) or _has_nothing_to_compare(settings, line) for line in lines):
         return None
     cause, advice = _why_no_signal(settings, lines)
+    if collapse(settings, lines, history):
+        advice = "Training collapsed before that, so more steps are unlikely to help."
     return Words(f"The rewards taught nothing in {span(lines)}: {cause}.", advice)
 
 
@@ -186,9 +188,9 @@ def _narrowed_sampling(settings: Settings, lines: Sequence[Line], history: Histo
 
 
 RULES = (
+    Rule("collapse", collapse, WINDOW, patient=False),
     Rule("no-signal", _no_signal, _HALF_WINDOW),
     Rule("constant-reward", constant_reward, WINDOW),
-    Rule("collapse", collapse, WINDOW, patient=False),
     Rule("cut-off", _cut_off, WINDOW),
     Rule("entropy-collapse", _entropy_collapse, WINDOW),
     Rule("sampler-gap", _sampler_gap, WINDOW, patient=False),
