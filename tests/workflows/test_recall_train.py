@@ -105,7 +105,8 @@ def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished):
     result = command("recall", "train", "--out", out, "--resume")
     assert "Stage" not in result.stderr and "Evaluating" not in result.stderr
     [accuracy] = [line for line in result.stdout.splitlines() if "action accuracy" in line]
-    assert accuracy.split()[2::2] == ["0.0%", "0.0%", "100.0%", "100.0%"]
+    # The blank model writes at random, and with the policy in its prompt it mostly fills its context.
+    assert [cell.split()[0] for cell in re.split(r" {3,}", accuracy)[1:]] == ["truncated", "0.0%", "100.0%", "100.0%"]
     assert json.loads((out / "evaluation.json").read_text()) == table
 
 
