@@ -39,7 +39,7 @@ def seen_in(trained: np.ndarray, test: ProblemSet) -> np.ndarray:
         distinct = len(np.unique(test.keys))
         # A form that does not tell the set's problems apart, such as a fixed last message, identifies none of them.
         forms = np.stack([keys for keys in all_keys(test) if len(np.unique(keys)) >= distinct])
-        seen = _among(forms, trained).any(axis=0)
+        seen |= _among(forms, trained).any(axis=0)
     return seen
 
 

@@ -86,9 +86,9 @@ class Destination:
                 progress.warn(" ".join([*faults, f"Going back to step {step}: the steps since are taken again."]))
         elif self._resume:
             progress.say(f"There is no run in {self._path} to resume, so this one starts from the beginning.")
-        if step := self._changes.get("keeps_checkpoints_through"):
+        if kept := self._changes.get("keeps_checkpoints_through"):
             progress.say(
-                f"train.keep_checkpoints is lower. The checkpoints up to step {step} stay until you delete them."
+                f"train.keep_checkpoints is lower. The checkpoints up to step {kept} stay until you delete them."
             )
         inputs = self._ranks.led(lambda: provenance.inputs_of(self.config, source, fingerprint))
         if self._resumed is not None and self._resumed.run.checkpoints:

@@ -55,7 +55,8 @@ def without_training(config: Config) -> Config:
 
 
 def graded_line(setup: Setup, sampler: Sampler, name: str) -> dict[str, Any]:
-    line = assess(setup, sampler, name, step=0) | {"left_out": setup.data.left_out.get(name, 0)}
+    line = assess(setup, sampler, name, step=0)
+    line["left_out"] = setup.data.left_out.get(name, 0)
     if line["avg"] is None or (not line["avg"] and line.get("failed") == line["problems"] * line["samples"]):
         raise RunError(f"no response on {name} could be graded by {line['rule']['reward']!r}")
     return line
