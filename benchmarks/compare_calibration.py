@@ -19,7 +19,7 @@ from scipy import stats
 
 from covey.compare.analysis import complete
 from covey.compare.statistics import ALPHA, Spread
-from covey.compare.trials import Entrant, Trial, pair_seeds
+from covey.compare.trials import ArmRuns, SeedRun, pair_seeds
 from covey.run.reader import load_run
 
 SEEDS = (2, 3, 5, 8)
@@ -46,7 +46,7 @@ def measured(folder: Path) -> Noise:
     comparison = json.loads((folder / "comparison.json").read_text())
     measure, variances = comparison["measure"], []
     arms = [
-        Entrant(name=arm["name"], trials=[Trial.read(load_run(run), measure) for run in arm["runs"]])
+        ArmRuns(name=arm["name"], trials=[SeedRun.read(load_run(run), measure) for run in arm["runs"]])
         for arm in comparison["arms"]
         if not arm["control"] and len(arm["runs"]) > 1
     ]

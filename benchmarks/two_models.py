@@ -15,12 +15,12 @@ from peft import LoraConfig, get_peft_model
 from covey.engine.build import build_engine, build_guided_engine
 from covey.engine.config import EngineConfig, GuideConfig
 from covey.engine.protocol import Request, Sampling
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
 from covey.model.loading import load_full_weights, save_model
 from covey.model.memory import reusing_memory
 from covey.model.pair import load_pair
-from covey.model.source import Source, open_source
+from covey.model.source import ModelInfo, read_model_info
 from covey.types import Problem
 
 GUIDES = {
@@ -30,7 +30,7 @@ GUIDES = {
 }
 
 
-def save_tuned(base: Source, folder: str, lora: bool) -> Source:
+def save_tuned(base: ModelInfo, folder: str, lora: bool) -> ModelInfo:
     torch.manual_seed(0)
     model = load_full_weights(base)
     if lora:
@@ -39,7 +39,7 @@ def save_tuned(base: Source, folder: str, lora: bool) -> Source:
         if "lora_B" in name or not lora:
             weight.data += torch.randn_like(weight) * 0.01
     save_model(model, base, folder)
-    return open_source(ModelConfig(name=folder))
+    return read_model_info(ModelConfig(name=folder))
 
 
 def main() -> None:
@@ -52,8 +52,8 @@ def main() -> None:
     args = parser.parse_args()
 
     config = ModelConfig(name=args.model)
-    base = open_source(config)
-    renderer, sampling = Renderer(config, base), Sampling(max_new_tokens=args.tokens, stop_ids=frozenset())
+    base = read_model_info(config)
+    renderer, sampling = ChatRenderer(config, base), Sampling(max_new_tokens=args.tokens, stop_ids=frozenset())
     prompts = [renderer.encode(Problem(id="", prompt=f"What is {47 + n} + 38?")) for n in range(args.prompts)]
     requests = [
         Request(prompt_ids=ids, seeds=tuple(range(n, n + 100 * args.samples, 100))) for n, ids in enumerate(prompts)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
-from covey.rewards.bfcl import Bfcl as Reward
-from covey.rewards.call_syntax import Call, read_calls, write_calls
+from covey.rewards.bfcl import BfclReward as Reward
+from covey.rewards.call_syntax import ToolCall, read_calls, write_calls
 from covey.tasks.bfcl import Bfcl as Task
 from covey.types import Problem, Response, Row
 
@@ -20,7 +20,7 @@ SETS = ("simple_python", "multiple", "parallel", "parallel_multiple")
 DRAWS = 20
 
 
-def official_verdict(row: Row, calls: list[Call], category: str) -> bool:
+def official_verdict(row: Row, calls: list[ToolCall], category: str) -> bool:
     # Its table of models would import every vendor's client, and is asked only whether to rename dotted functions.
     if "bfcl_eval.constants.model_config" not in sys.modules:
         models = sys.modules["bfcl_eval.constants.model_config"] = MagicMock()
@@ -57,12 +57,14 @@ def mutated(value: Any, rng: random.Random) -> Any:
     return {**value, "extra": 1} if isinstance(value, dict) else []
 
 
-def candidates(row: Row, rng: random.Random) -> Iterator[list[Call]]:
+def candidates(row: Row, rng: random.Random) -> Iterator[list[ToolCall]]:
     for _ in range(DRAWS):
-        calls = [Call(name, drawn(options, rng)) for answer in row["ground_truth"] for name, options in answer.items()]
+        calls = [
+            ToolCall(name, drawn(options, rng)) for answer in row["ground_truth"] for name, options in answer.items()
+        ]
         rng.shuffle(calls)
         yield calls
-        yield [Call(calls[0].name, mutated(calls[0].parameters, rng)), *calls[1:]]
+        yield [ToolCall(calls[0].name, mutated(calls[0].parameters, rng)), *calls[1:]]
 
 
 def main() -> None:

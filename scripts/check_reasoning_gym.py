@@ -10,7 +10,7 @@ from pathlib import Path
 from reasoning_gym.factory import DATASETS
 
 from covey.errors import InputError
-from covey.rewards.reasoning_gym import ReasoningGym as Reward
+from covey.rewards.reasoning_gym import ReasoningGymReward as Reward
 from covey.rewards.reasoning_gym import open_dataset
 from covey.types import Problem, Response
 

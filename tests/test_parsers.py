@@ -20,7 +20,7 @@ from covey.compare.grid import folder_name, read_grid
 from covey.config import Config
 from covey.configure import configure
 from covey.errors import InputError
-from covey.images.cells import read_picture
+from covey.images.cells import read_image
 from covey.recall.preparation import checks, messages
 from covey.recall.preparation.removal import PolicyRemover
 from covey.recall.preparation.teacher import Reply
@@ -31,7 +31,7 @@ from covey.rewards.code.suites import read_suite
 from covey.rewards.config import RewardConfig
 from covey.rewards.countdown import read_puzzle
 from covey.rewards.inert import inert_formula
-from covey.rewards.math import Math
+from covey.rewards.math import MathReward
 from covey.rewards.reasoning_gym_rules import OWN_RULES
 from covey.rollout.variety import final_answer
 from covey.rulebook import Rule, read_rules
@@ -100,7 +100,7 @@ def grid(text):
 
 
 def teachers_label(text):
-    return checks.Checker(RULES, "t").read(Reply(text=text), POINT), checks.objection(Reply(text=text))
+    return checks.LabelChecker(RULES, "t").read(Reply(text=text), POINT), checks.objection(Reply(text=text))
 
 
 MATHS = [*"{}()$.,=-/^_%*", "\\boxed{", "\\frac", "\\text{", "####", "answer is ", " or ", "1,0", " cm"]
@@ -112,7 +112,7 @@ PARSERS = {
     "maths": Parser(reward("math", "85"), [*MATHS, *THINKING, "wrong ", "- 1\n"]),
     "maths, boxed": Parser(reward("math", "85"), MATHS, "\\boxed{…}"),
     "maths, in words": Parser(reward("math", "Paris"), ["answer is ", "is ", "yes, ", " or ", ". ", "a"]),
-    "gold": Parser(lambda text: Math().fault_in(Problem(id="p", prompt="", answer=text)), MATHS),
+    "gold": Parser(lambda text: MathReward().fault_in(Problem(id="p", prompt="", answer=text)), MATHS),
     "distinct answers": Parser(final_answer, [*MATHS, *THINKING]),
     "formats": Parser(
         every(*(reward("format", style=style) for style in ("boxed", "answer", "think-answer", "hashes"))),
@@ -173,7 +173,7 @@ PARSERS = {
     "lakes": Parser(Lake.read, [*"SFHG/"], may_refuse=True),
     "levels": Parser(Level.read, [*"#@$.*+/"], may_refuse=True),
     "image cells": Parser(
-        lambda text: read_picture(text, folder=".", fetch=False, row="r", number=1),
+        lambda text: read_image(text, folder=".", fetch=False, row="r", number=1),
         ["data:", ";base64,", "iVBORw0KGgo", "=", "%", "~", "\\", "a"],
         may_refuse=True,
     ),
@@ -271,7 +271,7 @@ def test_any_cell_of_a_row(cell):
     readers = [
         lambda: load_data(TaskConfig(), seed=0, rewards=MATH, data=[{"prompt": cell, "answer": 1}], need_test=False),
         lambda: [messages.openai_message(message, 1) for message in (cell if isinstance(cell, list) else [cell])],
-        lambda: Math().fault_in(Problem(id="p", prompt="", answer=cell)),
+        lambda: MathReward().fault_in(Problem(id="p", prompt="", answer=cell)),
         lambda: read_puzzle({"nums": cell, "target": 1}),
         lambda: read_suite({"inputs": cell, "outputs": cell, "fn_name": "f"}),
         lambda: read_suite(cell),

@@ -14,10 +14,10 @@ from peft import get_peft_model
 from PIL import Image
 
 from covey import Problem
-from covey.images import Picture
-from covey.model.chat import Renderer
+from covey.images import ImageRef
+from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.model.support import open_policy
 
 _TILED = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -75,7 +75,7 @@ def save(folder, family):
 
 
 def picture(seed, width=24, height=16):
-    return Picture.of(Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)))
+    return ImageRef.of(Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)))
 
 
 def problem(*content):
@@ -93,8 +93,8 @@ def problems():
 
 
 def reader(folder, **settings):
-    source = open_source(config := ModelConfig(name=folder, **settings))
-    return source, Renderer(config, source)
+    source = read_model_info(config := ModelConfig(name=folder, **settings))
+    return source, ChatRenderer(config, source)
 
 
 def opened(folder, **settings):

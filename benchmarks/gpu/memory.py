@@ -11,9 +11,9 @@ import torch
 from covey.engine.config import EngineConfig
 from covey.engine.footprint import sampling_memory
 from covey.learner.config import TrainConfig
-from covey.learner.fitting import GAPS, Fit, lasting_memory, pass_memory
+from covey.learner.fitting import GAPS, MemoryBudget, microbatch_memory, persistent_memory
 from covey.model.config import ModelConfig
-from covey.model.footprint import Footprint
+from covey.model.footprint import ModelFootprint
 from covey.model.loading import add_adapter
 from covey.model.placement import Placement
 from covey.model.support import as_policy
@@ -46,8 +46,8 @@ def row(size: str, card: int, cards: int, rank: int, response: int, responses: i
     with torch.device("meta"):
         model = add_adapter(model, ModelConfig(lora_rank=rank)) if rank else model
     policy, _ = as_policy(model, True, Placement(CUDA, torch.bfloat16))
-    footprint, usable = Footprint.of(policy), USABLE[card] * GIB
-    state = (footprint.weights + sum(lasting_memory(footprint, TrainConfig(), reference=False).values())) / cards
+    footprint, usable = ModelFootprint.of(policy), USABLE[card] * GIB
+    state = (footprint.weights + sum(persistent_memory(footprint, TrainConfig(), reference=False).values())) / cards
     copy = sampling = 0
     if responses:
         parts = sampling_memory(policy, CUDA, EngineConfig(max_responses=responses), 512, 8, PROMPT, response)
@@ -55,9 +55,9 @@ def row(size: str, card: int, cards: int, rank: int, response: int, responses: i
             copy, parts["packed weights"] = 2 * sum(weight.numel() for weight in policy.parameters()), 0
         sampling = (1 + GAPS) * sum(parts.values())
     gathered = footprint.gathered if cards > 1 else 0
-    fit = Fit(footprint, TrainConfig(), CUDA, int(usable - state - copy - gathered))
+    fit = MemoryBudget(footprint, TrainConfig(), CUDA, int(usable - state - copy - gathered))
     tokens = fit.size.largest(PROMPT, response, 8, 64, True)
-    learning = gathered + (1 + GAPS) * sum(pass_memory(footprint, tokens, fit.recomputes(tokens)).values())
+    learning = gathered + (1 + GAPS) * sum(microbatch_memory(footprint, tokens, fit.recomputes(tokens)).values())
     figures = [state, copy, sampling, learning, state + copy + max(sampling, learning)]
     if figures[-1] > usable:
         print("This does not fit:", file=sys.stderr)

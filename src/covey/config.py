@@ -11,7 +11,7 @@ from covey.algorithm.parts import ListwiseObjective
 from covey.engine.config import VLLM_TEMPERATURES, EngineConfig
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.model.config import ModelConfig
-from covey.references import Reference, as_saved, resolve_references
+from covey.references import SettingReference, as_saved, resolve_references
 from covey.rewards.config import RewardConfig
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.run.config import LogConfig
@@ -44,7 +44,7 @@ class Config(Section):
     """What samples."""
     log: LogConfig = Field(default_factory=LogConfig)
     """What is written besides the metrics."""
-    references: dict[str, Reference] | None = None
+    references: dict[str, SettingReference] | None = None
     """The settings that came from environment variables, by key. Covey fills this in."""
 
     @model_validator(mode="before")

@@ -14,7 +14,7 @@ _SCRIPT = "trap '' HUP INT TERM; read line; kill -s KILL 0"
 _lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
-class Guard:
+class ProcessGuard:
     """Start workers in its `group`, which Ctrl-C at the terminal does not reach."""
 
     def __init__(self) -> None:

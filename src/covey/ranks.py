@@ -32,7 +32,7 @@ class Ranks:
     """By default torch's own."""
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Rank 0 writes the run folder, and speaks for all."""
         return self.rank == 0
 
@@ -70,9 +70,9 @@ class Ranks:
             results.append(theirs)
         return results
 
-    def led(self, work: Callable[[], Value]) -> Value:
+    def run_on_main(self, work: Callable[[], Value]) -> Value:
         """Rank 0 does the work, and all wait for its result."""
-        result: Any = self.each(lambda: work() if self.leads else None)[0]
+        result: Any = self.each(lambda: work() if self.is_main else None)[0]
         return result
 
     def summed(self, values: "Tensor") -> "Tensor":

@@ -36,7 +36,7 @@ _IN_A_SECRET = re.compile(r"\$(\$?)\{([A-Za-z_][A-Za-z0-9_]*)\}")
 _PROMPT = re.compile(r"(?:prompt|template|instruction)s?$")
 
 
-class Reference(Section):
+class SettingReference(Section):
     """Where a setting's value came from."""
 
     text: str
@@ -116,7 +116,7 @@ def as_recorded(table: Mapping[str, Any]) -> dict[str, Any]:
     return map_settings(table, mark) | {key: value for key, value in table.items() if key == REFERENCES}
 
 
-def refuse_changed_variables(references: Mapping[str, Reference] | None) -> None:
+def refuse_changed_variables(references: Mapping[str, SettingReference] | None) -> None:
     """Refuse to go on with a recorded value when its variable is now set to something else."""
     for key, reference in (references or {}).items():
         path = tuple(key.split("."))

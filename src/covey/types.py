@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from covey.images import Picture
+    from covey.images import ImageRef
 
 Message = Mapping[str, Any]
 Row = Mapping[str, Any]
@@ -23,7 +23,7 @@ class Problem:
     prompt: str | Sequence[Message]
     """With images it is messages, and every `content` is a list of `{"type": "text", "text": ...}` and
     `{"type": "image"}` parts."""
-    images: tuple["Picture", ...] = ()
+    images: tuple["ImageRef", ...] = ()
     """One for each image part, in order."""
     answer: Any = None
     columns: Row = field(default_factory=dict)

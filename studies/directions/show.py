@@ -53,7 +53,7 @@ def extrapolation_rows(name: str, sweep: Extrapolation) -> list[list[str]]:
             f"extrapolation, {picked}" if line["arm"] == EXTRAPOLATED else line["arm"],
             cell(line, None),
             cell(line, points.pass_k(tuned)),
-            " / ".join(points.shares(line)) if "fired" in line else "",
+            " / ".join(points.fractions(line)) if "fired" in line else "",
         ]
         for line in sweep.arms
     ]

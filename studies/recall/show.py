@@ -11,12 +11,12 @@ from showing import Arm
 
 import covey
 from covey.compare.statistics import paired_difference
-from covey.recall.figures import Figures, accuracy_change
+from covey.recall.figures import RecallMetrics, accuracy_change
 
 ARMS = ("all five", "without `hallucination`", "without `policy-recall`", "without either")
 
 
-def share(estimate: Figures | None) -> str:
+def share(estimate: RecallMetrics | None) -> str:
     if estimate is None:
         return "none cited"
     low, high = estimate["interval"]
@@ -27,11 +27,11 @@ def change(mean: float, interval: Any) -> str:
     return f"{100 * mean:+.1f} ({100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})".replace("-", "−")
 
 
-def words(model: Figures) -> float:
+def words(model: RecallMetrics) -> float:
     return model["input_words"] + model["output_words"]
 
 
-def print_models(recall: Figures, in_prompt: Figures) -> None:
+def print_models(recall: RecallMetrics, in_prompt: RecallMetrics) -> None:
     ours, theirs = recall["models"], in_prompt["models"]
     models = [("base", ours["base"]), ("base", ours["base-with-policy"])]
     models += [

@@ -9,7 +9,7 @@ import torch
 from episodes import batch, group, of_lengths, turn
 
 import covey
-from covey.algorithm.loss import estimate_advantages, token_advantages, token_shares, with_shaping
+from covey.algorithm.loss import estimate_advantages, token_advantages, token_loss_weights, with_shaping
 
 ONE_RIGHT = [1, 0, 0, 0]
 MOVED = [0.1, -0.05, 0, 0.02]
@@ -124,8 +124,8 @@ def test_dynamic_sampling_judges_by_accuracy_and_beside_gdpo_by_every_reward():
 def test_aggregation_leaves_masked_responses_out_of_both_sides(aggregation, expected):
     losses = torch.tensor([[2.0, 50, 50], [1, 3, 5], [50, 50, 50]])
     mask = losses < 50
-    assert (losses * token_shares(mask, aggregation, 10)).sum().item() == close(expected)
-    assert token_shares(mask & False, aggregation, 10).sum() == 0
+    assert (losses * token_loss_weights(mask, aggregation, 10)).sum().item() == close(expected)
+    assert token_loss_weights(mask & False, aggregation, 10).sum() == 0
 
 
 def test_kl_estimates():

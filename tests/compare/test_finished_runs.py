@@ -10,7 +10,7 @@ from runs import command
 
 from covey.config import as_table
 from covey.configure import configure
-from covey.run.inputs import Edit, Inputs
+from covey.run.inputs import GradingEdit, RunInputs
 
 PROBLEMS = 40
 
@@ -204,7 +204,7 @@ def rewrite(arm, file, change):
 
 
 def with_inputs(arm, **changes):
-    inputs = Inputs(data="d", model={"base": "w"}, grading_code={"/p/mine.py": "1"}, algorithm_code={})
+    inputs = RunInputs(data="d", model={"base": "w"}, grading_code={"/p/mine.py": "1"}, algorithm_code={})
     inputs = replace(inputs, **changes)
     return rewrite(arm, "run.json", lambda info: info | {"inputs": inputs.table(), "data_fingerprint": inputs.data})
 
@@ -243,9 +243,9 @@ def test_runs_that_were_graded_differently_get_no_verdict(tmp_path, compared):
 
 def test_evaluations_from_before_an_edit_are_left_out(tmp_path, compared):
     a, b = with_inputs(write_arm(tmp_path / "a", [4, 8])), write_arm(tmp_path / "b", [4, 8], "algorithm=rloo")
-    edited = compared(a, with_inputs(b, edits=[Edit(1, ["/p/mine.py"], True)]))["arms"][1]
+    edited = compared(a, with_inputs(b, edits=[GradingEdit(1, ["/p/mine.py"], True)]))["arms"][1]
     assert edited["measures"]["accuracy"]["before"] is None and edited["curves"]["accuracy"]["steps"] == [2]
-    assert "was edited" in compared(a, with_inputs(b, edits=[Edit(2, ["/p/mine.py"], True)]), status=2)
+    assert "was edited" in compared(a, with_inputs(b, edits=[GradingEdit(2, ["/p/mine.py"], True)]), status=2)
 
 
 def scored(line, scores, **more):

@@ -7,7 +7,7 @@ import pytest
 from covey.compare import tuning
 from covey.compare.analysis import paired
 from covey.compare.results import Tuning
-from covey.compare.trials import Entrant
+from covey.compare.trials import ArmRuns
 
 SEEDS, PROBLEMS, REPEATS = 5, 50, 400
 between = partial(paired, "accuracy", comparisons=1, bounds=(0, 1))
@@ -29,7 +29,7 @@ def tuned_arm(name, accuracies, rng):
     runs = dict(zip(scores, map(trials, accuracies), strict=True))
     picked = tuning.pick(scores, [scores], "accuracy")
     found = Tuning(scores=scores, picked=picked, at_edge=False)
-    return Entrant(name=name, trials=runs.pop(picked), tuning=found, rechecks=runs)
+    return ArmRuns(name=name, trials=runs.pop(picked), tuning=found, rechecks=runs)
 
 
 def rates_of_winners(baseline, arm):

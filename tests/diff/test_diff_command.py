@@ -10,7 +10,7 @@ from runs import command, write_project
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from covey.model import pair
-from covey.model.spelling import Speller
+from covey.model.spelling import TokenDecoder
 from covey.workflows import token_scores
 
 ROWS = [
@@ -175,9 +175,9 @@ def test_tokens_spell_the_text_though_a_character_has_several():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = " 答案 is 🦜, naïvely\n<|im_end|>"
     ids = tokenizer(text)["input_ids"]
-    pieces = Speller(tokenizer).pieces(ids)
+    pieces = TokenDecoder(tokenizer).pieces(ids)
     assert "".join(pieces) == text and len(pieces) == len(ids) and "" in pieces
-    assert "\ufffd" not in "".join(map(Speller(tokenizer).alone, ids))
+    assert "\ufffd" not in "".join(map(TokenDecoder(tokenizer).alone, ids))
 
 
 def test_failed_responses_are_counted_and_beat_no_wrong_one(tmp_path, tiny_model, other_model):

@@ -7,9 +7,9 @@ from report.browser import PLOTTED
 from runs import command
 from selenium.webdriver import ActionChains, Keys
 
-from covey.diff.records import Scored
+from covey.diff.records import ScoredText
 from covey.diff.summary import Diff
-from covey.images import Picture
+from covey.images import ImageRef
 from covey.report.diff import write_diff
 from covey.types import Problem
 
@@ -18,7 +18,7 @@ HOSTILE = "</script><img src=x.png onerror='ran=1'><a href=x>%{y}"
 
 def scored(problem, author, tokens, deltas):
     ids, flat = tuple(range(len(tokens))), [0.5] * len(tokens)
-    return Scored(
+    return ScoredText(
         problem_id=problem,
         author=author,
         outcome=float(author == "tuned"),
@@ -70,7 +70,7 @@ def test_the_diff_page(browser, tmp_path):
 
 def test_one_question_about_two_pictures_is_two_prompts(browser, tmp_path):
     responses = [replace(scored(id, "given", ["A"], [1.0]), prompt=f"{'<image>' * 16}What?") for id in "ab"]
-    pictures = [Picture.of(Image.new("L", (width, 10))) for width in (20, 30)]
+    pictures = [ImageRef.of(Image.new("L", (width, 10))) for width in (20, 30)]
     problems = [Problem(id=id, prompt="", images=(picture,)) for id, picture in zip("ab", pictures, strict=True)]
     diff = Diff(base="a", tuned="b", responses=responses, shown=2, right_or_wrong=False, spell=str)
     write_diff(diff, tmp_path / "diff.html", problems)

@@ -19,9 +19,9 @@ from covey.engine.sampling import Draft
 from covey.model import prepacking, products
 from covey.model.config import ModelConfig
 from covey.model.contrast import Contrast, entropy
-from covey.model.pair import Pair, load_pair
+from covey.model.pair import ModelPair, load_pair
 from covey.model.policy import FastPolicy, Policy
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 
 BASE, TUNED = [0.5, 0.3, 0.2], [0.2, 0.7, 0.1]
 PROMPTS = [(0, 9, 8, 11), (0, 9, 8, *range(12, 22)), (0, 9), (0, 9, 8, 30, 31)]
@@ -132,7 +132,7 @@ def assert_by_the_book(pair, base, tuned, gate="delta", most=5):
 @pytest.mark.parametrize("gate", GATES)
 def test_each_gate_decodes_by_the_book(gate, monkeypatch):
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 4)
-    pair = Pair(FastPolicy(tiny.model()), FastPolicy(tiny.model(seed=1)))
+    pair = ModelPair(FastPolicy(tiny.model()), FastPolicy(tiny.model(seed=1)))
     assert_by_the_book(pair, tiny.model(), tiny.model(seed=1), gate)
 
 
@@ -148,20 +148,20 @@ def test_each_gate_decodes_by_the_book(gate, monkeypatch):
     ],
 )
 def test_models_of_other_shapes_and_paddings_decode_together(base, tuned, path, gate):
-    pair = Pair(path(tiny.model(**base)), path(tiny.model(**tuned)))
+    pair = ModelPair(path(tiny.model(**base)), path(tiny.model(**tuned)))
     assert_by_the_book(pair, tiny.model(**base), tiny.model(**tuned), gate)
 
 
 @pytest.mark.parametrize("path", [FastPolicy, Policy])
 def test_a_gate_that_never_fires_gives_the_base_models_own_samples(path):
-    pair = Pair(path(tiny.model()), path(tiny.model(seed=1)))
+    pair = ModelPair(path(tiny.model()), path(tiny.model(seed=1)))
     guided = build_guided_engine(pair, GuideConfig(tau=-1000), EngineConfig(), 128).generate(REQUESTS, SAMPLING)
     alone = build_engine(pair.base, EngineConfig(), 128).generate(REQUESTS, SAMPLING)
     assert [c.token_ids for group in guided for c in group] == [c.token_ids for group in alone for c in group]
 
 
 def test_a_gate_that_always_fires_draws_from_the_tuned_model():
-    pair = Pair(FastPolicy(tiny.model()), FastPolicy(tiny.model(seed=1)))
+    pair = ModelPair(FastPolicy(tiny.model()), FastPolicy(tiny.model(seed=1)))
     engine = build_guided_engine(pair, GuideConfig(**ALWAYS, gamma=0), EngineConfig(), 128)
     for request, group in zip(REQUESTS, engine.generate(REQUESTS, SAMPLING), strict=True):
         for completion in group:
@@ -171,7 +171,7 @@ def test_a_gate_that_always_fires_draws_from_the_tuned_model():
 
 def test_later_turns_are_guided_from_both_caches():
     base, tuned, guide = tiny.model(), tiny.model("qwen3", seed=1), GuideConfig(gamma=0.3)
-    pair = Pair(FastPolicy(tiny.model()), FastPolicy(tiny.model("qwen3", seed=1)))
+    pair = ModelPair(FastPolicy(tiny.model()), FastPolicy(tiny.model("qwen3", seed=1)))
     session = build_guided_engine(pair, guide, EngineConfig(max_responses=3), 128).session(SAMPLING)
     contexts, turns = dict(enumerate(PROMPTS)), Counter()
     for episode, context in contexts.items():
@@ -201,7 +201,7 @@ def test_an_adapter_and_its_base_hold_the_weights_once(settings, tmp_path, monke
     lora = LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)
     tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), lora).eval()
     tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    sources = [open_source(ModelConfig(name=name)) for name in (folder, str(tmp_path / "adapter"))]
+    sources = [read_model_info(ModelConfig(name=name)) for name in (folder, str(tmp_path / "adapter"))]
     pair, _ = load_pair(ModelConfig(), *sources)
     own = {weight.data_ptr() for name, weight in pair.tuned.named_parameters() if "lora_" not in name}
     assert own == {weight.data_ptr() for weight in pair.base.parameters()}
@@ -219,5 +219,7 @@ def test_an_adapter_that_changes_the_full_weights_leaves_the_base_model_alone(se
     for weight in filter(lambda weight: weight.requires_grad, tuned.parameters()):
         weight.data += 0.3 * torch.randn_like(weight)
     tuned.save_pretrained(tmp_path / "adapter")
-    pair, _ = load_pair(ModelConfig(), *(open_source(ModelConfig(name=f"{tmp_path}/{n}")) for n in ("base", "adapter")))
+    pair, _ = load_pair(
+        ModelConfig(), *(read_model_info(ModelConfig(name=f"{tmp_path}/{n}")) for n in ("base", "adapter"))
+    )
     assert_by_the_book(pair, AutoModelForCausalLM.from_pretrained(folder), tuned)

@@ -12,7 +12,7 @@ from covey.engine.config import EngineConfig, GuideConfig
 from covey.engine.protocol import Request, Sampling
 from covey.engine.sampling import Alone
 from covey.engine.static.engine import StaticEngine
-from covey.model.pair import Pair
+from covey.model.pair import ModelPair
 
 SAMPLING = Sampling(max_new_tokens=7, stop_ids=frozenset({1, 2, 3}))
 
@@ -103,7 +103,9 @@ def test_a_second_model_sees_the_pictures_too(seeing_model, fast_path):
     folder = seeing_model("qwen2_5_vl")
     (base, renderer), (tuned, _) = (opened(folder, fast_path=fast_path) for _ in range(2))
     base.causal_lm.model.visual.merger.mlp[0].weight.data.neg_()
-    engine = build_guided_engine(Pair(base, tuned), GuideConfig(gate="random", tau=1, gamma=0), EngineConfig(), 512)
+    engine = build_guided_engine(
+        ModelPair(base, tuned), GuideConfig(gate="random", tau=1, gamma=0), EngineConfig(), 512
+    )
     sampling = Sampling(max_new_tokens=7, stop_ids=frozenset(range(IMAGE, IMAGE + 4)))
     oracle, processor = tiny_vision.load(folder), tiny_vision.processor(folder)
     for each, group in zip(problems(), engine.generate(requests_for(renderer, problems()), sampling), strict=True):

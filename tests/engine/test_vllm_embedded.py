@@ -16,7 +16,7 @@ from covey.engine.vllm import lifetime
 from covey.engine.vllm.embedded import EmbeddedEngine
 from covey.errors import EngineError
 from covey.model.config import ModelConfig
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.model.support import open_policy
 from covey.ranks import ALONE
 
@@ -82,7 +82,7 @@ def started(tiny_model, monkeypatch):
 
     def start(lora_rank=0):
         model = ModelConfig(name=tiny_model, lora_rank=lora_rank, device="cpu")
-        source = open_source(model)
+        source = read_model_info(model)
         return EmbeddedEngine(EngineConfig(name="vllm"), model, source, ALONE), open_policy(model, source, 0)[0]
 
     return start

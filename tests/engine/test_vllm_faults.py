@@ -21,9 +21,9 @@ import covey
 from covey.configure import configure
 from covey.engine.protocol import Request, Sampling
 from covey.engine.vllm import opening, server
-from covey.engine.vllm.shelf import Shelf
+from covey.engine.vllm.shelf import WeightStore
 from covey.errors import EngineError, InputError
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.model.support import open_policy
 from covey.ranks import ALONE, Ranks
 
@@ -58,7 +58,7 @@ class Rig:
 
     def __init__(self, settings, stack):
         config, self.warnings = configure(settings), []
-        source = open_source(config.model)
+        source = read_model_info(config.model)
         start = opening.prepare_vllm(config.engine, config.model, source, ALONE, self.warnings.append)
         self.engine = stack.enter_context(closing(start()))
         self.policy, _ = open_policy(config.model, source, 0)
@@ -194,7 +194,7 @@ def test_a_response_is_not_cut_short_to_fit_a_server(rig, mock):
 
 
 def test_only_the_newest_weights_stay_on_disk_and_a_killed_runs_are_cleared(rig, tmp_path):
-    killed = Shelf(str(tmp_path / "weights"))
+    killed = WeightStore(str(tmp_path / "weights"))
     killed._lock.release()
     ours = rig()
     ours.step()
@@ -336,7 +336,7 @@ def test_ranks_on_several_machines_need_a_shared_folder(settings):
 
 def test_models_of_images_are_refused(settings):
     config = configure(settings())
-    source = replace(open_source(config.model), architecture=AutoConfig.for_model("idefics3"))
+    source = replace(read_model_info(config.model), architecture=AutoConfig.for_model("idefics3"))
     with pytest.raises(InputError, match="reads more than text"):
         opening.prepare_vllm(config.engine, config.model, source, ALONE, print)
 

@@ -29,7 +29,7 @@ from covey.engine.protocol import Request, Sampling
 from covey.engine.vllm import dialect
 from covey.engine.vllm.opening import prepare_vllm
 from covey.errors import EngineError
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.model.support import open_policy
 from covey.ranks import ALONE
 
@@ -136,7 +136,7 @@ def test_with_overlap_each_batch_is_of_the_weights_a_step_back(model, server, tm
 @pytest.mark.parametrize(("top_k", "temperature"), [(0, 1.5), (5, TEMPERATURE)])
 def test_tokens_are_drawn_from_the_distribution_whose_logprobs_are_given(model, server, top_k, temperature):
     config, prompt = configure(settings(model, served(server))), (0, 5, 6, 7)
-    source = open_source(config.model)
+    source = read_model_info(config.model)
     sampling = Sampling(max_new_tokens=1, stop_ids=source.stop_ids, temperature=temperature, top_k=top_k)
     with closing(prepare_vllm(config.engine, config.model, source, ALONE, print)()) as engine:
         engine.update_weights(0, open_policy(config.model, source, 0)[0])

@@ -18,7 +18,7 @@ from covey.learner import passes
 from covey.learner.checkpoint import load_learner, save_learner
 from covey.learner.config import TrainConfig
 from covey.learner.learner import Learner
-from covey.learner.packing import Size, count_tokens, micro_batches
+from covey.learner.packing import MicrobatchSize, count_tokens, micro_batches
 from covey.model.recomputation import recomputing
 from covey.model.support import as_policy
 
@@ -184,7 +184,7 @@ def test_a_saved_size_holds_until_it_no_longer_fits(tmp_path, monkeypatch):
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize(("tokens", "ceiling"), [(10, 10), (40, 40), (40, 70), (40, 999), (200, 999)])
 def test_no_micro_batch_is_larger_than_foreseen(tokens, ceiling, shared):
-    size, rng = Size(tokens=tokens, ceiling=ceiling), random.Random(0)
+    size, rng = MicrobatchSize(tokens=tokens, ceiling=ceiling), random.Random(0)
     turns = [[turn([g] * 12, [k] * rng.randint(12, 15))] for g in range(5) for k in range(4)]
     largest = max(count_tokens(rows, turns, shared) for rows in micro_batches(range(20), turns, 4, size, shared))
     foreseen = size.largest(12, 15, 4, 5, shared)

@@ -12,9 +12,9 @@ from covey.algorithm.presets import PARTS, PRESETS
 from covey.learner import passes
 from covey.learner.config import TrainConfig
 from covey.learner.learner import Learner
-from covey.learner.packing import Size, micro_batches
+from covey.learner.packing import MicrobatchSize, micro_batches
 from covey.model.config import ModelConfig
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.model.support import as_policy, open_policy
 
 TEMPERATURE, MAX_LENGTH, RATE = 0.8, 12, 0.01
@@ -218,7 +218,7 @@ def test_a_stop_token_that_is_also_the_padding_is_learnt_and_padding_is_not(fast
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_from_a_bfloat16_checkpoint_small_steps_add_up_as_in_float32(precision, tmp_path):
     config = ModelConfig(name=tiny.save(tmp_path, dtype=torch.bfloat16, num_hidden_layers=1), precision=precision)
-    policy, _ = open_policy(config, open_source(config), 0)
+    policy, _ = open_policy(config, read_model_info(config), 0)
     start = torch.cat([weight.detach().float().flatten() for weight in policy.parameters()])
     trained = Learner(policy, covey.preset("grpo"), TrainConfig(learning_rate=1e-6), 1.0, MAX_LENGTH)
     for step in range(1, 51):
@@ -324,7 +324,7 @@ def test_micro_batches_keep_groups_whole_where_they_fit():
     turns = [[turn(range(g, g + 10), (k,) * 5)] for g in range(3) for k in range(4)]  # 30 tokens a group
 
     def split(limit):
-        return micro_batches(range(12), turns, 4, Size(tokens=limit, ceiling=limit), shares_prefixes=True)
+        return micro_batches(range(12), turns, 4, MicrobatchSize(tokens=limit, ceiling=limit), shares_prefixes=True)
 
     assert split(60) == [list(range(8)), [8, 9, 10, 11]]
     assert split(59) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]

@@ -2,9 +2,9 @@ import pytest
 import tiny
 
 from covey.errors import InputError
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.types import Problem
 
 USER = {"role": "user", "content": "hi"}
@@ -17,7 +17,7 @@ def base_model(tmp_path_factory):
 
 def renderer(name, **settings):
     config = ModelConfig(name=name, **settings)
-    return Renderer(config, open_source(config))
+    return ChatRenderer(config, read_model_info(config))
 
 
 def seen(name, prompt, **settings):
@@ -56,7 +56,7 @@ def test_a_template_that_refuses_names_the_row(tiny_model, tmp_path):
 
 
 def test_stop_ids_come_from_the_tokenizer_and_the_generation_config(tiny_model):
-    assert open_source(ModelConfig(name=tiny_model)).stop_ids == {tiny.EOS, tiny.END}
+    assert read_model_info(ModelConfig(name=tiny_model)).stop_ids == {tiny.EOS, tiny.END}
     assert renderer(tiny_model).decode([tiny.PIECES.index("7"), tiny.END]) == "7"
 
 

@@ -4,7 +4,7 @@ import tiny
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
 from covey.model.conversation import Conversation
 from covey.types import Problem
@@ -24,7 +24,7 @@ def start(template, prompt="go", **kwargs):
     tokenizer.chat_template = template
     source = SimpleNamespace(tokenizer=tokenizer, processor=None, stop_ids=frozenset({tiny.EOS, tiny.END}))
     conversation = Conversation(
-        Renderer(ModelConfig(chat_template_kwargs=kwargs), source), Problem(id="p", prompt=prompt)
+        ChatRenderer(ModelConfig(chat_template_kwargs=kwargs), source), Problem(id="p", prompt=prompt)
     )
 
     def say(text, observation, stop=(tiny.END,)):

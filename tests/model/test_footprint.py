@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from covey.model import capacity
 from covey.model.config import ModelConfig
-from covey.model.footprint import Footprint
+from covey.model.footprint import ModelFootprint
 from covey.model.loading import empty_model, load_model
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.model.support import as_policy
 
 TOKENS = 32
@@ -34,14 +34,14 @@ def test_activations_are_within_30_percent_of_what_autograd_keeps(architecture, 
     for weight in policy.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     assert result[0].requires_grad
-    assert TOKENS * Footprint.of(policy).activations == pytest.approx(sum(kept.values()), rel=0.3)
+    assert TOKENS * ModelFootprint.of(policy).activations == pytest.approx(sum(kept.values()), rel=0.3)
 
 
 def test_keys_and_values_are_the_size_of_transformers_cache():
     model = tiny.model()
     cache = model(torch.arange(TOKENS)[None], use_cache=True).past_key_values
     held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    assert TOKENS * Footprint.of(as_policy(model, True)[0]).keys_and_values == held
+    assert TOKENS * ModelFootprint.of(as_policy(model, True)[0]).keys_and_values == held
 
 
 def test_layers_that_differ_count_as_the_widest():
@@ -50,16 +50,18 @@ def test_layers_that_differ_count_as_the_widest():
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model("gemma4_text", head_dim=8, global_head_dim=16, **layers)
         )
-    assert Footprint.of(as_policy(model, True)[0]).keys_and_values == 2 * 2 * 16 * 4
+    assert ModelFootprint.of(as_policy(model, True)[0]).keys_and_values == 2 * 2 * 16 * 4
 
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_model_with_no_weights_has_the_same_footprint(tiny_model, rank):
     config = ModelConfig(name=tiny_model, lora_rank=rank)
-    source = open_source(config)
+    source = read_model_info(config)
     empty = empty_model(config, source)
     assert all(weight.is_meta for weight in empty.parameters())
-    assert Footprint.of(as_policy(empty, True)[0]) == Footprint.of(as_policy(load_model(config, source, 0), True)[0])
+    assert ModelFootprint.of(as_policy(empty, True)[0]) == ModelFootprint.of(
+        as_policy(load_model(config, source, 0), True)[0]
+    )
 
 
 V1 = {

@@ -63,7 +63,9 @@ def with_text(case):
 def with_pictures(ranks):
     """One rank has two pictures, and another none."""
     with tempfile.TemporaryDirectory() as own:
-        folder = ranks.led(lambda: tiny_vision.save(own, "qwen2_5_vl"))  # transformers saves only on the first rank
+        folder = ranks.run_on_main(
+            lambda: tiny_vision.save(own, "qwen2_5_vl")
+        )  # transformers saves only on the first rank
         policy, renderer = tiny_vision.opened(folder, train_vision=True)
         ranks.gather("loaded")
     asked = tiny_vision.problem(tiny_vision.picture(0), tiny_vision.picture(1)), tiny_vision.problem("1+1=")

@@ -63,7 +63,7 @@ if __name__ == "__main__":
     train(folder, "as-on-gpus", 3, changes=AS_ON_GPUS)
     for steps in (2, 4):
         train(folder, "two-then-two", steps)
-    if launched().leads:
+    if launched().is_main:
         shutil.copytree(folder / "two-then-two", folder / "damaged")
         runs.flip_a_byte(folder / "damaged/checkpoints/step-000004/optimizer.00001-of-00002.safetensors")
     train(folder, "damaged", 4)

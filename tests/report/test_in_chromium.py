@@ -4,7 +4,7 @@ from report.browser import PLOTTED
 from report.made_up import comparison, evaluation, gated, group, lake, played, write_run
 from selenium.webdriver import ActionChains, Keys
 
-from covey.images import Picture
+from covey.images import ImageRef
 from covey.report import write_comparison, write_report
 from covey.run import images
 
@@ -190,9 +190,11 @@ def test_the_gates_switches_are_drawn_and_go_with_their_run(browser, agent):
 
 
 def test_a_groups_images_are_drawn_offline_and_a_lost_one_is_counted(browser, tmp_path):
-    wide, lost = (Picture.of(Image.new("RGB", size, "red")) for size in ((1536, 400), (5, 5)))
-    run = write_run(tmp_path / "run", episodes=[*group(1, images=list(map(images.name_of, (wide, lost)))), *group(2)])
-    images.keep(run.path, [wide])
+    wide, lost = (ImageRef.of(Image.new("RGB", size, "red")) for size in ((1536, 400), (5, 5)))
+    run = write_run(
+        tmp_path / "run", episodes=[*group(1, images=list(map(images.image_name, (wide, lost)))), *group(2)]
+    )
+    images.save_image(run.path, [wide])
     write_report([run], tmp_path / "page.html")
     browser.open(tmp_path / "page.html")
     assert browser.run("return [...document.images].map((e) => [e.naturalWidth, e.naturalHeight])") == [[384, 100]]

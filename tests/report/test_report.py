@@ -15,7 +15,7 @@ from report.made_up import Written, evaluation, group, metrics, write_run
 import covey
 from covey.compare.results import Curve, Difference
 from covey.errors import InputError
-from covey.images import Picture
+from covey.images import ImageRef
 from covey.report import gallery, groups, write_comparison, write_report
 from covey.run import images
 
@@ -213,11 +213,11 @@ def test_a_large_log_gives_whole_groups_from_first_to_last(page, monkeypatch, li
 
 def test_images_are_embedded_once_and_within_the_limit(page, tmp_path, monkeypatch):
     monkeypatch.setattr(gallery, "MOST_EMBEDDED", 30_000)
-    pictures = [Picture.of(Image.frombytes("L", (64, 64), random.Random(n).randbytes(4096))) for n in range(41)]
-    names = list(map(images.name_of, pictures))
+    pictures = [ImageRef.of(Image.frombytes("L", (64, 64), random.Random(n).randbytes(4096))) for n in range(41)]
+    names = list(map(images.image_name, pictures))
     episodes = [line for step in range(1, 41) for line in group(step, images=[names[0], names[step]])]
     run = write_run(tmp_path / "run", steps=40, episodes=episodes)
-    images.keep(run.path, pictures)
+    images.save_image(run.path, pictures)
     [shown] = page(run).groups
     embedded = re.findall(r"data:image/webp[^\"]+", (tmp_path / "page.html").read_text().partition("</main>")[0])
     assert len(set(embedded)) == len(embedded) == len(shown) + 1 and 30_000 <= sum(map(len, embedded)) < 35_000

@@ -1,7 +1,7 @@
 import pytest
 
-from covey.rewards.bfcl import Bfcl
-from covey.rewards.call_syntax import Call, write_calls
+from covey.rewards.bfcl import BfclReward
+from covey.rewards.call_syntax import ToolCall, write_calls
 from covey.types import Problem, Response
 
 INTEGER, FLOAT, STRING, DICT = ({"type": name} for name in ("integer", "float", "string", "dict"))
@@ -18,7 +18,9 @@ def problem(properties, answers, required=()):
 
 
 def score(problem, *arguments, name="m.f"):
-    return Bfcl().score(Response(problem=problem, text=write_calls("", [Call(name, given) for given in arguments])))
+    return BfclReward().score(
+        Response(problem=problem, text=write_calls("", [ToolCall(name, given) for given in arguments]))
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def score(problem, *arguments, name="m.f"):
 )
 def test_values(schema, options, accepted, rejected):
     asked = problem({"x": schema}, [{"x": options}])
-    assert Bfcl().fault_in(asked) is None
+    assert BfclReward().fault_in(asked) is None
     assert [value for value in accepted + rejected if score(asked, {"x": value})] == accepted
     assert not any(score(asked, {"x": value}) for value in rejected)
 
@@ -78,5 +80,5 @@ def test_calls_pair_off_one_to_one_in_any_order():
     ],
 )
 def test_rows_that_cannot_be_graded_are_reported(asked, cause):
-    assert cause in Bfcl().fault_in(asked)
-    assert Bfcl().score(Response(problem=asked, text="")) is None
+    assert cause in BfclReward().fault_in(asked)
+    assert BfclReward().score(Response(problem=asked, text="")) is None

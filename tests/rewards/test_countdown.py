@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.rewards.countdown import Countdown
+from covey.rewards.countdown import CountdownReward
 from covey.rewards.expressions import evaluate
 from covey.types import Problem, Response
 
@@ -17,7 +17,7 @@ def score(text, columns=None, answer=None, prompt="Reach 4."):
     problem = Problem(
         id="p", prompt=prompt, answer=answer, columns={"nums": [3, 5, 2], "target": 4} if columns is None else columns
     )
-    return Countdown().score(Response(problem=problem, text=text))
+    return CountdownReward().score(Response(problem=problem, text=text))
 
 
 def value(tree):
@@ -115,5 +115,5 @@ def test_forms_of_row(columns, answer):
     [{}, {"nums": [1, 2]}, {"nums": 5, "target": 5}, {"nums": [1.5], "target": 1}, {"nums": [-1], "target": 1}],
 )
 def test_a_bad_row_is_reported_and_not_scored(columns):
-    assert Countdown().fault_in(Problem(id="p", prompt="?", columns=columns))
+    assert CountdownReward().fault_in(Problem(id="p", prompt="?", columns=columns))
     assert score("<answer>1</answer>", columns) is None

@@ -13,10 +13,10 @@ from covey.rewards.failures import FailureLog, Watchdog
 from covey.rewards.grader import Grader
 from covey.rewards.results import Fault
 from covey.rollout.config import RolloutConfig
-from covey.rollout.expert import Expert
-from covey.rollout.player import World, play_all
+from covey.rollout.expert import ExpertClient
+from covey.rollout.player import EnvFactory, run_episodes
 from covey.tasks.environment import Environment
-from covey.tasks.tools import Tool, ToolUse
+from covey.tasks.tools import Tool, ToolEnv
 from covey.types import Problem, Step
 
 PROBLEM = Problem(id="p", prompt="?")
@@ -130,7 +130,7 @@ def test_one_bad_answer_does_not_cost_its_batch_the_reward():
 def call_tool(function, *numbers):
     """What the user is told when the tool is called with each number, in an episode's thread."""
     said = []
-    episode = ToolUse(PROBLEM, 0, [Tool(function)], native=True, watchdog=Watchdog(said.append))
+    episode = ToolEnv(PROBLEM, 0, [Tool(function)], native=True, watchdog=Watchdog(said.append))
     with ThreadPoolExecutor(1) as thread:
         for n in numbers:
             thread.submit(episode.step, f'<tool_call>{{"name": "f", "arguments": {{"n": {n}}}}}</tool_call>').result()
@@ -156,9 +156,9 @@ def test_a_tool_that_has_worked_is_reported_only_if_it_keeps_failing():
 
 
 def play(environment, episodes, said):
-    world = replace(World(make=environment), watchdog=Watchdog(said.append))
+    world = replace(EnvFactory(make=environment), watchdog=Watchdog(said.append))
     config = RolloutConfig(environment_timeout=0.2)
-    return play_all([(PROBLEM, seed) for seed in range(episodes)], {"": world}, Expert(), config, 6, None)
+    return run_episodes([(PROBLEM, seed) for seed in range(episodes)], {"": world}, ExpertClient(), config, 6, None)
 
 
 def test_an_environment_that_always_hangs_stops_the_batch():

@@ -10,14 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.rewards.math import Math
+from covey.rewards.math import MathReward
 from covey.types import Problem, Response
 
 SUM = "What is 47 + 38?"
 
 
 def score(text, gold, prompt="Solve it.", cut_off=False):
-    return Math().score(Response(problem=Problem(id="p", prompt=prompt, answer=gold), text=text, truncated=cut_off))
+    return MathReward().score(
+        Response(problem=Problem(id="p", prompt=prompt, answer=gold), text=text, truncated=cut_off)
+    )
 
 
 def table(text):
@@ -430,7 +432,7 @@ def test_kinds_of_gold(gold, right, wrong):
     "gold", [None, "", " ", [], float("nan"), {"a": 1}, r"\frac{1}{2", "x" * 2000, "some words " * 20]
 )
 def test_an_unreadable_gold_is_reported_and_not_scored(gold):
-    assert "answer" in Math().fault_in(Problem(id="p", prompt="?", answer=gold))
+    assert "answer" in MathReward().fault_in(Problem(id="p", prompt="?", answer=gold))
     assert score("1", gold) is None
 
 

@@ -6,7 +6,7 @@ from episodes import group
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
 from covey.rollout.figures import reward_means
-from covey.rollout.success import Judge
+from covey.rollout.success import SuccessCriterion
 
 
 def own(label, weight=1.0):
@@ -14,7 +14,7 @@ def own(label, weight=1.0):
 
 
 def judge(*rewards):
-    return Judge({"": None}, Grader({"": [RewardConfig.read(reward, "rewards") for reward in rewards]}))
+    return SuccessCriterion({"": None}, Grader({"": [RewardConfig.read(reward, "rewards") for reward in rewards]}))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ def test_pass_at_k():
 @pytest.mark.parametrize("correct", [0, 7, 30])
 def test_with_one_sample_a_problem_the_interval_is_wilsons(correct):
     expected = stats.binomtest(correct, 30).proportion_ci(method="wilson")
-    assert estimates.share_interval([1] * correct + [0] * (30 - correct), 1) == pytest.approx(expected, abs=1e-9)
+    assert estimates.proportion_interval([1] * correct + [0] * (30 - correct), 1) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(("a", "b"), [(0.2, 0.2), (0.3, 3), (20, 20)])
@@ -21,7 +21,7 @@ def test_the_interval_covers_the_true_accuracy(a, b, problems):
     """Problems differ in difficulty, so an interval over samples would be far too narrow."""
     rng = np.random.default_rng(0)
     shares = rng.binomial(8, rng.beta(a, b, (600, problems))) / 8
-    intervals = np.array([estimates.share_interval(row, 8) for row in shares.tolist()])
+    intervals = np.array([estimates.proportion_interval(row, 8) for row in shares.tolist()])
     assert 0.91 <= ((intervals[:, 0] <= a / (a + b)) & (a / (a + b) <= intervals[:, 1])).mean() <= 0.995
 
 
@@ -29,13 +29,13 @@ def test_a_difference_has_the_paired_t_interval():
     before, after = [0, 0.25, 1, 0.5, 0], [0.5, 0.25, 1, 1, 0.25]
     differences = [new - old for old, new in zip(before, after, strict=True)]
     expected = stats.ttest_rel(after, before).confidence_interval()
-    assert estimates.share_difference_interval(differences) == pytest.approx(expected)
+    assert estimates.proportion_difference_interval(differences) == pytest.approx(expected)
 
 
 def test_a_few_problems_that_change_alike_prove_nothing():
-    low, high = estimates.share_difference_interval([1, 1])
+    low, high = estimates.proportion_difference_interval([1, 1])
     assert low < 0 < high == 1
-    assert estimates.share_difference_interval([1] * 20)[0] > 0
+    assert estimates.proportion_difference_interval([1] * 20)[0] > 0
     assert estimates.mean_interval([0.3]) is None
 
 

@@ -8,7 +8,7 @@ import tomli_w
 from scipy import stats
 
 from covey.errors import InputError
-from covey.run.findings import Settings, Watch
+from covey.run.findings import RunSettings, Watch
 from covey.run.reader import Run
 
 HEALTHY = {
@@ -290,7 +290,7 @@ def test_supervised_runs_are_judged_on_held_out_data_alone(logged):
 
 def test_a_watch_reads_each_line_once_and_waits_for_one_that_is_half_written(logged):
     run = logged([{}] * 10)
-    watch, path = Watch(run.path, Settings.read(run.config, run.info)), run.path / "metrics.jsonl"
+    watch, path = Watch(run.path, RunSettings.read(run.config, run.info)), run.path / "metrics.jsonl"
     assert watch.findings() == []
     spoilt, line = "?" * (path.stat().st_size - 1) + "\n", json.dumps(HEALTHY | {"step": 11, "sampler_gap": 1})
     path.write_text(spoilt + line[:20])

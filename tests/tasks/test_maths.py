@@ -3,7 +3,7 @@ import json
 import pytest
 from tasks.data_helpers import problems_of
 
-from covey.rewards.math import Math
+from covey.rewards.math import MathReward
 from covey.tasks import maths
 from covey.types import Problem, Response
 
@@ -25,8 +25,8 @@ def test_published_files_are_read_and_every_gold_is_readable(shared_data, task, 
     rows = [task().convert(json.loads(line)) for line in (shared_data / file).read_text().splitlines()]
     problems = [Problem(id=file, prompt=row["prompt"], answer=row["answer"]) for row in rows]
     assert all(problem.prompt.endswith(r"\boxed{}.") for problem in problems)
-    assert [problem.answer for problem in problems if Math().fault_in(problem)] == []
-    assert Math().score(Response(problem=problems[0], text=rf"\boxed{{{first_answer}}}")) == 1
+    assert [problem.answer for problem in problems if MathReward().fault_in(problem)] == []
+    assert MathReward().score(Response(problem=problems[0], text=rf"\boxed{{{first_answer}}}")) == 1
 
 
 def test_a_prepared_conversation_is_left_alone():

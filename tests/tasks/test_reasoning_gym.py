@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from covey.errors import InputError
-from covey.rewards.reasoning_gym import READ_BY_SYMPY, ReasoningGym, open_dataset
+from covey.rewards.reasoning_gym import READ_BY_SYMPY, ReasoningGymReward, open_dataset
 from covey.tasks.config import TaskConfig
 from covey.tasks.load import load_data, load_responses
 from covey.types import Problem, Response
@@ -30,7 +30,7 @@ def made_up(dataset, answer, **metadata):
 
 
 def score(problem, answer):
-    return ReasoningGym().score(Response(problem=problem, text=f"<answer>{answer}</answer>"))
+    return ReasoningGymReward().score(Response(problem=problem, text=f"<answer>{answer}</answer>"))
 
 
 def questions(data):
@@ -76,7 +76,8 @@ def test_a_larger_size_only_adds_problems_even_where_the_generator_depends_on_ha
 )
 def test_only_one_whole_right_answer_is_paid(text, truncated, expected):
     assert (
-        ReasoningGym().score(Response(problem=made_up("chain_sum", "42"), text=text, truncated=truncated)) == expected
+        ReasoningGymReward().score(Response(problem=made_up("chain_sum", "42"), text=text, truncated=truncated))
+        == expected
     )
 
 
@@ -100,7 +101,7 @@ def test_code_in_a_row_is_not_run_either(tmp_path):
         made_up("polynomial_multiplication", payload),
         made_up("simple_integration", "x", integrand=payload),
     ):
-        assert "not a plain formula" in ReasoningGym().fault_in(problem)
+        assert "not a plain formula" in ReasoningGymReward().fault_in(problem)
         assert score(problem, "2*x") is None
     assert not list(tmp_path.iterdir())
 
@@ -162,7 +163,7 @@ def test_saved_entries_can_be_scored(tmp_path):
     (tmp_path / "saved.jsonl").write_text("\n".join(map(json.dumps, rows)))
     config = TaskConfig.read({"name": "reasoning-gym", "dataset": "leg_counting"})
     responses, _ = load_responses(config, tmp_path / "saved.jsonl", rewards=None, warn=print)
-    assert [ReasoningGym().score(response) for response in responses] == [1, 0]
+    assert [ReasoningGymReward().score(response) for response in responses] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,6 @@ def test_a_new_task_whose_scorer_calls_eval_is_refused(monkeypatch):
 def test_a_missing_library_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"^reasoning-gym is not installed: pip install"):
-        ReasoningGym().check()
+        ReasoningGymReward().check()
     with pytest.raises(InputError, match=r"^reasoning-gym is not installed"):
         load("chain_sum")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from covey.errors import InputError
-from covey.rewards.call_syntax import Call, read_calls, write_calls
+from covey.rewards.call_syntax import ToolCall, read_calls, write_calls
 from covey.tasks.config import TaskConfig
 from covey.tasks.load import load_data
 from covey.types import Response
@@ -63,11 +63,11 @@ def mutations(calls):
     first, *others = calls
     yield others
     yield [*calls, first]
-    yield [Call(first.name + "x", first.parameters), *others]
-    yield [Call(first.name, first.parameters | {"unheard_of": 1}), *others]
+    yield [ToolCall(first.name + "x", first.parameters), *others]
+    yield [ToolCall(first.name, first.parameters | {"unheard_of": 1}), *others]
     for key in first.parameters:
-        yield [Call(first.name, first.parameters | {key: "something else"}), *others]
-        yield [Call(first.name, {k: value for k, value in first.parameters.items() if k != key}), *others]
+        yield [ToolCall(first.name, first.parameters | {key: "something else"}), *others]
+        yield [ToolCall(first.name, {k: value for k, value in first.parameters.items() if k != key}), *others]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def bfcl_files(tmp_path):
 def test_bfcl_answers_are_found_by_id_and_kept_out_of_the_prompt(bfcl_files):
     problem = load(name="bfcl", test=str(bfcl_files[0])).tests["test"][0]
     system, user = (message["content"] for message in problem.prompt)
-    assert read_calls(problem.answer) == [Call("roll", {"n": 7})]
+    assert read_calls(problem.answer) == [ToolCall("roll", {"n": 7})]
     assert '1. Name: roll\nDescription: Roll dice.\nParameters: {"n": {"type": "integer"}}' in system
     assert "7" not in system
     assert user == "**Dialogue Records History**\n<user> Roll 7. </user>"

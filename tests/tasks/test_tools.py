@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from sandboxing import needs_sandbox
 
 import covey
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.tasks.built_in_tools import calculator, python
 from covey.tasks.tool_requests import requests_in
-from covey.tasks.tools import Tool, ToolUse
+from covey.tasks.tools import Tool, ToolEnv
 
 
 def weather(city: str, days: int = 1, unit: Literal["C", "F"] = "C") -> dict:
@@ -37,7 +37,7 @@ TOOLS = [Tool(weather), Tool(echo)]
 
 
 def answer(reply, native=True):
-    return ToolUse(covey.Problem(id="p", prompt="?"), 0, TOOLS, native).step(reply)
+    return ToolEnv(covey.Problem(id="p", prompt="?"), 0, TOOLS, native).step(reply)
 
 
 def call(name, **arguments):
@@ -139,10 +139,12 @@ SHOWS_TOOLS = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}" + t
 
 def evaluate(folder, template, monkeypatch):
     """The model's words are replaced: it calls the calculator, and then repeats what it was last shown."""
-    shown, render = [], Renderer.render
-    monkeypatch.setattr(Renderer, "render", lambda *a, **k: shown.append(render(*a, **k)[0]) or render(*a, **k))
+    shown, render = [], ChatRenderer.render
+    monkeypatch.setattr(ChatRenderer, "render", lambda *a, **k: shown.append(render(*a, **k)[0]) or render(*a, **k))
     first = call("calculator", expression="6*7")
-    monkeypatch.setattr(Renderer, "decode", lambda *_: shown[-1].rpartition(first)[2] if first in shown[-1] else first)
+    monkeypatch.setattr(
+        ChatRenderer, "decode", lambda *_: shown[-1].rpartition(first)[2] if first in shown[-1] else first
+    )
     (folder / "template.jinja").write_text(template)
     model = {
         "name": tiny.save(folder / "model", max_position_embeddings=1024),

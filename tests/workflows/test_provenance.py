@@ -16,7 +16,7 @@ from covey.configure import configure
 from covey.errors import InputError
 from covey.model import identity
 from covey.run import files
-from covey.run.inputs import Edit, differences, grading_edits
+from covey.run.inputs import GradingEdit, differences, grading_edits
 from covey.workflows.train import train
 from covey.workflows.user_code import grading_code
 
@@ -177,7 +177,7 @@ def test_no_verdict_is_paired_across_an_edit_to_a_module_that_a_reward_imports(t
     assert "pay.py changed after step 1" in succeeds("train", "--out", out, "--resume", "train.steps=2").stderr
     assert "changed after" not in succeeds("train", "--out", out, "--resume", "train.steps=3").stderr
     assert [line["change"] is not None for line in run.evals] == [False, True, False, False]
-    assert grading_edits(run.info) == [Edit(1, [str(tmp_path / "pay.py")], grading=True)]
+    assert grading_edits(run.info) == [GradingEdit(1, [str(tmp_path / "pay.py")], grading=True)]
     assert differences(before, run.info) == ["grading code"]
 
 

@@ -14,7 +14,7 @@ import covey
 from covey.display.progress import Progress
 from covey.display.recall import describe_recall
 from covey.lab.blank import save_blank_model
-from covey.recall.figures import accuracy_change, figures_of, most_common_action
+from covey.recall.figures import accuracy_change, most_common_action, recall_metrics
 from covey.rewards.recall import Citing
 from covey.rulebook import read_rules
 from covey.tasks import support
@@ -206,7 +206,7 @@ def test_the_figures_of_three_requests():
 
     sloppy = "- One. [a]\n- Three. [c]\n- Four. [b]\n- Five. [z]"
     groups = [group(1, ["a", "b"], sloppy, 0.0), group(2, ["c"], "- Three. [c]", 1.0), group(3, [], "", 1.0)]
-    figures = figures_of(groups, Citing(), {})
+    figures = recall_metrics(groups, Citing(), {})
     shares = [figures[name]["avg"] for name in ("accuracy", "precision", "recall", "invented")]
     assert shares == pytest.approx([2 / 3, (1 / 4 + 1) / 2, (1 / 2 + 1) / 2, 1 / 3])
     assert [figures[name] for name in ("input_words", "input_tokens", "output_tokens")] == [2, 5, 2]
@@ -299,7 +299,9 @@ def test_a_baselines_limit_rises_until_its_responses_fit(
     monkeypatch.setattr(recall_table, "_basis", lambda *_: "same")
     config = RecallSettings.read(project, ["rollout.max_new_tokens=20"]).run
     for _ in range(2):  # the second time, the figures are read back
-        found = recall_table.examined(config, None, {}, tmp_path / "base.json", Progress(quiet=True), find_limit=True)
+        found = recall_table.evaluate_stage(
+            config, None, {}, tmp_path / "base.json", Progress(quiet=True), find_limit=True
+        )
         assert (tried, found["truncated"]) == (limits, truncated)
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import covey
 from covey.configure import configure
 from covey.display.progress import Progress
-from covey.workflows.lessons import Lessons
+from covey.workflows.lessons import SFTDataset
 from covey.workflows.sft import sft
 
 PAIRS = [{"prompt": f"{a}+{b}=", "response": f"it is {a + b}"} for a in range(4) for b in range(3)]
@@ -47,7 +47,7 @@ def settings(model, folder, rows, *overrides):
 
 def transcript(model, folder, row, *overrides):
     """What is context and what is trained on, for each turn, as text."""
-    lessons = Lessons(settings(model, folder, [row], *overrides), Progress())
+    lessons = SFTDataset(settings(model, folder, [row], *overrides), Progress())
     decode = lessons.source.tokenizer.decode
     return [(decode(t.prompt_ids), decode(t.response_ids)) for t in lessons.example(lessons.data.take(0, 1)[0])]
 
@@ -145,7 +145,7 @@ def test_each_source_keeps_its_own_column(tiny_model, tmp_path):
     bare = write(tmp_path / "bare.jsonl", [{"prompt": row["prompt"], "answer": "bare"} for row in PAIRS])
     worked = write(tmp_path / "worked.jsonl", [row | {"response": "worked", "answer": "3"} for row in PAIRS])
     config = configure({"model": {"name": tiny_model}, "task": {"sources": [{"train": bare}, {"train": worked}]}})
-    lessons = Lessons(config, Progress())
+    lessons = SFTDataset(config, Progress())
     assert {(p.source, lessons.example(p)[0].text) for p in lessons.data.take(0, 8)} == {
         ("bare", "bare"),
         ("worked", "worked"),
@@ -156,7 +156,7 @@ def test_each_source_keeps_its_own_column(tiny_model, tmp_path):
 def test_gsm8k_is_taught_its_working(tmp_path):
     model = tiny.save(tmp_path / "roomy", max_position_embeddings=512)
     rows = [{"question": "Ann has 1 and gets 2.", "answer": "1+2=<<1+2=3>>3\n#### 3"}]
-    lessons = Lessons(settings(model, tmp_path, rows, "task.name=gsm8k"), Progress())
+    lessons = SFTDataset(settings(model, tmp_path, rows, "task.name=gsm8k"), Progress())
     assert lessons.example(lessons.data.take(0, 1)[0])[0].text == "1+2=3\n\\boxed{3}"
 
 
@@ -236,7 +236,7 @@ def test_a_bad_row_is_named_and_nothing_is_written(tiny_model, tmp_path, rows, m
 
 def test_overlong_examples_can_be_dropped(tiny_model, tmp_path):
     rows = [*PAIRS, {"prompt": "1+1", "response": "2" * 200}]
-    assert Lessons(settings(tiny_model, tmp_path, rows, "task.overlong=drop"), Progress()).data.train_size == 12
+    assert SFTDataset(settings(tiny_model, tmp_path, rows, "task.overlong=drop"), Progress()).data.train_size == 12
     limits = ["task.overlong=drop", "rollout.max_prompt_tokens=10", "rollout.max_new_tokens=8"]
     rows = [*PAIRS, {"prompt": "1+1=", "response": "it is 22"}]  # 19 tokens, and the others 18
-    assert Lessons(settings(tiny_model, tmp_path, rows, *limits), Progress()).data.train_size == 12
+    assert SFTDataset(settings(tiny_model, tmp_path, rows, *limits), Progress()).data.train_size == 12

@@ -14,7 +14,7 @@ _ALWAYS = ("explained_variance", "batch_explained_variance", "variance", "varian
 _OF_A_GATE = ("gate", "variance_chosen", "held_out_right", "held_out_critic_better", "held_out_cases")
 
 
-def figure_names(advantage: Advantage) -> tuple[str, ...]:
+def critic_metric_names(advantage: Advantage) -> tuple[str, ...]:
     return (*_ALWAYS, *_OF_A_GATE) if isinstance(advantage, Evpo) else _ALWAYS
 
 

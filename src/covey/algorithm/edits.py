@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from covey.algorithm.parts import EpisodeEdit, GroupEdit
 from covey.types import Episode, Group, Turn
 
-Share = Annotated[float, Field(ge=0, le=1)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Hapo(GroupEdit):
@@ -22,7 +22,7 @@ class Hapo(GroupEdit):
 
     needs: ClassVar[tuple[str, ...]] = ("demonstration",)
 
-    threshold: Share = 0.8
+    threshold: _Fraction = 0.8
     """A group whose estimated success rate is below it gets the solution."""
 
     def __call__(self, group: Group) -> Sequence[Episode]:
@@ -45,7 +45,7 @@ class Cleaner(EpisodeEdit):
 
     retries: PositiveInt = 3
     """How many later calls may mend a failed one."""
-    similarity: Share = 0.5
+    similarity: _Fraction = 0.5
     """If the first call and the one that worked are this alike (difflib's ratio), the first reasoning stays, with the
     working call. Otherwise the failed turns go whole."""
     error: re.Pattern[str] = re.compile(r"(^|<tool_response>)Error:")

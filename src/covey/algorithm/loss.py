@@ -51,7 +51,7 @@ def token_advantages(algorithm: AlgorithmConfig, batch: Batch, advantages: Tenso
     return spread.where(batch.mask, 0.0)
 
 
-def token_shares(mask: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
+def token_loss_weights(mask: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
     """What each token's loss counts for in an update that trains on `mask`, [..., T]."""
     lengths = mask.sum(-1, keepdim=True)
     responses = (lengths > 0).sum()
@@ -88,7 +88,7 @@ class UpdateLoss:
         self._groups = torch.tensor(groups)
         self._mask = torch.zeros_like(batch.mask)
         self._mask[self._groups] = batch.mask[self._groups]
-        self._shares = token_shares(self._mask, algorithm.objective.aggregation, batch.max_length)
+        self._shares = token_loss_weights(self._mask, algorithm.objective.aggregation, batch.max_length)
         self._weighted = weighted.clone()
         self._log_ratio = torch.zeros_like(batch.old_logprobs)
         self._weighed = torch.zeros(len(batch.mask), dtype=torch.bool)
@@ -191,7 +191,7 @@ class ValueLoss:
         mask = torch.zeros_like(batch.mask)
         mask[groups.start : groups.stop] = batch.scored[groups.start : groups.stop]
         self._targets = targets.where(mask, 0.0)
-        self._shares = token_shares(mask, "token-mean", batch.max_length)
+        self._shares = token_loss_weights(mask, "token-mean", batch.max_length)
 
     def rows(self) -> list[int]:
         return self._shares.any(-1).flatten().nonzero()[:, 0].tolist()

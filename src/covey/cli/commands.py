@@ -85,7 +85,7 @@ def train(
 
             with joined(config.model.device) as ranks:
                 run = train(config, out=out, resume=resume, ranks=ranks)
-            if ranks.leads:
+            if ranks.is_main:
                 print(describe_run(run))
 
 
@@ -106,7 +106,7 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> N
 
         with joined(config.model.device) as ranks:
             run = sft(config, out=out, resume=resume, ranks=ranks)
-        if ranks.leads:
+        if ranks.is_main:
             print(describe_run(run))
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from covey.compare import cautions, statistics, tuning
 from covey.compare.confounds import confounds
-from covey.compare.curves import curves_of, training_figures
-from covey.compare.results import Arm, ArmFinding, Comparison, Difference, Failure, Measure
+from covey.compare.curves import curves_of, training_metrics
+from covey.compare.results import Arm, ArmFinding, Comparison, Difference, FailedRun, Measure
 from covey.compare.scores import ACCURACY, LENGTH, complete, refuse_unknown_measure, sign_of
 from covey.compare.settings import BOOKKEEPING, differing, shown
-from covey.compare.trials import Entrant, Trial, pair_seeds, with_failures_last
+from covey.compare.trials import ArmRuns, SeedRun, pair_seeds, with_failures_last
 from covey.compare.verdict import verdict
 from covey.errors import InputError, RunError
 from covey.redaction import redact_text
@@ -24,7 +24,7 @@ from covey.run.findings import Finding
 
 
 def analyse(
-    entrants: Sequence[Entrant], measure: str, *, failures: Sequence[Failure] = (), warnings: Sequence[str] = ()
+    entrants: Sequence[ArmRuns], measure: str, *, failures: Sequence[FailedRun] = (), warnings: Sequence[str] = ()
 ) -> Comparison:
     """The first arm is the baseline. Every run must have been evaluated on the same problems."""
     entrants = with_failures_last(entrants)
@@ -42,15 +42,15 @@ def analyse(
         settings={key: {entrant.name: shown(entrant.settings.get(key)) for entrant in entrants} for key in keys},
         warnings=(
             *warnings,
-            *cautions.about_runs(entrants, measure),
+            *cautions.run_cautions(entrants, measure),
             *confounds(entrants),
-            *cautions.about_results(arms, measure),
+            *cautions.result_cautions(arms, measure),
         ),
         failures=tuple(failures),
     )
 
 
-def _arm(entrant: Entrant, entrants: Sequence[Entrant], deciding: str) -> Arm:
+def _arm(entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding: str) -> Arm:
     trials = entrant.trials
     _refuse_unlike_seeds(entrant)
     names = (entrants[0] if entrant.control else entrant).trials[0].after  # the control's coin measures nothing
@@ -61,7 +61,7 @@ def _arm(entrant: Entrant, entrants: Sequence[Entrant], deciding: str) -> Arm:
         seeds=tuple(trial.seed for trial in trials),
         runs=tuple(str(trial.path) for trial in trials),
         measures={name: measure for name, measure in measures.items() if measure is not None},
-        training=training_figures(trials),
+        training=training_metrics(trials),
         curves=curves_of(trials, bounds=_bounds(ACCURACY, entrants), samples=_samples(ACCURACY, entrant, entrants)),
         responses=sum(line["problems"] * line["samples"] for line in lines),
         failed=None if any(t.omits_failures for t in trials) else sum(line.get("failed", 0) for line in lines),
@@ -72,7 +72,7 @@ def _arm(entrant: Entrant, entrants: Sequence[Entrant], deciding: str) -> Arm:
     )
 
 
-def _refuse_unlike_seeds(entrant: Entrant) -> None:
+def _refuse_unlike_seeds(entrant: ArmRuns) -> None:
     """A file may have changed while the comparison was training."""
     for one, other in pairwise(entrant.trials):
         if found := inputs.differences(one.info, other.info):
@@ -82,7 +82,7 @@ def _refuse_unlike_seeds(entrant: Entrant) -> None:
             )
 
 
-def _measure(name: str, entrant: Entrant, entrants: Sequence[Entrant], deciding: str) -> Measure | None:
+def _measure(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding: str) -> Measure | None:
     trials, baseline = entrant.trials, entrants[0]
     after, before = complete([t.after.get(name) for t in trials]), complete([t.before.get(name) for t in trials])
     if after is None:
@@ -101,7 +101,7 @@ def _measure(name: str, entrant: Entrant, entrants: Sequence[Entrant], deciding:
     )
 
 
-def paired(name: str, arm: Entrant, baseline: Entrant, *, comparisons: int, bounds: Interval) -> Difference | None:
+def paired(name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval) -> Difference | None:
     """`arm` less `baseline` in the measure `name`. None if no problem has a value in all their runs."""
     trials = [trial for pair in pair_seeds(arm, baseline) for trial in pair]
     if (table := complete([trial.after.get(name) for trial in trials])) is None:
@@ -113,7 +113,7 @@ def paired(name: str, arm: Entrant, baseline: Entrant, *, comparisons: int, boun
 
 
 def _unless_biased(
-    name: str, arm: Entrant, baseline: Entrant, *, comparisons: int, bounds: Interval
+    name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval
 ) -> Difference | None:
     """The paired difference, with its call withdrawn if the way the arms were measured may have opened the gap."""
     found = paired(name, arm, baseline, comparisons=comparisons, bounds=bounds)
@@ -124,11 +124,11 @@ def _unless_biased(
     return replace(found, call="unconfirmed", bias=bias) if bias else found
 
 
-def _is_share(name: str, entrants: Sequence[Entrant]) -> bool:
+def _is_share(name: str, entrants: Sequence[ArmRuns]) -> bool:
     return all(name in trial.shares for entrant in entrants for trial in entrant.all_trials if name in trial.after)
 
 
-def _bounds(name: str, entrants: Sequence[Entrant]) -> Interval:
+def _bounds(name: str, entrants: Sequence[ArmRuns]) -> Interval:
     """The range of a measure. A reward's is judged by its values in all the arms."""
     if name == LENGTH:
         return NOT_NEGATIVE
@@ -141,7 +141,7 @@ def _bounds(name: str, entrants: Sequence[Entrant]) -> Interval:
     return range_of(values[np.isfinite(values)].tolist() or [0.0])
 
 
-def _samples(name: str, entrant: Entrant, entrants: Sequence[Entrant]) -> int | None:
+def _samples(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns]) -> int | None:
     """Samples per problem, if the measure is a share. A reward of 0 or 1 may be the accuracy under another name."""
     lines = entrant.trials[0].last_evals
     is_accuracy = all(
@@ -151,7 +151,7 @@ def _samples(name: str, entrant: Entrant, entrants: Sequence[Entrant]) -> int | 
     return lines[0]["samples"] if _is_share(ACCURACY if is_accuracy else name, entrants) else None
 
 
-def _findings(trials: Sequence[Trial]) -> tuple[ArmFinding, ...]:
+def _findings(trials: Sequence[SeedRun]) -> tuple[ArmFinding, ...]:
     by_kind: dict[str, dict[int, Finding]] = defaultdict(dict)
     for trial in trials:
         for finding in trial.findings:

@@ -8,14 +8,14 @@ import numpy as np
 from covey.compare.results import Arm, Interval
 from covey.compare.scores import ACCURACY, LENGTH
 from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, differing
-from covey.compare.trials import Entrant
+from covey.compare.trials import ArmRuns
 from covey.run import inputs
 
 _CEILING = 0.9
 _NAMED_BY = {"data": "task.", "starting weights": "model.", "algorithm code": "algorithm."}
 
 
-def bias_towards(winner: Entrant, loser: Entrant, measure: str, bounds: Interval) -> str | None:
+def bias_towards(winner: ArmRuns, loser: ArmRuns, measure: str, bounds: Interval) -> str | None:
     """What may have put `winner` ahead in `measure`, whose range is `bounds`, other than its training. None if nothing.
 
     Arms that differ only in the sampling of their evaluations are a test of that sampling, so their gap stands.
@@ -33,7 +33,7 @@ def bias_towards(winner: Entrant, loser: Entrant, measure: str, bounds: Interval
     return None
 
 
-def about_runs(entrants: Sequence[Entrant], measure: str) -> Iterator[str]:
+def run_cautions(entrants: Sequence[ArmRuns], measure: str) -> Iterator[str]:
     trials = [trial for entrant in entrants for trial in entrant.trials]
     sampling = {f"eval.{key}" for key in (*SAMPLING, "samples")}
     if keys := [key for key in differing(trial.settings for trial in trials) if key in sampling]:
@@ -51,7 +51,7 @@ def about_runs(entrants: Sequence[Entrant], measure: str) -> Iterator[str]:
         yield "The runs were made on different hardware or numbers of threads, so their times do not compare."
 
 
-def about_results(arms: Sequence[Arm], measure: str) -> Iterator[str]:
+def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
     baseline, own = arms[0], arms[0].measures[measure]
     if measure != LENGTH and own.before is not None and own.after.mean <= own.before.mean:
         yield f"The baseline, {baseline.name}, did not improve in {measure}, so there was little to do better or worse."
@@ -67,7 +67,7 @@ def about_results(arms: Sequence[Arm], measure: str) -> Iterator[str]:
         yield f"The pick is at the edge of the grid for {', '.join(edges)}; a better value may lie beyond it."
 
 
-def _about_pairs(entrants: Sequence[Entrant]) -> Iterator[str]:
+def _about_pairs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
     baseline, *others = entrants
     for count in sorted({len(arm.trials) for arm in others} - {len(baseline.trials)}):
         names = ", ".join(arm.name for arm in others if len(arm.trials) == count)
@@ -77,7 +77,7 @@ def _about_pairs(entrants: Sequence[Entrant]) -> Iterator[str]:
         )
 
 
-def _about_inputs(entrants: Sequence[Entrant]) -> Iterator[str]:
+def _about_inputs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
     """What differs between arms, or changed within one, where the table of settings does not show it."""
     baseline, *others = entrants
     for arm in others:

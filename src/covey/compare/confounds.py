@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, Settings, differing, shown
-from covey.compare.trials import Entrant
+from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, FlatSettings, differing, shown
+from covey.compare.trials import ArmRuns
 
 _OBJECTIVE, _ADVANTAGE = "algorithm.objective", "algorithm.advantage"
 _RATE = "train.learning_rate"
@@ -28,8 +28,8 @@ _EXTRAS = (
 class _Contrast:
     """An arm beside the baseline."""
 
-    arm: Settings
-    baseline: Settings
+    arm: FlatSettings
+    baseline: FlatSettings
     tuned: frozenset[str]
 
     @property
@@ -48,7 +48,7 @@ class _Contrast:
         return f"{shown(self.arm.get(key))} against {shown(self.baseline.get(key))}"
 
 
-def confounds(entrants: Sequence[Entrant]) -> list[str]:
+def confounds(entrants: Sequence[ArmRuns]) -> list[str]:
     """Each warning once, after the names of the arms that it is about."""
     baseline, *others = entrants
     tuned = frozenset(key for entrant in entrants if entrant.tuning for key in entrant.tuning.keys)
@@ -136,7 +136,7 @@ def _start(contrast: _Contrast) -> Iterator[str]:
         yield f"they also start from different models ({contrast.values('model.name')})."
 
 
-def _whitens(settings: Settings) -> bool:
+def _whitens(settings: FlatSettings) -> bool:
     name, std, *switches = (settings.get(f"{_ADVANTAGE}.{key}") for key in ("name", "std", "batch_norm", "whiten"))
     return name == "reinforce++" or std == "batch" or any(switches)
 

@@ -8,13 +8,13 @@ import numpy as np
 from covey.compare.results import Curve, Estimate
 from covey.compare.scores import ACCURACY, complete
 from covey.compare.statistics import held_out, over_seeds
-from covey.compare.trials import TRAINING, Trial
+from covey.compare.trials import TRAINING, SeedRun
 from covey.run.estimates import NOT_NEGATIVE, Interval, range_of
 
 MAX_POINTS = 200
 
 
-def curves_of(trials: Sequence[Trial], *, bounds: Interval, samples: int | None) -> dict[str, Curve]:
+def curves_of(trials: Sequence[SeedRun], *, bounds: Interval, samples: int | None) -> dict[str, Curve]:
     """`bounds` and `samples` describe the held-out accuracy, as for `held_out`."""
     seconds = np.mean([trial.seconds for trial in trials], axis=0)
     evaluated = np.array(sorted(set.intersection(*(set(trial.accuracy) for trial in trials))))
@@ -37,7 +37,7 @@ def curves_of(trials: Sequence[Trial], *, bounds: Interval, samples: int | None)
     return {name: curve for name, curve in curves.items() if curve.steps}
 
 
-def training_figures(trials: Sequence[Trial]) -> dict[str, Estimate]:
+def training_metrics(trials: Sequence[SeedRun]) -> dict[str, Estimate]:
     norms = [_known(trial.training["grad_norm"]) for trial in trials]
     by_seed = {
         "entropy": [_mean(trial.training["entropy"]) for trial in trials],

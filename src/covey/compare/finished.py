@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from covey.compare.results import Failure, Tuning
-from covey.compare.settings import BOOKKEEPING, HOW_NOT_WHAT, Settings, differing
-from covey.compare.trials import Entrant, Trial, has_ended, settings_of
+from covey.compare.results import FailedRun, Tuning
+from covey.compare.settings import BOOKKEEPING, HOW_NOT_WHAT, FlatSettings, differing
+from covey.compare.trials import ArmRuns, SeedRun, has_ended, settings_of
 from covey.errors import InputError
 from covey.run import inputs
 from covey.run.reader import Run, load_run
@@ -34,7 +34,7 @@ class FinishedArm:
 
     source: Path
     """The argument that its first run came from."""
-    settings: Settings
+    settings: FlatSettings
     infos: list[dict[str, Any]] = field(default_factory=list)
     """The `Run.info` of each of its runs, which records their inputs by content."""
     runs: dict[int, Run] = field(default_factory=dict)
@@ -65,22 +65,22 @@ class FinishedArm:
     def _first(self) -> Path:
         return next(iter(self.runs.values())).path
 
-    def read(self, name: str, measure: str) -> tuple[Entrant, list[Failure]]:
+    def read(self, name: str, measure: str) -> tuple[ArmRuns, list[FailedRun]]:
         runs = [run for _, run in sorted(self.runs.items())]
         done = [run for run in runs if has_ended(run)]
         if not done:
             command = f"covey {self.settings['kind']} --out {runs[0].path} --resume"
             raise InputError(f"{runs[0].path}: has not finished; go on with `{command}`")
         failures = [
-            Failure(arm=name, run=str(run.path), reason="it has not finished") for run in runs if run not in done
+            FailedRun(arm=name, run=str(run.path), reason="it has not finished") for run in runs if run not in done
         ]
-        trials = [Trial.read(run, measure) for run in done]
+        trials = [SeedRun.read(run, measure) for run in done]
         tuning = _record_of(self._first).tuning
         rechecks = {
-            value: [Trial.read(run, measure) for run in _ended_runs(self._first.parent / folder)]
+            value: [SeedRun.read(run, measure) for run in _ended_runs(self._first.parent / folder)]
             for value, folder in (tuning.rechecks if tuning else {}).items()
         }
-        return Entrant(name=name, trials=trials, tuning=tuning, rechecks=rechecks, unfinished=len(failures)), failures
+        return ArmRuns(name=name, trials=trials, tuning=tuning, rechecks=rechecks, unfinished=len(failures)), failures
 
 
 def gather(folders: Sequence[Path]) -> list[FinishedArm]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from covey import plugins
 from covey.compare.scores import LENGTH
-from covey.compare.settings import Settings
+from covey.compare.settings import FlatSettings
 
 _REWARD_KEY = re.compile(r"(?P<owner>(?:task\.(?:sources|test)\..+?\.)?)rewards\.(?P<place>\d+)\.(?P<inner>.+)")
 _NOT_IN_THE_VALUE = ("weight", "timeout", "in_process")
@@ -20,7 +20,7 @@ class Grading:
 
     rules: Mapping[str, Mapping[str, Any]]
     """The success rule of each test set."""
-    settings: Settings
+    settings: FlatSettings
     code: Mapping[str, str] = field(default_factory=dict)
     """The digest of each file of grading code. A run of format 1 recorded none."""
 
@@ -47,9 +47,9 @@ class Grading:
                     labels.append(condition)
         return None
 
-    def _definitions(self, by_content: bool) -> dict[tuple[str, str], Settings]:
+    def _definitions(self, by_content: bool) -> dict[tuple[str, str], FlatSettings]:
         """The settings that decide each listed reward's value, by the table that lists it and by its logged name."""
-        tables: dict[tuple[str, str], Settings] = {}
+        tables: dict[tuple[str, str], FlatSettings] = {}
         for key, value in self.settings.items():
             if (found := _REWARD_KEY.fullmatch(key)) and found["inner"] not in _NOT_IN_THE_VALUE:
                 tables.setdefault((found["owner"], found["place"]), {})[found["inner"]] = value

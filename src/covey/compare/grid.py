@@ -20,7 +20,7 @@ _PIECE = re.compile(r"""(?<![\w])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Choice:
+class GridChoice:
     """One value of one setting, as it was written."""
 
     key: str
@@ -56,10 +56,10 @@ class Choice:
         return "+".join(_words(self.key, self._redacted)) or f"{_last_word(self.key)}=empty"
 
 
-Point = tuple[Choice, ...]
+GridPoint = tuple[GridChoice, ...]
 
 
-def read_grid(flag: str, axes: Sequence[str]) -> list[Point]:
+def read_grid(flag: str, axes: Sequence[str]) -> list[GridPoint]:
     """Every combination, the first axis changing slowest. No axes give one empty point."""
     choices = [_read_axis(flag, axis) for axis in axes]
     keys = [axis[0].key for axis in choices]
@@ -70,7 +70,7 @@ def read_grid(flag: str, axes: Sequence[str]) -> list[Point]:
     return list(itertools.product(*choices))
 
 
-def is_at_edge(point: Point, grid: Sequence[Point]) -> bool:
+def is_at_edge(point: GridPoint, grid: Sequence[GridPoint]) -> bool:
     """Whether any of its numbers is the least or the greatest of several that were tried."""
     for axis, choice in enumerate(point):
         tried = [other[axis].value for other in grid]
@@ -88,9 +88,9 @@ def folder_name(text: str) -> str:
     return _hashed(name, text)
 
 
-def tuning_folders(grid: Sequence[Point], prefix: str = "tune") -> dict[Point, str]:
+def tuning_folders(grid: Sequence[GridPoint], prefix: str = "tune") -> dict[GridPoint, str]:
     """Values such as "Be brief." and "be brief!" would share one, so the later gets a hash."""
-    names: dict[Point, str] = {}
+    names: dict[GridPoint, str] = {}
     for point in grid:
         text = f"{prefix}-" + ",".join(choice.shown for choice in point)
         name = folder_name(text)
@@ -102,7 +102,7 @@ def _hashed(name: str, text: str) -> str:
     return f"{name[: _MAX_NAME - 9]}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
 
 
-def _read_axis(flag: str, axis: str) -> list[Choice]:
+def _read_axis(flag: str, axis: str) -> list[GridChoice]:
     key, equals, written = axis.partition("=")  # messages quote only the key, since a value may be a secret
     if len(axis) > MAX_CHARACTERS:
         raise InputError(f"{flag} {brief(key)}: has more than {MAX_CHARACTERS:,} characters, the limit")
@@ -113,7 +113,7 @@ def _read_axis(flag: str, axis: str) -> list[Choice]:
         raise InputError(f"{flag} seed: every arm runs on the same seeds; set how many with --seeds")
     if len(values) > MAX_POINTS:
         raise InputError(f"{flag} {key}: has {len(values):,} values, and the limit is {MAX_POINTS}")
-    choices = [Choice(key, value) for value in values]
+    choices = [GridChoice(key, value) for value in values]
     seen = [repr(choice.value) for choice in choices]
     if repeated := [choice for choice, value in zip(choices, seen, strict=True) if seen.count(value) > 1]:
         raise InputError(f"{flag} {key}: has the value {repeated[0].shown} twice")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Interval = tuple[float, float]
-Call = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
+Decision = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Difference:
     """An arm less the baseline, paired by seed and by problem. With one seed it is "untested", and has only a mean."""
 
     mean: float
-    call: Call
+    call: Decision
     interval: Interval | None = None
     """The intervals of all the arms hold together 95% of the time. A call is made only if it leaves out 0."""
     p: float | None = None
@@ -123,7 +123,7 @@ class Arm:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
+class FailedRun:
     """A run that did not finish, and so is in no figure."""
 
     arm: str
@@ -143,5 +143,5 @@ class Comparison:
     settings: dict[str, dict[str, str]]
     """Every resolved setting in which the arms differ: by key, then by arm, its value as text."""
     warnings: tuple[str, ...] = ()
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[FailedRun, ...] = ()
     format: int = 1

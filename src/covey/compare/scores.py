@@ -63,17 +63,17 @@ def scores_of(lines: Sequence[Line], deciding: str = ACCURACY) -> dict[str, np.n
         sets=[line["set"] for line in lines],
         rewards=(name for line in lines for name in line["rewards"]),
         samples=lines[0]["samples"],
-        by_mean=not all(map(evaluations.is_share, lines)),
+        by_mean=not all(map(evaluations.is_rate, lines)),
         deciding=deciding,
     )
     found = {name: np.concatenate([_column(line, name) for line in lines]) for name in names}
     return {name: values for name, values in found.items() if not np.isnan(values).all()}
 
 
-def is_share(measure: str, lines: Sequence[Line]) -> bool:
+def is_rate(measure: str, lines: Sequence[Line]) -> bool:
     kind, _, name = measure.partition("/")
     if kind == ACCURACY:
-        return all(evaluations.is_share(line) for line in lines if name in ("", line["set"]))
+        return all(evaluations.is_rate(line) for line in lines if name in ("", line["set"]))
     return kind.startswith("pass@")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from covey.compare.defaults import with_defaults
 from covey.redaction import redact_settings
 
-Settings = dict[str, Any]
+FlatSettings = dict[str, Any]
 
 SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 """The settings of `[eval]` that are the rollout's unless they are given."""
@@ -37,7 +37,7 @@ MAY_CHANGE_ON_RESUME = (*HOW_NOT_WHAT, "train.steps", "rollout.max_staleness")
 """The last two make another job of the steps that are still to come, but leave those already taken as they were."""
 
 
-def flatten(table: Mapping[str, Any]) -> Settings:
+def flatten(table: Mapping[str, Any]) -> FlatSettings:
     """A config by the keys that an override takes, with its defaults and the evaluation's sampling filled in.
 
     Secrets are redacted, so they are never shown and a rotated key is no difference.
@@ -48,7 +48,7 @@ def flatten(table: Mapping[str, Any]) -> Settings:
     return flat
 
 
-def differing(all_settings: Iterable[Settings], ignore: Iterable[str] = ()) -> list[str]:
+def differing(all_settings: Iterable[FlatSettings], ignore: Iterable[str] = ()) -> list[str]:
     """The keys whose values are not all alike. A pattern in `ignore` covers the keys under it too."""
     tables, patterns = list(all_settings), [each for pattern in ignore for each in (pattern, f"{pattern}.*")]
     keys = sorted({key for table in tables for key in table})

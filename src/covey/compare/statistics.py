@@ -14,7 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from covey.compare.results import Call, Difference, Estimate
+from covey.compare.results import Decision, Difference, Estimate
 from covey.run import estimates
 from covey.run.estimates import SHARES, Interval
 
@@ -70,7 +70,7 @@ class Spread:
     def detectable(self, alpha: float) -> float:
         return self._scaled(lambda freedom: _shift_for_power(freedom, alpha))
 
-    def call(self, alpha: float) -> Call:
+    def call(self, alpha: float) -> Decision:
         if abs(self.mean) <= self.margin(alpha):
             return "undetected"
         return "higher" if self.mean > 0 else "lower"
@@ -110,7 +110,7 @@ def held_out(scores: np.ndarray, *, trained: bool, bounds: Interval, samples: in
     covers Wilson's, which does not shrink to a point near 0 or 1.
     """
     means = scores.mean(0).tolist()
-    wilson = estimates.share_interval(means, len(scores) * samples) if samples else None
+    wilson = estimates.proportion_interval(means, len(scores) * samples) if samples else None
     if not trained:  # every seed has the same model, so more seeds are only more samples
         return Estimate(mean=float(scores.mean()), interval=wilson or estimates.mean_interval(means, bounds))
     crossed = estimate(scores, SHARES if samples else bounds)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from covey.compare.results import Arm, Comparison, Estimate, Measure
-from covey.compare.verdict import figure, gap, gap_range, label, reachable
+from covey.compare.verdict import format_value, gap, gap_range, label, reachable
 from covey.display.text import aligned, one_line, printable
 
 _WIDTH = 120
@@ -75,7 +75,8 @@ def _cells(measure: Measure) -> Iterator[str]:
 def _training_table(arms: Sequence[Arm]) -> list[str]:
     """Intervals would make it too wide; the JSON and the page have them."""
     rows = [
-        [arm.name, *(figure(arm.training[k].mean) if k in arm.training else "-" for k in _TRAINING)] for arm in arms
+        [arm.name, *(format_value(arm.training[k].mean) if k in arm.training else "-" for k in _TRAINING)]
+        for arm in arms
     ]
     return _table(["means in training", *_TRAINING.values()], rows)
 
@@ -126,7 +127,7 @@ def _estimate(estimate: Estimate, share: bool) -> str:
 
 
 def _value(value: float, share: bool) -> str:
-    return f"{value:.1%}" if share else figure(value)
+    return f"{value:.1%}" if share else format_value(value)
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -9,26 +9,26 @@ import numpy as np
 
 from covey.compare.grading import Grading, code_only
 from covey.compare.results import Tuning
-from covey.compare.scores import ACCURACY, Line, at_step, is_share, scores_of
-from covey.compare.settings import Settings, flatten
+from covey.compare.scores import ACCURACY, Line, at_step, is_rate, scores_of
+from covey.compare.settings import FlatSettings, flatten
 from covey.errors import InputError
 from covey.redaction import remember_secrets
 from covey.rewards.coin import COIN
 from covey.run import estimates
 from covey.run.findings import Finding
-from covey.run.inputs import Inputs, grading_edits
+from covey.run.inputs import RunInputs, grading_edits
 from covey.run.reader import Run
 
 TRAINING = {"reward": "reward/mean", "entropy": "entropy", "grad_norm": "grad_norm", "length": "length/mean"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class SeedRun:
     """What a comparison needs of one run."""
 
     path: Path
     seed: int
-    settings: Settings
+    settings: FlatSettings
     info: dict[str, Any]
     last_evals: list[Line]
     shares: frozenset[str]
@@ -59,7 +59,7 @@ class Trial:
             settings=settings_of(run),
             info=run.info,
             last_evals=[_without_details(line) for line in last],
-            shares=frozenset(name for name in after if is_share(name, evals)),
+            shares=frozenset(name for name in after if is_rate(name, evals)),
             before=scores_of(first, measure) if first else {},
             after=after,
             accuracy={step: _pooled(lines) for step in steps if len(lines := at_step(evals, step)) == len(last)},
@@ -87,28 +87,28 @@ class Trial:
 
     @property
     def grading(self) -> Grading:
-        inputs, rules = Inputs.of(self.info), {line["set"]: line["rule"] for line in self.last_evals}
+        inputs, rules = RunInputs.of(self.info), {line["set"]: line["rule"] for line in self.last_evals}
         return Grading(rules=rules, settings=self.settings, code=code_only(inputs.grading_code if inputs else {}))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entrant:
+class ArmRuns:
     """An arm before it is measured: one or more runs that differ only in their seeds."""
 
     name: str
-    trials: Sequence[Trial]
+    trials: Sequence[SeedRun]
     tuning: Tuning | None = None
-    rechecks: Mapping[str, Sequence[Trial]] = field(default_factory=dict)
+    rechecks: Mapping[str, Sequence[SeedRun]] = field(default_factory=dict)
     """Its runs at tuned values that were not picked, by value."""
     unfinished: int = 0
     """How many of its seeds failed or were stopped, and so are not among its trials."""
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> FlatSettings:
         return self.trials[0].settings
 
     @property
-    def all_trials(self) -> list[Trial]:
+    def all_trials(self) -> list[SeedRun]:
         return [*self.trials, *(trial for trials in self.rechecks.values() for trial in trials)]
 
     @property
@@ -116,13 +116,13 @@ class Entrant:
         return COIN in self.settings.values()
 
 
-def with_failures_last(entrants: Sequence[Entrant]) -> list[Entrant]:
+def with_failures_last(entrants: Sequence[ArmRuns]) -> list[ArmRuns]:
     """Give failed responses one score in all the runs, so that none beats a graded response of another run."""
     lines = [line for entrant in entrants for trial in entrant.all_trials for line in trial.last_evals]
     sets = {line["set"] for line in lines}
     worst = {name: estimates.worst_score(line for line in lines if line["set"] == name) for name in sets}
 
-    def rescored(trials: Sequence[Trial]) -> list[Trial]:
+    def rescored(trials: Sequence[SeedRun]) -> list[SeedRun]:
         return [trial.with_failures_at(worst) for trial in trials]
 
     return [
@@ -131,14 +131,14 @@ def with_failures_last(entrants: Sequence[Entrant]) -> list[Entrant]:
     ]
 
 
-def pair_seeds(arm: Entrant, baseline: Entrant) -> list[tuple[Trial, Trial]]:
+def pair_seeds(arm: ArmRuns, baseline: ArmRuns) -> list[tuple[SeedRun, SeedRun]]:
     """Runs of one seed pair up. The rest are independent, so any pairing of them is valid, and they go in order."""
     ours, theirs = ({trial.seed: trial for trial in each.trials} for each in (arm, baseline))
     shared = [(ours.pop(seed), theirs.pop(seed)) for seed in sorted(ours.keys() & theirs.keys())]
     return [*shared, *zip(ours.values(), theirs.values(), strict=False)]
 
 
-def settings_of(run: Run) -> Settings:
+def settings_of(run: Run) -> FlatSettings:
     """`covey sft` and `covey train` take the same config, so the kind of run counts as a setting."""
     remember_secrets(run.config)  # its findings may quote them
     return flatten(run.config) | {"kind": run.info.get("kind", "train")}

@@ -13,7 +13,7 @@ from statistics import fmean
 from covey.compare.results import Difference, Doubt
 from covey.compare.scores import sign_of
 from covey.compare.settings import differing
-from covey.compare.trials import Entrant
+from covey.compare.trials import ArmRuns
 
 Scores = Mapping[str, float | None]
 """One arm's validation score for each value. None where the run failed."""
@@ -35,9 +35,9 @@ def pick(scores: Scores, all_arms: Sequence[Scores], measure: str, trained: str 
 
 
 def confirmed(
-    arm: Entrant,
-    baseline: Entrant,
-    difference: Callable[[Entrant, Entrant], Difference | None],
+    arm: ArmRuns,
+    baseline: ArmRuns,
+    difference: Callable[[ArmRuns, ArmRuns], Difference | None],
     *,
     measure: str,
     deciding: bool,
@@ -57,7 +57,7 @@ def confirmed(
     return found
 
 
-def _values_to_beat(winner: Entrant, loser: Entrant, measure: str, deciding: bool) -> list[str]:
+def _values_to_beat(winner: ArmRuns, loser: ArmRuns, measure: str, deciding: bool) -> list[str]:
     """The likeliest to overturn the call come first, since the rest then need no runs.
 
     Values are picked for the deciding measure alone. A gap in another only has to hold at the winner's value.

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from covey.compare.results import Arm, Difference, Doubt, Failure, Interval
+from covey.compare.results import Arm, Difference, Doubt, FailedRun, Interval
 from covey.compare.scores import ACCURACY, LENGTH
 
 
-def verdict(arms: Sequence[Arm], measure: str, failures: Sequence[Failure]) -> tuple[str, ...]:
+def verdict(arms: Sequence[Arm], measure: str, failures: Sequence[FailedRun]) -> tuple[str, ...]:
     baseline, *others = arms
     sentences = [_sentence(arm, baseline, measure) + _not_graded(arm, baseline) for arm in others]
     if not others:
@@ -27,7 +27,7 @@ def label(measure: str, share: bool) -> str:
 
 def gap(value: float, share: bool, sign: str = "+") -> str:
     """A difference: of shares, in percentage points."""
-    return f"{100 * value:{sign}.1f}" if share else figure(value, sign)
+    return f"{100 * value:{sign}.1f}" if share else format_value(value, sign)
 
 
 def gap_range(interval: Interval, share: bool) -> str:
@@ -39,7 +39,7 @@ def reachable(difference: Difference, share: bool) -> float | None:
     return None if share and (difference.detectable or 0) > 1 else difference.detectable
 
 
-def figure(value: float, sign: str = "") -> str:
+def format_value(value: float, sign: str = "") -> str:
     return f"{value:{sign}.0f}" if 100 <= abs(value) < 1e9 else f"{value:{sign}.3g}"
 
 

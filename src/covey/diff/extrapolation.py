@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from covey.diff import points
 from covey.diff.points import Line
 from covey.display.results import estimate
-from covey.run.evaluations import is_share
+from covey.run.evaluations import is_rate
 
 TUNED, REPLACED, COOLED, EXTRAPOLATED = "tuned", "replacement only (γ = 0)", "tuned, cooled", "extrapolation"
 
@@ -39,7 +39,7 @@ class Extrapolation:
     def verdict(self) -> str:
         first = self.arms[0]
         call = ["not detectably different from", "better than", "worse than"][self.sign]
-        unit = ", in points" if is_share(first) else ""
+        unit = ", in points" if is_rate(first) else ""
         gap = points.signed(self.against(TUNED), first)
         text = f"Extrapolation is {call} the tuned model: {gap} on {points.measure_name(first)}{unit}."
         if (k := points.pass_k(first)) and (passing := self.against(TUNED, k)) and passing.sign < 0:
@@ -67,7 +67,7 @@ class Extrapolation:
         return [["γ on validation", "τ", "fired", "changed", points.measure_name(picked), ""]] + [
             [
                 *(f"{line['guide'][key]:g}" for key in ("gamma", "tau")),
-                *points.shares(line),
+                *points.fractions(line),
                 estimate(line),
                 "picked" * (line is picked),
             ]
@@ -83,5 +83,5 @@ class Extrapolation:
         for line in self.arms:
             gaps = {k: None if line is tuned else points.gap(tuned, line, k) for k in measures}
             cells = [text for k in measures for text in (estimate(line, k), points.signed(gaps[k], line))]
-            rows.append([line["arm"], *cells, *points.shares(line), f"{line['length']:.1f}"])
+            rows.append([line["arm"], *cells, *points.fractions(line), f"{line['length']:.1f}"])
         return rows

@@ -7,7 +7,7 @@ from typing import Any
 from covey.display.text import with_interval
 from covey.run import estimates
 from covey.run.estimates import Interval
-from covey.run.evaluations import is_share
+from covey.run.evaluations import is_rate
 
 Line = Mapping[str, Any]
 """As in `evals.jsonl`, with an `arm`."""
@@ -25,7 +25,7 @@ class Gap:
 
 
 def measure_name(line: Line) -> str:
-    return f"Avg@{line['samples']}" if is_share(line) else f"mean {line['rule']['reward']}"
+    return f"Avg@{line['samples']}" if is_rate(line) else f"mean {line['rule']['reward']}"
 
 
 def pass_k(line: Line) -> int | None:
@@ -35,7 +35,7 @@ def pass_k(line: Line) -> int | None:
 
 def gap(before: Line, after: Line, k: int | None = None) -> Gap | None:
     """Paired by problem. With `k`, in Pass@k."""
-    shares, worst = is_share(before) and is_share(after), estimates.worst_score([before, after])
+    shares, worst = is_rate(before) and is_rate(after), estimates.worst_score([before, after])
     if k is not None and not shares:
         return None
     found = estimates.paired_change(zip(_scores(before, k, worst), _scores(after, k, worst), strict=True), shares)
@@ -45,7 +45,7 @@ def gap(before: Line, after: Line, k: int | None = None) -> Gap | None:
 def signed(found: Gap | None, line: Line) -> str:
     if found is None:
         return "-"
-    scale, spec = (100, "+.1f") if is_share(line) else (1, "+.4g")
+    scale, spec = (100, "+.1f") if is_rate(line) else (1, "+.4g")
     return with_interval(scale * found.mean, [scale * end for end in found.interval or ()], spec)
 
 
@@ -62,7 +62,7 @@ def failures(lines: Sequence[Line]) -> str:
     return f" A reward or an environment failed on {', '.join(counts)}."
 
 
-def shares(line: Line) -> list[str]:
+def fractions(line: Line) -> list[str]:
     """Of positions fired and of tokens changed."""
     return ["-" if line.get(key) is None else f"{line[key]:.1%}" for key in ("fired", "changed")]
 

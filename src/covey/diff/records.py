@@ -18,7 +18,7 @@ MEASURES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Text:
+class DiffText:
     problem_id: str
     author: Author
     turn: int = 0
@@ -33,7 +33,7 @@ class Text:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scored(Text):
+class ScoredText(DiffText):
     """Each of these has an entry for every token of the response."""
 
     tokens: Sequence[str]

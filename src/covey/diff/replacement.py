@@ -9,7 +9,7 @@ import numpy as np
 
 from covey.diff import points
 from covey.diff.points import Line
-from covey.diff.records import Scored
+from covey.diff.records import ScoredText
 from covey.display.results import estimate
 from covey.display.text import with_interval
 from covey.engine.config import Gate
@@ -20,7 +20,7 @@ RECOVERED = 0.9
 _RESAMPLES = 2000
 
 
-def threshold(gate: Gate, rate: float, base_samples: Sequence[Scored]) -> float:
+def threshold(gate: Gate, rate: float, base_samples: Sequence[ScoredText]) -> float:
     """The τ at which the gate fires at this share of the base model's own tokens."""
     if gate == "random":
         return rate
@@ -41,7 +41,7 @@ def threshold(gate: Gate, rate: float, base_samples: Sequence[Scored]) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Need:
+class ReplacementNeed:
     """What a gate takes to recover the gain, by straight lines between the measured points."""
 
     fired: float
@@ -78,7 +78,7 @@ class Replacement:
         own = sorted(self.gates[gate], key=lambda line: line["fired"])
         return [{**self.base, "fired": 0.0, "changed": 0.0}, *own, self.tuned]
 
-    def need(self, gate: str) -> Need:
+    def need(self, gate: str) -> ReplacementNeed:
         """Its intervals are from resampling the problems' scores. They leave out the error of the straight lines."""
         curve = self.curve(gate)
         worst = worst_score(curve)
@@ -95,7 +95,7 @@ class Replacement:
             low, high = np.quantile(at(key, resampled), (0.025, 0.975))
             return float(low), float(high)
 
-        return Need(
+        return ReplacementNeed(
             fired=float(at("fired", place)),
             fired_interval=interval("fired"),
             changed=float(at("changed", place)),
@@ -137,7 +137,7 @@ class Replacement:
             [
                 line["arm"],
                 f"{line['guide']['tau']:.3g}" if line["arm"] in self.gates else "-",
-                *points.shares(line),
+                *points.fractions(line),
                 estimate(line),
                 f"{line['length']:.1f}",
             ]
@@ -152,7 +152,9 @@ class Replacement:
         for gate in self.gates:
             need, first, last = self.need(gate), self.curve(gate)[1], self.curve(gate)[-2]
             if need.below:
-                rows.append([gate, *(f"{share} or less" for share in points.shares(first)), f"{first['length']:.1f}"])
+                rows.append(
+                    [gate, *(f"{share} or less" for share in points.fractions(first)), f"{first['length']:.1f}"]
+                )
             elif need.beyond:
                 rows.append([gate, f"over {last['fired']:.1%}", "-", "-"])
             else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from covey.diff.records import MEASURES, Author, Scored
+from covey.diff.records import MEASURES, Author, ScoredText
 
 MOVED = 0.3
 """A token has moved if |Δlog p| is this or more, which is a factor of 1.35."""
@@ -14,7 +14,7 @@ SHOWN_TOKENS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mover:
+class RankedToken:
     text: str
     count: int
     total: float
@@ -25,7 +25,7 @@ class Mover:
 class Side:
     """The responses of one author."""
 
-    responses: Sequence[Scored]
+    responses: Sequence[ScoredText]
 
     def values(self, measure: str) -> list[float]:
         return [value for response in self.responses for value in getattr(response, measure)]
@@ -56,7 +56,7 @@ class Side:
 class Diff:
     base: str
     tuned: str
-    responses: Sequence[Scored]
+    responses: Sequence[ScoredText]
     shown: int
     """So many of the first responses still have their alternatives, which take most of the room."""
     right_or_wrong: bool
@@ -67,7 +67,7 @@ class Diff:
         authors = dict.fromkeys(response.author for response in self.responses)
         return {author: Side(responses=[r for r in self.responses if r.author == author]) for author in authors}
 
-    def movers(self, most: int) -> tuple[list[Mover], list[Mover]]:
+    def movers(self, most: int) -> tuple[list[RankedToken], list[RankedToken]]:
         """The tokens most raised and most lowered, by the sum of Δlog p, so that a habit outranks a rarity."""
         deltas: dict[int, list[float]] = defaultdict(list)
         for response in self.responses:
@@ -75,7 +75,7 @@ class Diff:
                 deltas[id].append(delta)
         ranked = sorted(deltas, key=lambda id: sum(deltas[id]))
         raised, lowered = (
-            [Mover(text=self.spell(id), count=len(deltas[id]), total=sum(deltas[id])) for id in ids[:most]]
+            [RankedToken(text=self.spell(id), count=len(deltas[id]), total=sum(deltas[id])) for id in ids[:most]]
             for ids in (ranked[::-1], ranked)
         )
         return [each for each in raised if each.total >= MOVED], [each for each in lowered if each.total <= -MOVED]
@@ -104,9 +104,9 @@ def title(author: Author) -> str:
     return "given texts" if author == "given" else f"{author}'s samples"
 
 
-def keep(responses: Iterable[Scored]) -> tuple[list[Scored], int]:
+def keep(responses: Iterable[ScoredText]) -> tuple[list[ScoredText], int]:
     """The responses, and how many of them a page shows. The rest lose their alternatives."""
-    kept: list[Scored] = []
+    kept: list[ScoredText] = []
     shown = tokens = 0
     for response in responses:
         if tokens < SHOWN_TOKENS:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from covey.display.text import duration, one_line, printable
 from covey.images.parts import counted_marks
-from covey.run.forecast import DryRun, MemoryEstimate, Plan, Trial, is_constant
+from covey.run.forecast import DryRun, MemoryEstimate, RunPlan, TrialStep, is_constant
 
 _LONGEST_PROMPT = 4000  # characters
 _MOST_RESPONSES = 16
@@ -44,7 +44,7 @@ def _prompt(result: DryRun) -> list[str]:
     return [f"│ {line}" for line in printable(text).split("\n")]
 
 
-def _batch(plan: Plan, trial: Trial | None) -> list[str]:
+def _batch(plan: RunPlan, trial: TrialStep | None) -> list[str]:
     fewest, most = plan.prompts // plan.updates, -(-plan.prompts // plan.updates)
     each = _count(most, "group") if fewest == most else f"{fewest} or {most} groups"
     drawn, turns = plan.steps * plan.prompts, f"{plan.max_turns} turns of " * (plan.max_turns > 1)
@@ -73,7 +73,7 @@ def _batch(plan: Plan, trial: Trial | None) -> list[str]:
     return _wrapped(sentences)
 
 
-def _group(trial: Trial) -> list[str]:
+def _group(trial: TrialStep) -> list[str]:
     group = trial.group
     names, shown = list(group.reward_weights), group.episodes[:_MOST_RESPONSES]
     rows = [[*map(one_line, names), "tokens", "response"]]
@@ -91,7 +91,7 @@ def _group(trial: Trial) -> list[str]:
     return lines
 
 
-def _notes(plan: Plan, trial: Trial) -> list[str]:
+def _notes(plan: RunPlan, trial: TrialStep) -> list[str]:
     notes = []
     if plan.group_size > 1 and trial.constant_groups:
         note = f"The rewards were all equal in {trial.constant_groups} of the trial's {trial.groups} groups"
@@ -107,7 +107,7 @@ def _notes(plan: Plan, trial: Trial) -> list[str]:
     return _wrapped(notes)
 
 
-def _memory(memory: MemoryEstimate, trial: Trial | None) -> list[str]:
+def _memory(memory: MemoryEstimate, trial: TrialStep | None) -> list[str]:
     def rows(parts: Mapping[str, int], indent: str = "") -> list[str]:
         return [f"{indent + name:30}{_bytes(size):>12}" for name, size in parts.items() if size]
 
@@ -121,7 +121,7 @@ def _memory(memory: MemoryEstimate, trial: Trial | None) -> list[str]:
     return [*lines, f"The largest micro-batch has up to {_count(memory.micro_batch_tokens, 'token')}{lowered}."]
 
 
-def _time(plan: Plan, trial: Trial) -> list[str]:
+def _time(plan: RunPlan, trial: TrialStep) -> list[str]:
     lines = [f"a step         {_span(trial.step)} (sampling {_span(trial.sampling)}, learning {_span(trial.learning)})"]
     if plan.evaluations:
         lines.append(f"an evaluation  {_span(trial.evaluation)}")
@@ -140,7 +140,7 @@ def _span(seconds: float) -> str:
     return f"{duration(seconds)} {'min' if round(seconds) < 3600 else 'h'}"
 
 
-def _passes(drawn: int, plan: Plan) -> str:
+def _passes(drawn: int, plan: RunPlan) -> str:
     passes = drawn / plan.problems
     return "1 pass" if passes == 1 else f"{passes:.3g} passes" if passes < 100 else f"{passes:,.0f} passes"
 

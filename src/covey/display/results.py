@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from covey.display.text import one_line, printable, title_of, with_interval
-from covey.run.evaluations import by_set, direction, is_share, what_changed
+from covey.run.evaluations import by_set, direction, is_rate, what_changed
 from covey.run.files import replaceable_name
-from covey.run.findings import Finding, Settings, likeliest_cause
+from covey.run.findings import Finding, RunSettings, likeliest_cause
 from covey.run.reader import Run
 
 Line = Mapping[str, Any]
@@ -111,7 +111,7 @@ def _shown(path: Path) -> Path:
 
 
 def _measure(line: Line) -> str:
-    return "accuracy" if is_share(line) else f"mean {one_line(line['rule']['reward'])}"
+    return "accuracy" if is_rate(line) else f"mean {one_line(line['rule']['reward'])}"
 
 
 def estimate(line: Line, k: int | str | None = None) -> str:
@@ -121,7 +121,7 @@ def estimate(line: Line, k: int | str | None = None) -> str:
     )
     if value is None:
         return "unknown, as nothing was graded"
-    return with_interval(value, interval, ".1%" if k or is_share(line) else format_for(value, interval))
+    return with_interval(value, interval, ".1%" if k or is_rate(line) else format_for(value, interval))
 
 
 def format_for(value: float, interval: Sequence[float] | None = None) -> str:
@@ -186,8 +186,8 @@ def _comparison(lines: Sequence[Line]) -> str:
     change = after.get("change")
     if not change or not change["interval"]:
         return "Too few problems were graded both times to compare."
-    mean, low, high = ((100 if is_share(after) else 1) * value for value in (change["avg"], *change["interval"]))
-    spec, unit = ("+.1f", " points") if is_share(after) else (f"+{format_for(mean, (low, high))}", "")
+    mean, low, high = ((100 if is_rate(after) else 1) * value for value in (change["avg"], *change["interval"]))
+    spec, unit = ("+.1f", " points") if is_rate(after) else (f"+{format_for(mean, (low, high))}", "")
     word = {1: "Better", -1: "Worse", 0: "No detectable change"}[direction(after)]
     return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}), paired by problem."
 
@@ -196,7 +196,7 @@ def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:
     """The likeliest cause if the verdict on one set's evaluations is 'Worse', and otherwise an empty string."""
     if what_changed(lines[0], lines[-1]) or direction(lines[-1]) >= 0:
         return ""
-    return likeliest_cause(Settings.read(run.config, run.info), run.metrics, lines[0], lines[-1]).text
+    return likeliest_cause(RunSettings.read(run.config, run.info), run.metrics, lines[0], lines[-1]).text
 
 
 def _examples(lines: Mapping[str, Line]) -> list[str]:
@@ -205,9 +205,7 @@ def _examples(lines: Mapping[str, Line]) -> list[str]:
     text = [f"  {'prompt':9}{one_line(first['prompt'])}"]
     for label, line in lines.items():
         example = line["example"]
-        marks = (
-            [] if not is_share(line) or example["outcome"] is None else [["wrong", "right"][int(example["outcome"])]]
-        )
+        marks = [] if not is_rate(line) or example["outcome"] is None else [["wrong", "right"][int(example["outcome"])]]
         marks += ["cut off"] * example["truncated"]
         text.append(f"  {label:9}{one_line(example['response'])}" + (f"  [{', '.join(marks)}]" if marks else ""))
     return text

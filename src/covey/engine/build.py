@@ -10,7 +10,7 @@ from covey.engine.protocol import Engine
 from covey.engine.sampling import Alone, Chooser
 from covey.engine.static.engine import StaticEngine, suits_static
 from covey.model.copies import sampling_copy
-from covey.model.pair import Pair
+from covey.model.pair import ModelPair
 from covey.model.policy import FastPolicy, Policy
 
 
@@ -24,7 +24,7 @@ def build_engine(
     return _build([own], Alone(vocabulary), config, context)
 
 
-def build_guided_engine(pair: Pair, guide: GuideConfig, config: EngineConfig, context: int | None) -> Engine:
+def build_guided_engine(pair: ModelPair, guide: GuideConfig, config: EngineConfig, context: int | None) -> Engine:
     return _build([pair.base, pair.tuned], Guided(guide), config, context)
 
 

@@ -8,7 +8,7 @@ from covey.engine.local import WORTH_PACKING, prompt_slots
 from covey.engine.prefill import PREFILL_TOKENS
 from covey.engine.static.engine import suits_static
 from covey.engine.static.session import capacity_for
-from covey.model.footprint import Footprint
+from covey.model.footprint import ModelFootprint
 from covey.model.fused import can_fuse
 from covey.model.policy import FastPolicy, Policy
 
@@ -17,7 +17,7 @@ def sampling_memory(
     policy: Policy, device: torch.device, config: EngineConfig, prompts: int, samples: int, prompt: int, response: int
 ) -> dict[str, int]:
     """Bytes, for `samples` responses to each of `prompts` prompts, if all have the lengths given."""
-    footprint = Footprint.of(policy)
+    footprint = ModelFootprint.of(policy)
     rows = min(config.max_responses, prompts * samples)
     prefilled = min(min(prompts, -(-rows // samples)) * prompt, PREFILL_TOKENS + prompt)
     if not isinstance(policy, FastPolicy):

@@ -14,7 +14,7 @@ from covey.engine.session import LocalSession
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.fused import Decoder, decoders_for
 from covey.model.policy import FastPolicy
-from covey.model.tree import Tokens
+from covey.model.tree import TokenIds
 
 WORTH_PACKING = 6  # decoding steps, which save about what packing the weights costs
 
@@ -57,7 +57,7 @@ class _Batch:
         self,
         policy: FastPolicy,
         decoder: Decoder,
-        jobs: list[tuple[Tokens, list[Draft]]],
+        jobs: list[tuple[TokenIds, list[Draft]]],
         most: int,
         sampling: Sampling,
     ) -> None:
@@ -76,10 +76,10 @@ class _Batch:
             if self._drafts:
                 yield from self._decode()
 
-    def _next_to_join(self) -> list[tuple[Tokens, list[Draft]]]:
+    def _next_to_join(self) -> list[tuple[TokenIds, list[Draft]]]:
         rows = self._rows - len(self._drafts)
         slots = self._slots - (0 if self._cache is None else len(self._cache.prompts))
-        joining: list[tuple[Tokens, list[Draft]]] = []
+        joining: list[tuple[TokenIds, list[Draft]]] = []
         if self._drafts and 4 * rows < self._rows:
             return joining  # a prefill pass reads every weight, so wait until it can bring in several prompts
         tokens = 0
@@ -89,7 +89,7 @@ class _Batch:
             rows, tokens = rows - len(drafts), tokens + len(prompt)
         return joining
 
-    def _admit(self, joining: list[tuple[Tokens, list[Draft]]]) -> Passes:
+    def _admit(self, joining: list[tuple[TokenIds, list[Draft]]]) -> Passes:
         hidden, states, paths = self._prefill([prompt for prompt, _ in joining])
         owners = self._policy.tensor([i for i, (_, drafts) in enumerate(joining) for _ in drafts])
         yield [draft for _, drafts in joining for draft in drafts], self._policy.head.logits(hidden)[owners]

@@ -16,7 +16,7 @@ from covey.engine.protocol import Completion, Request, Sampling, Session
 from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, drafts_for
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.policy import Policy
-from covey.model.tree import Tokens
+from covey.model.tree import TokenIds
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture and version of transformers
 
@@ -35,7 +35,7 @@ class PlainEngine(InProcess[Policy]):
 
     @torch.no_grad()
     @explaining_out_of_memory(NO_ROOM_TO_SAMPLE)
-    def _finish(self, rows: list[tuple[Tokens, Draft]], sampling: Sampling) -> None:
+    def _finish(self, rows: list[tuple[TokenIds, Draft]], sampling: Sampling) -> None:
         most = self.max_responses
         # A batch runs as long as its longest limit, which would carry a prompt with less room past the context.
         for _, same_limit in groupby(sorted(rows, key=lambda row: len(row[0])), lambda row: row[1].limit):
@@ -43,7 +43,7 @@ class PlainEngine(InProcess[Policy]):
             for first in range(0, len(alike), most):
                 self._decode(alike[first : first + most], sampling)
 
-    def _decode(self, rows: list[tuple[Tokens, Draft]], sampling: Sampling) -> None:
+    def _decode(self, rows: list[tuple[TokenIds, Draft]], sampling: Sampling) -> None:
         policy, drafts = self._policies[0], [draft for _, draft in rows]
         contexts = [context for context, _ in rows]
         prompts = list(map(policy.tensor, contexts))
@@ -74,7 +74,7 @@ class PlainEngine(InProcess[Policy]):
             )
 
 
-def _with_pictures(policy: Policy, prompts: Sequence[Tokens]) -> dict[str, Tensor]:
+def _with_pictures(policy: Policy, prompts: Sequence[TokenIds]) -> dict[str, Tensor]:
     return {} if policy.tower is None else policy.tower.padded(prompts, "left")
 
 
@@ -110,15 +110,15 @@ class _Follower:
 class _PlainSession:
     """Computes each turn's whole context, for all the turns that are waiting."""
 
-    def __init__(self, finish: Callable[[list[tuple[Tokens, Draft]]], None]) -> None:
+    def __init__(self, finish: Callable[[list[tuple[TokenIds, Draft]]], None]) -> None:
         self._finish = finish
-        self._waiting: dict[int, tuple[Tokens, Draft]] = {}
+        self._waiting: dict[int, tuple[TokenIds, Draft]] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def submit(self, episode: int, context: Tokens, seed: int, limit: int) -> None:
+    def submit(self, episode: int, context: TokenIds, seed: int, limit: int) -> None:
         self._waiting[episode] = context, Draft(seed, limit)
 
     def advance(self) -> list[tuple[int, Completion]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from covey.model.attention import TreeLayout
 from covey.model.blocks import Scoring
 from covey.model.policy import FastPolicy
-from covey.model.tree import Tokens, build_tree, common_prefix
+from covey.model.tree import TokenIds, build_tree, common_prefix
 
 PREFILL_TOKENS = 4096  # a soft limit on one pass
 
@@ -15,13 +15,13 @@ PREFILL_TOKENS = 4096  # a soft limit on one pass
 class Prefiller:
     """Computes a call's prompts a few at a time, keeping the prefix that they all share from one time to the next."""
 
-    def __init__(self, policy: FastPolicy, prompts: Sequence[Tokens]) -> None:
+    def __init__(self, policy: FastPolicy, prompts: Sequence[TokenIds]) -> None:
         self._policy = policy
         # A prompt's last token is always computed, since it gives the first logits.
         self._shared = min(common_prefix(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
         self._shared_states: Tensor | None = None
 
-    def __call__(self, prompts: Sequence[Tokens]) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def __call__(self, prompts: Sequence[TokenIds]) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Each prompt's last hidden state, the row's keys and values, and each prompt's places in that row."""
         policy, known = self._policy, 0 if self._shared_states is None else self._shared
         tree = build_tree(prompts, self._shared)

@@ -16,7 +16,7 @@ from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Chooser, Draft, Passes, in_
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.fused import Decoder, decoders_for
 from covey.model.policy import FastPolicy
-from covey.model.tree import Tokens, common_prefix
+from covey.model.tree import TokenIds, common_prefix
 
 _PATIENCE = 16  # decoding steps that a turn waits for others to share its pass
 _PIECE = 1024  # tokens of one episode in a pass, which bounds the masks
@@ -35,7 +35,7 @@ class _Prompt:
 class _History:
     """What has been computed of an episode that is between turns."""
 
-    tokens: Tokens
+    tokens: TokenIds
     prompt: _Prompt
     own_states: Tensor
 
@@ -43,13 +43,13 @@ class _History:
 @dataclass(kw_only=True)
 class _Turn:
     episode: int
-    context: Tokens
+    context: TokenIds
     draft: Draft
     history: _History | None
     """Cut back to what the context still has. Dropped once the turn is in the cache."""
 
     @property
-    def new_tokens(self) -> Tokens:
+    def new_tokens(self) -> TokenIds:
         return self.context[len(self.history.tokens) :] if self.history else self.context
 
 
@@ -62,7 +62,7 @@ class LocalSession:
     def busy(self) -> bool:
         return self._lanes[0].busy
 
-    def submit(self, episode: int, context: Tokens, seed: int, limit: int) -> None:
+    def submit(self, episode: int, context: TokenIds, seed: int, limit: int) -> None:
         draft = Draft(seed, limit)
         for lane in self._lanes:
             lane.submit(episode, context, draft)
@@ -87,8 +87,8 @@ class _Lane:
         self._waiting: deque[_Turn] = deque()
         self._turns: list[_Turn] = []
         self._histories: dict[int, _History] = {}
-        self._prompts: WeakValueDictionary[Tokens, _Prompt] = WeakValueDictionary()
-        self._cut_prompts: WeakValueDictionary[Tokens, _Prompt] = WeakValueDictionary()
+        self._prompts: WeakValueDictionary[TokenIds, _Prompt] = WeakValueDictionary()
+        self._cut_prompts: WeakValueDictionary[TokenIds, _Prompt] = WeakValueDictionary()
         self._cache: DecodeCache | None = None
         self._waited = 0
 
@@ -96,7 +96,7 @@ class _Lane:
     def busy(self) -> bool:
         return bool(self._waiting or self._turns)
 
-    def submit(self, episode: int, context: Tokens, draft: Draft) -> None:
+    def submit(self, episode: int, context: TokenIds, draft: Draft) -> None:
         history = self._histories.pop(episode, None)
         kept = None if history is None else self._still_valid(history, context)
         self._waiting.append(_Turn(episode=episode, context=context, draft=draft, history=kept))
@@ -119,7 +119,7 @@ class _Lane:
     def retire_finished(self) -> list[tuple[int, Completion]]:
         return [self._retire(row) for row in reversed(range(len(self._turns))) if self._turns[row].draft.finished]
 
-    def _still_valid(self, history: _History, context: Tokens) -> _History | None:
+    def _still_valid(self, history: _History, context: TokenIds) -> _History | None:
         """A chat template may have rewritten the history. The last token is computed in any case, for its logits."""
         same = len(history.tokens) if context[: len(history.tokens)] == history.tokens else None
         length = min(same or common_prefix(history.tokens, context), len(context) - 1)
@@ -139,7 +139,7 @@ class _Lane:
     def _next_to_join(self) -> list[_Turn]:
         """First turns, or later ones, as many as one pass should take."""
         joining: list[_Turn] = []
-        prompts: set[Tokens] = set()
+        prompts: set[TokenIds] = set()
         longest = 0
         while self._waiting and len(self._turns) + len(joining) < self._rows:
             turn = self._waiting[0]

@@ -1,5 +1,5 @@
 """The images of a problem. Nothing here imports Pillow until there is an image to read."""
 
-from covey.images.picture import Picture
+from covey.images.picture import ImageRef
 
-__all__ = ["Picture"]
+__all__ = ["ImageRef"]

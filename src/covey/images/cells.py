@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from covey.errors import InputError
-from covey.images.picture import Picture
+from covey.images.picture import ImageRef
 
 KEYS = ("bytes", "image", "image_url", "base64", "url", "path")
 """Of a dict that holds an image: the first that is filled. `datasets` keeps a file's old name beside its bytes."""
@@ -27,12 +27,12 @@ def held_in(cell: Any) -> Any:
     return cell
 
 
-def read_picture(cell: Any, *, folder: str, fetch: bool, row: str, number: int) -> Picture:
+def read_image(cell: Any, *, folder: str, fetch: bool, row: str, number: int) -> ImageRef:
     """A relative path starts from `folder`. `number` counts the row's images."""
     name = f"image {number}"
     try:
         value = held_in(cell)
-        if isinstance(value, Picture):
+        if isinstance(value, ImageRef):
             return value
         if isinstance(value, str | os.PathLike):
             value = _from_text(os.fsdecode(value).strip(), folder)
@@ -44,14 +44,14 @@ def read_picture(cell: Any, *, folder: str, fetch: bool, row: str, number: int) 
         elif not (isinstance(value, bytes) or hasattr(value, "getbands")):
             kind = f"a dict with none of {', '.join(KEYS)}" if isinstance(cell, Mapping) else type(cell).__name__
             raise InputError(f"should be a path, bytes, a data: URI or a PIL image, not {kind}")
-        return Picture.of(value, f"{row}: {name}")
+        return ImageRef.of(value, f"{row}: {name}")
     except InputError as error:
         raise InputError(f"{name} {error}") from None
     except ValueError as error:  # a NUL, or half of a character
         raise InputError(f"{name} cannot be read: {error}") from None
 
 
-def as_text(picture: Picture) -> str:
+def as_text(picture: ImageRef) -> str:
     """For a JSON file, from which `read_picture` gives it back."""
     if isinstance(picture.content, str):
         return picture.content

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from covey.images.picture import Picture
+from covey.images.picture import ImageRef
 from covey.types import Row
 
 MARK = "<image>"
@@ -40,15 +40,15 @@ def counted_marks(rendered: str) -> str:
     return _REPEATED_MARK.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", rendered)
 
 
-def pictures_in(cell: Any) -> list[Picture]:
+def images_in(cell: Any) -> list[ImageRef]:
     """Those of a problem's column."""
-    if isinstance(cell, Picture):
+    if isinstance(cell, ImageRef):
         return [cell]
-    return cell if isinstance(cell, list) and cell and isinstance(cell[0], Picture) else []
+    return cell if isinstance(cell, list) and cell and isinstance(cell[0], ImageRef) else []
 
 
-def with_each_picture(columns: Row, change: Callable[[Picture], Any]) -> Row:
+def map_images(columns: Row, change: Callable[[ImageRef], Any]) -> Row:
     def changed(cell: Any) -> Any:
-        return change(cell) if isinstance(cell, Picture) else list(map(change, pictures_in(cell))) or cell
+        return change(cell) if isinstance(cell, ImageRef) else list(map(change, images_in(cell))) or cell
 
     return {name: changed(cell) for name, cell in columns.items()}

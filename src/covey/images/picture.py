@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture:
+class ImageRef:
     """Two are equal when their files' bytes are."""
 
     digest: str

@@ -2,7 +2,7 @@
 
 import io
 
-from covey.images.picture import Picture
+from covey.images.picture import ImageRef
 
 SIDE = 384
 """Of the longer side, at most."""
@@ -10,7 +10,7 @@ MOST_SHOWN = 8
 """Of one problem's images."""
 
 
-def thumbnail(picture: Picture) -> bytes:
+def thumbnail(picture: ImageRef) -> bytes:
     """A WebP file."""
     image, file = picture.open(), io.BytesIO()
     image.thumbnail((SIDE, SIDE))

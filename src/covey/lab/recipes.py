@@ -12,7 +12,7 @@ from covey.types import Row
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabRecipe:
+class LabSpec:
     task: str
     write: Callable[[Row, random.Random], Iterable[Row]]
     width: int
@@ -47,11 +47,11 @@ class LabRecipe:
 RECIPES = {
     recipe.task: recipe
     for recipe in (
-        LabRecipe(task="countdown", write=writers.countdown, width=64, layers=3, steps=1000, examples=64),
-        LabRecipe(task="arithmetic", write=writers.arithmetic, width=64, layers=3, steps=500, examples=32),
-        LabRecipe(task="tool-calls", write=writers.tool_calls, width=64, layers=3, steps=380, examples=16),
-        LabRecipe(task="frozenlake", write=writers.frozenlake, width=64, layers=3, steps=500, examples=32),
-        LabRecipe(task="sokoban", write=writers.sokoban, width=64, layers=3, steps=500, examples=32),
-        LabRecipe(task="webshop", write=writers.webshop, width=64, layers=3, steps=500, examples=16),
+        LabSpec(task="countdown", write=writers.countdown, width=64, layers=3, steps=1000, examples=64),
+        LabSpec(task="arithmetic", write=writers.arithmetic, width=64, layers=3, steps=500, examples=32),
+        LabSpec(task="tool-calls", write=writers.tool_calls, width=64, layers=3, steps=380, examples=16),
+        LabSpec(task="frozenlake", write=writers.frozenlake, width=64, layers=3, steps=500, examples=32),
+        LabSpec(task="sokoban", write=writers.sokoban, width=64, layers=3, steps=500, examples=32),
+        LabSpec(task="webshop", write=writers.webshop, width=64, layers=3, steps=500, examples=16),
     )
 }

@@ -10,7 +10,7 @@ from covey.tasks.frozenlake import FrozenLake
 from covey.tasks.moves.grid import MOVES, GridEnvironment
 from covey.tasks.prompts import text_of
 from covey.tasks.sokoban import Sokoban
-from covey.tasks.webshop import Visit, WebShop
+from covey.tasks.webshop import WebShop, WebShopEnv
 from covey.types import Problem, Row
 
 _ORDERS = 8
@@ -81,7 +81,7 @@ def _on_a_grid(game: FrozenLake | Sokoban, row: Row, rng: random.Random) -> Iter
     yield {**row, "response": _conversation(grid, reply)}
 
 
-def _conversation(environment: GridEnvironment | Visit, reply_to: Callable[[str], str]) -> list[Row]:
+def _conversation(environment: GridEnvironment | WebShopEnv, reply_to: Callable[[str], str]) -> list[Row]:
     said: list[Row] = []
     observation = ""
     for _ in range(environment.max_turns):

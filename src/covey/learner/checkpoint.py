@@ -37,7 +37,7 @@ def save_learner(learner: Learner, folder: Path) -> None:
     state: dict[str, Any] = {"parts": parts, "micro_batch_ceiling": learner.fit.saved()}
     for stem, (optimizer, weights) in _optimizers(learner).items():
         state[stem] = _save_moments(dict(zip(weights, optimizer.states(), strict=True)), folder, stem, ranks)
-    if ranks.leads:
+    if ranks.is_main:
         (folder / STATE).write_bytes(_pickled(state))  # on a full disk, torch's own writer does not say so
 
 

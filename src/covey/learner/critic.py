@@ -14,7 +14,7 @@ from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import ValueLoss
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.optimizer import Optimizer
-from covey.learner.passes import Passes
+from covey.learner.passes import MicrobatchRunner
 from covey.learner.sharding import local, sharded_copy
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.critic import Critic
@@ -40,7 +40,7 @@ class CriticLearner:
     def is_warming_up(self, step: int) -> bool:
         return step <= self.config.warmup_steps
 
-    def values(self, passes: Passes, batch: Batch) -> Tensor:
+    def values(self, passes: MicrobatchRunner, batch: Batch) -> Tensor:
         """[G, K, T], and 0 where a token is not scored."""
         with self._timed():
             return passes.until_it_fits(partial(passes.tabulate, partial(self._values, passes), batch.scored))
@@ -54,7 +54,7 @@ class CriticLearner:
         return values + self.config.noise * noise.where(scored, 0.0)
 
     def learn(
-        self, passes: Passes, batch: Batch, targets: Tensor, updates: Iterable[range], step: int
+        self, passes: MicrobatchRunner, batch: Batch, targets: Tensor, updates: Iterable[range], step: int
     ) -> tuple[dict[str, float | None], int]:
         """Returns the mean loss and gradient norm, and how many updates were refused."""
         figures: dict[str, list[float]] = {"loss": [], "grad_norm": []}
@@ -80,12 +80,12 @@ class CriticLearner:
         if targets.numel() and not any(self._ranks.gather(bool(local(self.model.weight).any()))):
             local(self.model.bias).fill_(targets.mean().item())
 
-    def _backward(self, passes: Passes, loss: ValueLoss) -> float:
+    def _backward(self, passes: MicrobatchRunner, loss: ValueLoss) -> float:
         parts = passes.split(loss.rows())
         self.optimizer.prepare(len(parts))
         return passes.add_gradients(self.model, parts, lambda rows: (self._values(passes, rows),), loss.share)
 
-    def _values(self, passes: Passes, rows: list[int]) -> Tensor:
+    def _values(self, passes: MicrobatchRunner, rows: list[int]) -> Tensor:
         return passes.padded(self.model(passes.turns(rows)), rows)
 
     @contextmanager

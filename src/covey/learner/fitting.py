@@ -7,9 +7,9 @@ import torch
 
 from covey.errors import RunError
 from covey.learner.config import TrainConfig
-from covey.learner.packing import Size
+from covey.learner.packing import MicrobatchSize
 from covey.model.critic import Critic
-from covey.model.footprint import Footprint
+from covey.model.footprint import ModelFootprint
 from covey.ranks import Ranks
 
 # On a CPU, matrix products are at full speed well below this size, and more tokens only take more memory.
@@ -23,7 +23,7 @@ GAPS = 0.3
 SMALLER_STATE = 'set model.lora_rank or train.optimizer = "sgd"'
 
 
-def lasting_memory(footprint: Footprint, config: TrainConfig, reference: bool) -> dict[str, int]:
+def persistent_memory(footprint: ModelFootprint, config: TrainConfig, reference: bool) -> dict[str, int]:
     """What a learner holds beside the weights, whatever the size of a pass."""
     trained = footprint.trained
     return {
@@ -39,8 +39,8 @@ def critic_memory(critic: Critic, config: TrainConfig) -> dict[str, int]:
     return {"critic": critic.own_bytes + trained * (3 if config.optimizer == "adamw" else 1)}
 
 
-def room_for_a_pass(
-    free: int, lasting: dict[str, int], footprint: Footprint, device: torch.device, ranks: Ranks
+def memory_for_microbatch(
+    free: int, lasting: dict[str, int], footprint: ModelFootprint, device: torch.device, ranks: Ranks
 ) -> int:
     """The least on any rank. Ranks share what lasts, and those on one node share a CPU's memory."""
     if ranks.size == 1:
@@ -49,27 +49,27 @@ def room_for_a_pass(
     return min(ranks.gather(own - footprint.gathered - (sum(lasting.values()) + footprint.weights) // ranks.size))
 
 
-def pass_memory(footprint: Footprint, tokens: int, recomputing: bool = False) -> dict[str, int]:
+def microbatch_memory(footprint: ModelFootprint, tokens: int, recomputing: bool = False) -> dict[str, int]:
     return {"activations": footprint.pass_activations(tokens, recomputing), "logits": footprint.pass_logits(tokens)}
 
 
-class Fit:
+class MemoryBudget:
     """The size of a run's micro-batches. `room` is the bytes that are left for a pass.
 
     Under "auto" the size only ever falls, so a run that has met its limit does not keep running into it.
     """
 
-    def __init__(self, footprint: Footprint, config: TrainConfig, device: torch.device, room: int) -> None:
+    def __init__(self, footprint: ModelFootprint, config: TrainConfig, device: torch.device, room: int) -> None:
         self._footprint, self._room, self._setting = footprint, room, config.micro_batch_tokens
         self._fastest = _FASTEST_TOKENS.get(device.type, _FASTEST_TOKENS["other"])
         self._checkpointing = config.activation_checkpointing
         self._ceiling = self._tokens_in(_SHARE_OF_ROOM * room)
 
     @property
-    def size(self) -> Size:
+    def size(self) -> MicrobatchSize:
         if self._setting == "auto":
-            return Size(tokens=min(self._fastest, self._ceiling), ceiling=self._ceiling)
-        return Size(tokens=self._setting, ceiling=self._setting)
+            return MicrobatchSize(tokens=min(self._fastest, self._ceiling), ceiling=self._ceiling)
+        return MicrobatchSize(tokens=self._setting, ceiling=self._setting)
 
     @property
     def lowered(self) -> bool:
@@ -109,6 +109,6 @@ class Fit:
 
     def _tokens_in(self, room: float) -> int:
         def needed(tokens: int) -> float:
-            return (1 + GAPS) * sum(pass_memory(self._footprint, tokens, self._checkpointing is True).values())
+            return (1 + GAPS) * sum(microbatch_memory(self._footprint, tokens, self._checkpointing is True).values())
 
         return max(_FEWEST_TOKENS, bisect_right(range(1, _MOST_TOKENS + 1), room, key=needed))

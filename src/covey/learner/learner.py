@@ -9,21 +9,21 @@ from typing import Any
 from torch import Tensor
 
 from covey.algorithm.config import AlgorithmConfig
-from covey.algorithm.critic_figures import critic_figures, figure_names
+from covey.algorithm.critic_figures import critic_figures, critic_metric_names
 from covey.algorithm.gae import Evpo
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss, estimate_advantages, returns_and_targets, token_advantages, with_shaping
 from covey.learner.batch import as_batch
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.critic import CriticLearner
-from covey.learner.fitting import SMALLER_STATE, Fit, critic_memory, lasting_memory, room_for_a_pass
-from covey.learner.means import Means
+from covey.learner.fitting import SMALLER_STATE, MemoryBudget, critic_memory, memory_for_microbatch, persistent_memory
+from covey.learner.means import MetricMeans
 from covey.learner.optimizer import Optimizer
-from covey.learner.passes import Passes
-from covey.learner.reference import Reference
+from covey.learner.passes import MicrobatchRunner
+from covey.learner.reference import ReferenceModel
 from covey.learner.sharding import sharded_copy
 from covey.model.capacity import explaining_out_of_memory, free_beside
-from covey.model.footprint import Footprint
+from covey.model.footprint import ModelFootprint
 from covey.model.policy import Policy
 from covey.ranks import ALONE, Ranks
 from covey.types import Group
@@ -35,7 +35,7 @@ ByTurn = list[list[float]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learned:
+class StepResult:
     advantages: list[list[float | ByTurn]]
     """For each episode of each group: a number or, from a per-token estimator, a list for each turn."""
     metrics: dict[str, float | None]
@@ -69,29 +69,29 @@ class Learner:
         self._config, self._temperature, self._max_length = config, temperature, max_length
         self.last_changed_in: int | None = None
         """The latest step in which an update of the policy or the critic was begun."""
-        footprint, needs_reference = Footprint.of(policy), algorithm.needs("ref_logprobs")
+        footprint, needs_reference = ModelFootprint.of(policy), algorithm.needs("ref_logprobs")
         free, lasting = (
             free_beside(footprint.weights, policy.device),
-            lasting_memory(footprint, config, needs_reference),
+            persistent_memory(footprint, config, needs_reference),
         )
         self.critic: CriticLearner | None = None
         if algorithm.needs("values"):
             self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks)
             lasting |= critic_memory(self.critic.model, self.critic.config.training(config))
-        self.fit = Fit(
-            footprint, config, policy.device, room_for_a_pass(free, lasting, footprint, policy.device, ranks)
+        self.fit = MemoryBudget(
+            footprint, config, policy.device, memory_for_microbatch(free, lasting, footprint, policy.device, ranks)
         )
         with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
             self.policy: Policy = sharded_copy(policy, ranks)
             self.optimizer = Optimizer(self.policy.trained().values(), config, ranks)
-            self._reference = Reference(self.policy.trained().values()) if needs_reference else None
+            self._reference = ReferenceModel(self.policy.trained().values()) if needs_reference else None
 
     def result(self) -> Policy:
         """The trained policy, whole. Every rank has to ask, and only rank 0's is up to date, on the CPU."""
         if self.policy is not self._whole:
             own = self._whole.trained()
             for name, weight in self.policy.whole_weights():
-                if self.ranks.leads:
+                if self.ranks.is_main:
                     own[name].data = weight.cpu()
         return self._whole
 
@@ -99,14 +99,14 @@ class Learner:
         """Return a function that puts the states of the algorithm's parts back as they are now."""
         return _snapshot([part.state for _, part in self.algorithm.parts()])
 
-    def learn(self, groups: Sequence[Group], step: int) -> Learned:
+    def learn(self, groups: Sequence[Group], step: int) -> StepResult:
         algorithm, critic = self.algorithm, self.critic
-        means = Means(
+        means = MetricMeans(
             self.ranks, "grad_norm", "loss", "sampler_gap", *([] if self._exact else ["sampler_capped"]), "clipped"
         )
         if not groups:
-            return Learned(advantages=[], metrics=means.result() | self._critic_metrics({}, step))
-        passes = Passes(self.policy, groups, self.fit, self._temperature, self.ranks)
+            return StepResult(advantages=[], metrics=means.result() | self._critic_metrics({}, step))
+        passes = MicrobatchRunner(self.policy, groups, self.fit, self._temperature, self.ranks)
         batch = as_batch(groups, self._max_length, algorithm.mask_truncated, means.add, algorithm.needs("old_entropy"))
         batch = self._with_own_scores(passes, batch)
         if self._reference is not None:
@@ -131,7 +131,7 @@ class Learner:
         size, rate = self.fit.size.tokens, 0.0 if warming_up else self._config.learning_rate_at(step)
         metrics = means.result() | {"learning_rate": rate, "refused_updates": refused, "micro_batch_tokens": size}
         warning = f"memory ran out in step {step}, which was redone; micro-batches now have at most "
-        return Learned(
+        return StepResult(
             advantages=_as_lists(advantages, groups),
             metrics=metrics | self._critic_metrics(figures, step),
             warnings=(f"{warning}{self.fit.size.ceiling:,} tokens",) if passes.backed_off else (),
@@ -139,7 +139,7 @@ class Learner:
             gates=algorithm.advantage.gates(shaped).tolist() if isinstance(algorithm.advantage, Evpo) else None,
         )
 
-    def _with_own_scores(self, passes: Passes, batch: Batch) -> Batch:
+    def _with_own_scores(self, passes: MicrobatchRunner, batch: Batch) -> Batch:
         """One more pass, only where the sampler's figures will not do. A first update scores its tokens anyway."""
         needs, later_updates = self.algorithm.needs, self._config.updates * self._config.epochs > 1
         recorded = (table for table in (batch.old_logprobs, batch.old_entropy) if table is not None)
@@ -154,7 +154,9 @@ class Learner:
             old_square_sums=square_sums if needs("old_square_sums") else None,
         )
 
-    def _train_policy(self, passes: Passes, batch: Batch, advantages: Tensor, means: Means, step: int) -> int:
+    def _train_policy(
+        self, passes: MicrobatchRunner, batch: Batch, advantages: Tensor, means: MetricMeans, step: int
+    ) -> int:
         """Returns how many updates were refused."""
         weighted, refused = token_advantages(self.algorithm, batch, advantages), 0
         for number, members in enumerate(self._updates(len(batch.mask))):
@@ -176,18 +178,18 @@ class Learner:
         """Every step has the same names."""
         if self.critic is None:
             return {}
-        names = (*figure_names(self.algorithm.advantage), "loss", "grad_norm")
+        names = (*critic_metric_names(self.algorithm.advantage), "loss", "grad_norm")
         metrics = {f"critic/{name}": figures.get(name) for name in names}
         return metrics | {"critic/warmup": int(self.critic.is_warming_up(step))}
 
-    def _backward(self, passes: Passes, new_loss: Callable[[], UpdateLoss], means: Means) -> float:
+    def _backward(self, passes: MicrobatchRunner, new_loss: Callable[[], UpdateLoss], means: MetricMeans) -> float:
         loss = new_loss()  # a listwise loss remembers scores, so each attempt has its own
         parts = passes.split(loss.rows())
         self.optimizer.prepare(len(parts))
         with means.of_own_share():
             return passes.backward(loss, parts, entropy=self.algorithm.needs("entropy"))
 
-    def _way_back(self, means: Means) -> Callable[[], None]:
+    def _way_back(self, means: MetricMeans) -> Callable[[], None]:
         """A function that undoes all that an unfinished update does from now on."""
         parts = filter(None, (self.algorithm.objective, self.algorithm.kl))
         tables: list[dict[str, Any]] = [means.sums, means.counts, *(part.state for part in parts)]

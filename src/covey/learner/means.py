@@ -10,14 +10,14 @@ from torch import Tensor
 from covey.ranks import Ranks
 
 
-class Means:
+class MetricMeans:
     """The mean of everything logged under each name. The names given are always reported.
 
     What is logged of the whole batch is the same on every rank, so only the first counts it.
     """
 
     def __init__(self, ranks: Ranks, *names: str) -> None:
-        self._ranks, self._counting = ranks, ranks.leads
+        self._ranks, self._counting = ranks, ranks.is_main
         self.sums: dict[str, float] = defaultdict(float, dict.fromkeys(names, 0.0))
         self.counts: Counter[str] = Counter()
 
@@ -33,7 +33,7 @@ class Means:
         try:
             yield
         finally:
-            self._counting = self._ranks.leads
+            self._counting = self._ranks.is_main
 
     def result(self) -> dict[str, float | None]:
         every = self._ranks.gather((self.sums, self.counts))

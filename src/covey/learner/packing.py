@@ -13,7 +13,7 @@ _STRETCH = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Size:
+class MicrobatchSize:
     tokens: int
     """Groups are joined up to this many."""
     ceiling: int
@@ -30,7 +30,7 @@ class Size:
 
 
 def micro_batches(
-    rows: Sequence[int], turns: Sequence[Sequence[Turn]], group_size: int, size: Size, shares_prefixes: bool
+    rows: Sequence[int], turns: Sequence[Sequence[Turn]], group_size: int, size: MicrobatchSize, shares_prefixes: bool
 ) -> list[list[int]]:
     """Split `rows`, which index `turns`, keeping groups whole where they fit. One response is never split."""
 

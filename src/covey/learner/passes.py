@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss
 from covey.errors import RunError
-from covey.learner.fitting import Fit
+from covey.learner.fitting import MemoryBudget
 from covey.learner.packing import count_tokens, micro_batches
 from covey.model.capacity import is_out_of_memory, reclaim_memory
 from covey.model.policy import Policy
@@ -21,14 +21,14 @@ from covey.model.recomputation import recomputing
 from covey.ranks import ALONE, Ranks
 from covey.types import Group, Turn
 
-Result = TypeVar("Result")
+PassResult = TypeVar("Result")
 
 _FILLER = Turn(
     prompt_ids=(0, 0), response_ids=(0,), logprobs=(), entropies=(), text="", truncated=False, policy_version=0
 )
 
 
-class Passes:
+class MicrobatchRunner:
     """Runs the model over a batch's responses, which are named by their rows, g·K + k.
 
     Every rank has the whole batch, and takes its share of the groups. A sharded model needs all ranks in each pass, so
@@ -36,7 +36,7 @@ class Passes:
     """
 
     def __init__(
-        self, policy: Policy, groups: Sequence[Group], fit: Fit, temperature: float, ranks: Ranks = ALONE
+        self, policy: Policy, groups: Sequence[Group], fit: MemoryBudget, temperature: float, ranks: Ranks = ALONE
     ) -> None:
         self._policy, self._fit, self._temperature, self._ranks = policy, fit, temperature, ranks
         self._episodes = [episode for group in groups for episode in group.episodes]
@@ -45,7 +45,7 @@ class Passes:
         self._latest: list[list[int]] = []
         self.backed_off = False
 
-    def until_it_fits(self, attempt: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
+    def until_it_fits(self, attempt: Callable[[], PassResult], undo: Callable[[], None] = lambda: None) -> PassResult:
         """`attempt` must `split` its rows anew each time."""
         while True:
             try:

@@ -9,7 +9,7 @@ from covey.learner.sharding import local
 from covey.model.placement import is_sharded
 
 
-class Reference:
+class ReferenceModel:
     """A copy of this rank's trained weights only. Under LoRA that is the adapter, so the model itself is held once."""
 
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:

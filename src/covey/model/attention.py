@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from covey.model import blocks, flex
 from covey.model.blocks import Scoring
 from covey.model.placement import widened
-from covey.model.tree import Segment, Tree
+from covey.model.tree import PrefixTree, Segment
 
 IMPLEMENTATION = "covey"
 _TILE = 512  # the side of a block whose scores or mask are held in memory
@@ -65,7 +65,7 @@ class TreeLayout:
     With `known`, that many tokens at the start of the row have keys and values but no queries.
     """
 
-    def __init__(self, tree: Tree, device: torch.device, known: int = 0) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, known: int = 0) -> None:
         self._tree, self.known = tree, known
         self.positions = torch.tensor(tree.positions, device=device)
         self._deepest = max(tree.positions)

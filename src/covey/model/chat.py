@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.textfile import read_text
 from covey.types import Message, Problem
 
@@ -18,10 +18,10 @@ from covey.types import Message, Problem
 _TODAY = datetime(2025, 1, 1)
 
 
-class Renderer:
+class ChatRenderer:
     """Messages go through the chat template. So does plain text, as a user's message, if the model has a template."""
 
-    def __init__(self, config: ModelConfig, source: Source) -> None:
+    def __init__(self, config: ModelConfig, source: ModelInfo) -> None:
         self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
         self._config, self._source = config, source
         if config.chat_template is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from covey.model.chat import Renderer, as_plain_text
+from covey.model.chat import ChatRenderer, as_plain_text
 from covey.types import Message, Problem
 
 Piece = tuple[str, tuple[int, ...]]
@@ -17,7 +17,7 @@ class Conversation:
     as it was sampled. From the first piece that it has rewritten, the text is encoded again.
     """
 
-    def __init__(self, renderer: Renderer, problem: Problem) -> None:
+    def __init__(self, renderer: ChatRenderer, problem: Problem) -> None:
         self._renderer, self._problem = renderer, problem
         text, self._templated = renderer.render(problem)
         self._pieces: list[Piece] = [(text, renderer.encode_rendered(problem, text, self._templated))]

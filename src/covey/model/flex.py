@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from covey.model import blocks
 from covey.model.blocks import Scoring
-from covey.model.tree import Tree, build_tree
+from covey.model.tree import PrefixTree, build_tree
 
 BLOCK = 128
 _NO_WINDOW = 2**30
@@ -25,7 +25,7 @@ class FlexTree:
     The row is padded to whole blocks, with tokens that see only themselves.
     """
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         length = len(tree.tokens)
         padded = max(2, -(-length // BLOCK)) * BLOCK  # a single block would get a kernel of its own
         ends = [segment.end for segment in tree.segments for _ in range(segment.start, segment.stop)]

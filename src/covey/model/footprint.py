@@ -14,7 +14,7 @@ _FLOAT = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Footprint:
+class ModelFootprint:
     """In bytes."""
 
     weights: int

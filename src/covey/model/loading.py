@@ -13,12 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError, unknown
 from covey.model.config import ModelConfig
-from covey.model.processors import tower_modules
-from covey.model.source import Source
-from covey.model.tower import trained_in_tower
+from covey.model.processors import vision_modules
+from covey.model.source import ModelInfo
+from covey.model.tower import trained_vision_parameters
 
 
-def load_model(config: ModelConfig, source: Source, seed: int, as_stored: bool = False) -> Any:
+def load_model(config: ModelConfig, source: ModelInfo, seed: int, as_stored: bool = False) -> Any:
     """A transformers model on the CPU, inside a PEFT model if `lora_rank` is set.
 
     Its weights are float32, or `as_stored`: they are then mapped from their files, which a node's processes share.
@@ -37,9 +37,9 @@ def load_model(config: ModelConfig, source: Source, seed: int, as_stored: bool =
 def _with_tower_as_set(model: Any, config: ModelConfig) -> Any:
     causal_lm = model.get_base_model() if hasattr(model, "peft_config") else model
     if not config.train_vision:
-        for module in tower_modules(causal_lm).values():
+        for module in vision_modules(causal_lm).values():
             module.requires_grad_(False)
-    elif not trained_in_tower(causal_lm):
+    elif not trained_vision_parameters(causal_lm):
         raise InputError(
             "model.train_vision: the adapter has no layer in the vision tower; name some in model.lora_targets, "
             "or, to go on from a saved adapter, set model.lora_rank = 0"
@@ -47,11 +47,11 @@ def _with_tower_as_set(model: Any, config: ModelConfig) -> Any:
     return model
 
 
-def _kind(source: Source) -> Any:
+def _kind(source: ModelInfo) -> Any:
     return AutoModelForCausalLM if source.processor is None else AutoModelForImageTextToText
 
 
-def load_full_weights(source: Source, as_stored: bool = False) -> Any:
+def load_full_weights(source: ModelInfo, as_stored: bool = False) -> Any:
     """Without the source's adapter, on the CPU."""
     # Of transformers' kernels, only the eager one applies an attention soft cap.
     capped = getattr(source.architecture.get_text_config(), "attn_logit_softcapping", None)
@@ -69,7 +69,7 @@ def load_full_weights(source: Source, as_stored: bool = False) -> Any:
         raise _unloadable(source, ValueError("its weights are a pickle that holds more than tensors")) from None
 
 
-def with_saved_adapter(model: Any, source: Source, trainable: bool = False) -> Any:
+def with_saved_adapter(model: Any, source: ModelInfo, trainable: bool = False) -> Any:
     if source.adapter is None:
         return model
     from peft import PeftModel
@@ -77,7 +77,7 @@ def with_saved_adapter(model: Any, source: Source, trainable: bool = False) -> A
     return PeftModel.from_pretrained(model, source.adapter, revision=source.adapter_revision, is_trainable=trainable)
 
 
-def empty_model(config: ModelConfig, source: Source) -> Any:
+def empty_model(config: ModelConfig, source: ModelInfo) -> Any:
     """The model's shapes, on the meta device. No weights are read. A saved adapter is taken to be like a new one."""
     with torch.device("meta"):
         try:
@@ -89,12 +89,12 @@ def empty_model(config: ModelConfig, source: Source) -> Any:
         return _with_tower_as_set(add_adapter(model, config, source.revision) if config.lora_rank else model, config)
 
 
-def _unloadable(source: Source, error: Exception) -> InputError:
+def _unloadable(source: ModelInfo, error: Exception) -> InputError:
     cause = str(error).strip().splitlines()[0]
     return InputError(f"{source.key}: {source.base} cannot be loaded as a causal language model: {cause}")
 
 
-def save_model(model: Any, source: Source, folder: Path) -> None:
+def save_model(model: Any, source: ModelInfo, folder: Path) -> None:
     """Full weights, or only the adapter of a PEFT model."""
     settings = getattr(model, "generation_config", None)
     if settings is not None and not settings.do_sample:
@@ -122,7 +122,7 @@ def add_adapter(model: Any, config: ModelConfig, revision: str | None = None) ->
     from peft import LoraConfig, get_peft_model
 
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
-    tower = tower_modules(model)
+    tower = vision_modules(model)
     frozen = "|".join(rf"{re.escape(name)}\..*" for name in tower) if tower and not config.train_vision else None
     lora = LoraConfig(
         task_type=None if tower else "CAUSAL_LM",  # with none, PEFT records the model's class and loads that
@@ -142,7 +142,7 @@ def add_adapter(model: Any, config: ModelConfig, revision: str | None = None) ->
     return get_peft_model(model, lora, revision=revision)
 
 
-def _continue_adapter(model: Any, config: ModelConfig, source: Source) -> Any:
+def _continue_adapter(model: Any, config: ModelConfig, source: ModelInfo) -> Any:
     """With `lora_rank` set the adapter itself is trained further. Without, it is merged and every weight is."""
     adapted = with_saved_adapter(model, source, trainable=True)
     if not config.lora_rank:

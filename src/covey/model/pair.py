@@ -12,14 +12,14 @@ from covey.model.copies import on_the_same_weights
 from covey.model.loading import load_full_weights, with_saved_adapter
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.model.support import why_not_fast
 
 CHUNK_LOGITS = 2**23  # of each model, held at a time
 
 
 @dataclass(frozen=True)
-class Pair:
+class ModelPair:
     """Both are on the fast path, or neither is."""
 
     base: Policy
@@ -43,7 +43,7 @@ class Pair:
             yield Contrast.of_logits(base, tuned), own
 
 
-def _only_adds(source: Source) -> bool:
+def _only_adds(source: ModelInfo) -> bool:
     """Whether loading its adapter leaves the full weights as they are. Saved biases and some initialisations do not."""
     if source.adapter is None:
         return True
@@ -55,7 +55,7 @@ def _only_adds(source: Source) -> bool:
     return all(".lora_" in name for name in load_peft_weights(source.adapter, "cpu", revision=source.adapter_revision))
 
 
-def load_pair(config: ModelConfig, base: Source, tuned: Source) -> tuple[Pair, str | None]:
+def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[ModelPair, str | None]:
     """The pair, and why it is on the plain path if the fast one was wanted.
 
     Adapters are not merged, so two models on the same full weights hold those once. Both are in float32 on any
@@ -69,7 +69,7 @@ def load_pair(config: ModelConfig, base: Source, tuned: Source) -> tuple[Pair, s
     reasons = (why_not_fast(Policy(model, processor=tuned.processor)) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     kind = FastPolicy if config.fast_path and reason is None else Policy
-    pair = Pair(*(kind(model, processor=tuned.processor) for model in models))
+    pair = ModelPair(*(kind(model, processor=tuned.processor) for model in models))
     if pair.base.tower is not None and pair.tuned.tower is not None:
         pair.tuned.tower.share_if_alike(pair.base.tower)
     return pair, reason

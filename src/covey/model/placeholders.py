@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from covey.images import Picture
+from covey.images import ImageRef
 
 
 def _by_picture_too(compare: Callable[[Any, Any], bool]) -> Callable[["Placeholder", Any], Any]:
@@ -25,14 +25,14 @@ class Placeholder(int):
     may sample, is an ordinary token.
     """
 
-    picture: Picture
+    picture: ImageRef
     tokens: int
     """How many stand for the picture."""
     grid: tuple[int, int] | None
     """Their rows and columns, if the model's rotary positions go by those."""
 
     @classmethod
-    def of(cls, id: int, picture: Picture, tokens: int, grid: tuple[int, int] | None) -> Self:
+    def of(cls, id: int, picture: ImageRef, tokens: int, grid: tuple[int, int] | None) -> Self:
         made = cls(id)
         made.picture, made.tokens, made.grid = picture, tokens, grid
         return made
@@ -53,7 +53,7 @@ class Placeholder(int):
         return 0 if self.grid is None else self.tokens - max(self.grid)
 
 
-def pictures_in(tokens: Sequence[int]) -> list[tuple[Placeholder, list[int]]]:
+def image_placeholders(tokens: Sequence[int]) -> list[tuple[Placeholder, list[int]]]:
     """Each picture with its places, in a sequence or in a prefix tree's row, which never branches inside one."""
     found: list[tuple[Placeholder, list[int]]] = []
     for place, token in enumerate(tokens):
@@ -64,6 +64,6 @@ def pictures_in(tokens: Sequence[int]) -> list[tuple[Placeholder, list[int]]]:
     return found
 
 
-def lag_after(tokens: Sequence[int]) -> int:
+def rope_delta(tokens: Sequence[int]) -> int:
     """By how much the rotary positions of what follows are less than its places."""
-    return sum(placeholder.lag for placeholder, _ in pictures_in(tokens))
+    return sum(placeholder.lag for placeholder, _ in image_placeholders(tokens))

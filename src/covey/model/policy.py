@@ -10,18 +10,18 @@ from torch.nn.utils.rnn import pad_sequence
 from covey.model.attention import IMPLEMENTATION, Layout, TreeLayout
 from covey.model.head import Head, Scores
 from covey.model.layers import use_lean_layers
-from covey.model.placeholders import lag_after, pictures_in
+from covey.model.placeholders import image_placeholders, rope_delta
 from covey.model.placement import Placement, is_sharded, widened
 from covey.model.processors import Processor
-from covey.model.tower import Tower, text_body
-from covey.model.tree import Tokens, Tree, build_tree
+from covey.model.tower import VisionEncoder, text_body
+from covey.model.tree import PrefixTree, TokenIds, build_tree
 
 
 class Continuation(Protocol):
     @property
-    def prompt_ids(self) -> Tokens: ...
+    def prompt_ids(self) -> TokenIds: ...
     @property
-    def response_ids(self) -> Tokens: ...
+    def response_ids(self) -> TokenIds: ...
 
 
 class Policy(nn.Module):
@@ -39,7 +39,7 @@ class Policy(nn.Module):
         super().__init__()
         self.placement = placement or Placement(model.device, model.dtype)
         self.model = model.eval()  # dropout stays off, also while learning
-        self.tower = None if processor is None else Tower(self.causal_lm, processor, self.placement)
+        self.tower = None if processor is None else VisionEncoder(self.causal_lm, processor, self.placement)
 
     @property
     def causal_lm(self) -> Any:
@@ -121,17 +121,17 @@ class FastPolicy(Policy):
         """The last layer's states, [T, D], for a flat row of text, at these rotary positions."""
         return _hidden(self.body, layout, input_ids=tokens[None], position_ids=positions[None])
 
-    def tree_hidden(self, tree: Tree, layout: Layout, known: int = 0) -> Tensor:
+    def tree_hidden(self, tree: PrefixTree, layout: Layout, known: int = 0) -> Tensor:
         """The same for a tree's row after its first `known` tokens. It may have pictures."""
         return _tree_hidden(self.body, self.tower, tree, layout, self.device, known)
 
-    def is_text(self, tokens: Tokens) -> bool:
+    def is_text(self, tokens: TokenIds) -> bool:
         """Whether `hidden` can read them."""
-        return self.tower is None or not pictures_in(tokens)
+        return self.tower is None or not image_placeholders(tokens)
 
-    def lag(self, prompt: Tokens) -> int:
+    def lag(self, prompt: TokenIds) -> int:
         """By how much the rotary positions of what follows the prompt are less than its places."""
-        return 0 if self.tower is None else lag_after(prompt)
+        return 0 if self.tower is None else rope_delta(prompt)
 
     def next_logits(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         return self.head.logits(self.hidden(tokens, positions, layout))
@@ -155,7 +155,9 @@ def padded_inputs(turns: Sequence[Continuation], device: torch.device) -> tuple[
     return {"input_ids": pad_sequence(inputs, batch_first=True), "attention_mask": present}, answering
 
 
-def tree_states(body: Any, turns: Sequence[Continuation], device: torch.device, tower: Tower | None = None) -> Tensor:
+def tree_states(
+    body: Any, turns: Sequence[Continuation], device: torch.device, tower: VisionEncoder | None = None
+) -> Tensor:
     """The last layer's states just before each response token, turn after turn, with each shared prefix once."""
     tree = build_tree([_inputs(turn) for turn in turns])
     hidden = _tree_hidden(body, tower, tree, TreeLayout(tree, device), device)
@@ -165,7 +167,7 @@ def tree_states(body: Any, turns: Sequence[Continuation], device: torch.device, 
 
 
 def _tree_hidden(
-    body: Any, tower: Tower | None, tree: Tree, layout: Layout, device: torch.device, known: int = 0
+    body: Any, tower: VisionEncoder | None, tree: PrefixTree, layout: Layout, device: torch.device, known: int = 0
 ) -> Tensor:
     if tower is not None:
         return _hidden(body, layout, **tower.row(tree, known))
@@ -177,6 +179,6 @@ def _hidden(body: Any, layout: Layout, **inputs: Tensor) -> Tensor:
     return body(**inputs, use_cache=False, layout=layout).last_hidden_state[0]
 
 
-def _inputs(turn: Continuation) -> Tokens:
+def _inputs(turn: Continuation) -> TokenIds:
     """The last token predicts nothing, so it is not fed."""
     return turn.prompt_ids + turn.response_ids[:-1]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from covey.errors import InputError, unknown
-from covey.images import Picture, decoding
+from covey.images import ImageRef, decoding
 from covey.model.placeholders import Placeholder
 
 _SETTINGS_FILE, _VIDEO_FILE = "processor_config.json", "video_preprocessor_config.json"
@@ -33,11 +33,11 @@ class Processor(ABC):
             raise ValueError("its tokenizer has no image token")
 
     @abstractmethod
-    def written(self, picture: Picture) -> tuple[str, Placeholder]:
+    def written(self, picture: ImageRef) -> tuple[str, Placeholder]:
         """The text that takes the place of the picture's mark, and the token for each mark in that. Decodes nothing."""
 
     @abstractmethod
-    def pixels(self, picture: Picture) -> list[dict[str, Any]]:
+    def pixels(self, picture: ImageRef) -> list[dict[str, Any]]:
         """The arguments of `get_image_features`, for each part of the picture that the tower reads by itself."""
 
     @property
@@ -74,7 +74,7 @@ class _Tiles(Processor):
         self._tokens = (self._side // pixels_a_token) ** 2
         self._files[_SETTINGS_FILE] = files.get(_SETTINGS_FILE, {}) | {"image_seq_len": self._tokens}
 
-    def written(self, picture: Picture) -> tuple[str, Placeholder]:
+    def written(self, picture: ImageRef) -> tuple[str, Placeholder]:
         rows, columns = self._tiling(*picture.size)
         tile = self.mark * self._tokens
         lines = [
@@ -85,7 +85,7 @@ class _Tiles(Processor):
         text = "\n".join([*lines, "", whole]) if lines else whole
         return text, Placeholder.of(self.id, picture, (rows * columns + 1) * self._tokens, None)
 
-    def pixels(self, picture: Picture) -> list[dict[str, Any]]:
+    def pixels(self, picture: ImageRef) -> list[dict[str, Any]]:
         tiles = self._images([[picture.open()]], return_tensors="pt")["pixel_values"]
         return [{"pixel_values": tile} for tile in tiles.split(1, dim=1)]
 
@@ -120,7 +120,7 @@ class _Grid(Processor):
         if not (type(least) is type(most) is int and 0 < least <= most):
             raise InputError(f"{_KEY}: min_pixels, {least!r}, should be a whole number from 1 to max_pixels, {most!r}")
 
-    def written(self, picture: Picture) -> tuple[str, Placeholder]:
+    def written(self, picture: ImageRef) -> tuple[str, Placeholder]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         side = self._images.patch_size * self._images.merge_size
@@ -128,7 +128,7 @@ class _Grid(Processor):
         rows, columns = height // side, width // side
         return self.mark * (rows * columns), Placeholder.of(self.id, picture, rows * columns, (rows, columns))
 
-    def pixels(self, picture: Picture) -> list[dict[str, Any]]:
+    def pixels(self, picture: ImageRef) -> list[dict[str, Any]]:
         return [dict(self._images([picture.open()], return_tensors="pt"))]
 
     @property
@@ -139,7 +139,7 @@ class _Grid(Processor):
 FAMILIES: dict[str, type[Processor]] = {"idefics3": _Tiles, "smolvlm": _Tiles, "qwen2_5_vl": _Grid}
 
 
-def tower_modules(causal_lm: Any) -> dict[str, Any]:
+def vision_modules(causal_lm: Any) -> dict[str, Any]:
     """The vision encoder and its projection, by name. Any other model or module has none."""
     family = FAMILIES.get(getattr(getattr(causal_lm, "config", None), "model_type", ""))
     if family is None or "lm_head" not in causal_lm._modules:

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from covey.model.layers import without_recipes
-from covey.model.processors import tower_modules
+from covey.model.processors import vision_modules
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
     """The blocks that a model is a stack of. Not a vision tower's, which a pass runs any number of times."""
-    towers = (tower for module in model.modules() for tower in tower_modules(module).values())
+    towers = (tower for module in model.modules() for tower in vision_modules(module).values())
     seeing = {module for tower in towers for module in tower.modules()}
     names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     blocks = (module for module in model.modules() if names & {kind.__name__ for kind in type(module).__mro__})

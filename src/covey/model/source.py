@@ -15,7 +15,7 @@ from covey.model.processors import FAMILIES, Processor, open_processor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class ModelInfo:
     key: str
     """The setting that names it, for messages."""
     base: str
@@ -56,13 +56,13 @@ class Source:
             self.processor.save(folder)
 
 
-def open_source(config: ModelConfig, key: str = "model.name") -> Source:
+def read_model_info(config: ModelConfig, key: str = "model.name") -> ModelInfo:
     name = config.name
     if not os.path.isdir(name) and (name.startswith((".", "~")) or os.path.isabs(name) or name.count("/") > 1):
         raise InputError(f"{key}: {name} is not a folder")
     if os.path.isfile(os.path.join(name, "run.json")):
         raise InputError(f"{key}: {name} is a run folder; its trained model is {os.path.join(name, 'model')}")
-    quieten_transformers()
+    silence_transformers()
     try:
         source = _open(key, name, config.revision, config.image_processor)
     except InputError:
@@ -81,7 +81,7 @@ def open_source(config: ModelConfig, key: str = "model.name") -> Source:
     return source
 
 
-def beside(tuned: Source, base: Source) -> Source:
+def beside(tuned: ModelInfo, base: ModelInfo) -> ModelInfo:
     """The tuned model's source, for text that both models read: either's stop tokens end it, and it fits both."""
     ours, theirs = tuned.tokenizer.get_vocab(), base.tokenizer.get_vocab()
     if ours != theirs:
@@ -100,13 +100,13 @@ def beside(tuned: Source, base: Source) -> Source:
     return replace(tuned, stop_ids=tuned.stop_ids | base.stop_ids, context=context)
 
 
-def quieten_transformers() -> None:
+def silence_transformers() -> None:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
 
 
-def _open(key: str, name: str, revision: str | None, for_images: Mapping[str, Any]) -> Source:
+def _open(key: str, name: str, revision: str | None, for_images: Mapping[str, Any]) -> ModelInfo:
     from transformers import AutoConfig, AutoTokenizer
 
     adapter = _read_json(name, "adapter_config.json", revision)
@@ -137,7 +137,7 @@ def _open(key: str, name: str, revision: str | None, for_images: Mapping[str, An
     # As in transformers, the architecture's own ids count only where there is no generation config.
     for ids in (tokenizer.eos_token_id, ends[0] if ends[0] is not None else ends[1]):
         stop_ids.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
-    return Source(
+    return ModelInfo(
         key=key,
         base=base,
         revision=base_revision,

@@ -8,7 +8,7 @@ _BROKEN = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
 
 
-class Speller:
+class TokenDecoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers drop a token's leading space if nothing comes before it.

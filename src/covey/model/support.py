@@ -10,7 +10,7 @@ from covey.model.loading import load_model
 from covey.model.placement import Placement, placement_for
 from covey.model.policy import FastPolicy, Policy
 from covey.model.processors import Processor
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 
 # Each is tested against plain transformers. An architecture joins by being added here and to the tests' models.
 FAST_ARCHITECTURES = ("gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -46,7 +46,7 @@ def as_policy(
 
 
 def open_policy(
-    config: ModelConfig, source: Source, seed: int, trained: bool = True, staged: bool = False
+    config: ModelConfig, source: ModelInfo, seed: int, trained: bool = True, staged: bool = False
 ) -> tuple[Policy, str | None]:
     """As `as_policy`. A `staged` one stays on the CPU, to go to its device a layer at a time when it is sharded."""
     placement = placement_for(config)

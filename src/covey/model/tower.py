@@ -10,18 +10,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.errors import RunError
-from covey.model.placeholders import Placeholder, pictures_in
+from covey.model.placeholders import Placeholder, image_placeholders
 from covey.model.placement import Placement
-from covey.model.processors import FAMILIES, Processor, tower_modules
+from covey.model.processors import FAMILIES, Processor, vision_modules
 from covey.model.recomputation import recomputing_layers
-from covey.model.tree import Tokens, Tree, build_tree
+from covey.model.tree import PrefixTree, TokenIds, build_tree
 from covey.ranks import launched
 
 KEPT_BYTES = 2**29  # of a frozen tower's embeddings, in the CPU's memory
 
 
-def trained_in_tower(causal_lm: Any) -> list[nn.Parameter]:
-    weights = (weight for module in tower_modules(causal_lm).values() for weight in module.parameters())
+def trained_vision_parameters(causal_lm: Any) -> list[nn.Parameter]:
+    weights = (weight for module in vision_modules(causal_lm).values() for weight in module.parameters())
     return [weight for weight in weights if weight.requires_grad]
 
 
@@ -30,14 +30,14 @@ def text_body(causal_lm: Any) -> Any:
     return causal_lm.get_decoder() if causal_lm.config.model_type in FAMILIES else causal_lm.base_model
 
 
-class Tower:
+class VisionEncoder:
     """Pictures are encoded one at a time, so an embedding does not depend on what else is in the batch."""
 
     def __init__(self, causal_lm: Any, processor: Processor, placement: Placement) -> None:
         self._model, self._processor, self._placement = causal_lm, processor, placement
-        self.frozen = not trained_in_tower(causal_lm)
+        self.frozen = not trained_vision_parameters(causal_lm)
         self._kept = _Kept()
-        for part in tower_modules(causal_lm).values():
+        for part in vision_modules(causal_lm).values():
             if hasattr(part, "embeddings"):
                 part.embeddings.register_forward_hook(_in_rows)
 
@@ -47,21 +47,21 @@ class Tower:
         width = self._model.config.vision_config.hidden_size
         return 0 if self.frozen else self._processor.patches_a_token * len(self._layers()) * width
 
-    def share_if_alike(self, other: "Tower") -> None:
+    def share_if_alike(self, other: "VisionEncoder") -> None:
         """Of two frozen towers with the same weights, only one need encode a picture."""
         ours, theirs = (
-            [weight for module in tower_modules(each._model).values() for weight in module.parameters()]
+            [weight for module in vision_modules(each._model).values() for weight in module.parameters()]
             for each in (self, other)
         )
         if len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)):
             self._kept = other._kept
 
-    def row(self, tree: Tree, known: int = 0) -> dict[str, Tensor]:
+    def row(self, tree: PrefixTree, known: int = 0) -> dict[str, Tensor]:
         """The text body's arguments in place of `input_ids`, for a tree's row after its first `known` tokens."""
         embeddings, positions = self._inputs(tree, {}, known)
         return {"inputs_embeds": self._needing_gradients(embeddings[None]), "position_ids": positions.unsqueeze(-2)}
 
-    def padded(self, sequences: Sequence[Tokens], side: str = "right") -> dict[str, Tensor]:
+    def padded(self, sequences: Sequence[TokenIds], side: str = "right") -> dict[str, Tensor]:
         """The same for a padded batch."""
         encoded: dict[Placeholder, Tensor] = {}
         embeddings, positions = zip(*(self._inputs(build_tree([each]), encoded) for each in sequences), strict=True)
@@ -74,9 +74,9 @@ class Tower:
             "position_ids": padded.movedim(-1, 0) if axes else padded,
         }
 
-    def _inputs(self, tree: Tree, encoded: dict[Placeholder, Tensor], known: int = 0) -> tuple[Tensor, Tensor]:
+    def _inputs(self, tree: PrefixTree, encoded: dict[Placeholder, Tensor], known: int = 0) -> tuple[Tensor, Tensor]:
         """Embeddings, [T, D], and rotary positions: [T], or [3, T] with a picture on a grid."""
-        device, pictures = self._placement.device, pictures_in(tree.tokens)
+        device, pictures = self._placement.device, image_placeholders(tree.tokens)
         embeddings = self._model.get_input_embeddings()(torch.tensor(tree.tokens, device=device))
         if new := [(placeholder, places) for placeholder, places in pictures if places[-1] >= known]:
             for placeholder, _ in new:
@@ -90,7 +90,7 @@ class Tower:
         """Ranks add up their gradients, so one that has no picture needs zeros for a trained tower."""
         if self.frozen or not torch.is_grad_enabled() or launched().size == 1:
             return embeddings
-        return embeddings + 0 * sum(weight.sum() for weight in trained_in_tower(self._model))
+        return embeddings + 0 * sum(weight.sum() for weight in trained_vision_parameters(self._model))
 
     def _embeddings(self, placeholder: Placeholder) -> Tensor:
         if self.frozen:
@@ -114,7 +114,7 @@ class Tower:
         return torch.cat(list(self._model.get_image_features(**inputs, return_dict=True).pooler_output))
 
     def _layers(self) -> list[nn.Module]:
-        modules = (module for part in tower_modules(self._model).values() for module in part.modules())
+        modules = (module for part in vision_modules(self._model).values() for module in part.modules())
         return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
@@ -123,7 +123,7 @@ def _in_rows(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
     return patches.contiguous()
 
 
-def _positions(tree: Tree, pictures: list[tuple[Placeholder, list[int]]]) -> Tensor:
+def _positions(tree: PrefixTree, pictures: list[tuple[Placeholder, list[int]]]) -> Tensor:
     """On a grid a token has a time, a row and a column, each counted from the picture's start. Text has three alike."""
     positions = torch.tensor(tree.positions)
     for placeholder, places in pictures:

@@ -4,15 +4,15 @@ import re
 from dataclasses import replace
 
 from covey.errors import InputError
-from covey.model.chat import Renderer, as_plain_text
-from covey.model.source import Source
+from covey.model.chat import ChatRenderer, as_plain_text
+from covey.model.source import ModelInfo
 from covey.types import Demonstration, Message, Problem, Turn
 
 
-class Transcriber:
+class DemonstrationEncoder:
     """Each reply gets the context that sampling would give it, also where a template rewrites earlier turns."""
 
-    def __init__(self, renderer: Renderer, source: Source) -> None:
+    def __init__(self, renderer: ChatRenderer, source: ModelInfo) -> None:
         self._renderer, self._tokenizer, self._stop_ids = renderer, source.tokenizer, source.stop_ids
         if not self._stop_ids:
             raise InputError(f"{source.key}: {source.base} has no stop token to end a response with")

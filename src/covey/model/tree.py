@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-Tokens = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 # A segment can cost an attention call in each layer, which is about what this many tokens cost.
 _WORTH_SHARING = 2
@@ -20,7 +20,7 @@ class Segment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tree:
+class PrefixTree:
     tokens: list[int]
     positions: list[int]
     segments: list[Segment]
@@ -28,7 +28,7 @@ class Tree:
     """For each sequence, where its tokens lie in the row."""
 
 
-def build_tree(sequences: Sequence[Tokens], shared: int = 0) -> Tree:
+def build_tree(sequences: Sequence[TokenIds], shared: int = 0) -> PrefixTree:
     """Lay the sequences out depth first, with common prefixes once.
 
     The first `shared` tokens, which all must have in common, are sure to be at the start of the row.
@@ -60,10 +60,10 @@ def build_tree(sequences: Sequence[Tokens], shared: int = 0) -> Tree:
         branches = [list(branch) for _, branch in groupby(following, following.get)]
         pending += [(branch, depth, ancestors) for branch in reversed(branches)]
     segments = [Segment(start=start, stop=stop, end=end) for start, stop, end in spans]
-    return Tree(tokens=tokens, positions=positions, segments=segments, paths=paths)
+    return PrefixTree(tokens=tokens, positions=positions, segments=segments, paths=paths)
 
 
-def common_prefix(a: Tokens, b: Tokens, known: int = 0) -> int:
+def common_prefix(a: TokenIds, b: TokenIds, known: int = 0) -> int:
     """The length of the common prefix, given that it is at least `known`."""
     limit = min(len(a), len(b))
     return next((i for i in range(known, limit) if a[i] != b[i]), limit)

@@ -12,17 +12,17 @@ from typing import Any
 from covey.rewards.call_syntax import read_calls
 from covey.rewards.citations import Cited
 from covey.rewards.recall import Citing, relevant_rules
-from covey.run.estimates import mean, share_difference_interval, share_interval
+from covey.run.estimates import mean, proportion_difference_interval, proportion_interval
 from covey.tasks.prompts import text_of
 from covey.types import Group
 
-Figures = dict[str, Any]
+RecallMetrics = dict[str, Any]
 Conversations = Mapping[str, str]
 """The conversation of each request, by its line in the test split. A request that is not listed stands alone."""
 REPLY = "a reply"
 
 
-def figures_of(groups: Sequence[Group], checker: Citing, conversations: Conversations) -> Figures:
+def recall_metrics(groups: Sequence[Group], checker: Citing, conversations: Conversations) -> RecallMetrics:
     """Each share is a mean over requests. Precision is of responses that cite, and recall of requests that need to."""
     samples = len(groups[0].episodes)
     cited = [[checker.cited(group.problem, e.turns[0].text) for e in group.episodes] for group in groups]
@@ -32,7 +32,7 @@ def figures_of(groups: Sequence[Group], checker: Citing, conversations: Conversa
     lines = [group.problem.id.rpartition(":")[2] for group in groups]
     scores = {line: mean(group.outcomes) for line, group in zip(lines, groups, strict=True)}
 
-    def share(measure: Callable[[Cited, frozenset[str]], float | None]) -> Figures | None:
+    def share(measure: Callable[[Cited, frozenset[str]], float | None]) -> RecallMetrics | None:
         requests = zip(lines, cited, relevant, strict=True)
         shares = {line: mean(measure(each, needed) for each in group) for line, group, needed in requests}
         return _estimate(shares, samples, conversations)
@@ -53,17 +53,17 @@ def figures_of(groups: Sequence[Group], checker: Citing, conversations: Conversa
     }
 
 
-def accuracy_change(before: Figures, after: Figures, conversations: Conversations) -> Figures | None:
+def accuracy_change(before: RecallMetrics, after: RecallMetrics, conversations: Conversations) -> RecallMetrics | None:
     """Paired by request."""
     pairs = {line: (before["scores"].get(line), score) for line, score in after["scores"].items()}
     changes = {line: new - old for line, (old, new) in pairs.items() if old is not None and new is not None}
     if not changes:
         return None
-    interval = share_difference_interval(_by_conversation(changes, conversations))
+    interval = proportion_difference_interval(_by_conversation(changes, conversations))
     return {"avg": fmean(changes.values()), "interval": interval}
 
 
-def most_common_action(training: Iterable[str], test: Mapping[str, str], conversations: Conversations) -> Figures:
+def most_common_action(training: Iterable[str], test: Mapping[str, str], conversations: Conversations) -> RecallMetrics:
     """What always taking training's most common action would score, were its arguments or words always right.
 
     `test` holds the reference responses by line.
@@ -77,11 +77,11 @@ def _kind_of_action(reference: str) -> str:
     return " + ".join(sorted(call.name for call in read_calls(reference))) or REPLY
 
 
-def _estimate(shares: Mapping[str, float | None], samples: int, conversations: Conversations) -> Figures | None:
+def _estimate(shares: Mapping[str, float | None], samples: int, conversations: Conversations) -> RecallMetrics | None:
     if not (known := {line: share for line, share in shares.items() if share is not None}):
         return None
     units = _by_conversation(known, conversations)
-    return {"avg": fmean(known.values()), "interval": share_interval(units, samples * len(known) // len(units))}
+    return {"avg": fmean(known.values()), "interval": proportion_interval(units, samples * len(known) // len(units))}
 
 
 def _by_conversation(values: Mapping[str, float], conversations: Conversations) -> list[float]:

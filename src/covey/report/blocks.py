@@ -15,7 +15,7 @@ class Note:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figure:
+class Statistic:
     label: str
     value: str
     before: str = ""
@@ -28,7 +28,7 @@ class Verdict:
     cause: str = ""
     tone: Tone = "plain"
     subject: str = ""
-    figures: Sequence[Figure] = ()
+    figures: Sequence[Statistic] = ()
     owner: int | None = None
     """A place in `Page.owners`."""
 
@@ -41,7 +41,7 @@ class Alert:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class PageTable:
     """The first cell of a row is its heading. A cell's second line is set small."""
 
     title: str
@@ -64,7 +64,7 @@ class Widget:
     data: Any
 
 
-Block = Note | Verdict | Alert | Table | Charts | Widget
+Block = Note | Verdict | Alert | PageTable | Charts | Widget
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from covey.compare.results import Arm, Comparison, Difference, Estimate, Measure
 from covey.compare.verdict import gap, gap_range, label, reachable
-from covey.report.blocks import Alert, Block, Charts, Note, Page, Section, Table, Tone, Verdict
+from covey.report.blocks import Alert, Block, Charts, Note, Page, PageTable, Section, Tone, Verdict
 from covey.report.charts import Chart, Series, with_intervals
 from covey.report.logs import distinct
 from covey.report.numbers import number, span
@@ -86,7 +86,7 @@ def _labels(comparison: Comparison) -> dict[str, str]:
 def _arms(comparison: Comparison) -> list[Block]:
     arms, names = comparison.arms, _labels(comparison)
     training = distinct(name for arm in arms for name in arm.training)
-    held_out = Table(
+    held_out = PageTable(
         title="Held out, after training",
         columns=["arm", "seeds", f"{names[comparison.measure]} before", *names.values()],
         rows=[
@@ -99,7 +99,7 @@ def _arms(comparison: Comparison) -> list[Block]:
             for arm in arms
         ],
     )
-    over_steps = Table(
+    over_steps = PageTable(
         title="Over the steps of training",
         columns=["arm", *(_TRAINING.get(name, name) for name in training)],
         rows=[[arm.name, *(_estimate(arm.training.get(name)) for name in training)] for arm in arms],
@@ -173,7 +173,7 @@ def _differences(comparison: Comparison) -> list[Block]:
         "The errors are standard errors. An unconfirmed gap is beyond the noise of the seeds, but may come from "
         "tuning, from unfinished runs, from failed responses or from unlike sampling."
     )
-    return [Table(title=f"Each arm less {comparison.arms[0].name}", columns=columns, rows=rows), Note(note)]
+    return [PageTable(title=f"Each arm less {comparison.arms[0].name}", columns=columns, rows=rows), Note(note)]
 
 
 def _difference(difference: Difference, share: bool) -> list[str]:
@@ -192,12 +192,12 @@ def _settings(comparison: Comparison) -> Iterator[Block]:
     names = [arm.name for arm in comparison.arms]
     rows = [[key, *shown_settings([own.get(n, "–") for n in names])] for key, own in comparison.settings.items()]
     if rows:
-        yield Table(title="Every setting in which the arms differ", columns=["setting", *names], rows=rows)
+        yield PageTable(title="Every setting in which the arms differ", columns=["setting", *names], rows=rows)
     else:
         yield Note("The arms differ in no setting.")
 
 
-def _tuning(arms: Sequence[Arm]) -> Iterator[Table]:
+def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
     rows = []
     for arm in arms:
         if tuning := arm.tuning:
@@ -207,7 +207,7 @@ def _tuning(arms: Sequence[Arm]) -> Iterator[Table]:
                 for tried, score in tuning.scores.items()
             ]
     if rows:
-        yield Table(
+        yield PageTable(
             title="Tuning, on one seed and the validation split", columns=["arm", "tried", "score", ""], rows=rows
         )
 
@@ -239,6 +239,6 @@ def _around(means: Sequence[float]) -> tuple[float, float] | None:
     return (max(below, 0.0) if low >= 0 else below, high + (high - low) / 2) if low < high else None
 
 
-def _runs(arms: Sequence[Arm]) -> Table:
+def _runs(arms: Sequence[Arm]) -> PageTable:
     rows = [[arm.name, str(seed), run] for arm in arms for seed, run in zip(arm.seeds, arm.runs, strict=True)]
-    return Table(title="", columns=["arm", "seed", "folder, for covey report"], rows=rows)
+    return PageTable(title="", columns=["arm", "seed", "folder, for covey report"], rows=rows)

@@ -7,7 +7,7 @@ from statistics import median
 from covey.report.blocks import Block, Charts, Note, Section
 from covey.report.charts import Chart, Mark, Series, is_number
 from covey.report.curves import EXPLAINED, GATE, VARIANCES, metric_chart
-from covey.report.logs import Log
+from covey.report.logs import RunLog
 
 MOST_MARKS = 12
 """Shared between the runs of a page, each of which gets at least two."""
@@ -18,7 +18,7 @@ Switch = tuple[int, bool]
 """A step, and whether most gates are open from then on."""
 
 
-def critic_section(logs: Sequence[Log]) -> Section:
+def critic_section(logs: Sequence[RunLog]) -> Section:
     marks: list[Mark] = []
     notes: list[Block] = []
     for log in logs:
@@ -61,7 +61,7 @@ def lasting_switches(shares: Sequence[tuple[int, float]], most: int) -> list[Swi
     return found
 
 
-def _mark(log: Log, step: int, opens: bool) -> Mark:
+def _mark(log: RunLog, step: int, opens: bool) -> Mark:
     note = f"step {step:,}: most groups switch to the {'critic' if opens else 'mean'}"
     return Mark(x=step, up=opens, note=log.about(note), owner=log.owner)
 
@@ -78,17 +78,17 @@ def _about_switches(count: int, marked: int) -> str:
     )
 
 
-def _explained(logs: Sequence[Log]) -> Chart:
+def _explained(logs: Sequence[RunLog]) -> Chart:
     chart = metric_chart(logs, {EXPLAINED: ""}, "Explained variance", "Of the returns")
     return _cropped(replace(chart, level=0.0), -1.0, 1.0)
 
 
-def _gate(logs: Sequence[Log]) -> Chart:
+def _gate(logs: Sequence[RunLog]) -> Chart:
     chart = metric_chart(logs, {GATE: ""}, "Gate", "The share of groups that used the critic")
     return replace(_without_bands(chart), level=0.5)
 
 
-def _variances(logs: Sequence[Log]) -> Chart:
+def _variances(logs: Sequence[RunLog]) -> Chart:
     chart = _without_bands(metric_chart(logs, VARIANCES, "Advantage variance", "Under each baseline"))
     of_the_mean = [value for series in chart.series if series.name == "mean" for value in _drawn(series)]
     return _cropped(chart, 0.0, 2 * max(of_the_mean)) if any(of_the_mean) else chart

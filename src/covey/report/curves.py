@@ -7,8 +7,8 @@ from statistics import fmean
 
 from covey.report.blocks import Block, Charts, Note, Section
 from covey.report.charts import MOST_POINTS, Chart, Series, is_number, thinned
-from covey.report.logs import Log, distinct
-from covey.run.evaluations import is_share
+from covey.report.logs import RunLog, distinct
+from covey.run.evaluations import is_rate
 
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
 VARIANCES = {"critic/variance": "critic", "critic/variance_mean_baseline": "mean", "critic/variance_chosen": "chosen"}
@@ -32,7 +32,7 @@ _SIGNAL = {
 }
 
 
-def training_section(logs: Sequence[Log]) -> Section:
+def training_section(logs: Sequence[RunLog]) -> Section:
     rewards = _named(logs, "reward/")
     total = rewards.pop("reward/mean", None)
     supervised = [log for log in logs if log.supervised]
@@ -50,7 +50,7 @@ def training_section(logs: Sequence[Log]) -> Section:
     return Section("Training", [Charts(charts), _how_drawn(logs)])
 
 
-def signal_section(logs: Sequence[Log]) -> Section:
+def signal_section(logs: Sequence[RunLog]) -> Section:
     charts = [
         *(metric_chart(logs, {key: ""}, *words) for key, words in _SIGNAL.items()),
         metric_chart(logs, _ADVANTAGES, "Distinct advantages in a group", "The same rewards, normalised both ways"),
@@ -59,7 +59,7 @@ def signal_section(logs: Sequence[Log]) -> Section:
     return Section("Within groups", [Charts(charts)])
 
 
-def other_metrics_section(logs: Sequence[Log]) -> Section:
+def other_metrics_section(logs: Sequence[RunLog]) -> Section:
     shown = {"step", "held_out_loss", *_TRAINING, *_SIGNAL, *_TIMES, *_ADVANTAGES}
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
     shown |= {"loss"} if all(log.supervised for log in logs) else set()
@@ -70,25 +70,25 @@ def other_metrics_section(logs: Sequence[Log]) -> Section:
     return Section("Other metrics", blocks, folded=True)
 
 
-def _named(logs: Sequence[Log], prefix: str) -> dict[str, str]:
+def _named(logs: Sequence[RunLog], prefix: str) -> dict[str, str]:
     """The keys with a prefix, and what follows it."""
     keys = distinct(key for log in logs for key in log.metric_names)
     return {key: key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
 
 
-def metric_chart(logs: Sequence[Log], names: Mapping[str, str], title: str, caption: str = "") -> Chart:
+def metric_chart(logs: Sequence[RunLog], names: Mapping[str, str], title: str, caption: str = "") -> Chart:
     series = [thinned(_series(log, key, name)) for log in logs for key, name in names.items() if _applies(log, key)]
     return Chart(title=title, caption=caption, series=series, percent=names.keys() <= _SHARES)
 
 
-def _applies(log: Log, key: str) -> bool:
+def _applies(log: RunLog, key: str) -> bool:
     """A reward on a scale has no accuracy, even though a few steps may have had only values of 0 and 1."""
     latest = [lines[-1] for lines in log.evals.values()]
     is_patchy = any(line.get("accuracy") is None for line in log.metrics) if key == "accuracy" else False
-    return not (is_patchy and latest and not any(map(is_share, latest)))
+    return not (is_patchy and latest and not any(map(is_rate, latest)))
 
 
-def _series(log: Log, key: str, name: str) -> Series:
+def _series(log: RunLog, key: str, name: str) -> Series:
     """A null is a gap in the curve. A key that only some lines have is not."""
     lines = [line for line in log.metrics if key in line]
     values = [line[key] if is_number(line[key]) else None for line in lines]
@@ -96,7 +96,7 @@ def _series(log: Log, key: str, name: str) -> Series:
     return Series(x=[line["step"] for line in lines], y=values, name=name, owner=log.owner, noisy=every_step)
 
 
-def _time_charts(logs: Sequence[Log]) -> Iterator[Chart]:
+def _time_charts(logs: Sequence[RunLog]) -> Iterator[Chart]:
     split = metric_chart(logs, _TIMES, "Time split", "Seconds a step, without evaluation")
     if len(logs) == 1:
         yield replace(split, kind="stack")
@@ -106,12 +106,12 @@ def _time_charts(logs: Sequence[Log]) -> Iterator[Chart]:
     yield replace(split, kind="stacked-bars", series=series, categories=names, x_title="")
 
 
-def _mean(log: Log, key: str) -> float | None:
+def _mean(log: RunLog, key: str) -> float | None:
     values = [line[key] for line in log.metrics if is_number(line.get(key))]
     return fmean(values) if values else None
 
 
-def _how_drawn(logs: Sequence[Log]) -> Note:
+def _how_drawn(logs: Sequence[RunLog]) -> Note:
     steps = max(len(log.metrics) for log in logs)
     if not steps:
         return Note("No step has been taken yet.")

@@ -8,13 +8,13 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from covey.diff.records import MEASURES, Scored, Text
-from covey.diff.summary import MOVED, Diff, Mover, histogram, title
-from covey.images import Picture
+from covey.diff.records import MEASURES, DiffText, ScoredText
+from covey.diff.summary import MOVED, Diff, RankedToken, histogram, title
+from covey.images import ImageRef
 from covey.images.parts import counted_marks
 from covey.images.thumbnails import MOST_SHOWN, thumbnail
 from covey.report import gallery
-from covey.report.blocks import Block, Charts, Note, Page, Section, Table, Verdict, Widget
+from covey.report.blocks import Block, Charts, Note, Page, PageTable, Section, Verdict, Widget
 from covey.report.charts import Chart, Series
 from covey.report.page import write_page
 from covey.types import Problem
@@ -34,7 +34,7 @@ def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None
         Section("Responses", _responses(diff, {problem.id: problem.images for problem in problems})),
         Section("Tokens", [Charts(tokens)]),
         Section("Histograms", [Charts([_histogram(diff, measure) for measure in MEASURES])]),
-        Section("Figures", [Table(title="", columns=headings, rows=rows)]),
+        Section("Figures", [PageTable(title="", columns=headings, rows=rows)]),
     ]
     write_page(Page(title="Δlog p", subtitle=f"{diff.tuned} against {diff.base}", sections=sections), path)
 
@@ -53,8 +53,8 @@ def _verdict(diff: Diff) -> Verdict:
     )
 
 
-def _responses(diff: Diff, images: Mapping[str, Sequence[Picture]]) -> list[Block]:
-    def asked(response: Scored) -> Any:
+def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Block]:
+    def asked(response: ScoredText) -> Any:
         return (response.prompt, images.get(response.problem_id)) if response.author == "given" else response.problem_id
 
     prompts, shown = [], gallery.Gallery(gallery.MOST_EMBEDDED)
@@ -69,19 +69,19 @@ def _responses(diff: Diff, images: Mapping[str, Sequence[Picture]]) -> list[Bloc
     return [Widget("tokens", {"prompts": prompts, "sources": shown.sources}), Note(note)]
 
 
-def _prompt(text: str, pictures: Sequence[Picture], shown: gallery.Gallery) -> dict[str, Any]:
+def _prompt(text: str, pictures: Sequence[ImageRef], shown: gallery.Gallery) -> dict[str, Any]:
     if not pictures:
         return {"prompt": text}
     places = [shown.place_of(picture.digest, partial(thumbnail, picture)) for picture in pictures[:MOST_SHOWN]]
     return {"prompt": counted_marks(text), "images": {"places": places, "count": len(pictures)}}
 
 
-def _card(response: Scored, right_or_wrong: bool) -> dict[str, Any]:
+def _card(response: ScoredText, right_or_wrong: bool) -> dict[str, Any]:
     tags = [("cut", "cut off")] * response.truncated
     if response.outcome is not None:
         mark = ("wrong", "right")[int(response.outcome)] if right_or_wrong else ""
         tags.append((mark, mark or f"reward {response.outcome:.3g}"))
-    figures = {name: value for name, value in vars(response).items() if name not in Text.__annotations__}
+    figures = {name: value for name, value in vars(response).items() if name not in DiffText.__annotations__}
     turn = f", turn {response.turn + 1}" if response.turn else ""
     return {"title": response.author + turn, "tags": tags, "response_ids": response.response_ids, **figures}
 
@@ -105,7 +105,7 @@ def _scatter(diff: Diff) -> Chart:
     )
 
 
-def _movers(heading: str, movers: Sequence[Mover]) -> Chart:
+def _movers(heading: str, movers: Sequence[RankedToken]) -> Chart:
     names = [f"{mover.text!r} ×{mover.count}" for mover in movers]
     notes = [f"{mover.total / mover.count:+.2f} each time" for mover in movers]
     # Two ids can be spelt alike, and each needs a row.

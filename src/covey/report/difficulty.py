@@ -14,10 +14,10 @@ from typing import Any
 
 from covey.display.text import one_line
 from covey.report.charts import Chart, Series, is_number, with_intervals
-from covey.report.logs import Line, Log, distinct
+from covey.report.logs import Line, RunLog, distinct
 from covey.report.numbers import number
-from covey.run.estimates import mean, mean_interval, range_of, share_interval
-from covey.run.evaluations import is_share
+from covey.run.estimates import mean, mean_interval, proportion_interval, range_of
+from covey.run.evaluations import is_rate
 
 _MOST_LEVELS = 10
 _RANGES = 5
@@ -28,7 +28,7 @@ Bins = dict[str, list[int]]
 
 @dataclass(frozen=True)
 class _Binned:
-    log: Log
+    log: RunLog
     stages: dict[str, Line]
     bins: Bins
     first_sample: int
@@ -43,12 +43,12 @@ def why_no_difficulty(line: Line) -> str | None:
     return None
 
 
-def difficulty_charts(runs: Sequence[tuple[Log, list[Line]]], measure: str, suffix: str) -> list[Chart]:
+def difficulty_charts(runs: Sequence[tuple[RunLog, list[Line]]], measure: str, suffix: str) -> list[Chart]:
     binned = [_bin(log, lines) for log, lines in runs if not why_no_difficulty(lines[0])]
     by_column = [run for run in binned if not run.first_sample]
     # A single bin would only repeat the headline figure, with another interval.
     by_outcome = [run for run in binned if run.first_sample and "before" in run.stages and len(run.bins) > 1]
-    share = is_share(runs[0][1][-1])
+    share = is_rate(runs[0][1][-1])
     title = f"{measure} by difficulty{suffix}"
     charts = [
         _chart(title, by_column, None, share, "difficulty", "With 95% intervals"),
@@ -76,14 +76,14 @@ def _has_column(line: Line) -> bool:
     return len({str(level) for level in line["by_problem"].get("difficulty") or ()}) > 1
 
 
-def _bin(log: Log, lines: Sequence[Line]) -> _Binned:
+def _bin(log: RunLog, lines: Sequence[Line]) -> _Binned:
     before = lines[0]
     stages = log.stages(lines)
     if _has_column(before):
         return _Binned(log, stages, _by_level(before["by_problem"]["difficulty"], before["scores"]), 0)
     half = before["samples"] // 2
     scores = [mean(outcomes[:half]) for outcomes in before["by_problem"]["outcomes"]]
-    return _Binned(log, stages, _by_number(scores, _RANGES, share=is_share(before)), half)
+    return _Binned(log, stages, _by_number(scores, _RANGES, share=is_rate(before)), half)
 
 
 def _by_level(levels: Sequence[Any], scores: Sequence[float | None]) -> Bins:
@@ -148,7 +148,7 @@ def _series(run: _Binned, stage: str, reward: str | None, share: bool) -> Series
     )
     samples = line["samples"] - run.first_sample
     bounds = range_of([score for own in bins.values() for score in own] or [0])
-    intervals = [share_interval(own, samples) if share else mean_interval(own, bounds) for own in bins.values()]
+    intervals = [proportion_interval(own, samples) if share else mean_interval(own, bounds) for own in bins.values()]
     return with_intervals(series, intervals)
 
 

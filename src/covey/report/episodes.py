@@ -12,7 +12,7 @@ from covey.errors import InputError
 _PLACES = 256
 _OVERRUN = 64 * 2**20  # bytes
 
-Episodes = list[dict[str, Any]]
+LoggedGroup = list[dict[str, Any]]
 
 
 class GroupReader:
@@ -24,7 +24,7 @@ class GroupReader:
         self.total: int | None = None if self._size else 0
         """How many groups there are, if the file has been read whole."""
 
-    def groups(self) -> Iterator[tuple[int, Episodes]]:
+    def groups(self) -> Iterator[tuple[int, LoggedGroup]]:
         """The first, the last, then ever more finely between, so that however many are taken they span the run.
 
         Each comes with its offset in the file.
@@ -39,7 +39,7 @@ class GroupReader:
             else:
                 yield from self._sample(file)
 
-    def _sample(self, file: BinaryIO) -> Iterator[tuple[int, Episodes]]:
+    def _sample(self, file: BinaryIO) -> Iterator[tuple[int, LoggedGroup]]:
         seen = set()
         for place in _spread(_PLACES + 1):
             found = self._last(file) if place == _PLACES else self._from(file, self._size * place // _PLACES)
@@ -50,13 +50,13 @@ class GroupReader:
             if self._bytes_left <= 0:
                 return
 
-    def _last(self, file: BinaryIO) -> Iterator[tuple[int, Episodes]]:
+    def _last(self, file: BinaryIO) -> Iterator[tuple[int, LoggedGroup]]:
         back = 1024
         while back < 2 * self._size and self._bytes_left > 0:
             yield from deque(self._from(file, max(0, self._size - back)), maxlen=1)
             back *= 2
 
-    def _from(self, file: BinaryIO, start: int) -> Iterator[tuple[int, Episodes]]:
+    def _from(self, file: BinaryIO, start: int) -> Iterator[tuple[int, LoggedGroup]]:
         """A group with too few lines began before `start`, or is still being written."""
         for _, found in groupby(self._lines(file, start), lambda entry: _group_of(entry[1])):
             offsets, episodes = zip(*found, strict=True)

@@ -9,8 +9,8 @@ from covey.images.thumbnails import MOST_SHOWN
 from covey.report import gallery
 from covey.report.blocks import Block, Note, Section, Widget
 from covey.report.charts import is_number
-from covey.report.episodes import Episodes, GroupReader
-from covey.report.logs import Line, Log
+from covey.report.episodes import GroupReader, LoggedGroup
+from covey.report.logs import Line, RunLog
 from covey.report.transcripts import clip, is_played, messages, numbers_in, replay
 from covey.run import images
 from covey.run.estimates import mean
@@ -24,7 +24,7 @@ _RECENT = 20  # steps
 _DECIMALS = 5  # normalising in float32 leaves advantages such as 7e-7 where 0 is meant
 
 
-def groups_section(logs: Sequence[Log]) -> Section:
+def groups_section(logs: Sequence[RunLog]) -> Section:
     logs = [log for log in logs if not log.supervised]
     runs, notes = [], []
     for log in logs:
@@ -38,7 +38,7 @@ def groups_section(logs: Sequence[Log]) -> Section:
     return Section("Responses", [*blocks, *notes])
 
 
-def _take(reader: GroupReader, log: Log, room: int, shown: gallery.Gallery) -> list[dict[str, Any]]:
+def _take(reader: GroupReader, log: RunLog, room: int, shown: gallery.Gallery) -> list[dict[str, Any]]:
     taken = {}
     for offset, episodes in reader.groups():
         taken[offset] = _group(episodes, log) | _images(episodes[0], log, shown)
@@ -48,9 +48,9 @@ def _take(reader: GroupReader, log: Log, room: int, shown: gallery.Gallery) -> l
     return [taken[offset] for offset in sorted(taken)]
 
 
-def _images(episode: Line, log: Log, shown: gallery.Gallery) -> dict[str, Any]:
+def _images(episode: Line, log: RunLog, shown: gallery.Gallery) -> dict[str, Any]:
     names = [str(name) for name in episode.get("images") or ()]
-    places = [shown.place_of(name, partial(images.read, log.run.path, name)) for name in names[:MOST_SHOWN]]
+    places = [shown.place_of(name, partial(images.load_image, log.run.path, name)) for name in names[:MOST_SHOWN]]
     return {"images": {"places": places, "count": len(names)}} if names else {}
 
 
@@ -63,7 +63,7 @@ def _coverage(shown: int, total: int | None) -> str:
     return f"{shown:,} of {of} logged groups are here, spread over the run. The rest are in episodes.jsonl."
 
 
-def _group(episodes: Episodes, log: Log) -> dict[str, Any]:
+def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
     first, shown = episodes[0], episodes[:MOST_RESPONSES]
     # An outcome of 1 is "right" only where the reward is right or wrong, and then steps have an accuracy.
     accuracies = (line.get("accuracy") for line in reversed(log.metrics[-_RECENT:]))

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from covey.report.blocks import Block, Charts, Note, Section
 from covey.report.charts import Chart, Series, thinned, with_intervals
 from covey.report.difficulty import difficulty_charts, why_no_difficulty
-from covey.report.logs import Line, Log, distinct
+from covey.report.logs import Line, RunLog, distinct
 from covey.report.verdict import measure_name
-from covey.run.evaluations import comparable, is_share, stretches, what_changed
+from covey.run.evaluations import comparable, is_rate, stretches, what_changed
 from covey.run.findings.evidence import span
 
-Evaluated = Sequence[tuple[Log, list[Line]]]
+Evaluated = Sequence[tuple[RunLog, list[Line]]]
 """Runs, each with its evaluations of one set."""
 
 
-def held_out_section(logs: Sequence[Log]) -> Section:
+def held_out_section(logs: Sequence[RunLog]) -> Section:
     blocks: list[Block] = []
     names = distinct(name for log in logs for name in log.evals)
     for name in names:
@@ -31,7 +31,7 @@ def held_out_section(logs: Sequence[Log]) -> Section:
     return Section("Held out", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
 
 
-def _left_out(logs: Sequence[Log]) -> Iterator[str]:
+def _left_out(logs: Sequence[RunLog]) -> Iterator[str]:
     for log in logs:
         for lines in log.evals.values():
             for stretch in stretches(lines):
@@ -44,7 +44,7 @@ def _score(runs: Evaluated, title: str) -> Chart:
         with_intervals(_curve(log, lines, [line["avg"] for line in lines]), [line["interval"] for line in lines])
         for log, lines in runs
     ]
-    share = is_share(runs[0][1][-1])
+    share = is_rate(runs[0][1][-1])
     return Chart(title=title, caption="With its 95% band", series=list(map(thinned, series)), percent=share)
 
 
@@ -77,5 +77,5 @@ def _other_charts(runs: Evaluated, suffix: str) -> Iterator[Chart]:
             )
 
 
-def _curve(log: Log, lines: Sequence[Line], values: Sequence[float | None]) -> Series:
+def _curve(log: RunLog, lines: Sequence[Line], values: Sequence[float | None]) -> Series:
     return Series(x=[line["step"] for line in lines], y=values, owner=log.owner)

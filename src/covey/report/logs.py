@@ -15,7 +15,7 @@ Line = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Log:
+class RunLog:
     run: Run
     name: str
     owner: int | None
@@ -50,7 +50,7 @@ class Log:
         return text if self.owner is None else f"{self.name}: {text}"
 
 
-def read_logs(runs: Sequence[Run]) -> list[Log]:
+def read_logs(runs: Sequence[Run]) -> list[RunLog]:
     """A folder that is given twice is read once."""
     by_path = {run.path.resolve(): run for run in runs}
     logs = []
@@ -60,7 +60,7 @@ def read_logs(runs: Sequence[Run]) -> list[Log]:
         evals = by_set(run.evals, info)  # before the metrics, so that no evaluation is of a step that they lack
         owner = place if len(by_path) > 1 else None
         logs.append(
-            Log(
+            RunLog(
                 run=run,
                 name=name,
                 owner=owner,

@@ -12,7 +12,7 @@ from covey.report.critic import critic_section
 from covey.report.curves import other_metrics_section, signal_section, training_section
 from covey.report.groups import groups_section
 from covey.report.held_out import held_out_section
-from covey.report.logs import Log, read_logs
+from covey.report.logs import RunLog, read_logs
 from covey.report.page import write_page
 from covey.report.settings import settings_section
 from covey.report.verdict import verdict_section
@@ -47,7 +47,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     write_page(page, path)
 
 
-def _subtitle(log: Log) -> str:
+def _subtitle(log: RunLog) -> str:
     config = log.config
     folder = Path(config.get("model", {}).get("name", ""))
     model = str(Path(*folder.parts[-2:])) if folder.name == "model" else folder.name  # as every run's result is called

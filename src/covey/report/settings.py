@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from covey.compare.settings import leaves, shown
 from covey.compare.text import told_apart
 from covey.redaction import redact_settings
-from covey.report.blocks import Section, Table
-from covey.report.logs import Log, distinct
+from covey.report.blocks import PageTable, Section
+from covey.report.logs import RunLog, distinct
 
 _WIDTH = 400
 
 
-def settings_section(logs: Sequence[Log]) -> Section:
+def settings_section(logs: Sequence[RunLog]) -> Section:
     settings = [_settings_of(log) for log in logs]
     rows = [[key, *(own.get(key, "–") for own in settings)] for key in distinct(k for own in settings for k in own)]
     differing = [[key, *shown_settings(values)] for key, *values in rows if len(set(values)) > 1]
     shared = [[key, *shown_settings(values[:1])] for key, *values in rows if len(set(values)) == 1]
     tables = [
-        Table(title="Where the runs differ", columns=["setting", *(log.name for log in logs)], rows=differing),
-        Table(title="In every run" if len(logs) > 1 else "", columns=["setting", "value"], rows=shared),
+        PageTable(title="Where the runs differ", columns=["setting", *(log.name for log in logs)], rows=differing),
+        PageTable(title="In every run" if len(logs) > 1 else "", columns=["setting", "value"], rows=shared),
     ]
     return Section("Settings", [table for table in tables if table.rows], folded=True)
 
@@ -28,6 +28,6 @@ def shown_settings(values: Sequence[str]) -> list[str]:
     return told_apart(values, _WIDTH)
 
 
-def _settings_of(log: Log) -> dict[str, str]:
+def _settings_of(log: RunLog) -> dict[str, str]:
     machine = {key: log.info.get(key, {}) for key in ("versions", "hardware")}
     return {key: shown(value) for key, value in leaves(redact_settings(log.config) | machine)}

@@ -8,10 +8,10 @@ from covey.diff.extrapolation import Extrapolation
 from covey.diff.points import Line
 from covey.diff.replacement import Replacement
 from covey.display.text import title_of
-from covey.report.blocks import Block, Charts, Note, Page, Section, Table, Tone, Verdict
+from covey.report.blocks import Block, Charts, Note, Page, PageTable, Section, Tone, Verdict
 from covey.report.charts import Chart, Series, with_intervals
 from covey.report.page import write_page
-from covey.run.evaluations import is_share
+from covey.run.evaluations import is_rate
 
 _AXES = {"fired": "positions at which the gate fired", "changed": "tokens changed"}
 _TONES: tuple[Tone, ...] = ("plain", "good", "bad")
@@ -37,8 +37,8 @@ def write_extrapolation(sweeps: Sequence[Extrapolation], base: str, tuned: str, 
     write_page(Page(title="Extrapolation", subtitle=f"{tuned} against {base}", sections=sections), path)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Table:
-    return Table(title="", columns=rows[0], rows=[[cell.replace(" (", "\n(") for cell in r] for r in rows[1:]])
+def _table(rows: Sequence[Sequence[str]]) -> PageTable:
+    return PageTable(title="", columns=rows[0], rows=[[cell.replace(" (", "\n(") for cell in r] for r in rows[1:]])
 
 
 def _series(name: str, x: Sequence[float], lines: Sequence[Line]) -> Series:
@@ -56,7 +56,7 @@ def _recovery(sweep: Replacement, share: str) -> Chart:
         title=f"{points.measure_name(sweep.base)} against {_AXES[share]}",
         series=[*series, with_intervals(tuned, [sweep.tuned["interval"]] * 2)],
         x_title=_AXES[share],
-        percent=is_share(sweep.base),
+        percent=is_rate(sweep.base),
         percent_x=True,
         tall=True,
     )
@@ -72,6 +72,6 @@ def _search(grid: Sequence[Line]) -> Chart:
         title=f"{points.measure_name(grid[0])} on the validation split",
         series=[_series(f"τ = {tau:g}", [line["guide"]["gamma"] for line in own], own) for tau, own in by_tau.items()],
         x_title="γ",
-        percent=is_share(grid[0]),
+        percent=is_rate(grid[0]),
         tall=True,
     )

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from covey.display.results import cause_of_worse, format_for, verdict
-from covey.report.blocks import Alert, Block, Figure, Note, Section, Tone, Verdict
+from covey.report.blocks import Alert, Block, Note, Section, Statistic, Tone, Verdict
 from covey.report.charts import is_number
-from covey.report.logs import Line, Log, distinct
+from covey.report.logs import Line, RunLog, distinct
 from covey.report.numbers import number, span
-from covey.run.evaluations import direction, is_share, what_changed
+from covey.run.evaluations import direction, is_rate, what_changed
 from covey.run.inputs import grading_edits
 
 _TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
 
 
-def verdict_section(logs: Sequence[Log]) -> Section:
+def verdict_section(logs: Sequence[RunLog]) -> Section:
     blocks: list[Block] = [block for log in logs for block in _verdicts(log)]
     if len(logs) > 1:
         blocks.append(
@@ -38,10 +38,10 @@ def verdict_section(logs: Sequence[Log]) -> Section:
 
 
 def measure_name(line: Line) -> str:
-    return "Accuracy" if is_share(line) else f"Mean {line['rule']['reward']}"
+    return "Accuracy" if is_rate(line) else f"Mean {line['rule']['reward']}"
 
 
-def _verdicts(log: Log) -> Iterator[Verdict]:
+def _verdicts(log: RunLog) -> Iterator[Verdict]:
     for name, lines in log.evals.items():
         after = lines[-1]
         before = after if what_changed(lines[0], after) else lines[0]
@@ -60,10 +60,10 @@ def _verdicts(log: Log) -> Iterator[Verdict]:
         yield Verdict(text=f"No verdict: {why}.", subject=log.name, figures=list(_losses(log)), owner=log.owner)
 
 
-def _score(before: Line, after: Line) -> Figure:
-    spec = ".1%" if is_share(after) else format_for(after["avg"] or 0, after["interval"])
+def _score(before: Line, after: Line) -> Statistic:
+    spec = ".1%" if is_rate(after) else format_for(after["avg"] or 0, after["interval"])
     old, new = ("–" if line["avg"] is None else f"{line['avg']:{spec}}" for line in (before, after))
-    return Figure(
+    return Statistic(
         label=f"{measure_name(after)} (Avg@{after['samples']})",
         before="" if before is after else old,
         value=new,
@@ -71,10 +71,10 @@ def _score(before: Line, after: Line) -> Figure:
     )
 
 
-def _figures(before: Line, after: Line) -> Iterator[Figure]:
-    def figure(label: str, old: float | None, new: float | None, share: bool, detail: str = "") -> Figure:
+def _figures(before: Line, after: Line) -> Iterator[Statistic]:
+    def figure(label: str, old: float | None, new: float | None, share: bool, detail: str = "") -> Statistic:
         start = "" if before is after else number(old, share)
-        return Figure(label=label, before=start, value=number(new, share), detail=detail)
+        return Statistic(label=label, before=start, value=number(new, share), detail=detail)
 
     yield _score(before, after)
     if (k := max(after["pass_at"] or ["1"], key=int)) != "1":
@@ -86,20 +86,20 @@ def _figures(before: Line, after: Line) -> Iterator[Figure]:
     yield figure("Length in tokens", before["length"], after["length"], False)
     yield figure("Cut off", before["truncated"], after["truncated"], True)
     if after.get("left_out"):
-        yield Figure(label="Left out", value=f"{after['left_out']:,}", detail="problems that were trained on")
+        yield Statistic(label="Left out", value=f"{after['left_out']:,}", detail="problems that were trained on")
     if after["ungraded"]:
-        yield Figure(label="Not graded", value=f"{after['ungraded']:,}", detail="responses, left out")
+        yield Statistic(label="Not graded", value=f"{after['ungraded']:,}", detail="responses, left out")
 
 
-def _losses(log: Log) -> Iterator[Figure]:
+def _losses(log: RunLog) -> Iterator[Statistic]:
     for key, label in {"held_out_loss": "Held-out loss", "loss": "Training loss"}.items() if log.supervised else ():
         if lines := [line for line in log.metrics if is_number(line.get(key))]:
             first, last = lines[0], lines[-1]
             steps = f"steps {first['step']:,} and {last['step']:,}"
-            yield Figure(label=label, before=number(first[key]), value=number(last[key]), detail=steps)
+            yield Statistic(label=label, before=number(first[key]), value=number(last[key]), detail=steps)
 
 
-def _state(log: Log) -> Iterator[Alert]:
+def _state(log: RunLog) -> Iterator[Alert]:
     steps = log.config.get("train", {}).get("steps", 0)
     if log.step < steps:
         state = f"The run has taken {log.step:,} of its {steps:,} steps"
@@ -114,7 +114,7 @@ def _state(log: Log) -> Iterator[Alert]:
     )
 
 
-def _edits(log: Log) -> Iterator[Alert]:
+def _edits(log: RunLog) -> Iterator[Alert]:
     for edit in grading_edits(log.info):
         yield Alert(
             label=log.about("Grading edited"),
@@ -123,7 +123,7 @@ def _edits(log: Log) -> Iterator[Alert]:
         )
 
 
-def _unlike_sets(logs: Sequence[Log]) -> Iterator[Alert]:
+def _unlike_sets(logs: Sequence[RunLog]) -> Iterator[Alert]:
     for name in distinct(name for log in logs for name in log.evals):
         if len({log.evals[name][0].get("fingerprint") for log in logs if name in log.evals} - {None}) > 1:
             yield Alert(label="Not comparable", text=f"The set {name} holds different problems in different runs.")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from covey.rewards.base import Reward
-from covey.rewards.call_syntax import MAX_CALLS, MAX_DEPTH, Call, calls_made, same_value
+from covey.rewards.call_syntax import MAX_CALLS, MAX_DEPTH, ToolCall, calls_made, same_value
 from covey.rewards.tool_calls import optimal_total
 from covey.types import Problem, Response, Row
 
@@ -28,7 +28,7 @@ _TYPES = {
 _LOOSE = str.maketrans("'", '"', " ,./-_*^")
 
 
-class Bfcl(Reward):
+class BfclReward(Reward):
     """1 if the calls pair off with BFCL's accepted answers, in any order, else 0."""
 
     runs_inline: ClassVar[bool] = True
@@ -81,7 +81,7 @@ def _is_option(option: Any, depth: int) -> bool:
     return True
 
 
-def _call_fits(call: Call, answer: Mapping[str, Any], schemas: Mapping[str, Any]) -> bool:
+def _call_fits(call: ToolCall, answer: Mapping[str, Any], schemas: Mapping[str, Any]) -> bool:
     if call.name not in answer:
         return False
     accepted, schema = answer[call.name], schemas[call.name]

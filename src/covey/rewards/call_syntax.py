@@ -12,7 +12,7 @@ MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     parameters: dict[str, Any]
 
@@ -21,12 +21,12 @@ class MalformedCalls(ValueError):
     """A `<tool_call>` block cannot be read. The message says why."""
 
 
-def write_calls(thought: str, calls: Iterable[Call]) -> str:
+def write_calls(thought: str, calls: Iterable[ToolCall]) -> str:
     lines = [json.dumps({"name": call.name, "parameters": call.parameters}, ensure_ascii=False) for call in calls]
     return "\n".join([f"<think> {thought} </think>", "<tool_call>", *lines, "</tool_call>"])
 
 
-def read_calls(text: str) -> list[Call]:
+def read_calls(text: str) -> list[ToolCall]:
     """The calls of every block outside the reasoning, so that a second block is no free second guess."""
     lines = []
     for rest in without_closed_thinking(text).split("<tool_call>")[1:]:
@@ -40,7 +40,7 @@ def read_calls(text: str) -> list[Call]:
     return [_read_call(line) for line in lines]
 
 
-def calls_made(text: str) -> list[Call]:
+def calls_made(text: str) -> list[ToolCall]:
     """The calls in a model's output: none if any of them is malformed."""
     try:
         return read_calls(text)
@@ -65,7 +65,7 @@ def same_value(left: Any, right: Any) -> bool:
     return isinstance(left, bool) == isinstance(right, bool) and left == right
 
 
-def _read_call(line: str) -> Call:
+def _read_call(line: str) -> ToolCall:
     try:
         call = json.loads(line, object_pairs_hook=_unique_keys, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
@@ -74,7 +74,7 @@ def _read_call(line: str) -> Call:
         raise MalformedCalls(f"a call is nested more than {MAX_DEPTH} deep")
     match call:
         case {"name": str(name), "parameters": dict(parameters)}:
-            return Call(name, parameters)
+            return ToolCall(name, parameters)
     raise MalformedCalls('a call must be an object with a string "name" and an object "parameters"')
 
 

@@ -26,7 +26,7 @@ class Puzzle(NamedTuple):
         return sorted(map(Fraction, NUMERAL.findall(expression))) == sorted(self.numbers)
 
 
-class Countdown(Reward):
+class CountdownReward(Reward):
     """1 for an expression that reaches the target with each number once, 0.1 for a wrong one, 0 for none."""
 
     runs_inline: ClassVar[bool] = True

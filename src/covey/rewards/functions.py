@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 from covey.errors import InputError, brief, unknown
-from covey.images import Picture
-from covey.images.parts import is_image, with_each_picture, words_in
+from covey.images import ImageRef
+from covey.images.parts import is_image, map_images, words_in
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
-from covey.rewards.results import Fault, Scores, as_note, as_python, as_reward
+from covey.rewards.results import Fault, RewardScores, as_note, as_python, as_reward
 from covey.types import Problem, Response, Row
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -27,7 +27,7 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
-class Context:
+class RewardContext:
     """What a call is told besides its responses."""
 
     state: TrainerState
@@ -36,7 +36,7 @@ class Context:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class RewardNeeds:
     """What the grader must know of a function that only a worker has imported."""
 
     whole_batch: bool = False
@@ -57,11 +57,13 @@ class UserFunction:
         self._lacking = tuple(name for name in required if name not in (*self._convention, *self._kwargs))
         self._check_arguments()
 
-    def describe(self) -> Needs:
-        return Needs(whole_batch=self._whole_batch, token_ids="completion_ids" in self._named, columns=self._lacking)
+    def describe(self) -> RewardNeeds:
+        return RewardNeeds(
+            whole_batch=self._whole_batch, token_ids="completion_ids" in self._named, columns=self._lacking
+        )
 
-    def score(self, responses: Sequence[Response], context: Context) -> Scores:
-        scores = Scores([], [{} for _ in responses])
+    def score(self, responses: Sequence[Response], context: RewardContext) -> RewardScores:
+        scores = RewardScores([], [{} for _ in responses])
         arguments = self._arguments(responses, context, scores) | self._kwargs
         if not self._takes_any:
             arguments = {name: value for name, value in arguments.items() if name in self._named}
@@ -70,7 +72,7 @@ class UserFunction:
             returned = self._wait_for(returned)
         results = _as_list(returned, len(responses)) if self._whole_batch else [returned]
         if isinstance(results, Fault):
-            return Scores.failed(results, self._config.columns, len(responses))
+            return RewardScores.failed(results, self._config.columns, len(responses))
         for result, notes in zip(results, scores.notes, strict=True):
             scores.values.append(self._rewards_in(result))
             logged = self._notes_in(result)
@@ -106,7 +108,7 @@ class UserFunction:
             passed = ", ".join(self._convention)
             raise InputError(f"requires {self._lacking[0]!r}, which is neither in kwargs nor one of {passed}")
 
-    def _arguments(self, responses: Sequence[Response], context: Context, scores: Scores) -> dict[str, Any]:
+    def _arguments(self, responses: Sequence[Response], context: RewardContext, scores: RewardScores) -> dict[str, Any]:
         if self._convention == TRL_ARGUMENTS:
             return _trl_arguments(responses, context, scores, self._config.input_format)
         samples = [_verl_sample(response) for response in responses]
@@ -150,7 +152,7 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
 
 
 def _trl_arguments(
-    responses: Sequence[Response], context: Context, scores: Scores, input_format: str | None
+    responses: Sequence[Response], context: RewardContext, scores: RewardScores, input_format: str | None
 ) -> dict[str, Any]:
     def log_extra(column: str, values: Any) -> None:
         values = list(as_python(values))
@@ -162,9 +164,9 @@ def _trl_arguments(
     def as_text(problem: Problem) -> bool:
         return input_format == "text" if input_format else problem.from_text or isinstance(problem.prompt, str)
 
-    opened = cache(Picture.open)  # once for a whole group
+    opened = cache(ImageRef.open)  # once for a whole group
     problems = [response.problem for response in responses]
-    rows = [with_each_picture(columns_of(p), opened) if p.images else columns_of(p) for p in problems]
+    rows = [map_images(columns_of(p), opened) if p.images else columns_of(p) for p in problems]
     names = dict.fromkeys([*context.columns, *(name for row in rows for name in row)])
     columns = [name for name in names if isinstance(name, str) and name not in ("prompt", "completion")]
     return {
@@ -185,7 +187,7 @@ def _prompt_text(problem: Problem) -> str:
     return next((words_in(m["content"]) for m in reversed(problem.prompt) if m["role"] == "user"), "")
 
 
-def _prompt_messages(problem: Problem, opened: Callable[[Picture], Any]) -> list[dict[str, Any]]:
+def _prompt_messages(problem: Problem, opened: Callable[[ImageRef], Any]) -> list[dict[str, Any]]:
     """A copy, in which each image part holds its PIL image."""
     if isinstance(problem.prompt, str):
         return [{"role": "user", "content": problem.prompt}]
@@ -226,7 +228,7 @@ def _reward_under(key: str, result: Mapping[Any, Any]) -> float | Fault | None:
     return as_reward(result[key])
 
 
-def _log_metric(scores: Scores, name: str, value: Any) -> None:
+def _log_metric(scores: RewardScores, name: str, value: Any) -> None:
     number = as_reward(value)
     if isinstance(number, float):
         scores.metrics.append((str(name), number))

@@ -18,11 +18,11 @@ from covey.rewards.base import Reward
 from covey.rewards.config import RewardConfig
 from covey.rewards.environment import TurnReward
 from covey.rewards.failures import FailureLog, Warn, Watchdog
-from covey.rewards.functions import TRL_ARGUMENTS, Context, Needs, TrainerState, columns_of
-from covey.rewards.lineup import Lineup, line_up
-from covey.rewards.pool import Job, OnResult, Pool
-from covey.rewards.results import ENVIRONMENT, Fault, Grades, Scores
-from covey.rewards.scorers import Call, Scorers
+from covey.rewards.functions import TRL_ARGUMENTS, RewardContext, RewardNeeds, TrainerState, columns_of
+from covey.rewards.lineup import RewardPlan, plan_rewards
+from covey.rewards.pool import OnResult, RewardJob, WorkerPool
+from covey.rewards.results import ENVIRONMENT, Fault, Grades, RewardScores
+from covey.rewards.scorers import LoadedRewards, RewardCall
 from covey.types import Problem, Response, Step
 
 FUNCTION_SECONDS = 30.0
@@ -39,7 +39,7 @@ class _Scorer:
     index: int
     config: RewardConfig
     built_in: Reward | None
-    needs: Needs = field(default_factory=Needs)
+    needs: RewardNeeds = field(default_factory=RewardNeeds)
 
     @property
     def is_local(self) -> bool:
@@ -50,16 +50,16 @@ class _Scorer:
     def checks_problems(self) -> bool:
         return self.built_in is not None and type(self.built_in).fault_in is not Reward.fault_in
 
-    def call_to_score(self, responses: Sequence[Response], context: Context) -> Call:
+    def call_to_score(self, responses: Sequence[Response], context: RewardContext) -> RewardCall:
         if self.built_in is not None:
             limit = self.built_in.time_limit(responses[0].problem)
         else:
             limit = FUNCTION_SECONDS + (len(responses) if self.needs.whole_batch else 0)
-        return Call(self.index, "score", (responses, context), self.config.timeout or limit)
+        return RewardCall(self.index, "score", (responses, context), self.config.timeout or limit)
 
-    def call_to_check(self, problem: Problem) -> Call:
+    def call_to_check(self, problem: Problem) -> RewardCall:
         assert self.built_in is not None
-        return Call(self.index, "fault_in", (problem,), self.config.timeout or self.built_in.time_limit(problem))
+        return RewardCall(self.index, "fault_in", (problem,), self.config.timeout or self.built_in.time_limit(problem))
 
 
 class Grader:
@@ -73,15 +73,15 @@ class Grader:
     ) -> None:
         if workers is not None and workers < 1:
             raise InputError(f"workers: should be at least 1, not {workers}")
-        self._lineups = line_up(rewards)
+        self._lineups = plan_rewards(rewards)
         self._scorers: list[_Scorer] = []
         self._scorers_of = {
             source: [self._scorer_for(config) for config in lineup.configs] for source, lineup in self._lineups.items()
         }
         self.names = tuple(dict.fromkeys(name for lineup in self._lineups.values() for name in lineup.by_column))
         shipped = {scorer.index: shipping.pickled(scorer.config) for scorer in self._scorers if not scorer.is_local}
-        self._pool = Pool(shipped, workers or min(_cores(), _MAX_DEFAULT_WORKERS))
-        self._local = Scorers()
+        self._pool = WorkerPool(shipped, workers or min(_cores(), _MAX_DEFAULT_WORKERS))
+        self._local = LoadedRewards()
         self._lock = threading.RLock()
         self._is_started = False
         self._columns: dict[str, None] = {}
@@ -112,7 +112,7 @@ class Grader:
             self._pool.close()
             self._local.close()
 
-    def lineup(self, source: str) -> Lineup:
+    def lineup(self, source: str) -> RewardPlan:
         return self._lineups[source]
 
     def weights(self, source: str) -> dict[str, float]:
@@ -165,10 +165,10 @@ class Grader:
         update only, as soon as it is clear that a reward never works.
         """
         self.start()
-        context = Context(TrainerState(step, max_steps), tuple(self._columns))
-        jobs: list[list[Call]] = [[] for _ in responses]
-        whole_batch: list[Call] = []
-        covered: dict[Call, list[int]] = {}
+        context = RewardContext(TrainerState(step, max_steps), tuple(self._columns))
+        jobs: list[list[RewardCall]] = [[] for _ in responses]
+        whole_batch: list[RewardCall] = []
+        covered: dict[RewardCall, list[int]] = {}
         for scorer in self._scorers:
             sources = {source for source, scorers in self._scorers_of.items() if scorer in scorers}
             rows = [row for row, r in enumerate(responses) if r.problem.source in sources and row not in broken]
@@ -177,7 +177,7 @@ class Grader:
                 covered[call] = part
                 (whole_batch if scorer.needs.whole_batch else jobs[part[0]]).append(call)
 
-        def watch(call: Call, result: Any) -> None:
+        def watch(call: RewardCall, result: Any) -> None:
             if watched and call.method == "score" and not _raised_on_several(call, result):
                 self._watch(call, result)
 
@@ -203,18 +203,18 @@ class Grader:
         with self._lock:
             self._failures.raise_if_broken(last)
 
-    def _watch(self, call: Call, result: Scores | Fault) -> None:
+    def _watch(self, call: RewardCall, result: RewardScores | Fault) -> None:
         responses, _ = call.arguments
         for response, values in zip(responses, self._as_scores(call, result).values, strict=True):
             for reward, value in values.items():
                 self.watchdog.see(reward, response.problem.id, value if isinstance(value, Fault) else None)
 
-    def _as_scores(self, call: Call, result: Scores | Fault) -> Scores:
+    def _as_scores(self, call: RewardCall, result: RewardScores | Fault) -> RewardScores:
         if isinstance(result, Fault):
-            return Scores.failed(result, self._scorers[call.scorer].config.columns, len(call.arguments[0]))
+            return RewardScores.failed(result, self._scorers[call.scorer].config.columns, len(call.arguments[0]))
         return result
 
-    def _without_offenders(self, call: Call, fault: Fault, watch: OnResult) -> Scores | Fault:
+    def _without_offenders(self, call: RewardCall, fault: Fault, watch: OnResult) -> RewardScores | Fault:
         """Grade a batch on which a function raised, so that one bad answer does not cost the others their reward.
 
         Each response is tried alone, to find those on which the function raises. The others are then graded in one
@@ -222,9 +222,9 @@ class Grader:
         """
         responses, context = call.arguments
 
-        def graded(rows: Sequence[int]) -> Scores | Fault:
+        def graded(rows: Sequence[int]) -> RewardScores | Fault:
             part = replace(call, arguments=([responses[row] for row in rows], context))
-            result: Scores | Fault = self._run([], pinned=[part], on_result=watch)[part]
+            result: RewardScores | Fault = self._run([], pinned=[part], on_result=watch)[part]
             return result
 
         offenders: dict[int, Fault] = {}
@@ -260,15 +260,17 @@ class Grader:
             for scorer in self._scorers:
                 if scorer.is_local and (fault := self._local.load(scorer.index, scorer.config)):
                     raise InputError(f"reward {scorer.config.label!r}: {fault.summary}")
-        calls = [Call(scorer.index, "describe", ()) for scorer in self._scorers]
+        calls = [RewardCall(scorer.index, "describe", ()) for scorer in self._scorers]
         results = self._run([], pinned=calls)
         for scorer, call in zip(self._scorers, calls, strict=True):
             if isinstance(results[call], Fault):
                 raise InputError(f"reward {scorer.config.label!r}: {results[call].summary}")
             scorer.needs = results[call]
 
-    def _run(self, jobs: Sequence[Job], *, pinned: Job = (), on_result: OnResult | None = None) -> dict[Call, Any]:
-        def remote(job: Job) -> Job:
+    def _run(
+        self, jobs: Sequence[RewardJob], *, pinned: RewardJob = (), on_result: OnResult | None = None
+    ) -> dict[RewardCall, Any]:
+        def remote(job: RewardJob) -> RewardJob:
             return [call for call in job if not self._scorers[call.scorer].is_local]
 
         with self._lock:
@@ -306,8 +308,8 @@ class Grader:
     def _gather(
         self,
         responses: Sequence[Response],
-        covered: Mapping[Call, list[int]],
-        results: Mapping[Call, Any],
+        covered: Mapping[RewardCall, list[int]],
+        results: Mapping[RewardCall, Any],
         broken: Mapping[int, Fault],
         log: FailureLog,
     ) -> Grades:
@@ -334,7 +336,7 @@ class Grader:
         )
 
 
-def _raised_on_several(call: Call, result: Any) -> bool:
+def _raised_on_several(call: RewardCall, result: Any) -> bool:
     return isinstance(result, Fault) and result.kind == "error" and len(call.arguments[0]) > 1
 
 

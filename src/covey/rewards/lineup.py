@@ -8,7 +8,7 @@ from covey.rewards.config import RewardConfig
 from covey.rewards.results import Fault
 
 
-class Lineup:
+class RewardPlan:
     """The rewards of one source."""
 
     def __init__(self, configs: Sequence[RewardConfig]) -> None:
@@ -55,7 +55,7 @@ class Lineup:
             raise InputError(f"rewards: only_if goes in a circle: {' -> '.join(error.args[1])}") from None
 
 
-def line_up(rewards: Mapping[str, Sequence[RewardConfig]]) -> dict[str, Lineup]:
+def plan_rewards(rewards: Mapping[str, Sequence[RewardConfig]]) -> dict[str, RewardPlan]:
     """Each source's lineup. Unlabelled lambdas become `lambda`, `lambda_2` and so on, alike in every source."""
     lambdas: list[object] = []
 
@@ -67,4 +67,4 @@ def line_up(rewards: Mapping[str, Sequence[RewardConfig]]) -> dict[str, Lineup]:
         number = lambdas.index(config.name) + 1
         return config if number == 1 else config.model_copy(update={"label": f"lambda_{number}"})
 
-    return {source: Lineup([numbered(config) for config in configs]) for source, configs in rewards.items()}
+    return {source: RewardPlan([numbered(config) for config in configs]) for source, configs in rewards.items()}

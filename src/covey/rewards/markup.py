@@ -11,7 +11,7 @@ _ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
 _BOX_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox|framebox)\s*+\{)|\\boxed (?P<bare>-?\w++(?:[.,/]\d++)*+)|\\.|[{}]")
 
 
-class Mark(NamedTuple):
+class MarkedAnswer(NamedTuple):
     """An answer, and where it stands in the text, with its markup."""
 
     start: int
@@ -50,12 +50,12 @@ def without_thinking(text: str) -> str:
     return "\n".join(kept)
 
 
-def answer_tags(text: str) -> list[Mark]:
+def answer_tags(text: str) -> list[MarkedAnswer]:
     """Each `<answer>…</answer>` that is not empty."""
-    return [Mark(*tag.span(), tag[1]) for tag in _ANSWER_TAG.finditer(text) if tag[1].strip()]
+    return [MarkedAnswer(*tag.span(), tag[1]) for tag in _ANSWER_TAG.finditer(text) if tag[1].strip()]
 
 
-def boxes(text: str) -> list[Mark]:
+def boxes(text: str) -> list[MarkedAnswer]:
     r"""Each `\boxed{…}` that is closed, not empty and not inside another."""
     spans: list[tuple[int, int, slice]] = []
     opened: list[tuple[int, int] | None] = []
@@ -70,4 +70,4 @@ def boxes(text: str) -> list[Mark]:
             while spans and spans[-1][0] > box[0]:
                 spans.pop()
             spans.append((box[0], token.end(), slice(box[1], token.start())))
-    return [Mark(start, end, text[inside]) for start, end, inside in spans if text[inside].strip()]
+    return [MarkedAnswer(start, end, text[inside]) for start, end, inside in spans if text[inside].strip()]

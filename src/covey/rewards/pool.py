@@ -13,7 +13,7 @@ import cloudpickle
 from covey.errors import InputError, RunError
 from covey.rewards.process import WorkerProcess
 from covey.rewards.results import Fault
-from covey.rewards.scorers import LOAD_SECONDS, Call
+from covey.rewards.scorers import LOAD_SECONDS, RewardCall
 
 MAX_GROWTH = max(2 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
 """The bytes by which a worker may grow while it grades one chunk."""
@@ -24,19 +24,19 @@ _GRACE = 1.0  # seconds for an idle worker to exit
 _TICK = 0.05  # seconds between looks at a silent worker
 _MAX_FALSE_STARTS = 3
 
-Job = Sequence[Call]
+RewardJob = Sequence[RewardCall]
 """Calls to make one after another in the same worker."""
-OnResult = Callable[[Call, Any], None]
+OnResult = Callable[[RewardCall, Any], None]
 """Told of each call's result or `Fault` as soon as it is known. If it raises, the remaining calls are given up."""
 
 
 class _Results:
     def __init__(self, on_result: OnResult | None) -> None:
         self._on_result = on_result
-        self.by_call: dict[Call, Any] = {}
+        self.by_call: dict[RewardCall, Any] = {}
         self.unloadable: dict[int, Fault] = {}
 
-    def record(self, call: Call, result: Any) -> None:
+    def record(self, call: RewardCall, result: Any) -> None:
         self.by_call[call] = result
         if call.method == "load" and isinstance(result, Fault):
             self.unloadable[call.scorer] = result
@@ -44,13 +44,15 @@ class _Results:
             self._on_result(call, result)
 
 
-class Pool:
+class WorkerPool:
     """Up to `size` workers, started as the work needs them. `configs` holds each scorer's pickled config."""
 
     def __init__(self, configs: Mapping[int, bytes], size: int) -> None:
         self._workers = [_Worker(configs) for _ in range(size)]
 
-    def run(self, jobs: Sequence[Job], *, pinned: Job = (), on_result: OnResult | None = None) -> dict[Call, Any]:
+    def run(
+        self, jobs: Sequence[RewardJob], *, pinned: RewardJob = (), on_result: OnResult | None = None
+    ) -> dict[RewardCall, Any]:
         """Each call's result or `Fault`. `pinned` goes to the first worker, so its functions keep their state."""
         queue = deque(job for job in jobs if job)
         self._workers[0].own = [pinned] if pinned else []
@@ -72,7 +74,7 @@ class Pool:
             worker.stop()
             worker.own.clear()
 
-    def _hand_out(self, queue: deque[Job], results: _Results, *, may_grow: bool) -> None:
+    def _hand_out(self, queue: deque[RewardJob], results: _Results, *, may_grow: bool) -> None:
         running = sum(worker.process is not None for worker in self._workers)
         in_use = 2 * running if may_grow else running
         for place, worker in enumerate(self._workers):
@@ -106,11 +108,11 @@ class _Worker:
 
     def __init__(self, configs: Mapping[int, bytes]) -> None:
         self.process: WorkerProcess | None = None
-        self.own: list[Job] = []
+        self.own: list[RewardJob] = []
         """Taken from the queue, and not yet sent."""
         self._configs = configs
         self._loaded: set[int] = set()
-        self._sent: deque[Call] = deque()
+        self._sent: deque[RewardCall] = deque()
         self._has_begun = False
         self._false_starts = 0
         self._since = 0.0
@@ -135,7 +137,7 @@ class _Worker:
         unloaded = sorted({call.scorer for call in calls} - self._loaded)
         self.own = [calls] if unloaded else []
         if unloaded:
-            calls = [Call(index, "load", (self._configs[index],)) for index in unloaded]
+            calls = [RewardCall(index, "load", (self._configs[index],)) for index in unloaded]
         if calls:
             self._send(calls, results)
 
@@ -187,7 +189,7 @@ class _Worker:
         self._loaded.clear()
         self._sent.clear()
 
-    def _send(self, calls: list[Call], results: _Results) -> None:
+    def _send(self, calls: list[RewardCall], results: _Results) -> None:
         try:
             message = cloudpickle.dumps(calls)
         except Exception as error:

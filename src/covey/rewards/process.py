@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from covey.errors import InputError
-from covey.guard import Guard
+from covey.guard import ProcessGuard
 from covey.rewards import worker
 
 # A fresh interpreter: multiprocessing would rerun the user's script, and a fork would inherit the model.
@@ -25,7 +25,7 @@ class WorkerProcess:
     def __init__(self) -> None:
         if worker.is_serving:
             raise InputError('it starts Covey when imported: put that under `if __name__ == "__main__":`')
-        self._guard = Guard()
+        self._guard = ProcessGuard()
         self.channel, theirs = socket.socketpair()
         self.channel.settimeout(_TRANSFER_SECONDS)
         with theirs:

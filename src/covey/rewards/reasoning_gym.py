@@ -38,7 +38,7 @@ _LEAD_IN = re.compile(r"\banswer(?: to [a-z ]{1,60}?)?(?: is\b:?|:)", re.IGNOREC
 _NOT_A_NUMBER = re.compile(r"(?<![a-z])nanj?(?![a-z])", re.IGNORECASE)
 
 
-class ReasoningGym(Reward):
+class ReasoningGymReward(Reward):
     """1 if a reasoning-gym task gives the answer full marks, else 0."""
 
     def check(self) -> None:

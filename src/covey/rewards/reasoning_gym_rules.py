@@ -7,7 +7,7 @@ from fractions import Fraction
 from covey.rewards.expressions import NUMERAL, evaluate
 from covey.types import Row
 
-Rule = Callable[[str, str, Row], bool]
+ScoringRule = Callable[[str, str, Row], bool]
 """From the answer, the reference and the entry's metadata."""
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,60}/[1-9]\d{0,60}|(?:\d{1,60}(?:\.\d{0,60})?|\.\d{1,60})(?:[eE][-+]?\d{1,2})?)")
@@ -55,7 +55,7 @@ def _reaches_target(answer: str, reference: str, metadata: Row) -> bool:
     return uses_each_once and evaluate(answer) == metadata.get("target", 24)
 
 
-OWN_RULES: dict[str, Rule] = {
+OWN_RULES: dict[str, ScoringRule] = {
     # These use `eval` on the answer, but only to give part marks.
     "binary_matrix": _exact,
     "spiral_matrix": _exact,

@@ -16,7 +16,7 @@ from covey.rewards.tool_calls import ToolMatch
 from covey.rulebook import read_rules
 from covey.types import Problem, Response
 
-Share = Annotated[float, Field(ge=0, le=1)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Citing(Reward):
@@ -27,7 +27,7 @@ class Citing(Reward):
     rulebook: AbsolutePath | None = None
     """A policy or a rules file. By default the run's rules under `covey recall train`, and elsewhere each row's
     `rulebook`, a table of ids and texts."""
-    min_overlap: Share = 1.0
+    min_overlap: _Fraction = 1.0
     """Below 1, a paraphrase passes if it has this F1 score on words and the same numbers. So does a rule with a "not"
     added."""
 
@@ -93,7 +93,7 @@ class Hallucination(Citing):
 class Action(ToolMatch):
     """1 for exactly the reference's calls; where it has none, for a `<response>` that shares enough of its words."""
 
-    min_overlap: Share = 0.5
+    min_overlap: _Fraction = 0.5
     """The F1 score on words that a reply needs. At 0 any reply will do."""
 
     def _compare(self, response: Response) -> float:

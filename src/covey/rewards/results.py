@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from covey.errors import brief
 from covey.redaction import redact_text
 
-Kind = Literal["timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type"]
+FailureKind = Literal["timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type"]
 
 ENVIRONMENT = ""
 """Stands for a reward's name in the failure of an environment."""
@@ -26,7 +26,7 @@ _NO_SIGNALS = (
 class Fault:
     """Why a call gave no number."""
 
-    kind: Kind
+    kind: FailureKind
     detail: str
     """One line, and under it the traceback if there is one."""
 
@@ -58,7 +58,7 @@ class Failure(Fault):
 
 
 @dataclass(frozen=True)
-class Scores:
+class RewardScores:
     """What one call gave for each of its responses."""
 
     values: list[dict[str, float | Fault | None]]

@@ -9,8 +9,8 @@ from covey import plugins
 from covey.errors import InputError
 from covey.redaction import remember_secrets
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
-from covey.rewards.functions import Context, Needs, UserFunction
-from covey.rewards.results import Fault, Scores, as_reward
+from covey.rewards.functions import RewardContext, RewardNeeds, UserFunction
+from covey.rewards.results import Fault, RewardScores, as_reward
 from covey.types import Response
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ LOAD_SECONDS = 300.0
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class RewardCall:
     """A method to call on one of the grader's scorers, and the seconds that it may take in a worker."""
 
     scorer: int
@@ -37,15 +37,15 @@ class BuiltIn:
         self._reward.prepare()
         self.fault_in = self._reward.fault_in
 
-    def describe(self) -> Needs:
-        return Needs(token_ids=self._reward.needs_token_ids)
+    def describe(self) -> RewardNeeds:
+        return RewardNeeds(token_ids=self._reward.needs_token_ids)
 
-    def score(self, responses: Sequence[Response], context: Context) -> Scores:
+    def score(self, responses: Sequence[Response], context: RewardContext) -> RewardScores:
         (response,) = responses
-        return Scores([{self._label: as_reward(self._reward.score(response))}], [{}])
+        return RewardScores([{self._label: as_reward(self._reward.score(response))}], [{}])
 
 
-class Scorers:
+class LoadedRewards:
     def __init__(self) -> None:
         self._loaded: dict[int, BuiltIn | UserFunction] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -61,7 +61,7 @@ class Scorers:
         self._loaded[index] = scorer
         return None
 
-    def answer(self, call: Call) -> Any:
+    def answer(self, call: RewardCall) -> Any:
         """The call's result, or a `Fault` if it raised."""
         try:
             return getattr(self._loaded[call.scorer], call.method)(*call.arguments)

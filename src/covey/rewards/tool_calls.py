@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
 from covey.rewards.base import Reward
-from covey.rewards.call_syntax import Call, MalformedCalls, calls_made, read_calls, same_value, without_closed_thinking
+from covey.rewards.call_syntax import (
+    MalformedCalls,
+    ToolCall,
+    calls_made,
+    read_calls,
+    same_value,
+    without_closed_thinking,
+)
 from covey.types import Problem, Response
 
 _TAG = re.compile(r"</?(?:think|tool_call|response)>")
@@ -110,7 +117,7 @@ def _greedy_total(scores: Sequence[Sequence[float]]) -> float:
     return total
 
 
-def _pair_score(reference: Call, call: Call) -> float:
+def _pair_score(reference: ToolCall, call: ToolCall) -> float:
     if call.name != reference.name:
         return 0.0
     shared = reference.parameters.keys() & call.parameters.keys()
@@ -125,7 +132,7 @@ def _jaccard(left: Iterable[str], right: Iterable[str]) -> float:
     return (ours & theirs).total() / union if union else 1.0
 
 
-def _count(call: Call, calls: Iterable[Call]) -> int:
+def _count(call: ToolCall, calls: Iterable[ToolCall]) -> int:
     return sum(other.name == call.name and same_value(other.parameters, call.parameters) for other in calls)
 
 

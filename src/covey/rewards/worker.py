@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from covey.rewards.results import Fault
-from covey.rewards.scorers import Call, Scorers
+from covey.rewards.scorers import LoadedRewards, RewardCall
 
 is_serving = False
 """Whether this process is a worker."""
@@ -31,7 +31,7 @@ def serve(descriptor: int) -> None:
     faulthandler.enable()  # a segfault prints the line that caused it
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")  # when memory runs out, Linux kills a worker and not the trainer
-    channel, scorers = socket.socket(fileno=descriptor), Scorers()
+    channel, scorers = socket.socket(fileno=descriptor), LoadedRewards()
     channel.setblocking(True)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -42,7 +42,7 @@ def serve(descriptor: int) -> None:
                 send(channel, pickle.dumps(result))
 
 
-def _load(scorers: Scorers, call: Call) -> Any:
+def _load(scorers: LoadedRewards, call: RewardCall) -> Any:
     try:
         config = pickle.loads(*call.arguments)
     except Exception as error:

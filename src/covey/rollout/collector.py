@@ -14,7 +14,7 @@ from covey.engine.protocol import Sampling
 from covey.errors import InputError, brief
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.rollout.editor import Editor
-from covey.rollout.sampler import Rollout, Sampler
+from covey.rollout.sampler import Rollout, RolloutWorker
 from covey.rollout.seeds import derive_seeds
 from covey.tasks.load import TaskData
 from covey.types import Group
@@ -36,7 +36,7 @@ class Collector:
 
     def __init__(
         self,
-        sampler: Sampler,
+        sampler: RolloutWorker,
         data: TaskData,
         config: RolloutConfig,
         sampling: Sampling,

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from covey.errors import InputError
 from covey.rewards.grader import Grader
 from covey.rollout.config import RolloutConfig
-from covey.rollout.expert import Expert
-from covey.rollout.play import Play
-from covey.rollout.player import World, play_all
-from covey.rollout.retelling import Reteller, fits
+from covey.rollout.expert import ExpertClient
+from covey.rollout.play import EpisodeState
+from covey.rollout.player import EnvFactory, run_episodes
+from covey.rollout.retelling import TurnEncoder, fits
 from covey.rollout.sampler import as_episodes, as_response
 from covey.tasks.demonstrations import Demonstrations
 from covey.types import Episode, Problem, Turn
@@ -21,8 +21,8 @@ _AT_ONCE = 64
 class Demonstrator:
     columns: Mapping[str, Demonstrations]
     """By source. One that has none is played by its expert."""
-    worlds: Mapping[str, World]
-    reteller: Reteller
+    worlds: Mapping[str, EnvFactory]
+    reteller: TurnEncoder
     grader: Grader
     config: RolloutConfig
     context: int | None
@@ -31,31 +31,31 @@ class Demonstrator:
     def episodes(self, starts: Sequence[tuple[Problem, int]], step: int) -> list[Episode | str]:
         """For each problem and seed its demonstration, or why it has none."""
         found = [play if isinstance(play, str) else self._checked(play) for play in self._plays(starts)]
-        plays = [play for play in found if isinstance(play, Play)]
+        plays = [play for play in found if isinstance(play, EpisodeState)]
         grades = self.grader.grade(list(map(as_response, plays)), step=step, max_steps=self.max_steps, watched=False)
         graded = (replace(episode, origin="demonstration") for episode in as_episodes(plays, grades, self.grader))
         return [play if isinstance(play, str) else next(graded) for play in found]
 
-    def _plays(self, starts: Sequence[tuple[Problem, int]]) -> list[Play | str]:
+    def _plays(self, starts: Sequence[tuple[Problem, int]]) -> list[EpisodeState | str]:
         """In an environment a column's replies are played too, since only it can say what they earn."""
         written: dict[str, Sequence[Turn]] = {}
-        found: dict[int, Play | str] = {}
+        found: dict[int, EpisodeState | str] = {}
         for place, (problem, _) in enumerate(starts):
             try:
                 if problem.source in self.columns:
                     written[problem.id] = self.reteller.transcriber.turns(self.columns[problem.source].of(problem))
                 if problem.source not in self.worlds:
-                    found[place] = Play(problem=problem, turns=list(written[problem.id]))
+                    found[place] = EpisodeState(problem=problem, turns=list(written[problem.id]))
             except InputError as error:
                 found[place] = str(error)
-        expert = Expert({name: [turn.text for turn in turns] for name, turns in written.items()})
+        expert = ExpertClient({name: [turn.text for turn in turns] for name, turns in written.items()})
         rest, config = [start for place, start in enumerate(starts) if place not in found], self.config
         played = iter(
-            play_all(rest, self.worlds, expert, config, config.max_environments or _AT_ONCE, config.max_turns)
+            run_episodes(rest, self.worlds, expert, config, config.max_environments or _AT_ONCE, config.max_turns)
         )
         return [found[place] if place in found else next(played) for place in range(len(starts))]
 
-    def _checked(self, play: Play) -> Play | str:
+    def _checked(self, play: EpisodeState) -> EpisodeState | str:
         """It must be an episode that the model could have sampled."""
         problem, most = play.problem, self.config.max_new_tokens
         if play.fault is not None:

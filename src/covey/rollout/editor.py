@@ -8,15 +8,15 @@ from covey.algorithm.parts import EpisodeEdit, GroupEdit, Part
 from covey.errors import InputError, brief
 from covey.ranks import Ranks
 from covey.rollout.demonstrator import Demonstrator
-from covey.rollout.retelling import Reteller, fits
-from covey.rollout.success import Judge
+from covey.rollout.retelling import TurnEncoder, fits
+from covey.rollout.success import SuccessCriterion
 from covey.types import Episode, Group
 
 
 @dataclass(frozen=True, kw_only=True)
 class Editor:
-    reteller: Reteller
-    judge: Judge
+    reteller: TurnEncoder
+    judge: SuccessCriterion
     context: int | None
     demonstrator: Demonstrator | None
 

@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 
 from covey.errors import brief
 from covey.rewards.results import Fault
-from covey.rollout.play import Play, Speak
+from covey.rollout.play import EpisodeState, TurnRequest
 from covey.types import Turn
 
 
-class Expert:
+class ExpertClient:
     """For a problem whose id is in `written` it gives those replies instead, and then stops."""
 
     def __init__(self, written: Mapping[str, Sequence[str]] = {}) -> None:
         self._written = written
-        self._asked: list[tuple[int, Play]] = []
+        self._asked: list[tuple[int, EpisodeState]] = []
 
     @property
     def busy(self) -> bool:
         return bool(self._asked)
 
-    def ask(self, episode: int, seed: int, play: Play, speak: Speak) -> None:
+    def ask(self, episode: int, seed: int, play: EpisodeState, speak: TurnRequest) -> None:
         self._asked.append((episode, play))
 
     def advance(self) -> Sequence[tuple[int, Turn | Fault | None]]:
@@ -30,7 +30,7 @@ class Expert:
         """It keeps nothing between turns."""
 
 
-def _reply(play: Play, written: Sequence[str] | None) -> Turn | Fault | None:
+def _reply(play: EpisodeState, written: Sequence[str] | None) -> Turn | Fault | None:
     assert play.environment is not None
     if written is not None and len(play.turns) == len(written):
         return None

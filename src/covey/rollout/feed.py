@@ -11,14 +11,14 @@ from covey.rollout.sampler import Rollout
 from covey.types import Group
 
 
-class Fed(NamedTuple):
+class QueuedBatch(NamedTuple):
     groups: list[Group]
     rollout: Rollout
     staleness: int
     """How many steps the weights that sampled it lag behind those that learn from it."""
 
 
-class Feed:
+class RolloutQueue:
     """Weights change only between two batches, and at steps that neither timing nor evaluations affect.
 
     `refresh` gives the engine the learner's weights, as those after the step that it is passed.
@@ -30,7 +30,7 @@ class Feed:
         self._collector, self._engine, self._refresh = collector, engine, refresh
         self._max_staleness, self._steps = max_staleness, steps
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="covey-sampling")
-        self._ahead: deque[Future[tuple[Fed, dict[str, Any]]]] = deque()
+        self._ahead: deque[Future[tuple[QueuedBatch, dict[str, Any]]]] = deque()
         self._version = 0  # the step whose weights sample for training; an evaluation changes the engine's own
         self._last = 0  # the last step whose batch has been started
         self.state = collector.state()
@@ -40,7 +40,7 @@ class Feed:
         self._collector.restore(state)
         self.state = self._collector.state()
 
-    def batch(self, step: int) -> Fed:
+    def batch(self, step: int) -> QueuedBatch:
         if self._ahead:
             fed, state = self._ahead.popleft().result()
         else:
@@ -76,6 +76,6 @@ class Feed:
         self._last += 1
         self._ahead.append(self._thread.submit(self._collect, self._last))
 
-    def _collect(self, step: int) -> tuple[Fed, dict[str, Any]]:
+    def _collect(self, step: int) -> tuple[QueuedBatch, dict[str, Any]]:
         """A step's batch, and the collector's state after it."""
-        return Fed(*self._collector.collect(step), staleness=step - 1 - self._version), self._collector.state()
+        return QueuedBatch(*self._collector.collect(step), staleness=step - 1 - self._version), self._collector.state()

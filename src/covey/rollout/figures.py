@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from covey.rewards.results import ENVIRONMENT
 from covey.rollout.sampler import Rollout
-from covey.rollout.success import Judge
+from covey.rollout.success import SuccessCriterion
 from covey.rollout.variety import distinct_answers, reward_variety
 from covey.run.estimates import mean
 from covey.types import Episode, Group, Turn
@@ -22,7 +22,7 @@ def reward_mean(groups: Sequence[Group], name: str) -> float | None:
     return mean((g.worst_rewards if name in e.failed else e.rewards).get(name) for g in groups for e in g.episodes)
 
 
-def step_figures(rollout: Rollout, judge: Judge, sources: Sequence[str]) -> dict[str, float | None]:
+def rollout_metrics(rollout: Rollout, judge: SuccessCriterion, sources: Sequence[str]) -> dict[str, float | None]:
     """Over everything that was sampled, so that a filter does not flatter them."""
     groups = judge.judged(rollout.groups)  # a filter's rounds become one batch
     episodes = [episode for group in groups for episode in group.episodes]
@@ -37,7 +37,7 @@ def step_figures(rollout: Rollout, judge: Judge, sources: Sequence[str]) -> dict
         "groups/constant": mean(len({group.total(e) for e in group.episodes} - {None}) < 2 for group in groups),
         "answers/distinct": distinct_answers(groups),
         **reward_variety(groups),
-        **turn_figures(episodes),
+        **turn_metrics(episodes),
         "reward_failures": failures.total(),
         **{f"reward_failures/{name}": count for name, count in failures.items()},
     }
@@ -48,7 +48,7 @@ def step_figures(rollout: Rollout, judge: Judge, sources: Sequence[str]) -> dict
     return figures
 
 
-def turn_figures(episodes: Sequence[Episode]) -> dict[str, float | None]:
+def turn_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
     """Of the episodes that had an environment, if any had."""
     if not (played := [episode for episode in episodes if episode.ending is not None]):
         return {}
@@ -67,7 +67,7 @@ def _entropies(turn: Turn) -> Iterable[float]:
     return turn.entropies or (-logprob for logprob in turn.logprobs)
 
 
-def _reward_figures(groups: Sequence[Group], judge: Judge) -> dict[str, float | None]:
+def _reward_figures(groups: Sequence[Group], judge: SuccessCriterion) -> dict[str, float | None]:
     sources = dict.fromkeys(group.problem.source for group in groups)
     by_source = ([group for group in groups if group.problem.source == source] for source in sources)
     right_or_wrong = [group for own in by_source if judge.has_accuracy(own) for group in own]

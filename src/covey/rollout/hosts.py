@@ -12,10 +12,10 @@ from typing import Any
 from covey import awaiting
 from covey.rewards.results import Fault
 
-Call = Callable[[], Any]
+EnvCall = Callable[[], Any]
 
 
-class Hosts:
+class EnvExecutor:
     """Runs one call at a time for each episode. A call's answer is its result, or a `Fault`."""
 
     def __init__(self, timeout: float) -> None:
@@ -28,7 +28,7 @@ class Hosts:
     def pending(self) -> int:
         return len(self._deadlines)
 
-    def call(self, episode: int, function: Call, instant: bool) -> None:
+    def call(self, episode: int, function: EnvCall, instant: bool) -> None:
         self._deadlines[episode] = time.monotonic() + self._timeout
         if instant:
             self._answers.put((episode, _attempt(function, lambda future: future.result())))
@@ -53,7 +53,7 @@ class Hosts:
                     break
         return sorted(found.items())
 
-    def dismiss(self, episode: int, last: Call | None = None) -> None:
+    def dismiss(self, episode: int, last: EnvCall | None = None) -> None:
         """End the episode's thread, after a last call that nobody waits for."""
         if (thread := self._threads.pop(episode, None)) is not None:
             thread.inbox.put(last)
@@ -72,7 +72,7 @@ class Hosts:
 class _Thread(threading.Thread):
     def __init__(self, answer: Callable[[Any], None]) -> None:
         super().__init__(name="covey-environment", daemon=True)
-        self.inbox: SimpleQueue[Call | None] = SimpleQueue()
+        self.inbox: SimpleQueue[EnvCall | None] = SimpleQueue()
         self._answer = answer
         self._awaited: Future[Any] | None = None
         self.start()
@@ -93,7 +93,7 @@ class _Thread(threading.Thread):
         return future.result()
 
 
-def _attempt(function: Call, wait: Callable[[Future[Any]], Any]) -> Any:
+def _attempt(function: EnvCall, wait: Callable[[Future[Any]], Any]) -> Any:
     try:
         result = function()
         return wait(awaiting.start(result)) if inspect.isawaitable(result) else result

@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.errors import InputError, brief
 from covey.rewards.results import Fault, as_reward
-from covey.rollout.hosts import Call
+from covey.rollout.hosts import EnvCall
 from covey.tasks import prompts
 from covey.tasks.environment import Environment
 from covey.types import Ending, Message, Problem, Step, Turn
@@ -17,7 +17,7 @@ Make = Callable[[Problem, int], Environment]
 
 
 @dataclass(frozen=True)
-class Speak:
+class TurnRequest:
     """Asks for the next turn. The answer is a `Turn`, or None if there is no room for one."""
 
     problem: Problem
@@ -26,7 +26,7 @@ class Speak:
 
 
 @dataclass(kw_only=True)
-class Play:
+class EpisodeState:
     """An episode before it is graded."""
 
     problem: Problem
@@ -43,7 +43,7 @@ class Play:
         return [m for turn in self.turns for m in ({"role": "assistant", "content": turn.text}, *turn.observation)]
 
 
-Script = Generator[Call | Speak, Any, None]
+EpisodeCoroutine = Generator[EnvCall | TurnRequest, Any, None]
 
 
 class _Broken(Exception):
@@ -51,7 +51,7 @@ class _Broken(Exception):
         self.fault = fault
 
 
-def script(play: Play, make: Make, seed: int, max_turns: int | None) -> Script:
+def run_episode(play: EpisodeState, make: Make, seed: int, max_turns: int | None) -> EpisodeCoroutine:
     """Fills in `play`. Any answer may be a `Fault`, which ends the episode. With 0 turns it only opens and closes."""
     try:
         play.environment = environment = _unless_fault((yield lambda: make(play.problem, seed)))
@@ -72,7 +72,7 @@ def script(play: Play, make: Make, seed: int, max_turns: int | None) -> Script:
         play.ending = "failed"
 
 
-def _turns(play: Play, environment: Environment, most: int) -> Generator[Call | Speak, Any, Ending]:
+def _turns(play: EpisodeState, environment: Environment, most: int) -> Generator[EnvCall | TurnRequest, Any, Ending]:
     if not isinstance(most, int) or most < 0:
         raise InputError(f"max_turns should be a whole number, not {brief(most)}")
     problem, opening = play.problem, _unless_fault((yield environment.reset))
@@ -80,7 +80,7 @@ def _turns(play: Play, environment: Environment, most: int) -> Generator[Call | 
         play.opening = messages
         problem = replace(problem, prompt=prompts.with_opening(problem.prompt, messages))
     for _ in range(most):
-        turn: Turn | None = _unless_fault((yield Speak(problem, play.turns[-1] if play.turns else None)))
+        turn: Turn | None = _unless_fault((yield TurnRequest(problem, play.turns[-1] if play.turns else None)))
         if turn is None and not play.turns:
             raise InputError("the prompt leaves no room for a reply, in the context or rollout.max_episode_tokens")
         if turn is None:

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 from covey.rewards.failures import Watchdog
 from covey.rewards.results import ENVIRONMENT, Fault
 from covey.rollout.config import RolloutConfig
-from covey.rollout.hosts import Hosts
-from covey.rollout.play import Make, Play, Script, Speak, script
+from covey.rollout.hosts import EnvExecutor
+from covey.rollout.play import EpisodeCoroutine, EpisodeState, Make, TurnRequest, run_episode
 from covey.rollout.seeds import derive_seeds
 from covey.types import Problem, Turn
 
 
 @dataclass(frozen=True, kw_only=True)
-class World:
+class EnvFactory:
     """The environments of one source of problems."""
 
     make: Make
@@ -28,13 +28,13 @@ class World:
     """Told how the environments do, while episodes are still being played."""
 
 
-class Speaker(Protocol):
+class PolicyClient(Protocol):
     """What answers for the assistant: a model, or a scripted expert."""
 
     @property
     def busy(self) -> bool: ...
 
-    def ask(self, episode: int, seed: int, play: Play, speak: Speak) -> None: ...
+    def ask(self, episode: int, seed: int, play: EpisodeState, speak: TurnRequest) -> None: ...
 
     def advance(self) -> Sequence[tuple[int, Turn | Fault | None]]:
         """Work a little, and give the answers that are ready."""
@@ -42,16 +42,16 @@ class Speaker(Protocol):
     def release(self, episode: int) -> None: ...
 
 
-def play_all(
+def run_episodes(
     starts: Sequence[tuple[Problem, int]],
-    worlds: Mapping[str, World],
-    speaker: Speaker,
+    worlds: Mapping[str, EnvFactory],
+    speaker: PolicyClient,
     config: RolloutConfig,
     at_once: int,
     max_turns: int | None,
-) -> list[Play]:
+) -> list[EpisodeState]:
     """An episode for each problem and seed."""
-    table = _Table(starts, worlds, speaker, Hosts(config.environment_timeout), max_turns)
+    table = _Table(starts, worlds, speaker, EnvExecutor(config.environment_timeout), max_turns)
     with redirect_stdout(sys.stderr):
         try:
             table.run(at_once, config.lockstep)
@@ -64,16 +64,16 @@ class _Table:
     def __init__(
         self,
         starts: Sequence[tuple[Problem, int]],
-        worlds: Mapping[str, World],
-        speaker: Speaker,
-        hosts: Hosts,
+        worlds: Mapping[str, EnvFactory],
+        speaker: PolicyClient,
+        hosts: EnvExecutor,
         max_turns: int | None,
     ) -> None:
-        self.plays = [Play(problem=problem) for problem, _ in starts]
+        self.plays = [EpisodeState(problem=problem) for problem, _ in starts]
         self._seeds = [seed for _, seed in starts]
         self._worlds = [worlds[problem.source] for problem, _ in starts]
         self._speaker, self._hosts, self._max_turns = speaker, hosts, max_turns
-        self._scripts: dict[int, Script] = {}
+        self._scripts: dict[int, EpisodeCoroutine] = {}
 
     def run(self, at_once: int, lockstep: bool) -> None:
         hosts, speaker, unopened = self._hosts, self._speaker, deque(range(len(self.plays)))
@@ -93,7 +93,7 @@ class _Table:
 
     def _open(self, episode: int) -> None:
         [seed] = derive_seeds(1, self._seeds[episode], "environment")
-        self._scripts[episode] = script(self.plays[episode], self._worlds[episode].make, seed, self._max_turns)
+        self._scripts[episode] = run_episode(self.plays[episode], self._worlds[episode].make, seed, self._max_turns)
         self._go_on(episode, None)
 
     def _go_on(self, episode: int, answer: Any) -> None:
@@ -111,7 +111,7 @@ class _Table:
         # One turn shows that it can work. Whole episodes would mislead, since those that fail are the first to end.
         if world.watchdog is not None and len(play.steps) > steps:
             world.watchdog.see(ENVIRONMENT, play.problem.id, None)
-        if isinstance(wanted, Speak):
+        if isinstance(wanted, TurnRequest):
             self._speaker.ask(episode, self._seeds[episode], play, wanted)
         else:
             self._hosts.call(episode, wanted, world.instant)

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.conversation import Conversation
-from covey.model.transcripts import Transcriber
+from covey.model.transcripts import DemonstrationEncoder
 from covey.tasks import prompts
 from covey.types import Demonstration, Message, Problem, Turn
 
 
 @dataclass(frozen=True)
-class Reteller:
-    renderer: Renderer
-    transcriber: Transcriber
+class TurnEncoder:
+    renderer: ChatRenderer
+    transcriber: DemonstrationEncoder
 
     def turns(self, problem: Problem, opening: Sequence[Message], turns: Sequence[Turn]) -> Iterator[Turn]:
         """Each in the context that the turns before it make. One whose context or text is new loses its log-probs."""

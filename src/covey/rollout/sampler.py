@@ -7,15 +7,15 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from covey.engine.protocol import Completion, Engine, Request, Sampling
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
 from covey.rollout.config import RolloutConfig
-from covey.rollout.play import Play
-from covey.rollout.player import World, play_all
-from covey.rollout.speaker import ModelSpeaker, as_turn
-from covey.rollout.success import Judge
+from covey.rollout.play import EpisodeState
+from covey.rollout.player import EnvFactory, run_episodes
+from covey.rollout.speaker import EngineClient, as_turn
+from covey.rollout.success import SuccessCriterion
 from covey.types import Episode, Group, Problem, Response
 
 if TYPE_CHECKING:
@@ -59,13 +59,13 @@ def _pooled(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampler:
+class RolloutWorker:
     engine: Engine
-    renderer: Renderer
+    renderer: ChatRenderer
     grader: Grader
-    judge: Judge
+    judge: SuccessCriterion
     max_steps: int
-    worlds: Mapping[str, World]
+    worlds: Mapping[str, EnvFactory]
     """For the sources whose problems have several turns."""
     config: RolloutConfig
     context: int | None
@@ -111,29 +111,31 @@ class Sampler:
         graded = as_episodes(list(map(self._with_a_turn, plays)), grades, self.grader)
         return _Share([tuple(islice(graded, len(own))) for _, own in starts], grades.failures, grades.metrics, seconds)
 
-    def _answer(self, starts: Starts, sampling: Sampling) -> list[Play]:
+    def _answer(self, starts: Starts, sampling: Sampling) -> list[EpisodeState]:
         requests = [Request(prompt_ids=self.renderer.encode(problem), seeds=seeds) for problem, seeds in starts]
         return [
-            Play(problem=problem, turns=[as_turn(request.prompt_ids, completion, self.renderer, self.engine.version)])
+            EpisodeState(
+                problem=problem, turns=[as_turn(request.prompt_ids, completion, self.renderer, self.engine.version)]
+            )
             for (problem, _), request, group in zip(
                 starts, requests, self.engine.generate(requests, sampling), strict=True
             )
             for completion in group
         ]
 
-    def _play(self, starts: Starts, sampling: Sampling) -> list[Play]:
+    def _play(self, starts: Starts, sampling: Sampling) -> list[EpisodeState]:
         if not starts:
             return []
-        speaker = ModelSpeaker(self.engine, self.renderer, sampling, self.context)
+        speaker = EngineClient(self.engine, self.renderer, sampling, self.context)
         each = [(problem, seed) for problem, seeds in starts for seed in seeds]
-        return play_all(each, self.worlds, speaker, self.config, self._at_once(starts), self.config.max_turns)
+        return run_episodes(each, self.worlds, speaker, self.config, self._at_once(starts), self.config.max_turns)
 
     def _at_once(self, starts: Starts) -> int:
         """Where environments take time, twice a full batch keeps the model busy meanwhile."""
         instant = all(self.worlds[problem.source].instant for problem, _ in starts)
         return self.config.max_environments or self.engine.max_responses * (1 if instant else 2)
 
-    def _with_a_turn(self, play: Play) -> Play:
+    def _with_a_turn(self, play: EpisodeState) -> EpisodeState:
         """It has none if its environment failed at the start."""
         if play.turns:
             return play
@@ -146,7 +148,7 @@ class Sampler:
         return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
 
 
-def as_episodes(plays: Sequence[Play], grades: Grades, grader: Grader) -> Iterator[Episode]:
+def as_episodes(plays: Sequence[EpisodeState], grades: Grades, grader: Grader) -> Iterator[Episode]:
     for play, rewards, failed, notes in zip(plays, grades.rewards, grades.failed, grades.notes, strict=True):
         turns = tuple(play.turns)
         if play.ending not in (None, "failed"):
@@ -157,7 +159,7 @@ def as_episodes(plays: Sequence[Play], grades: Grades, grader: Grader) -> Iterat
         )
 
 
-def as_response(play: Play) -> Response:
+def as_response(play: EpisodeState) -> Response:
     return Response(
         problem=play.problem,
         text=play.turns[-1].text if play.turns else "",

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from covey.engine.protocol import Completion, Engine, Sampling, token_limit
 from covey.errors import InputError
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.conversation import Conversation
 from covey.rewards.results import Fault
-from covey.rollout.play import Play, Speak
+from covey.rollout.play import EpisodeState, TurnRequest
 from covey.rollout.seeds import derive_seeds
 from covey.types import Turn
 
 
-def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: Renderer, version: int) -> Turn:
+def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatRenderer, version: int) -> Turn:
     return Turn(
         prompt_ids=prompt_ids,
         response_ids=tuple(completion.token_ids),
@@ -26,8 +26,8 @@ def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: Rende
     )
 
 
-class ModelSpeaker:
-    def __init__(self, engine: Engine, renderer: Renderer, sampling: Sampling, context: int | None) -> None:
+class EngineClient:
+    def __init__(self, engine: Engine, renderer: ChatRenderer, sampling: Sampling, context: int | None) -> None:
         self._session, self._version = engine.session(sampling), engine.version
         self._renderer, self._sampling, self._context = renderer, sampling, context
         self._conversations: dict[int, Conversation] = {}
@@ -38,7 +38,7 @@ class ModelSpeaker:
     def busy(self) -> bool:
         return bool(self._refused) or self._session.busy
 
-    def ask(self, episode: int, seed: int, play: Play, speak: Speak) -> None:
+    def ask(self, episode: int, seed: int, play: EpisodeState, speak: TurnRequest) -> None:
         try:
             if speak.last is None:
                 self._conversations[episode] = Conversation(self._renderer, speak.problem)

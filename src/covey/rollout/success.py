@@ -32,7 +32,7 @@ class _Rule:
     """True if one function of the user's decides, and the config does not say which of its values are right."""
 
 
-class Judge:
+class SuccessCriterion:
     """Gives each response its outcome: 1 or 0 where the rule is a threshold, and otherwise the reward itself.
 
     The rule is `task.success` if it is set, or else the built-in correctness reward with the greatest weight. Without

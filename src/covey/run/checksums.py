@@ -16,18 +16,18 @@ Checksum = dict[str, int]
 
 def seal(folder: Path, ranks: Ranks) -> None:
     """Once every rank has written its files."""
-    sums = _checksums(folder, ranks.led(lambda: sorted(path.name for path in folder.iterdir())), ranks)
+    sums = _checksums(folder, ranks.run_on_main(lambda: sorted(path.name for path in folder.iterdir())), ranks)
     if None in sums.values():
         raise OSError(errno.EIO, "what was written cannot be read back", str(folder))
-    ranks.led(lambda: (folder / _FILE).write_text(files.to_json(sums, indent=1) + "\n"))
+    ranks.run_on_main(lambda: (folder / _FILE).write_text(files.to_json(sums, indent=1) + "\n"))
 
 
 def damage(folder: Path, stem: str = "", ranks: Ranks = ALONE) -> str | None:
     """What is wrong with the checkpoint, or with only those of its files whose names begin with `stem`."""
-    recorded = ranks.led(lambda: _recorded(folder))
+    recorded = ranks.run_on_main(lambda: _recorded(folder))
     if not recorded:
         return f"{_FILE} is missing or cannot be read"
-    present = ranks.led(lambda: {path.name for path in folder.iterdir() if path.is_file()})
+    present = ranks.run_on_main(lambda: {path.name for path in folder.iterdir() if path.is_file()})
     names = [name for name in recorded if name.startswith(stem)]
     for name in names:
         if name not in present:

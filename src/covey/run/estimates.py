@@ -51,7 +51,7 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def share_interval(shares: Sequence[float], samples: int) -> Interval:
+def proportion_interval(shares: Sequence[float], samples: int) -> Interval:
     """For the mean of each problem's share of `samples` correct: Wilson's interval, at the effective sample size.
 
     That size runs from the number of problems, if a problem's samples always agree, to the number of samples.
@@ -78,7 +78,7 @@ def mean_interval(values: Sequence[float], bounds: Interval | None = None) -> In
     return clipped((scale * (centre - half), scale * (centre + half)), bounds or range_of(values))
 
 
-def share_difference_interval(differences: Sequence[float]) -> Interval:
+def proportion_difference_interval(differences: Sequence[float]) -> Interval:
     """For the mean of each problem's change in accuracy."""
     interval, change = mean_interval(differences, range_of_differences(SHARES)), fmean(differences)
     if interval is None or interval[0] == interval[1]:
@@ -108,7 +108,7 @@ def paired_change(pairs: Iterable[tuple[float | None, float | None]], shares: bo
     largest = sys.float_info.max
     differences = [max(-largest, min(new - old, largest)) for old, new in both]
     if shares:
-        return {"avg": mean(differences), "interval": share_difference_interval(differences)}
+        return {"avg": mean(differences), "interval": proportion_difference_interval(differences)}
     bounds = range_of_differences(range_of([value for pair in both for value in pair]))
     return {"avg": mean(differences), "interval": mean_interval(differences, bounds)}
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from covey.run.inputs import Inputs
+from covey.run.inputs import RunInputs
 
 Line = Mapping[str, Any]
 L = TypeVar("L", bound=Line)
 
 
-def is_share(line: Line) -> bool:
+def is_rate(line: Line) -> bool:
     """Whether the line's `avg` is an accuracy, as opposed to the mean of a reward on any scale.
 
     It is if the rule is a threshold, or if the reward's values were all 0 or 1, which gives the line a `pass_at`.
@@ -43,7 +43,7 @@ def _differ(before: Line, after: Line, key: str) -> bool:
 
 def by_set(lines: Iterable[Line], info: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
     """Group a run's evaluations by test set. `info` is its `run.json`."""
-    inputs = Inputs.of(info)
+    inputs = RunInputs.of(info)
     sets: dict[str, list[dict[str, Any]]] = {}
     for line in lines:
         sets.setdefault(line["set"], []).append(with_grading(line, inputs))
@@ -52,12 +52,12 @@ def by_set(lines: Iterable[Line], info: Mapping[str, Any]) -> dict[str, list[dic
 
 def _on_one_scale(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A reward whose values were all 0 or 1 in only some evaluations is a mean in all of them."""
-    if all(map(is_share, lines)):
+    if all(map(is_rate, lines)):
         return lines
     return [line | {"pass_at": None, "pass_at_interval": None} for line in lines]
 
 
-def with_grading(line: Line, inputs: Inputs | None) -> dict[str, Any]:
+def with_grading(line: Line, inputs: RunInputs | None) -> dict[str, Any]:
     """Give a line of format 1 the digest of the grading code with which its run began, if that is known."""
     return {"grading": inputs and (inputs.first_grading or inputs.grading), **line}
 

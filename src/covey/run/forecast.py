@@ -33,7 +33,7 @@ class MemoryEstimate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     steps: int
     prompts: int
     group_size: int
@@ -50,7 +50,7 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class TrialStep:
     """Measured on weights that were then thrown away. Times are scaled to a whole step, and a whole evaluation."""
 
     group: Group
@@ -77,7 +77,7 @@ class Trial:
     def full_step(self) -> float:
         return self.sampling + self.full_learning
 
-    def total(self, plan: Plan, step: float) -> float:
+    def total(self, plan: RunPlan, step: float) -> float:
         return self.loading + plan.steps * step + plan.evaluations * self.evaluation
 
 
@@ -87,9 +87,9 @@ class DryRun:
     prompt: str
     """As the model sees it."""
     prompt_tokens: int
-    plan: Plan
+    plan: RunPlan
     memory: MemoryEstimate
-    trial: Trial | None
+    trial: TrialStep | None
     """None if the run would not fit, so that no weights were loaded."""
 
 

@@ -10,7 +10,7 @@ from covey.errors import InputError
 
 
 @dataclass(frozen=True)
-class Edit:
+class GradingEdit:
     """A change to the user's code, found when the run was resumed after `step`."""
 
     step: int
@@ -20,7 +20,7 @@ class Edit:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class RunInputs:
     """Digests of a run's inputs. Code is listed by file, or as `<python>:name` for an object that has none."""
 
     data: str
@@ -32,7 +32,7 @@ class Inputs:
     algorithm_code: dict[str, str]
     first_grading: str = ""
     """`grading` as it was at the first evaluation, if it has been edited since."""
-    edits: list[Edit] = field(default_factory=list)
+    edits: list[GradingEdit] = field(default_factory=list)
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> Self | None:
@@ -40,7 +40,7 @@ class Inputs:
         if (saved := info.get("inputs")) is None:
             return None
         try:
-            return cls(**saved | {"edits": [Edit(**edit) for edit in saved["edits"]]})
+            return cls(**saved | {"edits": [GradingEdit(**edit) for edit in saved["edits"]]})
         except (TypeError, KeyError) as error:
             raise InputError(f"run.json: is damaged: `inputs` cannot be read ({error})") from None
 
@@ -57,7 +57,7 @@ class Inputs:
         edits = [replace(edit, step=min(edit.step, step)) for edit in self.edits]
         grading = changed_files(self.grading_code, now.grading_code)
         if files := sorted({*grading, *changed_files(self.algorithm_code, now.algorithm_code)}):
-            edits.append(Edit(step, files, grading=bool(grading)))
+            edits.append(GradingEdit(step, files, grading=bool(grading)))
         first = self.first_grading or (self.grading if grading else "")
         return replace(now, model=self.model, first_grading=first, edits=edits)
 
@@ -69,9 +69,9 @@ def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[s
     return sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
 
 
-def grading_edits(info: Mapping[str, Any]) -> list[Edit]:
+def grading_edits(info: Mapping[str, Any]) -> list[GradingEdit]:
     """The edits to a run's grading code, oldest first, from its `Run.info`."""
-    inputs = Inputs.of(info)
+    inputs = RunInputs.of(info)
     return [edit for edit in inputs.edits if edit.grading] if inputs else []
 
 
@@ -81,7 +81,7 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
     The result is any of "data", "starting weights", "grading code" and "algorithm code".
     """
     found = ["data"] if one.get("data_fingerprint") != other.get("data_fingerprint") else []
-    ours, theirs = Inputs.of(one), Inputs.of(other)
+    ours, theirs = RunInputs.of(one), RunInputs.of(other)
     if ours is None or theirs is None:
         return found
     differs = {

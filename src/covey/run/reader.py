@@ -12,7 +12,7 @@ from typing import Any
 from covey.errors import InputError
 from covey.references import as_recorded
 from covey.run import turns
-from covey.run.findings import Finding, Settings, Watch
+from covey.run.findings import Finding, RunSettings, Watch
 from covey.run.tail import Tail
 from covey.textfile import read_text
 
@@ -60,7 +60,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """The signs of trouble that stand at the newest step. One that has passed is left out."""
-        return Watch(self.path, Settings.read(self.config, self.info)).findings()
+        return Watch(self.path, RunSettings.read(self.config, self.info)).findings()
 
     @property
     def checkpoints(self) -> dict[int, Path]:

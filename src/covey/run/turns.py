@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-Turn = dict[str, Any]
+LoggedTurn = dict[str, Any]
 Delta = list[int | list[int]]
 
 _SHORTEST_SLICE = 8  # tokens
 
 
-def pack(turns: Sequence[Turn]) -> list[Turn]:
+def pack(turns: Sequence[LoggedTurn]) -> list[LoggedTurn]:
     """Replace the `prompt_ids` of every turn after the first with a `prompt_delta`."""
     packed = list(turns[:1])
     for previous, turn in pairwise(turns):
@@ -25,9 +25,9 @@ def pack(turns: Sequence[Turn]) -> list[Turn]:
     return packed
 
 
-def unpack(turns: Sequence[Turn]) -> list[Turn]:
+def unpack(turns: Sequence[LoggedTurn]) -> list[LoggedTurn]:
     """Give every turn its whole `prompt_ids`. Turns of format 1 have them already."""
-    whole: list[Turn] = []
+    whole: list[LoggedTurn] = []
     for turn in turns:
         if "prompt_delta" in turn:
             rest = {key: value for key, value in turn.items() if key != "prompt_delta"}
@@ -37,7 +37,7 @@ def unpack(turns: Sequence[Turn]) -> list[Turn]:
     return whole
 
 
-def _context(turn: Turn) -> list[int]:
+def _context(turn: LoggedTurn) -> list[int]:
     return [*turn["prompt_ids"], *turn["response_ids"]]
 
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from covey.errors import InputError, RunError
-from covey.images import Picture
+from covey.images import ImageRef
 from covey.ranks import ALONE, Ranks
 from covey.redaction import redact_known
 from covey.run import checksums, files, images
@@ -74,7 +74,7 @@ class RunWriter:
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
-        self.ranks.led(self._claim)
+        self.ranks.run_on_main(self._claim)
         return self
 
     def _claim(self) -> None:
@@ -93,7 +93,7 @@ class RunWriter:
 
     def describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
         """Record the settings and copies of the user's code, and add `info` to `run.json`."""
-        self.ranks.led(lambda: self._describe(config, info, code))
+        self.ranks.run_on_main(lambda: self._describe(config, info, code))
         self.ranks.each(self._check_visible)
 
     def _check_visible(self) -> None:
@@ -114,7 +114,7 @@ class RunWriter:
 
     def set_aside_damaged(self) -> list[str]:
         """Rename the checkpoints that are newer than the newest sound one, and say what is wrong with each."""
-        checkpoints, faults = self.ranks.led(lambda: self.run.checkpoints), {}
+        checkpoints, faults = self.ranks.run_on_main(lambda: self.run.checkpoints), {}
         for path in reversed(checkpoints.values()):
             if (fault := checksums.damage(path, ranks=self.ranks)) is None:
                 break
@@ -123,12 +123,12 @@ class RunWriter:
             again = "start a new run" if has_ended(self.run) else "delete its checkpoints to start it again"
             advice = f"{self.run.path} has no sound checkpoint to resume from; restore one, or {again}"
             raise InputError("\n".join([*faults.values(), advice]))
-        places = self.ranks.led(lambda: [_set_aside(path) for path in faults])
+        places = self.ranks.run_on_main(lambda: [_set_aside(path) for path in faults])
         return [f"{fault}. It is now {place.name}." for fault, place in zip(faults.values(), places, strict=True)]
 
     def rewind(self) -> tuple[Path, dict[str, Any]] | None:
         """Go back to the newest checkpoint, dropping what was logged after it. Returns it and its state, if any."""
-        return self.ranks.led(self._rewind)
+        return self.ranks.run_on_main(self._rewind)
 
     def _rewind(self) -> tuple[Path, dict[str, Any]] | None:
         newest = next(reversed(self.run.checkpoints.values()), None)
@@ -152,21 +152,21 @@ class RunWriter:
             with self._log(log).open("a", encoding="utf-8") as stream:
                 stream.write("".join(redact_known(files.to_json(line)) + "\n" for line in lines))
 
-        self.ranks.led(write)  # so that a full disk stops them all, with its own message
+        self.ranks.run_on_main(write)  # so that a full disk stops them all, with its own message
 
-    def keep_images(self, pictures: Iterable[Picture]) -> None:
-        self.ranks.led(lambda: images.keep(self.run.path, pictures))
+    def keep_images(self, pictures: Iterable[ImageRef]) -> None:
+        self.ranks.run_on_main(lambda: images.save_image(self.run.path, pictures))
 
     def checkpoint(self, state: dict[str, Any], keep: int, fill: Callable[[Path], None]) -> None:
         """Every rank adds its tensors with `fill`. Older checkpoints are pruned only once this one is whole."""
         path = self.run.path / "checkpoints" / f"step-{state['step']:06}"
         with ExitStack() as stack:
-            folder = self.ranks.led(lambda: stack.enter_context(files.new_folder(path)))
+            folder = self.ranks.run_on_main(lambda: stack.enter_context(files.new_folder(path)))
             self.ranks.each(lambda: files.os_errors()(fill)(folder))
-            self.ranks.led(lambda: self._write_state(folder, state))
+            self.ranks.run_on_main(lambda: self._write_state(folder, state))
             checksums.seal(folder, self.ranks)
-            self.ranks.led(stack.close)
-        self.ranks.led(lambda: self._prune(keep))
+            self.ranks.run_on_main(stack.close)
+        self.ranks.run_on_main(lambda: self._prune(keep))
 
     def result(self, note: dict[str, Any], fill: Callable[[Path], None]) -> None:
         """Only the first rank fills `model/`. `note` has the `step`, and goes in its `covey.json`."""
@@ -176,7 +176,7 @@ class RunWriter:
                 fill(folder)
             self._update_info({"has_ended": True})
 
-        self.ranks.led(write)
+        self.ranks.run_on_main(write)
 
     def _write_state(self, folder: Path, state: dict[str, Any]) -> None:
         sizes = {log: self._synced_size(log) for log in LOGS}

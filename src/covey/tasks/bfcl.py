@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from covey.errors import InputError
 from covey.rewards.bfcl import OMITTED, fault_in_row
-from covey.rewards.call_syntax import Call, write_calls
+from covey.rewards.call_syntax import ToolCall, write_calls
 from covey.tasks.base import Split, Task
 from covey.tasks.readers import read_file
 from covey.types import Message, Row
@@ -57,7 +57,7 @@ class Bfcl(Task):
             raise InputError(fault)
         schemas = {function["name"]: function["parameters"] for function in row["function"]}
         calls = [
-            Call(name, _first_choices(accepted, schemas[name].get("required", ())))
+            ToolCall(name, _first_choices(accepted, schemas[name].get("required", ())))
             for answer in row["ground_truth"]
             for name, accepted in answer.items()
         ]

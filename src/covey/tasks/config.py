@@ -76,7 +76,7 @@ class TaskTable(Section):
         if isinstance(own.get("test"), dict):
             own["test"] = {label: _lend(lent, entry, TestSet) for label, entry in own["test"].items()}
         if isinstance(own.get("sources"), list | tuple):
-            own["sources"] = [_lend(lent, entry, Source) for entry in own["sources"]]
+            own["sources"] = [_lend(lent, entry, SourceConfig) for entry in own["sources"]]
         return own | settings
 
     @classmethod
@@ -121,7 +121,7 @@ def _one_or_named(test: Any, _: Any) -> Any:
 Tests = Annotated[Location | dict[str, TestSet], WrapValidator(_one_or_named)]
 
 
-class Source(TaskTable):
+class SourceConfig(TaskTable):
     """One of several sources of training problems."""
 
     train: Location | None = None
@@ -156,7 +156,7 @@ class TaskConfig(TaskTable):
     """Every epoch uses each row once, in a new order. False keeps the rows' own order."""
     overlong: Literal["refuse", "drop"] = "refuse"
     """What to do with a problem whose prompt is longer than `rollout.max_prompt_tokens`."""
-    sources: Annotated[tuple[Source, ...], Field(min_length=1)] | None = None
+    sources: Annotated[tuple[SourceConfig, ...], Field(min_length=1)] | None = None
     """Several training sets, in place of `train`."""
 
     @validator(mode="after")
@@ -185,10 +185,10 @@ class TaskConfig(TaskTable):
         files = (plugins.file_of(name) for name in names if isinstance(name, str))
         return tuple(dict.fromkeys(file for file in files if file))
 
-    def labelled_sources(self) -> dict[str, Source]:
+    def labelled_sources(self) -> dict[str, SourceConfig]:
         """A source with no label is called after its task or file, with a number where that name is taken."""
         given = {source.label for source in self.sources or ()}
-        labelled: dict[str, Source] = {}
+        labelled: dict[str, SourceConfig] = {}
         for position, source in enumerate(self.sources or (), 1):
             label = source.label or _default_label(source, self.name)
             while not source.label and (label in given or label in labelled):
@@ -197,14 +197,14 @@ class TaskConfig(TaskTable):
         return labelled
 
     def _tables(self) -> Iterator[TaskTable]:
-        owners: list[TaskConfig | Source] = [self, *(self.sources or ())]
+        owners: list[TaskConfig | SourceConfig] = [self, *(self.sources or ())]
         for owner in owners:
             yield owner
             if isinstance(owner.test, dict):
                 yield from owner.test.values()
 
 
-def _default_label(source: Source, outer_name: str | None) -> str:
+def _default_label(source: SourceConfig, outer_name: str | None) -> str:
     if source.train and not source.name:
         return short_name(source.train).partition("@")[0].rpartition("/")[2].partition(".")[0] or "train"
     return (source.name or outer_name or "").rpartition(":")[2]

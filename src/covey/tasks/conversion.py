@@ -10,18 +10,25 @@ from typing import Any, Self
 from covey.errors import InputError, brief
 from covey.tasks import numbers, prompts
 from covey.tasks.columns import USUAL, Column, SystemColumn, column_names, is_missing, plain_name
-from covey.tasks.illustration import Illustrator
-from covey.tasks.recipe import Recipe
+from covey.tasks.illustration import ImageColumn
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.tables import Table, located
 from covey.tasks.template import Template
 from covey.types import Problem, Row
 
 
-class Converter:
+class RowConverter:
     """Reads the rows of one table. Its columns are chosen once, from `sample`, so that all are read alike."""
 
     def __init__(
-        self, table: Table, sample: Sequence[Row], recipe: Recipe, *, stem: str, source: str, need_prompt: bool = True
+        self,
+        table: Table,
+        sample: Sequence[Row],
+        recipe: DatasetSpec,
+        *,
+        stem: str,
+        source: str,
+        need_prompt: bool = True,
     ) -> None:
         self.table = table
         self.stem = stem
@@ -40,7 +47,7 @@ class Converter:
                 self.template = Template(recipe.prompt_template, self.names)
         with located(table.place):
             self.answer = Column.find("answer", recipe.answer_column, sample, self.names)
-            self.illustrator = Illustrator.of(
+            self.illustrator = ImageColumn.of(
                 table.place, self.names, recipe.image_column, recipe.fetch_images, lenient=not need_prompt
             )
             self.system = SystemColumn.find(recipe.system_column, self.names)

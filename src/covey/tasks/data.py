@@ -12,7 +12,7 @@ from covey.rewards.config import RewardConfig, Success
 from covey.tasks import splits
 from covey.tasks.mixing import interleave, permutation
 from covey.tasks.problems import ProblemSet
-from covey.tasks.recipe import Recipe
+from covey.tasks.recipe import DatasetSpec
 from covey.types import Problem
 
 
@@ -22,7 +22,7 @@ class TaskData:
     weights: Mapping[str, float]
     tests: Mapping[str, ProblemSet]
     validation: ProblemSet | None
-    recipes: Mapping[str, Recipe]
+    recipes: Mapping[str, DatasetSpec]
     """By `Problem.source`."""
     seed: int
     shuffle: bool

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from covey.errors import InputError, brief, unknown
-from covey.images.parts import as_parts, is_image, pictures_in
+from covey.images.parts import as_parts, images_in, is_image
 from covey.tasks import prompts
 from covey.tasks.columns import is_conversation, is_missing, messages_in, plain_name
 from covey.tasks.illustration import laid_out
@@ -69,7 +69,7 @@ class Demonstrations:
         if recipe.system_prompt:
             messages = prompts.with_system_prompt(messages, recipe.system_prompt)
         if problem.images:
-            listed = sum(len(pictures_in(cell)) for cell in problem.columns.values())
+            listed = sum(len(images_in(cell)) for cell in problem.columns.values())
             messages, _ = laid_out(messages, listed, marks=bool(listed))
         return messages
 

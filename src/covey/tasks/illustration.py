@@ -11,8 +11,8 @@ from itertools import chain
 from typing import Any, Self
 
 from covey.errors import InputError, unknown
-from covey.images import Picture
-from covey.images.cells import held_in, read_picture
+from covey.images import ImageRef
+from covey.images.cells import held_in, read_image
 from covey.images.parts import MARK, as_parts, is_image
 from covey.tasks.columns import is_missing, lookup, plain_name
 from covey.tasks.prompts import as_messages
@@ -26,7 +26,7 @@ _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Illustrator:
+class ImageColumn:
     """Gives the problems of one table their images."""
 
     column: str | None = None
@@ -52,7 +52,7 @@ class Illustrator:
         return list(_usual_among(tuple(names)))
 
     def illustrated(self, problem: Problem, where: str) -> Problem:
-        """With its images read and placed. In its image column they become `Picture`s."""
+        """With its images read and placed. In its image column they become `ImageRef`s."""
         row, columns = problem.columns, self.columns(list(problem.columns))
         if not columns and isinstance(problem.prompt, str) and "<" not in problem.prompt:  # most rows, so be quick
             return problem
@@ -74,9 +74,9 @@ class Illustrator:
             row = {**row, name: listed if len(listed) > 1 or _is_list(lookup(row, name)) else listed[0]}
         return replace(problem, prompt=messages, images=tuple(pictures), columns=row)
 
-    def _read(self, cell: Any, where: str, number: int, column: str) -> Picture:
+    def _read(self, cell: Any, where: str, number: int, column: str) -> ImageRef:
         try:
-            return read_picture(cell, folder=self.folder, fetch=self.fetch, row=where, number=number)
+            return read_image(cell, folder=self.folder, fetch=self.fetch, row=where, number=number)
         except InputError as error:
             if column and self.column is None and _is_unlike_an_image(cell):
                 raise InputError(f'{error}. If {column!r} holds no images, set task.image_column = ""') from None

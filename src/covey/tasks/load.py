@@ -14,9 +14,9 @@ from covey.tasks import splits
 from covey.tasks.config import TaskConfig
 from covey.tasks.data import TaskData
 from covey.tasks.mismatching import with_shuffled_images
-from covey.tasks.origins import Origin, Plan, Training, plan
+from covey.tasks.origins import DataPlan, DataSource, Training, plan
 from covey.tasks.problems import ProblemSet, read_problems
-from covey.tasks.recipe import Recipe
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.recognition import recognise
 from covey.tasks.responses import load_responses
 
@@ -34,7 +34,7 @@ def load_data(
     need_test: bool = True,
 ) -> TaskData:
     """Read and check what a run needs. `data` and `test` are rows from Python, which replace the config's."""
-    wanted = plan(config, Recipe.of(config, rewards), data, test)
+    wanted = plan(config, DatasetSpec.of(config, rewards), data, test)
     loader = _Loader(config, wanted, seed)
     for training in wanted.training:
         loader.add_source(training, need_train, need_test)
@@ -49,7 +49,7 @@ def load_data(
 
 
 class _Loader:
-    def __init__(self, config: TaskConfig, wanted: Plan, seed: int) -> None:
+    def __init__(self, config: TaskConfig, wanted: DataPlan, seed: int) -> None:
         self._config = config
         self._seed = seed
         self._stems = wanted.id_stems()
@@ -57,7 +57,7 @@ class _Loader:
         self._training: dict[str, ProblemSet] = {}
         self._tests: dict[str, ProblemSet] = {}
         self._validation: ProblemSet | None = None
-        self._recipes: dict[str, Recipe] = {}
+        self._recipes: dict[str, DatasetSpec] = {}
         self._warnings: list[str] = []
 
     def add_source(self, training: Training, need_train: bool, need_test: bool) -> None:
@@ -76,16 +76,16 @@ class _Loader:
             assert problems is not None
             self._training[origin.name] = problems
 
-    def add_test(self, origin: Origin, problems: ProblemSet) -> None:
+    def add_test(self, origin: DataSource, problems: ProblemSet) -> None:
         self._register(origin.name, problems.recipe)
         self._tests[origin.name] = self._as_tested(problems)
 
-    def add_validation(self, origin: Origin) -> None:
+    def add_validation(self, origin: DataSource) -> None:
         self._validation = self._open(origin)
         if self._validation is not None:
             self._register(origin.name, self._validation.recipe)
 
-    def open_required(self, origin: Origin) -> ProblemSet:
+    def open_required(self, origin: DataSource) -> ProblemSet:
         if (problems := self._open(origin)) is not None:
             return problems
         task = origin.recipe.task_name
@@ -110,7 +110,7 @@ class _Loader:
         left = data.unseen(data.training_keys) if tests else data
         return replace(left, warnings=(*self._warnings, *_overlaps(data, left)))
 
-    def _open(self, origin: Origin) -> ProblemSet | None:
+    def _open(self, origin: DataSource) -> ProblemSet | None:
         generated = origin.generate()
         if (table := generated or origin.read()) is None:
             return None
@@ -142,7 +142,7 @@ class _Loader:
             )
         return shuffled
 
-    def _register(self, name: str, recipe: Recipe) -> None:
+    def _register(self, name: str, recipe: DatasetSpec) -> None:
         """Problems find their rewards by name, so sets that share a name must be graded alike."""
         needy = (r for r in recipe.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
         if not recipe.has_turns and (reward := next(needy, None)):

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from covey.images import Picture
+from covey.images import ImageRef
 from covey.tasks.mixing import permutation
 from covey.tasks.problems import ProblemSet
 from covey.types import Problem
 
-Images = tuple[Picture, ...]
+Images = tuple[ImageRef, ...]
 
 
 def with_shuffled_images(problems: ProblemSet, seed: int) -> tuple[ProblemSet, int]:

@@ -9,17 +9,17 @@ from covey.errors import InputError
 from covey.tasks import locations, readers
 from covey.tasks.base import Split
 from covey.tasks.columns import USUAL
-from covey.tasks.config import Source, TaskConfig, TestSet
-from covey.tasks.recipe import Recipe
+from covey.tasks.config import SourceConfig, TaskConfig, TestSet
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.tables import Table, table_of
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class DataSource:
     name: str
     """The source or test set."""
     split: Split
-    recipe: Recipe
+    recipe: DatasetSpec
     given: Any = None
     """A location, or rows from Python. None asks the task for its own split."""
 
@@ -51,19 +51,19 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    origin: Origin
+    origin: DataSource
     weight: float
-    test: Origin | None
+    test: DataSource | None
     """Where the config gives no test set: the task's own, or else rows held out from this source."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class DataPlan:
     training: list[Training]
-    tests: list[Origin]
-    validation: Origin
+    tests: list[DataSource]
+    validation: DataSource
 
-    def id_stems(self) -> dict[Origin, str]:
+    def id_stems(self) -> dict[DataSource, str]:
         """What each set's ids start with: its file's name, and the set's too where two files share a name."""
         origins = [each.origin for each in self.training] + [each.test for each in self.training if each.test]
         origins += [*self.tests, self.validation]
@@ -74,40 +74,42 @@ class Plan:
         return stems
 
 
-def plan(config: TaskConfig, recipe: Recipe, data: Any, test: Any) -> Plan:
+def plan(config: TaskConfig, recipe: DatasetSpec, data: Any, test: Any) -> DataPlan:
     if data is not None and config.sources:
         raise InputError("data: cannot be given beside task.sources")
     shared = _test_sets(config.test if test is None else test, "test", recipe)
-    sources = config.labelled_sources() or {"train": Source()}
+    sources = config.labelled_sources() or {"train": SourceConfig()}
     training, tests = [], []
     for label, source in sources.items():
         inner = recipe.within(source)
         test_name = label if len(sources) > 1 or (shared and source.test) else "test"
         own = _test_sets(source.test if test is None else None, test_name, inner)
-        origin = Origin(label, "train", inner, _given(data) if data is not None else source.train or config.train)
-        training.append(Training(origin, source.weight, None if shared or own else Origin(test_name, "test", inner)))
+        origin = DataSource(label, "train", inner, _given(data) if data is not None else source.train or config.train)
+        training.append(
+            Training(origin, source.weight, None if shared or own else DataSource(test_name, "test", inner))
+        )
         tests += own
     tests += shared
     names = [origin.name for origin in tests] + [each.test.name for each in training if each.test]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"task.test: two test sets are called {repeated[0]!r}")
-    return Plan(training, tests, Origin("validation", "validation", recipe, config.validation))
+    return DataPlan(training, tests, DataSource("validation", "validation", recipe, config.validation))
 
 
-def headings(recipe: Recipe) -> list[str]:
+def headings(recipe: DatasetSpec) -> list[str]:
     usual = [name for ranks in USUAL.values() for rank in ranks for name in rank]
     return [*usual, "response", "completion", *filter(None, (recipe.prompt_column, recipe.answer_column))]
 
 
-def _test_sets(test: Any, name: str, recipe: Recipe) -> list[Origin]:
+def _test_sets(test: Any, name: str, recipe: DatasetSpec) -> list[DataSource]:
     if test is None:
         return []
     if not isinstance(test, Mapping):
-        return [Origin(name, "test", recipe, _given(test))]
+        return [DataSource(name, "test", recipe, _given(test))]
     return [
-        Origin(label, "test", recipe.within(entry), entry.path)
+        DataSource(label, "test", recipe.within(entry), entry.path)
         if isinstance(entry, TestSet)
-        else Origin(str(label), "test", recipe, _given(entry))
+        else DataSource(str(label), "test", recipe, _given(entry))
         for label, entry in test.items()
     ]
 

@@ -13,12 +13,12 @@ import numpy as np
 import xxhash
 
 from covey.errors import InputError
-from covey.images import Picture
+from covey.images import ImageRef
 from covey.images.parts import MARK
 from covey.tasks.columns import SystemColumn
-from covey.tasks.conversion import Converter
+from covey.tasks.conversion import RowConverter
 from covey.tasks.prompts import size_of, text_of
-from covey.tasks.recipe import Recipe
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.tables import LazyRows, Table
 from covey.types import Problem
 
@@ -28,7 +28,7 @@ _SAMPLE_BYTES = 32 * 2**20
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProblemSet(Sequence[Problem]):
     table: Table
-    recipe: Recipe
+    recipe: DatasetSpec
     stem: str
     """What the ids start with."""
     source: str
@@ -102,7 +102,7 @@ class _Survey:
         for picture in problem.images:
             self.of_images = hashlib.sha256(f"{self.of_images} {index} {picture.digest}".encode()).hexdigest()
 
-    def read(self, index: int, converter: Converter, by_column: bool) -> None:
+    def read(self, index: int, converter: RowConverter, by_column: bool) -> None:
         problem, size = converter.measured(index)
         text = converter.prompt.text(converter.table.rows[index]) if by_column else ""
         if not text and (as_stored := converter.as_stored()):
@@ -114,14 +114,14 @@ def key_of(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
 
-def read_problems(table: Table, recipe: Recipe, *, stem: str, source: str) -> ProblemSet:
+def read_problems(table: Table, recipe: DatasetSpec, *, stem: str, source: str) -> ProblemSet:
     """Check every row, and raise an `InputError` that names the first bad one."""
     if not len(table.rows):
         raise InputError(f"{table.place}: has no rows")
     lazy = isinstance(table.rows, LazyRows)
     sampled = _spread(table.rows) if isinstance(table.rows, LazyRows) else range(len(table.rows))
     sample = [table.rows[index] for index in sampled]
-    converter = Converter(table, sample, recipe, stem=stem, source=source)
+    converter = RowConverter(table, sample, recipe, stem=stem, source=source)
     problems, sizes = zip(*map(converter.measured, sampled), strict=True)
     as_stored = converter.as_stored()
     stored = problems if as_stored is None else tuple(map(as_stored.problem, sampled))
@@ -161,7 +161,7 @@ def _spread(rows: LazyRows) -> list[int]:
     return sorted({index for start in starts for index in range(start, min(start + 16, size))})
 
 
-def _read_through(rows: LazyRows, converter: Converter, by_column: bool, by_row: bool) -> _Survey:
+def _read_through(rows: LazyRows, converter: RowConverter, by_column: bool, by_row: bool) -> _Survey:
     """One row at a time, as every image or column has to be looked at."""
     found = _Survey.blank(len(rows), by_row)
     for index in range(len(rows)):
@@ -169,7 +169,7 @@ def _read_through(rows: LazyRows, converter: Converter, by_column: bool, by_row:
     return found
 
 
-def _survey(rows: LazyRows, converter: Converter, sampled_sizes: dict[int, int], by_column: bool) -> _Survey:
+def _survey(rows: LazyRows, converter: RowConverter, sampled_sizes: dict[int, int], by_column: bool) -> _Survey:
     """With bounds on the sizes, converting only the rows that look wrong."""
     from covey.tasks import survey
 
@@ -205,7 +205,7 @@ def _digest(problems: Sequence[Problem]) -> str:
 def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
-    if isinstance(value, Picture):
+    if isinstance(value, ImageRef):
         return value.digest
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from covey.errors import InputError
-from covey.guard import Guard
+from covey.guard import ProcessGuard
 from covey.rewards.reasoning_gym import open_dataset, require_library
 from covey.tasks.base import Split, Task
 from covey.types import Row
@@ -64,7 +64,7 @@ def _generate(name: str, options: str, count: int) -> list[Row]:
     """In a process of its own: some generators iterate over sets, whose order only PYTHONHASHSEED can fix."""
     environment = {**os.environ, "PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", __name__, name, options, str(count)]
-    with contextlib.closing(Guard()) as guard:
+    with contextlib.closing(ProcessGuard()) as guard:
         child = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, process_group=guard.group
         )

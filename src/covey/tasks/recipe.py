@@ -8,7 +8,7 @@ from typing import Any, Self
 from covey.errors import InputError
 from covey.rewards.config import RewardConfig, Success
 from covey.tasks.base import Task
-from covey.tasks.config import Source, TaskConfig, TaskTable, TestSet
+from covey.tasks.config import SourceConfig, TaskConfig, TaskTable, TestSet
 from covey.tasks.environment import Environment
 from covey.tasks.interaction import ENVIRONMENT_REWARDS, Named, environment_class
 from covey.tasks.registry import TASKS
@@ -20,7 +20,7 @@ _COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_co
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class DatasetSpec:
     task: Task
     task_name: str | None
     prompt_column: str | None
@@ -58,7 +58,7 @@ class Recipe:
             **_given(config, _PROMPT_SETTINGS + _COLUMN_SETTINGS, or_none=True),
         )
 
-    def within(self, table: Source | TestSet) -> Self:
+    def within(self, table: SourceConfig | TestSet) -> Self:
         """An inner table inherits what it leaves out, except what made sense only for another task or reward."""
         changes = _given(table, _PROMPT_SETTINGS + _COLUMN_SETTINGS)
         if table.name:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from covey import plugins
 from covey.errors import InputError, brief
 from covey.tasks.columns import is_missing, plain_name
-from covey.tasks.recipe import Recipe
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.registry import TASKS
 from covey.tasks.tables import LazyRows, Table
 from covey.types import Row
@@ -28,7 +28,7 @@ _ANSWERS = {plain_name(name) for name in ("reward_model", "answer", "ground_trut
 _CODE_REWARDS = ("pass-rate", "bug")
 
 
-def recognise(recipe: Recipe, table: Table, warn: Callable[[str], None]) -> Recipe:
+def recognise(recipe: DatasetSpec, table: Table, warn: Callable[[str], None]) -> DatasetSpec:
     """The recipe with the task that the rows belong to. Rows for a user's own rewards are left as they are."""
     if recipe.task_name or recipe.environment or not len(table.rows):
         return recipe

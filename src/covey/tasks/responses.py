@@ -13,12 +13,12 @@ from covey.rewards.config import RewardConfig
 from covey.tasks import locations
 from covey.tasks.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
 from covey.tasks.config import TaskConfig
-from covey.tasks.conversion import Converter
-from covey.tasks.illustration import Illustrator
+from covey.tasks.conversion import RowConverter
+from covey.tasks.illustration import ImageColumn
 from covey.tasks.origins import headings, plan
 from covey.tasks.prompts import checked, checked_tools, role_of, size_of
 from covey.tasks.readers import read_file
-from covey.tasks.recipe import Recipe
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.recognition import recognise
 from covey.tasks.tables import Table, located
 from covey.types import Problem, Response, Row
@@ -33,7 +33,7 @@ def load_responses(
 ) -> tuple[list[Response], Mapping[str, tuple[RewardConfig, ...]]]:
     """The responses in order, and the rewards by `Problem.source`. No other data is read."""
     path = os.path.normpath(path)
-    recipe = Recipe.of(config, rewards)
+    recipe = DatasetSpec.of(config, rewards)
     wanted = plan(config, recipe, None, None)
     training = {each.origin.name: each.origin.recipe for each in wanted.training}
     recipes = training | {test.name: test.recipe for test in wanted.tests if test.name not in training}
@@ -49,7 +49,7 @@ def load_responses(
         sample = [task_rows[index] for index in indices]
         with _suggesting(others if source == default else []):
             recipe = recognise(recipes[source], Table(table.place, sample), warn)
-            converter = Converter(
+            converter = RowConverter(
                 replace(table, rows=task_rows),
                 sample,
                 recipe,
@@ -68,11 +68,11 @@ def load_responses(
 def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
     """Rows of a whole prompt and a response, which belong to no task. `config` says only how to read images."""
     config = config or TaskConfig()
-    table = read_file(path, headings(Recipe.of(TaskConfig(), None)))
+    table = read_file(path, headings(DatasetSpec.of(TaskConfig(), None)))
     rows = _rows(table)
     with located(table.place):
         column = Column.find("prompt", None, rows, names := column_names(rows))
-        illustrator = Illustrator.of(table.place, names, config.image_column, bool(config.fetch_images))
+        illustrator = ImageColumn.of(table.place, names, config.image_column, bool(config.fetch_images))
         system = SystemColumn.find(config.system_column, names)
     responses = []
     for index, row in enumerate(rows):

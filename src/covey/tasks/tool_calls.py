@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from covey.errors import InputError
-from covey.rewards.call_syntax import Call, write_calls
+from covey.rewards.call_syntax import ToolCall, write_calls
 from covey.tasks.base import Split, Task
 from covey.types import Message, Row
 
@@ -55,27 +55,27 @@ _TOOLS = (
 )
 # Their values lie outside those generated, so that copying an example is never right.
 _EXAMPLES = (
-    ("What is 31 plus 58?", Call("add", {"a": 31, "b": 58})),
-    ("Get the weather in Oslo for 3 days.", Call("get_weather", {"city": "Oslo", "days": 3})),
+    ("What is 31 plus 58?", ToolCall("add", {"a": 31, "b": 58})),
+    ("Get the weather in Oslo for 3 days.", ToolCall("get_weather", {"city": "Oslo", "days": 3})),
 )
 _CITIES = """Athens Berlin Boston Cairo Chicago Delhi Denver Dublin Lagos Lima Lisbon London Madrid Miami Moscow
 Nairobi Paris Prague Rome Seattle Seoul Sydney Tokyo Toronto Vienna"""
 _PEOPLE = "Alice Anna Ben Carlos Chen David Emma Fatima Grace Ivan James Kate Leo Maria Nina Omar Paul Rosa Sam Tom"
 
 
-def _requests() -> Iterator[tuple[str, Call]]:
+def _requests() -> Iterator[tuple[str, ToolCall]]:
     for a, b in itertools.product(range(2, 26), repeat=2):
-        yield f"What is {a} plus {b}?", Call("add", {"a": a, "b": b})
+        yield f"What is {a} plus {b}?", ToolCall("add", {"a": a, "b": b})
     for minutes in range(2, 241):
-        yield f"Set a timer for {minutes} minutes.", Call("set_timer", {"minutes": minutes})
+        yield f"Set a timer for {minutes} minutes.", ToolCall("set_timer", {"minutes": minutes})
     for city, days in itertools.product(_CITIES.split(), range(2, 22)):
-        yield f"Get the weather in {city} for {days} days.", Call("get_weather", {"city": city, "days": days})
+        yield f"Get the weather in {city} for {days} days.", ToolCall("get_weather", {"city": city, "days": days})
     for person, dollars in itertools.product(_PEOPLE.split(), range(5, 130, 5)):
-        yield f"Pay {person} {dollars} dollars.", Call("pay", {"person": person, "dollars": dollars})
+        yield f"Pay {person} {dollars} dollars.", ToolCall("pay", {"person": person, "dollars": dollars})
 
 
 @functools.cache
-def _shuffled_requests() -> list[tuple[str, Call]]:
+def _shuffled_requests() -> list[tuple[str, ToolCall]]:
     requests = list(_requests())
     random.Random(0).shuffle(requests)
     return requests
@@ -88,5 +88,5 @@ def _preamble() -> Iterator[Message]:
         yield {"role": "assistant", "content": _reference(call)}
 
 
-def _reference(call: Call) -> str:
+def _reference(call: ToolCall) -> str:
     return write_calls(f"I will call {call.name}.", [call])

@@ -67,7 +67,7 @@ def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, A
     return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": arguments}}
 
 
-class ToolUse(Environment):
+class ToolEnv(Environment):
     """`native` says that the chat template shows tools and their results. If not, they go in the user's messages."""
 
     def __init__(

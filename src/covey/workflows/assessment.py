@@ -13,10 +13,10 @@ from covey.images.parts import MARK, words_in
 from covey.rewards.config import RewardConfig
 from covey.rewards.results import Failure
 from covey.rollout.collector import sampling_for
-from covey.rollout.figures import reward_mean, reward_means, turn_figures
-from covey.rollout.sampler import Sampler
+from covey.rollout.figures import reward_mean, reward_means, turn_metrics
+from covey.rollout.sampler import RolloutWorker
 from covey.rollout.seeds import derive_seeds
-from covey.rollout.success import Judge
+from covey.rollout.success import SuccessCriterion
 from covey.rollout.variety import distinct_answers
 from covey.run import estimates
 from covey.run.estimates import mean
@@ -27,7 +27,7 @@ from covey.types import Episode, Group, Problem, Response
 from covey.workflows.setup import Setup
 
 
-def sample_for_evaluation(setup: Setup, sampler: Sampler, problems: Sequence[Problem]) -> list[Group]:
+def sample_for_evaluation(setup: Setup, sampler: RolloutWorker, problems: Sequence[Problem]) -> list[Group]:
     """Every evaluation of a run uses the same random streams, so what changes between two is the model."""
     config = setup.config
     seeds = [derive_seeds(config.eval.samples, config.seed, "eval", problem.id) for problem in problems]
@@ -36,7 +36,7 @@ def sample_for_evaluation(setup: Setup, sampler: Sampler, problems: Sequence[Pro
     return rollout.groups
 
 
-def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, Any]:
+def evaluate_set(setup: Setup, sampler: RolloutWorker, name: str, step: int) -> dict[str, Any]:
     config, problems = setup.config, list(setup.data.tests[name])
     setup.progress.doing(f"evaluating on {name}")
     started = time.perf_counter()
@@ -58,7 +58,7 @@ def assess(setup: Setup, sampler: Sampler, name: str, step: int) -> dict[str, An
         "truncated": mean(episode.truncated for episode in episodes),
         "length": mean(episode.length for episode in episodes),
         "distinct_answers": distinct_answers(groups),
-        **turn_figures(episodes),
+        **turn_metrics(episodes),
         **_guide_figures(config.eval.guide, episodes),
         "rewards": rewards,
         **_shares(groups, rewards, setup.data.rewards[source]),
@@ -109,7 +109,7 @@ def _accuracy_figures(outcomes: list[list[float]]) -> dict[str, Any]:
     passes, intervals = {}, {}
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples} - {0}):
         chances = [estimates.pass_at(k, len(graded), round(sum(graded))) for graded in outcomes if len(graded) >= k]
-        passes[str(k)], intervals[str(k)] = fmean(chances), estimates.share_interval(chances, samples)
+        passes[str(k)], intervals[str(k)] = fmean(chances), estimates.proportion_interval(chances, samples)
     return {"avg": passes.get("1"), "interval": intervals.get("1"), "pass_at": passes, "pass_at_interval": intervals}
 
 
@@ -134,7 +134,7 @@ def _shares(
     return shares
 
 
-def _by_problem(groups: Sequence[Group], means: Mapping[str, float | None], judge: Judge) -> dict[str, Any]:
+def _by_problem(groups: Sequence[Group], means: Mapping[str, float | None], judge: SuccessCriterion) -> dict[str, Any]:
     def failed_share(group: Group) -> float | None:
         scored = (e for e, outcome in zip(group.episodes, group.outcomes, strict=True) if outcome is not None)
         return mean(judge.failed_on(group.problem.source, episode) for episode in scored)

@@ -11,11 +11,11 @@ import numpy as np
 
 from covey.compare import tuning
 from covey.compare.analysis import analyse
-from covey.compare.grid import Point, folder_name, is_at_edge, tuning_folders
-from covey.compare.results import Comparison, Failure, Tuning
+from covey.compare.grid import GridPoint, folder_name, is_at_edge, tuning_folders
+from covey.compare.results import Comparison, FailedRun, Tuning
 from covey.compare.scores import read_measure, refuse_unknown_measure
 from covey.compare.settings import HOW_NOT_WHAT, SAMPLING, differing, flatten
-from covey.compare.trials import Entrant, Trial, has_ended
+from covey.compare.trials import ArmRuns, SeedRun, has_ended
 from covey.config import Config, as_table
 from covey.display.progress import Progress
 from covey.display.text import duration
@@ -24,9 +24,9 @@ from covey.redaction import redact_text
 from covey.run import files
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run, locked
-from covey.workflows.compare_checks import Exam, Inspector, refuse_other_exams
+from covey.workflows.compare_checks import Inspector, TestSetup, refuse_other_exams
 from covey.workflows.compare_plan import AnyArm, GivenArm, PlannedArm, changed, control_for
-from covey.workflows.compare_workers import Job, Workers
+from covey.workflows.compare_workers import TrainingJob, TrainingWorkers
 
 MAX_SEEDS = 1000
 """Tuning runs on the seed after these, so that the luck which picked a value is in none of the runs compared."""
@@ -51,7 +51,7 @@ def compare(
     study.check()
     with locked(out):
         try:
-            with Workers(jobs) as workers:
+            with TrainingWorkers(jobs) as workers:
                 study.tune(workers)
                 study.train(workers)
                 comparison = study.judge(workers)
@@ -78,16 +78,16 @@ class _Study:
             self._arms.append(control_for(arms[0], self._inspector.data(arms[0].first)))
         self._planned = [arm for arm in self._arms if isinstance(arm, PlannedArm)]
         self._given = {arm.name: arm.runs.read(arm.name, measure) for arm in self._arms if isinstance(arm, GivenArm)}
-        self._picks: dict[str, Point] = {arm.name: () for arm in self._planned if () in arm.configs}
+        self._picks: dict[str, GridPoint] = {arm.name: () for arm in self._planned if () in arm.configs}
         self._tunings: dict[str, Tuning] = {}
-        self._rechecks: dict[str, dict[str, list[Job]]] = {arm.name: {} for arm in self._planned}
+        self._rechecks: dict[str, dict[str, list[TrainingJob]]] = {arm.name: {} for arm in self._planned}
         self._failed: dict[Path, str] = {}
         self._warnings: list[str] = []
 
     def check(self) -> None:
         inspector, exams = self._inspector, []
         for entrant, _ in self._given.values():
-            exams += [(str(trial.path), Exam.of_trial(trial)) for trial in entrant.trials]
+            exams += [(str(trial.path), TestSetup.of_trial(trial)) for trial in entrant.trials]
             for trial in entrant.trials:
                 refuse_unknown_measure(self._measure, trial.after, entrant.name)
         for arm in self._planned:
@@ -99,7 +99,7 @@ class _Study:
         for config in (config for arm in unfinished for config in arm.configs.values()):
             inspector.rehearse(config)
 
-    def tune(self, workers: Workers) -> None:
+    def tune(self, workers: TrainingWorkers) -> None:
         grids = {arm.name: self._tuning_jobs(arm) for arm in self._planned}
         self._run(workers, [job for grid in grids.values() for job in grid.values()])
         scores = {
@@ -114,12 +114,12 @@ class _Study:
         if isinstance(self._arms[0], PlannedArm) and self._arms[0].name not in self._picks:
             raise RunError("\n".join([f"no value could be picked for {self._arms[0].name}:", *self._warnings]))
 
-    def train(self, workers: Workers) -> None:
+    def train(self, workers: TrainingWorkers) -> None:
         """Seed by seed, so that no arm has the machine at a better time than another."""
         by_arm = [self._seed_jobs(arm, self._picks[arm.name]) for arm in self._planned if arm.name in self._picks]
         self._run(workers, [job for one_seed in zip(*by_arm, strict=True) for job in one_seed])
 
-    def judge(self, workers: Workers) -> Comparison:
+    def judge(self, workers: TrainingWorkers) -> Comparison:
         """Compare the arms. While a call awaits runs of the losing arm at another tuned value, train those first."""
         while True:
             comparison = self._analyse()
@@ -130,7 +130,7 @@ class _Study:
                 return comparison
             self._run(workers, jobs)
 
-    def _recheck(self, name: str, value: str) -> list[Job]:
+    def _recheck(self, name: str, value: str) -> list[TrainingJob]:
         """An arm's seeds at a value that was not picked. There are none if it has them, or came as finished runs."""
         arm = next((arm for arm in self._planned if arm.name == name), None)
         if arm is None or value in self._rechecks[name]:
@@ -153,7 +153,7 @@ class _Study:
             entrants += [entrant] if entrant.trials else []
             failures += failed
         trials = [trial for entrant in entrants for trial in entrant.all_trials]
-        refuse_other_exams([(str(trial.path), Exam.of_trial(trial)) for trial in trials], self._measure)
+        refuse_other_exams([(str(trial.path), TestSetup.of_trial(trial)) for trial in trials], self._measure)
         warnings = [*dict.fromkeys(self._warnings), *_pinned_sampling(entrants)]
         return analyse(entrants, self._measure, failures=failures, warnings=warnings)
 
@@ -166,11 +166,11 @@ class _Study:
             self._inspector.refuse_other_run(config, job.folder, () if job.validate else undecided)
         return not all(_is_finished(job.folder) for job in (*searches, *seeds))
 
-    def _tuning_jobs(self, arm: PlannedArm) -> dict[Point, Job]:
+    def _tuning_jobs(self, arm: PlannedArm) -> dict[GridPoint, TrainingJob]:
         """The control takes the baseline's pick. Only a tuning run's last evaluation counts, so it has no others."""
         names = tuning_folders(list(arm.configs))
         return {
-            point: Job(
+            point: TrainingJob(
                 settings=as_table(changed(config, seed=config.seed + MAX_SEEDS, eval={"every": config.train.steps})),
                 folder=self._folder(arm, names[point]),
                 validate=True,
@@ -179,15 +179,17 @@ class _Study:
             if point and not arm.control
         }
 
-    def _seed_jobs(self, arm: PlannedArm, point: Point) -> list[Job]:
+    def _seed_jobs(self, arm: PlannedArm, point: GridPoint) -> list[TrainingJob]:
         settings = as_table(arm.configs[point])
         seeds = range(settings["seed"], settings["seed"] + self._seeds)
-        return [Job(settings=settings | {"seed": seed}, folder=self._folder(arm, f"seed-{seed}")) for seed in seeds]
+        return [
+            TrainingJob(settings=settings | {"seed": seed}, folder=self._folder(arm, f"seed-{seed}")) for seed in seeds
+        ]
 
     def _folder(self, arm: PlannedArm, run: str) -> Path:
         return self._out / folder_name(arm.name) / folder_name(run)
 
-    def _run(self, workers: Workers, jobs: Sequence[Job]) -> None:
+    def _run(self, workers: TrainingWorkers, jobs: Sequence[TrainingJob]) -> None:
         for job in jobs:
             self._inspector.refuse_other_run(Config.read(job.settings), job.folder)
         pending = [job for job in jobs if not _is_finished(job.folder)]
@@ -218,7 +220,7 @@ class _Study:
         )
         self._progress.say(f"picked {value} for {arm.name}")
 
-    def _is_trained_at(self, arm: PlannedArm, point: Point) -> bool:
+    def _is_trained_at(self, arm: PlannedArm, point: GridPoint) -> bool:
         job = self._seed_jobs(arm, point)[0]
         if not holds_a_run(job.folder):
             return False
@@ -228,15 +230,17 @@ class _Study:
         if folder in self._failed:
             self._warnings.append(f"The tuning run {folder} failed: {self._failed[folder]}")
             return None
-        scores = Trial.read(Run(folder), self._measure).after.get(self._measure)
+        scores = SeedRun.read(Run(folder), self._measure).after.get(self._measure)
         return None if scores is None or not math.isfinite(mean := float(np.nanmean(scores))) else mean
 
-    def _read(self, arm: PlannedArm) -> tuple[Entrant, list[Failure]]:
+    def _read(self, arm: PlannedArm) -> tuple[ArmRuns, list[FailedRun]]:
         if arm.name not in self._picks:
-            failure = Failure(arm=arm.name, run=str(self._out / folder_name(arm.name)), reason="no tuning run finished")
-            return Entrant(name=arm.name, trials=[]), [failure]
+            failure = FailedRun(
+                arm=arm.name, run=str(self._out / folder_name(arm.name)), reason="no tuning run finished"
+            )
+            return ArmRuns(name=arm.name, trials=[]), [failure]
         seeds, others = self._seed_jobs(arm, self._picks[arm.name]), self._rechecks[arm.name]
-        entrant = Entrant(
+        entrant = ArmRuns(
             name=arm.name,
             trials=self._trials(seeds),
             tuning=self._tunings.get(arm.name),
@@ -244,13 +248,13 @@ class _Study:
             unfinished=sum(job.folder in self._failed for job in seeds),
         )
         failed = [job.folder for jobs in (seeds, *others.values()) for job in jobs if job.folder in self._failed]
-        return entrant, [Failure(arm=arm.name, run=str(folder), reason=self._failed[folder]) for folder in failed]
+        return entrant, [FailedRun(arm=arm.name, run=str(folder), reason=self._failed[folder]) for folder in failed]
 
-    def _trials(self, jobs: Sequence[Job]) -> list[Trial]:
-        return [Trial.read(Run(job.folder), self._measure) for job in jobs if job.folder not in self._failed]
+    def _trials(self, jobs: Sequence[TrainingJob]) -> list[SeedRun]:
+        return [SeedRun.read(Run(job.folder), self._measure) for job in jobs if job.folder not in self._failed]
 
 
-def _pinned_sampling(entrants: Sequence[Entrant]) -> Iterator[str]:
+def _pinned_sampling(entrants: Sequence[ArmRuns]) -> Iterator[str]:
     keys = differing(entrant.settings for entrant in entrants)
     for name in SAMPLING:
         if f"rollout.{name}" in keys and f"eval.{name}" not in keys:
@@ -260,7 +264,7 @@ def _pinned_sampling(entrants: Sequence[Entrant]) -> Iterator[str]:
             )
 
 
-def _written(point: Point) -> str:
+def _written(point: GridPoint) -> str:
     return " ".join(f"{choice.key}={choice.shown}" for choice in point)
 
 

@@ -9,13 +9,13 @@ from typing import Self
 from covey.compare.grading import Grading, code_only
 from covey.compare.scores import measure_names, refuse_unknown_measure
 from covey.compare.settings import HOW_NOT_WHAT, differing, flatten, shown
-from covey.compare.trials import Trial
+from covey.compare.trials import SeedRun
 from covey.config import Config, as_table
 from covey.errors import InputError
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.rewards.grader import Grader
-from covey.rollout.success import Judge
-from covey.run.inputs import Inputs
+from covey.rollout.success import SuccessCriterion
+from covey.run.inputs import RunInputs
 from covey.run.reader import load_run
 from covey.run.sinks import check_sinks
 from covey.run.writer import holds_a_run, refuse_if_taken
@@ -28,7 +28,7 @@ from covey.workflows.user_code import grading_code
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exam:
+class TestSetup:
     """What an arm is tested on."""
 
     problems: dict[str, tuple[int, str | None]]
@@ -36,7 +36,7 @@ class Exam:
     grading: Grading
 
     @classmethod
-    def of_trial(cls, trial: Trial) -> Self:
+    def of_trial(cls, trial: SeedRun) -> Self:
         problems = {line["set"]: (line["problems"], line.get("fingerprint")) for line in trial.last_evals}
         return cls(problems=problems, grading=trial.grading)
 
@@ -55,10 +55,10 @@ class Inspector:
             self._data[key] = load_data(config.task, seed=config.seed, rewards=config.rewards)
         return self._data[key]
 
-    def exam(self, config: Config) -> Exam:
+    def exam(self, config: Config) -> TestSetup:
         data = self.data(config)
-        judge = Judge(data.success, Grader(data.rewards))
-        return Exam(
+        judge = SuccessCriterion(data.success, Grader(data.rewards))
+        return TestSetup(
             problems={name: (len(problems), fingerprint_of(list(problems))) for name, problems in data.tests.items()},
             grading=Grading(
                 rules={name: judge.rule(name).model_dump() for name in data.tests},
@@ -71,7 +71,7 @@ class Inspector:
         data = self.data(config)
         if tuning and data.validation is None:
             raise InputError("--tune: needs a validation split, and this task has none; set task.validation")
-        judge = Judge(data.success, Grader(data.rewards))
+        judge = SuccessCriterion(data.success, Grader(data.rewards))
         for sets in (list(data.tests), *([["validation"]] if tuning else [])):
             known = measure_names(
                 sets=sets,
@@ -110,18 +110,18 @@ class Inspector:
             raise InputError(f"the data is not what the run in {folder} had; {remedy}")
         if files := edited_files(run, config):
             raise InputError(f"{', '.join(files)} has been edited since the run in {folder} was trained; {remedy}")
-        inputs, undecided_model = Inputs.of(run.info), any(key.startswith("model.") for key in undecided)
+        inputs, undecided_model = RunInputs.of(run.info), any(key.startswith("model.") for key in undecided)
         if inputs and not undecided_model and inputs.model != self._weights_of(config):
             raise InputError(f"{config.model.name} has other weights than the run in {folder} began from; {remedy}")
 
     def _weights_of(self, config: Config) -> dict[str, str]:
         key = _key(config, "model")
         if key not in self._weights:
-            self._weights[key] = open_source(config.model).identities()
+            self._weights[key] = read_model_info(config.model).identities()
         return self._weights[key]
 
 
-def refuse_other_exams(exams: Sequence[tuple[str, Exam]], measure: str) -> None:
+def refuse_other_exams(exams: Sequence[tuple[str, TestSetup]], measure: str) -> None:
     """Refuse arms or runs that are not all tested on the same problems, with `measure` graded in the same way."""
     first_name, first = exams[0]
     for name, exam in exams[1:]:
@@ -142,7 +142,7 @@ def refuse_other_exams(exams: Sequence[tuple[str, Exam]], measure: str) -> None:
         distinct.append((name, grading))
 
 
-def _same_problems(one: Exam, other: Exam) -> bool:
+def _same_problems(one: TestSetup, other: TestSetup) -> bool:
     if one.problems.keys() != other.problems.keys():
         return False
     pairs = ((one.problems[name], other.problems[name]) for name in one.problems)

@@ -8,13 +8,13 @@ from typing import Any
 
 from covey import plugins
 from covey.compare.finished import FinishedArm, gather
-from covey.compare.grid import MAX_POINTS, Point, folder_name, read_grid
+from covey.compare.grid import MAX_POINTS, GridPoint, folder_name, read_grid
 from covey.compare.settings import SAMPLING, flatten
 from covey.config import Config, as_table
 from covey.errors import InputError
 from covey.rewards.coin import COIN
 from covey.rewards.grader import Grader
-from covey.rollout.success import Judge
+from covey.rollout.success import SuccessCriterion
 from covey.tasks.base import Task
 from covey.tasks.data import TaskData
 from covey.tasks.registry import TASKS
@@ -29,7 +29,7 @@ _OWN_FILES = ("comparison.json", "report.html")
 @dataclass(frozen=True, kw_only=True)
 class PlannedArm:
     name: str
-    configs: dict[Point, Config]
+    configs: dict[GridPoint, Config]
     """By the point of the tuning grid. Without tuning there is one, under the empty point."""
     control: bool = False
 
@@ -85,7 +85,9 @@ def changed(config: Config, **sections: Any) -> Config:
     return Config.read(table | {key: table[key] | v if isinstance(v, dict) else v for key, v in sections.items()})
 
 
-def _configure(configure: Configure, name: str, file: Path | None, overrides: Sequence[str], point: Point) -> Config:
+def _configure(
+    configure: Configure, name: str, file: Path | None, overrides: Sequence[str], point: GridPoint
+) -> Config:
     config = configure(file, [*overrides, *(choice.override for choice in point)])
     if config.eval.every == 0:
         raise InputError(f"eval.every: is 0 for {name!r}, but arms are compared by their evaluations")
@@ -133,7 +135,7 @@ def _evaluated_alike(arms: Sequence[AnyArm]) -> list[AnyArm]:
 
 def _with_random_reward(config: Config, data: TaskData) -> Config:
     table = as_table(config)
-    task, judge = table["task"], Judge(data.success, Grader(data.rewards))
+    task, judge = table["task"], SuccessCriterion(data.success, Grader(data.rewards))
 
     def own(source: str) -> list[dict[str, Any]]:
         return [reward.model_dump(mode="json", exclude_none=True) for reward in data.rewards[source]]

@@ -18,28 +18,28 @@ from typing import Any, Self
 
 from covey.config import Config
 from covey.errors import InputError, RunError
-from covey.guard import Guard
+from covey.guard import ProcessGuard
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingJob:
     settings: dict[str, Any]
     """A table and not a `Config`, whose parts may be classes that only their own file can load."""
     folder: Path
     validate: bool = False
 
 
-Outcome = tuple[Job, str | None]
+JobResult = tuple[TrainingJob, str | None]
 """A job, and why it failed if it did."""
 
 
-class Workers:
+class TrainingWorkers:
     """With a `count` of 1 there are none, and jobs run in this process."""
 
     def __init__(self, count: int) -> None:
         self._count = count
         self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, Job] = {}
+        self._busy: dict[_Worker, TrainingJob] = {}
 
     def __enter__(self) -> Self:
         self._in_main_thread = threading.current_thread() is threading.main_thread()
@@ -63,7 +63,7 @@ class Workers:
             if self._in_main_thread:
                 signal.signal(signal.SIGTERM, self._on_terminate)
 
-    def run(self, jobs: Sequence[Job], on_start: Callable[[Job], object]) -> Iterator[Outcome]:
+    def run(self, jobs: Sequence[TrainingJob], on_start: Callable[[TrainingJob], object]) -> Iterator[JobResult]:
         waiting = deque(jobs)
         while self._count == 1 and waiting:
             on_start(job := waiting.popleft())
@@ -81,7 +81,7 @@ class Workers:
             for worker in [worker for worker in self._busy if worker.channel in ready]:
                 yield self._collect(worker)
 
-    def _collect(self, worker: "_Worker") -> Outcome:
+    def _collect(self, worker: "_Worker") -> JobResult:
         try:
             reason = worker.channel.recv()
         except (EOFError, OSError):
@@ -92,7 +92,7 @@ class Workers:
         return self._busy.pop(worker), reason
 
 
-def attempt(job: Job) -> str | None:
+def attempt(job: TrainingJob) -> str | None:
     """Train or resume one run, and say why if that fails. Checkpoints, three times the model's size, are not kept."""
     from covey.workflows.train import train
 
@@ -128,7 +128,7 @@ def _stopping_if_signalled() -> Iterator[None]:
 class _Worker:
     def __init__(self, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
-        self.guard = Guard()
+        self.guard = ProcessGuard()
         self.channel, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, threads, self.guard.group))
         self.process.start()

@@ -5,9 +5,9 @@ from pathlib import Path
 from covey.config import Config
 from covey.errors import InputError
 from covey.learner.config import CRITIC, tensor_files
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.run.checksums import damage
-from covey.run.inputs import Inputs
+from covey.run.inputs import RunInputs
 from covey.run.reader import load_run
 from covey.run.writer import holds_a_run
 
@@ -32,12 +32,12 @@ def saved_critic(config: Config) -> Path | None:
     return checkpoint
 
 
-def refuse_other_critic_base(config: Config, source: Source) -> None:
+def refuse_other_critic_base(config: Config, source: ModelInfo) -> None:
     """A critic that is an adapter gives its values only on the weights that it was trained on."""
     rank = config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank
     if not rank or (checkpoint := saved_critic(config)) is None:
         return
-    inputs = Inputs.of(load_run(checkpoint.parent.parent).info)
+    inputs = RunInputs.of(load_run(checkpoint.parent.parent).info)
     if inputs is not None and inputs.model["base"] != source.identities()["base"]:
         raise InputError(
             f"critic.start: the critic in {checkpoint} is an adapter on other weights than those in {source.base}; "

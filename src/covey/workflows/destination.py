@@ -12,10 +12,10 @@ import numpy as np
 
 from covey.config import Config, as_toml, user_files
 from covey.errors import InputError, RunError, Stopped
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.ranks import Ranks
 from covey.run.files import NO_ROOM, replaceable_name
-from covey.run.inputs import Inputs
+from covey.run.inputs import RunInputs
 from covey.run.reader import Run, load_run
 from covey.run.result import read_trained
 from covey.run.sinks import check_sinks
@@ -31,24 +31,24 @@ if TYPE_CHECKING:
 
 RUNS = Path("runs")
 
-Kind = Literal["train", "sft"]
+RunKind = Literal["train", "sft"]
 
 
 class Destination:
     """A new run's folder is made only once its model has loaded, so that bad input leaves nothing behind."""
 
-    def __init__(self, stack: ExitStack, kind: Kind, config: Config, out: Path, resume: bool, ranks: Ranks) -> None:
+    def __init__(self, stack: ExitStack, kind: RunKind, config: Config, out: Path, resume: bool, ranks: Ranks) -> None:
         self._stack, self._kind, self._config, self._resume, self._ranks = stack, kind, config, resume, ranks
-        self._path = ranks.led(out.expanduser().absolute)  # a default name has the time in it
+        self._path = ranks.run_on_main(out.expanduser().absolute)  # a default name has the time in it
         if config.eval.guide is not None:
             raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
         check_sinks(config.log)
-        ranks.led(lambda: refuse_if_taken(self._path, resume))
+        ranks.run_on_main(lambda: refuse_if_taken(self._path, resume))
         self._resumed: RunWriter | None = None
         self._changes: dict[str, Any] = {}  # to run.json
         self.config = config
         """The settings to train with: a resumed run keeps its hub commit and its number of checkpoints."""
-        if ranks.led(lambda: holds_a_run(self._path)):
+        if ranks.run_on_main(lambda: holds_a_run(self._path)):
             self._resumed = stack.enter_context(RunWriter(self._path, resume, ranks))
             run = load_run(self._path)
             if (began := run.info["kind"]) != kind:
@@ -71,7 +71,7 @@ class Destination:
             self._changes["keeps_checkpoints_through"] = max(run.checkpoints)
         return self._config
 
-    def check(self, data: TaskData, source: Source, progress: "Progress") -> None:
+    def check(self, data: TaskData, source: ModelInfo, progress: "Progress") -> None:
         """Check the data, the starting weights, the user's code, and the checkpoint that is to be resumed."""
         fingerprint = data.fingerprint
         train = self._config.train
@@ -90,20 +90,20 @@ class Destination:
             progress.say(
                 f"train.keep_checkpoints is lower. The checkpoints up to step {kept} stay until you delete them."
             )
-        inputs = self._ranks.led(lambda: provenance.inputs_of(self.config, source, fingerprint))
+        inputs = self._ranks.run_on_main(lambda: provenance.inputs_of(self.config, source, fingerprint))
         if self._resumed is not None and self._resumed.run.checkpoints:
             inputs = self._resumed_inputs(self._resumed.run, inputs, source, progress)
         elif self._kind == "train":
             refuse_other_critic_base(self.config, source)
         self._changes["inputs"] = inputs.table()
 
-    def _resumed_inputs(self, run: Run, now: Inputs, source: Source, progress: "Progress") -> Inputs:
+    def _resumed_inputs(self, run: Run, now: RunInputs, source: ModelInfo, progress: "Progress") -> RunInputs:
         config, done = self.config, max(run.checkpoints)
         needs = config.algorithm.needs
         if provenance.keeps_starting_weights(config.model, source) or (
             self._kind == "train" and (needs("ref_logprobs") or (needs("values") and config.critic.lora_rank))
         ):
-            self._ranks.led(lambda: provenance.refuse_other_start(run, source))
+            self._ranks.run_on_main(lambda: provenance.refuse_other_start(run, source))
         before = provenance.recorded_inputs(run, config, now)
         inputs = before.followed_by(now, done)
         for edit in inputs.edits[len(before.edits) :]:
@@ -111,7 +111,7 @@ class Destination:
             progress.warn(f"{', '.join(edit.files)} changed after step {done}. The new code is used.{unpaired}")
         return inputs
 
-    def trained_before(self, data: TaskData, source: Source) -> np.ndarray:
+    def trained_before(self, data: TaskData, source: ModelInfo) -> np.ndarray:
         """The digests of the problems that went into the weights from which training now goes on."""
         checkpoints = self._resumed.run.checkpoints if self._resumed is not None else {}
         if checkpoints and (keys := read_trained(checkpoints[max(checkpoints)])) is not None:
@@ -162,7 +162,7 @@ class Destination:
             raise RunError(f"{error}. The run has ended and is saved; `covey report` writes the page.") from None
 
     def _report(self, writer: RunWriter) -> None:
-        if self._config.log.report and self._ranks.leads:
+        if self._config.log.report and self._ranks.is_main:
             from covey.report import write_report
 
             write_report([writer.run], replaceable_name(writer.run.path / "report.html"))

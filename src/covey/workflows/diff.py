@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from covey.config import Config
-from covey.diff.records import Scored, Text
+from covey.diff.records import DiffText, ScoredText
 from covey.diff.summary import Diff, keep
 from covey.display.progress import Progress
 from covey.display.text import size_of_test
 from covey.errors import InputError
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.memory import reusing_memory
-from covey.model.source import Source
-from covey.model.spelling import Speller
+from covey.model.source import ModelInfo
+from covey.model.spelling import TokenDecoder
 from covey.report.diff import write_diff
 from covey.run.files import filling, to_json
 from covey.run.reader import Run
@@ -27,7 +27,7 @@ from covey.workflows.setup import load_both
 from covey.workflows.token_scores import score_texts, texts_of
 
 if TYPE_CHECKING:
-    from covey.model.pair import Pair
+    from covey.model.pair import ModelPair
 
 TOKENS, PAGE = "tokens.jsonl", "diff.html"
 
@@ -39,7 +39,7 @@ def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int)
         assert setup.base is not None
         in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
         problems = list(islice(filter(None, in_turn), most_problems))
-        pair, speller = setup.load_pair(), Speller(setup.source.tokenizer)
+        pair, speller = setup.load_pair(), TokenDecoder(setup.source.tokenizer)
         groups = []
         for name, policy in (("base", pair.base), ("tuned", pair.tuned)):
             setup.progress.say(f"Sampling the {name} model: {size_of_test(len(problems), config.eval.samples)}.")
@@ -60,7 +60,7 @@ def diff_texts(config: Config, out: Path, path: str) -> Diff:
     responses, progress = load_texts(path, config.task), Progress()
     tuned, base = open_sources(config)
     assert base is not None
-    renderer, speller = Renderer(config.model, tuned), Speller(tuned.tokenizer)
+    renderer, speller = ChatRenderer(config.model, tuned), TokenDecoder(tuned.tokenizer)
     texts = [_as_text(response, renderer, speller, tuned) for response in responses]
     problems = [response.problem for response in responses]
     with reusing_memory():
@@ -68,7 +68,7 @@ def diff_texts(config: Config, out: Path, path: str) -> Diff:
         return _write(pair, base, tuned, speller, texts, problems, out, progress, False)
 
 
-def _as_text(response: Response, renderer: Renderer, speller: Speller, source: Source) -> Text:
+def _as_text(response: Response, renderer: ChatRenderer, speller: TokenDecoder, source: ModelInfo) -> DiffText:
     problem, given = response.problem, response.token_ids
     prompt, templated = renderer.render(problem)
     prompt_ids = renderer.encode_rendered(problem, prompt, templated)
@@ -77,7 +77,7 @@ def _as_text(response: Response, renderer: Renderer, speller: Speller, source: S
         raise InputError(f"{problem.id}: `response_ids` has {stray[0]}, which is none of this tokenizer's")
     if source.context is not None and (length := len(prompt_ids) + len(ids)) > source.context:
         raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {source.context}")
-    return Text(
+    return DiffText(
         problem_id=problem.id,
         author="given",
         truncated=response.truncated,
@@ -89,11 +89,11 @@ def _as_text(response: Response, renderer: Renderer, speller: Speller, source: S
 
 
 def _write(
-    pair: "Pair",
-    base: Source,
-    tuned: Source,
-    speller: Speller,
-    texts: Sequence[Text],
+    pair: "ModelPair",
+    base: ModelInfo,
+    tuned: ModelInfo,
+    speller: TokenDecoder,
+    texts: Sequence[DiffText],
     problems: Sequence[Problem],
     out: Path,
     progress: Progress,
@@ -115,7 +115,7 @@ def _write(
     return diff
 
 
-def _logged(responses: Iterator[Scored], file: TextIO) -> Iterator[Scored]:
+def _logged(responses: Iterator[ScoredText], file: TextIO) -> Iterator[ScoredText]:
     for response in responses:
         print(to_json(vars(response)), file=file)
         yield response

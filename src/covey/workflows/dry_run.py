@@ -4,7 +4,7 @@ from typing import Any
 
 from covey.config import Config
 from covey.display.dry_run import describe_shortfall
-from covey.run.forecast import DryRun, Plan
+from covey.run.forecast import DryRun, RunPlan
 from covey.workflows.setup import Setup, set_up
 
 
@@ -34,10 +34,10 @@ def warn_of_memory(setup: Setup) -> None:
         setup.progress.warn(describe_shortfall(memory))
 
 
-def _plan(setup: Setup) -> Plan:
+def _plan(setup: Setup) -> RunPlan:
     config = setup.config
     steps, every, keep = config.train.steps, config.eval.every, config.algorithm.filter
-    return Plan(
+    return RunPlan(
         steps=steps,
         prompts=config.rollout.prompts,
         group_size=config.rollout.group_size,

@@ -8,10 +8,10 @@ import torch
 from covey.config import Config
 from covey.engine.footprint import sampling_memory
 from covey.engine.protocol import token_limit
-from covey.learner.fitting import GAPS, Fit, critic_memory, lasting_memory, pass_memory
+from covey.learner.fitting import GAPS, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
 from covey.model.capacity import free_memory, held_memory
 from covey.model.critic import Critic
-from covey.model.footprint import Footprint
+from covey.model.footprint import ModelFootprint
 from covey.model.loading import empty_model
 from covey.model.placement import placement_for
 from covey.model.policy import Policy
@@ -32,12 +32,12 @@ def estimate_memory(setup: Setup) -> MemoryEstimate:
     model = empty_model(config.model, setup.source)
     policy, _ = as_policy(model, config.model.fast_path, placement_for(config.model), setup.source.processor)
     device = policy.device
-    footprint, held = Footprint.of(policy), held_memory(device)
+    footprint, held = ModelFootprint.of(policy), held_memory(device)
     available = held + free_memory(device)
     always = {
         "process and reward workers": held + _KERNELS,
         "weights": footprint.weights,
-        **lasting_memory(footprint, config.train, config.algorithm.needs("ref_logprobs")),
+        **persistent_memory(footprint, config.train, config.algorithm.needs("ref_logprobs")),
     }
     if policy.tower is not None and policy.tower.frozen and device.type == "cpu":
         always["pictures' embeddings"] = KEPT_BYTES
@@ -54,10 +54,10 @@ def estimate_memory(setup: Setup) -> MemoryEstimate:
         sampling["sampler's weights"] = footprint.trained
     if rollout.max_staleness:  # the two no longer take turns
         always, sampling = always | sampling, {}
-    fit = Fit(footprint, config.train, device, available - sum(always.values()))
+    fit = MemoryBudget(footprint, config.train, device, available - sum(always.values()))
     groups = -(-rollout.prompts // config.train.updates)
     tokens = fit.size.largest(*lengths, rollout.group_size, groups, policy.shares_prefixes)
-    learning = _with_gaps(pass_memory(footprint, tokens, fit.recomputes(tokens)))
+    learning = _with_gaps(microbatch_memory(footprint, tokens, fit.recomputes(tokens)))
     return MemoryEstimate(
         device=str(device),
         available=available,

@@ -13,9 +13,9 @@ from covey.model.capacity import peak_memory
 from covey.model.memory import reusing_memory
 from covey.model.policy import Policy
 from covey.rollout.collector import Collector, sampling_for
-from covey.rollout.sampler import Sampler
+from covey.rollout.sampler import RolloutWorker
 from covey.rollout.seeds import derive_seeds
-from covey.run.forecast import Trial, is_constant
+from covey.run.forecast import TrialStep, is_constant
 from covey.types import Group
 from covey.workflows.assessment import report_failures
 from covey.workflows.critic_start import saved_critic
@@ -24,7 +24,7 @@ from covey.workflows.setup import Setup
 _FULL_BATCHES = 2  # of the engine; past that, a step's time goes with its size
 
 
-def run_trial(setup: Setup) -> Trial:
+def run_trial(setup: Setup) -> TrialStep:
     """The first step pays for page faults, kernels and the optimiser's state, so it is the second that is timed."""
     started = time.perf_counter()
     policy, sampler = setup.load()
@@ -43,7 +43,7 @@ def run_trial(setup: Setup) -> Trial:
         elif any(map(is_constant, second)) or steps.algorithm.mask_truncated:
             learning = min(learning, steps.learn(second, 2))
         evaluation = sum(_evaluation_seconds(setup, sampler, name) for name in setup.data.tests)
-    return Trial(
+    return TrialStep(
         group=steps.unedited[0],
         groups=len(groups),
         constant_groups=sum(map(is_constant, groups)),
@@ -68,7 +68,7 @@ def expected_rounds(share: float, prompts: int, max_rounds: int) -> float:
 class _Steps:
     """Steps with no filter and a learning rate of 0. A large batch is cut down, and its seconds are scaled up."""
 
-    def __init__(self, setup: Setup, policy: Policy, sampler: Sampler) -> None:
+    def __init__(self, setup: Setup, policy: Policy, sampler: RolloutWorker) -> None:
         config, self._progress, self._engine = setup.config, setup.progress, sampler.engine
         rollout = config.rollout
         prompts = min(rollout.prompts, -(-_FULL_BATCHES * sampler.engine.max_responses // rollout.group_size))
@@ -111,7 +111,7 @@ class _Steps:
         return self._scale * seconds
 
 
-def _evaluation_seconds(setup: Setup, sampler: Sampler, name: str) -> float:
+def _evaluation_seconds(setup: Setup, sampler: RolloutWorker, name: str) -> float:
     """From one full batch of problems, spread over the set."""
     config, problems = setup.config, setup.data.tests[name]
     setup.progress.say(f"timing an evaluation on {name}")

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from covey.errors import InputError
-from covey.model.transcripts import Transcriber
+from covey.model.transcripts import DemonstrationEncoder
 from covey.rollout.demonstrator import Demonstrator
 from covey.rollout.editor import Editor
-from covey.rollout.retelling import Reteller
+from covey.rollout.retelling import TurnEncoder
 from covey.tasks.columns import plain_name
 from covey.tasks.demonstrations import RESPONSE_COLUMNS, Demonstrations, filled_columns
 from covey.tasks.problems import ProblemSet
@@ -23,12 +23,12 @@ def open_editor(setup: "Setup") -> Editor | None:
     algorithm = setup.config.algorithm
     if algorithm.episode_edit is None and algorithm.group_edit is None:
         return None
-    reteller = Reteller(setup.renderer, Transcriber(setup.renderer, setup.source))
+    reteller = TurnEncoder(setup.renderer, DemonstrationEncoder(setup.renderer, setup.source))
     demonstrator = _demonstrator(setup, reteller) if algorithm.needs("demonstration") else None
     return Editor(reteller=reteller, judge=setup.judge, context=setup.episode_context, demonstrator=demonstrator)
 
 
-def _demonstrator(setup: "Setup", reteller: Reteller) -> Demonstrator:
+def _demonstrator(setup: "Setup", reteller: TurnEncoder) -> Demonstrator:
     config, training = setup.config, setup.data.training
     kind, part = next(pair for pair in config.algorithm.parts() if "demonstration" in pair[1].inputs())
     needy = f"algorithm.{kind}: {part.name} needs reference solutions"

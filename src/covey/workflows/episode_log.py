@@ -5,23 +5,23 @@ from typing import Any
 
 from covey.images.parts import MARK, words_in
 from covey.images.thumbnails import MOST_SHOWN
-from covey.learner.learner import Learned
+from covey.learner.learner import StepResult
 from covey.run import turns
-from covey.run.images import name_of
+from covey.run.images import image_name
 from covey.run.writer import RunWriter
 from covey.types import Episode, Group, Message, Turn
 
 _LONGEST_ANSWER = 1000  # characters; a code task's answer is its whole test suite
 
 
-def log_episodes(writer: RunWriter, step: int, groups: Sequence[Group], learned: Learned, most: int) -> None:
+def log_episodes(writer: RunWriter, step: int, groups: Sequence[Group], learned: StepResult, most: int) -> None:
     """Whole groups, while they fit in `most` lines. Their images come first, since a report may be reading along."""
     logged = [group for count, group in enumerate(groups, 1) if count * len(group.episodes) <= most]
     writer.keep_images(picture for group in logged for picture in group.problem.images[:MOST_SHOWN])
     writer.append("episodes", _lines(step, logged, learned))
 
 
-def _lines(step: int, groups: Sequence[Group], learned: Learned) -> Iterator[dict[str, Any]]:
+def _lines(step: int, groups: Sequence[Group], learned: StepResult) -> Iterator[dict[str, Any]]:
     for number, group in enumerate(groups):
         problem, advantages = group.problem, learned.advantages[number]
         for k, (episode, advantage, outcome) in enumerate(zip(group.episodes, advantages, group.outcomes, strict=True)):
@@ -31,7 +31,7 @@ def _lines(step: int, groups: Sequence[Group], learned: Learned) -> Iterator[dic
                 "problem_id": problem.id,
                 "source": problem.source,
                 "prompt": problem.prompt if isinstance(problem.prompt, str) else _shown(problem.prompt),
-                **({"images": list(map(name_of, problem.images))} if problem.images else {}),
+                **({"images": list(map(image_name, problem.images))} if problem.images else {}),
                 "answer": None if problem.answer is None else str(problem.answer)[:_LONGEST_ANSWER],
                 "turns": turns.pack([_turn(turn, played=episode.ending is not None) for turn in episode.turns]),
                 "rewards": dict(episode.rewards),

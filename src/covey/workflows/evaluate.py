@@ -7,9 +7,9 @@ from typing import Any
 from covey.config import Config
 from covey.errors import RunError
 from covey.model.memory import reusing_memory
-from covey.rollout.sampler import Sampler
+from covey.rollout.sampler import RolloutWorker
 from covey.run.reader import Run
-from covey.workflows.assessment import assess, fingerprint_of
+from covey.workflows.assessment import evaluate_set, fingerprint_of
 from covey.workflows.held_out import held_out
 from covey.workflows.pairing import run_of, trained_model
 from covey.workflows.provenance import edited_files
@@ -54,8 +54,8 @@ def without_training(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"lora_rank": 0})})
 
 
-def graded_line(setup: Setup, sampler: Sampler, name: str) -> dict[str, Any]:
-    line = assess(setup, sampler, name, step=0)
+def graded_line(setup: Setup, sampler: RolloutWorker, name: str) -> dict[str, Any]:
+    line = evaluate_set(setup, sampler, name, step=0)
     line["left_out"] = setup.data.left_out.get(name, 0)
     if line["avg"] is None or (not line["avg"] and line.get("failed") == line["problems"] * line["samples"]):
         raise RunError(f"no response on {name} could be graded by {line['rule']['reward']!r}")

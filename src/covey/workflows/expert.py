@@ -7,11 +7,11 @@ from covey.config import Config
 from covey.display.progress import Progress
 from covey.errors import InputError, RunError
 from covey.images.cells import as_text
-from covey.images.parts import with_each_picture
+from covey.images.parts import map_images
 from covey.rewards.environment import Succeeded
-from covey.rollout.expert import Expert
-from covey.rollout.play import Play
-from covey.rollout.player import World, play_all
+from covey.rollout.expert import ExpertClient
+from covey.rollout.play import EpisodeState
+from covey.rollout.player import EnvFactory, run_episodes
 from covey.rollout.seeds import derive_seeds
 from covey.tasks.data import TaskData
 from covey.tasks.load import load_data
@@ -30,7 +30,7 @@ def expert_rows(config: Config, episodes: int) -> Iterator[Row]:
     for first in range(0, episodes, at_once):
         problems = data.take(first, min(at_once, episodes - first))
         starts = list(zip(problems, derive_seeds(len(problems), config.seed, "expert", first), strict=True))
-        for play in play_all(starts, worlds, Expert(), rollout, at_once, rollout.max_turns):
+        for play in run_episodes(starts, worlds, ExpertClient(), rollout, at_once, rollout.max_turns):
             if play.fault is None:
                 successes.append(Succeeded().score(Response(problem=play.problem, text="", steps=play.steps)) or 0)
                 yield as_row(play)
@@ -43,14 +43,14 @@ def expert_rows(config: Config, episodes: int) -> Iterator[Row]:
     progress.say(f"Wrote {len(successes):,} episodes. The expert succeeded in {sum(successes) / len(successes):.1%}.")
 
 
-def as_row(play: Play) -> dict[str, Any]:
+def as_row(play: EpisodeState) -> dict[str, Any]:
     """The problem's own row, so that the same config reads it, and as its response all that was said."""
     said = [*play.opening, *play.messages]
     last = max(place for place, message in enumerate(said) if message["role"] == "assistant")
-    return {**with_each_picture(play.problem.columns, as_text), "response": said[: last + 1]}
+    return {**map_images(play.problem.columns, as_text), "response": said[: last + 1]}
 
 
-def _worlds(data: TaskData, config: Config) -> dict[str, World]:
+def _worlds(data: TaskData, config: Config) -> dict[str, EnvFactory]:
     for source in data.train_sources:
         if not data.recipes[source].has_turns or data.recipes[source].tools:
             raise InputError("task: has no environment, and so no expert; try task.name=frozenlake")

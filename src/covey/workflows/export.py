@@ -6,9 +6,9 @@ from pathlib import Path
 from covey.display.progress import Progress
 from covey.errors import InputError, RunError
 from covey.learner.config import WEIGHTS
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.run.checksums import damage
 from covey.run.files import filling, new_folder
 from covey.run.reader import Run, load_run, result_step
@@ -24,11 +24,11 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
         raise InputError(f"{folder} exists and is not an empty folder; choose another")
     run, checkpoint = _locate(path, step)
     config = _model_of(run)
-    source = open_source(config)
+    source = read_model_info(config)
     if not run.model_path.is_dir() and keeps_starting_weights(config, source):
         refuse_other_start(run, source)
     trained = read_trained(checkpoint or run.model_path)
-    Renderer(config, source)  # puts a template of the user's own into the tokenizer
+    ChatRenderer(config, source)  # puts a template of the user's own into the tokenizer
 
     from covey.learner.checkpoint import load_weights
     from covey.model.loading import load_model, merged, save_model

@@ -8,7 +8,7 @@ from covey.config import Config
 from covey.display.progress import Progress
 from covey.engine.protocol import Request
 from covey.errors import InputError
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.rollout.collector import sampling_for
 from covey.rollout.seeds import derive_seeds
 from covey.rollout.speaker import as_turn
@@ -27,7 +27,7 @@ def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
         _problem(f"prompts[{place}]", prompt, config.task.system_prompt) for place, prompt in enumerate(prompts)
     ]
     source, base = open_sources(config)
-    renderer = Renderer(config.model, source)
+    renderer = ChatRenderer(config.model, source)
     requests = [
         Request(prompt_ids=renderer.encode(problem), seeds=derive_seeds(config.eval.samples, config.seed, problem.id))
         for problem in problems

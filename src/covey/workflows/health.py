@@ -6,7 +6,7 @@ from typing import Any
 from covey.display.progress import Progress
 from covey.errors import RunError
 from covey.rewards.grader import Grader
-from covey.run.findings import Settings, Watch
+from covey.run.findings import RunSettings, Watch
 from covey.run.reader import Run
 
 _NOT_FINITE_STEPS = 3
@@ -15,7 +15,7 @@ _NOT_FINITE_STEPS = 3
 class Health:
     def __init__(self, grader: Grader, progress: Progress, run: Run) -> None:
         self._grader, self._progress = grader, progress
-        self._watch = Watch(run.path, Settings.read(run.config, run.info))
+        self._watch = Watch(run.path, RunSettings.read(run.config, run.info))
         self._steps = self._not_finite = self._ungraded = 0
         self._said: set[str] = set()
 

@@ -11,7 +11,7 @@ from covey.config import Config
 from covey.display.progress import Progress
 from covey.errors import InputError
 from covey.model.identity import NOTE, note_of
-from covey.model.source import Source, open_source
+from covey.model.source import ModelInfo, read_model_info
 from covey.rewards.config import RewardConfig
 from covey.run.reader import Run
 from covey.run.result import TRAINED, read_trained, write_trained
@@ -54,7 +54,7 @@ def held_out(setup: Setup) -> Setup:
 
 def planned_tests(config: Config, data: TaskData) -> TaskData:
     """`data` with the test sets that a new run of `config` would be evaluated on."""
-    data = unseen(data, trained_on(open_source(config.model), config), config.model.name, Progress(quiet=True))
+    data = unseen(data, trained_on(read_model_info(config.model), config), config.model.name, Progress(quiet=True))
     refuse_if_none_remain(data)
     return data
 
@@ -78,7 +78,7 @@ def refuse_if_none_remain(data: TaskData, training: bool = False) -> None:
         )
 
 
-def trained_on(source: Source, config: Config) -> np.ndarray:
+def trained_on(source: ModelInfo, config: Config) -> np.ndarray:
     """Digests of the problems that a model was trained on by Covey, in its own run and in those before it."""
     # An adapter that Covey did not train has no record, but the model under it may have one.
     has_record = read_trained(source.name) is not None or note_of(source.name)

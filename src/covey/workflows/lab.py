@@ -8,9 +8,9 @@ from pathlib import Path
 from covey.config import Config
 from covey.configure import configure
 from covey.errors import InputError, Stopped, unknown
-from covey.lab.recipes import RECIPES, LabRecipe
+from covey.lab.recipes import RECIPES, LabSpec
 from covey.model.identity import note_of
-from covey.model.source import quieten_transformers
+from covey.model.source import silence_transformers
 from covey.run import files
 from covey.run.reader import Run
 from covey.run.result import new_model
@@ -50,7 +50,7 @@ def build_lab(task: str, out: Path, overrides: Sequence[str] = ()) -> Run:
     return run
 
 
-def _claim(out: Path, recipe: LabRecipe) -> None:
+def _claim(out: Path, recipe: LabSpec) -> None:
     mark = out / _MARK
     if mark.is_file() and (built := mark.read_text()) != recipe.task:
         raise InputError(f"{out} holds the lab model for {built}; choose another --out")
@@ -60,9 +60,9 @@ def _claim(out: Path, recipe: LabRecipe) -> None:
     mark.write_text(recipe.task)
 
 
-def _prepare(recipe: LabRecipe, config: Config, out: Path) -> None:
+def _prepare(recipe: LabSpec, config: Config, out: Path) -> None:
     """The warm start is watched on the validation split, so the test split stays unseen."""
-    quieten_transformers()
+    silence_transformers()
     from covey.lab.blank import save_blank_model
 
     data, rng = load_data(config.task, seed=0, rewards=config.rewards), random.Random(config.seed)
@@ -75,7 +75,7 @@ def _prepare(recipe: LabRecipe, config: Config, out: Path) -> None:
         save_blank_model(folder, texts, width=recipe.width, layers=recipe.layers, seed=config.seed)
 
 
-def _write_demonstrations(path: Path, recipe: LabRecipe, problems: Iterable[Problem], rng: random.Random) -> list[Row]:
+def _write_demonstrations(path: Path, recipe: LabSpec, problems: Iterable[Problem], rng: random.Random) -> list[Row]:
     rows = [row for problem in problems for row in recipe.write(problem.columns, rng)]
     files.write_text(path, "".join(files.to_json(row) + "\n" for row in rows))
     return rows

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from covey.config import Config
 from covey.display.progress import Progress
 from covey.errors import InputError
-from covey.model.chat import Renderer
-from covey.model.source import open_source
-from covey.model.transcripts import Transcriber
+from covey.model.chat import ChatRenderer
+from covey.model.source import read_model_info
+from covey.model.transcripts import DemonstrationEncoder
 from covey.rewards.config import RewardConfig
 from covey.tasks.demonstrations import Demonstrations, filled_columns, size_of
 from covey.tasks.load import load_data
 from covey.types import Problem, Turn
 
-Example = tuple[Turn, ...]
+SFTExample = tuple[Turn, ...]
 
 _REMEMBERED_TOKENS = 2_000_000
 
 
-class Lessons:
+class SFTDataset:
     def __init__(self, config: Config, progress: Progress) -> None:
         # The rows need no answers, and this is a reward that asks for none.
         rewards = [RewardConfig.read("length")]
@@ -26,9 +26,9 @@ class Lessons:
         setting = config.task.response_column
         self._training = {name: Demonstrations.find(problems, setting) for name, problems in self.data.training.items()}
         self._tests = dict(self._tests_with_responses())
-        self.source = open_source(config.model)
-        self._transcriber = Transcriber(Renderer(config.model, self.source), self.source)
-        self._known: dict[str, Example] = {}
+        self.source = read_model_info(config.model)
+        self._transcriber = DemonstrationEncoder(ChatRenderer(config.model, self.source), self.source)
+        self._known: dict[str, SFTExample] = {}
         self._room = _REMEMBERED_TOKENS
         for warning in self.data.warnings:
             progress.warn(warning)
@@ -38,7 +38,7 @@ class Lessons:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(shown.column for shown in self._training.values()))
 
-    def example(self, problem: Problem) -> Example:
+    def example(self, problem: Problem) -> SFTExample:
         """Remembered for later passes, while there is room: for a tiny model tokenising is a third of a step."""
         if (turns := self._known.get(problem.id)) is None:
             turns = self._transcriber.turns(self._training[problem.source].of(problem))

@@ -9,16 +9,16 @@ from covey.config import Config
 from covey.display.progress import Progress
 from covey.errors import EngineError, InputError, RunError, Stopped
 from covey.learner.checkpoint import load_learner, save_learner
-from covey.learner.learner import Learned, Learner
+from covey.learner.learner import Learner, StepResult
 from covey.model.loading import save_model
 from covey.model.memory import release_memory, reusing_memory
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.run.config import LogConfig
-from covey.run.inputs import Inputs
+from covey.run.inputs import RunInputs
 from covey.run.sinks import open_sinks
 from covey.run.writer import RunWriter
 from covey.types import Group
-from covey.workflows.examiner import Examiner
+from covey.workflows.examiner import Evaluator
 from covey.workflows.health import Health
 from covey.workflows.held_out import History
 from covey.workflows.interrupts import deferred_interrupts
@@ -36,9 +36,9 @@ class Loop:
         progress: Progress,
         writer: RunWriter,
         learner: Learner,
-        source: Source,
+        source: ModelInfo,
         health: Health,
-        examiner: Examiner | None,
+        examiner: Evaluator | None,
     ) -> None:
         self._config, self._progress, self._writer = config, progress, writer
         self._learner, self._source, self._health, self._examiner = learner, source, health, examiner
@@ -75,7 +75,7 @@ class Loop:
                 self._save(done)
             raise
 
-    def learn(self, groups: Sequence[Group], step: int) -> Learned:
+    def learn(self, groups: Sequence[Group], step: int) -> StepResult:
         self._progress.doing("learning")
         learned = self._learner.learn(groups, step)
         self._history.add(groups)
@@ -85,19 +85,21 @@ class Loop:
 
     def run(self, history: History, on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
         config, run, ranks = self._config, self._writer.run, self._writer.ranks
-        inputs = Inputs.of(run.info)
+        inputs = RunInputs.of(run.info)
         assert inputs is not None
         self._history, self._inputs = history, inputs
         steps, done = config.train.steps, self._resume()
         self._introduce(done)
         with (
             deferred_interrupts() as interrupted,
-            open_sinks(config.log if ranks.leads else LogConfig(), run, self._progress.warn) as self._sinks,
+            open_sinks(config.log if ranks.is_main else LogConfig(), run, self._progress.warn) as self._sinks,
             self._progress.live(done, steps),
             reusing_memory(),
         ):
             # A run that is cut short at its checkpoint has had no last evaluation.
-            if done == 0 or (done == steps and not ranks.led(lambda: any(line["step"] == done for line in run.evals))):
+            if done == 0 or (
+                done == steps and not ranks.run_on_main(lambda: any(line["step"] == done for line in run.evals))
+            ):
                 self._evaluate(done)
             for step in range(done + 1, steps + 1):
                 line = self._logged_step(step)
@@ -130,7 +132,7 @@ class Loop:
 
     def _fill_checkpoint(self, folder: Path) -> None:
         save_learner(self._learner, folder)
-        if self._writer.ranks.leads:
+        if self._writer.ranks.is_main:
             self._history.save(folder)
 
     def _logged_step(self, step: int) -> dict[str, Any]:
@@ -151,7 +153,7 @@ class Loop:
             self._progress.evaluated(line)
 
     def _save(self, step: int) -> None:
-        if step == 0 or self._writer.ranks.led(lambda: step in self._writer.run.checkpoints):
+        if step == 0 or self._writer.ranks.run_on_main(lambda: step in self._writer.run.checkpoints):
             return
         self._progress.doing("saving a checkpoint")
         state = {"step": step, **self.state()}

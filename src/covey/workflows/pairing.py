@@ -8,7 +8,7 @@ from covey.config import Config
 from covey.engine.config import GuideConfig
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.source import Source, beside, open_source
+from covey.model.source import ModelInfo, beside, read_model_info
 from covey.run.reader import Run, has_result, load_run
 from covey.run.writer import holds_a_run
 from covey.workflows.provenance import pinned, refuse_other_start
@@ -35,16 +35,16 @@ def with_eval(config: Config, **changes: Any) -> Config:
     return config.model_copy(update={"eval": config.eval.model_copy(update=changes)})
 
 
-def open_sources(config: Config) -> tuple[Source, Source | None]:
+def open_sources(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
     """The config's model and, with a guide, its base. The first then has the stop tokens and the context of both."""
-    tuned, guide = open_source(config.model), config.eval.guide
+    tuned, guide = read_model_info(config.model), config.eval.guide
     if guide is not None and config.engine.name == "vllm":
         raise InputError(
             'eval.guide: needs both models\' logits at every token, which vLLM does not give; set engine.name = "local"'
         )
     if guide is None:
         return tuned, None
-    base = open_source(_base_of(tuned, guide), "the base model")
+    base = read_model_info(_base_of(tuned, guide), "the base model")
     if guide.base is None and (run := run_of(tuned.name)):
         refuse_other_start(run, base)
     return beside(tuned, base), base
@@ -57,7 +57,7 @@ def refuse_to_overwrite(out: Path, *names: str) -> None:
         raise InputError(f"--out: {out / taken} exists; remove it, or choose another folder")
 
 
-def _base_of(tuned: Source, guide: GuideConfig) -> ModelConfig:
+def _base_of(tuned: ModelInfo, guide: GuideConfig) -> ModelConfig:
     if guide.base is not None:
         return ModelConfig(name=trained_model(guide.base))
     if run := run_of(tuned.name):

@@ -14,9 +14,9 @@ from covey.config import Config, as_table, user_files
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import COMMIT, refuse_other_base
-from covey.model.source import Source, open_source
+from covey.model.source import ModelInfo, read_model_info
 from covey.references import refuse_changed_variables
-from covey.run.inputs import Inputs, changed_files
+from covey.run.inputs import RunInputs, changed_files
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
 from covey.workflows.user_code import algorithm_code, digest_of, grading_code
@@ -57,7 +57,7 @@ def refuse_other_settings(run: Run, config: Config) -> None:
     refuse_changed_variables(config.references)
     saved, given = flatten(run.config), flatten(as_table(config))
     # Format 1 took answers as written. Those that are now ambiguous load only once their decimal mark is set.
-    free = MAY_CHANGE_ON_RESUME if Inputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
+    free = MAY_CHANGE_ON_RESUME if RunInputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
     # A change to the rollout shows in the evaluation's settings too, and the user is looking for the former.
     for key in sorted(differing([saved, given], free), key=lambda key: key.startswith("eval.")):
         raise InputError(
@@ -79,18 +79,18 @@ def refuse_other_data(run: Run, fingerprint: str) -> None:
         raise InputError(f"the data is not what the run in {run.path} began with; restore it, or start a new run")
 
 
-def inputs_of(config: Config, source: Source, fingerprint: str) -> Inputs:
+def inputs_of(config: Config, source: ModelInfo, fingerprint: str) -> RunInputs:
     grading = grading_code(config)
     if config.model.chat_template is None:
         grading[_TEMPLATE] = digest_of(str(source.tokenizer.chat_template).encode())
-    return Inputs(
+    return RunInputs(
         data=fingerprint, model=source.identities(), grading_code=grading, algorithm_code=algorithm_code(config)
     )
 
 
-def recorded_inputs(run: Run, config: Config, now: Inputs) -> Inputs:
+def recorded_inputs(run: Run, config: Config, now: RunInputs) -> RunInputs:
     """The run's record. For format 1 it is made from the copies in `code/`, and what has none is taken as it is now."""
-    if (inputs := Inputs.of(run.info)) is not None:
+    if (inputs := RunInputs.of(run.info)) is not None:
         return inputs
     then = _first_copies(run, config)
     return replace(
@@ -103,7 +103,7 @@ def recorded_inputs(run: Run, config: Config, now: Inputs) -> Inputs:
 def edited_files(run: Run, config: Config, algorithm: bool = True) -> list[str]:
     """The user's files that are no longer as the run last had them. Parts of the `algorithm` may be left out."""
     now = grading_code(config) | (algorithm_code(config) if algorithm else {})
-    inputs = Inputs.of(run.info)
+    inputs = RunInputs.of(run.info)
     then = _first_copies(run, config) if inputs is None else inputs.algorithm_code | inputs.grading_code
     return changed_files({file: then.get(file, digest) for file, digest in now.items()}, now)
 
@@ -111,7 +111,7 @@ def edited_files(run: Run, config: Config, algorithm: bool = True) -> list[str]:
 def changed_inputs(run: Run, config: Config) -> list[str]:
     """The user's files, and the starting model, if they are no longer as the run had them. No weights are loaded."""
     changed = edited_files(run, config)
-    if (inputs := Inputs.of(run.info)) and inputs.model != open_source(config.model).identities():
+    if (inputs := RunInputs.of(run.info)) and inputs.model != read_model_info(config.model).identities():
         changed.append(config.model.name)
     return changed
 
@@ -127,21 +127,21 @@ def _first_copies(run: Run, config: Config) -> dict[str, str]:
 
 def pinned(model: ModelConfig, run: Run) -> ModelConfig:
     """The run's starting model. On the hub, that is the commit that the run began from."""
-    inputs = Inputs.of(run.info)
+    inputs = RunInputs.of(run.info)
     named = inputs.model.get("adapter", inputs.model["base"]) if inputs else ""
     commit = named.removeprefix(COMMIT) if named.startswith(COMMIT) else None
     return model.model_copy(update={"revision": commit}) if commit else model
 
 
-def refuse_other_start(run: Run, source: Source) -> None:
+def refuse_other_start(run: Run, source: ModelInfo) -> None:
     """Refuse unless `source`, the run's starting model, still has the weights that the run began from."""
-    recorded = inputs.model if (inputs := Inputs.of(run.info)) else {}
+    recorded = inputs.model if (inputs := RunInputs.of(run.info)) else {}
     since = run.path / "run.json"
     refuse_other_base(run.path, source.base, source.revision, recorded.get("base"), since)
     if source.adapter is not None:
         refuse_other_base(run.path, source.adapter, source.adapter_revision, recorded.get("adapter"), since)
 
 
-def keeps_starting_weights(model: ModelConfig, source: Source) -> bool:
+def keeps_starting_weights(model: ModelConfig, source: ModelInfo) -> bool:
     """Whether some weights are frozen, so that a checkpoint does not hold them."""
     return bool(model.lora_rank) or (source.processor is not None and not model.train_vision)

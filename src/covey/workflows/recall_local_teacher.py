@@ -7,9 +7,9 @@ from pathlib import Path
 
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine, Request, Sampling
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
-from covey.model.source import Source, open_source
+from covey.model.source import ModelInfo, read_model_info
 from covey.recall.preparation.questions import opening_of_answer
 from covey.recall.preparation.teacher import Chat, Reply
 from covey.recall.teacher_config import TeacherConfig
@@ -34,7 +34,7 @@ class LocalTeacher:
 
     def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, Reply], None]) -> None:
         config, source = self._config, self._source
-        renderer = Renderer(self._model, source)
+        renderer = ChatRenderer(self._model, source)
         sampling = Sampling(
             max_new_tokens=config.max_new_tokens, stop_ids=source.stop_ids, temperature=config.temperature
         )
@@ -56,8 +56,8 @@ class LocalTeacher:
                 on_reply(index, Reply(text=text, truncated=completion.truncated))
 
     @cached_property
-    def _source(self) -> Source:
-        return open_source(self._model, "teacher.model")
+    def _source(self) -> ModelInfo:
+        return read_model_info(self._model, "teacher.model")
 
     @cached_property
     def _engine(self) -> Engine:

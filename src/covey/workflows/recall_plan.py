@@ -73,7 +73,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RecallPlan:
     settings: RecallSettings
     data: DataFolder
     has_validation: bool

@@ -13,7 +13,7 @@ from covey.display.text import one_line
 from covey.errors import InputError, RunError
 from covey.recall.preparation.cache import CachedTeacher
 from covey.recall.preparation.conversations import read_conversations
-from covey.recall.preparation.decisions import Extractor
+from covey.recall.preparation.decisions import DecisionExtractor
 from covey.recall.preparation.folder import CACHE, DROPPED, RULES, SUMMARY, PreparedFolder
 from covey.recall.preparation.labelling import Attempt, label_points
 from covey.recall.preparation.points import DecisionPoint
@@ -49,7 +49,7 @@ def prepare(
     progress, policy = progress or Progress(), Path(policy).expanduser()
     check_shares(validation, test)
     rules = read_rules(policy)
-    extractor = Extractor(
+    extractor = DecisionExtractor(
         remover=PolicyRemover(rules, read_text(str(policy))),
         tools=read_schemas(str(tools)) if tools else None,
         drop_system=drop_system,
@@ -93,7 +93,7 @@ def prepare(
     return result
 
 
-def _extracted(files: Sequence[Path], rules: Sequence[Rule], extractor: Extractor) -> list[DecisionPoint]:
+def _extracted(files: Sequence[Path], rules: Sequence[Rule], extractor: DecisionExtractor) -> list[DecisionPoint]:
     if not files:
         raise InputError("name at least one file of conversations, after the policy")
     labels = UserLabels(rules)
@@ -163,7 +163,7 @@ def _reporter(progress: Progress) -> Callable[[int, int], None]:
     return report
 
 
-def _warn_of_input(extractor: Extractor, progress: Progress) -> None:
+def _warn_of_input(extractor: DecisionExtractor, progress: Progress) -> None:
     if kept := extractor.kept_instructions:
         progress.warn(
             f"{kept.total():,} system messages say more than the policy, and the rest stays in the prompts. If it is "

@@ -11,7 +11,7 @@ from statistics import fmean, median
 from covey.config import Config, as_table
 from covey.display.progress import Progress
 from covey.model.memory import reusing_memory
-from covey.recall.figures import Conversations, Figures, figures_of
+from covey.recall.figures import Conversations, RecallMetrics, recall_metrics
 from covey.redaction import redact_settings
 from covey.rewards.recall import Citing
 from covey.rollout.collector import sampling_for
@@ -26,14 +26,14 @@ _TOKEN_LIMITS = (1024, 4096, 16384)
 _FEW_TRUNCATED = 0.05  # of responses
 
 
-def examined(
+def evaluate_stage(
     config: Config,
     checker: Citing,
     conversations: Conversations,
     path: Path,
     progress: Progress,
     find_limit: bool = False,
-) -> Figures:
+) -> RecallMetrics:
     """Evaluate a model, and write the figures to `path` and the responses beside it.
 
     With `find_limit`, the token limit is raised until the model's responses fit.
@@ -49,7 +49,7 @@ def examined(
         pass
     progress.say(f"Evaluating {path.stem} on the test split.")
     groups, seconds = _sample_with_room(configs, progress)
-    figures = figures_of(groups, checker, conversations) | {"latency": median(seconds), "basis": basis}
+    figures = recall_metrics(groups, checker, conversations) | {"latency": median(seconds), "basis": basis}
     responses = (
         {"problem_id": group.problem.id, "response": episode.turns[0].text, "correct": outcome}
         for group in groups

@@ -12,8 +12,8 @@ from covey.config import Config, as_table
 from covey.display.progress import Progress
 from covey.errors import InputError, Stopped
 from covey.model.memory import release_memory
-from covey.model.source import open_source
-from covey.recall.figures import Figures, accuracy_change, most_common_action
+from covey.model.source import read_model_info
+from covey.recall.figures import RecallMetrics, accuracy_change, most_common_action
 from covey.recall.preparation.folder import CACHE
 from covey.references import refuse_changed_variables
 from covey.run import files
@@ -21,11 +21,11 @@ from covey.run.reader import has_result, load_run
 from covey.run.writer import holds_a_run, locked
 from covey.tasks.tables import located
 from covey.workflows import provenance
-from covey.workflows.lessons import Lessons
+from covey.workflows.lessons import SFTDataset
 from covey.workflows.recall_data import DataFolder, Material
-from covey.workflows.recall_plan import MARK, SETTINGS, STAGES, Plan, RecallSettings, Stage
+from covey.workflows.recall_plan import MARK, SETTINGS, STAGES, RecallPlan, RecallSettings, Stage
 from covey.workflows.recall_prepare import prepare
-from covey.workflows.recall_table import examined
+from covey.workflows.recall_table import evaluate_stage
 from covey.workflows.setup import set_up
 from covey.workflows.sft import sft
 from covey.workflows.train import train
@@ -35,7 +35,7 @@ _OUTPUTS = (_DATA, SETTINGS, _EVALS, _TABLE)
 _ROOM_TO_SPARE = 1.25  # over the longest reference, where rollout.max_new_tokens is not set
 
 
-def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -> Figures:
+def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -> RecallMetrics:
     """Returns the evaluation table, which is also written to `evaluation.json`."""
     out, progress = out.expanduser().absolute(), Progress()
     begun = _has_begun(out)
@@ -52,7 +52,7 @@ def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -
         data.fill(material, trained_on=begun)
         references = [row["answer"] for row in material.rows("train", False)]
         settings = _with_room_for(references, settings, progress)
-        plan = Plan(settings, data, has_validation=bool(material.decisions["validation"].rows))
+        plan = RecallPlan(settings, data, has_validation=bool(material.decisions["validation"].rows))
         stages = plan.stages(out)
         pending = _pending(stages)
         _rehearse(plan, pending)
@@ -108,7 +108,7 @@ def _material(settings: RecallSettings, out: Path, progress: Progress) -> Materi
     if recall.policy is None:
         return Material.read(Path(recall.prepared)) if recall.prepared else Material.of_support()
     if settings.teacher is not None:
-        open_source(settings.run.model)  # a misspelt name is refused before the teacher is paid
+        read_model_info(settings.run.model)  # a misspelt name is refused before the teacher is paid
     conversations = [Path(file) for file in recall.conversations]
     folder, teacher = out / _PREPARED, settings.teacher
     result = prepare(Path(recall.policy), conversations, folder, teacher=teacher, tools=recall.tools, progress=progress)
@@ -131,7 +131,7 @@ def _with_room_for(references: Sequence[str], settings: RecallSettings, progress
 
 
 def _token_counts(references: Sequence[str], run: Config) -> list[int]:
-    tokenizer = open_source(run.model).tokenizer
+    tokenizer = read_model_info(run.model).tokenizer
     return [len(ids) + 1 for ids in tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]]
 
 
@@ -171,13 +171,13 @@ def _unfinished(stage: Stage) -> str | None:
     return None
 
 
-def _rehearse(plan: Plan, stages: Sequence[Stage]) -> None:
+def _rehearse(plan: RecallPlan, stages: Sequence[Stage]) -> None:
     """What a later stage or an evaluation would refuse is refused before the first one trains."""
     quiet = Progress(quiet=True)
     for stage in stages:
         config = stage.config.model_copy(update={"model": plan.model_after(None)})
         if stage.kind == "sft":
-            Lessons(config, quiet)
+            SFTDataset(config, quiet)
         else:
             with set_up(config, training=True, progress=quiet):
                 pass
@@ -194,20 +194,27 @@ def _run(stage: Stage, progress: Progress) -> None:
 
 
 def _table(
-    plan: Plan, stages: Sequence[Stage], out: Path, references: Sequence[str], material: Material, progress: Progress
-) -> Figures:
+    plan: RecallPlan,
+    stages: Sequence[Stage],
+    out: Path,
+    references: Sequence[str],
+    material: Material,
+    progress: Progress,
+) -> RecallMetrics:
     shown = plan.settings.recall.policy_in_prompt
     models: dict[str, tuple[Stage | None, bool]] = {"base-with-policy": (None, True), "base": (None, False)}
     models |= {stage.folder.name: (stage, shown) for stage in stages if stage.folder.name != "rules"}
     decisions = enumerate(material.decisions["test"].rows, 1)
     conversations = {str(line): str(row["conversation"]) for line, row in decisions if row.get("conversation")}
-    rows: dict[str, Figures] = {}
+    rows: dict[str, RecallMetrics] = {}
     for name, (stage, with_policy) in models.items():
         config = plan.examination(stage, with_policy)
         # A model that has not been trained on the references does not keep to their length.
         find_limit = stage is None and _has_automatic_limit(config, references)
         try:
-            figures = examined(config, plan.checker, conversations, out / _EVALS / f"{name}.json", progress, find_limit)
+            figures = evaluate_stage(
+                config, plan.checker, conversations, out / _EVALS / f"{name}.json", progress, find_limit
+            )
         except InputError as error:
             if with_policy == shown:
                 raise

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from covey.config import Config
 from covey.display.progress import Progress
-from covey.model.source import open_source
+from covey.model.source import read_model_info
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
 from covey.rollout.figures import reward_means
@@ -59,7 +59,7 @@ def _show_tracebacks(progress: Progress, failures: list[Failure]) -> None:
 
 def _with_token_ids(responses: list[Response], config: Config) -> list[Response]:
     """Count as training does, where a response that is not cut off ends in a stop token."""
-    tokenizer = open_source(config.model).tokenizer
+    tokenizer = read_model_info(config.model).tokenizer
     stop = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(response: Response) -> list[int]:

@@ -11,23 +11,23 @@ from covey.display.progress import Progress
 from covey.engine.config import GuideConfig
 from covey.engine.protocol import Engine
 from covey.errors import InputError
-from covey.model.chat import Renderer
-from covey.model.source import Source
+from covey.model.chat import ChatRenderer
+from covey.model.source import ModelInfo
 from covey.ranks import ALONE, Ranks
 from covey.rewards.grader import Grader
 from covey.rollout.editor import Editor
-from covey.rollout.player import World
-from covey.rollout.sampler import Sampler
-from covey.rollout.success import Judge
+from covey.rollout.player import EnvFactory
+from covey.rollout.sampler import RolloutWorker
+from covey.rollout.success import SuccessCriterion
 from covey.tasks.load import TaskData, load_data
 from covey.types import Message
 from covey.workflows.edits import open_editor
 from covey.workflows.pairing import open_sources
-from covey.workflows.worlds import open_worlds
+from covey.workflows.worlds import open_environments
 
 if TYPE_CHECKING:
     from covey.engine.vllm.opening import Start
-    from covey.model.pair import Pair
+    from covey.model.pair import ModelPair
     from covey.model.policy import Policy
 
 _PROBLEMS_CHECKED = 2000  # of each training source; test sets are checked whole
@@ -38,13 +38,13 @@ class Setup:
     config: Config
     data: TaskData
     grader: Grader
-    judge: Judge
-    source: Source
-    base: Source | None
+    judge: SuccessCriterion
+    source: ModelInfo
+    base: ModelInfo | None
     """With `eval.guide`, the model that `source` was tuned from."""
-    renderer: Renderer
+    renderer: ChatRenderer
     progress: Progress
-    worlds: Mapping[str, World]
+    worlds: Mapping[str, EnvFactory]
     ranks: Ranks
     closing: ExitStack
     editor: Editor | None = None
@@ -61,7 +61,7 @@ class Setup:
         """The most turns in an episode of training."""
         return max((self.worlds[name].max_turns for name in self.data.train_sources if name in self.worlds), default=1)
 
-    def load(self, trained: bool = True, overlapping: bool = False) -> tuple["Policy", Sampler]:
+    def load(self, trained: bool = True, overlapping: bool = False) -> tuple["Policy", RolloutWorker]:
         """If `overlapping`, the sampler may work in another thread while the policy is trained."""
         if self.vllm is None:
             policy = load_policy(self.config, self.source, self.progress, trained, self.ranks)
@@ -71,24 +71,24 @@ class Setup:
             policy = load_into(sampler.engine, self.config, self.source, self.progress, trained, self.ranks)
         return policy, replace(sampler, ranks=self.ranks.apart()) if overlapping else sampler
 
-    def load_pair(self) -> "Pair":
+    def load_pair(self) -> "ModelPair":
         assert self.base is not None
         return load_both(self.config, self.base, self.source, self.progress)
 
-    def sampler_of(self, policy: "Policy", vocabulary: int | None = None, apart: bool = False) -> Sampler:
+    def sampler_of(self, policy: "Policy", vocabulary: int | None = None, apart: bool = False) -> RolloutWorker:
         from covey.engine.build import build_engine
 
         return self._sampler(build_engine(policy, self.config.engine, self.source.context, vocabulary, apart))
 
-    def guided_sampler(self, pair: "Pair", guide: GuideConfig) -> Sampler:
+    def guided_sampler(self, pair: "ModelPair", guide: GuideConfig) -> RolloutWorker:
         from covey.engine.build import build_guided_engine
 
         return self._sampler(build_guided_engine(pair, guide, self.config.engine, self.source.context))
 
-    def _sampler(self, engine: Engine) -> Sampler:
+    def _sampler(self, engine: Engine) -> RolloutWorker:
         config = self.config
         self.closing.callback(engine.close)
-        return Sampler(
+        return RolloutWorker(
             engine=engine,
             renderer=self.renderer,
             grader=self.grader,
@@ -102,7 +102,7 @@ class Setup:
 
 
 def load_policy(
-    config: Config, source: Source, progress: Progress, trained: bool = True, ranks: Ranks = ALONE
+    config: Config, source: ModelInfo, progress: Progress, trained: bool = True, ranks: Ranks = ALONE
 ) -> "Policy":
     from covey.model.support import open_policy
 
@@ -111,7 +111,7 @@ def load_policy(
     return policy
 
 
-def load_both(config: Config, base: Source, tuned: Source, progress: Progress) -> "Pair":
+def load_both(config: Config, base: ModelInfo, tuned: ModelInfo, progress: Progress) -> "ModelPair":
     from covey.model.pair import load_pair
 
     pair, reason = load_pair(config.model, base, tuned)
@@ -124,7 +124,7 @@ def _say_if_plain(reason: str | None, progress: Progress) -> None:
         progress.say(f"Taking the plain path, which is slower, rather than the fast one: {reason}.")
 
 
-def prepared_vllm(config: Config, source: Source, progress: Progress, ranks: Ranks = ALONE) -> "Start | None":
+def prepared_vllm(config: Config, source: ModelInfo, progress: Progress, ranks: Ranks = ALONE) -> "Start | None":
     if config.engine.name != "vllm":
         return None
     from covey.engine.vllm.opening import prepare_vllm
@@ -140,7 +140,7 @@ def started(vllm: "Start", config: Config, progress: Progress) -> Engine:
 
 
 def load_into(
-    vllm: Engine, config: Config, source: Source, progress: Progress, trained: bool, ranks: Ranks = ALONE
+    vllm: Engine, config: Config, source: ModelInfo, progress: Progress, trained: bool, ranks: Ranks = ALONE
 ) -> "Policy":
     """Whatever weights vLLM came with are replaced. A policy that is not trained is never run, so stays on the CPU."""
     from covey.model.support import open_policy
@@ -184,7 +184,7 @@ def set_up(
             )
         problems = replace(problems, tests={"validation": problems.validation}, left_out={})
     with Grader(problems.rewards, warn=progress.warn) as grader, ExitStack() as closing:
-        judge = Judge(problems.success, grader)
+        judge = SuccessCriterion(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
         source, base = open_sources(config)
         if training and source.processor is not None and config.algorithm.needs("values"):
@@ -193,7 +193,7 @@ def set_up(
                 f"choose a preset with no critic, such as grpo"
             )
         vllm = prepared_vllm(config, source, progress, ranks)
-        renderer = Renderer(config.model, source)
+        renderer = ChatRenderer(config.model, source)
         problems, dropped = _without_overlong(problems, config, renderer, source.context)
         for warning in (*problems.warnings, *warnings, *dropped):
             progress.warn(warning)
@@ -206,7 +206,7 @@ def set_up(
             base=base,
             renderer=renderer,
             progress=progress,
-            worlds=open_worlds(problems, config.rollout, renderer, progress, grader.watchdog),
+            worlds=open_environments(problems, config.rollout, renderer, progress, grader.watchdog),
             ranks=ranks,
             closing=closing,
             vllm=vllm,
@@ -215,7 +215,7 @@ def set_up(
 
 
 def _without_overlong(
-    data: TaskData, config: Config, renderer: Renderer, context: int | None
+    data: TaskData, config: Config, renderer: ChatRenderer, context: int | None
 ) -> tuple[TaskData, list[str]]:
     """A token has at least one byte, so only prompts of many bytes, or with pictures, need to be tokenised."""
     first = [*data.sample(1), *(problems[0] for problems in data.tests.values())]

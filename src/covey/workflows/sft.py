@@ -13,10 +13,10 @@ from covey.rewards.grader import Grader
 from covey.run.reader import Run
 from covey.tasks.splits import merged
 from covey.workflows.destination import Destination
-from covey.workflows.examiner import Examiner
+from covey.workflows.examiner import Evaluator
 from covey.workflows.health import Health
 from covey.workflows.held_out import History
-from covey.workflows.lessons import Lessons
+from covey.workflows.lessons import SFTDataset
 from covey.workflows.setup import load_policy, set_up
 
 
@@ -29,11 +29,11 @@ def sft(
     ranks: Ranks = ALONE,
 ) -> Run:
     """Accuracy is measured beside the held-out loss if the config names a task or lists rewards."""
-    progress, task = Progress(quiet=not ranks.leads), config.task
+    progress, task = Progress(quiet=not ranks.is_main), config.task
     with ExitStack() as stack:
         destination = Destination(stack, "sft", config, out, resume, ranks)
         config = destination.config
-        lessons = Lessons(config, progress)
+        lessons = SFTDataset(config, progress)
         graded = config.eval.every > 0 and bool(config.rewards or task.name)
         setup = stack.enter_context(set_up(config, training=False, progress=progress, ranks=ranks)) if graded else None
         destination.check(lessons.data, lessons.source, progress)
@@ -49,7 +49,7 @@ def sft(
             policy, examiner, grader = load_policy(config, lessons.source, progress, ranks=ranks), None, Grader({})
         else:
             policy, sampler = setup.load()
-            examiner, grader = Examiner(setup, sampler), setup.grader
+            examiner, grader = Evaluator(setup, sampler), setup.grader
         with destination.writing(policy, lessons.data.fingerprint) as writer:
             health = Health(grader, progress, writer.run)
             teacher = Teacher(config, lessons, policy, writer, progress, health, examiner)

@@ -10,14 +10,14 @@ from covey.config import Config
 from covey.diff import extrapolation
 from covey.diff.extrapolation import Extrapolation
 from covey.diff.points import Line
-from covey.diff.records import Scored
+from covey.diff.records import ScoredText
 from covey.diff.replacement import Replacement, threshold
 from covey.display.results import estimate
 from covey.engine.config import Gate, GuideConfig
 from covey.model.memory import reusing_memory
-from covey.model.spelling import Speller
+from covey.model.spelling import TokenDecoder
 from covey.report.sweeps import write_extrapolation, write_replacement
-from covey.rollout.sampler import Sampler
+from covey.rollout.sampler import RolloutWorker
 from covey.run.files import to_json
 from covey.run.reader import Run
 from covey.workflows.assessment import sample_for_evaluation
@@ -27,7 +27,7 @@ from covey.workflows.setup import Setup
 from covey.workflows.token_scores import score_texts, texts_of
 
 if TYPE_CHECKING:
-    from covey.model.pair import Pair
+    from covey.model.pair import ModelPair
 
 _ALWAYS = GuideConfig(gate="random", tau=1, gamma=0)
 _CALIBRATION_PROBLEMS = 256
@@ -38,7 +38,7 @@ class _Sweep:
     """Each evaluation is saved as it comes."""
 
     setup: Setup
-    pair: "Pair"
+    pair: "ModelPair"
     log: Path
 
     def alone(self, arm: str, name: str, tuned: bool) -> Line:
@@ -48,7 +48,7 @@ class _Sweep:
     def guided(self, arm: str, name: str, guide: GuideConfig) -> Line:
         return self._measure(arm, name, self.setup.guided_sampler(self.pair, guide), guide)
 
-    def _measure(self, arm: str, name: str, sampler: Sampler, guide: GuideConfig | None) -> Line:
+    def _measure(self, arm: str, name: str, sampler: RolloutWorker, guide: GuideConfig | None) -> Line:
         setup = _with_eval(self.setup, guide=guide)
         line: dict[str, Any] = {"arm": arm, **graded_line(setup, sampler, name)}
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -79,12 +79,12 @@ def sweep_replacement(
         return results
 
 
-def _base_samples(sweep: _Sweep, name: str) -> list[Scored]:
+def _base_samples(sweep: _Sweep, name: str) -> list[ScoredText]:
     """One a problem, to set thresholds by. Whether they are right plays no part."""
     setup, pair = _with_eval(sweep.setup, samples=1), sweep.pair
     problems = list(setup.data.tests[name])[:_CALIBRATION_PROBLEMS]
     groups = sample_for_evaluation(setup, setup.sampler_of(pair.base, pair.vocabulary), problems)
-    speller = Speller(setup.source.tokenizer)
+    speller = TokenDecoder(setup.source.tokenizer)
     texts = [text for group in groups for text in texts_of(group, "base", speller)]
     return [replace(scored, base_top=(), tuned_top=()) for scored in score_texts(pair, texts, speller)]
 

@@ -11,9 +11,9 @@ from covey.learner.learner import Learner
 from covey.model.policy import Policy
 from covey.run.writer import RunWriter
 from covey.types import Episode, Group, Problem, Turn
-from covey.workflows.examiner import Examiner
+from covey.workflows.examiner import Evaluator
 from covey.workflows.health import Health
-from covey.workflows.lessons import Lessons
+from covey.workflows.lessons import SFTDataset
 from covey.workflows.loop import Loop, is_due
 
 _KEPT_METRICS = ("loss", "grad_norm", "learning_rate", "refused_updates", "micro_batch_tokens")
@@ -26,12 +26,12 @@ class Teacher(Loop):
     def __init__(
         self,
         config: Config,
-        lessons: Lessons,
+        lessons: SFTDataset,
         policy: Policy,
         writer: RunWriter,
         progress: Progress,
         health: Health,
-        examiner: Examiner | None,
+        examiner: Evaluator | None,
     ) -> None:
         imitation = preset("grpo", advantage="reinforce", objective={"name": "reinforce", "aggregation": "token-mean"})
         super().__init__(

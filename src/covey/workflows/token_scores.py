@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from covey.diff.records import Author, Scored, Text
+from covey.diff.records import Author, DiffText, ScoredText
 from covey.errors import RunError
-from covey.model.spelling import Speller
+from covey.model.spelling import TokenDecoder
 from covey.types import Group
 
 if TYPE_CHECKING:
-    from covey.model.pair import Pair
+    from covey.model.pair import ModelPair
 
 ALTERNATIVES = 5
 _PASS_TOKENS = 2048
 
 
-def texts_of(group: Group, author: Author, speller: Speller) -> Iterator[Text]:
+def texts_of(group: Group, author: Author, speller: TokenDecoder) -> Iterator[DiffText]:
     """One for each turn."""
     for episode, outcome in zip(group.episodes, group.outcomes, strict=True):
         for number, turn in enumerate(episode.turns):
-            yield Text(
+            yield DiffText(
                 problem_id=group.problem.id,
                 author=author,
                 turn=number,
@@ -34,17 +34,17 @@ def texts_of(group: Group, author: Author, speller: Speller) -> Iterator[Text]:
             )
 
 
-def score_texts(pair: "Pair", texts: Sequence[Text], speller: Speller) -> Iterator[Scored]:
+def score_texts(pair: "ModelPair", texts: Sequence[DiffText], speller: TokenDecoder) -> Iterator[ScoredText]:
     for batch in _passes(texts, pair.base.shares_prefixes):
         columns = {name: iter(values) for name, values in _figures(pair, batch, speller).items()}
         for text in batch:
             own: dict[str, Any] = {
                 name: list(islice(values, len(text.response_ids))) for name, values in columns.items()
             }
-            yield Scored(**vars(text), tokens=speller.pieces(text.response_ids), **own)
+            yield ScoredText(**vars(text), tokens=speller.pieces(text.response_ids), **own)
 
 
-def _passes(texts: Sequence[Text], shares_prefixes: bool) -> Iterator[Sequence[Text]]:
+def _passes(texts: Sequence[DiffText], shares_prefixes: bool) -> Iterator[Sequence[DiffText]]:
     start = tokens = 0
     for end, text in enumerate(texts):
         repeats = shares_prefixes and end > start and text.prompt_ids == texts[end - 1].prompt_ids
@@ -56,12 +56,12 @@ def _passes(texts: Sequence[Text], shares_prefixes: bool) -> Iterator[Sequence[T
     yield texts[start:]
 
 
-def _figures(pair: "Pair", texts: Sequence[Text], speller: Speller) -> dict[str, list[Any]]:
+def _figures(pair: "ModelPair", texts: Sequence[DiffText], speller: TokenDecoder) -> dict[str, list[Any]]:
     """For all their response tokens in a row."""
     from covey.model.capacity import explaining_out_of_memory
     from covey.model.contrast import entropy
 
-    columns: dict[str, list[Any]] = {name: [] for name in Scored.__annotations__ if name != "tokens"}
+    columns: dict[str, list[Any]] = {name: [] for name in ScoredText.__annotations__ if name != "tokens"}
     if not (written := [text for text in texts if text.response_ids]):
         return columns
     with explaining_out_of_memory("out of memory while scoring; use shorter responses"):

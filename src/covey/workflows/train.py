@@ -30,7 +30,7 @@ def train(
     with ExitStack() as stack:
         destination = Destination(stack, "train", config, out, resume, ranks)
         config = destination.config
-        progress = Progress(quiet or not ranks.leads)
+        progress = Progress(quiet or not ranks.is_main)
         prepared = set_up(
             config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks
         )

@@ -10,21 +10,21 @@ from covey.learner.checkpoint import start_critic
 from covey.learner.learner import Learner
 from covey.model.policy import Policy
 from covey.rollout.collector import Collector, sampling_for
-from covey.rollout.feed import Feed
-from covey.rollout.figures import step_figures
-from covey.rollout.sampler import Sampler
+from covey.rollout.feed import RolloutQueue
+from covey.rollout.figures import rollout_metrics
+from covey.rollout.sampler import RolloutWorker
 from covey.run.writer import RunWriter
 from covey.workflows.assessment import report_failures
 from covey.workflows.critic_start import saved_critic
 from covey.workflows.episode_log import log_episodes
-from covey.workflows.examiner import Examiner
+from covey.workflows.examiner import Evaluator
 from covey.workflows.health import Health
 from covey.workflows.loop import Loop
 from covey.workflows.setup import Setup
 
 
 class Trainer(Loop):
-    def __init__(self, setup: Setup, policy: Policy, sampler: Sampler, writer: RunWriter) -> None:
+    def __init__(self, setup: Setup, policy: Policy, sampler: RolloutWorker, writer: RunWriter) -> None:
         config = setup.config
         algorithm = config.algorithm.model_copy(deep=True)  # its parts keep state
         sampling = sampling_for(config.rollout, setup.source.stop_ids)
@@ -48,12 +48,12 @@ class Trainer(Loop):
             learner=learner,
             source=setup.source,
             health=Health(setup.grader, setup.progress, writer.run),
-            examiner=Examiner(setup, sampler),
+            examiner=Evaluator(setup, sampler),
         )
         self._setup = setup
         collector = Collector(sampler, setup.data, config.rollout, sampling, algorithm, setup.editor, config.seed)
         refresh = partial(sampler.use, learner.policy)
-        self._feed = Feed(collector, sampler.engine, refresh, config.rollout.max_staleness, config.train.steps)
+        self._feed = RolloutQueue(collector, sampler.engine, refresh, config.rollout.max_staleness, config.train.steps)
         setup.closing.callback(self._feed.close)
 
     def plan(self) -> dict[str, str]:
@@ -84,7 +84,7 @@ class Trainer(Loop):
             groups, rollout, staleness = self._feed.batch(step)
             sampled = time.perf_counter()
             report_failures(self._progress, rollout.failures)
-            figures = step_figures(rollout, self._setup.judge, self._setup.data.train_sources)
+            figures = rollout_metrics(rollout, self._setup.judge, self._setup.data.train_sources)
             learned = self.learn(groups, step)
         finished = time.perf_counter()
         line = {

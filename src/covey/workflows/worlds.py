@@ -8,27 +8,27 @@ from typing import Any
 
 from covey.display.progress import Progress
 from covey.errors import InputError
-from covey.model.chat import Renderer
+from covey.model.chat import ChatRenderer
 from covey.rewards.failures import Watchdog
 from covey.rewards.sandbox import Sandbox, SandboxError
 from covey.rollout.config import RolloutConfig
-from covey.rollout.expert import Expert
+from covey.rollout.expert import ExpertClient
 from covey.rollout.play import Make
-from covey.rollout.player import World, play_all
+from covey.rollout.player import EnvFactory, run_episodes
 from covey.tasks import built_in_tools
 from covey.tasks.data import TaskData
 from covey.tasks.environment import Environment
-from covey.tasks.recipe import Recipe
+from covey.tasks.recipe import DatasetSpec
 from covey.tasks.tool_requests import requests_in
-from covey.tasks.tools import Tool, ToolUse
+from covey.tasks.tools import Tool, ToolEnv
 from covey.types import Problem
 
 _TRIES = 3  # an environment that fails now and then may still be trained on
 
 
-def open_worlds(
-    data: TaskData, config: RolloutConfig, renderer: Renderer, progress: Progress, watchdog: Watchdog
-) -> dict[str, World]:
+def open_environments(
+    data: TaskData, config: RolloutConfig, renderer: ChatRenderer, progress: Progress, watchdog: Watchdog
+) -> dict[str, EnvFactory]:
     worlds, notes = {}, set()
     for source, problems in _first_problems(data):
         recipe = data.recipes[source]
@@ -37,7 +37,7 @@ def open_worlds(
         make = recipe.make_environment
         if recipe.tools:
             native = _template_takes_tools(renderer, problems[0], recipe.tools)
-            make = partial(ToolUse, tools=recipe.tools, native=native, watchdog=watchdog)
+            make = partial(ToolEnv, tools=recipe.tools, native=native, watchdog=watchdog)
             notes |= set() if native else {"The chat template does not show tools, so the prompt describes them."}
         worlds[source] = replace(tried(make, problems, config), watchdog=watchdog)
         _check_sandbox(recipe)
@@ -46,7 +46,7 @@ def open_worlds(
     return worlds
 
 
-def tried(make: Make, problems: Sequence[Problem], config: RolloutConfig) -> World:
+def tried(make: Make, problems: Sequence[Problem], config: RolloutConfig) -> EnvFactory:
     """Open an episode, and close it before its first turn."""
     made: list[Environment] = []
 
@@ -55,12 +55,14 @@ def tried(make: Make, problems: Sequence[Problem], config: RolloutConfig) -> Wor
         return made[-1]
 
     for problem in problems:
-        [play] = play_all([(problem, 0)], {problem.source: World(make=remembering)}, Expert(), config, 1, max_turns=0)
+        [play] = run_episodes(
+            [(problem, 0)], {problem.source: EnvFactory(make=remembering)}, ExpertClient(), config, 1, max_turns=0
+        )
         if play.fault is None:
             most = config.max_turns or made[-1].max_turns
             if not isinstance(most, int) or most < 1:
                 raise InputError(f"{type(made[-1]).__name__}.max_turns: should be 1 or more, not {most!r}")
-            return World(make=make, instant=made[-1].instant, max_turns=most)
+            return EnvFactory(make=make, instant=made[-1].instant, max_turns=most)
     assert play.fault is not None
     raise InputError(f"{problem.id}: the environment does not start: {play.fault.summary}")
 
@@ -70,7 +72,7 @@ def _first_problems(data: TaskData) -> Iterator[tuple[str, list[Problem]]]:
         yield problems.source, problems[:_TRIES]
 
 
-def _check_sandbox(recipe: Recipe) -> None:
+def _check_sandbox(recipe: DatasetSpec) -> None:
     if any(tool.function is built_in_tools.python for tool in recipe.tools):
         try:
             Sandbox().check()
@@ -78,14 +80,14 @@ def _check_sandbox(recipe: Recipe) -> None:
             raise InputError(f"task.tools: python needs a sandbox, and {error}. Install bubblewrap 0.8+") from None
 
 
-def _template_takes_tools(renderer: Renderer, problem: Problem, tools: Sequence[Tool]) -> bool:
+def _template_takes_tools(renderer: ChatRenderer, problem: Problem, tools: Sequence[Tool]) -> bool:
     """Whether it shows the tools. If it does, it must also teach calls that we can read, and show their results."""
     question, answer, name = "a short question", "a short result", tools[0].name
     asked: list[Any] = [{"role": "user", "content": question}]
     without, text = (renderer.render(replace(problem, prompt=asked, tools=given))[0] for given in (None, problem.tools))
     if text == without or not renderer.render(problem)[1]:
         return False
-    result = ToolUse(problem, 0, tools, native=True).result_message(name, answer)
+    result = ToolEnv(problem, 0, tools, native=True).result_message(name, answer)
     call = {"type": "function", "id": result["tool_call_id"], "function": {"name": name, "arguments": {"key": "value"}}}
     called = [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
     written = renderer.render(replace(problem, prompt=called))[0]

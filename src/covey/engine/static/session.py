@@ -15,7 +15,7 @@ from covey.engine.static.layout import RowLayout
 from covey.model.capacity import explaining_out_of_memory
 from covey.model.copies import sampling_copy
 from covey.model.policy import FastPolicy
-from covey.model.tree import Tokens, common_prefix
+from covey.model.tree import TokenIds, common_prefix
 
 _PATIENCE = 4  # bursts that a turn waits for others to share its pass
 _EXTENSION_TOKENS = 1024  # in one pass over later turns, padding included, which bounds its masks
@@ -24,7 +24,7 @@ _EXTENSION_TOKENS = 1024  # in one pass over later turns, padding included, whic
 @dataclass(kw_only=True)
 class _Turn:
     episode: int
-    context: Tokens
+    context: TokenIds
     draft: Draft
     lag: int
     known: Tensor | None
@@ -48,7 +48,7 @@ class StaticSession:
         self._decoder = sampling_copy(policy) if policy.placement.rounds and policy.trained() else policy
         self._waiting: deque[_Turn] = deque()
         self._turns: list[_Turn] = []
-        self._histories: dict[int, tuple[Tokens, Tensor]] = {}
+        self._histories: dict[int, tuple[TokenIds, Tensor]] = {}
         self._store: Store | None = None
         self._waited = 0
 
@@ -56,7 +56,7 @@ class StaticSession:
     def busy(self) -> bool:
         return bool(self._waiting or self._turns)
 
-    def submit(self, episode: int, context: Tokens, seed: int, limit: int) -> None:
+    def submit(self, episode: int, context: TokenIds, seed: int, limit: int) -> None:
         known = None
         if episode in self._histories:  # a chat template may have rewritten some of it
             tokens, states = self._histories.pop(episode)
@@ -81,7 +81,7 @@ class StaticSession:
         return [self._retire(row) for row in reversed(range(len(self._turns))) if self._turns[row].draft.finished]
 
     def _admit(self, joining: list[_Turn]) -> None:
-        by_prompt: dict[Tokens, list[_Turn]] = {}
+        by_prompt: dict[TokenIds, list[_Turn]] = {}
         later = [turn for turn in joining if turn.known is not None]
         for turn in joining:
             if turn.known is None:
@@ -97,7 +97,7 @@ class StaticSession:
         if self._store is not None and capacity > (held := self._store.data.shape[4]):
             self._store.reserve(max(capacity, capacity_for(held + held // 4)))
 
-    def _begin(self, by_prompt: dict[Tokens, list[_Turn]], joining: int, capacity: int) -> None:
+    def _begin(self, by_prompt: dict[TokenIds, list[_Turn]], joining: int, capacity: int) -> None:
         """Each prompt is computed once, and copied to its responses' rows."""
         prefill, left = Prefiller(self._policy, list(by_prompt)), deque(by_prompt)
         while left:

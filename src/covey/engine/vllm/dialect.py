@@ -15,34 +15,36 @@ ADAPTER = "covey"
 """The name under which a server holds the adapter."""
 
 
-class Call(NamedTuple):
+class ServerCall(NamedTuple):
     method: str
     route: str
     body: Mapping[str, Any] | None = None
 
 
-VERSION = Call("GET", "/version")
-MODELS = Call("GET", "/v1/models")
-SETTINGS = Call("GET", "/server_info?config_format=json")
-LABEL = Call("GET", "/weight_info")
-RESET_CACHE = Call("POST", "/reset_prefix_cache?reset_running_requests=true")
+VERSION = ServerCall("GET", "/version")
+MODELS = ServerCall("GET", "/v1/models")
+SETTINGS = ServerCall("GET", "/server_info?config_format=json")
+LABEL = ServerCall("GET", "/weight_info")
+RESET_CACHE = ServerCall("POST", "/reset_prefix_cache?reset_running_requests=true")
 
 
-def set_label(label: str) -> Call:
-    return Call("POST", "/update_weight_version", {"new_version": label})
+def set_label(label: str) -> ServerCall:
+    return ServerCall("POST", "/update_weight_version", {"new_version": label})
 
 
-def load_weights(folder: str) -> Call:
-    return Call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+def load_weights(folder: str) -> ServerCall:
+    return ServerCall("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
 
 
-def load_adapter(folder: str) -> Call:
-    return Call("POST", "/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": folder, "load_inplace": True})
+def load_adapter(folder: str) -> ServerCall:
+    return ServerCall(
+        "POST", "/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": folder, "load_inplace": True}
+    )
 
 
-def complete(model: str, prompt: Sequence[int], fields: Mapping[str, Any]) -> Call:
+def complete(model: str, prompt: Sequence[int], fields: Mapping[str, Any]) -> ServerCall:
     returned = {"return_token_ids": True, "return_tokens_as_token_ids": True, "return_weight_versions": True}
-    return Call("POST", "/v1/completions", {"model": model, "prompt": list(prompt), **fields, **returned})
+    return ServerCall("POST", "/v1/completions", {"model": model, "prompt": list(prompt), **fields, **returned})
 
 
 def sampling_fields(sampling: Sampling, seed: int, limit: int) -> dict[str, Any]:
@@ -82,7 +84,7 @@ def read_label(body: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     """How a server was started."""
 
     name: str
@@ -97,10 +99,10 @@ class Settings:
     """The highest of an adapter that can be sent to it."""
 
 
-def read_settings(models: Any, info: Any) -> Settings:
+def read_settings(models: Any, info: Any) -> ServerSettings:
     model, lora = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
     takes_adapters = lora is not None and info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
-    return Settings(
+    return ServerSettings(
         name=models["data"][0]["id"],
         model=str(model["model"]),
         dtype=model["dtype"].removeprefix("torch."),

@@ -12,12 +12,12 @@ from covey.engine.protocol import Completion, Request, Sampling, Session
 from covey.engine.vllm import dialect
 from covey.engine.vllm.base import IN_FLIGHT, as_completion, generate_in, refuse_past
 from covey.engine.vllm.lifetime import start_llm, stop_llm
-from covey.engine.vllm.shelf import Shelf
+from covey.engine.vllm.shelf import WeightStore
 from covey.engine.vllm.weights import adapter_weights, drain, full_weights, write_adapter
 from covey.errors import EngineError, RunError
 from covey.model.config import ModelConfig
 from covey.model.policy import Policy
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.ranks import Ranks
 
 _WEIGHTS = frozenset({"weights"})
@@ -27,11 +27,11 @@ _MEMORY = _WEIGHTS | {"kv_cache"}
 class EmbeddedEngine:
     exact = False
 
-    def __init__(self, config: EngineConfig, model: ModelConfig, source: Source, ranks: Ranks) -> None:
+    def __init__(self, config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> None:
         self.version, self.max_responses = 0, IN_FLIGHT
         self._context, self._ranks = source.context, ranks
         self._llm = start_llm(config, model, source, ranks)
-        self._shelf = Shelf(config.weights_folder) if model.lora_rank else None
+        self._shelf = WeightStore(config.weights_folder) if model.lora_rank else None
         self._adapter: Any = None
         self._numbers = count(1)
         self._asleep: frozenset[str] = frozenset()

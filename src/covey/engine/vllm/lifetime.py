@@ -17,7 +17,7 @@ from covey.engine.vllm import dialect
 from covey.errors import EngineError
 from covey.model.config import ModelConfig
 from covey.model.placement import placement_for
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.ranks import Ranks
 
 _UNLESS_SET = {
@@ -29,7 +29,7 @@ _UNLESS_SET = {
 _AS_MUCH_AS_FITS = -1
 
 
-def start_llm(config: EngineConfig, model: ModelConfig, source: Source, ranks: Ranks) -> Any:
+def start_llm(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> Any:
     for name, value in _UNLESS_SET.items():
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights are handed over as tensors

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import httpx
 
 from covey.engine.vllm import dialect
-from covey.engine.vllm.dialect import Call, Settings
+from covey.engine.vllm.dialect import ServerCall, ServerSettings
 
 Value = TypeVar("Value")
 
@@ -37,7 +37,7 @@ class Unfit(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class ServerNeeds:
     model: str
     architecture: dict[str, Any]
     lora_rank: int
@@ -51,14 +51,14 @@ class Needs:
         return f"{variables} vllm serve {self.model} --host 127.0.0.1 {flags}"
 
 
-class Link:
+class Connection:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url, timeout
         self._answered = 0.0
         key = os.environ.get("VLLM_API_KEY", "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    async def ask(self, call: Call, read: Callable[[Any], Value] | None = None) -> Any:
+    async def ask(self, call: ServerCall, read: Callable[[Any], Value] | None = None) -> Any:
         """A request may queue for as long as others are being answered, so it is silence that times out."""
         started, sending = time.monotonic(), asyncio.ensure_future(self._send(call))
         try:
@@ -77,7 +77,7 @@ class Link:
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise Trouble(f"answered {route} with something unexpected: {_shown(response)}") from None
 
-    async def _send(self, call: Call) -> httpx.Response:
+    async def _send(self, call: ServerCall) -> httpx.Response:
         """A client a request: httpx's pool slows with the square of its connections. No proxy, and no redirect."""
         timeout = httpx.Timeout(None, connect=_SECONDS_TO_CONNECT)
         try:
@@ -86,12 +86,14 @@ class Link:
         except httpx.HTTPError as error:
             raise Trouble(f"cannot be reached ({str(error).rstrip('.') or type(error).__name__})") from None
 
-    async def settings_for(self, needs: Needs) -> Settings:
+    async def settings_for(self, needs: ServerNeeds) -> ServerSettings:
         if not dialect.is_supported(version := await self.ask(dialect.VERSION, lambda body: str(body["version"]))):
             raise Unfit(f"is vLLM {version[:40]}, and Covey works with {dialect.VERSIONS}")
         try:
             models = await self.ask(dialect.MODELS, lambda body: body)
-            settings: Settings = await self.ask(dialect.SETTINGS, functools.partial(dialect.read_settings, models))
+            settings: ServerSettings = await self.ask(
+                dialect.SETTINGS, functools.partial(dialect.read_settings, models)
+            )
         except Trouble as trouble:
             if trouble.status == httpx.codes.UNAUTHORIZED:
                 raise Unfit("wants its key in the environment variable VLLM_API_KEY") from None
@@ -109,7 +111,7 @@ class Link:
         return settings
 
 
-def _fault_in(settings: Settings, needs: Needs) -> str | None:
+def _fault_in(settings: ServerSettings, needs: ServerNeeds) -> str | None:
     """The server's own weights do not matter, since they are replaced."""
     architecture = {} if settings.model == needs.model else _architecture_of(settings.model)
     for key in _MUST_AGREE:

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine
 from covey.engine.vllm import dialect
-from covey.engine.vllm.link import Link, Needs, Trouble, Unfit
-from covey.engine.vllm.shelf import is_in_use, shelf_of
+from covey.engine.vllm.link import Connection, ServerNeeds, Trouble, Unfit
+from covey.engine.vllm.shelf import is_in_use, store_of
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.source import Source
+from covey.model.source import ModelInfo
 from covey.ranks import Ranks
 
 Start = Callable[[], Engine]
@@ -26,17 +26,17 @@ _SECONDS_TO_GREET = 120  # a server's first account of itself lists its installe
 _LOCAL = 'engine.name = "local"'
 
 
-def prepare_vllm(config: EngineConfig, model: ModelConfig, source: Source, ranks: Ranks, warn: Warn) -> Start:
+def prepare_vllm(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks, warn: Warn) -> Start:
     """Refuses what can be refused now. What it returns starts an engine, which has yet to be given weights."""
     ranks.each(lambda: _check(config, model, source, ranks))
     if not config.servers:
         return partial(_embedded, config, model, source, ranks)
-    needs = Needs(model=source.base, architecture=source.architecture.to_dict(), lora_rank=model.lora_rank)
+    needs = ServerNeeds(model=source.base, architecture=source.architecture.to_dict(), lora_rank=model.lora_rank)
     servers = ranks.each(lambda: _greet_all(config, needs))[0]
     return partial(_remote, config, servers, needs, source.context, ranks, warn)
 
 
-def _embedded(config: EngineConfig, model: ModelConfig, source: Source, ranks: Ranks) -> Engine:
+def _embedded(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> Engine:
     from covey.engine.vllm.embedded import EmbeddedEngine
 
     return EmbeddedEngine(config, model, source, ranks)
@@ -44,8 +44,8 @@ def _embedded(config: EngineConfig, model: ModelConfig, source: Source, ranks: R
 
 def _remote(
     config: EngineConfig,
-    servers: dict[str, dialect.Settings],
-    needs: Needs,
+    servers: dict[str, dialect.ServerSettings],
+    needs: ServerNeeds,
     context: int | None,
     ranks: Ranks,
     warn: Warn,
@@ -55,7 +55,7 @@ def _remote(
     return RemoteEngine(config, servers, needs, context, ranks, warn)
 
 
-def _check(config: EngineConfig, model: ModelConfig, source: Source, ranks: Ranks) -> None:
+def _check(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> None:
     if model.lora_rank > dialect.LORA_RANKS[-1]:
         raise InputError(f"model.lora_rank: vLLM takes adapters up to rank {dialect.LORA_RANKS[-1]}")
     if source.architecture.get_text_config() is not source.architecture:
@@ -97,17 +97,17 @@ def _check_folder(config: EngineConfig, ranks: Ranks) -> None:
             )
 
 
-def _greet_all(config: EngineConfig, needs: Needs) -> dict[str, dialect.Settings]:
-    async def inspect(link: Link) -> dialect.Settings:
+def _greet_all(config: EngineConfig, needs: ServerNeeds) -> dict[str, dialect.ServerSettings]:
+    async def inspect(link: Connection) -> dialect.ServerSettings:
         settings = await link.settings_for(needs)
-        shelf = shelf_of(await link.ask(dialect.LABEL, dialect.read_label))
+        shelf = store_of(await link.ask(dialect.LABEL, dialect.read_label))
         if shelf is not None and is_in_use(config.weights_folder, shelf):
             raise Unfit(f"holds the weights of a run that is still going; start another server, or set {_LOCAL}")
         return settings
 
-    def greet(url: str) -> dialect.Settings:
+    def greet(url: str) -> dialect.ServerSettings:
         try:
-            return asyncio.run(inspect(Link(url, _SECONDS_TO_GREET)))
+            return asyncio.run(inspect(Connection(url, _SECONDS_TO_GREET)))
         except Unfit as unfit:
             raise InputError(f"engine.servers: {url} {unfit}") from None
         except Trouble as trouble:

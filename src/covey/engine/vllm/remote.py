@@ -15,10 +15,10 @@ import torch
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session
 from covey.engine.vllm.base import IN_FLIGHT, generate_in
-from covey.engine.vllm.dialect import Settings
-from covey.engine.vllm.link import Needs
+from covey.engine.vllm.dialect import ServerSettings
+from covey.engine.vllm.link import ServerNeeds
 from covey.engine.vllm.server import Server, Weights
-from covey.engine.vllm.shelf import Shelf
+from covey.engine.vllm.shelf import WeightStore
 from covey.engine.vllm.weights import Named, adapter_weights, drain, full_weights, write_adapter, write_full
 from covey.errors import EngineError
 from covey.model.policy import Policy
@@ -37,8 +37,8 @@ class RemoteEngine:
     def __init__(
         self,
         config: EngineConfig,
-        servers: Mapping[str, Settings],
-        needs: Needs,
+        servers: Mapping[str, ServerSettings],
+        needs: ServerNeeds,
         context: int | None,
         ranks: Ranks,
         warn: Callable[[str], None],
@@ -48,7 +48,7 @@ class RemoteEngine:
         self._servers = [Server(url, settings, needs, config.timeout, warn) for url, settings in servers.items()]
         dtypes = {settings.dtype for settings in servers.values()}
         self._dtype: torch.dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
-        self._shelf = Shelf(config.weights_folder) if ranks.leads else None
+        self._shelf = WeightStore(config.weights_folder) if ranks.is_main else None
         self._id = ranks.gather("" if self._shelf is None else self._shelf.id)[0]
         self._weights: Weights | None = None
         self._updates = 0
@@ -59,7 +59,7 @@ class RemoteEngine:
         self._background.cancel_all()
         self._updates += 1
         weights = self._write(policy)
-        self._ranks.led(lambda: self._background.finish([server.push(weights) for server in self._servers]))
+        self._ranks.run_on_main(lambda: self._background.finish([server.push(weights) for server in self._servers]))
         self._weights, self.version = weights, version
         if self._shelf is not None:
             self._shelf.keep_only((weights.full, weights.adapter))

@@ -18,8 +18,8 @@ from filelock import FileLock, Timeout
 from covey.engine.protocol import Completion, Sampling
 from covey.engine.vllm import dialect
 from covey.engine.vllm.base import IN_FLIGHT, as_completion, refuse_past
-from covey.engine.vllm.link import Link, Needs, Trouble, Unfit
-from covey.engine.vllm.shelf import label_for, shelf_of
+from covey.engine.vllm.link import Connection, ServerNeeds, Trouble, Unfit
+from covey.engine.vllm.shelf import label_for, store_of
 from covey.errors import EngineError
 
 Value = TypeVar("Value")
@@ -48,9 +48,14 @@ class Weights:
 
 class Server:
     def __init__(
-        self, url: str, settings: dialect.Settings, needs: Needs, timeout: float, warn: Callable[[str], None]
+        self,
+        url: str,
+        settings: dialect.ServerSettings,
+        needs: ServerNeeds,
+        timeout: float,
+        warn: Callable[[str], None],
     ) -> None:
-        self._link, self._settings, self._needs = Link(url, timeout), settings, needs
+        self._link, self._settings, self._needs = Connection(url, timeout), settings, needs
         self._timeout, self._warn = timeout, warn
         self._name = f"the vLLM server at {url}"
         self._places, self._mending = asyncio.Semaphore(IN_FLIGHT), asyncio.Lock()
@@ -126,9 +131,9 @@ class Server:
             held = await self._link.ask(dialect.LABEL, dialect.read_label)
             if held == weights.label:
                 return
-            if shelf_of(held) not in (None, weights.shelf) and not taking_over:
+            if store_of(held) not in (None, weights.shelf) and not taking_over:
                 raise Unfit("has been taken over by another run; each needs servers of its own.")
-            has_base = shelf_of(held) == weights.shelf and held != label_for(weights.shelf, "loading")
+            has_base = store_of(held) == weights.shelf and held != label_for(weights.shelf, "loading")
             if not has_base:  # it may have been started again in another way
                 self._settings = await self._link.settings_for(self._needs)
             await self._replace(weights, has_base)

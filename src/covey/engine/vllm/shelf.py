@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 
-class Shelf:
+class WeightStore:
     """One engine's own folder. It is locked while that lives, so the next can clear up after one that was killed."""
 
     def __init__(self, parent: str | None) -> None:
@@ -41,7 +41,7 @@ def label_for(shelf: str, stage: int | str) -> str:
     return f"covey-{shelf}-{stage}"
 
 
-def shelf_of(label: str) -> str | None:
+def store_of(label: str) -> str | None:
     """None if no run gave the label."""
     return match[1] if (match := re.fullmatch(r"covey-([0-9a-f]{16})-\w+", label)) else None
 

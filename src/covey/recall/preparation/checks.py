@@ -24,65 +24,73 @@ _CODE = re.compile(r"\b(?:[A-Za-z]+_?\d\w{2,}|[A-Za-z][A-Za-z_]*_\d+|\d{6,})\b")
 
 
 @dataclass(frozen=True)
-class Fault:
+class LabelFault:
     kind: str
     """What it is counted under."""
     detail: str
     """What the teacher is told."""
 
 
-class Checker:
+class LabelChecker:
     def __init__(self, rules: Sequence[Rule], teacher: str) -> None:
         self._rules = {rule.id.lower(): rule for rule in rules}
         self._by = f"model:{teacher}"
 
-    def read(self, reply: Reply, point: DecisionPoint) -> Label | Fault:
+    def read(self, reply: Reply, point: DecisionPoint) -> Label | LabelFault:
         if reply.truncated:
-            return Fault("cut off at max_new_tokens", "it ran on, and was cut off")
+            return LabelFault("cut off at max_new_tokens", "it ran on, and was cut off")
         if (parts := _parts(answer_of(reply))) is None:
-            return Fault("not in the form asked for", "it lacks the line `Rules:` or the line `Thought:`")
+            return LabelFault("not in the form asked for", "it lacks the line `Rules:` or the line `Thought:`")
         listed, thought = parts
         words = re.findall(ID_PATTERN, re.sub(r"\([^()]*\)", "", listed)) or re.findall(ID_PATTERN, listed)
         if not words and listed.strip() != "[]":
-            return Fault("not in the form asked for", "the line `Rules:` has neither ids nor the word none")
+            return LabelFault("not in the form asked for", "the line `Rules:` has neither ids nor the word none")
         names = [word for word in words if word.lower() not in ("none", "and")]
         if invented := [name for name in names if name.lower() not in self._rules]:
-            return Fault("cites a rule that does not exist", f"no rule has the id {', '.join(invented[:3])}")
+            return LabelFault("cites a rule that does not exist", f"no rule has the id {', '.join(invented[:3])}")
         rules = list(dict.fromkeys(self._rules[name.lower()] for name in names))
         if len(rules) > MOST_RULES:
-            return Fault("cites too many rules", f"it lists {len(rules)} rules, and {MOST_RULES} is the most")
+            return LabelFault("cites too many rules", f"it lists {len(rules)} rules, and {MOST_RULES} is the most")
         label = Label(rules=tuple(rule.id for rule in rules), thought=" ".join(thought.split()), by=self._by)
         return self._fault_of(label.thought, rules, point) or label
 
-    def _fault_of(self, thought: str, rules: Sequence[Rule], point: DecisionPoint) -> Fault | None:
+    def _fault_of(self, thought: str, rules: Sequence[Rule], point: DecisionPoint) -> LabelFault | None:
         words = essence(thought)
         if len(thought.split()) < 3 and len(thought) < 15:
-            return Fault("no reasoning", "the thought does not explain the step")
+            return LabelFault("no reasoning", "the thought does not explain the step")
         if len(thought.split()) > MOST_WORDS or len(thought) > 10 * MOST_WORDS:
-            return Fault("thought too long", f"the thought should have at most {MOST_WORDS} words")
+            return LabelFault("thought too long", f"the thought should have at most {MOST_WORDS} words")
         if MARKUP.search(thought) or not thought.isprintable():
-            return Fault("markup in the thought", "the thought should be plain words, with no tags")
+            return LabelFault("markup in the thought", "the thought should be plain words, with no tags")
         named = re.findall(rf"\[({ID_PATTERN})\]|\b(?=[A-Za-z][\w.-]*\d)({ID_PATTERN})", thought)
         if any((bracketed or bare).lower() in self._rules for bracketed, bare in named):
-            return Fault("an id in the thought", "the thought names a rule's id; say what the rule means here instead")
+            return LabelFault(
+                "an id in the thought", "the thought names a rule's id; say what the rule means here instead"
+            )
         if shown := _HINDSIGHT.search(thought):
-            return Fault("written with hindsight", f"the agent has yet to choose its step, so cannot say {shown[0]!r}")
+            return LabelFault(
+                "written with hindsight", f"the agent has yet to choose its step, so cannot say {shown[0]!r}"
+            )
         sources = [*map(spoken, (*point.prompt, point.action)), *(rule.text for rule in rules)]
         if any(words in essence(source) for source in (sources[len(point.prompt) :])):
-            return Fault("no reasoning", "the thought only repeats the step or a rule; say why the step follows")
+            return LabelFault("no reasoning", "the thought only repeats the step or a rule; say why the step follows")
         known = "\n".join(sources).lower()
         if made_up := [code for code in _CODE.findall(thought) if code.lower() not in known]:
-            return Fault("a made-up value", f"{made_up[0]} is nowhere in the conversation")
+            return LabelFault("a made-up value", f"{made_up[0]} is nowhere in the conversation")
         return None
 
 
-def objection(review: Reply) -> Fault | None:
+def objection(review: Reply) -> LabelFault | None:
     """A review that cannot be read passes nothing."""
     verdict = _VERDICT.search(answer_of(review))
     if verdict is None:
-        return Fault("no verdict from the review", "a review did not find it good")
+        return LabelFault("no verdict from the review", "a review did not find it good")
     reason = " ".join(verdict[2].split())[:500].rstrip(".") or "no reason given"
-    return None if verdict[1].lower() == "good" else Fault("rejected by the review", f"a review found it bad: {reason}")
+    return (
+        None
+        if verdict[1].lower() == "good"
+        else LabelFault("rejected by the review", f"a review found it bad: {reason}")
+    )
 
 
 def answer_of(reply: Reply) -> str:

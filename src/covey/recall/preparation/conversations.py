@@ -24,7 +24,7 @@ _MESSAGE_COLUMNS = ("messages", "traj", "messagesdisplay", "conversation", "conv
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conversation:
+class LoggedConversation:
     id: str
     where: str
     messages: Sequence[Message]
@@ -37,7 +37,7 @@ class Conversation:
     split: str | None
 
 
-def read_conversations(path: Path, labels: UserLabels) -> Iterator[Conversation]:
+def read_conversations(path: Path, labels: UserLabels) -> Iterator[LoggedConversation]:
     table = read_file(str(path.expanduser()), _MESSAGE_COLUMNS)
     if not table.rows:
         raise InputError(f"{path}: holds no conversations")
@@ -55,7 +55,7 @@ def read_conversations(path: Path, labels: UserLabels) -> Iterator[Conversation]
             yield _conversation(row, table.where(index), labels)
 
 
-def _conversation(row: Row, where: str, user_labels: UserLabels) -> Conversation:
+def _conversation(row: Row, where: str, user_labels: UserLabels) -> LoggedConversation:
     cells = cells_of(row)
     is_prepared = "action" in cells and "prompt" in cells
     given = _prepared_messages(cells) if is_prepared else _given_messages(cells, row)
@@ -63,7 +63,7 @@ def _conversation(row: Row, where: str, user_labels: UserLabels) -> Conversation
         raise InputError(f"has {len(given):,} messages; the limit for a conversation is {MAX_MESSAGES:,}")
     messages = [openai_message(message, number) for number, message in enumerate(given, 1)]
     unweighted = {index for index, message in enumerate(given) if cells_of(message).get("weight") == 0}
-    return Conversation(
+    return LoggedConversation(
         id=_name(cells, messages),
         where=where,
         messages=messages,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from covey.errors import InputError
-from covey.recall.preparation.conversations import Conversation
+from covey.recall.preparation.conversations import LoggedConversation
 from covey.recall.preparation.messages import has_readable_calls
 from covey.recall.preparation.points import DecisionPoint
 from covey.recall.preparation.removal import PolicyRemover
@@ -15,7 +15,7 @@ from covey.types import Message
 
 
 @dataclass(kw_only=True)
-class Extractor:
+class DecisionExtractor:
     """Also keeps count of what it leaves out, and of what it leaves in that the user may not expect."""
 
     remover: PolicyRemover
@@ -26,7 +26,7 @@ class Extractor:
     kept_instructions: Counter[str] = field(default_factory=Counter)
     undeclared_tools: set[str] = field(default_factory=set)
 
-    def points(self, conversation: Conversation) -> Iterator[DecisionPoint]:
+    def points(self, conversation: LoggedConversation) -> Iterator[DecisionPoint]:
         tools = conversation.tools or self.tools
         prompt: list[Message] = []
         size = _size(tools, conversation.where)
@@ -69,7 +69,7 @@ class Extractor:
             self.undeclared_tools |= called - {tool["function"]["name"] for tool in tools}
 
 
-def _why_skipped(conversation: Conversation, action: Message, prompt: Sequence[Message]) -> str | None:
+def _why_skipped(conversation: LoggedConversation, action: Message, prompt: Sequence[Message]) -> str | None:
     if conversation.failed:
         return "in a trajectory that failed its task"
     if not _says_something(action):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from covey.recall.preparation.cache import CachedTeacher
-from covey.recall.preparation.checks import Checker, Fault, answer_of, objection
+from covey.recall.preparation.checks import LabelChecker, LabelFault, answer_of, objection
 from covey.recall.preparation.points import DecisionPoint, Label
-from covey.recall.preparation.questions import Questions, sent_back
+from covey.recall.preparation.questions import LabelPrompts, sent_back
 from covey.recall.preparation.teacher import Chat, Reply
 from covey.recall.teacher_config import TeacherConfig
 from covey.rulebook import Rule
@@ -20,13 +20,13 @@ class Attempt:
     """It has a label once one has passed."""
     chat: Chat
     answer: str = ""
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[LabelFault] = field(default_factory=list)
 
 
 def label_points(
     points: Sequence[DecisionPoint], rules: Sequence[Rule], teacher: CachedTeacher, config: TeacherConfig
 ) -> list[Attempt]:
-    questions, checker = Questions(rules), Checker(rules, config.model)
+    questions, checker = LabelPrompts(rules), LabelChecker(rules, config.model)
     attempts = pending = [Attempt(point=point, chat=questions.label(point)) for point in points]
     for _ in range(1 + config.refinements):
         replies = teacher.replies([attempt.chat for attempt in pending])
@@ -49,5 +49,5 @@ def label_points(
     return attempts
 
 
-def _refusal(reply: Reply) -> Fault | None:
-    return None if reply.refusal is None else Fault(_REFUSED, reply.refusal)
+def _refusal(reply: Reply) -> LabelFault | None:
+    return None if reply.refusal is None else LabelFault(_REFUSED, reply.refusal)

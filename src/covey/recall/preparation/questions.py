@@ -30,7 +30,7 @@ misstate a rule or a fact, or fail to lead to the step?
 Answer in one line: `Verdict: good`, or `Verdict: bad` and then what is wrong."""
 
 
-class Questions:
+class LabelPrompts:
     """Each is one message of the user's, which every chat template takes. The rules lead, for prefix caches."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:

@@ -29,22 +29,22 @@ Verdicts = Generator[str, None, None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class TestOutcome:
     pass_rate: float
     has_bug: bool
 
 
-def grade(text: str, suite: Suite, sandbox: Sandbox, seconds: float) -> Outcome:
+def grade(text: str, suite: Suite, sandbox: Sandbox, seconds: float) -> TestOutcome:
     code = extract_code(text) if isinstance(suite, StdioSuite) else extract_code(text, suite.name, suite.starter)
     if code is None:
-        return Outcome(pass_rate=0.0, has_bug=True)
+        return TestOutcome(pass_rate=0.0, has_bug=True)
     if isinstance(suite, StdioSuite):
         verdicts = _until_too_slow(_run_program(code, suite, sandbox, seconds))
     else:
         verdicts = _until_too_slow(_run_function(code, suite, sandbox, seconds))
     # A program that never prints is missing code, or an empty one would be the shortest way to have no bug.
     has_bug = bool({RAISED, LOST, _TIMED_OUT} & set(verdicts)) or set(verdicts) == {_SILENT}
-    return Outcome(pass_rate=verdicts.count(PASSED) / len(suite.tests), has_bug=has_bug)
+    return TestOutcome(pass_rate=verdicts.count(PASSED) / len(suite.tests), has_bug=has_bug)
 
 
 def same_output(printed: str, expected: str) -> bool:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from covey.errors import InputError
 from covey.rewards.base import Reward
-from covey.rewards.code.execution import Outcome, grade
+from covey.rewards.code.execution import TestOutcome, grade
 from covey.rewards.code.suites import StdioSuite, Suite, read_suite
 from covey.rewards.markup import question_of
 from covey.rewards.sandbox import Sandbox, SandboxError
@@ -59,7 +59,7 @@ class _CodeReward(Reward):
     def _sandbox(self) -> Sandbox:
         return Sandbox(memory_mb=self.memory_mb, unsafe=self.unsafe)
 
-    def _outcome(self, response: Response) -> Outcome | None:
+    def _outcome(self, response: Response) -> TestOutcome | None:
         try:
             suite = _suite_of(response.problem)
         except InputError:

@@ -11,7 +11,7 @@ from covey.rewards.math.restated import restates
 from covey.types import Problem, Response
 
 
-class Math(Reward):
+class MathReward(Reward):
     """1 if the final answer, in any format, is equivalent to the problem's answer, else 0."""
 
     def time_limit(self, problem: Problem) -> float:

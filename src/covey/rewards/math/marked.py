@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from covey.rewards.markup import Mark, answer_tags, boxes
+from covey.rewards.markup import MarkedAnswer, answer_tags, boxes
 from covey.rewards.math.notation import HEADING_NUMBER, clean, trim, within_limits
 from covey.rewards.math.prose import CORRECTION, ENDING, HEDGE, finished, opening_value, opening_words, unmarked_answer
 
@@ -51,7 +51,7 @@ def every_box(text: str) -> list[str]:
     return list(dict.fromkeys(_cleaned(box.content) for box in boxed))
 
 
-def _without_steps(text: str, boxed: Sequence[Mark]) -> list[Mark]:
+def _without_steps(text: str, boxed: Sequence[MarkedAnswer]) -> list[MarkedAnswer]:
     """Once a box is labelled as the answer, the earlier ones without a label were steps."""
     starts = [0, *(box.end for box in boxed)]
     labelled = [_announces(text[start : box.start][-ENDING:]) for start, box in zip(starts, boxed, strict=False)]
@@ -85,11 +85,11 @@ def _labelled(text: str, words: bool) -> str | None:
     for label, limit in zip(labels, limits, strict=False):
         rest = clean(text[label.end() : min(limit, label.end() + ENDING)].lstrip("*: \n"))
         if answer := opening_words(rest) if words else opening_value(rest):
-            marks.append(Mark(label.start(), label.end(), answer))
+            marks.append(MarkedAnswer(label.start(), label.end(), answer))
     return _last_group(text, marks) if marks else None
 
 
-def _last_group(text: str, marks: Sequence[Mark]) -> str:
+def _last_group(text: str, marks: Sequence[MarkedAnswer]) -> str:
     """The last mark, with those listed beside it. Earlier ones are steps or corrected mistakes, if they are few."""
     first = len(marks) - 1
     while first and _lists(text[marks[first - 1].end : marks[first].start]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from covey.rewards.expressions import NUMERAL
-from covey.rewards.markup import Mark
+from covey.rewards.markup import MarkedAnswer
 from covey.rewards.math.equivalence import as_number, is_words, parts_of
 from covey.rewards.math.notation import MATHS_WORDS, MAX_LENGTH, clean, trim
 
@@ -72,7 +72,7 @@ def finished(text: str) -> str:
     return text[: max((end.end() for end in _CLAUSE_END.finditer(text)), default=0)]
 
 
-def _last_value(text: str, values: Sequence[Mark]) -> str:
+def _last_value(text: str, values: Sequence[MarkedAnswer]) -> str:
     first = len(values) - 1
     while first and _are_listed(text, values[first - 1], values[first]):
         first -= 1
@@ -84,11 +84,12 @@ def _last_value(text: str, values: Sequence[Mark]) -> str:
     return parts[-1] if is_working else listed
 
 
-def _values(text: str) -> list[Mark]:
+def _values(text: str) -> list[MarkedAnswer]:
     """The stretches of mathematics between the words of a cleaned text."""
     edges = [0, *(edge for gap in _NOT_MATHS.finditer(text) for edge in gap.span()), len(text)]
     stretches = (
-        Mark(start, end, _unwrapped(text[start:end])) for start, end in zip(edges[::2], edges[1::2], strict=True)
+        MarkedAnswer(start, end, _unwrapped(text[start:end]))
+        for start, end in zip(edges[::2], edges[1::2], strict=True)
     )
     return [stretch for stretch in stretches if re.search(r"\d|\\[a-z]|[a-z] ?[-+^/] ?[a-z]", stretch.content)]
 
@@ -100,14 +101,14 @@ def _unwrapped(stretch: str) -> str:
     return trim(stretch.strip("({") if unclosed > 0 else stretch.strip(")}") if unclosed < 0 else stretch)
 
 
-def _is_circumstance(text: str, before: Mark, value: Mark, asked: str) -> bool:
+def _is_circumstance(text: str, before: MarkedAnswer, value: MarkedAnswer, asked: str) -> bool:
     """Whether a number of the question only trails the result, as in `She runs 50 miles in 7 hours`."""
     between = text[before.end : value.start]
     in_one_clause = not (_CLAUSE_END.search(between) or HEDGE.search(between) or "," in between)
     return in_one_clause and bool(_PREPOSITION.search(between)) and _tokens(value.content) in asked
 
 
-def _are_listed(text: str, before: Mark, value: Mark) -> bool:
+def _are_listed(text: str, before: MarkedAnswer, value: MarkedAnswer) -> bool:
     """Whether two neighbouring values are offered side by side: `3 or 4`, or one sentence repeated with each."""
     between = text[before.end : value.start]
     if CORRECTION.search(between) or len(between) > 80:

@@ -1,5 +1,5 @@
 """Run untrusted Python under limits. Knows nothing of grading."""
 
-from covey.rewards.sandbox.process import Result, Sandbox, SandboxError
+from covey.rewards.sandbox.process import Sandbox, SandboxError, SandboxResult
 
-__all__ = ["Result", "Sandbox", "SandboxError"]
+__all__ = ["Sandbox", "SandboxError", "SandboxResult"]

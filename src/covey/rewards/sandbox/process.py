@@ -36,7 +36,7 @@ class SandboxError(RunError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class SandboxResult:
     exit_code: int | None
     """128 + n after signal n. None if time ran out."""
     stdout: str
@@ -80,14 +80,14 @@ class Sandbox:
     unsafe: bool = False
     """Run as an ordinary process of this user. Only time, output and (on Linux) memory are limited."""
 
-    def run(self, source: str, stdin: str = "", *, seconds: float) -> Result:
+    def run(self, source: str, stdin: str = "", *, seconds: float) -> SandboxResult:
         # Files, not pipes: nothing can block, the limit on file size caps output, and `os.fstat(0)` gives a size.
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
             given.write(stdin.encode(errors="replace"))
             given.seek(0)
             with self.start(source, stdin=given, stdout=out, stderr=errors) as process:
                 exit_code = process.wait(seconds)
-            return Result(exit_code=exit_code, stdout=_text(out), stderr=_text(errors))
+            return SandboxResult(exit_code=exit_code, stdout=_text(out), stderr=_text(errors))
 
     @contextmanager
     def start(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from covey.algorithm.parts import Advantage
 from covey.algorithm.presets import PARTS
 from covey.run import estimates
-from covey.run.inputs import Inputs, grading_edits
+from covey.run.inputs import RunInputs, grading_edits
 
 Line = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ class Words(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RunSettings:
     """What the rules need of `config.toml` and `run.json`."""
 
     supervised: bool
@@ -43,7 +43,7 @@ class Settings:
     """None for a user's own estimator, whose code is never run to read a folder."""
     reward_weights: Mapping[str, Mapping[str, float]]
     """By source."""
-    inputs: Inputs | None
+    inputs: RunInputs | None
     edits: frozenset[int]
     """The steps after which the grading code was edited."""
 
@@ -59,7 +59,7 @@ class Settings:
             has_curriculum=algorithm.get("curriculum", "none") != "none",
             advantage=_built_in(algorithm.get("advantage", {})),
             reward_weights=info.get("reward_weights", {}),
-            inputs=Inputs.of(info),
+            inputs=RunInputs.of(info),
             edits=frozenset(edit.step for edit in grading_edits(info)),
         )
 
@@ -86,11 +86,11 @@ def span(lines: Sequence[Line]) -> str:
     return f"step {last}" if first == last else f"steps {first} to {last}"
 
 
-def more_tokens(settings: Settings) -> str:
+def more_tokens(settings: RunSettings) -> str:
     return f"Raise rollout.max_new_tokens from {settings.rollout.get('max_new_tokens')}."
 
 
-def lower_rate(settings: Settings) -> str:
+def lower_rate(settings: RunSettings) -> str:
     rate = settings.learning_rate
     example = f", such as {rate / 10:.2g} in place of {rate:g}" if rate else ""
     return f"Start a new run with a lower train.learning_rate{example}."

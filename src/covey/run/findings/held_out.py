@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import StatisticsError, correlation, fmean, linear_regression, stdev
 
 from covey.run import estimates, evaluations
-from covey.run.findings.evidence import Finding, Line, Settings, Words, lower_rate, more_tokens, upper_tail
+from covey.run.findings.evidence import Finding, Line, RunSettings, Words, lower_rate, more_tokens, upper_tail
 from covey.run.findings.history import steep_fall
 
 KEYS = ("step", "reward/mean", "accuracy", "groups/sampled", "loss", "held_out_loss")
@@ -25,7 +25,7 @@ class _Setback:
     words: str
 
 
-def essentials(settings: Settings, evaluation: Line) -> Line:
+def essentials(settings: RunSettings, evaluation: Line) -> Line:
     """The part of a line of `evals.jsonl` that these rules read."""
     kept = {key: value for key, value in evaluation.items() if key not in ("by_problem", "example")}
     return evaluations.with_grading(kept, settings.inputs) | {
@@ -33,7 +33,7 @@ def essentials(settings: Settings, evaluation: Line) -> Line:
     }
 
 
-def findings(settings: Settings, steps: Sequence[Line], sets: Mapping[str, Sequence[Line]]) -> list[Finding]:
+def findings(settings: RunSettings, steps: Sequence[Line], sets: Mapping[str, Sequence[Line]]) -> list[Finding]:
     """At most one finding of each kind."""
     sets = {name: evaluations.comparable(lines) for name, lines in sets.items()}
     found: dict[str, Finding] = {}
@@ -63,7 +63,7 @@ def findings(settings: Settings, steps: Sequence[Line], sets: Mapping[str, Seque
     return list(found.values())
 
 
-def likeliest_cause(settings: Settings, steps: Sequence[Line], before: Line, after: Line) -> Words:
+def likeliest_cause(settings: RunSettings, steps: Sequence[Line], before: Line, after: Line) -> Words:
     """Why a test set's score fell between two evaluations. There is always an answer."""
     trend = _trend(settings, steps, before, after)
     # A model that training has broken also rambles and makes rewards fail, so the learning rate is blamed first.
@@ -91,7 +91,7 @@ def _cause(cause: str, advice: str) -> Words:
     return Words(f"The likeliest cause is {cause}.", advice)
 
 
-def _overfitting(settings: Settings, best: int) -> Words:
+def _overfitting(settings: RunSettings, best: int) -> Words:
     if settings.supervised:
         shorter = f"Lower train.steps to about {best}" if best else "Lower train.learning_rate"
         return _cause("that the model is memorising its examples", f"{shorter}, or add data to task.train.")
@@ -113,14 +113,14 @@ def _score_setbacks(sets: Mapping[str, Sequence[Line]]) -> Iterator[_Setback]:
             chance = _chance_of_fall(before.get("scores", ()), latest.get("scores", ()))
             is_worse = before is earlier[0] and evaluations.direction(latest) < 0
             if is_worse or (latest["avg"] < before["avg"] and chance < level):
-                shares = evaluations.is_share(before) and evaluations.is_share(latest)
+                shares = evaluations.is_rate(before) and evaluations.is_rate(latest)
                 figure, spec = ("accuracy", ".1%") if shares else ("score", ".3g")
                 words = f"the {figure} on {name!r} fell from {before['avg']:{spec}} to {latest['avg']:{spec}}"
                 yield _Setback(before, latest, words)
                 break
 
 
-def _reward_setbacks(settings: Settings, sets: Mapping[str, Sequence[Line]]) -> Iterator[_Setback]:
+def _reward_setbacks(settings: RunSettings, sets: Mapping[str, Sequence[Line]]) -> Iterator[_Setback]:
     """Each reward's latest mean against its first. A reward with a negative weight is meant to fall."""
     penalties = {name for source in settings.reward_weights.values() for name, weight in source.items() if weight < 0}
     for name, lines in sets.items():
@@ -156,14 +156,14 @@ def _chance_of_fall(before: Sequence[float | None], after: Sequence[float | None
     return upper_tail(fmean(falls) / spread * math.sqrt(len(falls)), len(falls) - 1)
 
 
-def _progress(settings: Settings, steps: Sequence[Line], before: Line, after: Line) -> dict[int, float]:
+def _progress(settings: RunSettings, steps: Sequence[Line], before: Line, after: Line) -> dict[int, float]:
     """By step, between two evaluations: the training reward, or in a supervised run the negated loss."""
     key, sign = ("loss", -1) if settings.supervised else ("reward/mean", 1)
     between = (line for line in steps if before["step"] < line["step"] <= after["step"])
     return {line["step"]: sign * line[key] for line in between if line.get(key) is not None}
 
 
-def _trend(settings: Settings, steps: Sequence[Line], before: Line, after: Line) -> float:
+def _trend(settings: RunSettings, steps: Sequence[Line], before: Line, after: Line) -> float:
     """How far the least-squares line through `_progress` rises. 0 unless a t-test finds that it slopes."""
     if len(progress := _progress(settings, steps, before, after)) < 3:
         return 0.0
@@ -180,5 +180,5 @@ def _trend(settings: Settings, steps: Sequence[Line], before: Line, after: Line)
     return 0.0 if rise > 0 and fmean(y[-max(1, len(y) // 4) :]) < y[0] - abs(y[0]) / 4 else rise
 
 
-def _gain(settings: Settings, trend: float) -> str:
+def _gain(settings: RunSettings, trend: float) -> str:
     return f"the training {'loss fell' if settings.supervised else 'reward rose'} by about {trend:.2g}"

@@ -7,7 +7,7 @@ from statistics import fmean, pvariance
 from typing import Self
 
 from covey.run import estimates
-from covey.run.findings.evidence import Line, Settings, Words, lower_rate, mean, span, upper_tail
+from covey.run.findings.evidence import Line, RunSettings, Words, lower_rate, mean, span, upper_tail
 
 _COLLAPSE = 0.5  # the part of its best level that the reward has lost
 _LEVEL = 0.002  # shared among the steps, since the best of many windows is partly luck
@@ -41,7 +41,7 @@ class History:
     """The full window with the highest training reward."""
     rewards: Mapping[str, Seen] = field(default_factory=dict)
 
-    def after(self, settings: Settings, window: Sequence[Line], size: int) -> Self:
+    def after(self, settings: RunSettings, window: Sequence[Line], size: int) -> Self:
         """Add the last step of `window`, which holds the newest `size` steps, or all if there are fewer."""
         line = window[-1]
         past = type(self)(first=self.first) if line["step"] - 1 in settings.edits else self
@@ -64,7 +64,7 @@ def _level(lines: Sequence[Line]) -> float:
     return -math.inf if (level := mean(lines, "reward/mean")) is None else level
 
 
-def _rewards_seen(settings: Settings, earlier: Mapping[str, Seen], line: Line) -> dict[str, Seen]:
+def _rewards_seen(settings: RunSettings, earlier: Mapping[str, Seen], line: Line) -> dict[str, Seen]:
     weights = [own for source in settings.reward_weights.values() for own in source.items()]
     weighted = {name for name, weight in weights if weight}
     responses = line.get("groups/sampled", 0) * settings.rollout.get("group_size", 1)
@@ -83,7 +83,7 @@ def _rewards_seen(settings: Settings, earlier: Mapping[str, Seen], line: Line) -
     return found
 
 
-def constant_reward(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def constant_reward(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     by_group = settings.advantage is not None and settings.advantage.compares_within_group()
     if by_group and len(history.rewards) == 1:
         return None  # the rule `no-signal` reports this
@@ -104,7 +104,7 @@ def constant_reward(settings: Settings, lines: Sequence[Line], history: History)
     )
 
 
-def collapse(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def collapse(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     for earlier in (history.best, history.start):
         later = [line for line in lines if earlier and line["step"] > earlier[-1]["step"]]
         if fall := steep_fall(settings, earlier, later, history.steps):
@@ -115,7 +115,7 @@ def collapse(settings: Settings, lines: Sequence[Line], history: History) -> Wor
     return None
 
 
-def steep_fall(settings: Settings, earlier: Sequence[Line], later: Sequence[Line], steps: int) -> str | None:
+def steep_fall(settings: RunSettings, earlier: Sequence[Line], later: Sequence[Line], steps: int) -> str | None:
     """Describe the fall, if training lost most of its accuracy or reward between two spans of a run of `steps` steps.
 
     A curriculum changes the problems on purpose, so under one the training reward shows nothing.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from covey.run.findings.evidence import Line, Settings, Words, mean, more_tokens, span
+from covey.run.findings.evidence import Line, RunSettings, Words, mean, more_tokens, span
 from covey.run.findings.history import History, collapse, constant_reward
 
 WINDOW = 10  # steps
@@ -21,16 +21,16 @@ _DROWNED = 20  # times
 
 
 @dataclass(frozen=True)
-class Rule:
+class FindingRule:
     kind: str
-    check: Callable[[Settings, Sequence[Line], History], Words | None]
+    check: Callable[[RunSettings, Sequence[Line], History], Words | None]
     """Takes the steps to judge, and a summary of all steps up to the last of those."""
     window: int
     patient: bool = True
     """Whether it waits for a full window, or else for the end of the run."""
 
 
-def _no_signal(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def _no_signal(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     if not all(_has_no_gradient(line) or _has_nothing_to_compare(settings, line) for line in lines):
         return None
     cause, advice = _why_no_signal(settings, lines)
@@ -44,7 +44,7 @@ def _has_no_gradient(line: Line) -> bool:
     return "grad_norm" in line and not line["grad_norm"] and not excused
 
 
-def _has_nothing_to_compare(settings: Settings, line: Line) -> bool:
+def _has_nothing_to_compare(settings: RunSettings, line: Line) -> bool:
     """A KL or entropy term keeps the gradient above 0 even then."""
     advantage = settings.advantage
     if advantage is None or not advantage.compares_within_group() or line.get("groups/constant") != 1:
@@ -55,7 +55,7 @@ def _has_nothing_to_compare(settings: Settings, line: Line) -> bool:
     return not (advantage.per_reward and any(v for key, v in line.items() if key.startswith("reward_spread/")))
 
 
-def _why_no_signal(settings: Settings, lines: Sequence[Line]) -> Words:
+def _why_no_signal(settings: RunSettings, lines: Sequence[Line]) -> Words:
     cut_off, accuracy = mean(lines, "truncated") or 0, mean(lines, "accuracy")
     if mean(lines, "reward/mean") is None:
         return Words("no reward applied to any response", "Check that the functions in [[rewards]] return numbers.")
@@ -78,7 +78,7 @@ def _why_no_signal(settings: Settings, lines: Sequence[Line]) -> Words:
     )
 
 
-def _cut_off(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def _cut_off(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     # Models often learn to stop within a few steps, so the later half must show it too.
     share, lately = mean(lines, "truncated") or 0, mean(lines[len(lines) // 2 :], "truncated") or 0
     if min(share, lately) <= _MOST:
@@ -86,7 +86,7 @@ def _cut_off(settings: Settings, lines: Sequence[Line], history: History) -> Wor
     return Words(f"Most responses are cut off before they end: {share:.0%} in {span(lines)}.", more_tokens(settings))
 
 
-def _entropy_collapse(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def _entropy_collapse(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     """Low entropy is also what success looks like, so it counts only while the model still fails."""
     start = history.first.get("entropy") or 0
     if not _is_stuck(lines):
@@ -116,7 +116,7 @@ def _has_lost_entropy(lines: Sequence[Line], start: float) -> bool:
     return entropy is not None and entropy < start / _ENTROPY_FALL and (mean(lines, "accuracy") or 0) < _NEARLY_ALL
 
 
-def _sampler_gap(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def _sampler_gap(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     worst = max(lines, key=lambda line: line.get("sampler_gap") or 0)
     inexact = "sampler_capped" in worst
     if (worst.get("sampler_gap") or 0) <= (_CORRECTED_GAP if inexact else _SAMPLER_GAP):
@@ -136,7 +136,7 @@ def _sampler_gap(settings: Settings, lines: Sequence[Line], history: History) ->
     )
 
 
-def _drowned_reward(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def _drowned_reward(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     if settings.advantage is None:
         return None
     ratio, loud, quiet = max(_contrasts(settings, lines, settings.advantage.per_reward), default=(0, "", ""))
@@ -152,7 +152,7 @@ def _drowned_reward(settings: Settings, lines: Sequence[Line], history: History)
     )
 
 
-def _contrasts(settings: Settings, lines: Sequence[Line], normalised: bool) -> Iterator[tuple[float, str, str]]:
+def _contrasts(settings: RunSettings, lines: Sequence[Line], normalised: bool) -> Iterator[tuple[float, str, str]]:
     """For each source, how many times its strongest reward outweighs its weakest, and their names."""
     for weights in settings.reward_weights.values():
         pulls = [
@@ -174,7 +174,7 @@ def _spread_where_it_varies(lines: Sequence[Line], name: str) -> float | None:
     return float(sum(line[f"reward_spread/{name}"] for line in varying) / share_of_groups)
 
 
-def _narrowed_sampling(settings: Settings, lines: Sequence[Line], history: History) -> Words | None:
+def _narrowed_sampling(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     on = {key: off for key, off in (("top_p", 1), ("top_k", 0)) if settings.rollout.get(key, off) != off}
     if not on:
         return None
@@ -188,12 +188,12 @@ def _narrowed_sampling(settings: Settings, lines: Sequence[Line], history: Histo
 
 
 RULES = (
-    Rule("collapse", collapse, WINDOW, patient=False),
-    Rule("no-signal", _no_signal, _HALF_WINDOW),
-    Rule("constant-reward", constant_reward, WINDOW),
-    Rule("cut-off", _cut_off, WINDOW),
-    Rule("entropy-collapse", _entropy_collapse, WINDOW),
-    Rule("sampler-gap", _sampler_gap, WINDOW, patient=False),
-    Rule("drowned-reward", _drowned_reward, WINDOW),
-    Rule("narrowed-sampling", _narrowed_sampling, 1),
+    FindingRule("collapse", collapse, WINDOW, patient=False),
+    FindingRule("no-signal", _no_signal, _HALF_WINDOW),
+    FindingRule("constant-reward", constant_reward, WINDOW),
+    FindingRule("cut-off", _cut_off, WINDOW),
+    FindingRule("entropy-collapse", _entropy_collapse, WINDOW),
+    FindingRule("sampler-gap", _sampler_gap, WINDOW, patient=False),
+    FindingRule("drowned-reward", _drowned_reward, WINDOW),
+    FindingRule("narrowed-sampling", _narrowed_sampling, 1),
 )

@@ -7,16 +7,16 @@ from itertools import islice
 from pathlib import Path
 
 from covey.run.findings import held_out
-from covey.run.findings.evidence import Finding, Line, Settings, Words
+from covey.run.findings.evidence import Finding, Line, RunSettings, Words
 from covey.run.findings.history import History
-from covey.run.findings.recent import RULES, WINDOW, Rule
+from covey.run.findings.recent import RULES, WINDOW, FindingRule
 from covey.run.tail import Tail
 
 
 class Watch:
     """A look costs the same at any step, and only the newest lines are kept whole. Dating an old finding reads all."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: RunSettings) -> None:
         self._settings = settings
         self._log = folder / "metrics.jsonl"
         self._metrics, self._evals = Tail(self._log), Tail(folder / "evals.jsonl")
@@ -51,7 +51,7 @@ class Watch:
         if evaluations or any("held_out_loss" in line for line in self._steps[known:]):
             self._held_out = held_out.findings(self._settings, self._steps, self._sets)
 
-    def _apply(self, rule: Rule, every_step: Callable[[], Sequence[Line]]) -> Finding | None:
+    def _apply(self, rule: FindingRule, every_step: Callable[[], Sequence[Line]]) -> Finding | None:
         count = len(self._steps)
         if (words := self._check(rule, count, every_step)) is None:
             return None
@@ -59,7 +59,7 @@ class Watch:
             count -= 1
         return Finding(kind=rule.kind, step=self._steps[count - 1]["step"], text=words.text, advice=words.advice)
 
-    def _check(self, rule: Rule, count: int, every_step: Callable[[], Sequence[Line]]) -> Words | None:
+    def _check(self, rule: FindingRule, count: int, every_step: Callable[[], Sequence[Line]]) -> Words | None:
         """As things stood after `count` steps."""
         if not count or (rule.patient and count < min(rule.window, self._settings.steps)):
             return None

@@ -45,8 +45,8 @@ class FrozenLake(GridGame):
         rules += " A move may slip sideways." if self.slip else ""
         return {"prompt": self.grid_opening(rules, lake.picture(lake.start)), "map": str(lake)}
 
-    def environment(self, problem: Problem, seed: int) -> "Crossing":
-        return Crossing(self, problem, seed)
+    def environment(self, problem: Problem, seed: int) -> "FrozenLakeEnv":
+        return FrozenLakeEnv(self, problem, seed)
 
     def _draw(self, rng: random.Random, split: Split) -> str | None:
         cells = ["F" if rng.random() < self.ice else "H" for _ in range(self.size**2)]
@@ -59,7 +59,7 @@ class FrozenLake(GridGame):
         return str(lake) if distance is not None and distance <= self.max_actions else None
 
 
-class Crossing(GridEnvironment):
+class FrozenLakeEnv(GridEnvironment):
     def __init__(self, task: FrozenLake, problem: Problem, seed: int) -> None:
         super().__init__(task, problem, seed)
         self.lake = Lake.read(problem.columns["map"])

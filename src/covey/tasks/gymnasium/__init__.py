@@ -74,8 +74,8 @@ class Gymnasium(Game):
         rules = f"{self.description or f'You are playing {self.id}.'} Give one action a turn: {', '.join(names)}."
         return {"prompt": self.opening(rules, names[:1], _start(self.survey.sample, seed)), "seed": seed}
 
-    def environment(self, problem: Problem, seed: int) -> "Adapter":
-        return Adapter(self, problem, seed)
+    def environment(self, problem: Problem, seed: int) -> "GymnasiumEnv":
+        return GymnasiumEnv(self, problem, seed)
 
     @functools.cached_property
     def survey(self) -> _Survey:
@@ -100,7 +100,7 @@ class Gymnasium(Game):
         return _Survey(sample, kwargs, list(self.actions or numbers), numbers | named)
 
 
-class Adapter(Environment):
+class GymnasiumEnv(Environment):
     def __init__(self, task: Gymnasium, problem: Problem, seed: int) -> None:
         super().__init__(problem, seed)
         self._id, self._survey = task.id, task.survey

@@ -59,8 +59,8 @@ class Sokoban(GridGame):
         level = self._checked(Level.read(cell(row, "map")))
         return {"prompt": self.grid_opening(_RULES, level.picture(level.start)), "map": str(level)}
 
-    def environment(self, problem: Problem, seed: int) -> "Warehouse":
-        return Warehouse(self, problem, seed)
+    def environment(self, problem: Problem, seed: int) -> "SokobanEnv":
+        return SokobanEnv(self, problem, seed)
 
     def _checked(self, level: Level) -> Level:
         """Refuse what is plainly out of reach. To solve every level would take too long."""
@@ -78,7 +78,7 @@ class Sokoban(GridGame):
         return None if level is None else str(level)
 
 
-class Warehouse(GridEnvironment):
+class SokobanEnv(GridEnvironment):
     def __init__(self, task: Sokoban, problem: Problem, seed: int) -> None:
         super().__init__(task, problem, seed)
         self.level = Level.read(problem.columns["map"])

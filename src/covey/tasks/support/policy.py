@@ -54,14 +54,14 @@ class Ruling:
     """A tool, or a key of `REPLIES`."""
 
 
-Clause = Callable[[Order], Ruling | None]
+ShopRule = Callable[[Order], Ruling | None]
 
 
-def _always(rule: str, action: str) -> Clause:
+def _always(rule: str, action: str) -> ShopRule:
     return lambda order: Ruling((rule,), "", action)
 
 
-def _within(rule: str, days: int, action: str, otherwise: str) -> Clause:
+def _within(rule: str, days: int, action: str, otherwise: str) -> ShopRule:
     def clause(order: Order) -> Ruling:
         in_time = order.days <= days
         thought = f"{order.days} is {'within' if in_time else 'over'} {days}."
@@ -70,22 +70,22 @@ def _within(rule: str, days: int, action: str, otherwise: str) -> Clause:
     return clause
 
 
-def _only(rule: str, field: str, value: str, action: str) -> Clause:
+def _only(rule: str, field: str, value: str, action: str) -> ShopRule:
     def clause(order: Order) -> Ruling:
         return Ruling((rule,), f"It is {getattr(order, field)}.", action if getattr(order, field) == value else "deny")
 
     return clause
 
 
-def _when(clause: Clause, **facts: str) -> Clause:
+def _when(clause: ShopRule, **facts: str) -> ShopRule:
     return lambda order: clause(order) if all(getattr(order, key) == fact for key, fact in facts.items()) else None
 
 
-def _costly(rule: str) -> Clause:
+def _costly(rule: str) -> ShopRule:
     return lambda order: Ruling((rule,), "", "escalate") if order.dollars > 500 else None
 
 
-TOPICS: Mapping[str, tuple[Clause, ...]] = {
+TOPICS: Mapping[str, tuple[ShopRule, ...]] = {
     "return": (
         _within("R1", 30, "refund", "deny"),
         _when(_within("R2", 60, "refund", "deny"), member="gold"),

@@ -64,11 +64,11 @@ class WebShop(Game):
         page = f"Instruction: {read_goal(row, self.catalogue).instruction}\n{SEARCH_PAGE}"
         return {"prompt": self.opening(_RULES, ["search[red hat]"], page)}
 
-    def environment(self, problem: Problem, seed: int) -> "Visit":
-        return Visit(self, problem, seed)
+    def environment(self, problem: Problem, seed: int) -> "WebShopEnv":
+        return WebShopEnv(self, problem, seed)
 
 
-class Visit(Environment):
+class WebShopEnv(Environment):
     max_turns = 9
     instant: ClassVar[bool] = True
 

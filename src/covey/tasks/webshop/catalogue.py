@@ -24,7 +24,7 @@ class Product:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ShoppingRequest:
     """An instruction, before a price limit is added."""
 
     asin: str
@@ -38,7 +38,7 @@ class Request:
 class Catalogue:
     products: Mapping[str, Product]
     """By ASIN."""
-    requests: Sequence[Request]
+    requests: Sequence[ShoppingRequest]
 
     def search(self, query: str) -> list[Product]:
         return [self.products[asin] for asin in self.index.search(query)]

@@ -9,7 +9,7 @@ from typing import Any
 from covey.errors import InputError, brief
 from covey.tasks import readers
 from covey.tasks.tables import located
-from covey.tasks.webshop.catalogue import Catalogue, Product, Request
+from covey.tasks.webshop.catalogue import Catalogue, Product, ShoppingRequest
 from covey.textfile import read_text
 
 _UNPRICED = 100.0
@@ -20,7 +20,7 @@ def read_catalogue(products_path: str, instruction_paths: Sequence[str]) -> Cata
     notes = {path: _read_notes(path) for path in instruction_paths}
     table = readers.read_file(products_path)
     products: dict[str, Product] = {}
-    requests: list[Request] = []
+    requests: list[ShoppingRequest] = []
     for index, row in enumerate(table.rows):
         record = row["product"] if isinstance(row.get("product"), Mapping) else row
         with located(table.where(index)):
@@ -68,7 +68,7 @@ def _read_notes(path: str) -> dict[str, Any]:
     return {asin.strip().upper(): entry for asin, entry in notes.items()}
 
 
-def _requests(asin: str, entry: Any) -> Iterator[Request]:
+def _requests(asin: str, entry: Any) -> Iterator[ShoppingRequest]:
     """An object holds a synthetic instruction. A list holds people's, which name their options themselves."""
     written = isinstance(entry, list)
     for note in entry if written else [entry]:
@@ -78,7 +78,7 @@ def _requests(asin: str, entry: Any) -> Iterator[Request]:
         attributes = texts(note, "instruction_attributes")
         if text and attributes:
             options = texts(note, "instruction_options") if written else None
-            yield Request(asin=asin, text=text, attributes=attributes, options=options)
+            yield ShoppingRequest(asin=asin, text=text, attributes=attributes, options=options)
 
 
 def _product(asin: str, record: Mapping[str, Any], attributes: Sequence[str]) -> Product:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import random
 
-from covey.tasks.webshop.catalogue import Catalogue, Product, Request
+from covey.tasks.webshop.catalogue import Catalogue, Product, ShoppingRequest
 
 _EACH = 25
 _COLORS = ("black", "white", "red", "blue", "green", "yellow", "grey", "purple")
@@ -33,16 +33,18 @@ def generated_catalogue() -> Catalogue:
     kinds = [(department, kind) for department, (names, _) in _DEPARTMENTS.items() for kind in names] * _EACH
     rng.shuffle(kinds)
     brands = rng.sample(["".join(parts).title() for parts in itertools.product(_SYLLABLES, repeat=3)], len(kinds))
-    products = [_product(f"B{100 + n}", brands[n], *kind, rng) for n, kind in enumerate(kinds)]
+    products = [_random_product(f"B{100 + n}", brands[n], *kind, rng) for n, kind in enumerate(kinds)]
     requests = [
-        Request(asin=product.asin, text=f"Find me one {product.query} that is {' and '.join(pair)}", attributes=pair)
+        ShoppingRequest(
+            asin=product.asin, text=f"Find me one {product.query} that is {' and '.join(pair)}", attributes=pair
+        )
         for product in products
         for pair in itertools.combinations(product.attributes, 2)
     ]
     return Catalogue({product.asin: product for product in products}, requests)
 
 
-def _product(asin: str, brand: str, department: str, kind: str, rng: random.Random) -> Product:
+def _random_product(asin: str, brand: str, department: str, kind: str, rng: random.Random) -> Product:
     attributes = sorted(rng.sample(_DEPARTMENTS[department][1].split(", "), 3))
     return Product(
         asin=asin,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from covey.errors import InputError, brief
 from covey.tasks.base import Split
 from covey.tasks.moves.game import cell, split_for
-from covey.tasks.webshop.catalogue import Catalogue, Product, Request
+from covey.tasks.webshop.catalogue import Catalogue, Product, ShoppingRequest
 from covey.tasks.webshop.files import texts
 from covey.tasks.webshop.matching import Goal
 from covey.tasks.webshop.search import words
@@ -77,7 +77,7 @@ def _read_limit(given: object) -> float | None:
     raise InputError(f"'max_price' should be a number of dollars, not {brief(given)}")
 
 
-def _choices(request: Request, product: Product, rng: random.Random) -> Iterator[list[str]]:
+def _choices(request: ShoppingRequest, product: Product, rng: random.Random) -> Iterator[list[str]]:
     if request.options is not None:
         yield list(request.options)
         return
@@ -100,7 +100,7 @@ def _price_limit(price: float, rng: random.Random) -> float | None:
     return float(max(rng.sample(above, 2))) if len(above) > 1 else None
 
 
-def _row(request: Request, options: list[str], limit: float | None) -> Row:
+def _row(request: ShoppingRequest, options: list[str], limit: float | None) -> Row:
     text = request.text
     text += f" with {', and '.join(options)}" if options and request.options is None else ""
     text += f", and price lower than {limit:.2f} dollars" if limit else ""
