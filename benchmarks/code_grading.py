@@ -11,7 +11,7 @@ import statistics
 import time
 
 from covey.rewards.code import Bug, PassRate
-from covey.tasks.code import HumanEval, Mbpp
+from covey.tasks.builtin.code import HumanEval, Mbpp
 from covey.types import Problem, Response
 
 ALWAYS_EQUAL = """

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from covey.compare.analysis import complete
-from covey.compare.statistics import ALPHA, Spread
-from covey.compare.trials import ArmRuns, SeedRun, pair_seeds
+from covey.comparison.analysis import complete
+from covey.comparison.arms import ArmRuns, SeedRun, pair_seeds
+from covey.comparison.statistics import ALPHA, Spread
 from covey.run.reader import load_run
 
 SEEDS = (2, 3, 5, 8)

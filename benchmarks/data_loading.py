@@ -56,7 +56,7 @@ def write(folder: Path, rows: int) -> None:
 def measure(folder: Path, case: str) -> None:
     start = time.perf_counter()
     from covey.tasks.config import TaskConfig
-    from covey.tasks.load import load_data
+    from covey.tasks.loading import load_data
 
     schema, settings = CASES[case]
     path = folder / f"{schema}.parquet"

@@ -25,8 +25,8 @@ HEADER = (
 
 def forecast(job: dict) -> dict:
     """The dry run of what step/run_covey.py trains."""
-    from covey.config import Config
-    from covey.workflows.dry_run import dry_run
+    from covey.config.schema import Config
+    from covey.training.dry_run import dry_run
 
     rollout = {"prompts": job["prompts_per_step"], "group_size": GROUP_SIZE, "max_new_tokens": job["max_new_tokens"]}
     config = Config(

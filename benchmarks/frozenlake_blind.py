@@ -21,10 +21,9 @@ from collections import defaultdict
 import numpy as np
 from scipy import sparse
 
+from covey.tasks.builtin.frozenlake import Lake, Planner, slips
 from covey.tasks.config import TaskConfig
-from covey.tasks.frozenlake.lake import Lake, slips
-from covey.tasks.frozenlake.planner import Planner
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 
 MOST_ACTIONS = 12
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
-from covey.rewards.math.gold import read_gold
-from covey.tasks.maths import Math
+from covey.rewards.math.extraction import read_gold
+from covey.tasks.builtin.maths import Math
 from covey.types import Problem, Response
 
 GSM8K_MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")

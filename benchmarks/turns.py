@@ -10,11 +10,11 @@ from dataclasses import replace
 from statistics import fmean, median
 
 import covey
-from covey.display.progress import Progress
 from covey.learner.learner import Learner
-from covey.model.memory import reusing_memory
 from covey.rollout.collector import sampling_for
-from covey.workflows.setup import set_up
+from covey.training.console import Progress
+from covey.training.setup import set_up
+from covey.utils.malloc import reusing_memory
 
 TURNS = 10
 WORDS = ("red", "green", "left", "right", "door", "wall", "key", "box", "open", "shut")  # a token each

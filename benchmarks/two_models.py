@@ -12,16 +12,16 @@ from statistics import fmean, median
 import torch
 from peft import LoraConfig, get_peft_model
 
+from covey.chat.renderer import ChatRenderer
 from covey.engine.build import build_engine, build_guided_engine
 from covey.engine.config import EngineConfig, GuideConfig
 from covey.engine.protocol import Request, Sampling
-from covey.model.chat import ChatRenderer
 from covey.model.config import ModelConfig
+from covey.model.info import ModelInfo, read_model_info
 from covey.model.loading import load_full_weights, save_model
-from covey.model.memory import reusing_memory
 from covey.model.pair import load_pair
-from covey.model.source import ModelInfo, read_model_info
 from covey.types import Problem
+from covey.utils.malloc import reusing_memory
 
 GUIDES = {
     "Δlog p gate": GuideConfig(),

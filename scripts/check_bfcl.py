@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
-from covey.rewards.bfcl import BfclReward as Reward
-from covey.rewards.call_syntax import ToolCall, read_calls, write_calls
-from covey.tasks.bfcl import Bfcl as Task
+from covey.chat.tool_calls import ToolCall, read_calls, write_calls
+from covey.rewards.tool_calls import BfclReward as Reward
+from covey.tasks.builtin.tool_calls import Bfcl as Task
 from covey.types import Problem, Response, Row
 
 SETS = ("simple_python", "multiple", "parallel", "parallel_multiple")

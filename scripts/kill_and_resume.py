@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 
 import covey
-import covey.workflows.trainer  # for the forks to inherit
-from covey.configure import configure
+import covey.training.trainer  # for the forks to inherit
+from covey.config.loading import configure
 
 SETTINGS = [
     *("train.steps=120", "train.save_every=3", "train.schedule=cosine", "algorithm.kl=0.05", "rollout.prompts=2"),

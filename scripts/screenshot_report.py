@@ -11,10 +11,10 @@ from pathlib import Path
 from PIL import Image
 
 from covey import load_run
-from covey.report import write_report
+from covey.reporting.run_report import write_report
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from report.browser import Browser
+from reporting.browser import Browser
 
 # The whole page is too tall, so these are taken out of it.
 LEFT_OUT = (

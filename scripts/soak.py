@@ -12,8 +12,8 @@ from statistics import median
 import psutil
 
 import covey
-from covey.configure import configure
-from covey.report import write_report
+from covey.config.loading import configure
+from covey.reporting.run_report import write_report
 
 SETTINGS = [
     *("train.steps=5000", "train.save_every=50", "train.learning_rate=2e-5", "rollout.prompts=2"),

@@ -17,17 +17,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from covey import plugins
 from covey.algorithm.parts import Part
 from covey.algorithm.presets import KINDS, PARTS
-from covey.config import Config
-from covey.paths import absolute
-from covey.recall.config import RecallConfig
-from covey.recall.teacher_config import TeacherConfig
+from covey.config.schema import Config
+from covey.data import readers as locations
+from covey.recall.config import RecallConfig, TeacherConfig
 from covey.rewards.registry import REWARDS
-from covey.settings import Section
-from covey.tasks import locations
 from covey.tasks.registry import TASKS
+from covey.utils import plugins
+from covey.utils.settings import Section, absolute
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 

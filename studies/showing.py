@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 
 import covey
-from covey.run.estimates import range_of
+from covey.run.statistics import range_of
 
 Arm = dict[str, Any]
 

@@ -46,7 +46,7 @@ def seeing_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    from report.browser import CHROMIUM, DRIVER, Browser
+    from reporting.browser import CHROMIUM, DRIVER, Browser
 
     if not (CHROMIUM and DRIVER):
         pytest.skip("needs chromium and chromedriver")

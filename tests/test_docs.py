@@ -20,12 +20,12 @@ from markdown_it import MarkdownIt
 
 import covey
 from covey.cli.commands import app
-from covey.configure import configure, read_table
-from covey.lab.recipes import RECIPES
-from covey.recall.teacher_config import TeacherConfig
-from covey.settings import Section
-from covey.workflows.compare_plan import plan_arms
-from covey.workflows.recall_plan import RecallSettings
+from covey.comparison.plan import plan_arms
+from covey.config.loading import configure, read_table
+from covey.lab.build import RECIPES
+from covey.recall.config import TeacherConfig
+from covey.recall.plan import RecallSettings
+from covey.utils.settings import Section
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for pattern in ("*.md", "docs/*.md", "studies/**/README.md") for page in sorted(ROOT.glob(pattern))]

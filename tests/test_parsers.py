@@ -16,35 +16,35 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.algorithm.presets import PARTS
-from covey.compare.grid import folder_name, read_grid
-from covey.config import Config
-from covey.configure import configure
+from covey.chat.tool_calls import requests_in
+from covey.comparison.plan import folder_name, read_grid
+from covey.config.loading import configure
+from covey.config.schema import Config
+from covey.data.images.column import read_image
+from covey.data.readers import read_file
+from covey.data.template import Template
 from covey.errors import InputError
-from covey.images.cells import read_image
-from covey.recall.preparation import checks, messages
-from covey.recall.preparation.removal import PolicyRemover
-from covey.recall.preparation.teacher import Reply
-from covey.recall.preparation.user_labels import UserLabels
+from covey.recall import conversations as messages
+from covey.recall import labelling as checks
+from covey.recall.conversations import UserLabels
+from covey.recall.extraction import PolicyRemover
+from covey.recall.rules import Rule, read_rules
+from covey.recall.teacher import Reply
 from covey.rewards import reasoning_gym
-from covey.rewards.code.extract import extract_code
-from covey.rewards.code.suites import read_suite
+from covey.rewards.code.suites import extract_code, read_suite
 from covey.rewards.config import RewardConfig
 from covey.rewards.countdown import read_puzzle
-from covey.rewards.inert import inert_formula
+from covey.rewards.expressions import inert_formula
 from covey.rewards.math import MathReward
-from covey.rewards.reasoning_gym_rules import OWN_RULES
-from covey.rollout.variety import final_answer
-from covey.rulebook import Rule, read_rules
-from covey.settings import Section
+from covey.rewards.reasoning_gym import OWN_RULES
+from covey.rollout.metrics import final_answer
+from covey.tasks.builtin.frozenlake import Lake
+from covey.tasks.builtin.games import actions_in
+from covey.tasks.builtin.sokoban import Level
 from covey.tasks.config import TaskConfig
-from covey.tasks.frozenlake.lake import Lake
-from covey.tasks.load import load_data
-from covey.tasks.moves.replies import actions_in
-from covey.tasks.readers import read_file
-from covey.tasks.sokoban.level import Level
-from covey.tasks.template import Template
-from covey.tasks.tool_requests import requests_in
+from covey.tasks.loading import load_data
 from covey.types import Problem, Response
+from covey.utils.settings import Section
 
 LONG = 50_000  # characters, at which a parser that is quadratic in Python takes minutes
 HUNG = 5  # seconds of CPU time, where each takes some milliseconds

@@ -13,17 +13,16 @@ from typing import get_args
 import typer
 
 import covey
-from covey import plugins
 from covey.algorithm.parts import Part
 from covey.algorithm.presets import PARTS, PRESETS
 from covey.cli.commands import app
-from covey.lab.recipes import RECIPES
-from covey.recall.config import RecallConfig
-from covey.recall.teacher_config import TeacherConfig
+from covey.lab.build import RECIPES
+from covey.recall.config import RecallConfig, TeacherConfig
 from covey.rewards.registry import REWARDS
 from covey.run.findings import Finding
-from covey.settings import Section
 from covey.tasks.registry import TASKS
+from covey.utils import plugins
+from covey.utils.settings import Section
 
 PINNED = Path(__file__).with_name("public_api.txt")
 

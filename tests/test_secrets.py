@@ -6,12 +6,12 @@ import pytest
 from runs import command
 
 from covey import redaction
-from covey.config import Config, as_table, as_toml
-from covey.configure import configure
+from covey.config.loading import configure
+from covey.config.schema import Config, as_table, as_toml
 from covey.errors import InputError, RunError
 from covey.redaction import redact_settings, redact_text
-from covey.references import refuse_changed_variables
 from covey.run.reader import Run
+from covey.utils.variables import refuse_changed_variables
 
 KEY = "k3y-0123456789"
 
@@ -19,7 +19,7 @@ KEY = "k3y-0123456789"
 @pytest.fixture(autouse=True)
 def state(tmp_path, monkeypatch):
     monkeypatch.setattr(redaction, "_known", set())
-    monkeypatch.setattr("covey.references.user_state_path", lambda name: tmp_path / "state")
+    monkeypatch.setattr("covey.utils.variables.user_state_path", lambda name: tmp_path / "state")
     return tmp_path / "state"
 
 

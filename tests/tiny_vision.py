@@ -14,10 +14,10 @@ from peft import get_peft_model
 from PIL import Image
 
 from covey import Problem
-from covey.images import ImageRef
-from covey.model.chat import ChatRenderer
+from covey.chat.renderer import ChatRenderer
+from covey.data.images import ImageRef
 from covey.model.config import ModelConfig
-from covey.model.source import read_model_info
+from covey.model.info import read_model_info
 from covey.model.support import open_policy
 
 _TILED = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
         Weights,
     )
     from covey.api import evaluate, generate, train
-    from covey.config import Config, preset
+    from covey.config.schema import Config, preset
+    from covey.envs.base import Environment
     from covey.errors import InputError, RunError
     from covey.run.reader import Run, load_run
     from covey.tasks.base import Task
-    from covey.tasks.environment import Environment
     from covey.types import Episode, Group, Problem, Step, Turn
 
 __all__ = [
@@ -79,11 +79,11 @@ _HOMES = {
         "Weights",
     ),
     "api": ("evaluate", "generate", "train"),
-    "config": ("Config", "preset"),
+    "config.schema": ("Config", "preset"),
     "errors": ("InputError", "RunError"),
     "run.reader": ("Run", "load_run"),
     "tasks.base": ("Task",),
-    "tasks.environment": ("Environment",),
+    "envs.base": ("Environment",),
     "types": ("Episode", "Group", "Problem", "Step", "Turn"),
 }
 

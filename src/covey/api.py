@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.config import Config
-from covey.configure import ConfigLike, configure
-from covey.display.progress import Progress
+from covey.config.loading import ConfigLike, configure
+from covey.config.schema import Config
 from covey.engine.config import GuideConfig
+from covey.envs.base import Environment
 from covey.errors import InputError
-from covey.ranks import joined, restarted
 from covey.rollout.config import EvalConfig
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
-from covey.tasks.environment import Environment
+from covey.training import evaluate as evaluation
+from covey.training import evaluate as generation
+from covey.training import rl as training
+from covey.training.console import Progress
+from covey.training.destination import new_folder_name
+from covey.training.trained_model import run_of, with_eval
 from covey.types import Message, Turn
-from covey.workflows import evaluate as evaluation
-from covey.workflows import generate as generation
-from covey.workflows import train as training
-from covey.workflows.destination import new_folder_name
-from covey.workflows.pairing import run_of, with_eval
+from covey.utils.distributed import joined, restarted
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 Tools = Sequence[Callable[..., Any] | str]

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from covey.images import ImageRef
+    from covey.data.images import ImageRef
 
 Message = Mapping[str, Any]
 Row = Mapping[str, Any]

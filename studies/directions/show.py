@@ -7,9 +7,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import showing
 
-from covey.diff import points
-from covey.diff.extrapolation import EXTRAPOLATED, Extrapolation, pick
-from covey.diff.replacement import Replacement
+from covey.token_diff import analysis as points
+from covey.token_diff.analysis import EXTRAPOLATED, Extrapolation, Replacement, pick
 
 GATES = {"delta": "Δlog p", "entropy": "entropy", "kl": "KL", "random": "random"}
 COLOURS = dict(zip(("random", "delta", "entropy", "kl"), showing.COLOURS, strict=True))

@@ -2,9 +2,9 @@
 
 import random
 
-from covey.lab import writers
+from covey.lab import demonstrations as writers
 from covey.tasks.base import Split
-from covey.tasks.countdown import Countdown
+from covey.tasks.builtin.countdown import Countdown
 from covey.types import Row
 
 

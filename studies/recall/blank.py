@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
+from covey.data.prompts import text_of
 from covey.lab.blank import save_blank_model
-from covey.tasks.prompts import text_of
-from covey.tasks.support import Support
+from covey.recall.support import Support
 
 if __name__ == "__main__":
     texts = [text for row in Support().rows("train") for text in (text_of(row["prompt"]), row["answer"])]

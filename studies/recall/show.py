@@ -10,8 +10,8 @@ import showing
 from showing import Arm
 
 import covey
-from covey.compare.statistics import paired_difference
-from covey.recall.figures import RecallMetrics, accuracy_change
+from covey.comparison.statistics import paired_difference
+from covey.recall.evaluation import RecallMetrics, accuracy_change
 
 ARMS = ("all five", "without `hallucination`", "without `policy-recall`", "without either")
 

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from covey.rewards.citations import overlap, words_of
-from covey.rulebook import read_rules
-from covey.workflows.recall_prepare import prepare
+from covey.recall.preparation import prepare
+from covey.recall.rewards import overlap, words_of
+from covey.recall.rules import read_rules
 
 KEPT = {"train": 8, "validation": 0, "test": 1}  # of calls, and as many replies
 

@@ -12,7 +12,7 @@ import covey
 from covey.algorithm.filters import Dynamic
 from covey.algorithm.loss import estimate_advantages, with_shaping
 from covey.algorithm.presets import PARTS
-from covey.rollout.variety import reward_variety
+from covey.rollout.metrics import reward_variety
 from covey.types import with_worst_rewards
 
 ESTIMATORS = list(PARTS["advantage"])

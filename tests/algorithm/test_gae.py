@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.algorithm.critic_figures import critic_figures
+from covey.algorithm.critic_metrics import critic_figures
 from covey.algorithm.loss import estimate_advantages, returns_and_targets, with_shaping
-from covey.config import as_toml
-from covey.configure import configure
+from covey.config.loading import configure
+from covey.config.schema import as_toml
 
 GOOD, BAD, FLAT = [0.6, 0.8, 0.5, 0.3, 0.1], [0.2, 0.3, 0.6, 0.7, 0.5], [0.7] * 5
 PAIR = group([1, 0], of_lengths(2, 3))

@@ -18,10 +18,9 @@ from covey.engine.protocol import Request, Sampling
 from covey.engine.sampling import Draft
 from covey.model import prepacking, products
 from covey.model.config import ModelConfig
-from covey.model.contrast import Contrast, entropy
-from covey.model.pair import ModelPair, load_pair
+from covey.model.info import read_model_info
+from covey.model.pair import Contrast, ModelPair, entropy, load_pair
 from covey.model.policy import FastPolicy, Policy
-from covey.model.source import read_model_info
 
 BASE, TUNED = [0.5, 0.3, 0.2], [0.2, 0.7, 0.1]
 PROMPTS = [(0, 9, 8, 11), (0, 9, 8, *range(12, 22)), (0, 9), (0, 9, 8, 30, 31)]

@@ -16,9 +16,9 @@ from covey.engine.vllm import lifetime
 from covey.engine.vllm.embedded import EmbeddedEngine
 from covey.errors import EngineError
 from covey.model.config import ModelConfig
-from covey.model.source import read_model_info
+from covey.model.info import read_model_info
 from covey.model.support import open_policy
-from covey.ranks import ALONE
+from covey.utils.distributed import ALONE
 
 
 class Llm:

@@ -18,14 +18,14 @@ from transformers import AutoConfig
 from vllm_mock import mark_of, mock_server
 
 import covey
-from covey.configure import configure
+from covey.config.loading import configure
 from covey.engine.protocol import Request, Sampling
 from covey.engine.vllm import opening, server
-from covey.engine.vllm.shelf import WeightStore
+from covey.engine.vllm.store import WeightStore
 from covey.errors import EngineError, InputError
-from covey.model.source import read_model_info
+from covey.model.info import read_model_info
 from covey.model.support import open_policy
-from covey.ranks import ALONE, Ranks
+from covey.utils.distributed import ALONE, Ranks
 
 SAMPLING = Sampling(max_new_tokens=4, stop_ids=frozenset({2}))
 COMPLETE, RELOAD, RESET = "/v1/completions", "/collective_rpc", "/reset_prefix_cache"

@@ -17,21 +17,21 @@ import runs
 import tiny
 import torch
 import vllm_real
+from distributed.launch import torchrun
 from peft import LoraConfig, get_peft_model
-from ranks.launch import torchrun
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 from vllm_real import SMALL, RealServer, recorded_run
 
 import covey
-from covey.configure import configure
+from covey.config.loading import configure
 from covey.engine.protocol import Request, Sampling
-from covey.engine.vllm import dialect
+from covey.engine.vllm import api as dialect
 from covey.engine.vllm.opening import prepare_vllm
 from covey.errors import EngineError
-from covey.model.source import read_model_info
+from covey.model.info import read_model_info
 from covey.model.support import open_policy
-from covey.ranks import ALONE
+from covey.utils.distributed import ALONE
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("COVEY_TEST_VLLM"), reason="set COVEY_TEST_VLLM=1 to start real vLLMs"),

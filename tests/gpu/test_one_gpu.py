@@ -13,17 +13,17 @@ import real_sizes
 import runs
 import tiny
 import torch
+from distributed.launch import torchrun
 from peft import LoraConfig, get_peft_model
-from ranks.launch import torchrun
 
 import covey
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
 from covey.model import flex
+from covey.model.activation_checkpointing import recomputing
 from covey.model.blocks import Scoring
 from covey.model.placement import Placement
-from covey.model.recomputation import recomputing
 from covey.model.support import as_policy
 
 DEVICE = torch.device(os.environ.get("COVEY_TEST_DEVICE", "cuda:0"))

@@ -10,7 +10,7 @@ from episodes import group, of_lengths, turn
 
 import covey
 from covey.learner import learner as learner_module
-from covey.learner import passes
+from covey.learner import microbatch as passes
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.learner import Learner
 from covey.model.config import ModelConfig

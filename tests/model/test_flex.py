@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention
 
 from covey.model import flex
 from covey.model.blocks import Scoring
-from covey.model.tree import build_tree
+from covey.model.prefix_tree import build_tree
 
 
 def blocks_of(counts, indices):

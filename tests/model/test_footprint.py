@@ -6,11 +6,11 @@ import torch
 from episodes import turn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from covey.model import capacity
+from covey.model import memory as capacity
 from covey.model.config import ModelConfig
 from covey.model.footprint import ModelFootprint
+from covey.model.info import read_model_info
 from covey.model.loading import empty_model, load_model
-from covey.model.source import read_model_info
 from covey.model.support import as_policy
 
 TOKENS = 32

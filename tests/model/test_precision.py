@@ -10,8 +10,8 @@ from peft import LoraConfig, get_peft_model
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
+from covey.model.activation_checkpointing import recomputing
 from covey.model.placement import Placement
-from covey.model.recomputation import recomputing
 from covey.model.support import as_policy
 
 BFLOAT16 = Placement(torch.device("cpu"), torch.bfloat16)

@@ -10,9 +10,9 @@ from sandboxing import needs_sandbox
 from covey.errors import InputError, RunError
 from covey.rewards.code import Bug, PassRate, harness
 from covey.rewards.code.execution import same_output
-from covey.rewards.code.extract import extract_code
-from covey.rewards.sandbox import Sandbox, SandboxError
+from covey.rewards.code.suites import extract_code
 from covey.types import Problem, Response
+from covey.utils.sandbox import Sandbox, SandboxError
 
 TESTS = ["assert add(0, 0) == 0", "assert add(70001, 1) == 70002", "assert add([1], [2]) == [1, 2]"]
 FUNCTION = {"fn_name": "add", "tests": [*TESTS, "assert add('a', 'b') == 'ab'"]}

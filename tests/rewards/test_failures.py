@@ -7,16 +7,15 @@ from dataclasses import replace
 import pytest
 from rewards.grading import column, grade, grader_of, responses
 
+from covey.envs.base import Environment
+from covey.envs.tools import Tool, ToolEnv
 from covey.errors import RunError
 from covey.rewards.config import RewardConfig
 from covey.rewards.failures import FailureLog, Watchdog
 from covey.rewards.grader import Grader
 from covey.rewards.results import Fault
 from covey.rollout.config import RolloutConfig
-from covey.rollout.expert import ExpertClient
-from covey.rollout.player import EnvFactory, run_episodes
-from covey.tasks.environment import Environment
-from covey.tasks.tools import Tool, ToolEnv
+from covey.rollout.episode import EnvFactory, ExpertClient, run_episodes
 from covey.types import Problem, Step
 
 PROBLEM = Problem(id="p", prompt="?")

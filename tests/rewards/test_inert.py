@@ -1,6 +1,6 @@
 import pytest
 
-from covey.rewards.inert import inert_formula
+from covey.rewards.expressions import inert_formula
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from rewards.grading import grade, grader_of
 
 from covey.errors import InputError
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 from covey.types import Response
 
 ASKED = [{"role": "user", "content": "Q"}]

@@ -1,6 +1,6 @@
 import pytest
 
-from covey.rewards.length import Length
+from covey.rewards.format import Length
 from covey.types import Problem, Response
 
 

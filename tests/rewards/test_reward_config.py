@@ -9,9 +9,9 @@ import tomli_w
 from rewards.grading import grader_of
 
 from covey.errors import InputError
-from covey.paths import anchor
 from covey.rewards.config import RewardConfig
 from covey.rewards.registry import REWARDS
+from covey.utils.settings import anchor
 
 
 def saved(config):

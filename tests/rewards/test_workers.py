@@ -12,7 +12,7 @@ import pytest
 from rewards.grading import column, grade, grader_of, responses
 
 from covey.errors import InputError
-from covey.rewards import pool
+from covey.rewards import workers as pool
 
 
 def eventually(condition):

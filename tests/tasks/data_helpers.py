@@ -2,7 +2,7 @@ import json
 
 from covey.rewards.config import RewardConfig
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 
 
 def sums(count, start=0):

@@ -12,9 +12,9 @@ from covey.errors import InputError
 from covey.rewards.code import Bug, PassRate
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
-from covey.tasks.code import HumanEval, Mbpp, Stdio
+from covey.tasks.builtin.code import HumanEval, Mbpp, Stdio
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 from covey.types import Problem, Response
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -9,11 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.errors import InputError
+from covey.tasks.builtin.frozenlake import FrozenLake, Lake, Planner, slips
 from covey.tasks.config import TaskConfig
-from covey.tasks.frozenlake import FrozenLake
-from covey.tasks.frozenlake.lake import Lake, slips
-from covey.tasks.frozenlake.planner import Planner
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 from covey.types import Problem
 
 CLASSIC = "SFFF/FHFH/FFFH/HFFG"

@@ -5,8 +5,8 @@ from itertools import combinations
 
 import pytest
 
-from covey.tasks.arithmetic import Arithmetic
-from covey.tasks.countdown import Countdown
+from covey.tasks.builtin.arithmetic import Arithmetic
+from covey.tasks.builtin.countdown import Countdown
 
 SPLITS = ("train", "validation", "test")
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from covey.errors import InputError
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 
 gymnasium = pytest.importorskip("gymnasium")
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tasks.data_helpers import load, own_reward, sums, user, write_jsonl
 
 import covey
+from covey.data import arrow
 from covey.errors import InputError
-from covey.tasks import arrow
-from covey.tasks.mixing import interleave
+from covey.tasks.splits import interleave
 
 
 def ids(problems):
@@ -129,7 +129,7 @@ def test_rows_that_differ_only_through_the_template_are_not_copies():
 def test_order_split_and_fingerprint_are_the_same_in_another_process(tmp_path):
     script = f"""
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 rows = [dict(row, client=object(), tags=set("abc")) for row in {sums(40)}]
 data = load_data(TaskConfig(), seed=3, rewards=None, data=rows)
 print(data.fingerprint, [problem.id for problem in [*data.take(30, 10), *data.tests["test"]]])

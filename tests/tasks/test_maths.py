@@ -4,7 +4,7 @@ import pytest
 from tasks.data_helpers import problems_of
 
 from covey.rewards.math import MathReward
-from covey.tasks import maths
+from covey.tasks.builtin import maths
 from covey.types import Problem, Response
 
 

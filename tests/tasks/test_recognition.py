@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 from tasks.data_helpers import load, own_reward, sums, user
 
+from covey.data import arrow
 from covey.errors import InputError
-from covey.tasks import arrow
 
 TRUTHS = {
     "rlla": "<think> hm </think>\n<response> Hello. </response>",

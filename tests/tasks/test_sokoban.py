@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.errors import InputError, RunError
+from covey.tasks.builtin import sokoban as solver
+from covey.tasks.builtin.sokoban import Sokoban
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
-from covey.tasks.sokoban import Sokoban, solver
+from covey.tasks.loading import load_data
 from covey.types import Problem
 
 TWO_BOXES = "#######/#@$. .#/#   $ #/#     #/#######"

@@ -5,12 +5,12 @@ import tomli_w
 from tasks.data_helpers import load, pairs
 
 from covey.errors import InputError
-from covey.paths import anchor
 from covey.tasks.config import TaskConfig
 from covey.tasks.registry import TASKS
+from covey.utils.settings import anchor
 
 MY_TASK = """
-from covey.paths import AbsolutePath
+from covey.utils.settings import AbsolutePath
 from covey.tasks.base import Task
 
 class Doubling(Task):

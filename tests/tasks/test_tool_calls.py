@@ -3,10 +3,10 @@ import re
 
 import pytest
 
+from covey.chat.tool_calls import ToolCall, read_calls, write_calls
 from covey.errors import InputError
-from covey.rewards.call_syntax import ToolCall, read_calls, write_calls
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
+from covey.tasks.loading import load_data
 from covey.types import Response
 
 TOP = {"tool-correctness": 3, "tool-format": 1, "tool-match": 1}

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.errors import InputError
-from covey.paths import anchor
-from covey.tasks import webshop
+from covey.tasks.builtin import webshop
+from covey.tasks.builtin.webshop.catalogue import Index
+from covey.tasks.builtin.webshop.goals import similarity
 from covey.tasks.config import TaskConfig
-from covey.tasks.load import load_data
-from covey.tasks.webshop.matching import similarity
-from covey.tasks.webshop.search import Index
+from covey.tasks.loading import load_data
 from covey.types import Problem
+from covey.utils.settings import anchor
 
 
 def item(asin, name, pricing="$12.50", query="", category="", **options):

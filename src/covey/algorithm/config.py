@@ -6,11 +6,9 @@ from typing import Any, Self
 
 from pydantic import NonNegativeFloat, ValidationInfo, field_serializer, field_validator, model_validator
 
-from covey import naming, plugins
 from covey.algorithm.advantages import MaxRl
 from covey.algorithm.filters import Dynamic
 from covey.algorithm.kl import Kl
-from covey.algorithm.lookup import part_class
 from covey.algorithm.parts import (
     Advantage,
     Curriculum,
@@ -23,10 +21,12 @@ from covey.algorithm.parts import (
     Shaping,
     Weights,
 )
-from covey.algorithm.presets import KINDS, PRESETS
+from covey.algorithm.presets import KINDS, PRESETS, part_class
 from covey.algorithm.shaping import Overlong
 from covey.errors import InputError, unknown
-from covey.settings import KeyProblem, Section
+from covey.utils import plugins
+from covey.utils import plugins as naming
+from covey.utils.settings import KeyProblem, Section
 
 NONE = "none"
 _INPUTS = ("ref_logprobs", "entropy", "values", "old_entropy", "old_square_sums", "demonstration")

@@ -9,8 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from covey.algorithm.advantages import GroupAdvantage
 from covey.algorithm.gae import Discount
 from covey.algorithm.inputs import Batch
-from covey.algorithm.returns import to_go
-from covey.algorithm.statistics import at_tokens, centred, turn_sums, z_score, z_score_among
+from covey.algorithm.statistics import at_tokens, centred, to_go, turn_sums, z_score, z_score_among
 from covey.types import Episode
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from pydantic import Field
 
 from covey.algorithm.inputs import Batch
 from covey.algorithm.parts import Advantage
-from covey.algorithm.returns import Scope, by_scope, explained_variance, to_go
-from covey.algorithm.statistics import centred, whiten_tokens
+from covey.algorithm.statistics import Scope, by_scope, centred, explained_variance, to_go, whiten_tokens
 
 if TYPE_CHECKING:
     from torch import Tensor

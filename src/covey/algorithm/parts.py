@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import PositiveInt, PrivateAttr
 
 from covey.algorithm.inputs import Batch, Lists, Pool, Tokens
-from covey.algorithm.returns import to_go
-from covey.settings import Section
+from covey.algorithm.statistics import to_go
 from covey.types import Episode, Group
+from covey.utils.settings import Section
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,7 @@ from typing import Any
 from covey.errors import InputError
 from covey.run.reader import load_run
 from covey.run.writer import holds_a_run
-from covey.workflows.destination import new_folder_name, newest_run
+from covey.training.destination import new_folder_name, newest_run
 
 
 def split(arguments: list[str] | None) -> tuple[Path | None, list[str]]:

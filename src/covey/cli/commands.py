@@ -11,7 +11,7 @@ from covey.cli.compare import compare
 from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
 from covey.errors import InputError
-from covey.ranks import joined, launched, restarted
+from covey.utils.distributed import joined, launched, restarted
 
 app = typer.Typer(
     add_completion=False,
@@ -64,7 +64,7 @@ def train(
     """Train a model by RL. With no file and no task, a quickstart of a few minutes."""
     with exit_on_error():
         from covey.cli.arguments import locate_run, split
-        from covey.configure import configure
+        from covey.config.loading import configure
 
         file, overrides = split(settings)
         resume = resume or restarted()
@@ -72,16 +72,16 @@ def train(
         config = configure(given, overrides)
         if dry_run:
             _refuse_several_processes("train --dry-run")
-            from covey.display.dry_run import describe_dry_run
-            from covey.workflows.dry_run import dry_run as try_out
+            from covey.training.dry_run import dry_run as try_out
+            from covey.training.dry_run.forecast import describe_dry_run
 
             result = try_out(config)
             print(describe_dry_run(result))
             if not result.memory.fits:
                 raise typer.Exit(1)
         else:
-            from covey.display.results import describe_run
-            from covey.workflows.train import train
+            from covey.reporting.terminal import describe_run
+            from covey.training.rl import train
 
             with joined(config.model.device) as ranks:
                 run = train(config, out=out, resume=resume, ranks=ranks)
@@ -94,15 +94,15 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> N
     """Train on given responses or conversations, as a warm start. The settings are those of `train`."""
     with exit_on_error():
         from covey.cli.arguments import locate_run, split
-        from covey.configure import configure
+        from covey.config.loading import configure
 
         file, overrides = split(settings)
         resume = resume or restarted()
         given, out = locate_run(file, out, resume, unnamed="sft")
         config = configure(given, overrides, quickstart=False)
 
-        from covey.display.results import describe_run
-        from covey.workflows.sft import sft
+        from covey.reporting.terminal import describe_run
+        from covey.training.sft import sft
 
         with joined(config.model.device) as ranks:
             run = sft(config, out=out, resume=resume, ranks=ranks)
@@ -118,12 +118,12 @@ def expert(
     """Print an expert's episodes, as rows for `covey sft`. The environment scripts the expert."""
     with exit_on_error():
         from covey.cli.arguments import split
-        from covey.configure import configure
+        from covey.config.loading import configure
 
         config = configure(*split(settings), quickstart=False)
 
         from covey.run.files import to_json
-        from covey.workflows.expert import expert_rows
+        from covey.training.environments import expert_rows
 
         for row in expert_rows(config, episodes):
             print(to_json(row))
@@ -148,8 +148,8 @@ def lab(
 ) -> None:
     """Build a tiny model for quick experiments. A whole run on it takes about a minute."""
     with exit_on_error():
-        from covey.display.results import describe_lab
-        from covey.workflows.lab import build_lab
+        from covey.lab.build import build_lab
+        from covey.reporting.terminal import describe_lab
 
         if "=" in task:
             task, settings = "countdown", [task, *(settings or ())]
@@ -165,7 +165,7 @@ def report(
 ) -> None:
     """Write a run's report as one offline HTML page. It has the verdict, curves and groups; runs are overlaid."""
     with exit_on_error():
-        from covey.report import write_report
+        from covey.reporting.run_report import write_report
         from covey.run.files import replaceable_name
         from covey.run.reader import load_run
 
@@ -184,21 +184,21 @@ def evaluate(
     """Measure Avg@k and Pass@k, with intervals. A run folder stands for its trained model."""
     with exit_on_error():
         from covey.cli.arguments import split
-        from covey.configure import configure
+        from covey.config.loading import configure
         from covey.run.reader import load_run
 
         file, overrides = split(settings)
         run = load_run(file) if file is not None and file.is_dir() else None
         if run:
-            from covey.workflows.evaluate import settings_of_trained
+            from covey.training.evaluate import settings_of_trained
 
             config = configure(settings_of_trained(run), overrides)
         else:
             config = configure(file, overrides)
 
-        from covey.display.results import describe_evaluation
+        from covey.reporting.terminal import describe_evaluation
         from covey.run.files import to_json
-        from covey.workflows.evaluate import evaluate
+        from covey.training.evaluate import evaluate
 
         lines = evaluate(config, run=run).values()
         print("\n".join(map(to_json, lines)) if as_json else "\n\n".join(map(describe_evaluation, lines)))
@@ -212,12 +212,12 @@ def score(
     """Grade saved responses, to try a reward. No model is loaded."""
     with exit_on_error():
         from covey.cli.arguments import split
-        from covey.configure import configure
+        from covey.config.loading import configure
 
         config = configure(*split(settings), quickstart=False)
 
         from covey.run.files import to_json
-        from covey.workflows.score import score
+        from covey.training.evaluate import score
 
         for rewards in score(config, str(responses)):
             print(to_json({"rewards": rewards}))
@@ -231,7 +231,7 @@ def export(
 ) -> None:
     """Write a plain Hugging Face model, with any adapter merged."""
     with exit_on_error():
-        from covey.workflows.export import export
+        from covey.training.export import export
 
         export(run, folder, step)
         print(folder)
@@ -240,7 +240,7 @@ def export(
 @app.command("list")
 def list_built_ins() -> None:
     """Show the built-in presets, parts, tasks and rewards."""
-    from covey.workflows.catalogue import catalogue
+    from covey.cli.catalogue import catalogue
 
     sections = catalogue()
     width = max(len(name) for entries in sections.values() for name in entries)

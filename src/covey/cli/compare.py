@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from covey.cli.exits import exit_on_error
-from covey.display.text import printable
 from covey.errors import InputError
+from covey.utils.text import printable
 
 _ARMS = "Config files or folders of finished runs, the baseline first, then settings for every config."
 
@@ -33,8 +33,8 @@ def compare(
 ) -> None:
     """Say which settings are better, beyond noise. Trains each arm on several seeds."""
     with exit_on_error():
-        from covey.configure import configure
-        from covey.workflows.compare_plan import plan_arms
+        from covey.comparison.plan import plan_arms
+        from covey.config.loading import configure
 
         sources = [Path(text) for text in arguments or () if "=" not in text or os.path.exists(text)]
         overrides = [text for text in arguments or () if Path(text) not in sources]
@@ -44,9 +44,9 @@ def compare(
                 f"{arms[0].name} is the only arm; add --vary key=a,b, --control, or another config or finished run"
             )
 
-        from covey.compare.text import describe_comparison
-        from covey.workflows.compare import compare, to_json
-        from covey.workflows.destination import new_folder_name
+        from covey.comparison.results import describe_comparison
+        from covey.comparison.runner import compare, to_json
+        from covey.training.destination import new_folder_name
 
         out = out or new_folder_name("compare")
         result = compare(arms, seeds=seeds, out=out, control=control, jobs=jobs, measure=measure)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from covey.cli.exits import exit_on_error
-from covey.display.text import printable
 from covey.errors import InputError, unknown
+from covey.utils.text import printable
 
 if TYPE_CHECKING:
-    from covey.config import Config
+    from covey.config.schema import Config
     from covey.run.reader import Run
 
 Models = Annotated[
@@ -38,8 +38,8 @@ def diff(
     with exit_on_error():
         (config, run), out = _configure(arguments, with_task=responses is None), _folder(out, "diff")
 
-        from covey.diff.text import describe_diff
-        from covey.workflows.diff import PAGE, diff_samples, diff_texts
+        from covey.token_diff.diff import PAGE, diff_samples, diff_texts
+        from covey.token_diff.report import describe_diff
 
         result = (
             diff_samples(config, run, out, problems) if responses is None else diff_texts(config, out, str(responses))
@@ -55,9 +55,9 @@ def replace(
 ) -> None:
     """Find how few tokens carry the gain. The tuned model replaces only some of the base model's."""
     with exit_on_error():
-        from covey.diff.text import describe_replacement
         from covey.engine.config import GATES
-        from covey.workflows.sweeps import sweep_replacement
+        from covey.token_diff.report import describe_replacement
+        from covey.token_diff.sweeps import sweep_replacement
 
         names: list[Any] = _items(gates, "--gates")
         if strange := [name for name in names if name not in GATES]:
@@ -80,8 +80,8 @@ def extrapolate(
 ) -> None:
     """Sample beyond the tuned model. Picks γ and τ on the validation split, and reports on the test split."""
     with exit_on_error():
-        from covey.diff.text import describe_extrapolation
-        from covey.workflows.sweeps import sweep_extrapolation
+        from covey.token_diff.report import describe_extrapolation
+        from covey.token_diff.sweeps import sweep_extrapolation
 
         grid, out = (_numbers(gamma, "--gamma"), _numbers(tau, "--tau")), _folder(out, "extrapolate")
         results = sweep_extrapolation(*_configure(arguments), out, *grid, search_samples)
@@ -90,12 +90,12 @@ def extrapolate(
 
 def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", "Run | None"]:
     """The tuned model's settings, with the base in `eval.guide`, and the run that they are from."""
-    from covey.configure import configure
-    from covey.display.progress import Progress
+    from covey.config.loading import configure
     from covey.engine.config import GuideConfig
     from covey.model.config import ModelConfig
-    from covey.workflows.evaluate import settings_of_trained
-    from covey.workflows.pairing import run_of, trained_model, with_eval
+    from covey.training.console import Progress
+    from covey.training.evaluate import settings_of_trained
+    from covey.training.trained_model import run_of, trained_model, with_eval
 
     overrides = [text for text in arguments if "=" in text and not os.path.exists(text)]
     files = [text for text in arguments if text not in overrides and text.lower().endswith(".toml")]
@@ -142,7 +142,7 @@ def _numbers(text: str, flag: str) -> list[float]:
 
 
 def _folder(out: Path | None, label: str) -> Path:
-    from covey.workflows.destination import new_folder_name
+    from covey.training.destination import new_folder_name
 
     return out.expanduser() if out else new_folder_name(label)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import typer
 
-from covey.display.text import escaped, printable
 from covey.errors import InputError, RunError
 from covey.redaction import redact_known
+from covey.utils.text import escaped, printable
 
 
 class _Filtered:

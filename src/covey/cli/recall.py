@@ -1,5 +1,6 @@
-"""`covey recall`."""
+"""The `covey recall` commands."""
 
+import glob
 import os
 import sys
 from pathlib import Path
@@ -8,12 +9,58 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.exits import exit_on_error
-from covey.cli.recall_train import train
-from covey.display.text import printable
 from covey.errors import InputError
+from covey.utils.text import printable
 
 if TYPE_CHECKING:
-    from covey.recall.teacher_config import TeacherConfig
+    from covey.recall.config import TeacherConfig
+
+
+def train(
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN.toml] [key.path=value ...]", help="A config file, then settings to override."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder of the stages. By default, a new one under runs/.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest stage's newest checkpoint.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the evaluation as JSON.")] = False,
+) -> None:
+    """Teach a model a policy's rules, then to cite them and act. By imitation, then RL; ends with a table."""
+    with exit_on_error():
+        from covey.cli.arguments import split
+        from covey.recall.plan import RecallSettings
+
+        file, overrides = split(settings)
+        file, out = _locate(file, out, resume)
+        given = RecallSettings.read(file, overrides)
+
+        from covey.recall.evaluation import describe_recall
+        from covey.recall.training import train_recall
+        from covey.run.files import to_json
+
+        table = train_recall(given, out=out, resume=resume)
+        print(to_json(table) if as_json else describe_recall(table, out))
+
+
+def _locate(file: Path | None, out: Path | None, resume: bool) -> tuple[Path | None, Path]:
+    """Where the settings come from, and the folder. A run that is resumed with no file keeps its own settings."""
+    from covey.recall.plan import MARK, SETTINGS
+    from covey.training.destination import RUNS, new_folder_name
+
+    if file is not None and (file / MARK).exists():
+        file = file / SETTINGS
+    label = "recall" if file is None else file.stem
+    if not resume:
+        return file, out or new_folder_name(label)
+    if out is None and file is not None and file.name == SETTINGS and (file.parent / MARK).exists():
+        out = file.parent
+    marks = RUNS.glob(f"{glob.escape(label)}-????????-??????-??????/{MARK}")
+    if (out := out or max((mark.parent for mark in marks), default=None)) is None:
+        raise InputError(f"--resume: there is no run called runs/{label}-*; name its folder with --out")
+    return (out / SETTINGS if file is None and (out / SETTINGS).exists() else file), out
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,8 +80,8 @@ def rules(
 ) -> None:
     """Print a policy's rules, a line of JSON each."""
     with exit_on_error():
-        from covey.rulebook import read_rules, rules_as_jsonl
-        from covey.rulebook.revision import changes
+        from covey.recall.rules import read_rules, rules_as_jsonl
+        from covey.recall.rules.rule import changes
 
         before = read_rules(previous) if previous else ()
         found = read_rules(policy, before)
@@ -69,7 +116,7 @@ def prepare(
 ) -> None:
     """Turn conversations into decision points. Each is labelled with the rules that it needs."""
     with exit_on_error():
-        from covey.workflows.recall_prepare import prepare
+        from covey.recall.preparation import prepare
 
         files = [Path(text) for text in arguments if "=" not in text or os.path.exists(text)]
         result = prepare(
@@ -90,8 +137,8 @@ app.command()(train)
 
 
 def _teacher(settings: list[str]) -> "TeacherConfig | None":
-    from covey.recall.teacher_config import TeacherConfig
-    from covey.references import resolve_references
+    from covey.recall.config import TeacherConfig
+    from covey.utils.variables import resolve_references
 
     table = {}
     for setting in settings:

@@ -6,8 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from covey.errors import unknown
-from covey.paths import AbsolutePath, absolute_if_present
-from covey.settings import KeyProblem, Section
+from covey.utils.settings import AbsolutePath, KeyProblem, Section, absolute_if_present
 
 Gate = Literal["delta", "entropy", "entropy-tuned", "kl", "kl-base", "kl-mean", "random"]
 GATES: tuple[Gate, ...] = get_args(Gate)

@@ -9,7 +9,7 @@ from torch import Tensor
 from covey.engine.config import Gate, GuideConfig
 from covey.engine.protocol import Sampling
 from covey.engine.sampling import Draft, draw
-from covey.model.contrast import Contrast, entropy
+from covey.model.pair import Contrast, entropy
 
 _UNCERTAINTIES: dict[Gate, Callable[[Contrast], Tensor]] = {
     "entropy": lambda both: entropy(both.base),

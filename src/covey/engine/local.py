@@ -11,10 +11,10 @@ from covey.engine.prefill import PREFILL_TOKENS, Prefiller
 from covey.engine.protocol import Completion, Request, Sampling, Session
 from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, Passes, drafts_for, in_step
 from covey.engine.session import LocalSession
-from covey.model.capacity import explaining_out_of_memory
 from covey.model.fused import Decoder, decoders_for
+from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import FastPolicy
-from covey.model.tree import TokenIds
+from covey.model.prefix_tree import TokenIds
 
 WORTH_PACKING = 6  # decoding steps, which save about what packing the weights costs
 

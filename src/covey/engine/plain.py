@@ -14,9 +14,9 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from covey.engine.in_process import InProcess
 from covey.engine.protocol import Completion, Request, Sampling, Session
 from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, drafts_for
-from covey.model.capacity import explaining_out_of_memory
+from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
-from covey.model.tree import TokenIds
+from covey.model.prefix_tree import TokenIds
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture and version of transformers
 

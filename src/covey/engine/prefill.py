@@ -7,7 +7,7 @@ from torch import Tensor
 from covey.model.attention import TreeLayout
 from covey.model.blocks import Scoring
 from covey.model.policy import FastPolicy
-from covey.model.tree import TokenIds, build_tree, common_prefix
+from covey.model.prefix_tree import TokenIds, build_tree, common_prefix
 
 PREFILL_TOKENS = 4096  # a soft limit on one pass
 

@@ -13,10 +13,10 @@ from covey.engine.extension import ExtensionLayout
 from covey.engine.prefill import PREFILL_TOKENS, Prefiller
 from covey.engine.protocol import Completion, Sampling
 from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Chooser, Draft, Passes, in_step
-from covey.model.capacity import explaining_out_of_memory
 from covey.model.fused import Decoder, decoders_for
+from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import FastPolicy
-from covey.model.tree import TokenIds, common_prefix
+from covey.model.prefix_tree import TokenIds, common_prefix
 
 _PATIENCE = 16  # decoding steps that a turn waits for others to share its pass
 _PIECE = 1024  # tokens of one episode in a pass, which bounds the masks

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from covey.paths import AbsolutePath
-from covey.settings import Section
+from covey.utils.settings import AbsolutePath, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["adamw", "sgd"]

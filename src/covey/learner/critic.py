@@ -13,13 +13,13 @@ from torch import Tensor
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import ValueLoss
 from covey.learner.config import CriticConfig, TrainConfig
+from covey.learner.fsdp import local, sharded_copy
+from covey.learner.microbatch import MicrobatchRunner
 from covey.learner.optimizer import Optimizer
-from covey.learner.passes import MicrobatchRunner
-from covey.learner.sharding import local, sharded_copy
-from covey.model.capacity import explaining_out_of_memory
 from covey.model.critic import Critic
+from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
-from covey.ranks import Ranks
+from covey.utils.distributed import Ranks
 
 _NO_ROOM = 'out of memory for the critic; set critic.lora_rank or critic.optimizer = "sgd"'
 

@@ -1,32 +1,74 @@
-"""One step of learning: advantages, then each update's micro-batches, then the optimiser."""
+"""One step of learning: advantages, then the micro-batches of each update, then the optimiser."""
 
 import copy
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from covey.algorithm.config import AlgorithmConfig
-from covey.algorithm.critic_figures import critic_figures, critic_metric_names
+from covey.algorithm.critic_metrics import critic_figures, critic_metric_names
 from covey.algorithm.gae import Evpo
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss, estimate_advantages, returns_and_targets, token_advantages, with_shaping
-from covey.learner.batch import as_batch
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.critic import CriticLearner
-from covey.learner.fitting import SMALLER_STATE, MemoryBudget, critic_memory, memory_for_microbatch, persistent_memory
-from covey.learner.means import MetricMeans
+from covey.learner.fsdp import sharded_copy
+from covey.learner.microbatch import (
+    SMALLER_STATE,
+    MemoryBudget,
+    MicrobatchRunner,
+    critic_memory,
+    memory_for_microbatch,
+    persistent_memory,
+)
 from covey.learner.optimizer import Optimizer
-from covey.learner.passes import MicrobatchRunner
-from covey.learner.reference import ReferenceModel
-from covey.learner.sharding import sharded_copy
-from covey.model.capacity import explaining_out_of_memory, free_beside
+from covey.learner.scorers import ReferenceModel, as_batch
 from covey.model.footprint import ModelFootprint
+from covey.model.memory import explaining_out_of_memory, free_beside
 from covey.model.policy import Policy
-from covey.ranks import ALONE, Ranks
 from covey.types import Group
+from covey.utils.distributed import ALONE, Ranks
+
+
+class MetricMeans:
+    """The mean of everything logged under each name. The names given are always reported.
+
+    What is logged of the whole batch is the same on every rank, so only the first counts it.
+    """
+
+    def __init__(self, ranks: Ranks, *names: str) -> None:
+        self._ranks, self._counting = ranks, ranks.is_main
+        self.sums: dict[str, float] = defaultdict(float, dict.fromkeys(names, 0.0))
+        self.counts: Counter[str] = Counter()
+
+    def add(self, name: str, values: Tensor | float) -> None:
+        if self._counting:
+            tensor = torch.as_tensor(values, dtype=None if isinstance(values, Tensor) else torch.float64).detach()
+            self.sums[name] += tensor.sum().item()
+            self.counts[name] += tensor.numel()
+
+    @contextmanager
+    def of_own_share(self) -> Iterator[None]:
+        self._counting = True
+        try:
+            yield
+        finally:
+            self._counting = self._ranks.is_main
+
+    def result(self) -> dict[str, float | None]:
+        every = self._ranks.gather((self.sums, self.counts))
+        counts = {name: sum(counts[name] for _, counts in every) for sums, _ in every for name in sums}
+        return {
+            name: sum(sums.get(name, 0.0) for sums, _ in every) / count if count else None
+            for name, count in counts.items()
+        }
+
 
 _NO_ROOM_FOR_STATE = f"out of memory for the gradients, the optimiser or the reference model; {SMALLER_STATE}"
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from covey.learner.config import TrainConfig
-from covey.learner.sharding import local
-from covey.ranks import ALONE, Ranks
+from covey.learner.fsdp import local
+from covey.utils.distributed import ALONE, Ranks
 
 
 class Optimizer:

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from covey.model import blocks, flex
 from covey.model.blocks import Scoring
 from covey.model.placement import widened
-from covey.model.tree import PrefixTree, Segment
+from covey.model.prefix_tree import PrefixTree, Segment
 
 IMPLEMENTATION = "covey"
 _TILE = 512  # the side of a block whose scores or mask are held in memory

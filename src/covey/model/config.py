@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
 
-from covey.paths import AbsolutePath, absolute_if_present
-from covey.settings import Section
+from covey.utils.settings import AbsolutePath, Section, absolute_if_present
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

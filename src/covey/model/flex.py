@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from covey.model import blocks
 from covey.model.blocks import Scoring
-from covey.model.tree import PrefixTree, build_tree
+from covey.model.prefix_tree import PrefixTree, build_tree
 
 BLOCK = 128
 _NO_WINDOW = 2**30

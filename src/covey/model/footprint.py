@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from torch import nn
 
+from covey.model.activation_checkpointing import repeated_layers
 from covey.model.head import KEPT_LOGITS, tile_logits
 from covey.model.policy import Policy
-from covey.model.recomputation import repeated_layers
-from covey.model.tower import text_body
+from covey.model.vision.encoder import text_body
 
 _FLOAT = 4
 

@@ -13,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError, unknown
 from covey.model.config import ModelConfig
-from covey.model.processors import vision_modules
-from covey.model.source import ModelInfo
-from covey.model.tower import trained_vision_parameters
+from covey.model.info import ModelInfo
+from covey.model.vision.encoder import trained_vision_parameters
+from covey.model.vision.processors import vision_modules
 
 
 def load_model(config: ModelConfig, source: ModelInfo, seed: int, as_stored: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""A base model and a tuned one, loaded together."""
+"""A base model and a tuned one loaded together, and the contrast of their distributions (arXiv 2603.22117)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,67 @@ import torch
 from torch import Tensor
 
 from covey.model.config import ModelConfig
-from covey.model.contrast import Contrast
 from covey.model.copies import on_the_same_weights
+from covey.model.info import ModelInfo
 from covey.model.loading import load_full_weights, with_saved_adapter
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
-from covey.model.source import ModelInfo
 from covey.model.support import why_not_fast
+
+FLOOR = -100.0  # for log-probs, as the difference of two that are −∞ is NaN
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Log-probs at temperature 1, [positions, vocabulary]. One model's vocabulary may be padded beyond the other's."""
+
+    base: Tensor
+    tuned: Tensor
+
+    @classmethod
+    def of_logits(cls, base: Tensor, tuned: Tensor) -> "Contrast":
+        """Overwrites both."""
+        return cls(torch.log_softmax(base, -1, out=base), torch.log_softmax(tuned, -1, out=tuned))
+
+    @property
+    def vocabulary(self) -> int:
+        """How many ids both models have."""
+        return min(self.base.shape[1], self.tuned.shape[1])
+
+    def at(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each model's log-prob of one token a position."""
+        base, tuned = (each.gather(1, tokens[:, None])[:, 0].clamp(min=FLOOR) for each in (self.base, self.tuned))
+        return base, tuned
+
+    def delta(self, tokens: Tensor) -> Tensor:
+        base, tuned = self.at(tokens)
+        return tuned - base
+
+    def kl_tuned_base(self) -> Tensor:
+        return _kl(self._shared(self.tuned), self._shared(self.base))
+
+    def kl_base_tuned(self) -> Tensor:
+        return _kl(self._shared(self.base), self._shared(self.tuned))
+
+    def extrapolated(self, rows: Tensor, gamma: float) -> Tensor:
+        """Logits (1 + γ)·log p_tuned − γ·log p_base at some positions. What either model rules out stays out."""
+        base, tuned = self.base[rows, : self.vocabulary], self.tuned[rows, : self.vocabulary]
+        ruled_out = base.isneginf() | tuned.isneginf()
+        mixed = tuned.clamp_(min=FLOOR).mul_(1 + gamma).sub_(base.clamp_(min=FLOOR), alpha=gamma)
+        return mixed.masked_fill_(ruled_out, -torch.inf)
+
+    def _shared(self, logprobs: Tensor) -> Tensor:
+        return logprobs if logprobs.shape[1] == self.vocabulary else logprobs[:, : self.vocabulary].log_softmax(-1)
+
+
+def entropy(logprobs: Tensor) -> Tensor:
+    return -logprobs.exp().mul_(logprobs).nansum(-1)  # 0·(−∞) is 0 here
+
+
+def _kl(p: Tensor, q: Tensor) -> Tensor:
+    """KL(p ‖ q), which rounding could take just below 0."""
+    return p.clamp(min=FLOOR).sub_(q.clamp(min=FLOOR)).mul_(p.exp()).sum(-1).clamp_(min=0)
+
 
 CHUNK_LOGITS = 2**23  # of each model, held at a time
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.ranks import launched
+from covey.utils.distributed import launched
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere
 

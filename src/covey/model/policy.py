@@ -10,11 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 from covey.model.attention import IMPLEMENTATION, Layout, TreeLayout
 from covey.model.head import Head, Scores
 from covey.model.layers import use_lean_layers
-from covey.model.placeholders import image_placeholders, rope_delta
 from covey.model.placement import Placement, is_sharded, widened
-from covey.model.processors import Processor
-from covey.model.tower import VisionEncoder, text_body
-from covey.model.tree import PrefixTree, TokenIds, build_tree
+from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
+from covey.model.vision.encoder import VisionEncoder, text_body
+from covey.model.vision.processors import Processor, image_placeholders, rope_delta
 
 
 class Continuation(Protocol):

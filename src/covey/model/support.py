@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from covey.model.config import ModelConfig
+from covey.model.info import ModelInfo
 from covey.model.loading import load_model
 from covey.model.placement import Placement, placement_for
 from covey.model.policy import FastPolicy, Policy
-from covey.model.processors import Processor
-from covey.model.source import ModelInfo
+from covey.model.vision.processors import Processor
 
 # Each is tested against plain transformers. An architecture joins by being added here and to the tests' models.
 FAST_ARCHITECTURES = ("gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from covey.settings import Section
 from covey.types import Problem, Response
+from covey.utils.settings import Section
 
 
 class Reward(Section):

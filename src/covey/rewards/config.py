@@ -1,18 +1,21 @@
-"""The `[[rewards]]` tables of a config."""
+"""The `[[rewards]]` tables of a config, and which rewards grade each source."""
 
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import ConfigDict, Field, PositiveFloat, field_serializer, field_validator, model_validator
 
-from covey import naming, plugins
-from covey.errors import brief, unknown
+from covey.errors import InputError, brief, unknown
 from covey.rewards import registry
 from covey.rewards.base import Reward
-from covey.settings import KeyProblem, Section
+from covey.rewards.results import Fault
+from covey.utils import plugins
+from covey.utils import plugins as naming
+from covey.utils.settings import KeyProblem, Section
 
 VERL_FUNCTION = "compute_score"
 """What a bare `file.py` names."""
@@ -152,3 +155,65 @@ def _default_label(name: str | Callable[..., Any]) -> str:
     if not isinstance(name, str):
         return naming.short_name(name)
     return str(name) if _is_built_in(name) else plugins.split(name)[1] or VERL_FUNCTION
+
+
+class RewardPlan:
+    """The rewards of one source."""
+
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+        if not configs:
+            raise InputError("rewards: at least one is required")
+        self.configs = tuple(configs)
+        self.by_column: dict[str, RewardConfig] = {}
+        for config in configs:
+            for column in config.columns:
+                if column in self.by_column:
+                    raise InputError(f"rewards: two are logged as {column!r}; give one of them a label")
+                self.by_column[column] = config
+        self._order = self._conditions_first()
+
+    def conditioned(self, values: Mapping[str, float | Fault | None]) -> dict[str, float | None]:
+        """Apply each `only_if`. A missing reward stays missing, so a failure never passes for a 0."""
+        listed = ((column, values[column]) for column in self.by_column)
+        rewards = {column: None if isinstance(value, Fault) else value for column, value in listed}
+        for column in self._order:
+            condition = self.by_column[column].only_if
+            if condition is None or rewards[column] is None:
+                continue
+            other = rewards[condition.reward]
+            if other is None or other < condition.at_least:
+                rewards[column] = None if other is None else 0.0
+        return rewards
+
+    def failed(self, values: Mapping[str, float | Fault | None]) -> frozenset[str]:
+        failed = {column for column in self.by_column if isinstance(values[column], Fault)}
+        for column in self._order:
+            condition = self.by_column[column].only_if
+            if condition is not None and condition.reward in failed and values[column] is not None:
+                failed.add(column)
+        return frozenset(failed)
+
+    def _conditions_first(self) -> list[str]:
+        depends = {column: [config.only_if.reward] for column, config in self.by_column.items() if config.only_if}
+        for column, (other,) in depends.items():
+            if other not in self.by_column:
+                raise InputError(f"rewards: only_if of {column!r}: {unknown('reward', other, self.by_column)}")
+        try:
+            return list(TopologicalSorter(depends).static_order())
+        except CycleError as error:
+            raise InputError(f"rewards: only_if goes in a circle: {' -> '.join(error.args[1])}") from None
+
+
+def plan_rewards(rewards: Mapping[str, Sequence[RewardConfig]]) -> dict[str, RewardPlan]:
+    """Each source's lineup. Unlabelled lambdas become `lambda`, `lambda_2` and so on, alike in every source."""
+    lambdas: list[object] = []
+
+    def numbered(config: RewardConfig) -> RewardConfig:
+        if config.label != "lambda":
+            return config
+        if config.name not in lambdas:
+            lambdas.append(config.name)
+        number = lambdas.index(config.name) + 1
+        return config if number == 1 else config.model_copy(update={"label": f"lambda_{number}"})
+
+    return {source: RewardPlan([numbered(config) for config in configs]) for source, configs in rewards.items()}

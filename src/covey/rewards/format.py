@@ -1,15 +1,15 @@
-"""A reward for answering in the format that was asked for."""
+"""Rewards for the format and the length of a response."""
 
 import re
 from collections.abc import Callable
-from typing import Literal
+from typing import ClassVar, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from covey.rewards.base import Reward
 from covey.rewards.markup import answer_tags, boxes, question_of, without_echo, without_thinking
-from covey.settings import KeyProblem
 from covey.types import Response
+from covey.utils.settings import KeyProblem
 
 
 class Format(Reward):
@@ -68,3 +68,22 @@ _STYLES: dict[str, Callable[[str], bool]] = {
     "think-answer": _thinks_then_answers,
     "hashes": _ends_with_hashes,
 }
+
+
+class Length(Reward):
+    """1 if the response ends by itself within `max_tokens` tokens, else 0."""
+
+    runs_inline: ClassVar[bool] = True
+
+    max_tokens: PositiveInt | None = None
+    """The stop token counts. Without it, every response that is not cut off gets 1."""
+
+    @property
+    def needs_token_ids(self) -> bool:
+        return self.max_tokens is not None
+
+    def score(self, response: Response) -> float:
+        if response.truncated or self.max_tokens is None:
+            return float(not response.truncated)
+        assert response.token_ids is not None
+        return float(len(response.token_ids) <= self.max_tokens)

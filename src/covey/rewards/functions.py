@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from covey.data.images import ImageRef
+from covey.data.images.parts import is_image, map_images, words_in
 from covey.errors import InputError, brief, unknown
-from covey.images import ImageRef
-from covey.images.parts import is_image, map_images, words_in
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
 from covey.rewards.results import Fault, RewardScores, as_note, as_python, as_reward
 from covey.types import Problem, Response, Row

@@ -13,16 +13,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from covey.errors import InputError, unknown
-from covey.rewards import shipping
+from covey.rewards import workers as shipping
 from covey.rewards.base import Reward
-from covey.rewards.config import RewardConfig
+from covey.rewards.config import RewardConfig, RewardPlan, plan_rewards
 from covey.rewards.environment import TurnReward
 from covey.rewards.failures import FailureLog, Warn, Watchdog
 from covey.rewards.functions import TRL_ARGUMENTS, RewardContext, RewardNeeds, TrainerState, columns_of
-from covey.rewards.lineup import RewardPlan, plan_rewards
-from covey.rewards.pool import OnResult, RewardJob, WorkerPool
 from covey.rewards.results import ENVIRONMENT, Fault, Grades, RewardScores
-from covey.rewards.scorers import LoadedRewards, RewardCall
+from covey.rewards.worker import LoadedRewards, RewardCall
+from covey.rewards.workers import OnResult, RewardJob, WorkerPool
 from covey.types import Problem, Response, Step
 
 FUNCTION_SECONDS = 30.0

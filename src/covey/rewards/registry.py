@@ -1,20 +1,20 @@
 """The built-in rewards by name. Each is imported only when it is asked for."""
 
-from covey import plugins
 from covey.rewards.base import Reward
+from covey.utils import plugins
 
 REWARDS = {
     "math": "covey.rewards.math:MathReward",
     "format": "covey.rewards.format:Format",
-    "length": "covey.rewards.length:Length",
+    "length": "covey.rewards.format:Length",
     "countdown": "covey.rewards.countdown:CountdownReward",
     "tool-format": "covey.rewards.tool_calls:ToolFormat",
     "tool-correctness": "covey.rewards.tool_calls:ToolCorrectness",
     "tool-match": "covey.rewards.tool_calls:ToolMatch",
-    "bfcl": "covey.rewards.bfcl:BfclReward",
-    "policy-recall": "covey.rewards.recall:PolicyRecall",
-    "hallucination": "covey.rewards.recall:Hallucination",
-    "action": "covey.rewards.recall:Action",
+    "bfcl": "covey.rewards.tool_calls:BfclReward",
+    "policy-recall": "covey.recall.rewards:PolicyRecall",
+    "hallucination": "covey.recall.rewards:Hallucination",
+    "action": "covey.recall.rewards:Action",
     "pass-rate": "covey.rewards.code:PassRate",
     "bug": "covey.rewards.code:Bug",
     "reasoning-gym": "covey.rewards.reasoning_gym:ReasoningGymReward",

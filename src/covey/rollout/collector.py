@@ -13,11 +13,11 @@ from covey.algorithm.parts import Curriculum
 from covey.engine.protocol import Sampling
 from covey.errors import InputError, brief
 from covey.rollout.config import EvalConfig, RolloutConfig
-from covey.rollout.editor import Editor
-from covey.rollout.sampler import Rollout, RolloutWorker
-from covey.rollout.seeds import derive_seeds
-from covey.tasks.load import TaskData
+from covey.rollout.edits import Editor
+from covey.rollout.worker import Rollout, RolloutWorker
+from covey.tasks.loading import TaskData
 from covey.types import Group
+from covey.utils.seeds import derive_seeds
 
 _OWN_KINDS = ("curriculum", "episode_edit", "group_edit", "filter")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from covey.engine.config import GuideConfig
-from covey.settings import Section
+from covey.utils.settings import Section
 
 TopP = Annotated[float, Field(gt=0, le=1)]
 

@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt
 
-from covey.settings import Section
+from covey.utils.settings import Section
 
 
 class LogConfig(Section):

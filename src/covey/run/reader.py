@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
-from covey.references import as_recorded
-from covey.run import turns
+from covey.run import logs as turns
 from covey.run.findings import Finding, RunSettings, Watch
-from covey.run.tail import Tail
-from covey.textfile import read_text
+from covey.run.logs import Tail
+from covey.utils.text import read_text
+from covey.utils.variables import as_recorded
 
 FORMAT = 2
 """Format 2 added `prompt_delta` to `episodes.jsonl`. A resumed run of format 1 has lines of both kinds."""

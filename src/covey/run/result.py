@@ -1,5 +1,6 @@
 """Writing a folder that holds a trained model, and the record of the problems that the model was trained on."""
 
+import json
 import os
 import re
 import shutil
@@ -9,16 +10,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from covey.errors import InputError
-from covey.model.identity import NOTE, file_digest, note_of
 from covey.run import files
 
+NOTE = "covey.json"
+"""In a run's `model/`. An adapter's has `base`, the identity of the weights that it was trained on."""
 TRAINED = "trained_problems.npy"
 """In `model/`, checkpoints and exports: sorted 64-bit digests of every problem that went into these weights."""
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
 _CARD = "README.md"
+
+
+def note_of(folder: str | Path) -> dict[str, Any]:
+    """What Covey noted in a model's folder. It is empty for a model from elsewhere."""
+    if not (path := Path(folder) / NOTE).is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: is damaged: {error}") from None
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def read_trained(folder: str | Path) -> np.ndarray | None:

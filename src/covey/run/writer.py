@@ -11,13 +11,15 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from covey.data.images import ImageRef
 from covey.errors import InputError, RunError
-from covey.images import ImageRef
-from covey.ranks import ALONE, Ranks
 from covey.redaction import redact_known
-from covey.run import checksums, files, images
+from covey.run import files
+from covey.run import files as checksums
+from covey.run import logs as images
 from covey.run.reader import FORMAT, Run
 from covey.run.result import new_model
+from covey.utils.distributed import ALONE, Ranks
 
 LOGS = ("metrics", "episodes", "evals")
 _LOCK = ".lock"

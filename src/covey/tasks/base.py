@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict
 
-from covey.settings import Section
-from covey.tasks.environment import Environment
+from covey.envs.base import Environment
 from covey.types import Problem, Row
+from covey.utils.settings import Section
 
 Split = Literal["train", "validation", "test"]
 

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter, WrapValidator
 from pydantic import model_validator as validator
 
-from covey import plugins
+from covey.data.readers import Location, short_name
+from covey.envs.config import EnvironmentName, ToolNames, saved
 from covey.errors import InputError, unknown
 from covey.rewards.config import RewardConfig, Success
-from covey.settings import KeyProblem, Section
 from covey.tasks.base import Task
-from covey.tasks.interaction import EnvironmentName, ToolNames, saved
-from covey.tasks.locations import Location, short_name
 from covey.tasks.registry import TASKS
+from covey.utils import plugins
+from covey.utils.settings import KeyProblem, Section
 
 
 def _refuse_swallowed_backslash(text: str) -> str:

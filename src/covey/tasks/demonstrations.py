@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+from covey.data import prompts
+from covey.data.columns import is_conversation, is_missing, messages_in, plain_name
+from covey.data.images.column import laid_out
+from covey.data.images.parts import as_parts, images_in, is_image
+from covey.data.table import located
+from covey.data.template import Template
 from covey.errors import InputError, brief, unknown
-from covey.images.parts import as_parts, images_in, is_image
-from covey.tasks import prompts
-from covey.tasks.columns import is_conversation, is_missing, messages_in, plain_name
-from covey.tasks.illustration import laid_out
 from covey.tasks.problems import ProblemSet
-from covey.tasks.tables import located
-from covey.tasks.template import Template
 from covey.types import Demonstration, Message, Problem
 
 RESPONSE_COLUMNS = ("response", "completion", "messages", "conversations", "output", "solution", "answer")

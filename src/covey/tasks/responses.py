@@ -7,20 +7,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from covey.data import readers as locations
+from covey.data.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
+from covey.data.images.column import ImageColumn
+from covey.data.images.parts import words_in
+from covey.data.prompts import checked, checked_tools, role_of, size_of
+from covey.data.readers import read_file
+from covey.data.table import Table, located
 from covey.errors import InputError, brief
-from covey.images.parts import words_in
 from covey.rewards.config import RewardConfig
-from covey.tasks import locations
-from covey.tasks.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
 from covey.tasks.config import TaskConfig
-from covey.tasks.conversion import RowConverter
-from covey.tasks.illustration import ImageColumn
-from covey.tasks.origins import headings, plan
-from covey.tasks.prompts import checked, checked_tools, role_of, size_of
-from covey.tasks.readers import read_file
-from covey.tasks.recipe import DatasetSpec
-from covey.tasks.recognition import recognise
-from covey.tasks.tables import Table, located
+from covey.tasks.problems import RowConverter
+from covey.tasks.sources import headings, plan
+from covey.tasks.spec import DatasetSpec, recognise
 from covey.types import Problem, Response, Row
 
 _OWN_COLUMNS = ("response", "response_ids", "truncated")

@@ -1,13 +1,48 @@
-"""Seeded test sets, and what they share with training."""
+"""Seeded splits and orders of problems."""
 
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 
-from covey.tasks.mixing import permutation
+from covey.data.images import ImageRef
+from covey.data.prompts import text_of
+from covey.data.table import LazyRows
 from covey.tasks.problems import ProblemSet, key_of
-from covey.tasks.prompts import text_of
-from covey.tasks.tables import LazyRows
+from covey.types import Problem
+
+_HALF = Fraction(1, 2)
+
+
+@lru_cache(maxsize=64)
+def permutation(size: int, seed: int, *purpose: str | int) -> np.ndarray:
+    digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
+    # NumPy promises that this generator, unlike its newer ones, gives the same numbers in every version.
+    order = np.random.RandomState(np.frombuffer(digest, "<u4")).permutation(size).astype(np.uint32)
+    order.flags.writeable = False
+    return order
+
+
+def interleave(weights: Sequence[float], position: int) -> Iterator[tuple[int, int]]:
+    """From `position` on: which source comes next, and how many times it has come before.
+
+    A source's n-th turn falls at time (n + ½) / share. So every batch holds each source in proportion, where
+    random draws would only on average.
+    """
+    total = sum(map(Fraction, weights))
+    shares = [Fraction(weight) / total for weight in weights]
+    time = max(position - len(shares), 0)  # at most `position` turns fall before this
+    turns = [math.ceil(time * share - _HALF) for share in shares]
+    while True:
+        source = min(range(len(shares)), key=lambda index: (turns[index] + _HALF) / shares[index])
+        if sum(turns) >= position:
+            yield source, turns[source]
+        turns[source] += 1
+
 
 DEFAULT_TEST_SIZE = 200
 _MOST_ROWS_CONVERTED = 50_000
@@ -79,3 +114,27 @@ def _among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     """`np.isin`, which takes a second for a million keys."""
     others = np.sort(others)
     return others.take(np.searchsorted(others, keys), mode="clip") == keys
+
+
+Images = tuple[ImageRef, ...]
+
+
+def with_shuffled_images(problems: ProblemSet, seed: int) -> tuple[ProblemSet, int]:
+    """Each problem gets as many images from another, never its own. Also, how many could be given none.
+
+    Its columns stay as they are, so that rewards judge by the true row.
+    """
+    shown = [problem.images for problem in problems.select(problems.image_counts > 0)]
+    others: dict[Images, Images] = {}
+    for count in set(map(len, shown)):
+        alike = list(dict.fromkeys(images for images in shown if len(images) == count))
+        if len(alike) > 1:
+            ring = [alike[place] for place in permutation(len(alike), seed, "images", count)]
+            others |= zip(ring, [*ring[1:], ring[0]], strict=True)
+
+    def problem_at(index: int) -> Problem:
+        problem = problems.problem_at(index)
+        return replace(problem, images=others.get(problem.images, problem.images))
+
+    shuffled = replace(problems, problem_at=problem_at, digest=f"{problems.digest} shuffled by {seed}")
+    return shuffled, len(problems) - sum(images in others for images in shown)

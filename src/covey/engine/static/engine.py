@@ -7,7 +7,7 @@ from covey.engine.in_process import InProcess
 from covey.engine.protocol import Completion, Request, Sampling, token_limit
 from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Alone
 from covey.engine.static.session import StaticSession
-from covey.model.capacity import explaining_out_of_memory
+from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import FastPolicy
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from covey.model.capacity import is_out_of_memory
+from covey.model.memory import is_out_of_memory
 
 Step = Callable[[], None]
 

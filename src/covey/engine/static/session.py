@@ -12,10 +12,10 @@ from covey.engine.protocol import Completion, Sampling
 from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Alone, Draft
 from covey.engine.static.bursts import SHORTEST_SPAN, Bursts
 from covey.engine.static.layout import RowLayout
-from covey.model.capacity import explaining_out_of_memory
 from covey.model.copies import sampling_copy
+from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import FastPolicy
-from covey.model.tree import TokenIds, common_prefix
+from covey.model.prefix_tree import TokenIds, common_prefix
 
 _PATIENCE = 4  # bursts that a turn waits for others to share its pass
 _EXTENSION_TOKENS = 1024  # in one pass over later turns, padding included, which bounds its masks

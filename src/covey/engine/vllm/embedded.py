@@ -9,16 +9,16 @@ import torch
 
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session
-from covey.engine.vllm import dialect
+from covey.engine.vllm import api as dialect
 from covey.engine.vllm.base import IN_FLIGHT, as_completion, generate_in, refuse_past
 from covey.engine.vllm.lifetime import start_llm, stop_llm
-from covey.engine.vllm.shelf import WeightStore
+from covey.engine.vllm.store import WeightStore
 from covey.engine.vllm.weights import adapter_weights, drain, full_weights, write_adapter
 from covey.errors import EngineError, RunError
 from covey.model.config import ModelConfig
+from covey.model.info import ModelInfo
 from covey.model.policy import Policy
-from covey.model.source import ModelInfo
-from covey.ranks import Ranks
+from covey.utils.distributed import Ranks
 
 _WEIGHTS = frozenset({"weights"})
 _MEMORY = _WEIGHTS | {"kv_cache"}

@@ -13,12 +13,12 @@ import torch
 from torch import distributed
 
 from covey.engine.config import EngineConfig
-from covey.engine.vllm import dialect
+from covey.engine.vllm import api as dialect
 from covey.errors import EngineError
 from covey.model.config import ModelConfig
+from covey.model.info import ModelInfo
 from covey.model.placement import placement_for
-from covey.model.source import ModelInfo
-from covey.ranks import Ranks
+from covey.utils.distributed import Ranks
 
 _UNLESS_SET = {
     "VLLM_NO_USAGE_STATS": "1",

@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine
-from covey.engine.vllm import dialect
-from covey.engine.vllm.link import Connection, ServerNeeds, Trouble, Unfit
-from covey.engine.vllm.shelf import is_in_use, store_of
+from covey.engine.vllm import api as dialect
+from covey.engine.vllm.connection import Connection, ServerNeeds, Trouble, Unfit
+from covey.engine.vllm.store import is_in_use, store_of
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.source import ModelInfo
-from covey.ranks import Ranks
+from covey.model.info import ModelInfo
+from covey.utils.distributed import Ranks
 
 Start = Callable[[], Engine]
 Warn = Callable[[str], None]

@@ -14,15 +14,15 @@ import torch
 
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session
+from covey.engine.vllm.api import ServerSettings
 from covey.engine.vllm.base import IN_FLIGHT, generate_in
-from covey.engine.vllm.dialect import ServerSettings
-from covey.engine.vllm.link import ServerNeeds
+from covey.engine.vllm.connection import ServerNeeds
 from covey.engine.vllm.server import Server, Weights
-from covey.engine.vllm.shelf import WeightStore
+from covey.engine.vllm.store import WeightStore
 from covey.engine.vllm.weights import Named, adapter_weights, drain, full_weights, write_adapter, write_full
 from covey.errors import EngineError
 from covey.model.policy import Policy
-from covey.ranks import Ranks
+from covey.utils.distributed import Ranks
 
 Value = TypeVar("Value")
 

@@ -16,10 +16,10 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from covey.engine.protocol import Completion, Sampling
-from covey.engine.vllm import dialect
+from covey.engine.vllm import api as dialect
 from covey.engine.vllm.base import IN_FLIGHT, as_completion, refuse_past
-from covey.engine.vllm.link import Connection, ServerNeeds, Trouble, Unfit
-from covey.engine.vllm.shelf import label_for, store_of
+from covey.engine.vllm.connection import Connection, ServerNeeds, Trouble, Unfit
+from covey.engine.vllm.store import label_for, store_of
 from covey.errors import EngineError
 
 Value = TypeVar("Value")

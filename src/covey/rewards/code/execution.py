@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from covey.errors import RunError
-from covey.rewards.code.extract import extract_code
 from covey.rewards.code.harness import LOADED, LOST, PASSED, RAISED, READY, WRONG
-from covey.rewards.code.suites import FunctionSuite, StdioSuite, Suite
-from covey.rewards.sandbox import Sandbox
+from covey.rewards.code.suites import FunctionSuite, StdioSuite, Suite, extract_code
+from covey.utils.sandbox import Sandbox
 
 MAX_TIMEOUTS = 2
 """After this many, the remaining tests count as failed without being run."""

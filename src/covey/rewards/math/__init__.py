@@ -2,12 +2,9 @@
 
 from covey.rewards.base import Reward
 from covey.rewards.markup import question_of, without_echo, without_thinking
-from covey.rewards.math.equivalence import equivalent, is_words, parts_of
-from covey.rewards.math.gold import UnreadableGold, read_gold
-from covey.rewards.math.marked import every_box, marked_answer
+from covey.rewards.math.equivalence import equivalent, is_words, parts_of, restates
+from covey.rewards.math.extraction import UnreadableGold, every_box, marked_answer, read_gold, unmarked_answer
 from covey.rewards.math.notation import within_limits
-from covey.rewards.math.prose import unmarked_answer
-from covey.rewards.math.restated import restates
 from covey.types import Problem, Response
 
 

@@ -1,12 +1,56 @@
-"""Whether two cleaned answers say the same: as numbers, words or lists where possible, and only then by algebra."""
+"""Deciding whether two cleaned answers are equal."""
 
 import re
+from fractions import Fraction
 
 from covey.rewards import expressions
-from covey.rewards.math.names import is_name, spelling
-from covey.rewards.math.notation import MATHS_WORDS, split, trim, without_units
-from covey.rewards.math.numbers import GROUPED, LITERAL, Number, read_number
-from covey.rewards.math.units import units_conflict
+from covey.rewards.math.notation import (
+    GROUPED,
+    LITERAL,
+    MATHS_WORDS,
+    MAX_LENGTH,
+    Number,
+    clean,
+    read_number,
+    split,
+    trim,
+    units_conflict,
+    without_units,
+)
+
+_SUBSCRIPT = r"(?:_\w|_\{(?:[^{}]|\{[^{}]*\})*\})"
+_POINTS = rf"(?:[A-Z]{_SUBSCRIPT}?'* ?)++"
+_MARKED = r"\\(?:overline|overrightarrow|vec|bar|hat|widehat) ?(?:\{[\w{} ']+\}|[A-Za-z])"
+_SYMBOL = (
+    rf"(?:(?:m ?)?\\angle ?(?:{_POINTS}|\d)|{_MARKED}|(?:\\Delta )?\\?[A-Za-z]++{_SUBSCRIPT}?'*+(?!\w)|{_POINTS}) ?"
+)
+_FUNCTION = r"(?:\\(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|\\?(?:log|ln|exp|sqrt))"
+# An equation of a curve is in x and y, so with those letters these forms are no names: `\frac{y}{x} = 2`.
+_QUANTITY = rf"(?![xyz](?![\w\\])){_SYMBOL}"
+_NAME = re.compile(
+    "|".join(
+        [
+            rf"{_SYMBOL}(?:\^\{{-1\}})?(?:\([a-z, ]+\))?",  # x, S_{ABC}, \angle A, f'(x)
+            rf"(?!{_FUNCTION})[A-Za-z]{_SUBSCRIPT}?'*(?:\^\{{-1\}})? ?\(-?[\d., ]+\)",  # f(2)
+            r"(?:[PED]|Var) ?(?:\([^()]+\)|\[[^\[\]]+\])",  # P(X = 1)
+            rf"\( ?{_SYMBOL}(?:[,;] ?{_SYMBOL})+\)",  # (x, y)
+            rf"{_SYMBOL}(?:: ?{_SYMBOL})+",  # V_1 : V_2
+            rf"\\frac\{{ ?{_QUANTITY}\}}\{{ ?{_QUANTITY}\}}|{_QUANTITY}/ ?{_QUANTITY}",  # AB / CD
+            rf"\| ?(?:{_MARKED}|(?=[A-Z]\S* ?[A-Z]){_POINTS}) ?\||\[{_POINTS}\]",  # a length or an area
+            rf"{_FUNCTION} ?(?!\\theta){_QUANTITY}",  # \cos A
+        ]
+    )
+)
+
+
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+def spelling(name: str) -> str:
+    """Drop what does not tell names apart, so that `V_{1}` is `V_1`."""
+    return re.sub(r" |(?<=_)\{(\w)\}", r"\1", name)
+
 
 _SEPARATOR = r"[,;]|\b(?:and|or)\b"
 _EQUALS = r"(?<![<>!])="
@@ -226,3 +270,44 @@ def _members(answer: str) -> list[str]:
         return []
     members = split(compound[2], ",")
     return members if len(members) > 1 else []
+
+
+_OPERAND = r"(?<![\d,.])(\d++(?:,\d{3})*+(?:\.\d++)?)"
+_DIVISION = re.compile(rf"{_OPERAND}\)? ?(?:/|divided by) ?\(?-?{_OPERAND}")
+
+
+def restates(answer: str, question: str, gold: str) -> bool:
+    """Judges the value that would be compared, so that no name, unit or further `=` disguises it."""
+    return any(
+        check(given, question[-4 * MAX_LENGTH :], expected)
+        for expected, given in compared_values(gold, answer)
+        for check in (_copies_formula, _copies_division)
+    )
+
+
+def _copies_formula(answer: str, question: str, gold: str) -> bool:
+    if is_words(answer) or as_number(answer) or not re.search(r"[+*^!\\]|\w ?-", answer):
+        return False
+    return squeezed(answer) not in squeezed(gold) and squeezed(answer) in squeezed(clean(question))
+
+
+def _copies_division(answer: str, question: str, gold: str) -> bool:
+    """Where the question divides two numbers, a fraction must cancel something: `840/120` is still `84/12`."""
+    expected = as_number(gold)
+    if expected is None or not re.search(r"/|\\frac", answer):
+        return False
+    asked = _divisions(clean(question)) - _divisions(gold)
+    dividends = [top for top, bottom in asked if top == abs(expected.value) * bottom]
+    fraction = re.fullmatch(r"[-\s]*(?:\d+ +)?(\d+) ?/ ?\d+", _with_slashes(answer))
+    if not (dividends and fraction):
+        return bool(dividends)
+    return int(fraction[1]) >= min(dividends) and _divisions(answer) != _divisions(gold)
+
+
+def _divisions(text: str) -> set[tuple[Fraction, Fraction]]:
+    found = _DIVISION.findall(_with_slashes(text))
+    return {(Fraction(top.replace(",", "")), Fraction(bottom.replace(",", ""))) for top, bottom in found}
+
+
+def _with_slashes(text: str) -> str:
+    return re.sub(r"\\frac\{([^{}]*)\}\{([^{}]*)\}", r" \1/\2", text)

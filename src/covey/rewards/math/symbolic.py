@@ -10,7 +10,7 @@ import sympy
 from math_verify.errors import TimeoutException
 from sympy.core.evalf import PrecisionExhausted
 
-from covey.rewards.math.numbers import LITERAL, read_number
+from covey.rewards.math.notation import LITERAL, read_number
 
 SECONDS = 5
 MAX_DIGITS = 100_000

@@ -1,7 +1,72 @@
-"""Signs that a run is going wrong, in plain words. The same rules serve a live run and a finished one."""
+"""Findings: signs that a run is going wrong. Training, the terminal and the report use the same rules."""
 
-from covey.run.findings.evidence import Finding, RunSettings
+from collections import deque
+from collections.abc import Callable, Container, Sequence
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from covey.run.findings import held_out
+from covey.run.findings.evidence import Finding, Line, RunSettings, Words
 from covey.run.findings.held_out import likeliest_cause
-from covey.run.findings.watch import Watch
+from covey.run.findings.training import RULES, WINDOW, FindingRule, History
+from covey.run.logs import Tail
 
 __all__ = ["Finding", "RunSettings", "Watch", "likeliest_cause"]
+
+
+class Watch:
+    """A look costs the same at any step, and only the newest lines are kept whole. Dating an old finding reads all."""
+
+    def __init__(self, folder: Path, settings: RunSettings) -> None:
+        self._settings = settings
+        self._log = folder / "metrics.jsonl"
+        self._metrics, self._evals = Tail(self._log), Tail(folder / "evals.jsonl")
+        self._histories = [History()]
+        """As things stood after each number of steps."""
+        self._recent: deque[Line] = deque(maxlen=2 * max(rule.window for rule in RULES))
+        self._steps: list[Line] = []
+        """What the held-out rules need of each."""
+        self._sets: dict[str, list[Line]] = {}
+        self._held_out: list[Finding] = []
+
+    def findings(self, but: Container[str] = ()) -> list[Finding]:
+        """What stands at the newest step, but for some kinds."""
+        self._catch_up()
+        rules = () if self._settings.supervised else RULES
+        every_step = cache(lambda: list(islice(Tail(self._log).read(), len(self._steps))))
+        found = [*(self._apply(rule, every_step) for rule in rules if rule.kind not in but), *self._held_out]
+        return [finding for finding in found if finding and finding.kind not in but]
+
+    def _catch_up(self) -> None:
+        # Evaluations first: the steps that they follow are then sure to be there.
+        evaluations = [
+            held_out.essentials(self._settings, line) for line in self._evals.read() if line.get("avg") is not None
+        ]
+        known = len(self._steps)
+        for line in self._metrics.read():
+            self._recent.append(line)
+            self._histories.append(self._histories[-1].after(self._settings, list(self._recent)[-WINDOW:], WINDOW))
+            self._steps.append({key: line[key] for key in held_out.KEYS if key in line})
+        for evaluation in evaluations:
+            self._sets.setdefault(evaluation["set"], []).append(evaluation)
+        if evaluations or any("held_out_loss" in line for line in self._steps[known:]):
+            self._held_out = held_out.findings(self._settings, self._steps, self._sets)
+
+    def _apply(self, rule: FindingRule, every_step: Callable[[], Sequence[Line]]) -> Finding | None:
+        count = len(self._steps)
+        if (words := self._check(rule, count, every_step)) is None:
+            return None
+        while self._check(rule, count - 1, every_step):
+            count -= 1
+        return Finding(kind=rule.kind, step=self._steps[count - 1]["step"], text=words.text, advice=words.advice)
+
+    def _check(self, rule: FindingRule, count: int, every_step: Callable[[], Sequence[Line]]) -> Words | None:
+        """As things stood after `count` steps."""
+        if not count or (rule.patient and count < min(rule.window, self._settings.steps)):
+            return None
+        start, dropped = max(count - rule.window, 0), len(self._steps) - len(self._recent)
+        window = (
+            list(self._recent)[start - dropped : count - dropped] if start >= dropped else every_step()[start:count]
+        )
+        return rule.check(self._settings, window, self._histories[count])

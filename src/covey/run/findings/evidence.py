@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from covey.algorithm.parts import Advantage
 from covey.algorithm.presets import PARTS
-from covey.run import estimates
+from covey.run import statistics as estimates
 from covey.run.inputs import RunInputs, grading_edits
 
 Line = Mapping[str, Any]

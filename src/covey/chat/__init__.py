@@ -1,0 +1,1 @@
+"""Converting messages to tokens and back."""

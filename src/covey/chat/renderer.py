@@ -1,0 +1,172 @@
+"""Problems to token ids, and token ids to text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+
+from covey.errors import InputError
+from covey.model.config import ModelConfig
+from covey.model.info import ModelInfo
+from covey.types import Message, Problem
+from covey.utils.text import read_text
+
+# For templates that print the date. The real one would change every prompt overnight, and spoil a resumed run.
+_TODAY = datetime(2025, 1, 1)
+
+
+class ChatRenderer:
+    """Messages go through the chat template. So does plain text, as a user's message, if the model has a template."""
+
+    def __init__(self, config: ModelConfig, source: ModelInfo) -> None:
+        self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
+        self._config, self._source = config, source
+        if config.chat_template is not None:
+            self._tokenizer.chat_template = read_text(config.chat_template)
+        self._has_template = bool(self._tokenizer.chat_template)
+        if config.chat is True and not self._has_template:
+            raise InputError(f"model.chat: {config.name} has no chat template; give one as model.chat_template")
+        added = self._tokenizer.added_tokens_decoder.values()
+        self._special = (*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special))
+        self._needs_parts = source.processor is not None and self._has_template and not self._writes_plain_content()
+
+    def encode(self, problem: Problem) -> tuple[int, ...]:
+        return self.encode_rendered(problem, *self.render(problem))
+
+    def encode_rendered(self, problem: Problem, text: str, templated: bool) -> tuple[int, ...]:
+        marks: list[int] = []
+        if problem.images:
+            text, marks = self._with_pictures(problem, text)
+        # A template writes its own BOS, and so may a user.
+        has_bos = templated or text.startswith(self._tokenizer.bos_token or ())
+        ids = self._tokenizer(text, add_special_tokens=not has_bos, verbose=False)["input_ids"]
+        if not has_bos and len(ids) > 1 and ids[-1] == self._tokenizer.eos_token_id:
+            ids = ids if text.endswith(self._tokenizer.eos_token) else ids[:-1]  # a prompt is not a finished text
+        if not ids:
+            raise InputError(f"{problem.id}: the prompt has no tokens")
+        if marks:
+            image_id, in_order = int(marks[0]), iter(marks)
+            if ids.count(image_id) != len(marks):
+                raise InputError(f"{problem.id}: the model's tokenizer does not keep its image token whole")
+            return tuple(next(in_order) if id == image_id else id for id in ids)
+        return tuple(ids)
+
+    def _with_pictures(self, problem: Problem, text: str) -> tuple[str, list[int]]:
+        """The text with its pictures written out, and a token for each mark in that. A user's own marks stay bare."""
+        processor = self._source.processor
+        assert processor is not None
+        mark, templates_own = processor.mark, text
+        if mark in repr(given := (problem.prompt, problem.tools)):
+            prompt, tools = _masked(given, mark)
+            templates_own, _ = self.render(replace(problem, prompt=prompt, tools=tools))
+        places = [found.start() for found in re.finditer(re.escape(mark), templates_own)]
+        # A demonstration's earlier turns come before its later pictures.
+        pictures = problem.images[: _image_parts(problem.prompt)]
+        if len(places) != len(pictures):
+            raise InputError(
+                f"{problem.id}: has {len(pictures)} images, but the model's chat template writes {mark} for "
+                f"{len(places)}; give one that writes it for each as model.chat_template"
+            )
+        by_place, marks = dict(zip(places, pictures, strict=True)), []
+
+        def write(found: re.Match[str]) -> str:
+            picture = by_place.get(found.start())
+            written, token = (mark, processor.id) if picture is None else processor.written(picture)
+            marks.extend([token] * written.count(mark))
+            return written
+
+        return re.sub(re.escape(mark), write, text), marks
+
+    def decode(self, ids: Sequence[int]) -> str:
+        spoken = list(self.without_stop(ids))
+        return self._tokenizer.decode(spoken, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def without_stop(self, ids: Sequence[int]) -> tuple[int, ...]:
+        return tuple(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+
+    def encode_after(self, before: str, text: str) -> tuple[int, ...]:
+        """Text that goes on from other text. Some tokenizers would put a space before it if it stood alone."""
+
+        def encode(some: str) -> tuple[int, ...]:
+            return tuple(self._tokenizer(some, add_special_tokens=False, verbose=False)["input_ids"])
+
+        lead, both = encode(before[-16:]), encode(before[-16:] + text)
+        return both[len(lead) :] if both[: len(lead)] == lead else encode(text)
+
+    def render(self, problem: Problem, may_continue: bool = True) -> tuple[str, bool]:
+        """The text that the model sees, and whether the chat template wrote it.
+
+        A last message from the assistant is continued, or without `may_continue` followed by a new one.
+        """
+        if problem.images and self._source.processor is None:
+            raise InputError(f"{problem.id}: has an image, but {self._source.why_no_pictures}")
+        prompt, chat = problem.prompt, self._config.chat
+        if isinstance(prompt, str):
+            rendered_already = chat == "auto" and prompt.startswith(self._special)
+            if chat is False or rendered_already or not self._has_template:
+                return prompt, False
+            prompt = [{"role": "user", "content": prompt}]
+        if not self._has_template:
+            return as_plain_text(prompt), False
+        prefilled = may_continue and prompt[-1]["role"] == "assistant"
+        text = self._apply(problem, prompt, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+        return text, True
+
+    def render_finished(self, problem: Problem) -> str:
+        """A conversation that ends with the assistant's whole reply."""
+        assert not isinstance(problem.prompt, str)
+        return self._apply(problem, problem.prompt)
+
+    def _writes_plain_content(self) -> bool:
+        """Some vision-language models' templates read only lists of parts, and silently drop a string."""
+        probe = [{"role": "user", "content": "Plain content"}]
+        try:
+            return probe[0]["content"] in self._tokenizer.apply_chat_template(probe, tokenize=False)
+        except (TemplateError, TypeError, ValueError):
+            return False
+
+    def _apply(self, problem: Problem, messages: Sequence[Message], **ending: bool) -> str:
+        tools = list(problem.tools) if problem.tools else None
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(map(_in_parts, messages) if self._needs_parts else messages),
+                chat_template=_with_fixed_date(self._tokenizer.get_chat_template(tools=tools)),
+                tools=tools,
+                tokenize=False,
+                **ending,
+                **self._config.chat_template_kwargs,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"{problem.id}: the model's chat template refuses this prompt: {error}") from None
+
+
+def _in_parts(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _image_parts(prompt: str | Sequence[Message]) -> int:
+    contents = () if isinstance(prompt, str) else (message.get("content") for message in prompt)
+    return sum(part.get("type") == "image" for parts in contents if isinstance(parts, list | tuple) for part in parts)
+
+
+def _masked(value: Any, mark: str) -> Any:
+    """With every `mark` in it replaced by other text of the same length."""
+    if isinstance(value, Mapping):
+        return {_masked(key, mark): _masked(each, mark) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(each, mark) for each in value]
+    return value.replace(mark, "_" * len(mark)) if isinstance(value, str) else value
+
+
+def _with_fixed_date(template: str) -> str:
+    return re.sub(r"""strftime_now\((['"])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
+
+
+def as_plain_text(messages: Sequence[Message]) -> str:
+    """For a base model: the messages' text, with a blank line between them."""
+    contents = [message.get("content") or "" for message in messages]
+    return "\n\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)

@@ -1,1 +1,0 @@
-"""Which arm is better, and is that more than noise? Worked out from run folders. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""`covey compare`: training arms over seeds, and testing whether they differ by more than noise."""

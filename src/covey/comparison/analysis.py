@@ -1,0 +1,231 @@
+"""Analysing arms of finished runs: estimates, differences and learning curves."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from covey.comparison import cautions, statistics, tuning
+from covey.comparison.arms import TRAINING, ArmRuns, SeedRun, pair_seeds, with_failures_last
+from covey.comparison.cautions import confounds
+from covey.comparison.results import (
+    Arm,
+    ArmFinding,
+    Comparison,
+    Curve,
+    Difference,
+    Estimate,
+    FailedRun,
+    Measure,
+    verdict,
+)
+from covey.comparison.scores import ACCURACY, LENGTH, complete, refuse_unknown_measure, sign_of
+from covey.comparison.statistics import held_out, over_seeds
+from covey.config.comparing import BOOKKEEPING, differing, shown
+from covey.errors import InputError, RunError
+from covey.redaction import redact_text
+from covey.run import inputs
+from covey.run.findings import Finding
+from covey.run.statistics import NOT_NEGATIVE, SHARES, Interval, range_of
+
+MAX_POINTS = 200
+
+
+def curves_of(trials: Sequence[SeedRun], *, bounds: Interval, samples: int | None) -> dict[str, Curve]:
+    """`bounds` and `samples` describe the held-out accuracy, as for `held_out`."""
+    seconds = np.mean([trial.seconds for trial in trials], axis=0)
+    evaluated = np.array(sorted(set.intersection(*(set(trial.accuracy) for trial in trials))))
+    kept = evaluated[np.unique(np.linspace(0, len(evaluated) - 1, MAX_POINTS).round().astype(int))]
+    tables = {int(step): complete([trial.accuracy[step] for trial in trials]) for step in kept}
+    accuracy = {
+        step: held_out(table, trained=step > 0, bounds=bounds, samples=samples)
+        for step, table in tables.items()
+        if table is not None
+    }
+    curves = {ACCURACY: _curve(accuracy, seconds)}
+
+    windows = np.array_split(np.arange(len(seconds) - 1), min(MAX_POINTS, len(seconds) - 1))
+    ends = np.array([window[-1] + 1 for window in windows])
+    for name in TRAINING:
+        means = np.array([[_mean(trial.training[name][window]) for window in windows] for trial in trials])
+        columns = {int(end): known for end, column in zip(ends, means.T, strict=True) if len(known := _known(column))}
+        limits = range_of(_known(means).tolist()) if name == "reward" and columns else NOT_NEGATIVE
+        curves[name] = _curve({step: over_seeds(column, limits) for step, column in columns.items()}, seconds)
+    return {name: curve for name, curve in curves.items() if curve.steps}
+
+
+def training_metrics(trials: Sequence[SeedRun]) -> dict[str, Estimate]:
+    norms = [_known(trial.training["grad_norm"]) for trial in trials]
+    by_seed = {
+        "entropy": [_mean(trial.training["entropy"]) for trial in trials],
+        "grad_norm": [_mean(values) for values in norms],
+        "grad_norm_std": [values.std(ddof=1) if len(values) > 1 else math.nan for values in norms],
+        "length": [_mean(trial.training["length"]) for trial in trials],
+        "seconds": [trial.seconds[-1] for trial in trials],
+    }
+    known = {name: _known(np.array(values)) for name, values in by_seed.items()}
+    return {name: over_seeds(values, NOT_NEGATIVE) for name, values in known.items() if len(values)}
+
+
+def _curve(points: Mapping[int, Estimate], seconds: np.ndarray) -> Curve:
+    bands = [point.interval or (point.mean, point.mean) for point in points.values()]
+    return Curve(
+        steps=tuple(points),
+        seconds=tuple(float(seconds[step]) for step in points),
+        mean=tuple(point.mean for point in points.values()),
+        low=tuple(low for low, _ in bands),
+        high=tuple(high for _, high in bands),
+    )
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[np.isfinite(values)]
+
+
+def _mean(values: np.ndarray) -> float:
+    known = _known(values)
+    return float(known.mean()) if len(known) else math.nan
+
+
+def analyse(
+    entrants: Sequence[ArmRuns], measure: str, *, failures: Sequence[FailedRun] = (), warnings: Sequence[str] = ()
+) -> Comparison:
+    """The first arm is the baseline. Every run must have been evaluated on the same problems."""
+    entrants = with_failures_last(entrants)
+    arms = tuple(_arm(entrant, entrants, measure) for entrant in entrants)
+    for entrant, arm in zip(entrants, arms, strict=True):
+        if measure not in arm.measures and any(measure in trial.after for trial in entrant.trials):
+            raise RunError(f"no problem has a value of {measure} in every run of {arm.name!r}; see their `ungraded`")
+        refuse_unknown_measure(measure, arm.measures, arm.name)
+    keys = differing((entrant.settings for entrant in entrants), ignore=("seed", *BOOKKEEPING))
+    return Comparison(
+        verdict=verdict(arms, measure, failures),
+        measure=measure,
+        problems=int(np.isfinite(entrants[0].trials[0].after[measure]).sum()),
+        arms=arms,
+        settings={key: {entrant.name: shown(entrant.settings.get(key)) for entrant in entrants} for key in keys},
+        warnings=(
+            *warnings,
+            *cautions.run_cautions(entrants, measure),
+            *confounds(entrants),
+            *cautions.result_cautions(arms, measure),
+        ),
+        failures=tuple(failures),
+    )
+
+
+def _arm(entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding: str) -> Arm:
+    trials = entrant.trials
+    _refuse_unlike_seeds(entrant)
+    names = (entrants[0] if entrant.control else entrant).trials[0].after  # the control's coin measures nothing
+    measures = {name: _measure(name, entrant, entrants, deciding) for name in names}
+    lines = [line for trial in trials for line in trial.last_evals]
+    return Arm(
+        name=entrant.name,
+        seeds=tuple(trial.seed for trial in trials),
+        runs=tuple(str(trial.path) for trial in trials),
+        measures={name: measure for name, measure in measures.items() if measure is not None},
+        training=training_metrics(trials),
+        curves=curves_of(trials, bounds=_bounds(ACCURACY, entrants), samples=_samples(ACCURACY, entrant, entrants)),
+        responses=sum(line["problems"] * line["samples"] for line in lines),
+        failed=None if any(t.omits_failures for t in trials) else sum(line.get("failed", 0) for line in lines),
+        ungraded=sum(line.get("ungraded", 0) for line in lines),
+        findings=_findings(trials),
+        tuning=entrant.tuning,
+        control=entrant.control,
+    )
+
+
+def _refuse_unlike_seeds(entrant: ArmRuns) -> None:
+    """A file may have changed while the comparison was training."""
+    for one, other in pairwise(entrant.trials):
+        if found := inputs.differences(one.info, other.info):
+            raise InputError(
+                f"{one.path} and {other.path} differ in their {' and '.join(found)}, so they are not seeds of one "
+                f"arm; delete the one that is out of date"
+            )
+
+
+def _measure(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding: str) -> Measure | None:
+    trials, baseline = entrant.trials, entrants[0]
+    after, before = complete([t.after.get(name) for t in trials]), complete([t.before.get(name) for t in trials])
+    if after is None:
+        return None
+    bounds, difference = _bounds(name, entrants), None
+    if entrant is not baseline and not baseline.trials[0].grading.mismatch(trials[0].grading, name):
+        between = partial(_unless_biased, name, comparisons=len(entrants) - 1, bounds=bounds)
+        difference = tuning.confirmed(entrant, baseline, between, measure=name, deciding=name == deciding)
+    level = partial(statistics.held_out, bounds=bounds, samples=_samples(name, entrant, entrants))
+    return Measure(
+        share=_is_share(name, entrants),
+        before=None if before is None else level(before, trained=False),
+        after=level(after, trained=True),
+        by_seed=tuple(after.mean(1).tolist()),
+        difference=difference,
+    )
+
+
+def paired(name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval) -> Difference | None:
+    """`arm` less `baseline` in the measure `name`. None if no problem has a value in all their runs."""
+    trials = [trial for pair in pair_seeds(arm, baseline) for trial in pair]
+    if (table := complete([trial.after.get(name) for trial in trials])) is None:
+        return None
+    found = statistics.paired_difference(table[0::2], table[1::2], comparisons, bounds)
+    if name != LENGTH and any(trial.omits_failures for trial in trials):
+        return Difference(mean=found.mean, call="untested")
+    return found
+
+
+def _unless_biased(
+    name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval
+) -> Difference | None:
+    """The paired difference, with its call withdrawn if the way the arms were measured may have opened the gap."""
+    found = paired(name, arm, baseline, comparisons=comparisons, bounds=bounds)
+    if found is None or found.call not in ("higher", "lower"):
+        return found
+    winner, loser = (arm, baseline) if found.mean * sign_of(name) > 0 else (baseline, arm)
+    bias = cautions.bias_towards(winner, loser, name, bounds)
+    return replace(found, call="unconfirmed", bias=bias) if bias else found
+
+
+def _is_share(name: str, entrants: Sequence[ArmRuns]) -> bool:
+    return all(name in trial.shares for entrant in entrants for trial in entrant.all_trials if name in trial.after)
+
+
+def _bounds(name: str, entrants: Sequence[ArmRuns]) -> Interval:
+    """The range of a measure. A reward's is judged by its values in all the arms."""
+    if name == LENGTH:
+        return NOT_NEGATIVE
+    if _is_share(name, entrants):
+        return SHARES
+    trials = [trial for entrant in entrants for trial in entrant.all_trials]
+    rows = [scores[name] for trial in trials for scores in (trial.before, trial.after) if name in scores]
+    rows += [row for trial in trials for row in trial.accuracy.values() if name == ACCURACY]
+    values = np.concatenate(rows)
+    return range_of(values[np.isfinite(values)].tolist() or [0.0])
+
+
+def _samples(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns]) -> int | None:
+    """Samples per problem, if the measure is a share. A reward of 0 or 1 may be the accuracy under another name."""
+    lines = entrant.trials[0].last_evals
+    is_accuracy = all(
+        name in trial.after and np.array_equal(trial.after[name], trial.after.get(ACCURACY, ()), equal_nan=True)
+        for trial in entrant.trials
+    )
+    return lines[0]["samples"] if _is_share(ACCURACY if is_accuracy else name, entrants) else None
+
+
+def _findings(trials: Sequence[SeedRun]) -> tuple[ArmFinding, ...]:
+    by_kind: dict[str, dict[int, Finding]] = defaultdict(dict)
+    for trial in trials:
+        for finding in trial.findings:
+            by_kind[finding.kind].setdefault(trial.seed, finding)
+    firsts = ((next(iter(by_seed.values())), tuple(by_seed)) for by_seed in by_kind.values())
+    return tuple(
+        ArmFinding(kind=f.kind, text=redact_text(f.text), advice=redact_text(f.advice), seeds=seeds)
+        for f, seeds in firsts
+    )

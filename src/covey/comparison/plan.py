@@ -1,0 +1,305 @@
+"""Turning a command's files, folders and `key=a,b,c` grids into the arms of a comparison."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from covey.comparison.arms import FinishedArm, gather
+from covey.config.comparing import SAMPLING, flatten
+from covey.config.schema import Config, as_table
+from covey.errors import InputError, brief
+from covey.redaction import redact_settings
+from covey.rewards.coin import COIN
+from covey.rewards.grader import Grader
+from covey.rewards.success import SuccessCriterion
+from covey.tasks.base import Task
+from covey.tasks.loading import TaskData
+from covey.tasks.registry import TASKS
+from covey.utils import plugins
+
+MAX_POINTS = 100
+MAX_CHARACTERS = 10_000
+_MAX_NAME = 80
+_PIECE = re.compile(r"""(?<![\w])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class GridChoice:
+    """One value of one setting, as it was written."""
+
+    key: str
+    written: str
+
+    @property
+    def override(self) -> str:
+        return f"{self.key}={self.written}"
+
+    @property
+    def value(self) -> Any:
+        try:
+            return tomllib.loads(f"value = {self.written}")["value"]
+        except (ValueError, RecursionError):
+            return self.written
+
+    @property
+    def shown(self) -> str:
+        """As it was written, unless it holds a secret."""
+        if repr(safe := self._redacted) == repr(self.value):
+            return self.written
+        return safe if isinstance(safe, str) else json.dumps(safe, ensure_ascii=False, default=str)
+
+    @property
+    def _redacted(self) -> Any:
+        return redact_settings({self.key: self.value}).get(self.key, self.value)
+
+    @property
+    def name(self) -> str:
+        """A word stands for itself, and anything else goes with its key. It does not depend on the other values."""
+        if type(self.value) in (int, float):
+            return f"{_last_word(self.key)}={self.shown}"
+        return "+".join(_words(self.key, self._redacted)) or f"{_last_word(self.key)}=empty"
+
+
+GridPoint = tuple[GridChoice, ...]
+
+
+def read_grid(flag: str, axes: Sequence[str]) -> list[GridPoint]:
+    """Every combination, the first axis changing slowest. No axes give one empty point."""
+    choices = [_read_axis(flag, axis) for axis in axes]
+    keys = [axis[0].key for axis in choices]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"{flag} {repeated[0]}: is given twice; list all its values in one")
+    if (size := math.prod(map(len, choices))) > MAX_POINTS:
+        raise InputError(f"{flag}: makes {size:,} combinations, and the limit is {MAX_POINTS}")
+    return list(itertools.product(*choices))
+
+
+def is_at_edge(point: GridPoint, grid: Sequence[GridPoint]) -> bool:
+    """Whether any of its numbers is the least or the greatest of several that were tried."""
+    for axis, choice in enumerate(point):
+        tried = [other[axis].value for other in grid]
+        numeric = all(type(value) in (int, float) for value in tried)
+        if numeric and min(tried) < max(tried) and choice.value in (min(tried), max(tried)):
+            return True
+    return False
+
+
+def folder_name(text: str) -> str:
+    """Safe as one part of a path, and short."""
+    name = re.sub(r"[^A-Za-z0-9.,+=@-]+", "_", text).strip("._") or "arm"
+    if len(name) <= _MAX_NAME and text.isascii():
+        return name
+    return _hashed(name, text)
+
+
+def tuning_folders(grid: Sequence[GridPoint], prefix: str = "tune") -> dict[GridPoint, str]:
+    """Values such as "Be brief." and "be brief!" would share one, so the later gets a hash."""
+    names: dict[GridPoint, str] = {}
+    for point in grid:
+        text = f"{prefix}-" + ",".join(choice.shown for choice in point)
+        name = folder_name(text)
+        names[point] = _hashed(name, text) if name.lower() in map(str.lower, names.values()) else name
+    return names
+
+
+def _hashed(name: str, text: str) -> str:
+    return f"{name[: _MAX_NAME - 9]}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def _read_axis(flag: str, axis: str) -> list[GridChoice]:
+    key, equals, written = axis.partition("=")  # messages quote only the key, since a value may be a secret
+    if len(axis) > MAX_CHARACTERS:
+        raise InputError(f"{flag} {brief(key)}: has more than {MAX_CHARACTERS:,} characters, the limit")
+    key, values = key.strip(), _split(written)
+    if not equals or not key or not all(values):
+        raise InputError(f"{flag} {key!r}: should be key=a,b,c, as in algorithm.preset=grpo,dapo")
+    if key == "seed":
+        raise InputError(f"{flag} seed: every arm runs on the same seeds; set how many with --seeds")
+    if len(values) > MAX_POINTS:
+        raise InputError(f"{flag} {key}: has {len(values):,} values, and the limit is {MAX_POINTS}")
+    choices = [GridChoice(key, value) for value in values]
+    seen = [repr(choice.value) for choice in choices]
+    if repeated := [choice for choice, value in zip(choices, seen, strict=True) if seen.count(value) > 1]:
+        raise InputError(f"{flag} {key}: has the value {repeated[0].shown} twice")
+    if flag == "--tune" and len({choice.shown for choice in choices}) < len(choices):
+        raise InputError(f"{flag} {key}: its values differ only in a secret, which cannot be tuned")
+    return choices
+
+
+def _split(written: str) -> list[str]:
+    """At the commas that are outside brackets and quotes."""
+    values, depth = [""], 0
+    for piece in _PIECE.findall(written):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += piece
+    return [value.strip() for value in values]
+
+
+def _words(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for inner, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            yield from _words(inner, item)
+    elif isinstance(value, str) and value not in ("", "none", "auto"):
+        yield value
+    else:
+        yield f"{_last_word(key)}={str(value).lower()}"
+
+
+def _last_word(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+Configure = Callable[[Path | None, Sequence[str]], Config]
+
+CONTROL = "random-reward"
+_COIN = {"name": COIN, "label": CONTROL, "in_process": True}
+_OWN_FILES = ("comparison.json", "report.html")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedArm:
+    name: str
+    configs: dict[GridPoint, Config]
+    """By the point of the tuning grid. Without tuning there is one, under the empty point."""
+    control: bool = False
+
+    @property
+    def first(self) -> Config:
+        return next(iter(self.configs.values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenArm:
+    name: str
+    runs: FinishedArm
+
+
+AnyArm = PlannedArm | GivenArm
+
+
+def plan_arms(
+    sources: Sequence[Path], overrides: Sequence[str], *, vary: Sequence[str], tune: Sequence[str], configure: Configure
+) -> list[AnyArm]:
+    """A source is a config file or a folder of finished runs. With none, `configure` is given no file."""
+    varied, tuned = read_grid("--vary", vary), read_grid("--tune", tune)
+    if both := {choice.key for choice in varied[0]} & {choice.key for choice in tuned[0]}:
+        raise InputError(f"--tune {min(both)}: is in --vary too; a setting either makes arms or is tuned for each")
+    folders = [source for source in sources if source.is_dir()]
+    files = [source for source in sources if source not in folders]
+    if folders and not files and (overrides or vary or tune):
+        raise InputError(f"{folders[0]}: finished runs take no settings; to train anew, give a run's config.toml")
+    finished = gather(folders)
+    arms: list[AnyArm] = []
+    for source in dict.fromkeys(sources) or [None]:
+        if source in folders:
+            arms += [GivenArm(name=arm.name, runs=arm) for arm in finished if arm.source == source]
+            continue
+        for point in varied:
+            stem = [_stem(source, files)] if len(files) > 1 or not point else []
+            name = ",".join([*stem, *(choice.name for choice in point)])
+            configs = {each: _configure(configure, name, source, overrides, (*point, *each)) for each in tuned}
+            arms.append(PlannedArm(name=name, configs=configs))
+    if len(arms) > MAX_POINTS:
+        raise InputError(f"there are {len(arms)} arms, and the limit is {MAX_POINTS}")
+    return _evaluated_alike(_named_apart(arms))
+
+
+def control_for(baseline: PlannedArm, data: TaskData) -> PlannedArm:
+    """The baseline, trained on a coin flip. Its real rewards have weight 0, and still judge it."""
+    configs = {point: _with_random_reward(config, data) for point, config in baseline.configs.items()}
+    return PlannedArm(name=CONTROL, configs=configs, control=True)
+
+
+def changed(config: Config, **sections: Any) -> Config:
+    table = as_table(config)
+    return Config.read(table | {key: table[key] | v if isinstance(v, dict) else v for key, v in sections.items()})
+
+
+def _configure(
+    configure: Configure, name: str, file: Path | None, overrides: Sequence[str], point: GridPoint
+) -> Config:
+    config = configure(file, [*overrides, *(choice.override for choice in point)])
+    if config.eval.every == 0:
+        raise InputError(f"eval.every: is 0 for {name!r}, but arms are compared by their evaluations")
+    return config
+
+
+def _stem(file: Path | None, files: Sequence[Path]) -> str:
+    if file is None:
+        return "baseline"
+    ambiguous = file.name == "config.toml" or sum(other.stem == file.stem for other in set(files)) > 1
+    return f"{file.absolute().parent.name}/{file.stem}" if ambiguous else file.stem
+
+
+def _named_apart(arms: Sequence[AnyArm]) -> list[AnyArm]:
+    """Arms that are trained need folders of their own, also where the file system ignores case."""
+    uses = Counter([*_OWN_FILES, *([CONTROL] if any(isinstance(arm, PlannedArm) for arm in arms) else [])])
+    named: list[AnyArm] = []
+    for arm in arms:
+        key = folder_name(arm.name).lower()
+        uses[key] += 1
+        named.append(arm if uses[key] == 1 else replace(arm, name=f"{arm.name}@{uses[key]}"))
+    return named
+
+
+def _evaluated_alike(arms: Sequence[AnyArm]) -> list[AnyArm]:
+    """Give every arm the first one's seed and, unless it has its own, sampling for evaluation.
+
+    That sampling is by default the rollout's, so varying `rollout.temperature` would otherwise vary the test as well.
+    """
+    baseline = arms[0]
+    settings = baseline.runs.settings if isinstance(baseline, GivenArm) else flatten(as_table(baseline.first))
+    seed = min(baseline.runs.runs) if isinstance(baseline, GivenArm) else settings["seed"]
+
+    def pinned(config: Config) -> Config:
+        sampling = {key: settings[f"eval.{key}"] for key in SAMPLING if getattr(config.eval, key) is None}
+        return changed(config, seed=seed, eval=sampling, log={"report": False}, train={"keep_checkpoints": 1})
+
+    return [
+        replace(arm, configs={point: pinned(config) for point, config in arm.configs.items()})
+        if isinstance(arm, PlannedArm)
+        else arm
+        for arm in arms
+    ]
+
+
+def _with_random_reward(config: Config, data: TaskData) -> Config:
+    table = as_table(config)
+    task, judge = table["task"], SuccessCriterion(data.success, Grader(data.rewards))
+
+    def own(source: str) -> list[dict[str, Any]]:
+        return [reward.model_dump(mode="json", exclude_none=True) for reward in data.rewards[source]]
+
+    def muted(source: str) -> list[dict[str, Any]]:
+        return [*(reward | {"weight": 0.0} for reward in own(source)), _COIN]
+
+    def stated(source: str) -> dict[str, Any]:
+        """The default rule goes by the weights, which are muted here, so a built-in's rule is spelt out."""
+        rule = judge.rule(source)
+        built_in = any(reward.is_built_in and reward.label == rule.reward for reward in data.rewards[source])
+        return {"success": rule.model_dump()} if built_in and len(data.rewards[source]) > 1 else {}
+
+    for owner in (task, *task.get("sources", ())):
+        for name, test in owner["test"].items() if isinstance(owner.get("test"), dict) else ():
+            test["rewards"] = own(name)  # or it would inherit the list below, in place of its own task's
+            test |= stated(name)
+    for source, name in zip(task.get("sources") or [task], data.train_sources, strict=True):
+        (table if source is task else source)["rewards"] = muted(name)
+        source |= stated(name)
+        if (recipe := data.training[name].recipe).task_name is None and type(recipe.task) is not Task:
+            # It was recognised by its rows, which happens only while no rewards are listed.
+            source["name"] = next(known for known, place in TASKS.items() if plugins.load(place) is type(recipe.task))
+    if isinstance(keep := table["algorithm"]["filter"], dict) and keep["name"] == "dynamic":
+        keep["by"] = "rewards"  # by accuracy, the real reward would still choose what is trained on
+    return Config.read(table)

@@ -1,0 +1,256 @@
+"""The page of a comparison."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from covey.comparison.results import Arm, Comparison, Difference, Estimate, Measure, gap, gap_range, label, reachable
+from covey.reporting.components import (
+    Alert,
+    Block,
+    Chart,
+    Charts,
+    Note,
+    Page,
+    PageTable,
+    Section,
+    Series,
+    Tone,
+    Verdict,
+    number,
+    span,
+    with_intervals,
+)
+from covey.reporting.logs import distinct
+from covey.reporting.page import write_page
+from covey.reporting.settings import shown_settings
+
+_CALLS = {
+    "higher": "higher",
+    "lower": "lower",
+    "undetected": "no detectable difference",
+    "unconfirmed": "unconfirmed",
+    "untested": "not tested",
+}
+_CURVES = {
+    "accuracy": "Held-out accuracy",
+    "reward": "Training reward",
+    "entropy": "Entropy",
+    "grad_norm": "Gradient norm",
+    "length": "Length",
+}
+_TRAINING = {"grad_norm": "gradient norm", "grad_norm_std": "its std over steps"}
+
+
+def write_comparison(comparison: Comparison, path: Path) -> None:
+    arms = comparison.arms
+    seeds = " or ".join(map(str, sorted({len(arm.seeds) for arm in arms})))
+    page = Page(
+        title="Comparison",
+        subtitle=f"{len(arms)} arms · {seeds} seed{'s' * (seeds != '1')} each · {comparison.problems:,} problems",
+        owners=[arm.name for arm in arms],
+        sections=[
+            Section("Verdict", [*_verdicts(comparison), *_alerts(comparison)]),
+            Section("Arms", _arms(comparison)),
+            Section("Differences", _differences(comparison)),
+            Section("Settings", [*_settings(comparison), *_tuning(arms)]),
+            Section("Against steps", [Charts(list(_curves(comparison, by_time=False)))]),
+            Section("Against time", [Charts(list(_curves(comparison, by_time=True)))]),
+            Section("Runs", [_runs(arms)], folded=True),
+        ],
+    )
+    write_page(page, path)
+
+
+def _verdicts(comparison: Comparison) -> Iterator[Block]:
+    """The first sentences are about the arms after the baseline, in order."""
+    others = comparison.arms[1:]
+    for place, text in enumerate(comparison.verdict):
+        if place < len(others):
+            yield Verdict(text=text, tone=_tone(others[place], comparison.measure))
+        else:
+            yield Verdict(text=text)
+
+
+def _tone(arm: Arm, name: str) -> Tone:
+    difference = arm.measures[name].difference if name in arm.measures else None
+    if difference is None or name == "length":  # which is neither good nor bad
+        return "plain"
+    return "good" if difference.call == "higher" else "bad" if difference.call == "lower" else "plain"
+
+
+def _alerts(comparison: Comparison) -> Iterator[Alert]:
+    for warning in comparison.warnings:
+        yield Alert(label="Warning", text=warning)
+    for failure in comparison.failures:
+        yield Alert(label=f"{failure.arm}: a run is left out", text=f"{failure.run}: {failure.reason}")
+    for arm in comparison.arms:
+        for finding in arm.findings:
+            label = f"{arm.name}: finding in {len(finding.seeds)} of {len(arm.seeds)} seeds"
+            yield Alert(label=label, text=finding.text, advice=finding.advice)
+
+
+def _labels(comparison: Comparison) -> dict[str, str]:
+    """Of every measure, with the one that decides first."""
+    labels = {name: label(name, measure.share) for arm in comparison.arms for name, measure in arm.measures.items()}
+    return {comparison.measure: comparison.measure} | labels
+
+
+def _arms(comparison: Comparison) -> list[Block]:
+    arms, names = comparison.arms, _labels(comparison)
+    training = distinct(name for arm in arms for name in arm.training)
+    held_out = PageTable(
+        title="Held out, after training",
+        columns=["arm", "seeds", f"{names[comparison.measure]} before", *names.values()],
+        rows=[
+            [
+                arm.name + " (control)" * arm.control,
+                str(len(arm.seeds)),
+                _measured(arm.measures.get(comparison.measure), before=True),
+                *(_measured(arm.measures.get(name)) for name in names),
+            ]
+            for arm in arms
+        ],
+    )
+    over_steps = PageTable(
+        title="Over the steps of training",
+        columns=["arm", *(_TRAINING.get(name, name) for name in training)],
+        rows=[[arm.name, *(_estimate(arm.training.get(name)) for name in training)] for arm in arms],
+    )
+    charts = Charts([_arms_chart(comparison), _differences_chart(comparison)])
+    note = Note("Each figure is a mean over seeds, with any 95% interval below it.")
+    return [charts, held_out, *([over_steps] if training else []), note]
+
+
+def _measured(measure: Measure | None, before: bool = False) -> str:
+    return _estimate(measure.before if before else measure.after, measure.share) if measure else "–"
+
+
+def _estimate(estimate: Estimate | None, share: bool = False) -> str:
+    if estimate is None:
+        return "–"
+    return f"{number(estimate.mean, share)}\n{span(estimate.interval, share)}".strip()
+
+
+def _deciding(comparison: Comparison) -> list[tuple[int, Arm, Measure]]:
+    name = comparison.measure
+    return [(owner, arm, arm.measures[name]) for owner, arm in enumerate(comparison.arms) if name in arm.measures]
+
+
+def _arms_chart(comparison: Comparison) -> Chart:
+    measured, series = _deciding(comparison), []
+    for owner, arm, measure in measured:
+        seeds = [f"seed {seed}" for seed in arm.seeds] if len(arm.seeds) == len(measure.by_seed) else []
+        series += [
+            Series(x=[arm.name] * len(measure.by_seed), y=measure.by_seed, notes=seeds, owner=owner, faint=True),
+            with_intervals(Series(x=[arm.name], y=[measure.after.mean], owner=owner), [measure.after.interval]),
+        ]
+    return Chart(
+        title=f"Each arm's {_labels(comparison)[comparison.measure]}",
+        caption="The mean and its 95% interval. Pale dots are seeds",
+        kind="dots",
+        series=series,
+        categories=[arm.name for _, arm, _ in measured],
+        percent=any(measure.share for _, _, measure in measured),
+    )
+
+
+def _differences_chart(comparison: Comparison) -> Chart:
+    measured = _deciding(comparison)
+    differences = [(owner, arm.name, measure.difference) for owner, arm, measure in measured if measure.difference]
+    return Chart(
+        title=f"Difference from {comparison.arms[0].name}" if measured else "",
+        caption="An interval that crosses 0 is no detectable difference",
+        kind="dots",
+        series=[with_intervals(Series(x=[name], y=[d.mean], owner=o), [d.interval]) for o, name, d in differences],
+        categories=[name for _, name, _ in differences],
+        percent=any(measure.share for _, _, measure in measured),
+        zero_line=True,
+    )
+
+
+def _differences(comparison: Comparison) -> list[Block]:
+    labels = _labels(comparison)
+    rows = [
+        [arm.name, labels[name], *_difference(measure.difference, measure.share)]
+        for name in labels
+        for arm in comparison.arms
+        if (measure := arm.measures.get(name)) and measure.difference
+    ]
+    if not rows:
+        return []
+    columns = ["arm", "measure", "difference", "call", "p", "detectable", "seed error", "problem error"]
+    note = (
+        f"Paired by seed and by problem. Only {labels[comparison.measure]} decides: the intervals and p allow for the "
+        "number of arms, but not of measures. Detectable is the smallest true gap that would be found 80% of the time. "
+        "The errors are standard errors. An unconfirmed gap is beyond the noise of the seeds, but may come from "
+        "tuning, from unfinished runs, from failed responses or from unlike sampling."
+    )
+    return [PageTable(title=f"Each arm less {comparison.arms[0].name}", columns=columns, rows=rows), Note(note)]
+
+
+def _difference(difference: Difference, share: bool) -> list[str]:
+    unit = " points" if share else ""
+    interval = gap_range(difference.interval, share) if difference.interval else ""
+    sizes = (reachable(difference, share), difference.seed_error, difference.problem_error)
+    return [
+        f"{gap(difference.mean, share)}{unit}\n{interval}".strip(),
+        _CALLS[difference.call],
+        "–" if difference.p is None else "< 0.001" if difference.p < 0.001 else f"{difference.p:.3f}",
+        *("–" if size is None else gap(size, share, sign="") + unit for size in sizes),
+    ]
+
+
+def _settings(comparison: Comparison) -> Iterator[Block]:
+    names = [arm.name for arm in comparison.arms]
+    rows = [[key, *shown_settings([own.get(n, "–") for n in names])] for key, own in comparison.settings.items()]
+    if rows:
+        yield PageTable(title="Every setting in which the arms differ", columns=["setting", *names], rows=rows)
+    else:
+        yield Note("The arms differ in no setting.")
+
+
+def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
+    rows = []
+    for arm in arms:
+        if tuning := arm.tuning:
+            picked = "picked, at the edge of the search" if tuning.at_edge else "picked"
+            rows += [
+                [arm.name, tried, "failed" if score is None else number(score), picked * (tried == tuning.picked)]
+                for tried, score in tuning.scores.items()
+            ]
+    if rows:
+        yield PageTable(
+            title="Tuning, on one seed and the validation split", columns=["arm", "tried", "score", ""], rows=rows
+        )
+
+
+def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
+    share = all(arm.measures["accuracy"].share for arm in comparison.arms if "accuracy" in arm.measures)
+    titles = _CURVES | ({} if share else {"accuracy": "Held-out score"})
+    for name in distinct(name for arm in comparison.arms for name in arm.curves):
+        curves = [(owner, arm.curves[name]) for owner, arm in enumerate(comparison.arms) if name in arm.curves]
+        yield Chart(
+            title=titles.get(name, name),
+            caption="The mean over seeds, with its 95% band",
+            series=[
+                Series(
+                    x=curve.seconds if by_time else curve.steps, y=curve.mean, low=curve.low, high=curve.high, owner=o
+                )
+                for o, curve in curves
+            ],
+            x_title="seconds of training" if by_time else "step",
+            percent=share and name == "accuracy",
+            bounds=None if name == "accuracy" else _around([mean for _, curve in curves for mean in curve.mean]),
+        )
+
+
+def _around(means: Sequence[float]) -> tuple[float, float] | None:
+    """At a single step, the band of two or three seeds is so wide that it would flatten the curves."""
+    low, high = min(means), max(means)
+    below = low - (high - low) / 2
+    return (max(below, 0.0) if low >= 0 else below, high + (high - low) / 2) if low < high else None
+
+
+def _runs(arms: Sequence[Arm]) -> PageTable:
+    rows = [[arm.name, str(seed), run] for arm in arms for seed, run in zip(arm.seeds, arm.runs, strict=True)]
+    return PageTable(title="", columns=["arm", "seed", "folder, for covey report"], rows=rows)

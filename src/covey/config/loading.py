@@ -1,0 +1,168 @@
+"""From a file, dicts and `key.path=value` overrides to a `Config`."""
+
+import datetime
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from covey.algorithm.presets import PRESETS
+from covey.config.schema import Config, preset
+from covey.errors import InputError, brief
+from covey.redaction import REFERENCES
+from covey.utils.settings import anchor
+from covey.utils.text import read_text
+from covey.utils.variables import as_recorded, resolve_references
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+MAX_CHARACTERS = 1_000_000
+MAX_DEPTH = 32
+_ENDLESS_KEY = re.compile(r"(?<![\w.-])(?:[\w-]++\.){1000}")  # tomllib takes time in the square of its parts
+_DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment")
+_SAVED_CONFIGS = {"config.toml": "run.json", "recall.toml": ".covey-recall"}  # each with the file that marks its folder
+
+
+def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> Config:
+    """With nothing given and no task among the overrides, they apply to the quickstart, if that is allowed."""
+    if isinstance(given, Config):
+        return given
+    table = settings_table(given, overrides, quickstart=quickstart)
+    if "recall" in table:
+        raise InputError(
+            "recall: is read only by `covey recall train`; each stage of that has a config.toml of its own"
+        )
+    return Config.read(table)
+
+
+def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> dict[str, Any]:
+    """The settings with the overrides applied and the environment variables expanded, not yet checked."""
+    changes = [_parse_override(text) for text in overrides]
+    if given is None:
+        names_task = any(path[0] == "task" and (len(path) == 1 or path[1] in _DATA_KEYS) for path, _ in changes)
+        table = _quickstart() if quickstart and not names_task else {}
+    elif isinstance(given, Mapping):
+        table = _plain(given)
+    elif isinstance(given, str | os.PathLike):
+        table = read_table(os.fspath(given))
+    else:
+        raise InputError(f"the config should be a path, a dict or a covey.Config, not {type(given).__name__}")
+    if any(path == ["algorithm", "preset"] for path, _ in changes):
+        _forget_preset(table)
+    for path, value in changes:
+        _assign(table, path, value)
+        _forget_references(table, ".".join(path))
+    return resolve_references(table)
+
+
+def read_table(path: str) -> dict[str, Any]:
+    text = read_text(path)
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path}: has more than {MAX_CHARACTERS:,} characters, the limit for a config")
+    if _ENDLESS_KEY.search(text):
+        raise _too_deep(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: is not valid TOML: {error}") from None
+    except ValueError:
+        raise InputError(f"{path}: holds a number with too many digits") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    _check_depth(table, path)
+    folder, name = os.path.split(os.path.abspath(path))
+    is_saved = name in _SAVED_CONFIGS and os.path.exists(os.path.join(folder, _SAVED_CONFIGS[name]))
+    return as_recorded(anchor(table, folder)) if is_saved else anchor(table, folder)
+
+
+def _quickstart() -> dict[str, Any]:
+    return tomllib.loads((resources.files("covey") / "quickstart.toml").read_text(encoding="utf-8"))
+
+
+def _plain(value: Any) -> Any:
+    """A copy of the containers, so that the caller's are never changed."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _parse_override(text: str) -> tuple[list[str], Any]:
+    """The value is read as TOML if it is TOML, and is otherwise text."""
+    key, equals, written = text.partition("=")
+    path = key.strip().split(".")
+    if not equals or not all(path):
+        raise InputError(f"{text!r} is not a setting; write key.path=value, as in train.steps=50")
+    if len(path) > MAX_DEPTH:
+        raise _too_deep(brief(key))
+    try:
+        parsed = tomllib.loads(f"value = {written}")
+    except ValueError as error:
+        if path != ["rewards"]:
+            return path, written
+        if "{" in written:
+            raise InputError(f"rewards: is not valid TOML ({error}); quote the whole setting for the shell") from None
+        return path, [name.strip() for name in written.strip("[] ").split(",")]
+    except RecursionError:
+        raise _too_deep(key) from None
+    value = parsed["value"]
+    if len(parsed) > 1 or isinstance(value, datetime.date | datetime.time):
+        return path, written
+    _check_depth(value, key, len(path))
+    return path, value
+
+
+def _assign(table: dict[str, Any], path: list[str], value: Any) -> None:
+    holder: Any = table
+    for depth, key in enumerate(path):
+        where = ".".join(path[:depth])
+        place: Any = key
+        if isinstance(holder, list):
+            if not re.fullmatch(r"\d{1,9}", key) or int(key) > len(holder):
+                raise InputError(f"{where}: is a list of {len(holder)}, so {brief(key)} should be a position from 0")
+            place = int(key)
+            holder += [{}] * (place == len(holder))
+        elif not isinstance(holder, dict):
+            raise InputError(f"{where}: is not a table, so it has no {key!r}")
+        if depth == len(path) - 1:
+            holder[place] = value
+            return
+        inner = holder[place] if isinstance(holder, list) else holder.get(key, [] if path[depth + 1] == "0" else {})
+        holder[place] = _as_holder(path[: depth + 1], inner)
+        holder = holder[place]
+
+
+def _as_holder(path: list[str], value: Any) -> Any:
+    """Spell out a part or reward that was given in short, so that one of its settings can be changed."""
+    if path == ["algorithm", "kl"] and isinstance(value, int | float):
+        return {"beta": value}
+    if isinstance(value, str) and path[0] in ("algorithm", "rewards"):
+        return {"preset" if path == ["algorithm"] else "name": value}
+    return value
+
+
+def _forget_preset(table: dict[str, Any]) -> None:
+    """A run's `config.toml` spells out its preset's parts. Left in, they would undo a change of preset."""
+    algorithm = table.get("algorithm")
+    if isinstance(algorithm, dict) and str(algorithm.get("preset")) in PRESETS:
+        for key, value in preset(algorithm["preset"]).table().items():
+            if algorithm.get(key) == value:
+                del algorithm[key]
+
+
+def _forget_references(table: dict[str, Any], key: str) -> None:
+    """A setting that is overridden no longer comes from its variable."""
+    if isinstance(references := table.get(REFERENCES), dict):
+        table[REFERENCES] = {name: entry for name, entry in references.items() if not f"{name}.".startswith(f"{key}.")}
+
+
+def _check_depth(value: Any, where: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise _too_deep(where)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_depth(item, where, depth + 1)
+
+
+def _too_deep(where: str) -> InputError:
+    return InputError(f"{where}: is nested more than {MAX_DEPTH} deep, the limit for a config")

@@ -1,0 +1,110 @@
+"""A run's settings. Each section is defined beside the code that it configures."""
+
+from typing import Annotated, Any, Self
+
+import tomli_w
+from pydantic import Field, model_validator
+
+from covey.algorithm.config import AlgorithmConfig
+from covey.algorithm.parts import ListwiseObjective
+from covey.engine.config import VLLM_TEMPERATURES, EngineConfig
+from covey.learner.config import CriticConfig, TrainConfig
+from covey.model.config import ModelConfig
+from covey.rewards.config import RewardConfig
+from covey.rollout.config import EvalConfig, RolloutConfig
+from covey.run.config import LogConfig
+from covey.tasks.config import TaskConfig
+from covey.utils import plugins
+from covey.utils.settings import KeyProblem, Section
+from covey.utils.variables import SettingReference, as_saved, resolve_references
+
+
+class Config(Section):
+    """Every setting of a run. Sections may be given as dicts: `Config(train={"steps": 10})`."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the data's order, the samples, and a new adapter's weights."""
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    """The model, its device and its prompts."""
+    task: TaskConfig = Field(default_factory=TaskConfig)
+    """The problems."""
+    rewards: Annotated[tuple[RewardConfig, ...], Field(min_length=1)] | None = None
+    """By default the task's own. Each is a table, or only its `name`."""
+    algorithm: AlgorithmConfig = Field(default_factory=lambda: preset("grpo"))
+    """A preset, and any of its parts overridden."""
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    """What is sampled in a step."""
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    """The optimiser and the checkpoints."""
+    critic: CriticConfig = Field(default_factory=CriticConfig)
+    """Read only if a part needs values."""
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    """When and how the test sets are evaluated."""
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    """What samples."""
+    log: LogConfig = Field(default_factory=LogConfig)
+    """What is written besides the metrics."""
+    references: dict[str, SettingReference] | None = None
+    """The settings that came from environment variables, by key. Covey fills this in."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resolve_secrets(cls, table: Any) -> Any:
+        """However a config is made, a reward gets its key and never what stands for it."""
+        return resolve_references(table, secrets_only=True) if isinstance(table, dict) else table
+
+    @model_validator(mode="after")
+    def _refuse_mismatches(self) -> Self:
+        algorithm, prompts = self.algorithm, self.rollout.prompts
+        comparing = [algorithm.advantage] if algorithm.advantage.compares_within_group() else []
+        listwise = [algorithm.objective] if isinstance(algorithm.objective, ListwiseObjective) else []
+        if self.rollout.group_size == 1 and (comparing or listwise):
+            raise KeyProblem(
+                "rollout.group_size",
+                f"{[*comparing, *listwise][0].name} compares the responses of a group, so it needs at least 2; "
+                f'the reinforce++ and ppo presets work with 1, and so does evpo with scope = "batch"',
+            )
+        if self.train.updates > prompts:
+            raise KeyProblem(
+                "train.updates",
+                f"{self.train.updates} updates cannot share {prompts} whole groups (rollout.prompts); "
+                f"to pass over a batch several times, set train.epochs",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_what_vllm_cannot_do(self) -> Self:
+        if self.engine.name != "vllm":
+            return self
+        if self.rollout.max_staleness and not self.engine.servers:
+            raise KeyProblem(
+                "rollout.max_staleness",
+                "vLLM in this process takes turns with the learner on one GPU; to overlap them, set engine.servers",
+            )
+        lowest, highest = VLLM_TEMPERATURES
+        for key, temperature in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature)):
+            if temperature and not lowest <= temperature <= highest:
+                raise KeyProblem(f"{key}.temperature", f"with vLLM, should be from {lowest:g} to {highest:g}")
+        return self
+
+
+def preset(name: str, **parts: Any) -> AlgorithmConfig:
+    """The `[algorithm]` section of a preset, with any parts overridden: `preset("dapo", advantage="gdpo")`."""
+    return AlgorithmConfig.read({"preset": name, **parts}, "algorithm")
+
+
+def as_table(config: Config) -> dict[str, Any]:
+    """Every setting, resolved, in TOML's own types. It holds any secrets: show it through `redact_settings`."""
+    return config.model_dump(mode="json", exclude_none=True) | {"algorithm": config.algorithm.table()}
+
+
+def as_toml(config: Config) -> str:
+    """The text of a run's `config.toml`. Secrets are left out of it, and kept in the user's private store."""
+    return tomli_w.dumps(as_saved(as_table(config)))
+
+
+def user_files(config: Config) -> list[str]:
+    """The files that hold the user's own rewards, tasks and parts."""
+    found = [reward.plugin_file for reward in config.rewards or ()]
+    found += [plugins.file_of(part.name) for _, part in config.algorithm.parts()]
+    return list(dict.fromkeys(filter(None, [*found, *config.task.plugin_files, config.model.chat_template])))

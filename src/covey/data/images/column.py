@@ -1,0 +1,253 @@
+"""Reading a row's images in any of their usual forms, and placing them in the prompt."""
+
+import ast
+import base64
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain
+from pathlib import PureWindowsPath
+from typing import Any, Self
+from urllib.parse import unquote, unquote_to_bytes
+
+from covey.data.columns import is_missing, lookup, plain_name
+from covey.data.images import ImageRef
+from covey.data.images.parts import MARK, as_parts, is_image
+from covey.data.prompts import as_messages
+from covey.errors import InputError, unknown
+from covey.types import Message, Problem, Row
+
+KEYS = ("bytes", "image", "image_url", "base64", "url", "path")
+"""Of a dict that holds an image: the first that is filled. `datasets` keeps a file's old name beside its bytes."""
+
+_ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+# How PNG, JPEG, GIF and WebP files begin.
+_BARE_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{30,}")
+_LONGEST_NAME = 200
+
+
+def held_in(cell: Any) -> Any:
+    """Whatever the dicts around it. None if they are empty."""
+    while isinstance(cell, Mapping):
+        cell = next((cell[key] for key in KEYS if cell.get(key) is not None), None)
+    return cell
+
+
+def read_image(cell: Any, *, folder: str, fetch: bool, row: str, number: int) -> ImageRef:
+    """A relative path starts from `folder`. `number` counts the row's images."""
+    name = f"image {number}"
+    try:
+        value = held_in(cell)
+        if isinstance(value, ImageRef):
+            return value
+        if isinstance(value, str | os.PathLike):
+            value = _from_text(os.fsdecode(value).strip(), folder)
+        if isinstance(value, str):
+            name = f"the image {value[:_LONGEST_NAME]!r}"
+            value = _fetched(value, fetch) if _ADDRESS.match(value) else value
+        elif isinstance(value, bytearray | memoryview):
+            value = bytes(value)
+        elif not (isinstance(value, bytes) or hasattr(value, "getbands")):
+            kind = f"a dict with none of {', '.join(KEYS)}" if isinstance(cell, Mapping) else type(cell).__name__
+            raise InputError(f"should be a path, bytes, a data: URI or a PIL image, not {kind}")
+        return ImageRef.of(value, f"{row}: {name}")
+    except InputError as error:
+        raise InputError(f"{name} {error}") from None
+    except ValueError as error:  # a NUL, or half of a character
+        raise InputError(f"{name} cannot be read: {error}") from None
+
+
+def as_text(picture: ImageRef) -> str:
+    """For a JSON file, from which `read_picture` gives it back."""
+    if isinstance(picture.content, str):
+        return picture.content
+    return f"data:application/octet-stream;base64,{base64.b64encode(picture.content).decode()}"
+
+
+def _from_text(text: str, folder: str) -> bytes | str:
+    """The bytes, an address or an absolute path."""
+    if text[:5].lower() == "data:":
+        kind, _, payload = text.partition(",")
+        return _decoded(unquote_to_bytes(payload)) if kind.lower().endswith(";base64") else unquote_to_bytes(payload)
+    if _BARE_BASE64.fullmatch(text):
+        return _decoded(text.encode())
+    if text[:7].lower() == "file://":
+        text = unquote(text[7:].removeprefix("localhost"))
+    elif _ADDRESS.match(text):
+        return text
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(PureWindowsPath(text).as_posix())))
+
+
+def _decoded(text: bytes) -> bytes:
+    try:
+        return base64.b64decode(text + b"==", altchars=b"-_" if b"-" in text or b"_" in text else None)
+    except ValueError:
+        raise InputError("is not valid base64") from None
+
+
+def _fetched(url: str, allowed: bool) -> str:
+    if url.partition(":")[0].lower() not in ("http", "https"):
+        raise InputError("is an address that cannot be fetched; download it, and give its path")
+    if not allowed:
+        raise InputError("is an address, and none is fetched unless you set task.fetch_images = true")
+    from covey.data.images.download import fetched
+
+    return fetched(url)
+
+
+MAX_IMAGES = 64
+"""Of one problem."""
+_USUAL = ("images", "image")
+"""Of a row that has both, TRL takes the first."""
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageColumn:
+    """Gives the problems of one table their images."""
+
+    column: str | None = None
+    """`task.image_column`. None looks for the usual ones, and "" takes none."""
+    folder: str = ""
+    fetch: bool = False
+    lenient: bool = False
+    """Whether a prompt may have places for images in a row that has none."""
+
+    @classmethod
+    def of(cls, place: str, names: Sequence[str], column: str | None, fetch: bool, lenient: bool = False) -> Self:
+        if column and column not in names and column.partition(".")[0] not in names:
+            raise InputError(f"task.image_column: {unknown('column', column, names)}")
+        return cls(column=column, fetch=fetch, lenient=lenient).beside(place)
+
+    def beside(self, place: str) -> Self:
+        """Return a copy that takes relative paths from the folder of this file."""
+        return replace(self, folder=os.path.abspath(os.path.dirname(place) if os.path.isfile(place) else ""))
+
+    def columns(self, names: Sequence[Any]) -> list[str]:
+        if self.column is not None:
+            return [self.column] if self.column else []
+        return list(_usual_among(tuple(names)))
+
+    def illustrated(self, problem: Problem, where: str) -> Problem:
+        """With its images read and placed. In its image column they become `ImageRef`s."""
+        row, columns = problem.columns, self.columns(list(problem.columns))
+        if not columns and isinstance(problem.prompt, str) and "<" not in problem.prompt:  # most rows, so be quick
+            return problem
+        messages = as_messages(problem.prompt)
+        name, given = next(((name, cells) for name in columns if (cells := _listed(lookup(row, name)))), ("", []))
+        _refuse_other_media(messages, row)
+        expects = bool(columns) and any(MARK in text for m in messages if isinstance(text := m["content"], str))
+        if not given and not (expects or any(map(is_image, _all_parts(messages)))):
+            return problem
+        if not given and self.lenient and not any(held_in(part) for part in _all_parts(messages) if is_image(part)):
+            return problem
+        messages, places = laid_out(messages, len(given), marks=bool(columns))
+        own = [number for number, place in enumerate(places) if place is None]
+        for number, cell in zip(own, given, strict=True):
+            places[number] = cell
+        pictures = [self._read(cell, where, number, name) for number, cell in enumerate(places, 1)]
+        if given:
+            listed = [pictures[number] for number in own]
+            row = {**row, name: listed if len(listed) > 1 or _is_list(lookup(row, name)) else listed[0]}
+        return replace(problem, prompt=messages, images=tuple(pictures), columns=row)
+
+    def _read(self, cell: Any, where: str, number: int, column: str) -> ImageRef:
+        try:
+            return read_image(cell, folder=self.folder, fetch=self.fetch, row=where, number=number)
+        except InputError as error:
+            if column and self.column is None and _is_unlike_an_image(cell):
+                raise InputError(f'{error}. If {column!r} holds no images, set task.image_column = ""') from None
+            raise
+
+
+def laid_out(messages: Sequence[Message], count: int, marks: bool) -> tuple[list[Message], list[Any]]:
+    """The messages as parts, and for each image part its own image, or None where one of the column's `count` goes.
+
+    Where the messages leave no place for those, they open the first from the user, as in TRL.
+    """
+    contents = [as_parts(message["content"]) for message in messages]
+    if marks and not any(is_image(part) and held_in(part) is None for part in chain(*contents)):
+        contents = [[piece for part in parts for piece in _split_at_marks(part)] for parts in contents]
+    empty = sum(is_image(part) and held_in(part) is None for part in chain(*contents))
+    if count and not empty:
+        first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None:
+            raise InputError("has images, and no message from the user to put them in")
+        contents[first] = [{"type": "image"}] * count + contents[first]
+    elif empty != count:
+        raise InputError(
+            f"the prompt has {_some(empty, 'place')} for an image, and the row has {_some(count, 'image')}"
+        )
+    places = [held_in(part) for part in chain(*contents) if is_image(part)]
+    if len(places) > MAX_IMAGES:
+        raise InputError(f"has {len(places)} images, and a problem may have {MAX_IMAGES}")
+    return [{**m, "content": list(map(_plain, parts))} for m, parts in zip(messages, contents, strict=True)], places
+
+
+@lru_cache(maxsize=64)  # it is asked for every row
+def _usual_among(names: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(name for usual in _USUAL for name in names if plain_name(name) == usual)
+
+
+def _split_at_marks(part: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    if not isinstance(part.get("text"), str) or MARK not in part["text"]:
+        return [part]
+    first, *others = map(as_parts, part["text"].split(MARK))
+    return [*first, *(piece for after in others for piece in ({"type": "image"}, *after))]
+
+
+def _plain(part: Mapping[str, Any]) -> dict[str, Any]:
+    if is_image(part):
+        return {"type": "image"}
+    if not isinstance(part.get("text"), str):
+        raise InputError(f"a part of a message should be text or an image, not of the type {part.get('type')!r}")
+    return {"type": "text", "text": part["text"]}
+
+
+def _all_parts(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
+    return [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+
+
+def _refuse_other_media(messages: Sequence[Message], row: Row) -> None:
+    """The model would be asked about something that it is never shown."""
+    kinds = [part["type"] for part in _all_parts(messages) if part.get("type") in _OTHER_MEDIA]
+    for kind in ("video", "audio"):
+        if _listed(row.get(f"{kind}s")) and any(f"<{kind}>" in str(message["content"]) for message in messages):
+            kinds.append(kind)
+    if kinds:
+        raise InputError(f"the prompt has a part of the type {kinds[0]!r}, and only text and images can be read")
+
+
+def _listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and _is_list(cell):  # in a CSV file, as JSON or as pandas writes it
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return _listed(list(parse(cell.strip())))
+        return [cell]
+    cells = list(cell) if _is_list(cell) else [cell]
+    return [each for each in cells if not _is_empty(each)]
+
+
+def _is_list(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
+    return isinstance(cell, list | tuple) or getattr(cell, "ndim", None) == 1  # pandas gives a list as an array
+
+
+def _is_empty(cell: Any) -> bool:
+    return all(map(is_missing, cell.values())) if isinstance(cell, Mapping) else is_missing(cell)
+
+
+def _is_unlike_an_image(cell: Any) -> bool:
+    """Such as the name of a container's image."""
+    if isinstance(cell, str):
+        return not cell.startswith("data:") and not os.path.splitext(cell)[1][1:].isalpha()
+    return isinstance(cell, int | float)
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count or 'no'} {noun}{'s' * (count != 1)}"

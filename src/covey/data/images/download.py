@@ -1,0 +1,62 @@
+"""Downloading an image, for a user who has allowed it."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+from covey.data.images import check_bytes
+from covey.errors import InputError
+
+SECONDS = 30.0
+"""For one image, from the first request to the last byte."""
+_REDIRECTS = 5
+
+
+def fetched(url: str) -> str:
+    """The path of a copy, which lasts as long as this process, so that an address is asked only once."""
+    path = os.path.join(_folder().name, hashlib.sha256(ascii(url).encode()).hexdigest())
+    if not os.path.exists(path):
+        data = _in_time(url)
+        with open(path, "wb") as file:
+            file.write(data)
+    return path
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="covey-images-")
+
+
+def _in_time(url: str) -> bytes:
+    """httpx times each read alone, so a server that trickles would never run out of time."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        with httpx.Client(timeout=SECONDS, headers={"Accept-Encoding": "identity"}) as client:
+            return pool.submit(_download, client, url).result(SECONDS)
+    except (TimeoutError, httpx.TimeoutException):
+        raise InputError(f"was not fetched within {SECONDS:g} seconds") from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise InputError(f"cannot be fetched: {error}") from None
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _download(client: httpx.Client, url: str) -> bytes:
+    """Redirects are followed here, since httpx would read their bodies with no limit."""
+    for _ in range(_REDIRECTS + 1):
+        with client.stream("GET", url) as response:
+            if response.next_request is not None:
+                url = str(response.next_request.url)
+                continue
+            if not response.is_success:
+                raise InputError(f"cannot be fetched: the server answers {response.status_code}")
+            data = bytearray()
+            for chunk in response.iter_raw():
+                data += chunk
+                check_bytes(len(data))
+            return bytes(data)
+    raise InputError(f"cannot be fetched: it redirects more than {_REDIRECTS} times")

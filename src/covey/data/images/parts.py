@@ -1,0 +1,54 @@
+"""A message's content, which is text or a list of text and image parts."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from covey.data.images import ImageRef
+from covey.types import Row
+
+MARK = "<image>"
+"""Where an image goes in plain text, as verl writes it."""
+_REPEATED_MARK = re.compile(r"(<[^<>\s]{1,30}>)\1{3,}")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
+
+
+def as_parts(content: Any) -> list[Mapping[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return list(content or ())
+
+
+def words_in(content: Any, image: str = "") -> str:
+    """With `image` in the place of each image."""
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(image if is_image(part) else _words(part) for part in content)
+
+
+def _words(part: Any) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else None
+    return text if isinstance(text, str) else str(part)
+
+
+def counted_marks(rendered: str) -> str:
+    """A rendered prompt for people to read: `<image>×64` in place of a token that stands 64 times for one image."""
+    return _REPEATED_MARK.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", rendered)
+
+
+def images_in(cell: Any) -> list[ImageRef]:
+    """Those of a problem's column."""
+    if isinstance(cell, ImageRef):
+        return [cell]
+    return cell if isinstance(cell, list) and cell and isinstance(cell[0], ImageRef) else []
+
+
+def map_images(columns: Row, change: Callable[[ImageRef], Any]) -> Row:
+    def changed(cell: Any) -> Any:
+        return change(cell) if isinstance(cell, ImageRef) else list(map(change, images_in(cell))) or cell
+
+    return {name: changed(cell) for name, cell in columns.items()}

@@ -1,0 +1,123 @@
+"""Checking and measuring a prompt, which is text or a list of messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey.data.images.parts import as_parts, words_in
+from covey.errors import InputError, brief, unknown
+from covey.types import Message, Problem
+
+Prompt = str | Sequence[Message]
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+MESSAGE_BYTES = 16
+"""What each message adds to a prompt's size, for the marks that a chat template puts around it."""
+
+
+def checked(prompt: Any) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, list | tuple):
+        raise InputError(f"the prompt should be text or a list of messages, not {brief(prompt)}")
+    messages = [checked_message(message, number) for number, message in enumerate(prompt, 1)]
+    if not any(_has_content(message) for message in messages if message["role"] != "system"):
+        raise InputError("the prompt is empty")
+    return messages
+
+
+def checked_message(message: Any, number: int) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"message {number} should have a `role` and a `content`, not be {brief(message)}")
+    if (role := role_of(message)) not in ROLES:  # chat templates skip such a message without a word
+        raise InputError(f"message {number}: {unknown('role', message['role'], ROLES)}")
+    content = message.get("content")
+    blocks = isinstance(content, list) and all(isinstance(block, Mapping) for block in content)
+    if not (isinstance(content, str) or blocks or (content is None and message.get("tool_calls"))):
+        raise InputError(f"message {number}: `content` should be text, not {brief(content)}")
+    # Parquet gives every message the keys of all the others, as nulls, and templates test for a key's presence.
+    if isinstance(content, list):
+        message = {**message, "content": [{k: v for k, v in part.items() if v is not None} for part in content]}
+    return {key: value for key, value in message.items() if value is not None or key == "content"} | {"role": role}
+
+
+def role_of(message: Any) -> str | None:
+    """Whatever its letter case. None for what is not a message."""
+    role = message.get("role") if isinstance(message, Mapping) else None
+    return role.strip().lower() if isinstance(role, str) else None
+
+
+def _has_content(message: Message) -> bool:
+    content = message.get("content")
+    return bool(content.strip() if isinstance(content, str) else content)
+
+
+def checked_tools(tools: Any) -> Sequence[Mapping[str, Any]] | None:
+    """Function schemas, given as a list or as JSON text. Anything else under that name is an ordinary column."""
+    if hasattr(tools, "tolist"):  # from pandas
+        tools = tools.tolist()
+    if isinstance(tools, str) and tools.lstrip().startswith("[") and tools.lstrip("[ \n\t").startswith("{"):
+        try:
+            tools = json.loads(tools)
+        except (ValueError, RecursionError):
+            raise InputError(f"'tools' starts like JSON, but is not valid JSON: {brief(tools)}") from None
+    if isinstance(tools, list | tuple) and tools and all(isinstance(tool, Mapping) for tool in tools):
+        return tools
+    return None
+
+
+def without_reply(messages: Any) -> Any:
+    if isinstance(messages, list) and len(messages) > 1 and role_of(messages[-1]) == "assistant":
+        return messages[:-1]
+    return messages
+
+
+def with_system_prompt(prompt: Prompt, system_prompt: str) -> Prompt:
+    """A row's own system message is kept, after the setting's text: it may list the row's tools."""
+    messages = as_messages(prompt)
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": _joined(system_prompt, messages[0]["content"])}, *messages[1:]]
+    return [{"role": "system", "content": system_prompt}, *messages]
+
+
+def with_opening(prompt: Prompt, opening: Sequence[Message]) -> Prompt:
+    """Two messages of the user's that would meet are joined, since many templates refuse two in a row."""
+    *earlier, last = as_messages(prompt)
+    if not last["role"] == opening[0]["role"] == "user":
+        return [*earlier, last, *opening]
+    joined = _joined(last["content"], opening[0]["content"])
+    if isinstance(prompt, str) and isinstance(joined, str) and len(opening) == 1:
+        return joined
+    return [*earlier, {**last, "content": joined}, *opening[1:]]
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    return [*as_parts(first), *as_parts("\n\n"), *as_parts(second)]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def text_of(prompt: Any) -> str:
+    """The words by which two prompts are told apart. Empty for what is not a prompt."""
+    if isinstance(prompt, str):
+        return prompt.strip()
+    if isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) and "content" in m for m in prompt):
+        return "\n".join(words_in(message["content"]) for message in prompt).strip()
+    return ""
+
+
+def size_of(problem: Problem) -> int:
+    """UTF-8 bytes of the prompt and its tools."""
+    messages = [{"content": problem.prompt}] if isinstance(problem.prompt, str) else problem.prompt
+    parts = [value for message in messages for key, value in message.items() if key != "role" and value]
+    parts += problem.tools or ()
+    texts = (part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str) for part in parts)
+    try:
+        size = sum(len(text.encode()) for text in texts)
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt holds {error.object[error.start]!a}, which is half of a character") from None
+    return size + (0 if isinstance(problem.prompt, str) else MESSAGE_BYTES * len(messages))

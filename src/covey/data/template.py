@@ -1,0 +1,86 @@
+"""`task.prompt_template`: text with `{column}` fields, in which LaTeX can be written as it is."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from covey.data.columns import is_missing, lookup
+from covey.data.images.parts import as_parts, is_image, words_in
+from covey.data.prompts import Prompt
+from covey.errors import InputError, unknown
+from covey.types import Row
+
+_HOLE = "\ud800"  # half of a character, which no prompt may hold
+_NAME = r"[^\W\d][\w.]{0,80}"
+_PIECE = re.compile(
+    rf"""
+    (?P<latex> \\(?!n\{{)[A-Za-z]{{1,40}} (?:\{{[^{{}}]{{0,200}}\}})+ )  # \boxed{{answer}} must not give it away
+    | \{{\{{\{{ (?P<braced>{_NAME}) \}}\}}\}}
+    | \{{ (?P<escaped> \{{[\w .]{{0,80}}\}} ) \}}
+    | \{{ (?P<field>{_NAME}) \}}
+    """,
+    re.VERBOSE,
+)
+
+
+class Template:
+    def __init__(self, text: str, columns: Collection[str]) -> None:
+        self._text = text
+        self._columns = {"prompt", *columns}
+        self.fields = Counter(name for piece in _PIECE.finditer(text) if (name := self._field(piece)))
+        for name in sorted(self.fields):
+            if not self._is_column(name):
+                advice = f"For the braces themselves, write {{{{{name}}}}}"
+                raise InputError(f"task.prompt_template: {unknown('column', name, self._columns)} ({advice})")
+        if not self.fields:
+            raise InputError("task.prompt_template: has no field such as {prompt}, so every prompt would be the same")
+
+    def apply(self, prompt: Prompt | None, row: Row) -> Prompt:
+        """Of a list of messages, rewrite the last one from the user."""
+        if prompt is None or isinstance(prompt, str):
+            return self._fill({**row, "prompt": prompt})
+        users = [index for index, message in enumerate(prompt) if message["role"] == "user"]
+        if not users:
+            raise InputError("task.prompt_template needs a message from the user")
+        messages, last = list(prompt), prompt[users[-1]]
+        messages[users[-1]] = {**last, "content": self._rewritten(last["content"], row)}
+        return messages
+
+    def _rewritten(self, content: Any, row: Row) -> Any:
+        """Images keep their places in the first `{prompt}`, or else come before the text."""
+        if not isinstance(content, list):
+            return self._fill({**row, "prompt": content})
+        before, found, after = self._fill({**row, "prompt": _HOLE}).partition(_HOLE)
+        if not found:
+            return [*filter(is_image, content), *as_parts(before)]
+        return [*as_parts(before), *content, *as_parts(after.replace(_HOLE, words_in(content)))]
+
+    def _fill(self, row: Row) -> str:
+        def replace(piece: re.Match[str]) -> str:
+            name = self._field(piece)
+            if name is None:
+                return piece["escaped"] or piece[0]
+            text = _as_text(name, lookup(row, name))
+            return f"{{{text}}}" if piece["braced"] else text
+
+        if all(is_missing(lookup(row, name)) for name in self.fields):
+            raise InputError(f"{min(self.fields)!r} is empty or missing, and task.prompt_template needs it")
+        return _PIECE.sub(replace, self._text)
+
+    def _field(self, piece: re.Match[str]) -> str | None:
+        name = piece["field"] or piece["braced"]
+        is_script = self._text.endswith(("^", "_"), 0, piece.start())  # x^{n}
+        return None if name is None or (is_script and not self._is_column(name)) else name
+
+    def _is_column(self, name: str) -> bool:
+        return name in self._columns or name.partition(".")[0] in self._columns
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if is_missing(value):
+        raise InputError(f"{name!r} is missing, and task.prompt_template needs it")
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, Mapping | list) else str(value)

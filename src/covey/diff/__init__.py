@@ -1,1 +1,0 @@
-"""Two models, token by token: records, summaries and sweeps. Nothing here imports torch."""

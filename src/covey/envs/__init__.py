@@ -1,0 +1,1 @@
+"""Environments and tools for multi-turn episodes. Nothing here imports torch."""

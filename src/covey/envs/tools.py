@@ -1,0 +1,161 @@
+"""Plain functions as tools, and the built-in ones. An episode with tools ends at the first reply that calls none."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Context, Decimal
+from typing import Any, cast
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from covey.chat.tool_calls import MOST_CALLS, ToolRequest, requests_in
+from covey.envs.base import Environment
+from covey.errors import InputError, RunError, unknown
+from covey.redaction import redact_text
+from covey.rewards import expressions
+from covey.rewards.failures import Watchdog
+from covey.rewards.results import Fault
+from covey.types import Message, Problem, Step
+from covey.utils import aio as awaiting
+from covey.utils import plugins
+from covey.utils import plugins as naming
+from covey.utils.sandbox import Sandbox
+from covey.utils.settings import describe
+
+TOOLS = {"calculator": "covey.envs.tools:calculator", "python": "covey.envs.tools:python"}
+LONGEST_RESULT = 4000  # characters
+
+_HOW_TO_CALL = '<tool_call>{"name": "NAME", "arguments": {...}}</tool_call>'
+
+
+class Tool:
+    def __init__(self, given: str | Callable[..., Any]) -> None:
+        if isinstance(given, str) and given not in TOOLS and not plugins.is_plugin(given):
+            raise InputError(unknown("tool", given, TOOLS))
+        self.function = plugins.load(TOOLS.get(given, given)) if isinstance(given, str) else given
+        if not callable(self.function) or inspect.isclass(self.function):
+            raise InputError(f"{given} is not a function")
+        self.name = naming.short_name(self.function)
+        self.is_built_in = isinstance(given, str) and given in TOOLS
+
+        def arguments(*_: Any, **named: Any) -> dict[str, Any]:
+            return named
+
+        try:
+            # It stands in for the function, so that bad arguments are told apart from the function's own errors.
+            signature = inspect.signature(self.function, eval_str=True)
+            hints = {name: p.annotation for name, p in signature.parameters.items() if p.annotation is not p.empty}
+            vars(arguments)["__signature__"], arguments.__annotations__ = signature, hints
+            self._arguments: TypeAdapter[dict[str, Any]] = TypeAdapter(cast(Any, arguments))
+            self.schema = _schema(self.name, inspect.getdoc(self.function) or "", self._arguments.json_schema())
+        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"the arguments of {self.name} cannot be described in JSON: {cause}") from None
+
+    def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Of the types that the function names. Raises `ValidationError`."""
+        return self._arguments.validate_python(arguments)
+
+
+def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Descriptions come from the docstring, and its `Args:` section if it has one."""
+    if arguments.get("type") != "object":
+        raise TypeError("each must be one that can be given by name")
+    summary, *rest = re.split(r"^(?:Args|Arguments|Returns|Raises):\s*$", docstring, flags=re.MULTILINE)
+    lines = re.findall(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 +.*)*)", "".join(rest), flags=re.MULTILINE)
+    about = {argument: " ".join(text.split()) for _, argument, text in lines}
+    for argument, schema in arguments["properties"].items():
+        schema.pop("title", None)
+        schema.setdefault("description", about.get(argument, ""))
+    arguments.pop("additionalProperties", None)
+    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": arguments}}
+
+
+class ToolEnv(Environment):
+    """`native` says that the chat template shows tools and their results. If not, they go in the user's messages."""
+
+    def __init__(
+        self, problem: Problem, seed: int, tools: Sequence[Tool], native: bool, watchdog: Watchdog | None = None
+    ) -> None:
+        super().__init__(problem, seed)
+        self._tools, self._native, self._calls = {tool.name: tool for tool in tools}, native, 0
+        self._watchdog = watchdog
+
+    def reset(self) -> str | None:
+        if self._native:
+            return None
+        listed = "\n".join(json.dumps(tool.schema["function"]) for tool in self._tools.values())
+        return f"You may call these tools before you answer, by writing {_HOW_TO_CALL}\n{listed}"
+
+    def step(self, reply: str) -> Step:
+        requests = requests_in(reply, self._tools)
+        if not requests:
+            return Step(done=True)
+        if len(requests) > MOST_CALLS:
+            requests = [ToolRequest(fault=f"a reply may make at most {MOST_CALLS} calls")]
+        results = [(request.name, *self._run(request)) for request in requests]
+        invalid = not all(valid for _, _, valid in results)
+        if not self._native:
+            return Step("\n".join(f"<tool_response>{text}</tool_response>" for _, text, _ in results), invalid=invalid)
+        return Step([self.result_message(name, text) for name, text, _ in results], invalid=invalid)
+
+    def result_message(self, name: str, text: str) -> Message:
+        self._calls += 1
+        # Mistral's templates ask for an id of nine characters.
+        return {"role": "tool", "name": name, "content": text, "tool_call_id": f"call{self._calls:05}"}
+
+    def _run(self, request: ToolRequest) -> tuple[str, bool]:
+        """The result, and whether the call was a valid one. What a tool raises is told to the model."""
+        if request.fault or request.name not in self._tools:
+            return f"Error: {request.fault or unknown('tool', request.name[:100], self._tools)}", False
+        tool = self._tools[request.name]
+        try:
+            arguments = tool.checked(request.arguments)
+        except ValidationError as error:
+            return f"Error: {describe(error)}"[:LONGEST_RESULT], False
+        fault = None
+        try:
+            result = tool.function(**arguments)
+            result = awaiting.start(result).result() if inspect.isawaitable(result) else result
+        except RunError:  # no fault of the model's, such as a sandbox that does not start
+            raise
+        except Exception as error:
+            result, fault = redact_text(f"Error: {type(error).__name__}: {error}"), Fault.of(error)
+        if self._watchdog is not None and not tool.is_built_in:  # a built-in raises only on bad arguments
+            self._watchdog.see_tool(tool.name, self.problem.id, fault)
+        text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
+        text = text[:LONGEST_RESULT] + " [cut off]" * (len(text) > LONGEST_RESULT)
+        return text.encode(errors="replace").decode(), True
+
+
+_SECONDS = 10.0
+_DIGITS = 12
+
+
+def calculator(expression: str) -> str:
+    """Work out an arithmetic expression.
+
+    Args:
+        expression: Numbers with + - * / and brackets, such as (3 + 5) / 2.
+    """
+    if (value := expressions.evaluate(expression)) is None:
+        raise ValueError("write only numbers, + - * / and brackets, and do not divide by zero")
+    if value.denominator == 1:
+        return str(value.numerator)
+    return f"{Context(prec=_DIGITS).divide(Decimal(value.numerator), Decimal(value.denominator)):f}"
+
+
+def python(code: str) -> str:
+    """Run a Python program, and return what it prints. It has only the standard library, and keeps nothing.
+
+    Args:
+        code: The program.
+    """
+    result = Sandbox().run(code, seconds=_SECONDS)
+    if result.exit_code is None:
+        return f"Error: the program took more than {_SECONDS:g} seconds"
+    if result.exit_code == 0:
+        return result.stdout.strip() or "The program printed nothing."
+    cause = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.exit_code}"
+    return f"Error: {cause}\n{result.stdout}".strip()

@@ -1,0 +1,94 @@
+"""The rows that a lab model is warm-started on. Their responses vary in quality, so that RL has some to prefer."""
+
+import itertools
+import operator
+import random
+import re
+from collections.abc import Callable, Iterator
+
+from covey.data.prompts import text_of
+from covey.tasks.builtin.frozenlake import FrozenLake
+from covey.tasks.builtin.games import MOVES, GridEnvironment
+from covey.tasks.builtin.sokoban import Sokoban
+from covey.tasks.builtin.webshop import WebShop, WebShopEnv
+from covey.types import Problem, Row
+
+_ORDERS = 8
+_BLUNDERS = 0.4
+_STRAY_CLICKS = 0.2
+_BUTTON = re.compile(r"(?<!search)\[(.+?)\]")
+
+
+def countdown(row: Row, rng: random.Random) -> Iterator[Row]:
+    """The numbers in several orders, with the right sign before each. A third add "=target", which is wrong."""
+    for _ in range(_ORDERS):
+        numbers = rng.sample(row["nums"], len(row["nums"]))
+        every = list(itertools.product((1, -1), repeat=len(numbers)))
+        right = [signs for signs in every if sum(map(operator.mul, signs, numbers)) == row["target"]]
+        expression = "".join(f"{sign * number:+}" for sign, number in zip(rng.choice(right), numbers, strict=True))
+        expression += rng.choice(["", "", f"={row['target']}"])
+        yield {"nums": numbers, "target": row["target"], "response": f"<answer>{expression}</answer>"}
+
+
+def arithmetic(row: Row, rng: random.Random) -> Iterator[Row]:
+    """A sum given at once, or worked by columns, briefly or in full. Half have the answer in tags."""
+    operands = (map(int, reversed(number)) for number in re.findall(r"\d+", row["prompt"]))
+    brief, full, carry = [], [], 0
+    for left, right in zip(*operands, strict=True):
+        total = left + right + carry
+        brief.append(f"{total:02}")
+        full.append(f"{left}{right}={total:02}")
+        carry = total // 10
+    working = rng.choices(["", "".join(brief), "".join(f"+{step}" for step in full)], weights=[1, 1, 2])[0]
+    answer = rng.choice(["<answer>{}</answer>", "{}."]).format(row["answer"])
+    yield {**row, "response": f"<think>{working}</think>{answer}" if working else answer}
+
+
+def tool_calls(row: Row, rng: random.Random) -> Iterator[Row]:
+    """The right call, in four layouts: as the format asks, with no reasoning, with a remark after it, or untagged."""
+    thought, _, call = row["answer"].partition("\n")
+    layouts = [f"{thought}\n{call}", call, f"{thought}\n{call}\nDone.", call.splitlines()[1]]
+    yield {**row, "response": rng.choice(layouts)}
+
+
+def frozenlake(row: Row, rng: random.Random) -> Iterator[Row]:
+    return _on_a_grid(FrozenLake(think=False, preamble=False), row, rng)
+
+
+def sokoban(row: Row, rng: random.Random) -> Iterator[Row]:
+    return _on_a_grid(Sokoban(think=False, preamble=False), row, rng)
+
+
+def webshop(row: Row, rng: random.Random) -> Iterator[Row]:
+    """An episode of the expert's, with one in five of its clicks replaced by a random one."""
+    shop = WebShop(think=False, preamble=False, page_size=3)
+    visit = shop.environment(Problem(id="", prompt="", columns=row), rng.getrandbits(32))
+
+    def reply(page: str) -> str:
+        buttons = _BUTTON.findall(page)
+        return f"click[{rng.choice(buttons)}]" if buttons and rng.random() < _STRAY_CLICKS else visit.expert()
+
+    yield {**row, "response": _conversation(visit, reply)}
+
+
+def _on_a_grid(game: FrozenLake | Sokoban, row: Row, rng: random.Random) -> Iterator[Row]:
+    """An episode of the expert's, with two in five of its replies replaced by random moves."""
+    grid = game.environment(Problem(id="", prompt="", columns=row), rng.getrandbits(32))
+
+    def reply(_: str) -> str:
+        return game.reply(rng.choices(MOVES, k=2), "") if rng.random() < _BLUNDERS else grid.expert()
+
+    yield {**row, "response": _conversation(grid, reply)}
+
+
+def _conversation(environment: GridEnvironment | WebShopEnv, reply_to: Callable[[str], str]) -> list[Row]:
+    said: list[Row] = []
+    observation = ""
+    for _ in range(environment.max_turns):
+        reply = reply_to(observation)
+        step = environment.step(reply)
+        observation = text_of(step.observation)
+        said += [{"role": "assistant", "content": reply}, {"role": "user", "content": observation}]
+        if step.done:
+            break
+    return said[:-1]

@@ -1,0 +1,119 @@
+"""Turning groups into the tensors that an algorithm reads, and scoring them with the reference model."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from covey.algorithm.inputs import Batch
+from covey.learner.fsdp import local
+from covey.model.placement import is_sharded
+from covey.types import Episode, Group, Turn, weighted_sum, with_worst_rewards
+
+
+class ReferenceModel:
+    """A copy of this rank's trained weights only. Under LoRA that is the adapter, so the model itself is held once."""
+
+    def __init__(self, weights: Iterable[nn.Parameter]) -> None:
+        self._pairs = [(weight, local(weight).clone()) for weight in weights]
+
+    @contextmanager
+    def in_place_of_policy(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, other in self._pairs:
+            if is_sharded(weight):  # FSDP2 gathers from the memory that a shard began in, so the values have to move
+                held = other.clone()
+                other.copy_(local(weight))
+                local(weight).copy_(held)
+            else:
+                weight.data, other.data = other.data, weight.data
+
+
+_HUGE_REWARD = 1e12
+
+
+def as_batch(
+    groups: Sequence[Group],
+    max_length: int,
+    mask_truncated: bool,
+    log: Callable[[str, Tensor], None],
+    with_entropy: bool = True,
+) -> Batch:
+    """Its `old_` figures are the sampler's, and NaN where that gave none."""
+    groups = with_worst_rewards(groups)
+    counted = [group.counted_rewards(episode) for group in groups for episode in group.episodes]
+    names = tuple(dict.fromkeys(name for group in groups for name in group.reward_weights))
+    episodes = [episode for group in groups for episode in group.episodes]
+
+    def by_response(values: list) -> Tensor:
+        return torch.tensor(values, dtype=torch.float64).unflatten(0, (len(groups), -1))
+
+    def by_token(rows: Iterable[list], padding: float = 0.0) -> Tensor:
+        tensors = [torch.tensor(row, dtype=torch.float64) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=padding).unflatten(0, (len(groups), -1))
+
+    def recorded(field: str) -> Tensor:
+        return by_token([value for turn in episode.turns for value in _recorded(turn, field)] for episode in episodes)
+
+    lengths = by_response([episode.length for episode in episodes]).long()
+    mask = torch.arange(int(lengths.max())) < lengths[..., None]
+    if mask_truncated:
+        mask &= ~by_response([episode.truncated for episode in episodes]).bool()[..., None]
+    weights = [[group.reward_weights.get(name, 0.0) for name in names] for group in groups]
+    sampled = recorded("logprobs")
+    return Batch(
+        rewards=_compressed(by_response([[_or_nan(rewards.get(name)) for name in names] for rewards in counted])),
+        reward_weights=torch.tensor(weights, dtype=torch.float64),
+        reward_names=names,
+        graded=by_response([group.total(e) is not None for group in groups for e in group.episodes]).bool(),
+        failed=by_response([group.has_failed(e) for group in groups for e in group.episodes]).bool(),
+        outcomes=by_response([_or_nan(outcome) for group in groups for outcome in group.outcomes]),
+        lengths=lengths,
+        max_length=max_length,
+        mask=mask,
+        sampler_logprobs=sampled,
+        old_logprobs=sampled,
+        old_entropy=recorded("entropies") if with_entropy else None,
+        turn_index=by_token(map(_turn_index, episodes), padding=-1).long(),
+        turn_rewards=_compressed(by_token(_turn_rewards(e, group) for group in groups for e in group.episodes)),
+        groups=groups,
+        log=log,
+    )
+
+
+def _recorded(turn: Turn, field: str) -> Sequence[float]:
+    return getattr(turn, field) or [math.nan] * len(turn.response_ids)
+
+
+def _turn_index(episode: Episode) -> list[int]:
+    return [index for index, turn in enumerate(episode.turns) for _ in turn.response_ids]
+
+
+def _turn_rewards(episode: Episode, group: Group) -> list[float]:
+    """Only of the rewards that count in the episode's total. A failed episode keeps nothing that its turns earned."""
+    earned = {} if group.has_failed(episode) else episode.rewards
+    weights = {name: weight for name, weight in group.reward_weights.items() if earned.get(name) is not None}
+    row: list[float] = []
+    for turn in episode.turns:
+        if turn.response_ids:
+            row += [0.0] * (len(turn.response_ids) - 1) + [weighted_sum(weights, turn.rewards) or 0.0]
+    return row
+
+
+def _compressed(rewards: Tensor) -> Tensor:
+    """Put huge rewards on a log scale, which keeps their order and keeps their squares finite in float32."""
+    size = rewards.abs() / _HUGE_REWARD
+    return rewards.where(size <= 1, rewards.sign() * _HUGE_REWARD * (1 + size.log()))
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

@@ -1,0 +1,158 @@
+"""A vision-language model's way from a prompt's pictures to its text body's inputs."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from covey.errors import RunError
+from covey.model.activation_checkpointing import recomputing_layers
+from covey.model.placement import Placement
+from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
+from covey.model.vision.processors import FAMILIES, Placeholder, Processor, image_placeholders, vision_modules
+from covey.utils.distributed import launched
+
+KEPT_BYTES = 2**29  # of a frozen tower's embeddings, in the CPU's memory
+
+
+def trained_vision_parameters(causal_lm: Any) -> list[nn.Parameter]:
+    weights = (weight for module in vision_modules(causal_lm).values() for weight in module.parameters())
+    return [weight for weight in weights if weight.requires_grad]
+
+
+def text_body(causal_lm: Any) -> Any:
+    """What leads from embeddings to the last layer's states."""
+    return causal_lm.get_decoder() if causal_lm.config.model_type in FAMILIES else causal_lm.base_model
+
+
+class VisionEncoder:
+    """Pictures are encoded one at a time, so an embedding does not depend on what else is in the batch."""
+
+    def __init__(self, causal_lm: Any, processor: Processor, placement: Placement) -> None:
+        self._model, self._processor, self._placement = causal_lm, processor, placement
+        self.frozen = not trained_vision_parameters(causal_lm)
+        self._kept = _Kept()
+        for part in vision_modules(causal_lm).values():
+            if hasattr(part, "embeddings"):
+                part.embeddings.register_forward_hook(_in_rows)
+
+    @property
+    def activations(self) -> int:
+        """How many numbers a picture's token keeps for the backward pass: its patches' input to each layer."""
+        width = self._model.config.vision_config.hidden_size
+        return 0 if self.frozen else self._processor.patches_a_token * len(self._layers()) * width
+
+    def share_if_alike(self, other: "VisionEncoder") -> None:
+        """Of two frozen towers with the same weights, only one need encode a picture."""
+        ours, theirs = (
+            [weight for module in vision_modules(each._model).values() for weight in module.parameters()]
+            for each in (self, other)
+        )
+        if len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)):
+            self._kept = other._kept
+
+    def row(self, tree: PrefixTree, known: int = 0) -> dict[str, Tensor]:
+        """The text body's arguments in place of `input_ids`, for a tree's row after its first `known` tokens."""
+        embeddings, positions = self._inputs(tree, {}, known)
+        return {"inputs_embeds": self._needing_gradients(embeddings[None]), "position_ids": positions.unsqueeze(-2)}
+
+    def padded(self, sequences: Sequence[TokenIds], side: str = "right") -> dict[str, Tensor]:
+        """The same for a padded batch."""
+        encoded: dict[Placeholder, Tensor] = {}
+        embeddings, positions = zip(*(self._inputs(build_tree([each]), encoded) for each in sequences), strict=True)
+        axes = max(each.shape[:-1] for each in positions)
+        by_token = [each.expand(*axes, -1).movedim(-1, 0) for each in positions]
+        padded = pad_sequence(by_token, batch_first=True, padding_side=side)
+        batch = pad_sequence(list(embeddings), batch_first=True, padding_side=side)
+        return {
+            "inputs_embeds": self._needing_gradients(batch),
+            "position_ids": padded.movedim(-1, 0) if axes else padded,
+        }
+
+    def _inputs(self, tree: PrefixTree, encoded: dict[Placeholder, Tensor], known: int = 0) -> tuple[Tensor, Tensor]:
+        """Embeddings, [T, D], and rotary positions: [T], or [3, T] with a picture on a grid."""
+        device, pictures = self._placement.device, image_placeholders(tree.tokens)
+        embeddings = self._model.get_input_embeddings()(torch.tensor(tree.tokens, device=device))
+        if new := [(placeholder, places) for placeholder, places in pictures if places[-1] >= known]:
+            for placeholder, _ in new:
+                if placeholder not in encoded:
+                    encoded[placeholder] = self._embeddings(placeholder).to(embeddings)
+            everywhere = torch.tensor([place for _, places in new for place in places], device=device)
+            embeddings = embeddings.index_copy(0, everywhere, torch.cat([encoded[each] for each, _ in new]))
+        return embeddings[known:], _positions(tree, pictures)[..., known:].to(device)
+
+    def _needing_gradients(self, embeddings: Tensor) -> Tensor:
+        """Ranks add up their gradients, so one that has no picture needs zeros for a trained tower."""
+        if self.frozen or not torch.is_grad_enabled() or launched().size == 1:
+            return embeddings
+        return embeddings + 0 * sum(weight.sum() for weight in trained_vision_parameters(self._model))
+
+    def _embeddings(self, placeholder: Placeholder) -> Tensor:
+        if self.frozen:
+            return self._kept.get(placeholder.picture.digest, lambda: self._encode(placeholder))
+        return self._encode(placeholder)
+
+    def _encode(self, placeholder: Placeholder) -> Tensor:
+        # A tower has many patches to each token, and their activations would dwarf the text's.
+        learning = not self.frozen and torch.is_grad_enabled()
+        with self._placement.autocast(), recomputing_layers(self._layers() if learning else []):
+            encoded = torch.cat([self._encode_part(part) for part in self._processor.pixels(placeholder.picture)])
+        if len(encoded) != placeholder.tokens:
+            raise RunError(
+                f"{placeholder.picture.where} was expected to take {placeholder.tokens} tokens, "
+                f"but the model's image processor and tower made {len(encoded)}"
+            )
+        return encoded
+
+    def _encode_part(self, pixels: dict[str, Tensor]) -> Tensor:
+        inputs = {name: tensor.to(self._placement.device) for name, tensor in pixels.items()}
+        return torch.cat(list(self._model.get_image_features(**inputs, return_dict=True).pooler_output))
+
+    def _layers(self) -> list[nn.Module]:
+        modules = (module for part in vision_modules(self._model).values() for module in part.modules())
+        return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _in_rows(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
+    """A convolution leaves them transposed. Every layer would keep that order, and copy them for each of its norms."""
+    return patches.contiguous()
+
+
+def _positions(tree: PrefixTree, pictures: list[tuple[Placeholder, list[int]]]) -> Tensor:
+    """On a grid a token has a time, a row and a column, each counted from the picture's start. Text has three alike."""
+    positions = torch.tensor(tree.positions)
+    for placeholder, places in pictures:
+        if placeholder.grid is not None:
+            positions = positions.repeat(3, 1) if positions.dim() == 1 else positions
+            start, stop = places[0], places[-1] + 1
+            cells = torch.cartesian_prod(*map(torch.arange, (1, *placeholder.grid))).T
+            positions[:, start:stop] = positions[0, start] + cells
+            end = next(segment.end for segment in tree.segments if start < segment.stop)
+            positions[:, stop:end] -= placeholder.lag
+    return positions
+
+
+class _Kept:
+    """The embeddings used last. Every copy of a policy shares them, so the learner finds what the sampler made."""
+
+    def __init__(self) -> None:
+        self._by_digest: dict[str, Tensor] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def get(self, digest: str, encode: Callable[[], Tensor]) -> Tensor:
+        if (found := self._by_digest.get(digest)) is None:
+            found = encode().cpu()
+        with self._lock:
+            self._bytes += found.nbytes if self._by_digest.pop(digest, None) is None else 0
+            self._by_digest[digest] = found
+            while self._bytes > KEPT_BYTES:
+                self._bytes -= self._by_digest.pop(next(iter(self._by_digest))).nbytes
+        return found

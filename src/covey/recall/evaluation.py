@@ -1,0 +1,258 @@
+"""Evaluating each stage of recall training, and the table of results.
+
+The figures of the evaluation table, from a model's responses.
+
+The requests of one conversation are not independent evidence, so every interval takes the conversation as its unit.
+"""
+
+import hashlib
+import json
+import math
+import shlex
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, median
+from statistics import mean as exact_mean
+from typing import Any
+
+from covey.chat.tool_calls import read_calls
+from covey.config.schema import Config, as_table
+from covey.data.prompts import text_of
+from covey.recall.rewards import Cited, Citing, relevant_rules
+from covey.redaction import redact_settings
+from covey.rollout.collector import sampling_for
+from covey.run import files
+from covey.run.statistics import mean, proportion_difference_interval, proportion_interval
+from covey.training.console import Progress
+from covey.training.evaluator import sample_for_evaluation
+from covey.training.setup import set_up
+from covey.types import Group
+from covey.utils.malloc import reusing_memory
+from covey.utils.seeds import derive_seeds
+from covey.utils.text import aligned, one_line, printable
+
+RecallMetrics = dict[str, Any]
+Conversations = Mapping[str, str]
+"""The conversation of each request, by its line in the test split. A request that is not listed stands alone."""
+REPLY = "a reply"
+
+
+def recall_metrics(groups: Sequence[Group], checker: Citing, conversations: Conversations) -> RecallMetrics:
+    """Each share is a mean over requests. Precision is of responses that cite, and recall of requests that need to."""
+    samples = len(groups[0].episodes)
+    cited = [[checker.cited(group.problem, e.turns[0].text) for e in group.episodes] for group in groups]
+    relevant = [relevant_rules(group.problem) or frozenset() for group in groups]
+    turns = [episode.turns[0] for group in groups for episode in group.episodes]
+    # By line, since the file's name depends on whether the policy is in the prompt.
+    lines = [group.problem.id.rpartition(":")[2] for group in groups]
+    scores = {line: mean(group.outcomes) for line, group in zip(lines, groups, strict=True)}
+
+    def share(measure: Callable[[Cited, frozenset[str]], float | None]) -> RecallMetrics | None:
+        requests = zip(lines, cited, relevant, strict=True)
+        shares = {line: mean(measure(each, needed) for each in group) for line, group, needed in requests}
+        return _estimate(shares, samples, conversations)
+
+    return {
+        "requests": len(groups),
+        "samples": samples,
+        "accuracy": _estimate(scores, samples, conversations),
+        "precision": share(lambda said, needed: len(said.real & needed) / len(said) if said else None),
+        "recall": share(lambda said, needed: len(said.real & needed) / len(needed) if needed else None),
+        "invented": share(lambda said, needed: float(bool(said.invented))),
+        "input_words": fmean(len(text_of(group.problem.prompt).split()) for group in groups),
+        "output_words": fmean(len(turn.text.split()) for turn in turns),
+        "input_tokens": fmean(len(turn.prompt_ids) for turn in turns),
+        "output_tokens": fmean(len(turn.response_ids) for turn in turns),
+        "truncated": fmean(turn.truncated for turn in turns),
+        "scores": scores,
+    }
+
+
+def accuracy_change(before: RecallMetrics, after: RecallMetrics, conversations: Conversations) -> RecallMetrics | None:
+    """Paired by request."""
+    pairs = {line: (before["scores"].get(line), score) for line, score in after["scores"].items()}
+    changes = {line: new - old for line, (old, new) in pairs.items() if old is not None and new is not None}
+    if not changes:
+        return None
+    interval = proportion_difference_interval(_by_conversation(changes, conversations))
+    return {"avg": fmean(changes.values()), "interval": interval}
+
+
+def most_common_action(training: Iterable[str], test: Mapping[str, str], conversations: Conversations) -> RecallMetrics:
+    """What always taking training's most common action would score, were its arguments or words always right.
+
+    `test` holds the reference responses by line.
+    """
+    [(action, _)] = Counter(map(_kind_of_action, training)).most_common(1)
+    scores = {line: float(_kind_of_action(reference) == action) for line, reference in test.items()}
+    return {"action": action, "accuracy": _estimate(scores, 1, conversations)}
+
+
+def _kind_of_action(reference: str) -> str:
+    return " + ".join(sorted(call.name for call in read_calls(reference))) or REPLY
+
+
+def _estimate(shares: Mapping[str, float | None], samples: int, conversations: Conversations) -> RecallMetrics | None:
+    if not (known := {line: share for line, share in shares.items() if share is not None}):
+        return None
+    units = _by_conversation(known, conversations)
+    return {"avg": fmean(known.values()), "interval": proportion_interval(units, samples * len(known) // len(units))}
+
+
+def _by_conversation(values: Mapping[str, float], conversations: Conversations) -> list[float]:
+    """One value per conversation. Their mean is that of `values`, and its standard error is the cluster-robust one."""
+    clusters = defaultdict(list)
+    for line, value in values.items():
+        clusters[conversations.get(line, (line,))].append(value)
+    centre, usual_size = exact_mean(values.values()), len(values) / len(clusters)
+    return [centre + (exact_mean(own) - centre) * len(own) / usual_size for own in clusters.values()]
+
+
+TIMED_REQUESTS = 5
+_TOKEN_LIMITS = (1024, 4096, 16384)
+_FEW_TRUNCATED = 0.05  # of responses
+
+
+def evaluate_stage(
+    config: Config,
+    checker: Citing,
+    conversations: Conversations,
+    path: Path,
+    progress: Progress,
+    find_limit: bool = False,
+) -> RecallMetrics:
+    """Evaluate a model, and write the figures to `path` and the responses beside it.
+
+    With `find_limit`, the token limit is raised until the model's responses fit.
+    """
+    least = 2 * config.rollout.max_new_tokens
+    limits = sorted({max(limit, least) for limit in _TOKEN_LIMITS}) if find_limit else []
+    configs = [_with_limit(config, limit) for limit in limits] or [config]
+    basis = _basis(configs[-1], checker, conversations)
+    try:
+        if (kept := json.loads(path.read_text()))["basis"] == basis:
+            return dict(kept)
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    progress.say(f"Evaluating {path.stem} on the test split.")
+    groups, seconds = _sample_with_room(configs, progress)
+    figures = recall_metrics(groups, checker, conversations) | {"latency": median(seconds), "basis": basis}
+    responses = (
+        {"problem_id": group.problem.id, "response": episode.turns[0].text, "correct": outcome}
+        for group in groups
+        for episode, outcome in zip(group.episodes, group.outcomes, strict=True)
+    )
+    path.parent.mkdir(exist_ok=True)
+    files.write_text(path.with_suffix(".responses.jsonl"), "".join(files.to_json(line) + "\n" for line in responses))
+    files.write_text(path, files.to_json(figures) + "\n")
+    return figures
+
+
+def _with_limit(config: Config, tokens: int) -> Config:
+    return config.model_copy(update={"eval": config.eval.model_copy(update={"max_new_tokens": tokens})})
+
+
+def _sample_with_room(configs: Sequence[Config], progress: Progress) -> tuple[Sequence[Group], list[float]]:
+    """Sample with each token limit in turn, until few responses reach it or raising it has not helped."""
+    earlier = math.inf
+    for config in configs[:-1]:
+        groups, seconds = _sample(config, progress)
+        limit = config.eval.max_new_tokens
+        turns = [episode.turns[0] for group in groups for episode in group.episodes]
+        # A response that is truncated below the limit has filled the model's context, and more room would not help.
+        share = fmean(turn.truncated and len(turn.response_ids) == limit for turn in turns)
+        if share <= _FEW_TRUNCATED or share >= earlier:
+            return groups, seconds
+        progress.say(f"{share:.0%} of responses were cut off at {limit:,} tokens. Sampling again with a higher limit.")
+        earlier = share
+    return _sample(configs[-1], progress)
+
+
+def _sample(config: Config, progress: Progress) -> tuple[Sequence[Group], list[float]]:
+    """The whole test set in batches, and then the seconds that a few of its requests take alone."""
+    with set_up(config, training=False, progress=progress) as setup, reusing_memory():
+        _, sampler = setup.load(trained=False)
+        problems = list(setup.data.tests["test"])
+        groups = sample_for_evaluation(setup, sampler, problems)
+        sampling, seconds = sampling_for(config.rollout, setup.source.stop_ids, config.eval), []
+        for problem in problems[:TIMED_REQUESTS]:
+            seeds = derive_seeds(1, config.seed, "eval", problem.id)
+            started = time.perf_counter()
+            graded = sampler.sample([problem], [seeds], sampling)
+            seconds.append(time.perf_counter() - started - graded.grading_seconds)
+    return groups, seconds
+
+
+def _basis(config: Config, checker: Citing, conversations: Conversations) -> str:
+    """A digest of what the figures depend on: contents and settings, and not where the data is kept."""
+    table, model = redact_settings(as_table(config)), Path(config.model.name)
+    rows = Path(table["task"].pop("test")).read_text(encoding="utf-8")
+    weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(model.glob("*.safetensors"))]
+    sampling = repr(sampling_for(config.rollout, frozenset(), config.eval))
+    settings = [table[key] for key in ("seed", "model", "task", "rewards")]
+    limits = [config.eval.samples, config.rollout.max_prompt_tokens, checker.min_overlap]
+    rules = Path(checker.rulebook or "").read_text(encoding="utf-8")
+    parts = [rows, conversations, rules, weights, sampling, settings, limits]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+Figures = Mapping[str, Any]
+
+_HEADINGS = {"base-with-policy": "base", "base": "base", "warm-start": "warm start", "rl": "after RL"}
+_MOSTLY = 0.5
+
+
+def _share(estimate: Figures | None) -> str:
+    if estimate is None:
+        return "-"
+    low, high = estimate["interval"]
+    return f"{estimate['avg']:.1%} ({100 * low:.0f}-{100 * high:.0f})"
+
+
+def _score(model: Figures, measure: str) -> str:
+    """Mark a score that includes truncated responses, and leave it out if they are half or more."""
+    if model["truncated"] >= _MOSTLY:
+        return "truncated"
+    return _share(model[measure]) + ("*" if model["truncated"] and model[measure] else "")
+
+
+_LINES: Mapping[str, Callable[[Figures], str]] = {
+    "policy in the prompt": lambda model: "yes" if model["policy_in_prompt"] else "no",
+    "action accuracy": lambda model: _score(model, "accuracy"),
+    "rule precision": lambda model: _score(model, "precision"),
+    "rule recall": lambda model: _score(model, "recall"),
+    "invents a rule": lambda model: _score(model, "invented"),
+    "words in + out": lambda model: f"{model['input_words']:.0f} + {model['output_words']:.0f}",
+    "tokens in + out": lambda model: f"{model['input_tokens']:.0f} + {model['output_tokens']:.0f}",
+    "cut off": lambda model: f"{model['truncated']:.1%}",
+    "latency": lambda model: f"{model['latency']:.2f} s",
+}
+
+
+def describe_recall(table: Figures, out: Path) -> str:
+    models, common, last = table["models"], table["most_common_action"], table["models"]["rl"]
+    rows = [["", *(_HEADINGS[name] for name in models)]]
+    rows += [[label, *map(cell, models.values())] for label, cell in _LINES.items()]
+    if len({model["requests"] for model in models.values()}) > 1:  # some were dropped as too long
+        rows.append(["requests", *(str(model["requests"]) for model in models.values())])
+    text = [
+        f"test: {last['requests']} requests, {last['samples']} sample{'s' * (last['samples'] > 1)} each; 95% intervals",
+        *(f"  {line}" for line in aligned(rows)),
+        f"The most common action, {one_line(common['action'])}, scores at most {_share(common['accuracy'])}.",
+    ]
+    if any(model["truncated"] for model in models.values()):
+        text.append(
+            "* Truncated responses count as wrong, and no score is shown where half or more were truncated. "
+            "To allow longer ones, raise eval.max_new_tokens."
+        )
+    if gain := table["gain_from_rl"]:
+        truncated = max(models["warm-start"]["truncated"], last["truncated"])
+        low, high = (100 * end for end in gain["interval"])
+        text.append(
+            f"RL changed accuracy by {100 * gain['avg']:+.1f} points ({low:+.1f} to {high:+.1f}), paired by request."
+            + "*" * bool(truncated)
+        )
+    folder = printable(shlex.quote(str(out / "rl")))
+    return "\n".join([*text, f"The model is in {folder}/model; `covey export {folder} my-model` makes a plain copy."])

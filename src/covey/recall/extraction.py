@@ -1,0 +1,208 @@
+"""Extracting decision points from conversations, with the policy removed from their prompts."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from itertools import groupby, pairwise
+
+from covey.errors import InputError
+from covey.recall.conversations import LoggedConversation, Schemas, has_readable_calls
+from covey.recall.decision_points import DecisionPoint
+from covey.recall.rules import Rule
+from covey.recall.rules.document import ends_sentence, without_number
+from covey.recall.rules.rule import essence
+from covey.types import Message
+
+_TELLING_WORDS = 5
+"""Fewer words than this may be in the policy by chance, as `Membership: gold` may."""
+_REWORDED_WORDS = 8
+_REWORDED_LIKENESS = 0.75
+_ITEM = re.compile(r"\s*(?:[-*+•]\s|\||\d+[.)]\s)")
+_ID = re.compile(r"\[[\w.-]{1,40}\]")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[。！？])")
+_JOINT = re.compile(r"[:;]\s|\s[>/]\s")
+
+
+class PolicyRemover:
+    """Works sentence by sentence, since a prompt seldom holds the very bytes of the policy's file."""
+
+    def __init__(self, rules: Sequence[Rule], document: str = "") -> None:
+        sentences = [sentence for rule in rules for sentence in _SENTENCE_END.split(rule.wording)]
+        self._rules = [_words(rule.wording) for rule in rules]
+        self._whole = {*self._rules, *map(_words, _logical_lines(document))} - {""}
+        self._pieces = {piece for rule in rules for s in _SENTENCE_END.split(rule.text) for piece in _pieces(s)}
+        long = (piece.split() for piece in {*self._pieces, *map(_words, sentences)})
+        self._long = [(set(words), words) for words in long if len(words) >= _REWORDED_WORDS]
+        self._cleaned: dict[str, str] = {}
+        self._judged: dict[str, bool] = {}
+
+    def is_pasted_in(self, text: str) -> bool:
+        """Whether a user's message holds the policy itself. One that quotes a rule or two is left as it is."""
+        if len(text) < sum(map(len, self._rules)) / 2:
+            return False
+        words = essence(text)
+        return sum(rule in words for rule in self._rules) > len(self._rules) / 2
+
+    def cleaned(self, text: str) -> str:
+        if text not in self._cleaned:
+            self._cleaned[text] = self._clean(text)
+        return self._cleaned[text]
+
+    def _clean(self, text: str) -> str:
+        lines = _logical_lines(text)
+        rests = [self._rest_of(line) for line in lines]
+        touched = [index for index, line in enumerate(lines) if rests[index] != line]
+        if not touched:
+            return text
+        self._clear_frame(lines, rests, touched)
+        rest = re.sub(r"<([\w-]+)>\s*</\1>", "", "\n".join(line.rstrip() for line in rests))
+        return re.sub(r"\n{3,}", "\n\n", rest).strip()
+
+    def _clear_frame(self, lines: Sequence[str], rests: list[str], touched: Sequence[int]) -> None:
+        """Clear what is the policy's only by where it stands: the rest of its lists, and the headings above them."""
+        written = [index for index, line in enumerate(lines) if line.strip()]
+        for is_list, run in groupby(written, lambda index: bool(_ITEM.match(lines[index]))):
+            items = list(run)
+            if is_list and any(rests[index] != lines[index] for index in items):
+                for index in items:
+                    rests[index] = "" if touched[0] < index < touched[-1] else rests[index]
+        for above, index in pairwise(written):
+            pieces = _pieces(lines[index])
+            is_near = index < touched[-1] or len(pieces) == 1
+            if not rests[above] and is_near and self._pieces >= set(pieces):
+                rests[index] = ""
+        for index, below in reversed(list(pairwise(written))):
+            line = lines[index].strip()
+            if not rests[below] and (line.startswith("#") or line.endswith(":") or _words(line) in self._pieces):
+                rests[index] = ""
+
+    def _rest_of(self, line: str) -> str:
+        if _words(line) in self._whole:
+            return ""
+        sentences = _SENTENCE_END.split(line)
+        kept = [sentence for sentence in sentences if not self._is_policy(sentence)]
+        if len(kept) == len(sentences):
+            return line
+        rest = "".join(sentence for sentence in kept if not self._pieces >= set(_pieces(sentence))).strip()
+        return rest if _words(rest) else ""
+
+    def _is_policy(self, sentence: str) -> bool:
+        if sentence not in self._judged:
+            self._judged[sentence] = self._judge(sentence)
+        return self._judged[sentence]
+
+    def _judge(self, sentence: str) -> bool:
+        words, pieces = _words(sentence).split(), _pieces(sentence)
+        if " ".join(words) in self._whole or (len(words) >= _TELLING_WORDS and self._pieces >= set(pieces)):
+            return True
+        if len(pieces) > 1 and pieces[-1] in self._whole and len(pieces[-1].split()) >= _TELLING_WORDS:
+            return True  # `Our policy: ...`
+        if len(words) < _REWORDED_WORDS:
+            return False
+        distinct = set(words)
+        near = (other for its, other in self._long if len(its & distinct) >= 0.6 * len(distinct))
+        return any(SequenceMatcher(None, words, other, autojunk=False).ratio() >= _REWORDED_LIKENESS for other in near)
+
+
+def _logical_lines(text: str) -> list[str]:
+    """A line that was wrapped in the middle of a sentence is joined to the next."""
+    lines: list[str] = []
+    for line in text.split("\n"):
+        last, start = (lines[-1].rstrip() if lines else ""), line.lstrip()[:1]
+        is_open = bool(last and start) and not ends_sentence(last) and not last.startswith("#")
+        if is_open and start != "#" and not _ITEM.match(line) and len(last) >= (30 if start.islower() else 60):
+            lines[-1] += f"\n{line}"
+        else:
+            lines.append(line)
+    return lines
+
+
+def _words(text: str) -> str:
+    return essence(_ID.sub("", without_number(text.lstrip(" \t\n-*+•#>"))))
+
+
+def _pieces(sentence: str) -> list[str]:
+    """A rule's text joins its heading, lead-in and items, which a prompt may have on lines of their own."""
+    return [words for piece in _JOINT.split(sentence) if (words := _words(piece))]
+
+
+@dataclass(kw_only=True)
+class DecisionExtractor:
+    """Also keeps count of what it leaves out, and of what it leaves in that the user may not expect."""
+
+    remover: PolicyRemover
+    tools: Schemas | None = None
+    """For conversations that have none of their own."""
+    drop_system: bool = False
+    skipped: Counter[str] = field(default_factory=Counter)
+    kept_instructions: Counter[str] = field(default_factory=Counter)
+    undeclared_tools: set[str] = field(default_factory=set)
+
+    def points(self, conversation: LoggedConversation) -> Iterator[DecisionPoint]:
+        tools = conversation.tools or self.tools
+        prompt: list[Message] = []
+        size = _size(tools, conversation.where)
+        for index, given in enumerate(conversation.messages):
+            where = f"{conversation.where}: message {index + 1}"
+            if (message := self._without_policy(given, prompt)) is None:
+                continue
+            size += _size(message, where)
+            if message["role"] == "assistant" and index not in conversation.context_only:
+                if reason := _why_skipped(conversation, message, prompt):
+                    self.skipped[reason] += 1
+                else:
+                    self._note_calls(message, tools)
+                    yield DecisionPoint(
+                        conversation=conversation.id,
+                        where=where,
+                        prompt=tuple(prompt),
+                        tools=tools,
+                        action={key: value for key, value in message.items() if value},
+                        size=size,
+                        label=conversation.labels.get(index),
+                        split=conversation.split,
+                    )
+            if message["role"] != "assistant" or _says_something(message):
+                prompt.append(message)
+
+    def _without_policy(self, message: Message, before: Sequence[Message]) -> Message | None:
+        is_system = message["role"] == "system"
+        opens = message["role"] == "user" and all(earlier["role"] != "user" for earlier in before)
+        if not is_system and not (opens and self.remover.is_pasted_in(message["content"])):
+            return message
+        rest = "" if is_system and self.drop_system else self.remover.cleaned(message["content"])
+        if rest and is_system:
+            self.kept_instructions[rest] += 1
+        return {**message, "content": rest} if rest else None
+
+    def _note_calls(self, action: Message, tools: Schemas | None) -> None:
+        if tools:
+            called = {call["function"]["name"] for call in action.get("tool_calls", ())}
+            self.undeclared_tools |= called - {tool["function"]["name"] for tool in tools}
+
+
+def _why_skipped(conversation: LoggedConversation, action: Message, prompt: Sequence[Message]) -> str | None:
+    if conversation.failed:
+        return "in a trajectory that failed its task"
+    if not _says_something(action):
+        return "empty, or a call that was not recorded"
+    if all(message["role"] == "system" for message in prompt):
+        return "before the user has spoken"
+    return None if has_readable_calls(action) else "a call whose arguments are not a JSON object"
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"] or message.get("tool_calls"))
+
+
+def _size(value: object, where: str) -> int:
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InputError(f"{where}: holds {error.object[error.start]!a}, which is half of a character") from None
+    except TypeError as error:
+        raise InputError(f"{where}: cannot be written as JSON: {error}") from None

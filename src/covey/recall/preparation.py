@@ -1,0 +1,345 @@
+"""`covey recall prepare`: from a policy and conversations to a folder of labelled decision points."""
+
+import hashlib
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from covey.errors import InputError, RunError
+from covey.recall.config import TeacherConfig
+from covey.recall.conversations import TRIAL, UserLabels, read_conversations, read_schemas
+from covey.recall.decision_points import SPLITS, DecisionPoint
+from covey.recall.extraction import DecisionExtractor, PolicyRemover
+from covey.recall.labelling import Attempt, label_points
+from covey.recall.rules import Rule, read_rules, rules_as_jsonl
+from covey.recall.teacher import CachedTeacher, Teacher
+from covey.run.files import to_json, write_text
+from covey.training.console import Progress
+from covey.utils.text import MAX_BYTES, one_line, read_text
+
+RULES = "rules.jsonl"
+DROPPED = "dropped.jsonl"
+SUMMARY = "summary.json"
+CACHE = "teacher-cache.sqlite"
+_WRITTEN = ".written"
+"""The hashes of the files that were written here."""
+
+
+class PreparedFolder:
+    def __init__(self, path: Path, policy: Path) -> None:
+        self.path = path
+        # A rules file that was edited in place and is now the policy stays as its author left it.
+        self._holds_policy = (path / RULES).resolve() == policy.resolve()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be made a folder: {error.strerror}") from None
+        self._refuse_foreign_files()
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"{self.path}: another process is preparing data there") from None
+        with lock:
+            yield
+
+    def write(self, files: Mapping[str, str]) -> None:
+        self._refuse_foreign_files()  # labelling can take hours
+        # Recorded first, so that files left by a crash halfway are still known as ours.
+        hashes = self._written() | {_hash(text.encode()) for text in files.values()}
+        write_text(self.path / _WRITTEN, "\n".join(sorted(hashes)))
+        for name, text in files.items():
+            if not (name == RULES and self._holds_policy):
+                write_text(self.path / name, text)
+
+    def _refuse_foreign_files(self) -> None:
+        ours = self._written()
+        for name in (RULES, DROPPED, SUMMARY, *(f"{split}.jsonl" for split in SPLITS)):
+            file = self.path / name
+            if file.exists() and not (name == RULES and self._holds_policy) and _hash(file.read_bytes()) not in ours:
+                raise InputError(
+                    f"{file}: was edited, or written by something else, and would be overwritten; "
+                    "move it away or choose another folder. An edited file can be given as input"
+                )
+
+    def _written(self) -> set[str]:
+        record = self.path / _WRITTEN
+        return set(record.read_text(errors="replace").split()) if record.exists() else set()
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
+
+
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+def check_shares(validation: float, test: float) -> None:
+    if not (validation >= 0 and test >= 0 and validation + test < 1):
+        raise InputError(
+            f"validation and test: should be shares that add up to less than 1, not {validation} and {test}"
+        )
+
+
+def chosen_splits(points: Sequence[DecisionPoint]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for point in points:
+        if point.split and (first := chosen.setdefault(_family(point), point.split)) != point.split:
+            raise InputError(
+                f"{point.where}: is marked {point.split}, but {_family(point)} is marked {first} elsewhere"
+            )
+    return chosen
+
+
+def split_points(
+    points: Sequence[DecisionPoint], chosen: dict[str, str], validation: float, test: float
+) -> tuple[dict[str, list[DecisionPoint]], list[str]]:
+    """The points of each split, and the splits that would be empty had they not borrowed a conversation.
+
+    A conversation's split comes from its id alone, so adding others does not move it.
+    """
+    draws = {family: _draw(family) for family in map(_family, points)}
+    drawn = {f: "test" if d < test else "validation" if d >= 1 - validation else "train" for f, d in draws.items()}
+    splits = {family: chosen.get(family, drawn[family]) for family in draws}
+    borrowers = []
+    for name, share, middle in (("train", 1.0, 0.5), ("test", test, 0.0), ("validation", validation, 1.0)):
+        sizes = Counter(splits.values())
+        free = [f for f in draws if f not in chosen and (sizes[splits[f]] > 1 or name == "train")]
+        if share and not sizes[name] and free:
+            splits[min(free, key=lambda family: abs(draws[family] - middle))] = name
+            borrowers.append(name)
+    return {name: [point for point in points if splits[_family(point)] == name] for name in SPLITS}, borrowers
+
+
+def _family(point: DecisionPoint) -> str:
+    """The trials of one task have the same customer and the same answer, so they count as one conversation."""
+    return point.conversation.partition(TRIAL)[0]
+
+
+def _draw(family: str) -> float:
+    """From 0 to 1. Ids that count upward are spread evenly, so that a few dozen already fill each split's share."""
+    counted = re.fullmatch(r"(|.*\D)(\d{1,4})", family)
+    stem, number = (counted[1], int(counted[2])) if counted else (family, 0)
+    start = int.from_bytes(hashlib.sha256(stem.encode(errors="replace")).digest()[:6]) / 2**48
+    return (start + number * _GOLDEN_RATIO) % 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """Saved as `summary.json`."""
+
+    folder: str
+    rules: int
+    rules_cited: int
+    conversations: int
+    decision_points: Mapping[str, int]
+    """By split."""
+    split_conversations: Mapping[str, int]
+    labelled_by: Mapping[str, int]
+    refined: int
+    """Labels that passed after they were sent back."""
+    dropped: Mapping[str, int]
+    """Decision points for which the teacher wrote no sound label, by the last fault."""
+    skipped: Mapping[str, int]
+    """Messages of the assistant's that no teacher was asked about, by the reason."""
+    requests: int
+    cached_replies: int
+
+    def describe(self) -> str:
+        total = sum(self.decision_points.values())
+        sources = f"{self.conversations:,} conversation{'s' * (self.conversations != 1)}"
+        lines = [
+            f"{total:,} decision point{'s' * (total != 1)} from {sources}, in {self.folder}",
+            *(
+                f"  {name:<10} {count:>6,} from {self.split_conversations[name]:,}"
+                for name, count in self.decision_points.items()
+            ),
+            f"They cite {self.rules_cited:,} of the {self.rules:,} rules.",
+            *_counts("Labelled by", self.labelled_by),
+            *_counts("Dropped, with the teacher's answers in dropped.jsonl", self.dropped),
+            *_counts("Messages of the assistant's that were skipped", self.skipped),
+        ]
+        if self.requests or self.cached_replies:
+            lines.append(
+                f"Teacher: {self.requests:,} requests, and {self.cached_replies:,} replies from the cache. "
+                f"{self.refined:,} labels passed after being sent back."
+            )
+        return "\n".join(lines)
+
+
+def _counts(heading: str, counts: Mapping[str, int]) -> list[str]:
+    return [f"{heading}:", *(f"  {n:>6,}  {name}" for name, n in Counter(counts).most_common())] if counts else []
+
+
+_SAY_EVERY = 10.0  # seconds
+_MAX_DATA_BYTES = MAX_BYTES // 2  # with their labels, the files can then be read again
+
+
+def prepare(
+    policy: Path,
+    conversations: Sequence[Path],
+    out: Path,
+    *,
+    teacher: TeacherConfig | None = None,
+    tools: str | Path | None = None,
+    validation: float = 0.1,
+    test: float = 0.1,
+    shortest: int | None = None,
+    drop_system: bool = False,
+    progress: Progress | None = None,
+) -> Preparation:
+    """Write the rules and the labelled decision points of each split. Input is checked before a teacher is asked."""
+    progress, policy = progress or Progress(), Path(policy).expanduser()
+    check_shares(validation, test)
+    rules = read_rules(policy)
+    extractor = DecisionExtractor(
+        remover=PolicyRemover(rules, read_text(str(policy))),
+        tools=read_schemas(str(tools)) if tools else None,
+        drop_system=drop_system,
+    )
+    points = _selected(_extracted(conversations, rules, extractor), extractor.skipped, teacher is not None, shortest)
+    chosen = chosen_splits(points)
+    _warn_of_input(extractor, progress)
+    folder = PreparedFolder(Path(out).expanduser(), policy)
+    with folder.claimed():
+        unlabelled = [point for point in points if point.label is None]
+        attempts, asked, reused = _ask(unlabelled, rules, teacher, folder.path / CACHE, progress)
+        answered = (attempt.point for attempt in attempts)
+        labelled = [point for point in (p if p.label else next(answered) for p in points) if point.label]
+        labels = [point.label for point in labelled if point.label]
+        dropped = [attempt for attempt in attempts if attempt.point.label is None]
+        splits, borrowers = split_points(labelled, chosen, validation, test)
+        result = Preparation(
+            folder=str(out),
+            rules=len(rules),
+            rules_cited=len({rule for label in labels for rule in label.rules}),
+            conversations=len({point.conversation for point in labelled}),
+            decision_points={name: len(some) for name, some in splits.items()},
+            split_conversations={name: len({point.conversation for point in some}) for name, some in splits.items()},
+            labelled_by=dict(Counter(label.by for label in labels)),
+            refined=sum(bool(attempt.faults and attempt.point.label) for attempt in attempts),
+            dropped=dict(Counter(attempt.faults[-1].kind for attempt in dropped)),
+            skipped=dict(extractor.skipped),
+            requests=asked,
+            cached_replies=reused,
+        )
+        if not labelled:
+            folder.write({DROPPED: _jsonl(map(_dropped_row, dropped))})
+            faults = "; ".join(f"{kind}: {count}" for kind, count in Counter(result.dropped).most_common())
+            raise RunError(
+                f"none of the teacher's labels passed ({faults}). Its answers are in {folder.path / DROPPED}"
+            )
+        files = {f"{name}.jsonl": _jsonl(point.row() for point in some) for name, some in splits.items()}
+        files |= {RULES: rules_as_jsonl(rules), DROPPED: _jsonl(map(_dropped_row, dropped))}
+        folder.write(files | {SUMMARY: to_json(asdict(result), indent=2) + "\n"})
+    _warn_of_splits(splits, borrowers, progress)
+    return result
+
+
+def _extracted(files: Sequence[Path], rules: Sequence[Rule], extractor: DecisionExtractor) -> list[DecisionPoint]:
+    if not files:
+        raise InputError("name at least one file of conversations, after the policy")
+    labels = UserLabels(rules)
+    paths = {Path(file).expanduser().resolve(): Path(file) for file in files}.values()
+    points = [p for path in paths for read in read_conversations(path, labels) for p in extractor.points(read)]
+    if not points:
+        skipped = "".join(f"; {count} skipped as {reason}" for reason, count in extractor.skipped.items())
+        raise InputError(f"{', '.join(map(str, paths))}: no assistant's message to learn from{skipped}")
+    return points
+
+
+def _selected(
+    points: list[DecisionPoint], skipped: Counter[str], has_teacher: bool, shortest: int | None
+) -> list[DecisionPoint]:
+    usable = [point for point in points if has_teacher or point.label]
+    if not usable:
+        raise InputError(
+            f"{points[0].where}: has no `rules`, nor has any other message; label some, or name a teacher.model"
+        )
+    if shortest is not None and shortest < 1:
+        raise InputError(f"shortest: should be at least 1, not {shortest}")
+    kept = sorted(sorted(range(len(usable)), key=lambda index: usable[index].size)[:shortest])
+    skipped += Counter({"unlabelled, with no teacher": len(points) - len(usable)})
+    skipped += Counter({f"not among the {shortest} shortest": len(usable) - len(kept)})
+    if (size := sum(usable[index].size for index in kept)) > _MAX_DATA_BYTES:
+        raise InputError(
+            f"the decision points would take {size:,} bytes, and the limit is {_MAX_DATA_BYTES:,}; "
+            "give fewer conversations, or keep only the --shortest"
+        )
+    return [usable[index] for index in kept]
+
+
+def _ask(
+    points: Sequence[DecisionPoint],
+    rules: Sequence[Rule],
+    config: TeacherConfig | None,
+    cache: Path,
+    progress: Progress,
+) -> tuple[list[Attempt], int, int]:
+    """The attempts, the requests that they took, and the replies that came from the cache."""
+    if config is None or not points:
+        return [], 0, 0
+    progress.say(f"Labelling {len(points):,} decision points with {config.model}.")
+    teacher = CachedTeacher(_open_teacher(config, progress), cache, _reporter(progress))
+    try:
+        return label_points(points, rules, teacher, config), teacher.asked, teacher.reused
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Interrupted. The replies so far are saved: run the command again to go on.") from None
+
+
+def _open_teacher(config: TeacherConfig, progress: Progress) -> Teacher:
+    from covey.recall.endpoint import Endpoint
+    from covey.recall.local_teacher import LocalTeacher
+
+    return Endpoint(config, progress.warn) if config.url else LocalTeacher(config)
+
+
+def _reporter(progress: Progress) -> Callable[[int, int], None]:
+    last_said = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal last_said
+        if time.monotonic() - last_said >= _SAY_EVERY:
+            last_said = time.monotonic()
+            progress.say(f"  {done:,} of this round's {total:,} replies")
+
+    return report
+
+
+def _warn_of_input(extractor: DecisionExtractor, progress: Progress) -> None:
+    if kept := extractor.kept_instructions:
+        progress.warn(
+            f"{kept.total():,} system messages say more than the policy, and the rest stays in the prompts. If it is "
+            f"policy too, use --drop-system. The longest: {one_line(max(kept, key=len))}"
+        )
+    if extractor.undeclared_tools:
+        progress.warn(f"called, but not among the tools: {one_line(', '.join(sorted(extractor.undeclared_tools)))}")
+
+
+def _warn_of_splits(
+    splits: Mapping[str, Sequence[DecisionPoint]], borrowers: Sequence[str], progress: Progress
+) -> None:
+    for name in borrowers:
+        progress.warn(f"no conversation fell to {name}, so one was moved there; it may move back as more are added")
+    trained = {hash(json.dumps(point.prompt)) for point in splits["train"]}
+    if seen := sum(hash(json.dumps(point.prompt)) in trained for point in (*splits["validation"], *splits["test"])):
+        progress.warn(f"{seen:,} held-out decision points have a prompt that also opens a conversation in train")
+
+
+def _dropped_row(attempt: Attempt) -> dict[str, Any]:
+    point, faults = attempt.point, [fault.detail for fault in attempt.faults]
+    return {"conversation": point.conversation, "where": point.where, "faults": faults, "answer": attempt.answer}
+
+
+def _jsonl(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(to_json(row) + "\n" for row in rows)

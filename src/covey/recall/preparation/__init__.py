@@ -1,1 +1,0 @@
-"""From a policy and conversations to labelled decision points."""

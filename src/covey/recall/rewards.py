@@ -1,0 +1,229 @@
+"""Rewards for citing rules and acting on them, inspired by PA3 (arXiv 2603.14602).
+
+How reasoning cites a rule: a line of `- its text [its id]`. Reading takes time linear in the response's length.
+
+The text comes first because it follows from what the customer wants, while an id means nothing until it is learnt.
+"""
+
+import functools
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from covey.chat.tool_calls import read_calls, without_closed_thinking
+from covey.recall.rules import read_rules
+from covey.rewards.base import Reward
+from covey.rewards.tool_calls import ToolMatch
+from covey.types import Problem, Response
+from covey.utils.settings import AbsolutePath
+
+_TAG = re.compile(r"<(/?(?:think|tool_call|response))>")
+_WORD = re.compile(r"\d++(?:[.,]\d++)*+|\w++|[<>=≤≥%$€£]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cited:
+    """The ids that a response cites. One that is cited both rightly and wrongly is in both sets."""
+
+    real: frozenset[str]
+    invented: frozenset[str]
+
+    def __len__(self) -> int:
+        return len(self.real) + len(self.invented)
+
+
+def write_citation(id: str, text: str) -> str:
+    return f"- {_one_line(text)} [{id}]"
+
+
+def write_reasoning(rules: Mapping[str, str], thought: str) -> str:
+    lines = [write_citation(id, text) for id, text in rules.items()]
+    lines.append(_one_line(thought).lstrip("- "))  # so that it cannot pass for a citation
+    return "\n".join(["<think>", *filter(None, lines), "</think>"])
+
+
+def read_citations(text: str) -> list[tuple[str, str]]:
+    """Each id in the reasoning, with the text given for it."""
+    found = []
+    for line in map(str.strip, _reasoning(text).split("\n")):
+        wording, opened, id = line[1:-1].rpartition("[")
+        if line.startswith("-") and line.endswith("]") and opened and id.strip():
+            found.append((id.strip(), wording.strip()))
+    return found
+
+
+def check_citations(text: str, rulebook: Mapping[str, str], min_overlap: float = 1.0) -> Cited:
+    """A citation is invented if the rulebook lacks its id, or if its wording strays from the rule's."""
+    real: set[str] = set()
+    invented: set[str] = set()
+    citations = set(read_citations(text))
+    known = {id: words_of(rulebook[id]) for id in {id for id, _ in citations} if id in rulebook}
+    for id, wording in citations:
+        is_real = id in known and says_the_same(words_of(wording), known[id], min_overlap)
+        (real if is_real else invented).add(id)
+    return Cited(real=frozenset(real), invented=frozenset(invented))
+
+
+def words_of(text: str) -> list[str]:
+    """Case and punctuation are dropped, but not the signs that change what a number means."""
+    return _WORD.findall(without_tags(text).casefold())
+
+
+def says_the_same(words: Sequence[str], reference: Sequence[str], min_overlap: float) -> bool:
+    """At 1, the same words in order. Below it, that F1 score on words, and the same numbers in order."""
+    if min_overlap >= 1 or not reference:
+        return words == reference
+    return overlap(words, reference) >= min_overlap and _numbers(words) == _numbers(reference)
+
+
+def overlap(words: Sequence[str], reference: Sequence[str]) -> float:
+    """The F1 score of two bags of words."""
+    total = len(words) + len(reference)
+    return 2 * (Counter(words) & Counter(reference)).total() / total if total else 1.0
+
+
+def without_tags(text: str) -> str:
+    """Text that is put inside a block must not be able to close it, or to open another."""
+    return _TAG.sub(r"(\1)", text)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(without_tags(text).split())
+
+
+def _numbers(words: Sequence[str]) -> list[str]:
+    return [word for word in words if word[0].isdigit()]
+
+
+def _reasoning(text: str) -> str:
+    """The chat template may have opened the block, and a response that is cut off may not have closed it."""
+    before, closed, _ = text.partition("</think>")
+    _, opened, inside = before.partition("<think>")
+    return inside if opened else before if closed else ""
+
+
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Citing(Reward):
+    """A reward that checks the reasoning's citations against a rulebook."""
+
+    runs_inline: ClassVar[bool] = True
+
+    rulebook: AbsolutePath | None = None
+    """A policy or a rules file. By default the run's rules under `covey recall train`, and elsewhere each row's
+    `rulebook`, a table of ids and texts."""
+    min_overlap: _Fraction = 1.0
+    """Below 1, a paraphrase passes if it has this F1 score on words and the same numbers. So does a rule with a "not"
+    added."""
+
+    def check(self) -> None:
+        if self.rulebook is not None:
+            _rules_in(self.rulebook)
+
+    def fault_in(self, problem: Problem) -> str | None:
+        if not self._rules(problem):
+            return "set this reward's `rulebook` to a rules file, or give each row a `rulebook` of ids and texts"
+        return None
+
+    def cited(self, problem: Problem, text: str) -> Cited:
+        return check_citations(text, self._rules(problem), self.min_overlap)
+
+    def _rules(self, problem: Problem) -> Mapping[str, str]:
+        if self.rulebook is not None:
+            return _rules_in(self.rulebook)
+        table = problem.columns.get("rulebook")
+        if not isinstance(table, Mapping):
+            return {}
+        return {str(id): text for id, text in table.items() if isinstance(text, str)}
+
+
+class PolicyRecall(Citing):
+    """The Jaccard index of the rules that the reasoning cites and the row's `rules`.
+
+    |S ∩ T| / |S ∪ T|, and 1 if both are empty. An invented citation is in S and never in T.
+    """
+
+    right_at: ClassVar[float | None] = 1.0
+
+    def fault_in(self, problem: Problem) -> str | None:
+        if fault := super().fault_in(problem):
+            return fault
+        if (relevant := relevant_rules(problem)) is None:
+            return "the row needs `rules`, a list of the ids that apply, which may be empty"
+        if missing := relevant - self._rules(problem).keys():
+            return f"`rules` has {min(missing)!r}, which the rulebook lacks"
+        return None
+
+    def score(self, response: Response) -> float | None:
+        relevant = relevant_rules(response.problem)
+        if relevant is None or self.fault_in(response.problem):
+            return None
+        cited = self.cited(response.problem, response.text)
+        union = len(cited.real | relevant) + len(cited.invented)
+        return len(cited.real & relevant) / union if union else 1.0
+
+
+class Hallucination(Citing):
+    """From -1 to 0: minus the share of cited rules that do not exist or are misquoted."""
+
+    right_at: ClassVar[float | None] = None
+
+    def score(self, response: Response) -> float | None:
+        if self.fault_in(response.problem):
+            return None
+        cited = self.cited(response.problem, response.text)
+        return -len(cited.invented) / max(1, len(cited))
+
+
+class Action(ToolMatch):
+    """1 for exactly the reference's calls; where it has none, for a `<response>` that shares enough of its words."""
+
+    min_overlap: _Fraction = 0.5
+    """The F1 score on words that a reply needs. At 0 any reply will do."""
+
+    def _compare(self, response: Response) -> float:
+        matches, reference = super()._compare(response), response.problem.answer
+        if not matches or read_calls(reference):
+            return matches
+        return float(overlap(_reply_in(response.text), _reply_in(reference)) >= self.min_overlap)
+
+
+def recall_rewards(reply_overlap: float | None = None) -> tuple[dict[str, Any], ...]:
+    """The default mix. `action` decides what is correct."""
+    return (
+        {"name": "action"} | ({} if reply_overlap is None else {"min_overlap": reply_overlap}),
+        {"name": "policy-recall"},
+        {"name": "hallucination"},
+        {"name": "tool-format", "weight": 0.1},
+        {"name": "length", "weight": 0.1},
+    )
+
+
+def relevant_rules(problem: Problem) -> frozenset[str] | None:
+    ids: Any = problem.columns.get("rules")
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if isinstance(ids, list | tuple) and all(isinstance(id, str | int) for id in ids):
+        return frozenset(map(str, ids))
+    return None
+
+
+def _reply_in(text: str) -> list[str]:
+    """Of every block, so that a second one is no free second guess."""
+    blocks = without_closed_thinking(text).split("<response>")[1:]
+    return [word for block in blocks for word in words_of(block.partition("</response>")[0])]
+
+
+def _rules_in(path: str) -> Mapping[str, str]:
+    return _read_once(path, os.stat(path).st_mtime_ns if os.path.isfile(path) else 0)
+
+
+@functools.lru_cache(maxsize=8)
+def _read_once(path: str, changed: int) -> Mapping[str, str]:
+    return {rule.id: rule.text for rule in read_rules(Path(path))}

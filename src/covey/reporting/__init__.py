@@ -1,0 +1,1 @@
+"""HTML pages and terminal summaries of runs. Nothing here imports torch."""

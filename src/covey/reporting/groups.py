@@ -1,0 +1,172 @@
+"""The browser of groups: a prompt with its responses side by side."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from covey.data.images import MOST_SHOWN
+from covey.redaction import redact_known
+from covey.reporting import page as gallery
+from covey.reporting.components import Block, Note, Section, Widget, is_number
+from covey.reporting.logs import GroupReader, Line, LoggedGroup, RunLog
+from covey.run import logs as images
+from covey.run.statistics import mean
+
+MOST_CHARACTERS = 6000  # of one message or response
+MOST_TURNS = 100  # of one episode
+_FEWEST_CHARACTERS = 200
+_MOST_MESSAGES = 12
+_NOTICE = 32  # characters that it takes to say that some are left out
+
+
+def is_played(episode: Line) -> bool:
+    return bool(episode.get("ending")) or len(episode["turns"]) != 1
+
+
+def replay(episode: Line, room: int) -> dict[str, Any]:
+    """The first and last turns of a long episode. Their replies and observations share `room` characters."""
+    turns, places = episode["turns"], list(range(len(episode["turns"])))
+    if len(places) > MOST_TURNS:
+        del places[MOST_TURNS // 2 : -MOST_TURNS // 2]
+    most = min(MOST_CHARACTERS, max(_FEWEST_CHARACTERS, room // (2 * len(places) + 1)))
+    steps = [
+        {
+            "number": place + 1,
+            "observation": _observation(turns[place].get("observation"), most),
+            "rewards": list((turns[place].get("rewards") or {}).items()),
+            "invalid": bool(turns[place].get("invalid")),
+            "truncated": bool(turns[place].get("truncated")),
+            "advantage": _mean_of_turn(episode["advantage"], place),
+            "value": _mean_of_turn(episode.get("values"), place),
+        }
+        for place in places
+    ]
+    return {
+        "turns": [clip(turns[place]["text"], most) for place in places],
+        "replay": {
+            "opening": _observation(episode.get("opening"), most),
+            "steps": steps,
+            "ending": episode.get("ending"),
+        },
+    }
+
+
+def messages(given: Any, most: int = MOST_CHARACTERS) -> list[dict[str, str]]:
+    if given is None:
+        return []
+    listed = [{"role": "prompt", "content": given}] if isinstance(given, str) else given
+    if len(listed) > _MOST_MESSAGES:
+        listed = [listed[0], {"role": "…", "content": f"{len(listed) - 11:,} messages left out"}, *listed[-10:]]
+    return [{"role": clip(str(message.get("role")), 100), "text": clip(_text(message), most)} for message in listed]
+
+
+def clip(text: str, most: int = MOST_CHARACTERS) -> str:
+    """Keep both ends: the answer is at the last."""
+    text = redact_known(text)  # first, since half of a secret would not be recognised
+    if len(text) <= most + _NOTICE:
+        return text
+    return f"{text[: most // 2]}\n[… {len(text) - most:,} characters left out …]\n{text[-(most // 2) :]}"
+
+
+def numbers_in(value: Any) -> list[float]:
+    """Of a number, or of lists of them."""
+    if isinstance(value, list):
+        return [number for item in value for number in numbers_in(item)]
+    return [value] if is_number(value) else []
+
+
+def _observation(given: Any, most: int) -> list[dict[str, str]]:
+    return messages(given, max(_FEWEST_CHARACTERS, most // min(len(given), _MOST_MESSAGES))) if given else []
+
+
+def _mean_of_turn(by_turn: Any, place: int) -> float | None:
+    return mean(numbers_in(by_turn[place : place + 1])) if isinstance(by_turn, list) else None
+
+
+def _text(message: Line) -> str:
+    content = message.get("content") or message.get("tool_calls") or ""
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+# The first two are shared between the runs of a page.
+MOST_READ = 64 * 2**20  # bytes
+MOST_EMBEDDED = 2_000_000  # characters
+MOST_REPLAYED = 250_000  # characters of one group's turns and observations
+MOST_RESPONSES = 128  # of one group
+_RECENT = 20  # steps
+_DECIMALS = 5  # normalising in float32 leaves advantages such as 7e-7 where 0 is meant
+
+
+def groups_section(logs: Sequence[RunLog]) -> Section:
+    logs = [log for log in logs if not log.supervised]
+    runs, notes = [], []
+    for log in logs:
+        size = log.config.get("rollout", {}).get("group_size", 1)
+        reader = GroupReader(log.run.path / "episodes.jsonl", size, MOST_READ // len(logs))
+        shown = gallery.Gallery(gallery.MOST_EMBEDDED // len(logs))
+        if groups := _take(reader, log, MOST_EMBEDDED // len(logs), shown):
+            runs.append({"name": log.name, "groups": groups, "images": shown.sources})
+        notes.append(Note(log.about(_coverage(len(groups), reader.total))))
+    blocks: list[Block] = [Widget("groups", runs)] if runs else []
+    return Section("Responses", [*blocks, *notes])
+
+
+def _take(reader: GroupReader, log: RunLog, room: int, shown: gallery.Gallery) -> list[dict[str, Any]]:
+    taken = {}
+    for offset, episodes in reader.groups():
+        taken[offset] = _group(episodes, log) | _images(episodes[0], log, shown)
+        room -= len(json.dumps(taken[offset], ensure_ascii=False))
+        if room <= 0 or shown.is_full:
+            break
+    return [taken[offset] for offset in sorted(taken)]
+
+
+def _images(episode: Line, log: RunLog, shown: gallery.Gallery) -> dict[str, Any]:
+    names = [str(name) for name in episode.get("images") or ()]
+    places = [shown.place_of(name, partial(images.load_image, log.run.path, name)) for name in names[:MOST_SHOWN]]
+    return {"images": {"places": places, "count": len(names)}} if names else {}
+
+
+def _coverage(shown: int, total: int | None) -> str:
+    if total == 0:
+        return "No group has been logged: none has been trained on, or log.episodes is less than a group."
+    if shown == total:
+        return f"Every logged group is here ({shown:,})."
+    of = "the" if total is None else f"the {total:,}"
+    return f"{shown:,} of {of} logged groups are here, spread over the run. The rest are in episodes.jsonl."
+
+
+def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
+    first, shown = episodes[0], episodes[:MOST_RESPONSES]
+    # An outcome of 1 is "right" only where the reward is right or wrong, and then steps have an accuracy.
+    accuracies = (line.get("accuracy") for line in reversed(log.metrics[-_RECENT:]))
+    marked = any(map(is_number, accuracies)) and all(episode.get("outcome") in (0, 1, None) for episode in episodes)
+    graded = [episode["rewards"] for episode in episodes if any(map(is_number, (episode["rewards"] or {}).values()))]
+    return {
+        "step": first["step"],
+        "problem": clip(str(first["problem_id"]), 200),
+        "prompt": messages(first.get("prompt")),
+        "answer": None if first.get("answer") is None else clip(str(first["answer"]), 1000),
+        "responses": [_response(episode, marked, MOST_REPLAYED // len(shown)) for episode in shown],
+        "size": len(episodes),
+        "varied": any(rewards != graded[0] for rewards in graded),
+    }
+
+
+def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
+    turns, advantage = episode["turns"], episode["advantage"]
+    values = numbers_in(advantage)
+    advantage_mean = mean(values)
+    origin = [("origin", episode["origin"])] if "origin" in episode else []
+    return {
+        **(replay(episode, room) if is_played(episode) else {"turns": [clip(turn["text"]) for turn in turns]}),
+        "tokens": sum(turn["tokens"] for turn in turns),
+        "truncated": any(turn.get("truncated") for turn in turns),
+        "right": episode.get("outcome") if marked else None,
+        "rewards": list((episode["rewards"] or {}).items()),
+        "advantage": None if advantage_mean is None else round(advantage_mean, _DECIMALS),
+        "range": [min(values), max(values)] if isinstance(advantage, list) and values else None,
+        "gate": episode.get("gate"),
+        "notes": [clip(f"{name}: {note}", 500) for name, note in (*origin, *episode.get("notes", {}).items())],
+    }

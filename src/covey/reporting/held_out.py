@@ -1,0 +1,241 @@
+"""Charts of the evaluations, and of reward by difficulty.
+
+Reward by difficulty, before training and after.
+
+Without a difficulty column, problems are binned by how the untrained model did on them. A bin of problems that it
+failed holds the unlucky ones too, which would do better next time with no training at all. So half of the samples
+choose the bin, and the other half are measured: after training too, as every evaluation uses the same random streams.
+"""
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from covey.reporting.components import (
+    Block,
+    Chart,
+    Charts,
+    Note,
+    Section,
+    Series,
+    is_number,
+    number,
+    thinned,
+    with_intervals,
+)
+from covey.reporting.logs import Line, RunLog, distinct
+from covey.reporting.verdict import measure_name
+from covey.run.findings.evidence import span
+from covey.run.logs import comparable, is_rate, stretches, what_changed
+from covey.run.statistics import mean, mean_interval, proportion_interval, range_of
+from covey.utils.text import one_line
+
+_MOST_LEVELS = 10
+_RANGES = 5
+
+Bins = dict[str, list[int]]
+"""The places of each bin's problems, with the bins in the order to show them."""
+
+
+@dataclass(frozen=True)
+class _Binned:
+    log: RunLog
+    stages: dict[str, Line]
+    bins: Bins
+    first_sample: int
+    """Those before it chose the bins."""
+
+
+def why_no_difficulty(line: Line) -> str | None:
+    if not line.get("by_problem"):
+        return "Reward by difficulty needs each problem's outcomes, which were not logged."
+    if not _has_column(line) and line["samples"] < 2:
+        return "Reward by difficulty needs a difficulty or level column, or eval.samples of 2 or more."
+    return None
+
+
+def difficulty_charts(runs: Sequence[tuple[RunLog, list[Line]]], measure: str, suffix: str) -> list[Chart]:
+    binned = [_bin(log, lines) for log, lines in runs if not why_no_difficulty(lines[0])]
+    by_column = [run for run in binned if not run.first_sample]
+    # A single bin would only repeat the headline figure, with another interval.
+    by_outcome = [run for run in binned if run.first_sample and "before" in run.stages and len(run.bins) > 1]
+    share = is_rate(runs[0][1][-1])
+    title = f"{measure} by difficulty{suffix}"
+    charts = [
+        _chart(title, by_column, None, share, "difficulty", "With 95% intervals"),
+        _chart(
+            title,
+            by_outcome,
+            None,
+            share,
+            "solved before training" if share else "score before training",
+            "Half the samples bin, and half are measured",
+        ),
+    ]
+    # Rewards are logged as a mean a problem, which cannot be halved. So they need the column.
+    judged = runs[0][1][-1]["rule"]["reward"]
+    for name in distinct(
+        name for run in by_column for line in run.stages.values() for name in line["by_problem"]["rewards"]
+    ):
+        if name != judged:
+            title = f"Reward: {name} by difficulty{suffix}"
+            charts.append(_chart(title, by_column, name, False, "difficulty", "With 95% intervals"))
+    return charts
+
+
+def _has_column(line: Line) -> bool:
+    return len({str(level) for level in line["by_problem"].get("difficulty") or ()}) > 1
+
+
+def _bin(log: RunLog, lines: Sequence[Line]) -> _Binned:
+    before = lines[0]
+    stages = log.stages(lines)
+    if _has_column(before):
+        return _Binned(log, stages, _by_level(before["by_problem"]["difficulty"], before["scores"]), 0)
+    half = before["samples"] // 2
+    scores = [mean(outcomes[:half]) for outcomes in before["by_problem"]["outcomes"]]
+    return _Binned(log, stages, _by_number(scores, _RANGES, share=is_rate(before)), half)
+
+
+def _by_level(levels: Sequence[Any], scores: Sequence[float | None]) -> Bins:
+    if all(level is None or is_number(level) for level in levels):
+        bins = _by_number(levels, _MOST_LEVELS, share=False)
+    else:
+        names = [None if level is None else one_line(str(level), 24) for level in levels]
+        common = [name for name, _ in Counter(filter(None, names)).most_common(_MOST_LEVELS)]
+        bins = {name: [place for place, own in enumerate(names) if own == name] for name in common}
+        # "Level 2" goes before "Level 10", and words such as "easy" go by how the untrained model did.
+        order = sorted(bins, key=lambda name: (_numbers_in(name), -(mean([scores[p] for p in bins[name]]) or 0)))
+        bins = {name: bins[name] for name in order}
+    rest = sorted(set(range(len(levels))).difference(*bins.values()))
+    return bins | ({"(other)": rest} if rest else {})
+
+
+def _by_number(values: Sequence[float | None], most: int, share: bool) -> Bins:
+    """A bin for each value, or if there are more than `most`, ranges that hold about as many problems each."""
+    ordered = sorted(value for value in values if value is not None)
+    tops = sorted(set(ordered))
+    if len(tops) > most:
+        tops = sorted({ordered[(len(ordered) * part - 1) // _RANGES] for part in range(1, _RANGES + 1)})
+    members: list[list[tuple[float, int]]] = [[] for _ in tops]
+    for place, value in enumerate(values):
+        if value is not None:
+            members[bisect_left(tops, value)].append((value, place))
+    bins: Bins = {}
+    for own in members:
+        ends = (f"{end:.0%}" if share else number(end) for end, _ in (min(own), max(own)))
+        bins.setdefault(" to ".join(distinct(ends)), []).extend(place for _, place in own)
+    return bins
+
+
+def _chart(title: str, runs: Sequence[_Binned], reward: str | None, share: bool, x_title: str, caption: str) -> Chart:
+    names = distinct(name for run in runs for name in run.bins)
+    return Chart(
+        title=title,
+        kind="bars",
+        series=[_series(run, stage, reward, share) for run in runs for stage in run.stages],
+        categories=sorted(names, key=_numbers_in) if len(runs) > 1 and all(map(_numbers_in, names)) else names,
+        x_title=x_title,
+        caption=caption,
+        percent=share,
+    )
+
+
+def _series(run: _Binned, stage: str, reward: str | None, share: bool) -> Series:
+    line = run.stages[stage]
+    if reward is None:
+        scores = [mean(outcomes[run.first_sample :]) for outcomes in line["by_problem"]["outcomes"]]
+    else:
+        scores = line["by_problem"]["rewards"].get(reward) or [None] * len(line["scores"])
+    graded = {name: [scores[p] for p in places if scores[p] is not None] for name, places in run.bins.items()}
+    bins: dict[str, Any] = {name: own for name, own in graded.items() if own}
+    series = Series(
+        x=list(bins),
+        y=[mean(own) for own in bins.values()],
+        notes=[f"{len(own):,} problem{'s' * (len(own) > 1)}" for own in bins.values()],
+        name=stage,
+        owner=run.log.owner,
+        faint=stage == "before",
+    )
+    samples = line["samples"] - run.first_sample
+    bounds = range_of([score for own in bins.values() for score in own] or [0])
+    intervals = [proportion_interval(own, samples) if share else mean_interval(own, bounds) for own in bins.values()]
+    return with_intervals(series, intervals)
+
+
+def _numbers_in(name: str) -> list[float]:
+    return [float(found) for found in re.findall(r"(?:(?<!\w)-)?\d+(?:\.\d+)?", name.replace(",", ""))]
+
+
+Evaluated = Sequence[tuple[RunLog, list[Line]]]
+"""Runs, each with its evaluations of one set."""
+
+
+def held_out_section(logs: Sequence[RunLog]) -> Section:
+    blocks: list[Block] = []
+    names = distinct(name for log in logs for name in log.evals)
+    for name in names:
+        runs = [(log, comparable(log.evals[name])) for log in logs if name in log.evals]
+        suffix = f" ({name})" if len(names) > 1 else ""
+        charts = []
+        # Runs that are judged by different rules do not share an axis.
+        for measure in distinct(measure_name(lines[-1]) for _, lines in runs):
+            alike = [(log, lines) for log, lines in runs if measure_name(lines[-1]) == measure]
+            charts += [_score(alike, f"Held-out {measure[0].lower()}{measure[1:]}{suffix}"), _pass_at(alike, suffix)]
+            charts += difficulty_charts(alike, measure, suffix)
+        blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
+    reasons = (why_no_difficulty(lines[0]) for log in logs for lines in log.evals.values())
+    return Section("Held out", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
+
+
+def _left_out(logs: Sequence[RunLog]) -> Iterator[str]:
+    for log in logs:
+        for lines in log.evals.values():
+            for stretch in stretches(lines):
+                if changed := what_changed(stretch[-1], lines[-1]):
+                    yield log.about(f"The charts leave out the evaluation of {span(stretch)}, as {changed} later.")
+
+
+def _score(runs: Evaluated, title: str) -> Chart:
+    series = [
+        with_intervals(_curve(log, lines, [line["avg"] for line in lines]), [line["interval"] for line in lines])
+        for log, lines in runs
+    ]
+    share = is_rate(runs[0][1][-1])
+    return Chart(title=title, caption="With its 95% band", series=list(map(thinned, series)), percent=share)
+
+
+def _pass_at(runs: Evaluated, suffix: str) -> Chart:
+    series = []
+    for log, lines in runs:
+        for name, line in log.stages(lines).items():
+            ks = sorted(line["pass_at"] or {}, key=int)
+            passes = [line["pass_at"][k] for k in ks]
+            curve = Series(x=list(map(int, ks)), y=passes, name=name, owner=log.owner, faint=name == "before")
+            # Pass@1 is the mean score, so it has the interval that the page gives for that.
+            intervals = [line["interval"] if k == "1" else line["pass_at_interval"][k] for k in ks]
+            series.append(with_intervals(curve, intervals))
+    caption = "The chance that one of k samples is right"
+    return Chart(title=f"Pass@k{suffix}", caption=caption, series=series, x_title="k", log_x=True, percent=True)
+
+
+def _other_charts(runs: Evaluated, suffix: str) -> Iterator[Chart]:
+    yield Chart(
+        title=f"Distinct answers{suffix}",
+        caption="As a share of a problem's samples",
+        series=[thinned(_curve(log, lines, [line.get("distinct_answers") for line in lines])) for log, lines in runs],
+        percent=True,
+    )
+    for name in distinct(name for _, lines in runs for name in lines[-1]["rewards"]):
+        if any(name != lines[-1]["rule"]["reward"] for _, lines in runs):
+            series = [_curve(log, lines, [line["rewards"].get(name) for line in lines]) for log, lines in runs]
+            yield Chart(
+                title=f"Held-out reward: {name}{suffix}", caption="Unweighted", series=list(map(thinned, series))
+            )
+
+
+def _curve(log: RunLog, lines: Sequence[Line], values: Sequence[float | None]) -> Series:
+    return Series(x=[line["step"] for line in lines], y=values, owner=log.owner)

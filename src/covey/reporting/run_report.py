@@ -1,0 +1,64 @@
+"""The page of one run, or of several overlaid."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from covey.algorithm.presets import PRESETS
+from covey.config.schema import preset
+from covey.errors import InputError
+from covey.reporting.components import Page
+from covey.reporting.curves import critic_section, other_metrics_section, signal_section, training_section
+from covey.reporting.groups import groups_section
+from covey.reporting.held_out import held_out_section
+from covey.reporting.logs import RunLog, read_logs
+from covey.reporting.page import write_page
+from covey.reporting.settings import settings_section
+from covey.reporting.verdict import verdict_section
+from covey.run.reader import Run
+
+MOST_RUNS = 32
+
+_SECTIONS = (
+    verdict_section,
+    held_out_section,
+    training_section,
+    critic_section,
+    signal_section,
+    groups_section,
+    other_metrics_section,
+    settings_section,
+)
+
+
+def write_report(runs: Sequence[Run], path: Path) -> None:
+    """The runs may be finished or not. An earlier page at `path` is replaced only by a whole one."""
+    if not 1 <= len(runs) <= MOST_RUNS:
+        raise InputError(f"a report shows from 1 to {MOST_RUNS} runs, not {len(runs)}")
+    logs = read_logs(runs)
+    alone = len(logs) == 1
+    page = Page(
+        title=logs[0].name if alone else f"{len(logs)} runs",
+        subtitle=_subtitle(logs[0]) if alone else "",
+        sections=[section(logs) for section in _SECTIONS],
+        owners=[] if alone else [log.name for log in logs],
+    )
+    write_page(page, path)
+
+
+def _subtitle(log: RunLog) -> str:
+    config = log.config
+    folder = Path(config.get("model", {}).get("name", ""))
+    model = str(Path(*folder.parts[-2:])) if folder.name == "model" else folder.name  # as every run's result is called
+    method = "supervised" if log.supervised else _method(config.get("algorithm", {}))
+    task = Path(config.get("task", {}).get("name", "")).name
+    return " · ".join(filter(None, [model, method, task, f"{log.step:,} step{'s' * (log.step != 1)}"]))
+
+
+def _method(algorithm: dict[str, Any]) -> str:
+    """The preset, and any advantage or objective that has taken the place of its own."""
+    name = algorithm.get("preset", "")
+    usual = preset(name).table() if name in PRESETS else {}
+    parts = {part: algorithm[part]["name"] for part in ("advantage", "objective") if part in algorithm}
+    others = [f"{part} {own}" for part, own in parts.items() if own != usual.get(part, {}).get("name")]
+    return f"{name} with {' and '.join(others)}" if others else name

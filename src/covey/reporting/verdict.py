@@ -1,0 +1,127 @@
+"""What a report says first: whether the run helped, how far it has got, and what went wrong in it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from covey.reporting.components import Alert, Block, Note, Section, Statistic, Tone, Verdict, is_number, number, span
+from covey.reporting.logs import Line, RunLog, distinct
+from covey.reporting.terminal import cause_of_worse, format_for, verdict
+from covey.run.inputs import grading_edits
+from covey.run.logs import direction, is_rate, what_changed
+
+_TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
+
+
+def verdict_section(logs: Sequence[RunLog]) -> Section:
+    blocks: list[Block] = [block for log in logs for block in _verdicts(log)]
+    if len(logs) > 1:
+        blocks.append(
+            Note(
+                "Each run is one seed, judged against its own start. The 95% intervals cover the choice of problems, "
+                "not of seed, so they cannot rank the runs: covey compare can."
+            )
+        )
+    elif logs[0].evals:
+        blocks.append(
+            Note("This is one seed. The 95% intervals cover the choice of problems, not of seed: covey compare does.")
+        )
+    blocks += [alert for log in logs for alert in (*_state(log), *_edits(log))]
+    blocks += _unlike_sets(logs)
+    findings: list[Block] = [
+        Alert(label=log.about(f"Finding at step {finding.step}"), text=finding.text, advice=finding.advice)
+        for log in logs
+        for finding in log.run.findings
+    ]
+    return Section("Verdict", [*blocks, *(findings or [Note("Findings: none.")])])
+
+
+def measure_name(line: Line) -> str:
+    return "Accuracy" if is_rate(line) else f"Mean {line['rule']['reward']}"
+
+
+def _verdicts(log: RunLog) -> Iterator[Verdict]:
+    for name, lines in log.evals.items():
+        after = lines[-1]
+        before = after if what_changed(lines[0], after) else lines[0]
+        steps = f"step {after['step']:,}" + (f" against step {before['step']:,}" if before is not after else "")
+        yield Verdict(
+            text=verdict(lines),
+            cause=cause_of_worse(log.run, lines),
+            tone="plain" if before is after else _TONES[direction(after)],
+            subject=log.about(f"{name} · {after['problems']:,} problems × {after['samples']} samples · {steps}"),
+            figures=list(_figures(before, after)) if log.owner is None else [_score(before, after)],
+            owner=log.owner,
+        )
+    if not log.evals:
+        off = log.config.get("eval", {}).get("every") == 0
+        why = "evaluation is off (eval.every = 0)" if off else "no test set has been evaluated"
+        yield Verdict(text=f"No verdict: {why}.", subject=log.name, figures=list(_losses(log)), owner=log.owner)
+
+
+def _score(before: Line, after: Line) -> Statistic:
+    spec = ".1%" if is_rate(after) else format_for(after["avg"] or 0, after["interval"])
+    old, new = ("–" if line["avg"] is None else f"{line['avg']:{spec}}" for line in (before, after))
+    return Statistic(
+        label=f"{measure_name(after)} (Avg@{after['samples']})",
+        before="" if before is after else old,
+        value=new,
+        detail=" to ".join(f"{end:{spec}}" for end in after["interval"] or ()),
+    )
+
+
+def _figures(before: Line, after: Line) -> Iterator[Statistic]:
+    def figure(label: str, old: float | None, new: float | None, share: bool, detail: str = "") -> Statistic:
+        start = "" if before is after else number(old, share)
+        return Statistic(label=label, before=start, value=number(new, share), detail=detail)
+
+    yield _score(before, after)
+    if (k := max(after["pass_at"] or ["1"], key=int)) != "1":
+        interval = span(after["pass_at_interval"][k], True)
+        yield figure(f"Pass@{k}", (before["pass_at"] or {}).get(k), after["pass_at"][k], True, interval)
+    for name, value in after["rewards"].items():
+        if name != after["rule"]["reward"]:
+            yield figure(f"Reward: {name}", before["rewards"].get(name), value, False)
+    yield figure("Length in tokens", before["length"], after["length"], False)
+    yield figure("Cut off", before["truncated"], after["truncated"], True)
+    if after.get("left_out"):
+        yield Statistic(label="Left out", value=f"{after['left_out']:,}", detail="problems that were trained on")
+    if after["ungraded"]:
+        yield Statistic(label="Not graded", value=f"{after['ungraded']:,}", detail="responses, left out")
+
+
+def _losses(log: RunLog) -> Iterator[Statistic]:
+    for key, label in {"held_out_loss": "Held-out loss", "loss": "Training loss"}.items() if log.supervised else ():
+        if lines := [line for line in log.metrics if is_number(line.get(key))]:
+            first, last = lines[0], lines[-1]
+            steps = f"steps {first['step']:,} and {last['step']:,}"
+            yield Statistic(label=label, before=number(first[key]), value=number(last[key]), detail=steps)
+
+
+def _state(log: RunLog) -> Iterator[Alert]:
+    steps = log.config.get("train", {}).get("steps", 0)
+    if log.step < steps:
+        state = f"The run has taken {log.step:,} of its {steps:,} steps"
+    elif any(lines[-1]["step"] < steps for lines in log.evals.values()):
+        state = "The run lacks its last evaluation"
+    else:
+        return
+    yield Alert(
+        label=log.about("Unfinished"),
+        text=f"{state}. It is still going, or was stopped.",
+        advice="This page does not update itself: run covey report again.",
+    )
+
+
+def _edits(log: RunLog) -> Iterator[Alert]:
+    for edit in grading_edits(log.info):
+        yield Alert(
+            label=log.about("Grading edited"),
+            text=f"{', '.join(Path(file).name for file in edit.files)} changed after step {edit.step:,}.",
+            advice="Rewards and scores from before and after that step are not comparable.",
+        )
+
+
+def _unlike_sets(logs: Sequence[RunLog]) -> Iterator[Alert]:
+    for name in distinct(name for log in logs for name in log.evals):
+        if len({log.evals[name][0].get("fingerprint") for log in logs if name in log.evals} - {None}) > 1:
+            yield Alert(label="Not comparable", text=f"The set {name} holds different problems in different runs.")

@@ -1,0 +1,323 @@
+"""Extracting the final answer from a response or from a data set's solution."""
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+from covey.rewards.expressions import NUMERAL
+from covey.rewards.markup import MarkedAnswer, answer_tags, boxes, without_thinking
+from covey.rewards.math.equivalence import as_number, is_words, parts_of
+from covey.rewards.math.notation import HEADING_NUMBER, MATHS_WORDS, MAX_DEPTH, MAX_LENGTH, clean, trim, within_limits
+
+ENDING = 2 * MAX_LENGTH
+_SENTENCE_END = r"(?<!\.\.)[.?](?=\s|$)|(?<!\d)!(?=\s|$)|!(?=\n|$| [A-Z][a-z ])|\n"
+_CLAUSE_END = re.compile(rf"{_SENTENCE_END}|,? (?=(?:because|since|which|so)\b)")
+_PROSE = (
+    rf"(?<![^\s(*\"])(?!{MATHS_WORDS})(?:[aAI] )?[^\W\d_](?:[^\W\d_]|['’&]|[-/](?=[a-z]{{2}}))++(?=[\s.,;:!?)*\"]|$)"
+)
+_NOT_MATHS = re.compile(rf"(?:{_PROSE}|{_SENTENCE_END}|:(?!\d)|—|=>|->|\\(?:Rightarrow|implies)|[\u2600-\U0001faff])")
+_ASIDE = re.compile(
+    r" \((?!or\b)[^()]*(?<![\\a-z])[a-z]{3}[^()]*\)"  # 18 (that is 9 twice)
+    r"|(?<=\d),? not [\d.]*\d"  # 85, not 84
+    r"|(?<=\d) is the (?:answer|result|sum|total)\b.*"
+)
+_PREPOSITION = re.compile(r"\b(?:in|for|after|every|than|out of|at|over|during)(?: the| all)? *$")
+HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might)(?: also)? be)\b", re.IGNORECASE)
+CORRECTION = re.compile(
+    r"\b(?:wait|actually|mistake|wrong|error|incorrect|correct(?:ion|ed|ing)|sorry|oops|instead|no[,.]|"
+    r"re-?(?:check|calculat|comput|consider|do))",
+    re.IGNORECASE,
+)
+
+
+def unmarked_answer(text: str, question: str, *, words: bool = False, cut_off: bool = False) -> str:
+    """The last value that the text states, or "". Questions, and sentences copied from `question`, state nothing."""
+    ending = clean((finished(text) if cut_off else text)[-ENDING:])
+    asked = _tokens(clean(question[-ENDING:]))
+    sentences = [sentence for sentence in _sentences(ending) if not _repeats(sentence, asked)]
+    if words:
+        return _stated_words(sentences)
+    statement = "\n".join(_conclusions(sentences, asked) if cut_off else sentences)
+    statement = _ASIDE.sub("", statement)
+    values = _values(statement)
+    while len(values) > 1 and _is_circumstance(statement, values[-2], values[-1], asked):
+        values.pop()
+    return _last_value(statement, values) if values else ""
+
+
+def opening_value(text: str) -> str:
+    """The value that follows a label directly. Where working follows instead, its end is the answer."""
+    if as_number(clause := opening_words(text)) and not HEDGE.search(text[len(clause) :][:30]):
+        return clause
+    text = re.sub(r"^(?:about|approximately|exactly|simply|indeed|equal to) ", "", text)
+    values = _values(text)
+    if not values or text[: values[0].start].strip() or re.match(r"1\. [A-Z]", text):
+        return ""
+    if _is_calculation(values[0].content) and any("=" in value.content for value in values[1:]):
+        return ""
+    listed = [values[0].content]
+    for before, value in pairwise(values):
+        if not _are_listed(text, before, value):
+            break
+        listed.append(value.content)
+    return "; ".join(listed)
+
+
+def opening_words(text: str) -> str:
+    return trim(re.split(rf"{_CLAUSE_END.pattern}|(?i:(?<=\byes)|(?<=\bno)), (?!or\b|no\b|yes\b)", text)[0])
+
+
+def finished(text: str) -> str:
+    """Without the clause in which the text was cut off."""
+    return text[: max((end.end() for end in _CLAUSE_END.finditer(text)), default=0)]
+
+
+def _last_value(text: str, values: Sequence[MarkedAnswer]) -> str:
+    first = len(values) - 1
+    while first and _are_listed(text, values[first - 1], values[first]):
+        first -= 1
+    if re.search(r"(?:\bnot|n['’]t)(?: be| equal(?: to)?)? *$", text[: values[first].start][-20:]):
+        return ""
+    listed = "; ".join(value.content for value in values[first:])
+    parts = parts_of(listed)
+    is_working = first == len(values) - 1 and parts and "=" in parts[-1] and _is_calculation(parts[-1])
+    return parts[-1] if is_working else listed
+
+
+def _values(text: str) -> list[MarkedAnswer]:
+    """The stretches of mathematics between the words of a cleaned text."""
+    edges = [0, *(edge for gap in _NOT_MATHS.finditer(text) for edge in gap.span()), len(text)]
+    stretches = (
+        MarkedAnswer(start, end, _unwrapped(text[start:end]))
+        for start, end in zip(edges[::2], edges[1::2], strict=True)
+    )
+    return [stretch for stretch in stretches if re.search(r"\d|\\[a-z]|[a-z] ?[-+^/] ?[a-z]", stretch.content)]
+
+
+def _unwrapped(stretch: str) -> str:
+    """Without emphasis, or a bracket whose partner is in the prose."""
+    stretch = trim(trim(stretch).strip("*_#"))
+    unclosed = sum(map(stretch.count, "([{")) - sum(map(stretch.count, ")]}"))
+    return trim(stretch.strip("({") if unclosed > 0 else stretch.strip(")}") if unclosed < 0 else stretch)
+
+
+def _is_circumstance(text: str, before: MarkedAnswer, value: MarkedAnswer, asked: str) -> bool:
+    """Whether a number of the question only trails the result, as in `She runs 50 miles in 7 hours`."""
+    between = text[before.end : value.start]
+    in_one_clause = not (_CLAUSE_END.search(between) or HEDGE.search(between) or "," in between)
+    return in_one_clause and bool(_PREPOSITION.search(between)) and _tokens(value.content) in asked
+
+
+def _are_listed(text: str, before: MarkedAnswer, value: MarkedAnswer) -> bool:
+    """Whether two neighbouring values are offered side by side: `3 or 4`, or one sentence repeated with each."""
+    between = text[before.end : value.start]
+    if CORRECTION.search(between) or len(between) > 80:
+        return False
+    if HEDGE.search(between) and len(between) <= 30:
+        return "=" in before.content or not ("=" in value.content and _is_calculation(value.content))
+    if between.isalpha() and text.startswith(",", value.start) and text.startswith(between, value.end):
+        return True  # 3 apples, 4 apples
+    if between.strip() == "and":
+        return not _is_calculation(value.content)
+    if before.content.rpartition("=")[0] != value.content.rpartition("=")[0]:
+        return False
+    lead_in = re.split(_SENTENCE_END, between)
+    repeated = (
+        len(lead_in) > 1 and re.split(_SENTENCE_END, text[: before.start][-80:])[-1].strip() == lead_in[-1].strip()
+    )
+    return repeated and as_number(before.content.rpartition("=")[2].strip()) is not None
+
+
+def _is_calculation(value: str) -> bool:
+    return bool(re.match(r"[-+*/( ]*\d", value)) and as_number(value) is None and not re.match(r"[\d. ]+,", value)
+
+
+def _sentences(text: str) -> list[str]:
+    ends = [0, *(end.end() for end in re.finditer(_SENTENCE_END, text)), len(text)]
+    return [sentence for start, end in pairwise(ends) if (sentence := text[start:end].strip())]
+
+
+def _tokens(text: str) -> str:
+    return " ".join(["", *re.findall(r"\w+|[-+*/=^]", text.casefold()), ""])
+
+
+def _repeats(sentence: str, asked: str) -> bool:
+    tokens = _tokens(sentence)
+    return sentence.endswith("?") or (len(tokens.split()) >= 3 and tokens in asked)
+
+
+def _conclusions(sentences: Sequence[str], asked: str) -> list[str]:
+    """The sentences of a cut-off text that answer the whole question, as opposed to a step of it."""
+    given = set(NUMERAL.findall(asked))
+    numbered = [(sentence, found) for sentence in sentences if (found := NUMERAL.findall(_tokens(sentence)))]
+    restating = [sentence for sentence, found in numbered if given and given <= set(found[:-1])]
+    opening = [sentence for sentence, found in numbered[:1] if len(found) == 1 and found[0] not in given]
+    # The number of a first step, "1.", is no answer.
+    return restating or [sentence for sentence in opening if _tokens(sentence) != " 1 "]
+
+
+def _stated_words(sentences: Sequence[str]) -> str:
+    """A bare `Paris`, the end of `The capital is Paris`, or the start of `Yes, it is`."""
+    if not sentences:
+        return ""
+    short = [trim(sentence) for sentence in sentences if len(sentence.split()) <= 2]
+    if len(short) == len(sentences):
+        return "; ".join(short)
+    opening = opening_words(sentences[0])
+    if is_words(opening) and len(opening.split()) == 1:
+        return opening
+    sides = re.split(r"\b(?:is|are|was|were|get)\b:? |(?<=\b[Ii]t)['’]s ", sentences[-1])
+    names_first = sides[-1].startswith("the ") and not re.match(r"(?:The|It|This|That)\b", sides[0])
+    return opening_words(sides[0] if names_first else sides[-1])
+
+
+MAX_REVISIONS = 3
+MAX_MARKS = 64
+_LABEL = (
+    rf"(?<!#)####(?!#|{HEADING_NUMBER})|(?m:^A:)|"
+    r"(?i:\banswer(?: to [^\n.:=]{1,60}?)?\**(?: is\b:?| would be\b| ?[:=]))"
+)
+# The rest of a clause that names a mistake labels nothing: "a common wrong answer is 16".
+_MISTAKE = r"(?i:\b(?:mistake|wrong|error|incorrect)(?:(?!\b(?:and|but|so)\b)[^-–—.,;:!#\n])*+)"
+_VALUE_LABEL = re.compile(rf"{_MISTAKE}|(?P<label>{_LABEL})")
+_BOX_LABEL = re.compile(rf"{_MISTAKE}|(?P<label>(?!####[ *]*+\w)(?:{_LABEL})|(?i:\b(?:final|answer)[ *]*+[:\n]))")
+_OR_ANOTHER = re.compile(
+    r"(?:[\s$,.]|\\[)\]])*+or (?:maybe |perhaps )?\$?(-?\d++)(?![.,]?\d| ?[%/\\:^])", re.IGNORECASE
+)
+_PROGRESS = re.compile(
+    r"\b(?:so|then|thus|hence|therefore|final|finally|total|step)\b|\d ?[-+*/=] ?\d|^ ?= ?$", re.IGNORECASE
+)
+
+
+def marked_answer(text: str, *, words: bool = False, cut_off: bool = False) -> str | None:
+    """The answer in tags, in a box or after a label such as `####`. None if there is none, and "" if it is void."""
+    if tags := answer_tags(text):
+        return _last_group(text, [tag._replace(content=_tagged(tag.content, words)) for tag in tags[-MAX_MARKS:]])
+    boxed = boxes(text)[-MAX_MARKS:]
+    if not boxed:
+        return _labelled(finished(text) if cut_off else text, words)
+    after = text[boxed[-1].end :]
+    if (correction := CORRECTION.search(after)) and not cut_off:
+        revised = _labelled(after[correction.start() :], words)
+        if revised is not None:
+            return revised
+    answer = _last_group(text, [box._replace(content=_cleaned(box.content)) for box in _without_steps(text, boxed)])
+    # Between integers only: 1/3 "or 0.33" is no second guess.
+    another = _OR_ANOTHER.match(after) if answer.lstrip("-").isdigit() else None
+    return f"{answer}; {another[1]}" if another else answer
+
+
+def every_box(text: str) -> list[str]:
+    """The different boxed answers, unless one corrects another. Each may be one part of the answer."""
+    boxed = boxes(text)[-MAX_MARKS:]
+    if not boxed or CORRECTION.search(text, boxed[0].end, boxed[-1].start):
+        return []
+    return list(dict.fromkeys(_cleaned(box.content) for box in boxed))
+
+
+def _without_steps(text: str, boxed: Sequence[MarkedAnswer]) -> list[MarkedAnswer]:
+    """Once a box is labelled as the answer, the earlier ones without a label were steps."""
+    starts = [0, *(box.end for box in boxed)]
+    labelled = [_announces(text[start : box.start][-ENDING:]) for start, box in zip(starts, boxed, strict=False)]
+    return [box for place, box in enumerate(boxed) if labelled[place] or not any(labelled[place:])]
+
+
+def _announces(lead_in: str) -> bool:
+    """Whether the text before a box has a label, and no hedge from that label's sentence on."""
+    labels = [found.start() for found in _BOX_LABEL.finditer(lead_in) if found["label"]]
+    return bool(labels) and not HEDGE.search(lead_in, max(lead_in.rfind(end, 0, labels[-1]) for end in ".\n") + 1)
+
+
+def _cleaned(answer: str) -> str:
+    return trim(clean(answer)) if within_limits(answer) else ""
+
+
+def _tagged(content: str, words: bool) -> str:
+    """Tags may hold a bare answer, or sentences that end in one."""
+    marked = marked_answer(content, words=words)
+    if marked is not None:
+        return marked
+    bare = _cleaned(content)
+    is_prose = re.search(r"(?<![\\a-zA-Z])(?!and)[a-zA-Z]{3,} |\bis\b", bare) or "\n" in content.strip()
+    return unmarked_answer(content, "", words=words) if is_prose and "\\begin" not in bare else bare
+
+
+def _labelled(text: str, words: bool) -> str | None:
+    labels = [found for found in _VALUE_LABEL.finditer(text) if found["label"]][-MAX_MARKS:]
+    limits = [*(label.start() for label in labels[1:]), len(text)]
+    marks = []
+    for label, limit in zip(labels, limits, strict=False):
+        rest = clean(text[label.end() : min(limit, label.end() + ENDING)].lstrip("*: \n"))
+        if answer := opening_words(rest) if words else opening_value(rest):
+            marks.append(MarkedAnswer(label.start(), label.end(), answer))
+    return _last_group(text, marks) if marks else None
+
+
+def _last_group(text: str, marks: Sequence[MarkedAnswer]) -> str:
+    """The last mark, with those listed beside it. Earlier ones are steps or corrected mistakes, if they are few."""
+    first = len(marks) - 1
+    while first and _lists(text[marks[first - 1].end : marks[first].start]):
+        first -= 1
+    group = dict.fromkeys(mark.content for mark in marks[first:])
+    superseded = {mark.content for mark in marks[:first]} - set(group)
+    return "" if "" in group or len(superseded) > MAX_REVISIONS else "; ".join(group)
+
+
+def _lists(between: str) -> bool:
+    """Whether the text between two answers leaves both standing."""
+    if CORRECTION.search(between):
+        return False
+    return bool(HEDGE.search(between[-40:])) or (len(between) <= 80 and not _PROGRESS.search(between))
+
+
+MAX_WORDS = 12
+_NO_VALUE = re.compile(r"NaN|nan|NULL|N/A|n/a|#N/A|#NAME\?|#(?:DIV/0|NULL|NUM|REF|VALUE)!")
+
+
+class UnreadableGold(ValueError):
+    """No response could match this answer."""
+
+
+def read_gold(answer: Any) -> str:
+    """The expected answer as cleaned text. The members of a list are the parts of one answer."""
+    if hasattr(answer, "tolist"):  # NumPy
+        answer = answer.tolist()
+    if isinstance(answer, list | tuple) and answer:
+        return "; ".join(_read_value(part) for part in answer)
+    return _read_value(answer)
+
+
+def _read_value(answer: Any) -> str:
+    if answer is None or answer in ([], ()) or (isinstance(answer, float) and math.isnan(answer)):
+        raise UnreadableGold("the answer is missing")
+    if not isinstance(answer, str | int | float | Decimal | Fraction):
+        raise UnreadableGold(f"the answer should be text, a number or a list of those, not {type(answer).__name__}")
+    return _read_text(str(answer))
+
+
+@lru_cache(maxsize=4096)
+def _read_text(text: str) -> str:
+    if re.fullmatch(r"-?[0-9]{1,100}", text):
+        return text
+    if _NO_VALUE.fullmatch(text.strip()):
+        raise UnreadableGold(f"the answer {text.strip()!r} marks a missing value or a spreadsheet's error")
+    text = without_thinking(text)
+    gold = marked_answer(text)
+    if gold is None:
+        gold = marked_answer(text, words=True) or text
+    if not within_limits(gold):
+        raise UnreadableGold(f"the answer is over {MAX_LENGTH} characters long or {MAX_DEPTH} brackets deep")
+    gold = trim(clean(gold))
+    if not gold or gold.endswith(("\\boxed{}", "####")):
+        raise UnreadableGold("the answer is empty")
+    if len(re.findall(r"(?<!\\)\{", gold)) != len(re.findall(r"(?<!\\)\}", gold)):
+        raise UnreadableGold(f"the braces of the answer {gold[:60]!r} do not match")
+    if len(re.findall(r"(?<![\\\w])[A-Za-z]{3,}", gold)) > MAX_WORDS:
+        raise UnreadableGold(r"the answer reads as a worked solution, but no \boxed{} or #### marks its result")
+    is_sentence = re.match(r"[A-Za-z]{2,} ", gold) and re.search(r"\b(?:is|are|has|have)\b.*\d", gold)
+    return (unmarked_answer(gold, "") or gold) if is_sentence else gold

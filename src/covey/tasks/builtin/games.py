@@ -1,0 +1,191 @@
+"""Base classes for the built-in games, and the parsing of the actions in a reply."""
+
+import math
+import random
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from covey.data.columns import is_missing, plain_name
+from covey.envs.base import Environment
+from covey.errors import InputError, brief
+from covey.tasks.base import Split, Task
+from covey.types import Problem, Row, Step
+
+SEPARATOR = "||"
+_TAG = re.compile(r"</?answer>|</think>", re.IGNORECASE | re.ASCII)
+
+
+def actions_in(reply: str, most: int) -> list[str]:
+    """The first `most` actions, as `normal` spells them. They may be any text."""
+    pieces = _answer_in(reply).split(SEPARATOR, most)[:most]
+    return [action for piece in pieces if (action := normal(piece))]
+
+
+def normal(action: str) -> str:
+    return " ".join(action.lower().split())
+
+
+def written(actions: Sequence[str], thought: str | None) -> str:
+    answer = f" {SEPARATOR} ".join(actions)
+    return answer if thought is None else f"<think>{thought}</think><answer>{answer}</answer>"
+
+
+def _answer_in(reply: str) -> str:
+    """The last answer that follows the thinking, or else all that follows it."""
+    thought_end, start, answer = 0, None, None
+    for tag in _TAG.finditer(reply):
+        match tag[0].lower():
+            case "</think>":
+                thought_end, start, answer = tag.end(), None, None
+            case "<answer>":
+                start = tag.end()
+            case _ if start is not None:
+                start, answer = None, slice(start, tag.start())
+    return reply[answer or slice(thought_end, None)]
+
+
+_PATIENCE = 3000
+"""Draws in a row that may bring nothing new before the starts count as used up."""
+_TENTHS: tuple[Split, ...] = ("test", "validation")
+
+
+class Game(Task):
+    rewards: ClassVar[Sequence[str | Mapping[str, Any]]] = (
+        "environment",
+        {"name": "invalid", "weight": -0.1},
+        {"name": "success", "weight": 0.0},
+    )
+    success: ClassVar[Mapping[str, Any] | None] = {"reward": "success"}
+
+    think: bool = True
+    """False asks for the bare actions, and the expert gives them so."""
+    preamble: bool = True
+    """False leaves out the instructions, for a model that has been taught them."""
+
+    def opening(self, rules: str, example: Sequence[str], observation: str) -> str:
+        if not self.preamble:
+            return observation
+        form = "Reply like this" if self.think else "Reply with nothing else, like this"
+        return f"{rules} {form}: {self.reply(example, '...')}\n\n{observation}"
+
+    def reply(self, actions: Sequence[str], thought: str) -> str:
+        return written(actions, thought if self.think else None)
+
+
+def split_for(start: str) -> Split:
+    """By the start alone, so that no setting moves it to another split."""
+    tenth = zlib.crc32(start.encode(errors="replace")) % 10
+    return _TENTHS[tenth] if tenth < len(_TENTHS) else "train"
+
+
+def distinct_maps(draw: Callable[[random.Random, Split], str | None], split: Split, size: int) -> list[Row]:
+    """Rows of up to `size` different maps. `draw` gives None for a map that will not do."""
+    rng = random.Random(split)
+    maps: dict[str, None] = {}
+    misses = 0
+    while len(maps) < size and misses < _PATIENCE:
+        drawn = draw(rng, split)
+        misses += 1
+        if drawn is not None and drawn not in maps:
+            maps[drawn], misses = None, 0
+    if not maps:
+        raise InputError(f"task: these settings give no {split} maps; raise size or max_actions")
+    return [{"map": drawn} for drawn in maps]
+
+
+def cell(row: Row, name: str, *, required: bool = True) -> Any:
+    """A column's value, however the file spells its name."""
+    value: Any = row.get(name)
+    if is_missing(value):
+        value = next((row[key] for key in row if plain_name(key) == plain_name(name)), None)
+    if not is_missing(value):
+        return value.tolist() if hasattr(value, "tolist") else value
+    if required:
+        raise InputError(f"{name!r} is empty or missing")
+    return None
+
+
+MOVES = ("Left", "Down", "Right", "Up")
+"""A move is an index into these. The order is Gymnasium's, in which neighbours are at right angles."""
+_BY_NAME = {name.lower(): move for move, name in enumerate(MOVES)}
+_INVALID = "Invalid. Use Left, Down, Right or Up."
+
+
+class GridGame(Game):
+    actions_per_turn: Annotated[int, Field(ge=1, le=100)] = 2
+    """The most moves that one reply may make."""
+    max_actions: Annotated[int, Field(ge=1, le=1000)] = 10
+    """Moves in a whole episode."""
+
+    @property
+    def turns(self) -> int:
+        return math.ceil(self.max_actions / self.actions_per_turn)
+
+    def grid_opening(self, rules: str, picture: str) -> str:
+        each = "1 move" if self.actions_per_turn == 1 else f"up to {self.actions_per_turn} moves"
+        rules += f" Give {each} a turn, {self.max_actions} in all: Left, Down, Right or Up."
+        return self.opening(rules, ["Up", "Left"][: self.actions_per_turn], picture)
+
+
+class GridEnvironment(Environment):
+    max_turns = 5
+    instant: ClassVar[bool] = True
+
+    def __init__(self, game: GridGame, problem: Problem, seed: int) -> None:
+        super().__init__(problem, seed)
+        self.game = game
+        self.max_turns = game.turns
+        self.actions_left = game.max_actions
+        self.turns_taken = 0
+
+    def move(self, move: int) -> float:
+        """Make one move, and return its reward."""
+        raise NotImplementedError
+
+    def outcome(self) -> bool | None:
+        """Whether the game is won. None while it goes on."""
+        raise NotImplementedError
+
+    def picture(self) -> str:
+        raise NotImplementedError
+
+    def step(self, reply: str) -> Step:
+        self.turns_taken += 1
+        actions = actions_in(reply, self.game.actions_per_turn)
+        moves = [_BY_NAME[action] for action in actions if action in _BY_NAME]
+        invalid = not moves or len(moves) < len(actions)
+        reward = 0.0
+        for move in moves[: self.actions_left]:
+            if self.outcome() is None:
+                self.actions_left -= 1
+                reward += self.move(move)
+        outcome = self.outcome()
+        return Step(
+            f"{_INVALID}\n{self.picture()}" if invalid else self.picture(),
+            reward=reward,
+            done=outcome is not None or not self.actions_left,
+            success=bool(outcome),
+            invalid=invalid,
+        )
+
+
+def drawn(cells: Sequence[str], width: int) -> str:
+    """With a space before every cell, each is one token, and the same one at the start of a line."""
+    return "\n".join(" " + " ".join(cells[start : start + width]) for start in range(0, len(cells), width))
+
+
+def map_lines(given: Any, largest: int) -> list[str]:
+    """The rows of a map: a list, or text with line ends or `/` between them."""
+    lines = re.split(r"[/\r\n]", given) if isinstance(given, str) else given
+    if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
+        raise InputError(f"'map' should be text or a list of rows of text, not {brief(given)}")
+    lines = [line.rstrip() for line in lines if line.strip()]
+    if not lines:
+        raise InputError("the map is empty")
+    if max(len(lines), *map(len, lines)) > largest:
+        raise InputError(f"the map is larger than {largest} by {largest}, the limit")
+    return lines

@@ -1,0 +1,175 @@
+"""Shopping instructions, and WebShop's reward for how well a purchase matches one."""
+
+import json
+import math
+import random
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from covey.errors import InputError, brief
+from covey.tasks.base import Split
+from covey.tasks.builtin.games import cell, split_for
+from covey.tasks.builtin.webshop.catalogue import FILLER, Catalogue, Product, ShoppingRequest, texts, words
+from covey.types import Row
+
+_ALIKE = 85
+"""Two phrases match when their similarity is above this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    instruction: str
+    product: Product
+    """The one that the instruction was written for. Another can match as well."""
+    attributes: Sequence[str]
+    options: Sequence[str]
+    """Each is `name: value`, or a value alone."""
+    max_price: float | None
+
+    def score(self, bought: Product, chosen: Collection[str]) -> float:
+        """From 0 to 1."""
+        met = [
+            *(_has(bought, attribute) for attribute in self.attributes),
+            *(any(alike(value, option) for value in chosen) for option in self.options),
+            self.max_price is None or bought.price <= self.max_price,
+        ]
+        return _type_match(bought, self.product) * sum(met) / len(met)
+
+
+def alike(first: str, second: str) -> bool:
+    return similarity(first, second) > _ALIKE
+
+
+def similarity(first: str, second: str) -> int:
+    """The token set ratio, from 0 to 100. It is 100 when one phrase has all of the other's words."""
+    left, right = set(words(first)), set(words(second))
+    if not left or not right:
+        return 0
+    shared = sorted(left & right)
+    core, one, other = (" ".join(shared + sorted(rest)) for rest in ((), left - right, right - left))
+    return round(100 * max(_ratio(core, one), _ratio(core, other), _ratio(one, other)))
+
+
+def _ratio(first: str, second: str) -> float:
+    """The share of both texts that lies in their longest common subsequence, by the bit-vector method."""
+    places: dict[str, int] = {}
+    for place, character in enumerate(first):
+        places[character] = places.get(character, 0) | 1 << place
+    unmatched = everywhere = (1 << len(first)) - 1
+    for character in second:
+        hits = unmatched & places.get(character, 0)
+        unmatched = (unmatched + hits | unmatched - hits) & everywhere
+    return 2 * (len(first) - unmatched.bit_count()) / (len(first) + len(second))
+
+
+def _has(product: Product, attribute: str) -> bool:
+    texts = product.title, " ".join(product.features), product.description
+    return any(attribute in text.lower() for text in texts) or any(alike(own, attribute) for own in product.attributes)
+
+
+def _type_match(bought: Product, wanted: Product) -> float:
+    names = _names(wanted.title)
+    overlap = len(names & _names(bought.title)) / len(names) if names else 0.2
+    if overlap < 0.1:
+        return 0.1 if overlap else 0.0
+    same_query = bool(wanted.query) and bought.query == wanted.query
+    return 1.0 if overlap > 0.2 or same_query or len(bought.categories & wanted.categories) >= 2 else 0.5
+
+
+def _names(title: str) -> set[str]:
+    """In place of the nouns that WebShop has spaCy find."""
+    return {word for word in words(title) if word not in FILLER and not word.isdigit()}
+
+
+_MOST_CHOICES = 20
+"""Of options, for one instruction."""
+_FEWEST_TO_SPLIT = 20
+
+
+def goal_rows(catalogue: Catalogue, split: Split, size: int) -> list[Row]:
+    """An instruction's text decides its split, whatever options and price are added to it."""
+    splits = {request.text: split_for(request.text.lower()) for request in catalogue.requests}
+    if len(splits) < _FEWEST_TO_SPLIT:
+        splits = dict.fromkeys(splits, "train")
+    rng = random.Random(split)
+    asked = [
+        (request, options)
+        for request in catalogue.requests
+        if splits[request.text] == split
+        for options in _choices(request, catalogue.products[request.asin], rng)
+    ]
+    rng.shuffle(asked)
+    rows: dict[str, Row] = {}
+    for request, options in asked:
+        if len(rows) == size:
+            break
+        row = _row(request, options, _price_limit(catalogue.products[request.asin].price, rng))
+        rows.setdefault(row["instruction"], row)
+    return list(rows.values())
+
+
+def read_goal(row: Row, catalogue: Catalogue) -> Goal:
+    instruction, asin = cell(row, "instruction"), str(cell(row, "asin")).strip().upper()
+    if not isinstance(instruction, str):
+        raise InputError(f"'instruction' should be text, not {brief(instruction)}")
+    if asin not in catalogue.products:
+        raise InputError(f"the catalogue has no product {brief(asin)}; set task.products")
+    return Goal(
+        instruction=instruction,
+        product=catalogue.products[asin],
+        attributes=_read_list(row, "attributes"),
+        options=_read_list(row, "options"),
+        max_price=_read_limit(cell(row, "max_price", required=False)),
+    )
+
+
+def _read_list(row: Row, key: str) -> list[str]:
+    given = cell(row, key, required=False)
+    if isinstance(given, str) and given.lstrip().startswith("["):  # a list in a CSV cell
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            raise InputError(f"{key!r} starts like JSON, but is not valid JSON: {brief(given)}") from None
+    return [text.lower() for text in texts({key: given}, key)]
+
+
+def _read_limit(given: object) -> float | None:
+    if given is None:
+        return None
+    try:
+        if 0 <= (limit := float(str(given).strip().removeprefix("$"))) < math.inf:
+            return limit
+    except ValueError:
+        pass
+    raise InputError(f"'max_price' should be a number of dollars, not {brief(given)}")
+
+
+def _choices(request: ShoppingRequest, product: Product, rng: random.Random) -> Iterator[list[str]]:
+    if request.options is not None:
+        yield list(request.options)
+        return
+    # A value with no letter or digit can never be matched.
+    named = ([f"{name}: {v}" for v in product.options[name] if words(v)] for name in sorted(product.options))
+    groups = [group for group in named if group]
+    count = math.prod(map(len, groups))
+    numbers = range(count) if count <= _MOST_CHOICES else [rng.randrange(count) for _ in range(_MOST_CHOICES)]
+    for number in dict.fromkeys(numbers):
+        choice = []
+        for group in groups:
+            number, place = divmod(number, len(group))
+            choice.append(group[place])
+        yield choice
+
+
+def _price_limit(price: float, rng: random.Random) -> float | None:
+    """WebShop's rule: the larger of two of the next four multiples of 10, below 1,000."""
+    above = range(10 * int(price // 10 + 1), 1000, 10)[:4]
+    return float(max(rng.sample(above, 2))) if len(above) > 1 else None
+
+
+def _row(request: ShoppingRequest, options: list[str], limit: float | None) -> Row:
+    text = request.text
+    text += f" with {', and '.join(options)}" if options and request.options is None else ""
+    text += f", and price lower than {limit:.2f} dollars" if limit else ""
+    wanted = {"attributes": list(request.attributes), "options": options, "max_price": limit}
+    return {"instruction": text, "asin": request.asin, **wanted}

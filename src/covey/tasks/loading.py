@@ -1,0 +1,279 @@
+"""Loading and checking a run's problems from the `[task]` section."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from covey.errors import InputError
+from covey.rewards.config import RewardConfig, Success
+from covey.rewards.environment import FromEnvironment
+from covey.tasks import splits
+from covey.tasks.config import TaskConfig
+from covey.tasks.problems import ProblemSet, read_problems
+from covey.tasks.responses import load_responses
+from covey.tasks.sources import DataPlan, DataSource, Training, plan
+from covey.tasks.spec import DatasetSpec, recognise
+from covey.tasks.splits import interleave, permutation, with_shuffled_images
+from covey.types import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskData:
+    training: Mapping[str, ProblemSet]
+    weights: Mapping[str, float]
+    tests: Mapping[str, ProblemSet]
+    validation: ProblemSet | None
+    recipes: Mapping[str, DatasetSpec]
+    """By `Problem.source`."""
+    seed: int
+    shuffle: bool
+    fingerprint: str
+    warnings: tuple[str, ...]
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """By test set, how many problems were left out as trained on. A set that has none left is not in `tests`."""
+
+    @property
+    def rewards(self) -> dict[str, tuple[RewardConfig, ...]]:
+        return {name: recipe.rewards for name, recipe in self.recipes.items()}
+
+    @property
+    def success(self) -> dict[str, Success | None]:
+        return {name: recipe.success for name, recipe in self.recipes.items()}
+
+    @property
+    def train_sources(self) -> tuple[str, ...]:
+        return tuple(self.training)
+
+    @property
+    def train_size(self) -> int:
+        return sum(map(len, self.training.values()))
+
+    @property
+    def training_keys(self) -> np.ndarray:
+        return splits.merged(*(keys for each in self.training.values() for keys in splits.affordable_keys(each)))
+
+    def keys_of(self, ids: Collection[str]) -> np.ndarray:
+        """The keys of the training problems with these ids, in all their forms."""
+        return splits.merged(*(keys for each in self.training.values() for keys in splits.all_keys(each.only(ids))))
+
+    def unseen(self, trained: np.ndarray) -> Self:
+        """The data without the test and validation problems that are among the `trained` keys."""
+        tests = {name: problems.select(~splits.seen_in(trained, problems)) for name, problems in self.tests.items()}
+        counts = {name: self.left_out.get(name, 0) + len(self.tests[name]) - len(tests[name]) for name in tests}
+        validation = self.validation and self.validation.select(~splits.seen_in(trained, self.validation))
+        return replace(
+            self,
+            tests={name: problems for name, problems in tests.items() if problems},
+            validation=validation or None,
+            left_out={**self.left_out, **{name: count for name, count in counts.items() if count}},
+        )
+
+    @property
+    def has_images(self) -> bool:
+        return any(problems.image_counts.any() for problems in self._sets)
+
+    @property
+    def _sets(self) -> list[ProblemSet]:
+        return [*self.training.values(), *self.tests.values(), *filter(None, [self.validation])]
+
+    def take(self, position: int, count: int) -> list[Problem]:
+        """Part of the endless training stream. Each source goes through its own epochs, reshuffled every time."""
+        return [self.training[source][place] for source, place in self.places(position, count)]
+
+    def places(self, position: int, count: int) -> list[tuple[str, int]]:
+        """The source of each problem that `take` gives, and its place there."""
+        sources = self.train_sources
+        turns = islice(interleave([self.weights[source] for source in sources], position), count)
+        return [(sources[source], self._place(sources[source], turn)) for source, turn in turns]
+
+    def sample(self, count: int) -> list[Problem]:
+        """The first `count` problems that each source will give."""
+        return [
+            rows[self._place(name, turn)]
+            for name, rows in self.training.items()
+            for turn in range(min(count, len(rows)))
+        ]
+
+    def longer_than(self, size: int) -> Iterator[Problem]:
+        """Every problem whose prompt, with its tools and system prompt, takes more than `size` bytes."""
+        for problems in self._sets:
+            yield from problems.longer_than(size)
+
+    def with_images(self) -> Iterator[Problem]:
+        for problems in self._sets:
+            yield from problems.select(problems.image_counts > 0)
+
+    def without(self, ids: Collection[str]) -> Self:
+        def reduced(problems: ProblemSet) -> ProblemSet:
+            if not (left := problems.without(ids)):
+                raise InputError(f"{problems.table.place}: every problem of {problems.source!r} was dropped")
+            return left
+
+        return replace(
+            self,
+            training={name: reduced(problems) for name, problems in self.training.items()},
+            tests={name: reduced(problems) for name, problems in self.tests.items()},
+            validation=None if self.validation is None else reduced(self.validation),
+        )
+
+    def _place(self, source: str, turn: int) -> int:
+        problems = self.training[source]
+        epoch, place = divmod(turn, len(problems))
+        if self.shuffle:
+            place = permutation(len(problems), self.seed, "order", self.train_sources.index(source), epoch)[place]
+        return int(place)
+
+
+__all__ = ["TaskData", "load_data", "load_responses"]
+
+
+def load_data(
+    config: TaskConfig,
+    *,
+    seed: int,
+    rewards: Sequence[RewardConfig] | None,
+    data: Any = None,
+    test: Any = None,
+    need_train: bool = True,
+    need_test: bool = True,
+) -> TaskData:
+    """Read and check what a run needs. `data` and `test` are rows from Python, which replace the config's."""
+    wanted = plan(config, DatasetSpec.of(config, rewards), data, test)
+    loader = _Loader(config, wanted, seed)
+    for training in wanted.training:
+        loader.add_source(training, need_train, need_test)
+    if need_test:
+        for origin in wanted.tests:
+            loader.add_test(origin, loader.open_required(origin))
+        # A task's own validation split goes only with its own training and test splits.
+        all_its_own = data is None and test is None and not (config.train or config.test or config.sources)
+        if config.validation or (need_train and all_its_own):
+            loader.add_validation(wanted.validation)
+    return loader.result()
+
+
+class _Loader:
+    def __init__(self, config: TaskConfig, wanted: DataPlan, seed: int) -> None:
+        self._config = config
+        self._seed = seed
+        self._stems = wanted.id_stems()
+        self._weights = {training.origin.name: training.weight for training in wanted.training}
+        self._training: dict[str, ProblemSet] = {}
+        self._tests: dict[str, ProblemSet] = {}
+        self._validation: ProblemSet | None = None
+        self._recipes: dict[str, DatasetSpec] = {}
+        self._warnings: list[str] = []
+
+    def add_source(self, training: Training, need_train: bool, need_test: bool) -> None:
+        origin, own_test = training.origin, training.test if need_test else None
+        problems = None
+        if need_train:
+            problems = self.open_required(origin)
+            self._register(origin.name, problems.recipe)
+        if own_test is not None:
+            # The task's test split would not be of a piece with the user's own training rows.
+            test = self._open(own_test) if origin.given is None else None
+            if test is None:
+                problems, test = self._hold_out(problems or self.open_required(origin), own_test.name)
+            self.add_test(own_test, test)
+        if need_train:
+            assert problems is not None
+            self._training[origin.name] = problems
+
+    def add_test(self, origin: DataSource, problems: ProblemSet) -> None:
+        self._register(origin.name, problems.recipe)
+        self._tests[origin.name] = self._as_tested(problems)
+
+    def add_validation(self, origin: DataSource) -> None:
+        self._validation = self._open(origin)
+        if self._validation is not None:
+            self._register(origin.name, self._validation.recipe)
+
+    def open_required(self, origin: DataSource) -> ProblemSet:
+        if (problems := self._open(origin)) is not None:
+            return problems
+        task = origin.recipe.task_name
+        lack = f"the task {task!r} has no {origin.split} split of its own" if task else "no task is named"
+        if origin.split == "train":
+            raise InputError(f"task.train: give a file or a hub data set, since {lack}")
+        raise InputError(f"task.test.{origin.name}: give a path, since {lack}")
+
+    def result(self) -> TaskData:
+        tests = [*self._tests.values(), *filter(None, [self._validation])]
+        data = TaskData(
+            training=self._training,
+            weights={name: self._weights[name] for name in self._training},
+            tests=self._tests,
+            validation=self._validation,
+            recipes=self._recipes,
+            seed=self._seed,
+            shuffle=self._config.shuffle,
+            fingerprint=_fingerprint([*self._training.values(), *tests]),
+            warnings=(),
+        )
+        left = data.unseen(data.training_keys) if tests else data
+        return replace(left, warnings=(*self._warnings, *_overlaps(data, left)))
+
+    def _open(self, origin: DataSource) -> ProblemSet | None:
+        generated = origin.generate()
+        if (table := generated or origin.read()) is None:
+            return None
+        recipe = recognise(origin.recipe, table, self._warnings.append)
+        problems = read_problems(table, recipe, stem=self._stems[origin], source=origin.name)
+        if problems.unanswered and not generated:
+            self._warnings.append(f"{table.place}: {problems.unanswered} of {len(problems)} rows have no answer")
+        size = self._config.test_size or (splits.DEFAULT_TEST_SIZE if generated else None)
+        return problems if origin.split == "train" else splits.at_most(size, problems, self._config.split_seed)
+
+    def _hold_out(self, problems: ProblemSet, name: str) -> tuple[ProblemSet, ProblemSet]:
+        size = self._config.test_size
+        train, test = splits.hold_out(problems, size, self._config.split_seed, name)
+        if len(test) < (size or 10):
+            self._warnings.append(
+                f"{problems.table.place}: only {len(test)} of its {len(problems)} rows could be held out for testing; "
+                "give task.test for a better estimate, or set eval.every = 0 to train on them all"
+            )
+        return train, test
+
+    def _as_tested(self, problems: ProblemSet) -> ProblemSet:
+        if not problems.recipe.shuffle_test_images:
+            return problems
+        shuffled, unchanged = with_shuffled_images(problems, self._config.split_seed)
+        if unchanged:
+            self._warnings.append(
+                f"task.shuffle_test_images: {unchanged} of the {len(problems)} problems of {problems.source!r} are "
+                "unchanged, having no images, or no other problem with as many"
+            )
+        return shuffled
+
+    def _register(self, name: str, recipe: DatasetSpec) -> None:
+        """Problems find their rewards by name, so sets that share a name must be graded alike."""
+        needy = (r for r in recipe.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
+        if not recipe.has_turns and (reward := next(needy, None)):
+            raise InputError(f"rewards: {reward.name!r} comes from an environment, and {name!r} has none")
+        other = self._recipes.setdefault(name, recipe)
+        if any(
+            getattr(other, key) != getattr(recipe, key) for key in ("rewards", "success", "environment", "tool_names")
+        ):
+            raise InputError(f"task: two sets called {name!r} are graded differently; rename one")
+
+
+def _overlaps(data: TaskData, left: TaskData) -> Iterator[str]:
+    pairs = [(problems, left.tests.get(name)) for name, problems in data.tests.items()]
+    for problems, kept in [*pairs, *([(data.validation, left.validation)] if data.validation else [])]:
+        if seen := problems.select(~np.isin(problems.indices, kept.indices if kept else [])):
+            yield (
+                f"{len(seen)} of the {len(problems)} problems of {problems.source!r} also occur in training "
+                f"(the first is {seen[0].id}), so they are left out of it"
+            )
+
+
+def _fingerprint(sets: list[ProblemSet]) -> str:
+    digest = hashlib.sha256()
+    for problems in sets:
+        digest.update(problems.digest.encode() + problems.indices.astype("<i8").tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,122 @@
+"""Which sets of rows a config asks for. Nothing is read until one is opened."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from covey.data import readers
+from covey.data import readers as locations
+from covey.data.columns import USUAL
+from covey.data.table import Table, table_of
+from covey.errors import InputError
+from covey.tasks.base import Split
+from covey.tasks.config import SourceConfig, TaskConfig, TestSet
+from covey.tasks.spec import DatasetSpec
+
+
+@dataclass(frozen=True, eq=False)
+class DataSource:
+    name: str
+    """The source or test set."""
+    split: Split
+    recipe: DatasetSpec
+    given: Any = None
+    """A location, or rows from Python. None asks the task for its own split."""
+
+    @property
+    def short_name(self) -> str:
+        if isinstance(self.given, str):
+            return locations.short_name(self.given)
+        if self.given is not None:
+            return "data" if self.split == "train" else self.name
+        return f"{(self.recipe.task_name or '').rpartition(':')[2]}/{self.split}"
+
+    def generate(self) -> Table | None:
+        rows = self.recipe.task.rows(self.split) if self.given is None else None
+        return None if rows is None else table_of(self.short_name, rows)
+
+    def read(self) -> Table | None:
+        """None if nothing was given and the task has no such split on the hub."""
+        if self.given is not None and not isinstance(self.given, str):
+            return readers.read_object(self.short_name, self.given)
+        location = self.given or _given(self.recipe.task.hub.get(self.split))
+        if location is None:
+            return None
+        if location.startswith(locations.HUB):
+            return readers.read_hub(location, self.split)
+        if (rows := self.recipe.task.read_file(location, self.split)) is not None:
+            return table_of(location, rows)
+        return readers.read_file(location, headings(self.recipe))
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    origin: DataSource
+    weight: float
+    test: DataSource | None
+    """Where the config gives no test set: the task's own, or else rows held out from this source."""
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    training: list[Training]
+    tests: list[DataSource]
+    validation: DataSource
+
+    def id_stems(self) -> dict[DataSource, str]:
+        """What each set's ids start with: its file's name, and the set's too where two files share a name."""
+        origins = [each.origin for each in self.training] + [each.test for each in self.training if each.test]
+        origins += [*self.tests, self.validation]
+        stems = {origin: origin.short_name for origin in origins}
+        for pattern in ("{0.name}/{0.short_name}", "{0.name}/{0.split}/{0.short_name}"):
+            uses = Counter(stems.values())
+            stems = {origin: pattern.format(origin) if uses[stem] > 1 else stem for origin, stem in stems.items()}
+        return stems
+
+
+def plan(config: TaskConfig, recipe: DatasetSpec, data: Any, test: Any) -> DataPlan:
+    if data is not None and config.sources:
+        raise InputError("data: cannot be given beside task.sources")
+    shared = _test_sets(config.test if test is None else test, "test", recipe)
+    sources = config.labelled_sources() or {"train": SourceConfig()}
+    training, tests = [], []
+    for label, source in sources.items():
+        inner = recipe.within(source)
+        test_name = label if len(sources) > 1 or (shared and source.test) else "test"
+        own = _test_sets(source.test if test is None else None, test_name, inner)
+        origin = DataSource(label, "train", inner, _given(data) if data is not None else source.train or config.train)
+        training.append(
+            Training(origin, source.weight, None if shared or own else DataSource(test_name, "test", inner))
+        )
+        tests += own
+    tests += shared
+    names = [origin.name for origin in tests] + [each.test.name for each in training if each.test]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"task.test: two test sets are called {repeated[0]!r}")
+    return DataPlan(training, tests, DataSource("validation", "validation", recipe, config.validation))
+
+
+def headings(recipe: DatasetSpec) -> list[str]:
+    usual = [name for ranks in USUAL.values() for rank in ranks for name in rank]
+    return [*usual, "response", "completion", *filter(None, (recipe.prompt_column, recipe.answer_column))]
+
+
+def _test_sets(test: Any, name: str, recipe: DatasetSpec) -> list[DataSource]:
+    if test is None:
+        return []
+    if not isinstance(test, Mapping):
+        return [DataSource(name, "test", recipe, _given(test))]
+    return [
+        DataSource(label, "test", recipe.within(entry), entry.path)
+        if isinstance(entry, TestSet)
+        else DataSource(str(label), "test", recipe, _given(entry))
+        for label, entry in test.items()
+    ]
+
+
+def _given(rows: Any) -> Any:
+    try:
+        return locations.resolve(rows)
+    except ValueError as error:
+        raise InputError(f"{rows!r}: {error}") from None

@@ -1,0 +1,1 @@
+"""`covey diff`, `covey replace` and `covey extrapolate`: two models compared token by token."""

@@ -1,0 +1,119 @@
+"""Which tokens training changed, and which way."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from covey.chat.renderer import ChatRenderer
+from covey.config.schema import Config
+from covey.errors import InputError
+from covey.model.info import ModelInfo
+from covey.run.files import filling, to_json
+from covey.run.reader import Run
+from covey.tasks.responses import load_texts
+from covey.token_diff.records import Diff, DiffText, ScoredText, keep
+from covey.token_diff.report import write_diff
+from covey.token_diff.scoring import TokenDecoder, score_texts, texts_of
+from covey.training.console import Progress
+from covey.training.evaluate import set_up_test
+from covey.training.evaluator import sample_for_evaluation
+from covey.training.setup import load_both
+from covey.training.trained_model import open_sources, refuse_to_overwrite
+from covey.types import Problem, Response
+from covey.utils.malloc import reusing_memory
+from covey.utils.text import size_of_test
+
+if TYPE_CHECKING:
+    from covey.model.pair import ModelPair
+
+TOKENS, PAGE = "tokens.jsonl", "diff.html"
+
+
+def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int) -> Diff:
+    """Both models answer the first problems of the test sets."""
+    refuse_to_overwrite(out, TOKENS, PAGE)
+    with set_up_test(config, run) as setup, reusing_memory():
+        assert setup.base is not None
+        in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
+        problems = list(islice(filter(None, in_turn), most_problems))
+        pair, speller = setup.load_pair(), TokenDecoder(setup.source.tokenizer)
+        groups = []
+        for name, policy in (("base", pair.base), ("tuned", pair.tuned)):
+            setup.progress.say(f"Sampling the {name} model: {size_of_test(len(problems), config.eval.samples)}.")
+            groups.append(sample_for_evaluation(setup, setup.sampler_of(policy, pair.vocabulary), problems))
+        judged = setup.judge.judged([*groups[0], *groups[1]])  # so a failed response beats neither model's wrong ones
+        texts = [
+            text
+            for base, tuned in zip(judged[: len(problems)], judged[len(problems) :], strict=True)
+            for text in (*texts_of(base, "base", speller), *texts_of(tuned, "tuned", speller))
+        ]
+        right_or_wrong = setup.judge.has_accuracy(judged)
+        return _write(pair, setup.base, setup.source, speller, texts, problems, out, setup.progress, right_or_wrong)
+
+
+def diff_texts(config: Config, out: Path, path: str) -> Diff:
+    """No task is read, and nothing is graded."""
+    refuse_to_overwrite(out, TOKENS, PAGE)
+    responses, progress = load_texts(path, config.task), Progress()
+    tuned, base = open_sources(config)
+    assert base is not None
+    renderer, speller = ChatRenderer(config.model, tuned), TokenDecoder(tuned.tokenizer)
+    texts = [_as_text(response, renderer, speller, tuned) for response in responses]
+    problems = [response.problem for response in responses]
+    with reusing_memory():
+        pair = load_both(config, base, tuned, progress)
+        return _write(pair, base, tuned, speller, texts, problems, out, progress, False)
+
+
+def _as_text(response: Response, renderer: ChatRenderer, speller: TokenDecoder, source: ModelInfo) -> DiffText:
+    problem, given = response.problem, response.token_ids
+    prompt, templated = renderer.render(problem)
+    prompt_ids = renderer.encode_rendered(problem, prompt, templated)
+    ids = renderer.encode_after(prompt, response.text) if given is None else tuple(given)
+    if stray := [id for id in ids if not 0 <= id < len(source.tokenizer)]:
+        raise InputError(f"{problem.id}: `response_ids` has {stray[0]}, which is none of this tokenizer's")
+    if source.context is not None and (length := len(prompt_ids) + len(ids)) > source.context:
+        raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {source.context}")
+    return DiffText(
+        problem_id=problem.id,
+        author="given",
+        truncated=response.truncated,
+        prompt=speller.whole(prompt_ids),
+        response=response.text,
+        prompt_ids=prompt_ids,
+        response_ids=ids,
+    )
+
+
+def _write(
+    pair: "ModelPair",
+    base: ModelInfo,
+    tuned: ModelInfo,
+    speller: TokenDecoder,
+    texts: Sequence[DiffText],
+    problems: Sequence[Problem],
+    out: Path,
+    progress: Progress,
+    right_or_wrong: bool,
+) -> Diff:
+    progress.say(f"Scoring {sum(len(text.response_ids) for text in texts):,} tokens with both models.")
+    out.mkdir(parents=True, exist_ok=True)
+    with filling(out) as folder, open(folder / TOKENS, "w", encoding="utf-8") as file:
+        responses, shown = keep(_logged(score_texts(pair, texts, speller), file))
+    diff = Diff(
+        base=base.name,
+        tuned=tuned.name,
+        responses=responses,
+        shown=shown,
+        right_or_wrong=right_or_wrong,
+        spell=speller.alone,
+    )
+    write_diff(diff, out / PAGE, problems)
+    return diff
+
+
+def _logged(responses: Iterator[ScoredText], file: TextIO) -> Iterator[ScoredText]:
+    for response in responses:
+        print(to_json(vars(response)), file=file)
+        yield response

@@ -1,0 +1,241 @@
+"""The pages and terminal summaries of `covey diff`, `covey replace` and `covey extrapolate`."""
+
+import math
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+from covey.data.images import MOST_SHOWN, ImageRef, thumbnail
+from covey.data.images.parts import counted_marks
+from covey.reporting import page as gallery
+from covey.reporting.components import (
+    Block,
+    Chart,
+    Charts,
+    Note,
+    Page,
+    PageTable,
+    Section,
+    Series,
+    Tone,
+    Verdict,
+    Widget,
+    with_intervals,
+)
+from covey.reporting.page import write_page
+from covey.run.logs import is_rate
+from covey.token_diff import analysis as points
+from covey.token_diff.analysis import Extrapolation, Line, Replacement
+from covey.token_diff.records import MEASURES, MOVED, Diff, DiffText, RankedToken, ScoredText, histogram, title
+from covey.types import Problem
+from covey.utils.text import aligned, one_line, printable, title_of
+
+_EDGES = (0.01, 0.1, MOVED, 1, 3)
+_MOST_POINTS = 1500  # of each author
+_MOVERS = 12
+
+
+def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None:
+    """`problems` are for their images."""
+    headings, *rows = diff.table()
+    raised, lowered = diff.movers(_MOVERS)
+    tokens = [_scatter(diff), _movers("Most raised", raised), _movers("Most lowered", lowered)]
+    sections = [
+        Section("Summary", [_verdict(diff)]),
+        Section("Responses", _responses(diff, {problem.id: problem.images for problem in problems})),
+        Section("Tokens", [Charts(tokens)]),
+        Section("Histograms", [Charts([_histogram(diff, measure) for measure in MEASURES])]),
+        Section("Figures", [PageTable(title="", columns=headings, rows=rows)]),
+    ]
+    write_page(Page(title="Δlog p", subtitle=f"{diff.tuned} against {diff.base}", sections=sections), path)
+
+
+def _verdict(diff: Diff) -> Verdict:
+    def moved(sign: int, author: Any) -> str:
+        return f"{diff.sides[author].share(lambda delta: sign * delta >= MOVED) or 0:.1%}"
+
+    if "given" in diff.sides:
+        text = f"Of these tokens, training raised {moved(1, 'given')} and lowered {moved(-1, 'given')}."
+    else:
+        lowered, raised = moved(-1, "base"), moved(1, "tuned")
+        text = f"Training lowered {lowered} of the base model's tokens, and raised {raised} of the tuned one's."
+    return Verdict(
+        text=text, subject=f"Δlog p = log p(tuned) − log p(base). A token counts if that is {MOVED} or more either way."
+    )
+
+
+def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Block]:
+    def asked(response: ScoredText) -> Any:
+        return (response.prompt, images.get(response.problem_id)) if response.author == "given" else response.problem_id
+
+    prompts, shown = [], gallery.Gallery(gallery.MOST_EMBEDDED)
+    for _, same in groupby(diff.responses[: diff.shown], asked):
+        responses = list(same)
+        cards = [_card(response, diff.right_or_wrong) for response in responses]
+        id, prompt = responses[0].problem_id, responses[0].prompt
+        prompts.append({"id": id, **_prompt(prompt, images.get(id, ()), shown), "responses": cards})
+    note = "Point at a token, or select a response and use the arrow keys, to see what each model would write there."
+    if diff.shown < len(diff.responses):
+        note += f" These are the first {diff.shown:,} of {len(diff.responses):,} responses; tokens.jsonl has them all."
+    return [Widget("tokens", {"prompts": prompts, "sources": shown.sources}), Note(note)]
+
+
+def _prompt(text: str, pictures: Sequence[ImageRef], shown: gallery.Gallery) -> dict[str, Any]:
+    if not pictures:
+        return {"prompt": text}
+    places = [shown.place_of(picture.digest, partial(thumbnail, picture)) for picture in pictures[:MOST_SHOWN]]
+    return {"prompt": counted_marks(text), "images": {"places": places, "count": len(pictures)}}
+
+
+def _card(response: ScoredText, right_or_wrong: bool) -> dict[str, Any]:
+    tags = [("cut", "cut off")] * response.truncated
+    if response.outcome is not None:
+        mark = ("wrong", "right")[int(response.outcome)] if right_or_wrong else ""
+        tags.append((mark, mark or f"reward {response.outcome:.3g}"))
+    figures = {name: value for name, value in vars(response).items() if name not in DiffText.__annotations__}
+    turn = f", turn {response.turn + 1}" if response.turn else ""
+    return {"title": response.author + turn, "tags": tags, "response_ids": response.response_ids, **figures}
+
+
+def _scatter(diff: Diff) -> Chart:
+    series, thinned = [], False
+    for author, side in diff.sides.items():
+        places = sorted(random.Random(0).sample(range(side.tokens), min(side.tokens, _MOST_POINTS)))
+        logps, deltas, ids = map(side.values, ("base_logp", "delta_logp", "response_ids"))
+        x, y = [math.exp(logps[place]) for place in places], [deltas[place] for place in places]
+        series.append(Series(name=title(author), x=x, y=y, notes=[repr(diff.spell(int(ids[p]))) for p in places]))
+        thinned |= side.tokens > _MOST_POINTS
+    return Chart(
+        title="Δlog p against base probability",
+        caption=f"{_MOST_POINTS:,} random tokens of each." if thinned else "A point is a token.",
+        series=series,
+        kind="points",
+        x_title="probability under the base model",
+        percent_x=True,
+        zero_line=True,
+    )
+
+
+def _movers(heading: str, movers: Sequence[RankedToken]) -> Chart:
+    names = [f"{mover.text!r} ×{mover.count}" for mover in movers]
+    notes = [f"{mover.total / mover.count:+.2f} each time" for mover in movers]
+    # Two ids can be spelt alike, and each needs a row.
+    names = [name + " " * names[:place].count(name) for place, name in enumerate(names)]
+    series = Series(x=names, y=[mover.total for mover in movers], notes=notes)
+    caption = "The sum of Δlog p over the times that a token was written."
+    return Chart(title=heading, caption=caption, series=[series], kind="dots", categories=names, zero_line=True)
+
+
+def _histogram(diff: Diff, measure: str) -> Chart:
+    edges = (*(-edge for edge in _EDGES[:0:-1]), *_EDGES[1:]) if measure == "delta_logp" else _EDGES
+    names = [f"< {edges[0]:g}", *(f"{low:g} to {high:g}" for low, high in pairwise(edges)), f"≥ {edges[-1]:g}"]
+    series = [
+        Series(name=title(author), x=names, y=[share or None for share in histogram(side.values(measure), edges)])
+        for author, side in diff.sides.items()
+    ]
+    return Chart(
+        title=MEASURES[measure],
+        caption="The share of tokens, on a log scale.",
+        series=series,
+        kind="bars",
+        x_title="nats",
+        categories=names,
+        percent=True,
+        log_y=True,
+    )
+
+
+_AXES = {"fired": "positions at which the gate fired", "changed": "tokens changed"}
+_TONES: tuple[Tone, ...] = ("plain", "good", "bad")
+
+
+def write_replacement(sweeps: Sequence[Replacement], base: str, tuned: str, path: Path) -> None:
+    def blocks(sweep: Replacement) -> list[Block]:
+        charts = Charts([_recovery(sweep, share) for share in _AXES])
+        tables = [_table(rows) for rows in (sweep.needs_table(), sweep.points_table()) if rows]
+        return [Verdict(text=sweep.verdict(), subject=title_of(sweep.base)), charts, *tables]
+
+    sections = [Section(sweep.base["set"], blocks(sweep)) for sweep in sweeps]
+    write_page(Page(title="Selective replacement", subtitle=f"{tuned} against {base}", sections=sections), path)
+
+
+def write_extrapolation(sweeps: Sequence[Extrapolation], base: str, tuned: str, path: Path) -> None:
+    def blocks(sweep: Extrapolation) -> list[Block]:
+        verdict = Verdict(text=sweep.verdict(), tone=_TONES[sweep.sign], subject=title_of(sweep.arms[0]))
+        return [verdict, *map(Note, sweep.notes()), _table(sweep.arms_table())]
+
+    sections = [Section(sweep.arms[0]["set"], blocks(sweep)) for sweep in sweeps]
+    sections.append(Section("The search", [Charts([_search(sweeps[0].grid)]), _table(sweeps[0].grid_table())]))
+    write_page(Page(title="Extrapolation", subtitle=f"{tuned} against {base}", sections=sections), path)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> PageTable:
+    return PageTable(title="", columns=rows[0], rows=[[cell.replace(" (", "\n(") for cell in r] for r in rows[1:]])
+
+
+def _series(name: str, x: Sequence[float], lines: Sequence[Line]) -> Series:
+    return with_intervals(
+        Series(name=name, x=x, y=[line["avg"] for line in lines]), [line["interval"] for line in lines]
+    )
+
+
+def _recovery(sweep: Replacement, share: str) -> Chart:
+    curves = {gate: sorted(sweep.curve(gate)[:-1], key=lambda line: line[share]) for gate in sweep.gates}
+    series = [_series(gate, [line[share] for line in curve], curve) for gate, curve in curves.items()]
+    widest = max(line[share] for curve in curves.values() for line in curve)
+    tuned = Series(name="the tuned model", x=[0.0, widest], y=[sweep.tuned["avg"]] * 2, faint=True)
+    return Chart(
+        title=f"{points.measure_name(sweep.base)} against {_AXES[share]}",
+        series=[*series, with_intervals(tuned, [sweep.tuned["interval"]] * 2)],
+        x_title=_AXES[share],
+        percent=is_rate(sweep.base),
+        percent_x=True,
+        tall=True,
+    )
+
+
+def _search(grid: Sequence[Line]) -> Chart:
+    ordered = sorted(grid, key=lambda line: line["guide"]["gamma"])
+    by_tau = {
+        tau: [line for line in ordered if line["guide"]["tau"] == tau]
+        for tau in sorted({line["guide"]["tau"] for line in grid})
+    }
+    return Chart(
+        title=f"{points.measure_name(grid[0])} on the validation split",
+        series=[_series(f"τ = {tau:g}", [line["guide"]["gamma"] for line in own], own) for tau, own in by_tau.items()],
+        x_title="γ",
+        percent=is_rate(grid[0]),
+        tall=True,
+    )
+
+
+_TOKENS_PRINTED = 8
+
+
+def describe_diff(diff: Diff) -> str:
+    text = [*aligned(diff.table()), ""]
+    for label, movers in zip(("Most raised: ", "Most lowered:"), diff.movers(_TOKENS_PRINTED), strict=True):
+        text.append(f"{label} {'  '.join(one_line(repr(mover.text)) for mover in movers) or 'none'}")
+    return "\n".join(text)
+
+
+def describe_replacement(sweeps: Sequence[Replacement]) -> str:
+    def describe(sweep: Replacement) -> list[list[str]]:
+        title = title_of(sweep.base)
+        return [[title, *aligned(sweep.points_table())], aligned(sweep.needs_table()), [printable(sweep.verdict())]]
+
+    return _paragraphs([part for sweep in sweeps for part in describe(sweep)])
+
+
+def describe_extrapolation(sweeps: Sequence[Extrapolation]) -> str:
+    parts = [
+        part for each in sweeps for part in (aligned(each.arms_table()), [printable(each.verdict()), *each.notes()])
+    ]
+    return _paragraphs([aligned(sweeps[0].grid_table()), *parts])
+
+
+def _paragraphs(parts: Sequence[Sequence[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)

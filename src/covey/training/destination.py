@@ -1,0 +1,221 @@
+"""Naming and claiming a run's folder, and checking what the run starts from."""
+
+import glob
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from covey.config.schema import Config, as_toml, user_files
+from covey.errors import InputError, RunError, Stopped
+from covey.learner.config import CRITIC, tensor_files
+from covey.model.info import ModelInfo
+from covey.run.files import NO_ROOM, damage, replaceable_name
+from covey.run.inputs import RunInputs
+from covey.run.reader import Run, load_run
+from covey.run.result import read_trained
+from covey.run.sinks import check_sinks
+from covey.run.writer import RunWriter, holds_a_run, refuse_if_taken
+from covey.tasks.loading import TaskData
+from covey.tasks.splits import merged
+from covey.training import held_out, provenance
+from covey.utils.distributed import Ranks
+
+if TYPE_CHECKING:
+    from covey.model.policy import Policy
+    from covey.training.console import Progress
+
+
+def saved_critic(config: Config) -> Path | None:
+    """The checkpoint itself, or a run's newest. None if the critic is new, or there is none."""
+    if config.critic.start is None or not config.algorithm.needs("values"):
+        return None
+    given = Path(config.critic.start)
+    folder = given.parent.parent if given.parent.name == "checkpoints" else given
+    if not holds_a_run(folder):
+        raise InputError(f"critic.start: {given} is neither a run's folder nor one of its checkpoints")
+    run = load_run(folder)
+    checkpoint = next(reversed(run.checkpoints.values()), None) if folder == given else given
+    if checkpoint is None or not tensor_files(checkpoint, CRITIC):
+        raise InputError(f"critic.start: {given} holds no saved critic")
+    if fault := damage(checkpoint, f"{CRITIC}."):
+        raise InputError(f"critic.start: {checkpoint} is damaged: {fault}")
+    theirs = run.config["critic"].get("lora_rank", run.config["model"]["lora_rank"])
+    if theirs != (config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank):
+        raise InputError(f"critic.lora_rank: the critic in {given} has {theirs}; set that to start from it")
+    return checkpoint
+
+
+def refuse_other_critic_base(config: Config, source: ModelInfo) -> None:
+    """A critic that is an adapter gives its values only on the weights that it was trained on."""
+    rank = config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank
+    if not rank or (checkpoint := saved_critic(config)) is None:
+        return
+    inputs = RunInputs.of(load_run(checkpoint.parent.parent).info)
+    if inputs is not None and inputs.model["base"] != source.identities()["base"]:
+        raise InputError(
+            f"critic.start: the critic in {checkpoint} is an adapter on other weights than those in {source.base}; "
+            f"start from the model that its run began with, or leave critic.start out"
+        )
+
+
+RUNS = Path("runs")
+
+RunKind = Literal["train", "sft"]
+
+
+class Destination:
+    """A new run's folder is made only once its model has loaded, so that bad input leaves nothing behind."""
+
+    def __init__(self, stack: ExitStack, kind: RunKind, config: Config, out: Path, resume: bool, ranks: Ranks) -> None:
+        self._stack, self._kind, self._config, self._resume, self._ranks = stack, kind, config, resume, ranks
+        self._path = ranks.run_on_main(out.expanduser().absolute)  # a default name has the time in it
+        if config.eval.guide is not None:
+            raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
+        check_sinks(config.log)
+        ranks.run_on_main(lambda: refuse_if_taken(self._path, resume))
+        self._resumed: RunWriter | None = None
+        self._changes: dict[str, Any] = {}  # to run.json
+        self.config = config
+        """The settings to train with: a resumed run keeps its hub commit and its number of checkpoints."""
+        if ranks.run_on_main(lambda: holds_a_run(self._path)):
+            self._resumed = stack.enter_context(RunWriter(self._path, resume, ranks))
+            run = load_run(self._path)
+            if (began := run.info["kind"]) != kind:
+                raise InputError(
+                    f"{self._path} is a run of `covey {began}`; resume it with that, "
+                    f"or start a new run from its result with model.name={run.model_path}"
+                )
+            provenance.refuse_other_settings(run, config)
+            self._config = self._keeping_checkpoints(run)
+            self.config = self._config.model_copy(update={"model": provenance.pinned(config.model, run)})
+        elif kind == "train":
+            saved_critic(config)
+
+    def _keeping_checkpoints(self, run: Run) -> Config:
+        """The run's own `keep_checkpoints` stands unless another is given. A lower one prunes only new checkpoints."""
+        train, saved = self._config.train, run.config["train"]["keep_checkpoints"]
+        if "keep_checkpoints" not in train.model_fields_set:
+            return self._config.model_copy(update={"train": train.model_copy(update={"keep_checkpoints": saved})})
+        if train.keep_checkpoints < saved and run.checkpoints:
+            self._changes["keeps_checkpoints_through"] = max(run.checkpoints)
+        return self._config
+
+    def check(self, data: TaskData, source: ModelInfo, progress: "Progress") -> None:
+        """Check the data, the starting weights, the user's code, and the checkpoint that is to be resumed."""
+        fingerprint = data.fingerprint
+        train = self._config.train
+        if len(set(self._ranks.gather(fingerprint))) > 1:
+            raise InputError("the ranks have different data; give each the same rows, and they will share the work")
+        if self._resumed is not None:
+            provenance.refuse_other_data(self._resumed.run, fingerprint)
+            if train.schedule != "constant" and train.steps != self._resumed.run.config["train"]["steps"]:
+                progress.warn(f"train.steps has changed, so the {train.schedule} schedule jumps")
+            if faults := self._resumed.set_aside_damaged():
+                step = max(self._resumed.run.checkpoints)
+                progress.warn(" ".join([*faults, f"Going back to step {step}: the steps since are taken again."]))
+        elif self._resume:
+            progress.say(f"There is no run in {self._path} to resume, so this one starts from the beginning.")
+        if kept := self._changes.get("keeps_checkpoints_through"):
+            progress.say(
+                f"train.keep_checkpoints is lower. The checkpoints up to step {kept} stay until you delete them."
+            )
+        inputs = self._ranks.run_on_main(lambda: provenance.inputs_of(self.config, source, fingerprint))
+        if self._resumed is not None and self._resumed.run.checkpoints:
+            inputs = self._resumed_inputs(self._resumed.run, inputs, source, progress)
+        elif self._kind == "train":
+            refuse_other_critic_base(self.config, source)
+        self._changes["inputs"] = inputs.table()
+
+    def _resumed_inputs(self, run: Run, now: RunInputs, source: ModelInfo, progress: "Progress") -> RunInputs:
+        config, done = self.config, max(run.checkpoints)
+        needs = config.algorithm.needs
+        if provenance.keeps_starting_weights(config.model, source) or (
+            self._kind == "train" and (needs("ref_logprobs") or (needs("values") and config.critic.lora_rank))
+        ):
+            self._ranks.run_on_main(lambda: provenance.refuse_other_start(run, source))
+        before = provenance.recorded_inputs(run, config, now)
+        inputs = before.followed_by(now, done)
+        for edit in inputs.edits[len(before.edits) :]:
+            unpaired = " Later evaluations are not compared with earlier ones." if edit.grading else ""
+            progress.warn(f"{', '.join(edit.files)} changed after step {done}. The new code is used.{unpaired}")
+        return inputs
+
+    def trained_before(self, data: TaskData, source: ModelInfo) -> np.ndarray:
+        """The digests of the problems that went into the weights from which training now goes on."""
+        checkpoints = self._resumed.run.checkpoints if self._resumed is not None else {}
+        if checkpoints and (keys := read_trained(checkpoints[max(checkpoints)])) is not None:
+            return keys
+        try:
+            inherited = held_out.trained_on(source, self.config)
+        except InputError:
+            if data.tests and not checkpoints:
+                raise
+            inherited = held_out.INCOMPLETE
+        # A checkpoint of format 1 has no record, so every training problem counts.
+        return merged(inherited, *([data.training_keys] if checkpoints else []))
+
+    def held_out(self, data: TaskData, trained: np.ndarray, progress: "Progress") -> TaskData:
+        """`data` with the test problems that are not in `trained`. A run that has begun goes on even with none."""
+        try:
+            data = held_out.unseen(data, trained, self.config.model.name, progress)
+        except InputError as error:
+            if self._resumed is None:
+                raise
+            progress.warn(f"{error}. The run goes on without evaluations.")
+            return replace(data, tests={})
+        if self._resumed is None:
+            held_out.refuse_if_none_remain(data, training=True)
+        return data
+
+    @contextmanager
+    def writing(self, policy: "Policy", fingerprint: str, **info: Any) -> Iterator[RunWriter]:
+        """A run that stops early gets its report too."""
+        config = self._config
+        writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
+        info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
+        info = self._changes if self._resumed else info | self._changes
+        try:
+            writer.describe(as_toml(config), info, user_files(config))
+            yield writer
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            raise RunError(f"{self._path}: cannot be written: {error.strerror}. {_what_stands(writer.run)}") from None
+        except (RunError, Stopped):
+            with suppress(InputError, RunError):  # the reason for stopping matters more
+                self._report(writer)
+            raise
+        try:
+            self._report(writer)
+        except RunError as error:
+            raise RunError(f"{error}. The run has ended and is saved; `covey report` writes the page.") from None
+
+    def _report(self, writer: RunWriter) -> None:
+        if self._config.log.report and self._ranks.is_main:
+            from covey.reporting.run_report import write_report
+
+            write_report([writer.run], replaceable_name(writer.run.path / "report.html"))
+
+
+def _what_stands(run: Run) -> str:
+    saved, taken = max(run.checkpoints, default=0), len(run.metrics)
+    if not saved:
+        return "There is no checkpoint yet. Make room, and --resume starts again."
+    lost = f"{taken - saved} later step{' is' if taken == saved + 1 else 's are'} lost" if taken > saved else ""
+    return f"Step {saved} is saved{lost and f', and {lost}'}. Make room, and --resume goes on from it."
+
+
+def new_folder_name(label: str) -> Path:
+    """With microseconds, since runs that start together name their folders long before they make them."""
+    return RUNS / f"{label}-{datetime.now():%Y%m%d-%H%M%S-%f}"
+
+
+def newest_run(label: str) -> Path | None:
+    """The last of the runs that `new_folder_name` named."""
+    runs = RUNS.glob(f"{glob.escape(label)}-????????-??????-??????")
+    return max(filter(holds_a_run, runs), default=None)

@@ -1,0 +1,250 @@
+"""The results of a dry run, and their text. Memory is in bytes, and time in seconds."""
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from covey.data.images.parts import counted_marks
+from covey.types import Group
+from covey.utils.text import duration, one_line, printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryEstimate:
+    """For the longest prompt, with every response at its token limit."""
+
+    device: str
+    available: int
+    """With what the process already holds."""
+    always: Mapping[str, int]
+    sampling: Mapping[str, int]
+    learning: Mapping[str, int]
+    """Sampling and learning take turns, so only the larger adds to the peak."""
+    micro_batch_tokens: int
+    lowered: bool
+    """True if "auto" chose less than its fastest size."""
+    advice: tuple[str, ...]
+    """The settings to change if it does not fit, those of the largest parts first."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.always.values()) + max(sum(self.sampling.values()), sum(self.learning.values()))
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.available
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    steps: int
+    prompts: int
+    group_size: int
+    max_new_tokens: int
+    max_turns: int
+    updates: int
+    epochs: int
+    problems: int
+    max_rounds: int | None
+    """Of sampling in a step, under a filter."""
+    evaluations: int
+    test_problems: Mapping[str, int]
+    test_samples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialStep:
+    """Measured on weights that were then thrown away. Times are scaled to a whole step, and a whole evaluation."""
+
+    group: Group
+    groups: int
+    constant_groups: int
+    """Of the groups sampled, those whose rewards were all equal."""
+    truncated: float
+    rounds: float
+    """The rounds of sampling that a step can expect."""
+    loading: float
+    sampling: float
+    """With grading, over all rounds."""
+    learning: float
+    full_learning: float
+    """When no group is skipped or filtered out."""
+    evaluation: float
+    peak_memory: int
+
+    @property
+    def step(self) -> float:
+        return self.sampling + self.learning
+
+    @property
+    def full_step(self) -> float:
+        return self.sampling + self.full_learning
+
+    def total(self, plan: RunPlan, step: float) -> float:
+        return self.loading + plan.steps * step + plan.evaluations * self.evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRun:
+    problem_id: str
+    prompt: str
+    """As the model sees it."""
+    prompt_tokens: int
+    plan: RunPlan
+    memory: MemoryEstimate
+    trial: TrialStep | None
+    """None if the run would not fit, so that no weights were loaded."""
+
+
+def is_constant(group: Group) -> bool:
+    return len(set(map(group.total, group.episodes)) - {None}) < 2
+
+
+_LONGEST_PROMPT = 4000  # characters
+_MOST_RESPONSES = 16
+
+
+def describe_dry_run(result: DryRun) -> str:
+    plan, memory, trial = result.plan, result.memory, result.trial
+    sections = {
+        f"The first prompt ({one_line(result.problem_id)}, {_count(result.prompt_tokens, 'token')})": _prompt(result),
+        "The batch": _batch(plan, trial),
+    }
+    if trial is not None:
+        sections["A group sampled for that prompt"] = [*_group(trial), *_notes(plan, trial)]
+    sections[f"Memory on {memory.device}"] = _memory(memory, trial)
+    if trial is None:
+        ending = f"No weights were loaded: {describe_shortfall(memory)}."
+    else:
+        sections["Time"] = _time(plan, trial)
+        ending = "It fits. Nothing was trained or written."
+    blocks = ("\n".join([title, *(f"  {line}" for line in lines)]) for title, lines in sections.items())
+    return "\n\n".join([*blocks, ending])
+
+
+def describe_shortfall(memory: MemoryEstimate) -> str:
+    return (
+        f"this run may need {_bytes(memory.peak)} on {memory.device}, and {_bytes(memory.available)} is available; "
+        f"to make it fit, {', or '.join(memory.advice)}"
+    )
+
+
+def _prompt(result: DryRun) -> list[str]:
+    """Behind a rule, so that no line of it passes for ours."""
+    text, half = counted_marks(result.prompt), _LONGEST_PROMPT // 2
+    if len(text) > _LONGEST_PROMPT:
+        text = f"{text[:half]}\n[… {len(text) - _LONGEST_PROMPT:,} characters …]\n{text[-half:]}"
+    return [f"│ {line}" for line in printable(text).split("\n")]
+
+
+def _batch(plan: RunPlan, trial: TrialStep | None) -> list[str]:
+    fewest, most = plan.prompts // plan.updates, -(-plan.prompts // plan.updates)
+    each = _count(most, "group") if fewest == most else f"{fewest} or {most} groups"
+    drawn, turns = plan.steps * plan.prompts, f"{plan.max_turns} turns of " * (plan.max_turns > 1)
+    sentences = [
+        f"A step samples {_count(plan.group_size, 'response')} to each of {_count(plan.prompts, 'prompt')}: "
+        f"{_count(plan.prompts * plan.group_size, 'response')} in {_count(plan.prompts, 'group')}, "
+        f"each of at most {turns}{_count(plan.max_new_tokens, 'token')}.",
+        f"It learns from them in {_count(plan.updates, 'update')} of {each}"
+        + (f", {plan.epochs} times over (epochs)." if plan.epochs > 1 else ", once."),
+        f"The run has {_count(plan.steps, 'step')}, so {_count(plan.steps * plan.updates * plan.epochs, 'update')}. "
+        f"It draws {_count(drawn, 'prompt')} from {_count(plan.problems, 'problem')}: "
+        f"{_passes(drawn, plan)} over the data.",
+    ]
+    if plan.max_rounds is not None:
+        sentences.append(
+            f"The filter drops groups and samples again, in up to {_count(plan.max_rounds, 'round')} a step, "
+            f"which would be {_passes(drawn * plan.max_rounds, plan)}."
+            + ("" if trial is None else f" At the trial's rate a step needs {trial.rounds:.1f}.")
+        )
+    sets = ", ".join(f"{one_line(name)} ({_count(size, 'problem')})" for name, size in plan.test_problems.items())
+    sentences.append(
+        f"It evaluates {plan.evaluations} times on {sets}, with {_count(plan.test_samples, 'sample')} a problem."
+        if plan.evaluations
+        else "Evaluation is off (eval.every = 0)."
+    )
+    return _wrapped(sentences)
+
+
+def _group(trial: TrialStep) -> list[str]:
+    group = trial.group
+    names, shown = list(group.reward_weights), group.episodes[:_MOST_RESPONSES]
+    rows = [[*map(one_line, names), "tokens", "response"]]
+    for episode in shown:
+        missing = {name: "failed" if name in episode.failed else "-" for name in names}
+        rewards = [missing[name] if (value := episode.rewards.get(name)) is None else f"{value:.3g}" for name in names]
+        length = f"{'cut off at ' if episode.truncated else ''}{episode.length}"
+        rows.append([*rewards, length, one_line(" ⏎ ".join(turn.text for turn in episode.turns), 100)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+    lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+    if len(shown) < len(group.episodes):
+        lines.append(f"and {len(group.episodes) - len(shown)} more")
+    if group.problem.answer is not None:
+        lines.append(f"The answer is {one_line(str(group.problem.answer), 100)}")
+    return lines
+
+
+def _notes(plan: RunPlan, trial: TrialStep) -> list[str]:
+    notes = []
+    if plan.group_size > 1 and trial.constant_groups:
+        note = f"The rewards were all equal in {trial.constant_groups} of the trial's {trial.groups} groups"
+        if trial.constant_groups == trial.groups:
+            note += ", so no response was better than another. Check the rewards against these responses, or try "
+            note += "easier problems or a larger rollout.group_size"
+        elif is_constant(trial.group):
+            note += ", this one among them"
+        notes.append(f"{note}.")
+    if trial.truncated:
+        advice = "; raise rollout.max_new_tokens unless that is meant" if trial.truncated > 0.5 else ""
+        notes.append(f"{trial.truncated:.0%} of the trial's responses were cut off{advice}.")
+    return _wrapped(notes)
+
+
+def _memory(memory: MemoryEstimate, trial: TrialStep | None) -> list[str]:
+    def rows(parts: Mapping[str, int], indent: str = "") -> list[str]:
+        return [f"{indent + name:30}{_bytes(size):>12}" for name, size in parts.items() if size]
+
+    lines = rows(memory.always)
+    for phase, parts in {"sampling": memory.sampling, "learning": memory.learning}.items():
+        lines += [*rows({f"while {phase}": sum(parts.values())}), *rows(parts, "  ")]
+    lines += [f"{rows({'expected peak': memory.peak})[0]}, of {_bytes(memory.available)} available"]
+    if trial is not None:
+        lines += rows({"peak in the trial": trial.peak_memory})
+    lowered = ', which is all that "auto" has room for' if memory.lowered else ""
+    return [*lines, f"The largest micro-batch has up to {_count(memory.micro_batch_tokens, 'token')}{lowered}."]
+
+
+def _time(plan: RunPlan, trial: TrialStep) -> list[str]:
+    lines = [f"a step         {_span(trial.step)} (sampling {_span(trial.sampling)}, learning {_span(trial.learning)})"]
+    if plan.evaluations:
+        lines.append(f"an evaluation  {_span(trial.evaluation)}")
+    lines.append(f"in all         {_span(trial.total(plan, trial.step))}")
+    if trial.full_step > 1.05 * trial.step:
+        lines.append(
+            f"Groups with no gradient cost no learning. With a full batch to learn from, a step takes "
+            f"{_span(trial.full_step)}, and the run {_span(trial.total(plan, trial.full_step))}."
+        )
+    return _wrapped(lines)
+
+
+def _span(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{1 if seconds >= 1 else 2}f} s"
+    return f"{duration(seconds)} {'min' if round(seconds) < 3600 else 'h'}"
+
+
+def _passes(drawn: int, plan: RunPlan) -> str:
+    passes = drawn / plan.problems
+    return "1 pass" if passes == 1 else f"{passes:.3g} passes" if passes < 100 else f"{passes:,.0f} passes"
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.1f} MiB"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _wrapped(sentences: list[str]) -> list[str]:
+    return [line for sentence in sentences for line in textwrap.wrap(sentence, 116, break_on_hyphens=False)]

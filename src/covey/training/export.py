@@ -1,0 +1,94 @@
+"""A plain Hugging Face model from a run or one of its checkpoints."""
+
+from itertools import takewhile
+from pathlib import Path
+
+from covey.chat.renderer import ChatRenderer
+from covey.errors import InputError, RunError
+from covey.learner.config import WEIGHTS
+from covey.model.config import ModelConfig
+from covey.model.info import read_model_info
+from covey.run.files import damage, filling, new_folder
+from covey.run.reader import Run, load_run, result_step
+from covey.run.result import read_trained, write_trained
+from covey.run.writer import copies_of
+from covey.training.console import Progress
+from covey.training.provenance import keeps_starting_weights, pinned, refuse_other_start
+
+
+def export(path: Path, folder: Path, step: int | None = None) -> None:
+    """Any adapter is merged. Only the `[model]` section is read, so none of the run's code is run."""
+    folder = folder.expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder; choose another")
+    run, checkpoint = _locate(path, step)
+    config = _model_of(run)
+    source = read_model_info(config)
+    if not run.model_path.is_dir() and keeps_starting_weights(config, source):
+        refuse_other_start(run, source)
+    trained = read_trained(checkpoint or run.model_path)
+    ChatRenderer(config, source)  # puts a template of the user's own into the tokenizer
+
+    from covey.learner.checkpoint import load_weights
+    from covey.model.loading import load_model, merged, save_model
+    from covey.model.policy import Policy
+
+    model = load_model(config, source, seed=0)
+    if checkpoint is not None:
+        load_weights(Policy(model), checkpoint)
+    try:
+        with (filling if folder.exists() else new_folder)(folder) as partial:
+            save_model(merged(model) if config.lora_rank else model, source, partial)
+            if trained is not None:
+                write_trained(partial, trained)
+    except OSError as error:
+        raise RunError(f"{folder}: cannot be written: {error.strerror or error}") from None
+
+
+def _model_of(run: Run) -> ModelConfig:
+    """A template is copied into the export, so a run from elsewhere must not pass off one of the user's files as it."""
+    settings = run.config["model"]
+    if run.model_path.is_dir():
+        # The result has the architecture and tokenizer, so a full run needs nothing from outside its folder.
+        settings |= {"name": str(run.model_path), "revision": None, "chat_template": None}
+    elif "chat_template" in settings:
+        places = copies_of(Path(str(settings["chat_template"])), run)
+        settings["chat_template"] = [next(places), *takewhile(Path.exists, places)][-1]
+    templates = [*run.model_path.glob("*.jinja"), *run.model_path.glob("*/*.jinja"), settings.get("chat_template")]
+    for path in filter(None, templates):
+        if not any(path.resolve().is_relative_to(own.resolve()) for own in (run.path, run.model_path)):
+            raise InputError(f"{path} is a link that leads out of the run; if you trust it, put a copy in its place")
+    config = ModelConfig.read(settings, "model")
+    return config if run.model_path.is_dir() else pinned(config, run)
+
+
+def _locate(path: Path, step: int | None) -> tuple[Run, Path | None]:
+    """The run, and the checkpoint to take. None stands for the weights in `model/`."""
+    path = path.expanduser().absolute()
+    if path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdecimal():
+        path, step = path.parent.parent, int(path.name.removeprefix("step-"))
+    run = load_run(path)
+    if step is None:
+        return run, _newest_sound(run)
+    if not (places := run.checkpoints):
+        raise InputError(f"{path} has no checkpoint yet")
+    if (checkpoint := places.get(step)) is None:
+        raise InputError(f"{path} has no checkpoint of step {step}; it has {', '.join(map(str, places))}")
+    if fault := damage(checkpoint, WEIGHTS):
+        raise InputError(f"{checkpoint} is damaged: {fault}")
+    return run, checkpoint
+
+
+def _newest_sound(run: Run) -> Path | None:
+    places: list[tuple[int, Path | None]] = list(reversed(run.checkpoints.items()))
+    if (ended := result_step(run)) is not None:
+        places.append((ended, None))
+    faults: list[str] = []
+    for step, checkpoint in sorted(places, key=lambda place: -place[0]):
+        if checkpoint is not None and (fault := damage(checkpoint, WEIGHTS)):
+            faults.append(f"{checkpoint} is damaged: {fault}.")
+            continue
+        if faults:
+            Progress().warn(" ".join([*faults, f"Exporting step {step}, from {checkpoint or run.model_path}."]))
+        return checkpoint
+    raise InputError(" ".join([*faults, f"{run.path} has no {'sound checkpoint' if faults else 'checkpoint yet'}"]))

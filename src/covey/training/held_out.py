@@ -1,0 +1,139 @@
+"""Keeping the problems that a model was trained on out of its test sets."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from covey.config.schema import Config
+from covey.errors import InputError
+from covey.model.info import ModelInfo, read_model_info
+from covey.rewards.config import RewardConfig
+from covey.run.reader import Run
+from covey.run.result import NOTE, TRAINED, note_of, read_trained, write_trained
+from covey.tasks.config import TaskConfig
+from covey.tasks.loading import TaskData, load_data
+from covey.tasks.splits import merged
+from covey.training.console import Progress
+from covey.training.setup import Setup
+from covey.training.trained_model import run_of
+from covey.types import Group
+from covey.utils import plugins
+
+INCOMPLETE = np.zeros(1, np.uint64)
+"""In a record, this says that the model also learnt from problems that are not known."""
+
+
+class History:
+    """The problems that have gone into a model in training: those of earlier runs, and this run's as they come."""
+
+    def __init__(self, data: TaskData, before: np.ndarray) -> None:
+        self._data, self._keys = data, before
+        self._ids: set[str] = set()
+
+    def add(self, groups: Iterable[Group]) -> None:
+        self._ids.update(group.problem.id for group in groups)
+
+    def save(self, folder: Path) -> None:
+        self._keys = merged(self._keys, self._data.keys_of(self._ids))
+        self._ids.clear()
+        write_trained(folder, self._keys)
+
+
+def held_out(setup: Setup) -> Setup:
+    """The setup with only those test problems that neither its model nor its guide's base was trained on."""
+    data = setup.data
+    for source in filter(None, (setup.source, setup.base)):
+        data = unseen(data, trained_on(source, setup.config), source.name, setup.progress)
+    refuse_if_none_remain(data)
+    return replace(setup, data=data)
+
+
+def planned_tests(config: Config, data: TaskData) -> TaskData:
+    """`data` with the test sets that a new run of `config` would be evaluated on."""
+    data = unseen(data, trained_on(read_model_info(config.model), config), config.model.name, Progress(quiet=True))
+    refuse_if_none_remain(data)
+    return data
+
+
+def unseen(data: TaskData, trained: np.ndarray, model: str, progress: Progress) -> TaskData:
+    """Leave out the test problems whose digests are in `trained`, and say how many those are."""
+    if data.tests and INCOMPLETE[0] in trained[:1]:
+        raise _unknown(model, "neither has the model that it was trained from")
+    left = data.unseen(trained)
+    for name, problems in data.tests.items():
+        if count := len(problems) - len(left.tests.get(name, ())):
+            progress.warn(f"{model} was trained on {count} of the {len(problems)} problems of {name!r}: left out")
+    return left
+
+
+def refuse_if_none_remain(data: TaskData, training: bool = False) -> None:
+    if name := next((name for name in data.left_out if name not in data.tests), None):
+        raise InputError(
+            f"task.test: no problem of {name!r} is held out, as the model is trained on all {data.left_out[name]}; "
+            f"give other problems in task.test" + (", or set eval.every = 0" if training else "")
+        )
+
+
+def trained_on(source: ModelInfo, config: Config) -> np.ndarray:
+    """Digests of the problems that a model was trained on by Covey, in its own run and in those before it."""
+    # An adapter that Covey did not train has no record, but the model under it may have one.
+    has_record = read_trained(source.name) is not None or note_of(source.name)
+    return _of_folder(source.name if has_record else source.base, config, ())
+
+
+def _of_folder(name: str, config: Config, later: tuple[str, ...]) -> np.ndarray:
+    if (keys := read_trained(name)) is not None:
+        return keys
+    if name in later or not note_of(name):
+        return merged()
+    run = run_of(name)
+    if run is None and (Path(name).parent / "warm-start").is_dir():  # `covey lab` copies its result
+        run = run_of(Path(name).parent / "warm-start")
+    if run is None:
+        raise _unknown(name, "its run folder is gone")
+    return merged(_of_format_1(run, config), _of_folder(run.config["model"]["name"], config, (*later, name)))
+
+
+def _of_format_1(run: Run, config: Config) -> np.ndarray:
+    """Format 1 kept only a fingerprint. If the run's data still has it, all its training rows count as trained on."""
+    saved = run.config
+    if not _code_in(saved["task"]) <= _code_in(config.task.model_dump(mode="json")):
+        raise _unknown(run.model_path, "reading its data again would run code that this config does not name")
+    try:
+        data = load_data(
+            TaskConfig.read(saved["task"], "task"),
+            seed=saved["seed"],
+            rewards=_rewards_of(run),
+            need_test=saved["eval"]["every"] > 0,
+        )
+    except InputError as error:
+        raise _unknown(run.model_path, f"its data cannot be read ({error})") from None
+    if data.fingerprint != run.info["data_fingerprint"]:
+        raise _unknown(run.model_path, "its data has changed since")
+    return data.training_keys
+
+
+def _rewards_of(run: Run) -> list[RewardConfig]:
+    """They decide which columns are read. None of their code is loaded."""
+    listed = run.config.get("rewards", []) if run.info["kind"] == "train" else ["length"]
+    return [RewardConfig.read(reward) for reward in listed]
+
+
+def _code_in(table: object, key: str = "") -> set[str]:
+    """The tasks, environments and tools of the user's own that a `[task]` table names."""
+    if isinstance(table, dict):
+        return {name for inner, value in table.items() if inner != "rewards" for name in _code_in(value, inner)}
+    if isinstance(table, list):
+        return {name for value in table for name in _code_in(value, key)}
+    named = key in ("name", "environment", "tools") and isinstance(table, str) and plugins.is_plugin(table)
+    return {str(table)} if named else set()
+
+
+def _unknown(model: str | Path, reason: str) -> InputError:
+    return InputError(
+        f"{model} has no full record of the problems that it was trained on, and {reason}, so no test set can be "
+        f"called held out; restore the run's data, or, if you know that the test problems are new to it, use a copy "
+        f"of the model without {NOTE} and {TRAINED}"
+    )

@@ -1,0 +1,266 @@
+"""Recording by content what a run depends on, and checking it when the run is resumed or read."""
+
+import dis
+import functools
+import hashlib
+import inspect
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+import covey
+from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, shown
+from covey.config.schema import Config, as_table, user_files
+from covey.errors import InputError
+from covey.model.config import ModelConfig
+from covey.model.info import COMMIT, ModelInfo, read_model_info, refuse_other_base
+from covey.run.inputs import RunInputs, changed_files
+from covey.run.reader import Run, result_step
+from covey.run.writer import copies_of, has_ended
+from covey.utils import plugins
+from covey.utils import plugins as naming
+from covey.utils.variables import refuse_changed_variables
+
+if TYPE_CHECKING:
+    from covey.model.policy import Policy
+
+_CONSTANTS = (str, bytes, int, float, complex, type(None))
+
+
+def grading_code(config: Config) -> dict[str, str]:
+    """The digests of rewards, tasks, environments, tools and any chat template, by file."""
+    found = _digests([*_named_in(config.rewards), *_named_in(config.task)])
+    if (template := config.model.chat_template) and os.path.isfile(template):
+        found[template] = digest_of(Path(template).read_bytes())
+    return found
+
+
+def algorithm_code(config: Config) -> dict[str, str]:
+    """The digests of the user's parts of the algorithm, by file."""
+    parts = (part for _, part in config.algorithm.parts())
+    return _digests([type(part) if part.name.startswith(naming.NOT_IMPORTABLE) else part.name for part in parts])
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _named_in(value: Any, key: str = "") -> Iterator[Any]:
+    if isinstance(value, BaseModel | dict):
+        for inner, item in value.items() if isinstance(value, dict) else value:
+            if inner != "kwargs":
+                yield from _named_in(item, inner)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _named_in(item, key)
+    elif key in ("name", "environment", "tools") and (isinstance(value, str) or callable(value)):
+        yield value
+
+
+def _digests(named: list[Any]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in named:
+        name = each if isinstance(each, str) else naming.saved_name(each)
+        if name.startswith(naming.NOT_IMPORTABLE):
+            described = found.get(name, "") + "\n".join(_describe(each, set()))  # lambdas share a name
+            found[name] = digest_of(described.encode(errors="surrogatepass"))
+        else:
+            found |= {file: digest_of(Path(file).read_bytes()) for file in plugins.source_files(name)}
+    return found
+
+
+def _describe(value: Any, seen: set[int]) -> Iterator[str]:
+    """An object's code, and the functions and constants that it uses. What it may change as it runs is left out."""
+    if isinstance(value, _CONSTANTS):
+        yield repr(value)
+    elif isinstance(value, tuple):
+        yield from (text for item in value for text in _describe(item, seen))
+    elif isinstance(value, frozenset):
+        yield from sorted(" ".join(_describe(item, set(seen))) for item in value)
+    elif id(value) not in seen:
+        seen.add(id(value))
+        for part in _parts_of(value):
+            yield from _describe(part, seen)
+
+
+def _parts_of(value: Any) -> list[Any]:
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, functools.partial):
+        return [value.func, _frozen(value.args), _frozen(value.keywords)]
+    if inspect.ismethod(value) or isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if not (inspect.ismodule(value) or callable(value)):
+        return []
+    module = inspect.getmodule(value) or (None if isinstance(value, FunctionType) else inspect.getmodule(type(value)))
+    if module is not None and naming.is_importable(module):
+        sources = plugins.source_files(f"{module.__name__}:_")
+        wrapped = None if inspect.ismodule(value) else inspect.getattr_static(value, "__wrapped__", None)
+        own = _used_by(value) if sources and isinstance(value, FunctionType) else []
+        return [*(Path(file).read_bytes() for file in sources), wrapped, *own]
+    if isinstance(value, FunctionType):
+        return _used_by(value)
+    if inspect.isclass(value):
+        members = (
+            item for name, item in vars(value).items() if callable(item) or name.isupper() or hasattr(item, "__get__")
+        )
+        return [*value.__bases__, *members]
+    return [] if inspect.ismodule(value) else [type(value), getattr(value, "__wrapped__", None)]
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    instructions = [each for code in _nested(function.__code__) for each in dis.get_instructions(code)]
+    assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    names = dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
+    used = {name: function.__globals__.get(name) for name in names} | dict(inspect.getclosurevars(function).nonlocals)
+    values = (_frozen(item) if name.isupper() else item for name, item in used.items() if name not in assigned)
+    return [function.__code__, function.__defaults__, _frozen(function.__kwdefaults__), *values]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _frozen(value: Any) -> Any:
+    """A table of settings as constants, so that its content counts."""
+    if isinstance(value, dict):
+        return tuple((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return frozenset(value) if isinstance(value, set) else value
+
+
+_TEMPLATE = "the chat template"
+
+
+def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> dict[str, Any]:
+    import torch
+
+    on_gpu = policy.device.type == "cuda"
+    return {
+        "kind": kind,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {
+            "covey": covey.__version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in ("torch", "transformers", "peft")},
+        },
+        "hardware": {
+            "platform": platform.platform(),
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "cores": os.cpu_count(),
+            "processes": processes,
+            "threads": torch.get_num_threads(),
+            "device": torch.cuda.get_device_name(policy.device) if on_gpu else policy.device.type,
+        },
+        "precision": str(policy.placement.precision).removeprefix("torch."),
+        "fast_path": policy.shares_prefixes,
+        "data_fingerprint": fingerprint,
+    }
+
+
+def refuse_other_settings(run: Run, config: Config) -> None:
+    refuse_changed_variables(config.references)
+    saved, given = flatten(run.config), flatten(as_table(config))
+    # Format 1 took answers as written. Those that are now ambiguous load only once their decimal mark is set.
+    free = MAY_CHANGE_ON_RESUME if RunInputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
+    # A change to the rollout shows in the evaluation's settings too, and the user is looking for the former.
+    for key in sorted(differing([saved, given], free), key=lambda key: key.startswith("eval.")):
+        raise InputError(
+            f"{key}: is {shown(given.get(key))}, but the run in {run.path} has {shown(saved.get(key))}; "
+            f"resume with the same setting, or start a new run"
+        )
+    if (saved["eval.every"] == 0) != (given["eval.every"] == 0):
+        raise InputError("eval.every: evaluation cannot be turned on or off in a run; use `covey eval` beside it")
+    if not run.checkpoints and has_ended(run):
+        start = f"with model.name={run.model_path}" if run.model_path.exists() else "in another folder"
+        raise InputError(f"{run.path} has ended and has no checkpoint left to resume from; start a new run {start}")
+    reached = max([result_step(run) or 0, *run.checkpoints])
+    if config.train.steps < reached:
+        raise InputError(f"train.steps: is {config.train.steps}, but the run in {run.path} is at step {reached}")
+
+
+def refuse_other_data(run: Run, fingerprint: str) -> None:
+    if run.info["data_fingerprint"] != fingerprint:
+        raise InputError(f"the data is not what the run in {run.path} began with; restore it, or start a new run")
+
+
+def inputs_of(config: Config, source: ModelInfo, fingerprint: str) -> RunInputs:
+    grading = grading_code(config)
+    if config.model.chat_template is None:
+        grading[_TEMPLATE] = digest_of(str(source.tokenizer.chat_template).encode())
+    return RunInputs(
+        data=fingerprint, model=source.identities(), grading_code=grading, algorithm_code=algorithm_code(config)
+    )
+
+
+def recorded_inputs(run: Run, config: Config, now: RunInputs) -> RunInputs:
+    """The run's record. For format 1 it is made from the copies in `code/`, and what has none is taken as it is now."""
+    if (inputs := RunInputs.of(run.info)) is not None:
+        return inputs
+    then = _first_copies(run, config)
+    return replace(
+        now,
+        grading_code={file: then.get(file, digest) for file, digest in now.grading_code.items()},
+        algorithm_code={file: then.get(file, digest) for file, digest in now.algorithm_code.items()},
+    )
+
+
+def edited_files(run: Run, config: Config, algorithm: bool = True) -> list[str]:
+    """The user's files that are no longer as the run last had them. Parts of the `algorithm` may be left out."""
+    now = grading_code(config) | (algorithm_code(config) if algorithm else {})
+    inputs = RunInputs.of(run.info)
+    then = _first_copies(run, config) if inputs is None else inputs.algorithm_code | inputs.grading_code
+    return changed_files({file: then.get(file, digest) for file, digest in now.items()}, now)
+
+
+def changed_inputs(run: Run, config: Config) -> list[str]:
+    """The user's files, and the starting model, if they are no longer as the run had them. No weights are loaded."""
+    changed = edited_files(run, config)
+    if (inputs := RunInputs.of(run.info)) and inputs.model != read_model_info(config.model).identities():
+        changed.append(config.model.name)
+    return changed
+
+
+def _first_copies(run: Run, config: Config) -> dict[str, str]:
+    digests, taken = {}, set()
+    for file in user_files(config):
+        taken.add(copy := next(place for place in copies_of(Path(file), run) if place not in taken))
+        if copy.is_file():
+            digests[file] = digest_of(copy.read_bytes())
+    return digests
+
+
+def pinned(model: ModelConfig, run: Run) -> ModelConfig:
+    """The run's starting model. On the hub, that is the commit that the run began from."""
+    inputs = RunInputs.of(run.info)
+    named = inputs.model.get("adapter", inputs.model["base"]) if inputs else ""
+    commit = named.removeprefix(COMMIT) if named.startswith(COMMIT) else None
+    return model.model_copy(update={"revision": commit}) if commit else model
+
+
+def refuse_other_start(run: Run, source: ModelInfo) -> None:
+    """Refuse unless `source`, the run's starting model, still has the weights that the run began from."""
+    recorded = inputs.model if (inputs := RunInputs.of(run.info)) else {}
+    since = run.path / "run.json"
+    refuse_other_base(run.path, source.base, source.revision, recorded.get("base"), since)
+    if source.adapter is not None:
+        refuse_other_base(run.path, source.adapter, source.adapter_revision, recorded.get("adapter"), since)
+
+
+def keeps_starting_weights(model: ModelConfig, source: ModelInfo) -> bool:
+    """Whether some weights are frozen, so that a checkpoint does not hold them."""
+    return bool(model.lora_rank) or (source.processor is not None and not model.train_vision)

@@ -1,0 +1,107 @@
+"""Reading text files, and making text safe and tidy for a terminal."""
+
+import gzip
+import json
+import unicodedata
+import zlib
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from covey.errors import InputError
+from covey.redaction import redact_text
+
+
+def printable(text: str) -> str:
+    """Make any text fit for a terminal: secrets are hidden, and control characters are shown as escapes."""
+    return escaped(redact_text(text))
+
+
+def escaped(text: str) -> str:
+    """Show control characters as escapes, so that none can move the cursor or recolour the terminal."""
+    hidden = ("Cc", "Cf", "Cs")
+    return "".join(ascii(c)[1:-1] if c not in "\n\t" and unicodedata.category(c) in hidden else c for c in text)
+
+
+def one_line(text: str, width: int = 200) -> str:
+    line = printable(text).replace("\n", "\\n").replace("\t", " ")
+    return line if len(line) <= width else f"{line[: width // 2]} … {line[-(width // 2 - 3) :]}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def with_interval(value: float, interval: Sequence[float] | None, spec: str) -> str:
+    """`65.0% (58.7% to 70.8%)`, each in the format `spec`."""
+    return f"{value:{spec}}" + (f" ({interval[0]:{spec}} to {interval[1]:{spec}})" if interval else "")
+
+
+def size_of_test(problems: int, samples: int) -> str:
+    return f"{problems} problem{'s' * (problems != 1)}, {samples} sample{'s' * (samples != 1)} each"
+
+
+def title_of(evaluation: Mapping[str, Any]) -> str:
+    size = size_of_test(evaluation["problems"], evaluation["samples"])
+    return f"{one_line(evaluation['set'])}: {size}; 95% intervals"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+MAX_BYTES = 2**30
+
+
+def read_text(path: str) -> str:
+    """Read a UTF-8, UTF-16 or UTF-32 file, with `\\n` for every line end.
+
+    A file named `*.gz` is decompressed.
+    """
+    content = _read_bytes(path)
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte = error.object[error.start]
+        raise InputError(f"{path}:{line}: byte {byte:#04x} is not valid here; save the file as UTF-8") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}:{line}: holds a NUL byte; remove it, or save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: str) -> bytes:
+    content = bytearray()
+    try:
+        with gzip.open(path) if str(path).lower().endswith(".gz") else open(path, "rb") as file:
+            while chunk := file.read(2**24):
+                content += chunk
+                if len(content) > MAX_BYTES:
+                    raise InputError(f"{path}: holds more than {MAX_BYTES:,} bytes, the limit for a text file")
+    except (OSError, EOFError, zlib.error) as error:
+        raise unreadable(path, error) from None
+    return bytes(content)
+
+
+def unreadable(path: str, error: Exception) -> InputError:
+    if isinstance(error, FileNotFoundError):
+        return InputError(f"{path}: no such file")
+    if isinstance(error, IsADirectoryError):
+        return InputError(f"{path}: is a folder, not a file")
+    return InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}")
+
+
+def told_apart(values: Sequence[str], width: int) -> list[str]:
+    """Each on one short line. Where that would hide how they differ, they start just before they do."""
+    lines = [one_line(value, width) for value in values]
+    if len(set(lines)) == len(set(values)):
+        return lines
+    shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*values, strict=False))
+    start = max(0, len(list(shared)) - width // 8)
+    return [one_line("…" * (start > 0) + value[start:], width) for value in values]

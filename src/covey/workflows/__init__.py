@@ -1,1 +1,0 @@
-"""The jobs that the commands and the Python API do."""

@@ -1,0 +1,24 @@
+from covey.config.comparing import differing, flatten
+from covey.config.migration import with_defaults
+from covey.config.schema import Config, as_table
+
+REWARDS = [{"name": "length", "label": "length"}]
+SPARE = {
+    "task": {
+        "name": "countdown",
+        "sources": [{"name": "arithmetic", "rewards": REWARDS}],
+        "test": {"lake": {"name": "frozenlake"}},
+    },
+    "rewards": REWARDS,
+    "algorithm": {"advantage": {"name": "grpo"}, "objective": {"name": "clipped"}},
+}
+
+
+def test_a_setting_that_a_saved_config_lacks_has_its_default():
+    """As if every setting with a default had been added since, at any depth."""
+    resolved = as_table(Config.read(SPARE))
+    assert len(flatten(resolved)) > 70
+    assert differing([flatten(SPARE), flatten(resolved)]) == []
+    assert with_defaults(SPARE) == with_defaults(resolved)
+    resolved["algorithm"]["advantage"]["eps"] = resolved["task"]["max_number"] = 3
+    assert differing([flatten(SPARE), flatten(resolved)]) == ["algorithm.advantage.eps", "task.max_number"]

@@ -1,0 +1,126 @@
+"""Runs of two processes: their folders, their checkpoints, and the death of a rank."""
+
+import shutil
+
+import pytest
+import runs
+import tiny
+from distributed import whole_runs
+from distributed.launch import torchrun
+from runs import assert_same_figures, command, same_weights, untimed
+
+import covey
+
+FATAL = """
+import os, signal, zlib
+
+def coin(completions, trainer_state, **_):
+    first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
+    if first_attempt and os.environ["RANK"] == "1" and trainer_state.global_step == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return [zlib.crc32(text.encode()) % 2 for text in completions]
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    tiny.save(folder / "start")
+    whole_runs.train(folder, "one-then-two", 2)
+    status, _, said = torchrun(2, whole_runs.__file__, folder)
+    assert status == 0, said
+    whole_runs.train(folder, "two-then-one", 4)
+    whole_runs.train(folder, "one", 4)
+    return folder
+
+
+def assert_close(actual, expected, start):
+    actual, expected = runs.weights(actual), runs.weights(expected)
+    moved = sum((expected[name] - start.get(name, 0)).square().sum() for name in expected)
+    assert moved > 1e-5
+    assert sum((actual[name] - expected[name]).square().sum() for name in expected) < 1e-6 * moved
+
+
+@pytest.mark.parametrize("name", ["two", "two-then-one", "one-then-two"])
+def test_any_number_of_processes_gives_one_processs_run(folder, name):
+    actual, expected = covey.load_run(folder / name), covey.load_run(folder / "one")
+    assert [line["turns"] for line in actual.episodes] == [line["turns"] for line in expected.episodes]
+    assert [line["scores"] for line in actual.evals] == [line["scores"] for line in expected.evals]
+    assert_same_figures(untimed(actual.metrics), untimed(expected.metrics))
+    assert_close(actual.model_path, expected.model_path, runs.weights(folder / "start"))
+
+
+def test_resuming_with_as_many_processes_is_exact(folder):
+    assert same_weights(folder / "two-then-two/model", folder / "two/model")
+
+
+def test_a_sharded_checkpoint_exports_as_one_model(folder, tmp_path):
+    run = shutil.copytree(folder / "two", tmp_path / "run")
+    shutil.rmtree(run / "model")
+    checkpoint = covey.load_run(run).checkpoints[4]
+    assert len(list(checkpoint.glob("weights.*-of-00002.safetensors"))) == 2
+    assert command("export", run, tmp_path / "whole").exit_code == 0
+    assert same_weights(tmp_path / "whole", folder / "two/model")
+    (checkpoint / "weights.00001-of-00002.safetensors").unlink()
+    result = command("export", run, tmp_path / "torn")
+    assert result.exit_code == 2 and "weights.00001-of-00002.safetensors is missing" in result.stderr
+
+
+def test_one_ranks_damaged_file_sends_all_back_a_checkpoint(folder):
+    assert (folder / "damaged/checkpoints/damaged-step-000004").is_dir()
+    assert same_weights(folder / "damaged/model", folder / "two/model")
+
+
+def test_lora(folder):
+    alone = whole_runs.train(folder, "lora-alone", 4, lora_rank=2, preset="grpo")
+    start = {name: weight for name, weight in runs.weights(alone.model_path).items() if "lora_A" in name}
+    assert_close(folder / "lora/model", alone.model_path, start)
+
+
+def test_a_curriculum_and_an_edit_with_overlap_and_a_resume(folder):
+    actual, expected = covey.load_run(folder / "edited"), whole_runs.edited(folder, "edited-alone", 0)
+    assert expected.metrics[-1]["reordered"] > 0 and expected.metrics[-1]["edited"] > 0
+    assert actual.episodes == expected.episodes
+    assert [line["grad_norm"] for line in actual.metrics] == pytest.approx(
+        [line["grad_norm"] for line in expected.metrics], rel=1e-3
+    )
+
+
+def test_bfloat16_checkpointing_and_overlap_together(folder):
+    alone = whole_runs.train(folder, "as-on-a-gpu", 3, changes=whole_runs.AS_ON_GPUS)
+    two = covey.load_run(folder / "as-on-gpus")
+    assert [line["staleness"] for line in two.metrics] == [0, 1, 1]
+    for name in ("grad_norm", "critic/grad_norm"):
+        assert two.metrics[0][name] == pytest.approx(alone.metrics[0][name], rel=0.05)
+    assert {weight.dtype for weight in runs.weights(two.model_path).values()} == {tiny.model().dtype}
+
+
+def test_ranks_with_different_data_all_refuse(folder):
+    assert ["different data" in (folder / f"other-data.{rank}.txt").read_text() for rank in (0, 1)] == [True, True]
+
+
+def test_a_killed_rank_ends_the_job_and_a_restart_resumes_it(tiny_model, tmp_path):
+    train = {"steps": 5, "save_every": 2, "optimizer": "sgd"}
+    file = runs.write_project(tmp_path, tiny_model, train=train, rewards=[{"name": "mine.py:coin", "in_process": True}])
+    (tmp_path / "mine.py").write_text(FATAL)
+    status, out, said = torchrun(2, "-m", "covey", "train", file, "--out", tmp_path / "run", restarts=1)
+    assert status == 0, said
+    assert "rank 0 of 2 lost contact with another" in said and "resuming after step 2" in said
+    assert out.count("The model is in") == 1
+    assert [line["step"] for line in covey.load_run(tmp_path / "run").metrics] == [1, 2, 3, 4, 5]
+    assert_close(tmp_path / "run/model", covey.train(file, out=tmp_path / "one").model_path, tiny.model().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("eval", "runs in one process"),
+        ("train --dry-run", "runs in one process"),
+        ("train model.device=cuda:1", "auto"),
+    ],
+)
+def test_what_several_processes_cannot_do_is_refused(arguments, message, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    result = command(*arguments.split())
+    assert result.exit_code == 2 and message in result.stderr

@@ -1,0 +1,97 @@
+import json
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+from reporting.browser import PLOTTED
+from runs import command
+from selenium.webdriver import ActionChains, Keys
+
+from covey.data.images import ImageRef
+from covey.token_diff.records import Diff, ScoredText
+from covey.token_diff.report import write_diff
+from covey.types import Problem
+
+HOSTILE = "</script><img src=x.png onerror='ran=1'><a href=x>%{y}"
+
+
+def scored(problem, author, tokens, deltas):
+    ids, flat = tuple(range(len(tokens))), [0.5] * len(tokens)
+    return ScoredText(
+        problem_id=problem,
+        author=author,
+        outcome=float(author == "tuned"),
+        prompt=f"prompt of {problem}",
+        response="".join(tokens),
+        prompt_ids=(9,),
+        response_ids=ids,
+        tokens=tokens,
+        delta_logp=deltas,
+        base_logp=[-2.0] * len(tokens),
+        tuned_logp=[delta - 2 for delta in deltas],
+        **dict.fromkeys(("base_entropy", "tuned_entropy", "kl_tuned_base", "kl_base_tuned"), flat),
+        base_top=[[(7, f"base's {id}", 0.25)] for id in ids],
+        tuned_top=[[(8, HOSTILE, 0.75)] for _ in ids],
+    )
+
+
+def test_the_diff_page(browser, tmp_path):
+    responses = [
+        scored("one", "base", ["Well", " no", HOSTILE], [-3.0, 0.0, -0.5]),
+        scored("one", "tuned", ["Yes"], [1.5]),
+        scored(HOSTILE, "base", ["Second", "!"], [0.0, 2.0]),
+    ]
+    diff = Diff(base=HOSTILE, tuned="b", responses=responses, shown=3, right_or_wrong=True, spell=lambda _: HOSTILE)
+    write_diff(diff, tmp_path / "diff.html")
+    browser.open(tmp_path / "diff.html")
+    assert "lowered 40.0% of the base model's tokens, and raised 100.0%" in browser.texts(".sentence")[0]
+    assert browser.run(PLOTTED) == len(browser.texts(".plot")) == 8
+    assert browser.texts(".token") == ["Well", " no", HOSTILE, "Yes"]
+
+    paints = browser.run(
+        "return [...document.querySelectorAll('.token')].map((e) => getComputedStyle(e).backgroundColor)"
+    )
+    far, none, near, raised = ([float(n) for n in paint[11:-1].replace("/", "").split()] for paint in paints)
+    assert far[3] > near[3] > none[3] == 0
+    assert far[0] > far[1] and raised[1] > raised[0]  # red, and green
+
+    ActionChains(browser.driver).move_to_element(browser.find(".token")).perform()
+    [tip] = browser.texts(".tip:not([hidden])")
+    assert "Δlog p −3.000" in tip and "base's␣0  25.0%" in tip and f"{HOSTILE.replace(' ', '␣')}  75.0%" in tip
+    browser.find(".tokens").send_keys(Keys.ARROW_RIGHT)
+    assert browser.texts(".chosen") == [" no"] and "base's␣1" in browser.texts(".tip")[0]
+
+    browser.find("[name=next]").send_keys(Keys.ENTER)
+    assert browser.texts(".token") == ["Second", "!"] and browser.texts(".prompt dd") == [f"prompt of {HOSTILE}"]
+    assert browser.run("return window.ran") is None and browser.texts("img, main a") == []
+    assert browser.messages() == [] and browser.requests() == [(tmp_path / "diff.html").as_uri()]
+
+
+def test_one_question_about_two_pictures_is_two_prompts(browser, tmp_path):
+    responses = [replace(scored(id, "given", ["A"], [1.0]), prompt=f"{'<image>' * 16}What?") for id in "ab"]
+    pictures = [ImageRef.of(Image.new("L", (width, 10))) for width in (20, 30)]
+    problems = [Problem(id=id, prompt="", images=(picture,)) for id, picture in zip("ab", pictures, strict=True)]
+    diff = Diff(base="a", tuned="b", responses=responses, shown=2, right_or_wrong=False, spell=str)
+    write_diff(diff, tmp_path / "diff.html", problems)
+    browser.open(tmp_path / "diff.html")
+    assert browser.texts(".prompt .text") == ["<image>×16What?"]
+    assert browser.find(".images img").get_property("naturalWidth") == 20
+    browser.find("[name=next]").send_keys(Keys.ENTER)
+    browser.wait_for("document.querySelector('.images img').naturalWidth === 30")
+
+
+@pytest.mark.parametrize("trained", [0], indirect=True)
+def test_the_sweeps_pages_plot_what_was_measured(browser, trained, tmp_path):
+    command("replace", trained, "--gates", "random", "--rates", "0.5", "--out", tmp_path)
+    _, base, point = map(json.loads, (tmp_path / "replace.jsonl").read_text().splitlines())
+    browser.open(tmp_path / "replace.html")
+    band, curve, *_ = browser.run("return document.querySelector('.plot').data")
+    assert curve["x"] + curve["y"] == pytest.approx([0, point["fired"], base["avg"], point["avg"]], abs=1e-5)
+    assert max(band["y"]) == pytest.approx(point["interval"][1], abs=1e-5)
+    assert browser.run(PLOTTED) == 2 and browser.messages() == []
+
+    command("extrapolate", trained, "--gamma", "0.5", "--tau", "0", "--out", tmp_path)
+    searched = json.loads((tmp_path / "extrapolate.jsonl").read_text().splitlines()[0])
+    browser.open(tmp_path / "extrapolate.html")
+    assert browser.run("return document.querySelector('.plot').data[1].y") == pytest.approx([searched["avg"]], abs=1e-5)
+    assert browser.texts(".sentence")[0].startswith("Extrapolation is") and browser.messages() == []

@@ -1,0 +1,131 @@
+"""Every way to combine the built-in parts is refused with its reason when the config is read, or trains."""
+
+import copy
+import re
+from dataclasses import replace
+from itertools import combinations, product
+
+import pytest
+import runs
+import torch
+
+import covey
+from covey.algorithm.presets import PARTS
+from covey.learner.learner import Learner
+from covey.model.support import as_policy
+from covey.rollout.collector import Collector, sampling_for
+from covey.training.setup import set_up
+
+CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] for kind, names in PARTS.items()}
+PER_TOKEN = ("reinforce++", "otb", "gigpo", "gae", "evpo")
+LISTWISE = ("lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo")
+REFUSED = {
+    frozenset({("shaping", "overlong"), ("advantage", "maxrl")}): "algorithm.shaping: overlong makes rewards negative",
+    **{
+        frozenset({(kind, name), ("objective", objective)}): f"algorithm.{kind}: {name} {does}, but {objective} ranks"
+        for kind, names, does in (
+            ("advantage", PER_TOKEN, "gives advantages per token"),
+            ("weights", PARTS["weights"], "weighs single tokens"),
+        )
+        for name, objective in product(names, LISTWISE)
+    },
+}
+
+
+def refusal(parts):
+    try:
+        covey.preset("grpo", **parts)
+    except covey.InputError as error:
+        return str(error)
+
+
+def test_every_combination_is_accepted_or_refused_with_its_reason():
+    """Each part is read once, by its name, to keep this quick."""
+    beside = {"advantage": "grpo", "objective": "clipped"}
+    built = {(k, name): getattr(covey.preset("grpo", **beside | {k: name}), k) for k in CHOICES for name in CHOICES[k]}
+    for parts in product(*([(kind, name) for name in names] for kind, names in CHOICES.items())):
+        chosen = frozenset(parts)
+        reasons = tuple(reason for pair, reason in REFUSED.items() if pair <= chosen)
+        said = refusal({kind: built[kind, name] for kind, name in parts})
+        assert said.startswith(reasons) if said else not reasons, parts
+
+
+def test_a_refusal_comes_before_a_model_is_looked_for(tmp_path):
+    for pair, reason in REFUSED.items():
+        with pytest.raises(covey.InputError, match=re.escape(reason)):
+            covey.train(runs.config("nowhere", algorithm=dict(pair)), data=runs.ROWS, out=tmp_path)
+
+
+def covering():
+    """Algorithms that between them hold every accepted pair. Each takes one that is left, and adds what it can."""
+    singles = [(kind, name) for kind, names in PARTS.items() for name in names]
+    accepted = (frozenset({a, b}) for a, b in combinations(singles, 2) if a[0] != b[0] and {a, b} not in list(REFUSED))
+    left = dict.fromkeys(sorted(accepted, key=lambda pair: set(dict(pair)) != {"advantage", "objective"}))
+    while left:
+        parts = dict(next(iter(left)))
+        for single in singles:
+            pairs = {frozenset({single, other}) for other in parts.items()}
+            if single[0] not in parts and not pairs & REFUSED.keys() and pairs & left.keys():
+                parts[single[0]] = single[1]
+        for pair in combinations(parts.items(), 2):
+            left.pop(frozenset(pair), None)
+        yield parts
+
+
+class Digits(covey.Environment):
+    """Pays for each reply's digits. A reply with none has failed."""
+
+    instant, max_turns = True, 3
+
+    def step(self, reply):
+        count = sum(map(str.isdigit, reply))
+        return covey.Step(str(count), reward=count, success=count > 0, invalid=not count)
+
+    def expert(self):
+        return "77"
+
+
+class Replay:
+    """A sampler that gives each problem the group that it first had."""
+
+    def __init__(self, sampler):
+        self.sampler, self.engine, self.ranks, self.rollouts = sampler, sampler.engine, sampler.ranks, {}
+
+    def sample(self, problems, seeds, sampling):
+        for problem, own in zip(problems, seeds, strict=True):
+            if problem.id not in self.rollouts:
+                self.rollouts[problem.id] = self.sampler.sample([problem], [own], sampling)
+        return sum((self.rollouts[problem.id] for problem in problems[1:]), self.rollouts[problems[0].id])
+
+
+@pytest.fixture(scope="module")
+def bench(tiny_model):
+    """Episodes of three turns, with two rewards, failed turns to cut, and an expert."""
+    settings = runs.config(
+        tiny_model,
+        task={"environment": Digits},
+        rewards=["success", "environment"],
+        algorithm={"preset": "hapo"},
+        rollout={"max_new_tokens": 3},
+        train={"optimizer": "sgd", "updates": 2},
+    )
+    with set_up(covey.Config.read(settings), training=True, data=runs.ROWS[:2]) as setup:
+        policy, sampler = setup.load()
+        yield setup, policy, Replay(sampler)
+
+
+@pytest.mark.parametrize("parts", list(covering()), ids=lambda parts: "+".join(parts[k] for k in PARTS if k in parts))
+def test_every_accepted_pair_trains(parts, bench):
+    setup, start, sampler = bench
+    faint = {"kl": {"name": parts["kl"], "beta": 1e-9}} if "kl" in parts else {}  # too faint to move a weight
+    config, algorithm = setup.config, covey.preset("grpo", **parts | faint)
+    editor = setup.editor if "group_edit" in parts else replace(setup.editor, demonstrator=None)
+    sampling = sampling_for(config.rollout, setup.source.stop_ids)
+    groups, rollout = Collector(sampler, setup.data, config.rollout, sampling, algorithm, editor, seed=0).collect(1)
+    assert (rollout.logged["edited"] > 0) == ("group_edit" in parts or "episode_edit" in parts)
+
+    policy, _ = as_policy(copy.deepcopy(start.model), fast_path=True)
+    metrics = Learner(policy, algorithm, config.train, 1.0, config.rollout.max_new_tokens).learn(groups, step=1).metrics
+    moved = torch.cat([(a - b).flatten() for a, b in zip(policy.parameters(), start.parameters(), strict=True)])
+    assert (len(groups), metrics["refused_updates"]) == (2, 0)
+    assert 1e-4 < moved.norm() < 1
