@@ -11,7 +11,7 @@ import torch
 from covey.engine.config import EngineConfig
 from covey.engine.footprint import sampling_memory
 from covey.learner.config import TrainConfig
-from covey.learner.microbatch import GAPS, MemoryBudget, microbatch_memory, persistent_memory
+from covey.learner.microbatch import FRAGMENTATION, MemoryBudget, microbatch_memory, persistent_memory
 from covey.model.config import ModelConfig
 from covey.model.footprint import ModelFootprint
 from covey.model.loading import add_adapter
@@ -53,11 +53,13 @@ def row(size: str, card: int, cards: int, rank: int, response: int, responses: i
         parts = sampling_memory(policy, CUDA, EngineConfig(max_responses=responses), 512, 8, PROMPT, response)
         if cards > 1:  # each rank then keeps a whole copy all the time
             copy, parts["packed weights"] = 2 * sum(weight.numel() for weight in policy.parameters()), 0
-        sampling = (1 + GAPS) * sum(parts.values())
+        sampling = (1 + FRAGMENTATION) * sum(parts.values())
     gathered = footprint.gathered if cards > 1 else 0
     fit = MemoryBudget(footprint, TrainConfig(), CUDA, int(usable - state - copy - gathered))
     tokens = fit.size.largest(PROMPT, response, 8, 64, True)
-    learning = gathered + (1 + GAPS) * sum(microbatch_memory(footprint, tokens, fit.recomputes(tokens)).values())
+    learning = gathered + (1 + FRAGMENTATION) * sum(
+        microbatch_memory(footprint, tokens, fit.recomputes(tokens)).values()
+    )
     figures = [state, copy, sampling, learning, state + copy + max(sampling, learning)]
     if figures[-1] > usable:
         print("This does not fit:", file=sys.stderr)

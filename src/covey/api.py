@@ -20,7 +20,7 @@ from covey.training.console import Progress
 from covey.training.destination import new_folder_name
 from covey.training.trained_model import run_of, with_eval
 from covey.types import Message, Turn
-from covey.utils.distributed import joined, restarted
+from covey.utils.distributed import process_group, was_restarted
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 Tools = Sequence[Callable[..., Any] | str]
@@ -57,12 +57,12 @@ def train(
     """
     if resume and out is None:
         raise InputError("resume: needs `out`, the folder of the run")
-    resume = resume or (restarted() and out is not None)
+    resume = resume or (was_restarted() and out is not None)
     folder = new_folder_name("run") if out is None else Path(out).expanduser()
     if resume and config is None and holds_a_run(folder):
         config = load_run(folder).config
     settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
-    with joined(settings.model.device) as ranks:
+    with process_group(settings.model.device) as ranks:
         return training.train(settings, out=folder, resume=resume, data=data, test=test, on_step=on_step, ranks=ranks)
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.algorithm.critic_metrics import critic_figures
+from covey.algorithm.critic_metrics import critic_metrics
 from covey.algorithm.loss import estimate_advantages, returns_and_targets, with_shaping
 from covey.config.loading import configure
 from covey.config.schema import as_toml
@@ -41,7 +41,7 @@ def advantages(preset, made, **settings):
 
 def figures(made, preset="evpo", **settings):
     part = covey.preset(preset, advantage=settings).advantage
-    return critic_figures(part, made, part.returns(made))
+    return critic_metrics(part, made, part.returns(made))
 
 
 @pytest.mark.parametrize("lengths", [(4,), (1, 3), (2, 0, 1, 1), (4, 0)])

@@ -16,7 +16,7 @@ from covey.learner.learner import Learner
 from covey.model.config import ModelConfig
 from covey.model.loading import add_adapter
 from covey.model.support import as_policy
-from covey.utils.distributed import joined
+from covey.utils.distributed import process_group
 
 CASES = {
     f"{preset}-{'lora' if rank else 'full'}": {"preset": preset, "lora_rank": rank}
@@ -94,5 +94,5 @@ def outcome(case, ranks):
 
 
 if __name__ == "__main__":
-    with joined("cpu") as ranks:
+    with process_group("cpu") as ranks:
         torch.save({name: outcome(case, ranks) for name, case in CASES.items()}, Path(sys.argv[1]) / f"{ranks.rank}.pt")

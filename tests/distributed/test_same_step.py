@@ -8,7 +8,7 @@ from distributed import steps
 from distributed.launch import torchrun
 from runs import assert_same_figures
 
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 
 @pytest.fixture(scope="module", params=[2, 3])
@@ -22,7 +22,7 @@ def outcomes(request, tmp_path_factory):
 
 @cache
 def alone(name):
-    return steps.outcome(steps.CASES[name], ALONE)
+    return steps.outcome(steps.CASES[name], SINGLE_PROCESS)
 
 
 @pytest.mark.parametrize("name", steps.CASES)
@@ -41,5 +41,5 @@ def test_each_rank_holds_only_its_share(outcomes):
 
 
 def test_groups_are_shared_out_by_their_tokens():
-    assert [Ranks(rank, 2).own([10, 70, 30, 20, 15]) for rank in (0, 1)] == [[1], [0, 2, 3, 4]]
-    assert [Ranks(rank, 3).own([5]) for rank in range(3)] == [[0], [], []]
+    assert [Ranks(rank, 2).balanced_shard([10, 70, 30, 20, 15]) for rank in (0, 1)] == [[1], [0, 2, 3, 4]]
+    assert [Ranks(rank, 3).balanced_shard([5]) for rank in range(3)] == [[0], [], []]

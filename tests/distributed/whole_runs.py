@@ -8,7 +8,7 @@ from pathlib import Path
 import runs
 
 import covey
-from covey.utils.distributed import launched
+from covey.utils.distributed import ranks_from_env
 
 AS_ON_GPUS = {
     "model": {"precision": "bfloat16"},
@@ -51,7 +51,7 @@ def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
     except covey.InputError as error:
-        (folder / f"{name}.{launched().rank}.txt").write_text(str(error))
+        (folder / f"{name}.{ranks_from_env().rank}.txt").write_text(str(error))
 
 
 if __name__ == "__main__":
@@ -63,11 +63,11 @@ if __name__ == "__main__":
     train(folder, "as-on-gpus", 3, changes=AS_ON_GPUS)
     for steps in (2, 4):
         train(folder, "two-then-two", steps)
-    if launched().is_main:
+    if ranks_from_env().is_main:
         shutil.copytree(folder / "two-then-two", folder / "damaged")
         runs.flip_a_byte(folder / "damaged/checkpoints/step-000004/optimizer.00001-of-00002.safetensors")
     train(folder, "damaged", 4)
     with suppress(KeyboardInterrupt):
         edited(folder, "edited", 1, on_step=runs.stop_at_3)
     edited(folder, "edited", 1)
-    refusal(folder, "other-data", data=runs.ROWS[launched().rank :])
+    refusal(folder, "other-data", data=runs.ROWS[ranks_from_env().rank :])

@@ -18,7 +18,7 @@ from covey.errors import EngineError
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info
 from covey.model.support import open_policy
-from covey.utils.distributed import ALONE
+from covey.utils.distributed import SINGLE_PROCESS
 
 
 class Llm:
@@ -83,7 +83,9 @@ def started(tiny_model, monkeypatch):
     def start(lora_rank=0):
         model = ModelConfig(name=tiny_model, lora_rank=lora_rank, device="cpu")
         source = read_model_info(model)
-        return EmbeddedEngine(EngineConfig(name="vllm"), model, source, ALONE), open_policy(model, source, 0)[0]
+        return EmbeddedEngine(EngineConfig(name="vllm"), model, source, SINGLE_PROCESS), open_policy(model, source, 0)[
+            0
+        ]
 
     return start
 

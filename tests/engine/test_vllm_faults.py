@@ -25,7 +25,7 @@ from covey.engine.vllm.store import WeightStore
 from covey.errors import EngineError, InputError
 from covey.model.info import read_model_info
 from covey.model.support import open_policy
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 SAMPLING = Sampling(max_new_tokens=4, stop_ids=frozenset({2}))
 COMPLETE, RELOAD, RESET = "/v1/completions", "/collective_rpc", "/reset_prefix_cache"
@@ -59,7 +59,7 @@ class Rig:
     def __init__(self, settings, stack):
         config, self.warnings = configure(settings), []
         source = read_model_info(config.model)
-        start = opening.prepare_vllm(config.engine, config.model, source, ALONE, self.warnings.append)
+        start = opening.prepare_vllm(config.engine, config.model, source, SINGLE_PROCESS, self.warnings.append)
         self.engine = stack.enter_context(closing(start()))
         self.policy, _ = open_policy(config.model, source, 0)
         self.engine.update_weights(0, self.policy)
@@ -331,14 +331,14 @@ def test_engine_settings_are_checked_as_they_are_read(engine, said):
 def test_ranks_on_several_machines_need_a_shared_folder(settings):
     config = configure(settings({"weights_folder": None}))
     with pytest.raises(InputError, match=r"engine\.weights_folder: is required"):
-        opening._check_folder(config.engine, Ranks(size=2, on_this_node=1))
+        opening._check_folder(config.engine, Ranks(size=2, local_size=1))
 
 
 def test_models_of_images_are_refused(settings):
     config = configure(settings())
     source = replace(read_model_info(config.model), architecture=AutoConfig.for_model("idefics3"))
     with pytest.raises(InputError, match="reads more than text"):
-        opening.prepare_vllm(config.engine, config.model, source, ALONE, print)
+        opening.prepare_vllm(config.engine, config.model, source, SINGLE_PROCESS, print)
 
 
 def test_guided_decoding_is_refused(settings, tiny_model):

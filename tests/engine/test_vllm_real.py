@@ -31,7 +31,7 @@ from covey.engine.vllm.opening import prepare_vllm
 from covey.errors import EngineError
 from covey.model.info import read_model_info
 from covey.model.support import open_policy
-from covey.utils.distributed import ALONE
+from covey.utils.distributed import SINGLE_PROCESS
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("COVEY_TEST_VLLM"), reason="set COVEY_TEST_VLLM=1 to start real vLLMs"),
@@ -138,7 +138,7 @@ def test_tokens_are_drawn_from_the_distribution_whose_logprobs_are_given(model, 
     config, prompt = configure(settings(model, served(server))), (0, 5, 6, 7)
     source = read_model_info(config.model)
     sampling = Sampling(max_new_tokens=1, stop_ids=source.stop_ids, temperature=temperature, top_k=top_k)
-    with closing(prepare_vllm(config.engine, config.model, source, ALONE, print)()) as engine:
+    with closing(prepare_vllm(config.engine, config.model, source, SINGLE_PROCESS, print)()) as engine:
         engine.update_weights(0, open_policy(config.model, source, 0)[0])
         [drawn, again] = engine.generate(
             [Request(prompt_ids=prompt, seeds=tuple(range(n))) for n in (600, 9)], sampling

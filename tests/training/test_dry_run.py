@@ -76,14 +76,14 @@ def test_times_are_scaled_from_the_part_that_was_tried(tiny_model, monkeypatch):
 
 
 def test_equal_rewards_are_noted_and_learning_is_timed_both_with_and_without_them(tiny_model, monkeypatch):
-    clock, share = SimpleNamespace(now=0, perf_counter=lambda: clock.now), UpdateLoss.share
+    clock, share = SimpleNamespace(now=0, perf_counter=lambda: clock.now), UpdateLoss.microbatch_loss
 
     def a_second_a_response(self, rows, *rest):
         clock.now += len(rows)
         return share(self, rows, *rest)
 
     monkeypatch.setattr(dry_run_trial, "time", clock)
-    monkeypatch.setattr(UpdateLoss, "share", a_second_a_response)
+    monkeypatch.setattr(UpdateLoss, "microbatch_loss", a_second_a_response)
     result = foretold(tiny_model, reward=nothing, rollout={"max_new_tokens": 2})
     assert (result.trial.learning, result.trial.full_learning) == (0, 8)
     for expected in ("all equal in 4 of the trial's 4 groups", "raise rollout.max_new_tokens", "a step takes 8.0 s"):

@@ -159,11 +159,11 @@ def test_large_weights_are_read_again_only_once_they_change(tmp_path, monkeypatc
     reads, digest = [], identity.file_digest
     monkeypatch.setattr(identity, "file_digest", lambda path: reads.append(path) or digest(path))
     (weights := tmp_path / "model.safetensors").write_bytes(b"one")
-    first = identity.identity(str(tmp_path), None)
-    assert identity.identity(str(tmp_path), None) == first and len(reads) == 1
+    first = identity.weights_identity(str(tmp_path), None)
+    assert identity.weights_identity(str(tmp_path), None) == first and len(reads) == 1
     weights.write_bytes(b"two")
     os.utime(weights, (1, 1))
-    assert identity.identity(str(tmp_path), None) != first
+    assert identity.weights_identity(str(tmp_path), None) != first
 
 
 def test_no_verdict_is_paired_across_an_edit_to_a_module_that_a_reward_imports(tiny_model, tmp_path):

@@ -18,7 +18,7 @@ def critic_metric_names(advantage: Advantage) -> tuple[str, ...]:
     return (*_ALWAYS, *_OF_A_GATE) if isinstance(advantage, Evpo) else _ALWAYS
 
 
-def critic_figures(advantage: Advantage, batch: Batch, returns: Tensor) -> dict[str, float | None]:
+def critic_metrics(advantage: Advantage, batch: Batch, returns: Tensor) -> dict[str, float | None]:
     """Each is taken at the gate's scope, or over the batch if there is no gate, and averaged where it is defined."""
     values, scored = batch.values, batch.scored
     assert values is not None

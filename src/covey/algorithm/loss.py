@@ -117,7 +117,7 @@ class UpdateLoss:
         old = self.batch.old_logprobs.flatten(0, 1)[rows, :width]
         self._log_ratio.flatten(0, 1)[rows, :width] = logprobs.detach().cpu().to(old) - old
 
-    def share(self, rows: list[int], logprobs: Tensor, entropy: Tensor | None) -> Tensor:
+    def microbatch_loss(self, rows: list[int], logprobs: Tensor, entropy: Tensor | None) -> Tensor:
         """The part of the loss that these responses add, given their current log-probs, [N, T]."""
         algorithm, batch = self.algorithm, self.batch
         if self.needs_scores:
@@ -196,7 +196,7 @@ class ValueLoss:
     def rows(self) -> list[int]:
         return self._shares.any(-1).flatten().nonzero()[:, 0].tolist()
 
-    def share(self, rows: list[int], values: Tensor) -> Tensor:
+    def microbatch_loss(self, rows: list[int], values: Tensor) -> Tensor:
         """The part of the loss that these responses add, given their current values, [N, T]."""
         pick = partial(_rows_like, values, rows)
         targets, old = pick(self._targets), pick(self._old)

@@ -102,7 +102,7 @@ class ChatRenderer:
         A last message from the assistant is continued, or without `may_continue` followed by a new one.
         """
         if problem.images and self._source.processor is None:
-            raise InputError(f"{problem.id}: has an image, but {self._source.why_no_pictures}")
+            raise InputError(f"{problem.id}: has an image, but {self._source.why_no_images}")
         prompt, chat = problem.prompt, self._config.chat
         if isinstance(prompt, str):
             rendered_already = chat == "auto" and prompt.startswith(self._special)

@@ -11,7 +11,7 @@ from covey.cli.compare import compare
 from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
 from covey.errors import InputError
-from covey.utils.distributed import joined, launched, restarted
+from covey.utils.distributed import process_group, ranks_from_env, was_restarted
 
 app = typer.Typer(
     add_completion=False,
@@ -48,7 +48,7 @@ def covey(
 
 
 def _refuse_several_processes(command: str) -> None:
-    if launched().size > 1:
+    if ranks_from_env().size > 1:
         raise InputError(f"`covey {command}` runs in one process; start it without torchrun")
 
 
@@ -67,7 +67,7 @@ def train(
         from covey.config.loading import configure
 
         file, overrides = split(settings)
-        resume = resume or restarted()
+        resume = resume or was_restarted()
         given, out = locate_run(file, out, resume)
         config = configure(given, overrides)
         if dry_run:
@@ -83,7 +83,7 @@ def train(
             from covey.reporting.terminal import describe_run
             from covey.training.rl import train
 
-            with joined(config.model.device) as ranks:
+            with process_group(config.model.device) as ranks:
                 run = train(config, out=out, resume=resume, ranks=ranks)
             if ranks.is_main:
                 print(describe_run(run))
@@ -97,14 +97,14 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> N
         from covey.config.loading import configure
 
         file, overrides = split(settings)
-        resume = resume or restarted()
+        resume = resume or was_restarted()
         given, out = locate_run(file, out, resume, unnamed="sft")
         config = configure(given, overrides, quickstart=False)
 
         from covey.reporting.terminal import describe_run
         from covey.training.sft import sft
 
-        with joined(config.model.device) as ranks:
+        with process_group(config.model.device) as ranks:
             run = sft(config, out=out, resume=resume, ranks=ranks)
         if ranks.is_main:
             print(describe_run(run))

@@ -28,7 +28,7 @@ from covey.learner.fsdp import local, own_rows
 from covey.learner.learner import Learner
 from covey.learner.optimizer import Optimizer
 from covey.model.policy import Policy
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 
 def save_rows(tensors: Mapping[str, Tensor], folder: Path, stem: str, ranks: Ranks) -> None:
@@ -102,10 +102,10 @@ def load_learner(learner: Learner, folder: Path) -> None:
 
 
 def load_weights(policy: Policy, folder: Path) -> None:
-    _load_weights(policy.trained(), folder, WEIGHTS, ALONE)
+    _load_weights(policy.trained(), folder, WEIGHTS, SINGLE_PROCESS)
 
 
-def start_critic(learner: Learner, folder: Path) -> None:
+def warm_start_critic(learner: Learner, folder: Path) -> None:
     """From another run's checkpoint. Its optimiser starts afresh."""
     assert learner.critic is not None
     weights = learner.critic.model.trained()

@@ -43,7 +43,7 @@ class CriticLearner:
     def values(self, passes: MicrobatchRunner, batch: Batch) -> Tensor:
         """[G, K, T], and 0 where a token is not scored."""
         with self._timed():
-            return passes.until_it_fits(partial(passes.tabulate, partial(self._values, passes), batch.scored))
+            return passes.retry_on_oom(partial(passes.tabulate, partial(self._values, passes), batch.scored))
 
     def with_noise(self, values: Tensor, scored: Tensor, step: int) -> Tensor:
         """The noise is a function of the seed and the step, so a checkpoint needs no generator's state."""
@@ -65,7 +65,7 @@ class CriticLearner:
                 loss = ValueLoss(batch, targets, members, self.config.value_clip)
                 if not loss.rows():
                     continue
-                value = passes.until_it_fits(partial(self._backward, passes, loss), self.optimizer.discard)
+                value = passes.retry_on_oom(partial(self._backward, passes, loss), self.optimizer.zero_grad)
                 with explaining_out_of_memory(_NO_ROOM):
                     norm = self.optimizer.step(step, value)
                 if norm is None:
@@ -83,7 +83,7 @@ class CriticLearner:
     def _backward(self, passes: MicrobatchRunner, loss: ValueLoss) -> float:
         parts = passes.split(loss.rows())
         self.optimizer.prepare(len(parts))
-        return passes.add_gradients(self.model, parts, lambda rows: (self._values(passes, rows),), loss.share)
+        return passes.add_gradients(self.model, parts, lambda rows: (self._values(passes, rows),), loss.microbatch_loss)
 
     def _values(self, passes: MicrobatchRunner, rows: list[int]) -> Tensor:
         return passes.padded(self.model(passes.turns(rows)), rows)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from covey.algorithm.config import AlgorithmConfig
-from covey.algorithm.critic_metrics import critic_figures, critic_metric_names
+from covey.algorithm.critic_metrics import critic_metric_names, critic_metrics
 from covey.algorithm.gae import Evpo
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss, estimate_advantages, returns_and_targets, token_advantages, with_shaping
@@ -20,7 +20,7 @@ from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.critic import CriticLearner
 from covey.learner.fsdp import sharded_copy
 from covey.learner.microbatch import (
-    SMALLER_STATE,
+    REDUCE_STATE_ADVICE,
     MemoryBudget,
     MicrobatchRunner,
     critic_memory,
@@ -30,10 +30,10 @@ from covey.learner.microbatch import (
 from covey.learner.optimizer import Optimizer
 from covey.learner.scorers import ReferenceModel, as_batch
 from covey.model.footprint import ModelFootprint
-from covey.model.memory import explaining_out_of_memory, free_beside
+from covey.model.memory import explaining_out_of_memory, free_memory_after_loading
 from covey.model.policy import Policy
 from covey.types import Group
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 
 class MetricMeans:
@@ -70,7 +70,7 @@ class MetricMeans:
         }
 
 
-_NO_ROOM_FOR_STATE = f"out of memory for the gradients, the optimiser or the reference model; {SMALLER_STATE}"
+_NO_ROOM_FOR_STATE = f"out of memory for the gradients, the optimiser or the reference model; {REDUCE_STATE_ADVICE}"
 
 
 ByTurn = list[list[float]]
@@ -104,7 +104,7 @@ class Learner:
         max_length: int,
         critic: CriticConfig | None = None,
         seed: int = 0,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
         exact: bool = True,
     ) -> None:
         self._whole, self.algorithm, self.ranks, self._exact = policy, algorithm, ranks, exact
@@ -113,7 +113,7 @@ class Learner:
         """The latest step in which an update of the policy or the critic was begun."""
         footprint, needs_reference = ModelFootprint.of(policy), algorithm.needs("ref_logprobs")
         free, lasting = (
-            free_beside(footprint.weights, policy.device),
+            free_memory_after_loading(footprint.weights, policy.device),
             persistent_memory(footprint, config, needs_reference),
         )
         self.critic: CriticLearner | None = None
@@ -153,7 +153,7 @@ class Learner:
         batch = self._with_own_scores(passes, batch)
         if self._reference is not None:
             with self._reference.in_place_of_policy():
-                batch = replace(batch, ref_logprobs=passes.until_it_fits(partial(passes.score_all, batch)))
+                batch = replace(batch, ref_logprobs=passes.retry_on_oom(partial(passes.logprobs, batch)))
         if critic is not None:
             values = critic.values(passes, batch)
             batch = replace(batch, values=critic.with_noise(values, batch.scored, step))
@@ -168,7 +168,7 @@ class Learner:
             returns, targets = returns_and_targets(algorithm, noiseless)
             self.last_changed_in = step
             figures, dropped = critic.learn(passes, noiseless, targets, self._updates(len(groups)), step)
-            figures |= critic_figures(algorithm.advantage, shaped, returns)
+            figures |= critic_metrics(algorithm.advantage, shaped, returns)
             refused += dropped
         size, rate = self.fit.size.tokens, 0.0 if warming_up else self._config.learning_rate_at(step)
         metrics = means.result() | {"learning_rate": rate, "refused_updates": refused, "micro_batch_tokens": size}
@@ -188,7 +188,7 @@ class Learner:
         missing = any(table.isnan().any() for table in recorded)
         if not (missing or needs("old_square_sums") or (later_updates and not self._exact)):
             return batch
-        logprobs, entropy, square_sums = passes.until_it_fits(partial(passes.describe_all, batch))
+        logprobs, entropy, square_sums = passes.retry_on_oom(partial(passes.token_statistics, batch))
         return replace(
             batch,
             old_logprobs=logprobs,
@@ -205,7 +205,7 @@ class Learner:
             new_loss = partial(
                 UpdateLoss, self.algorithm, batch, advantages, weighted, members, number == 0, self._exact
             )
-            value = passes.until_it_fits(partial(self._backward, passes, new_loss, means), self._way_back(means))
+            value = passes.retry_on_oom(partial(self._backward, passes, new_loss, means), self._way_back(means))
             self.last_changed_in = step
             with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
                 norm = self.optimizer.step(step, value)
@@ -238,7 +238,7 @@ class Learner:
         restore = _snapshot(tables)
 
         def undo() -> None:
-            self.optimizer.discard()
+            self.optimizer.zero_grad()
             restore()
 
         return undo

@@ -23,7 +23,7 @@ from covey.model.memory import is_out_of_memory, reclaim_memory
 from covey.model.policy import Policy
 from covey.model.prefix_tree import common_prefix
 from covey.types import Group, Turn
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 # A split group computes its prompt again, so a micro-batch may go this far over its size to keep one whole.
 _STRETCH = 2
@@ -108,10 +108,10 @@ _FASTEST_TOKENS = {"cpu": 1152, "other": 16384}
 _FEWEST_TOKENS = 128  # below this a pass is slow, and small beside the weights
 _MOST_TOKENS = 2**20
 _SHARE_OF_ROOM = 0.8  # the rest is for the estimate's error, and for other processes
-GAPS = 0.3
+FRAGMENTATION = 0.3
 """What the allocator loses between blocks that come and go, as a share of them."""
 
-SMALLER_STATE = 'set model.lora_rank or train.optimizer = "sgd"'
+REDUCE_STATE_ADVICE = 'set model.lora_rank or train.optimizer = "sgd"'
 
 
 def persistent_memory(footprint: ModelFootprint, config: TrainConfig, reference: bool) -> dict[str, int]:
@@ -136,7 +136,7 @@ def memory_for_microbatch(
     """The least on any rank. Ranks share what lasts, and those on one node share a CPU's memory."""
     if ranks.size == 1:
         return free - sum(lasting.values())
-    own = free // ranks.on_this_node if device.type == "cpu" else free
+    own = free // ranks.local_size if device.type == "cpu" else free
     return min(ranks.gather(own - footprint.gathered - (sum(lasting.values()) + footprint.weights) // ranks.size))
 
 
@@ -181,7 +181,7 @@ class MemoryBudget:
         if not divisible:
             raise RunError(
                 f"out of memory while learning from one response at a time, the longest of {longest:,} tokens with "
-                f"its prompt; lower rollout.max_new_tokens or rollout.max_prompt_tokens, or {SMALLER_STATE}"
+                f"its prompt; lower rollout.max_new_tokens or rollout.max_prompt_tokens, or {REDUCE_STATE_ADVICE}"
             )
         if self._setting != "auto":
             raise RunError(
@@ -200,7 +200,9 @@ class MemoryBudget:
 
     def _tokens_in(self, room: float) -> int:
         def needed(tokens: int) -> float:
-            return (1 + GAPS) * sum(microbatch_memory(self._footprint, tokens, self._checkpointing is True).values())
+            return (1 + FRAGMENTATION) * sum(
+                microbatch_memory(self._footprint, tokens, self._checkpointing is True).values()
+            )
 
         return max(_FEWEST_TOKENS, bisect_right(range(1, _MOST_TOKENS + 1), room, key=needed))
 
@@ -220,7 +222,12 @@ class MicrobatchRunner:
     """
 
     def __init__(
-        self, policy: Policy, groups: Sequence[Group], fit: MemoryBudget, temperature: float, ranks: Ranks = ALONE
+        self,
+        policy: Policy,
+        groups: Sequence[Group],
+        fit: MemoryBudget,
+        temperature: float,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         self._policy, self._fit, self._temperature, self._ranks = policy, fit, temperature, ranks
         self._episodes = [episode for group in groups for episode in group.episodes]
@@ -229,7 +236,7 @@ class MicrobatchRunner:
         self._latest: list[list[int]] = []
         self.backed_off = False
 
-    def until_it_fits(self, attempt: Callable[[], PassResult], undo: Callable[[], None] = lambda: None) -> PassResult:
+    def retry_on_oom(self, attempt: Callable[[], PassResult], undo: Callable[[], None] = lambda: None) -> PassResult:
         """`attempt` must `split` its rows anew each time."""
         while True:
             try:
@@ -247,10 +254,10 @@ class MicrobatchRunner:
             self._fit.back_off([(len(rows), self._tokens(rows)) for rows in self._latest])
             self.backed_off = True
 
-    def score_all(self, batch: Batch) -> Tensor:
+    def logprobs(self, batch: Batch) -> Tensor:
         return self.tabulate(lambda rows: self._score(rows)[0], batch.mask)
 
-    def describe_all(self, batch: Batch) -> Tensor:
+    def token_statistics(self, batch: Batch) -> Tensor:
         """[3, G, K, T]: log-probs, entropies and Σπ²."""
 
         def compute(rows: list[int]) -> Tensor:
@@ -267,13 +274,13 @@ class MicrobatchRunner:
             computed = compute(rows)
             if rows:
                 table.flatten(0, 1)[rows, : computed.shape[1]] = computed.cpu().to(table)
-        return self._ranks.summed(table)
+        return self._ranks.all_reduce(table)
 
     def backward(self, loss: UpdateLoss, parts: list[list[int]], entropy: bool) -> float:
         """Add the loss's gradient to the weights', and return its value."""
         if loss.needs_scores:
             self._observe_split_groups(loss, parts)
-        return self.add_gradients(self._policy, parts, lambda rows: self._score(rows, entropy), loss.share)
+        return self.add_gradients(self._policy, parts, lambda rows: self._score(rows, entropy), loss.microbatch_loss)
 
     def add_gradients(
         self,
@@ -310,7 +317,7 @@ class MicrobatchRunner:
         shares = self._policy.shares_prefixes
         if self._ranks.size > 1:
             groups = [list(members) for _, members in groupby(rows, lambda row: row // self._group_size)]
-            own = self._ranks.own(list(map(self._tokens, groups)))
+            own = self._ranks.balanced_shard(list(map(self._tokens, groups)))
             rows = [row for place in own for row in groups[place]]
         self._latest = micro_batches(rows, self._turns, self._group_size, self._fit.size, shares)
         return self._with_fillers(self._latest)

@@ -8,13 +8,13 @@ from torch import nn
 
 from covey.learner.config import TrainConfig
 from covey.learner.fsdp import local
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 
 class Optimizer:
     """Of sharded weights it steps this rank's rows, as plain tensors."""
 
-    def __init__(self, weights: Iterable[nn.Parameter], config: TrainConfig, ranks: Ranks = ALONE) -> None:
+    def __init__(self, weights: Iterable[nn.Parameter], config: TrainConfig, ranks: Ranks = SINGLE_PROCESS) -> None:
         self._weights, self._config, self._ranks = list(weights), config, ranks
         self._rows = self._weights if ranks.size == 1 else [nn.Parameter(local(weight)) for weight in self._weights]
         self._buffers: list[torch.Tensor] = []
@@ -42,7 +42,7 @@ class Optimizer:
         for weight, buffer in zip(self._weights, self._buffers, strict=True):
             weight.grad = buffer.zero_()
 
-    def discard(self) -> None:
+    def zero_grad(self) -> None:
         """Throw away a gradient that was left unfinished."""
         for weight in (*self._weights, *self._rows):
             weight.grad = None
@@ -52,7 +52,7 @@ class Optimizer:
         try:
             return self._step(step) if math.isfinite(loss) else None
         finally:
-            self.discard()
+            self.zero_grad()
 
     def _step(self, step: int) -> float | None:
         for weight, rows in zip(self._weights, self._rows, strict=True):
@@ -61,7 +61,7 @@ class Optimizer:
             rows.grad = torch.zeros_like(rows) if weight.grad is None else local(weight.grad).to_dense()
         total = nn.utils.get_total_norm([rows.grad for rows in self._rows if rows.grad is not None])
         if self._ranks.size > 1:
-            total = self._ranks.summed(total.square()).sqrt()
+            total = self._ranks.all_reduce(total.square()).sqrt()
         if not math.isfinite(norm := total.item()):
             return None
         if 0 < self._config.max_grad_norm < norm:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from covey.model.config import ModelConfig
 from covey.model.layers import use_lean_layers
-from covey.model.loading import add_adapter, merged
+from covey.model.loading import add_adapter, merge_adapter
 from covey.model.placement import widened
 from covey.model.policy import Continuation, Policy, padded_inputs, tree_states
 
@@ -53,7 +53,7 @@ def _copy(policy: Policy, lora_rank: int | None, seed: int) -> Any:
         frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
         return copy.deepcopy(policy.model, frozen)  # which are then held once
     model = copy.deepcopy(policy.model)
-    model = (merged(model) if adapted else model).requires_grad_(True)
+    model = (merge_adapter(model) if adapted else model).requires_grad_(True)
     if not lora_rank:
         return model
     with torch.random.fork_rng(devices=[]):

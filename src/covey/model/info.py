@@ -23,7 +23,7 @@ _CACHED_FROM_BYTES = 64 * 2**20
 _SAME_RUN_SECONDS = 5
 
 
-def identity(name: str, revision: str | None) -> str:
+def weights_identity(name: str, revision: str | None) -> str:
     """A digest of a folder's weight files, or `commit:SHA` for a hub model whose revision is resolved."""
     if not os.path.isdir(name):
         return f"{COMMIT}{revision or ''}"
@@ -33,13 +33,13 @@ def identity(name: str, revision: str | None) -> str:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}") from None
 
 
-def refuse_other_base(user: str | Path, base: str, revision: str | None, recorded: str | None, since: Path) -> None:
+def check_base_unchanged(user: str | Path, base: str, revision: str | None, recorded: str | None, since: Path) -> None:
     """Refuse unless `base` holds the weights that `user`, a run or an adapter, was trained from.
 
     Format 1 recorded no identity. There, a base that is itself a run's result must be older than the file `since`.
     """
     if recorded is not None:
-        if identity(base, revision) != recorded:
+        if weights_identity(base, revision) != recorded:
             raise InputError(
                 f"{user} was trained from {base}, whose weights have changed since, as they do when that run is "
                 f"trained further; put the earlier weights back (`covey export RUN DIR --step N` makes them from a "
@@ -102,11 +102,11 @@ class ModelInfo:
 
     def identities(self) -> dict[str, str]:
         """The identity of the `base` weights, and of any `adapter`."""
-        adapter = {"adapter": identity(self.adapter, self.adapter_revision)} if self.adapter else {}
-        return {"base": identity(self.base, self.revision), **adapter}
+        adapter = {"adapter": weights_identity(self.adapter, self.adapter_revision)} if self.adapter else {}
+        return {"base": weights_identity(self.base, self.revision), **adapter}
 
     @property
-    def why_no_pictures(self) -> str:
+    def why_no_images(self) -> str:
         kind = self.architecture.model_type
         if hasattr(self.architecture, "vision_config"):
             return f"Covey cannot give images to the {kind} architecture, only to {', '.join(FAMILIES)}"
@@ -137,14 +137,14 @@ def read_model_info(config: ModelConfig, key: str = "model.name") -> ModelInfo:
         raise InputError(f"{key}: {name} is no folder, and cannot be loaded from the hub: {cause}") from None
     if source.adapter is not None and (note := note_of(source.adapter)):
         since = Path(source.adapter, "adapter_config.json")
-        refuse_other_base(source.adapter, source.base, source.revision, note.get("base"), since)
+        check_base_unchanged(source.adapter, source.base, source.revision, note.get("base"), since)
     for setting in ("image_processor", "train_vision"):
         if source.processor is None and getattr(config, setting):
-            raise InputError(f"model.{setting}: is for images, but {source.why_no_pictures}")
+            raise InputError(f"model.{setting}: is for images, but {source.why_no_images}")
     return source
 
 
-def beside(tuned: ModelInfo, base: ModelInfo) -> ModelInfo:
+def paired_model_info(tuned: ModelInfo, base: ModelInfo) -> ModelInfo:
     """The tuned model's source, for text that both models read: either's stop tokens end it, and it fits both."""
     ours, theirs = tuned.tokenizer.get_vocab(), base.tokenizer.get_vocab()
     if ours != theirs:

@@ -69,7 +69,7 @@ def load_full_weights(source: ModelInfo, as_stored: bool = False) -> Any:
         raise _unloadable(source, ValueError("its weights are a pickle that holds more than tensors")) from None
 
 
-def with_saved_adapter(model: Any, source: ModelInfo, trainable: bool = False) -> Any:
+def load_adapter(model: Any, source: ModelInfo, trainable: bool = False) -> Any:
     if source.adapter is None:
         return model
     from peft import PeftModel
@@ -106,7 +106,7 @@ def save_model(model: Any, source: ModelInfo, folder: Path) -> None:
     source.save(folder)
 
 
-def merged(adapted: Any) -> Any:
+def merge_adapter(adapted: Any) -> Any:
     """The transformers model, with the adapter added to its weights."""
     model = adapted.get_base_model()
     ends = model.get_input_embeddings(), model.get_output_embeddings()
@@ -144,9 +144,9 @@ def add_adapter(model: Any, config: ModelConfig, revision: str | None = None) ->
 
 def _continue_adapter(model: Any, config: ModelConfig, source: ModelInfo) -> Any:
     """With `lora_rank` set the adapter itself is trained further. Without, it is merged and every weight is."""
-    adapted = with_saved_adapter(model, source, trainable=True)
+    adapted = load_adapter(model, source, trainable=True)
     if not config.lora_rank:
-        return merged(adapted).requires_grad_(True)
+        return merge_adapter(adapted).requires_grad_(True)
     rank = getattr(adapted.peft_config["default"], "r", None)
     if rank != config.lora_rank:
         raise InputError(

@@ -34,7 +34,7 @@ def free_memory(device: torch.device) -> int:
     return max(0, min(rooms))
 
 
-def free_beside(weights: int, device: torch.device) -> int:
+def free_memory_after_loading(weights: int, device: torch.device) -> int:
     """What is free once this many bytes of loaded weights are the process's own.
 
     Float32 weights are mapped from their file, and pass for free memory until the first update writes to them.

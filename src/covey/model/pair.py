@@ -9,7 +9,7 @@ from torch import Tensor
 from covey.model.config import ModelConfig
 from covey.model.copies import on_the_same_weights
 from covey.model.info import ModelInfo
-from covey.model.loading import load_full_weights, with_saved_adapter
+from covey.model.loading import load_adapter, load_full_weights
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
 from covey.model.support import why_not_fast
@@ -119,7 +119,7 @@ def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[M
     first = load_full_weights(base).to(device)
     same_weights = (base.base, base.revision) == (tuned.base, tuned.revision) and all(map(_only_adds, (base, tuned)))
     second = on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
-    models = [with_saved_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
+    models = [load_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
     reasons = (why_not_fast(Policy(model, processor=tuned.processor)) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     kind = FastPolicy if config.fast_path and reason is None else Policy

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.utils.distributed import launched
+from covey.utils.distributed import ranks_from_env
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere
 
@@ -59,7 +59,7 @@ def placement_for(config: ModelConfig) -> Placement:
 def pick_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
-        name = next(kind for kind, count in counts.items() if count and (kind != "mps" or launched().size == 1))
+        name = next(kind for kind, count in counts.items() if count and (kind != "mps" or ranks_from_env().size == 1))
     device = torch.device(name)
     if (device.index or 0) >= counts[device.type]:
         raise InputError(f"model.device: this machine has no {name} device that torch can use")

@@ -128,7 +128,7 @@ class Editor:
         if (demonstrator := self.demonstrator) is None:
             return list(groups)
         own = list(zip((group.problem for group in groups), seeds, strict=True))[ranks.rank :: ranks.size]
-        shares = ranks.each(lambda: demonstrator.episodes(own, step))
+        shares = ranks.run_on_all(lambda: demonstrator.episodes(own, step))
         found = (shares[place % ranks.size][place // ranks.size] for place in range(len(groups)))
         return [replace(g, demonstration=None if isinstance(e, str) else e) for g, e in zip(groups, found, strict=True)]
 

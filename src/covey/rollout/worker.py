@@ -14,7 +14,7 @@ from covey.rewards.success import SuccessCriterion
 from covey.rollout.config import RolloutConfig
 from covey.rollout.episode import EngineClient, EnvFactory, EpisodeState, as_turn, run_episodes
 from covey.types import Episode, Group, Problem, Response
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
     from covey.model.policy import Policy
@@ -68,12 +68,12 @@ class RolloutWorker:
     config: RolloutConfig
     context: int | None
     """The most tokens in an episode."""
-    ranks: Ranks = ALONE
+    ranks: Ranks = SINGLE_PROCESS
 
     def use(self, policy: "Policy", version: int) -> None:
         """Sample from the learner's weights, which are those after this many steps."""
         if self.engine.version != version:
-            self.ranks.each(lambda: self.engine.update_weights(version, policy))
+            self.ranks.run_on_all(lambda: self.engine.update_weights(version, policy))
 
     def sample(
         self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling, done: int | None = None
@@ -84,7 +84,7 @@ class RolloutWorker:
         """
         starts, ranks = list(zip(problems, seeds, strict=True)), self.ranks
         step = self.engine.version if done is None else done
-        shares = ranks.each(lambda: self._share(starts[ranks.rank :: ranks.size], sampling, step))
+        shares = ranks.run_on_all(lambda: self._share(starts[ranks.rank :: ranks.size], sampling, step))
         episodes = [shares[place % ranks.size].episodes[place // ranks.size] for place in range(len(problems))]
         return Rollout(
             groups=self.judge.judged(list(map(self._group, problems, episodes))),

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from covey.errors import InputError
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 PARTIAL = ".partial-"
 """The prefix of whatever is not yet whole, or is on its way out. It is safe to delete."""
@@ -162,7 +162,7 @@ def seal(folder: Path, ranks: Ranks) -> None:
     ranks.run_on_main(lambda: (folder / _FILE).write_text(to_json(sums, indent=1) + "\n"))
 
 
-def damage(folder: Path, stem: str = "", ranks: Ranks = ALONE) -> str | None:
+def damage(folder: Path, stem: str = "", ranks: Ranks = SINGLE_PROCESS) -> str | None:
     """What is wrong with the checkpoint, or with only those of its files whose names begin with `stem`."""
     recorded = ranks.run_on_main(lambda: _recorded(folder))
     if not recorded:
@@ -200,7 +200,7 @@ def _recorded(folder: Path) -> dict[str, Checksum]:
 def _checksums(folder: Path, names: Iterable[str], ranks: Ranks) -> dict[str, Checksum | None]:
     """The ranks share the reading."""
     own = list(names)[ranks.rank :: ranks.size]
-    shares = ranks.each(lambda: {name: _checksum(folder / name) for name in own})
+    shares = ranks.run_on_all(lambda: {name: _checksum(folder / name) for name in own})
     return {name: checksum for share in shares for name, checksum in share.items()}
 
 

@@ -19,7 +19,7 @@ from covey.run import files as checksums
 from covey.run import logs as images
 from covey.run.reader import FORMAT, Run
 from covey.run.result import new_model
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 LOGS = ("metrics", "episodes", "evals")
 _LOCK = ".lock"
@@ -70,7 +70,7 @@ def locked(folder: Path, mark: str | None = None) -> ExitStack:
 class RunWriter:
     """Every rank makes the same calls. The first does the writing, but for the others' parts of a checkpoint."""
 
-    def __init__(self, path: Path, resume: bool, ranks: Ranks = ALONE) -> None:
+    def __init__(self, path: Path, resume: bool, ranks: Ranks = SINGLE_PROCESS) -> None:
         self.run, self.ranks = Run(path), ranks
         self._resume = resume
         self._held = ExitStack()
@@ -96,7 +96,7 @@ class RunWriter:
     def describe(self, config: str, info: dict[str, Any], code: Iterable[str]) -> None:
         """Record the settings and copies of the user's code, and add `info` to `run.json`."""
         self.ranks.run_on_main(lambda: self._describe(config, info, code))
-        self.ranks.each(self._check_visible)
+        self.ranks.run_on_all(self._check_visible)
 
     def _check_visible(self) -> None:
         if not holds_a_run(self.run.path):
@@ -164,7 +164,7 @@ class RunWriter:
         path = self.run.path / "checkpoints" / f"step-{state['step']:06}"
         with ExitStack() as stack:
             folder = self.ranks.run_on_main(lambda: stack.enter_context(files.new_folder(path)))
-            self.ranks.each(lambda: files.os_errors()(fill)(folder))
+            self.ranks.run_on_all(lambda: files.os_errors()(fill)(folder))
             self.ranks.run_on_main(lambda: self._write_state(folder, state))
             checksums.seal(folder, self.ranks)
             self.ranks.run_on_main(stack.close)

@@ -30,7 +30,7 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
     ChatRenderer(config, source)  # puts a template of the user's own into the tokenizer
 
     from covey.learner.checkpoint import load_weights
-    from covey.model.loading import load_model, merged, save_model
+    from covey.model.loading import load_model, merge_adapter, save_model
     from covey.model.policy import Policy
 
     model = load_model(config, source, seed=0)
@@ -38,7 +38,7 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
         load_weights(Policy(model), checkpoint)
     try:
         with (filling if folder.exists() else new_folder)(folder) as partial:
-            save_model(merged(model) if config.lora_rank else model, source, partial)
+            save_model(merge_adapter(model) if config.lora_rank else model, source, partial)
             if trained is not None:
                 write_trained(partial, trained)
     except OSError as error:

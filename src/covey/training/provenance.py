@@ -21,7 +21,7 @@ from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, sho
 from covey.config.schema import Config, as_table, user_files
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.info import COMMIT, ModelInfo, read_model_info, refuse_other_base
+from covey.model.info import COMMIT, ModelInfo, check_base_unchanged, read_model_info
 from covey.run.inputs import RunInputs, changed_files
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
@@ -256,9 +256,9 @@ def refuse_other_start(run: Run, source: ModelInfo) -> None:
     """Refuse unless `source`, the run's starting model, still has the weights that the run began from."""
     recorded = inputs.model if (inputs := RunInputs.of(run.info)) else {}
     since = run.path / "run.json"
-    refuse_other_base(run.path, source.base, source.revision, recorded.get("base"), since)
+    check_base_unchanged(run.path, source.base, source.revision, recorded.get("base"), since)
     if source.adapter is not None:
-        refuse_other_base(run.path, source.adapter, source.adapter_revision, recorded.get("adapter"), since)
+        check_base_unchanged(run.path, source.adapter, source.adapter_revision, recorded.get("adapter"), since)
 
 
 def keeps_starting_weights(model: ModelConfig, source: ModelInfo) -> bool:

@@ -12,7 +12,7 @@ from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.held_out import History
 from covey.training.setup import set_up
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 
 def train(
@@ -25,7 +25,7 @@ def train(
     on_step: Callable[[dict[str, Any]], object] | None = None,
     quiet: bool = False,
     validate: bool = False,
-    ranks: Ranks = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Run:
     with ExitStack() as stack:
         destination = Destination(stack, "train", config, out, resume, ranks)

@@ -26,7 +26,7 @@ from covey.training.console import Progress
 from covey.training.environments import open_environments
 from covey.training.trained_model import open_sources
 from covey.types import Episode, Message
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
     from covey.engine.vllm.opening import Start
@@ -128,7 +128,7 @@ class Setup:
         else:
             sampler = self._sampler(started(self.vllm, self.config, self.progress))
             policy = load_into(sampler.engine, self.config, self.source, self.progress, trained, self.ranks)
-        return policy, replace(sampler, ranks=self.ranks.apart()) if overlapping else sampler
+        return policy, replace(sampler, ranks=self.ranks.with_new_group()) if overlapping else sampler
 
     def load_pair(self) -> "ModelPair":
         assert self.base is not None
@@ -161,7 +161,7 @@ class Setup:
 
 
 def load_policy(
-    config: Config, source: ModelInfo, progress: Progress, trained: bool = True, ranks: Ranks = ALONE
+    config: Config, source: ModelInfo, progress: Progress, trained: bool = True, ranks: Ranks = SINGLE_PROCESS
 ) -> "Policy":
     from covey.model.support import open_policy
 
@@ -183,7 +183,9 @@ def _say_if_plain(reason: str | None, progress: Progress) -> None:
         progress.say(f"Taking the plain path, which is slower, rather than the fast one: {reason}.")
 
 
-def prepared_vllm(config: Config, source: ModelInfo, progress: Progress, ranks: Ranks = ALONE) -> "Start | None":
+def prepared_vllm(
+    config: Config, source: ModelInfo, progress: Progress, ranks: Ranks = SINGLE_PROCESS
+) -> "Start | None":
     if config.engine.name != "vllm":
         return None
     from covey.engine.vllm.opening import prepare_vllm
@@ -199,7 +201,7 @@ def started(vllm: "Start", config: Config, progress: Progress) -> Engine:
 
 
 def load_into(
-    vllm: Engine, config: Config, source: ModelInfo, progress: Progress, trained: bool, ranks: Ranks = ALONE
+    vllm: Engine, config: Config, source: ModelInfo, progress: Progress, trained: bool, ranks: Ranks = SINGLE_PROCESS
 ) -> "Policy":
     """Whatever weights vLLM came with are replaced. A policy that is not trained is never run, so stays on the CPU."""
     from covey.model.support import open_policy
@@ -208,7 +210,7 @@ def load_into(
         policy = load_policy(config, source, progress, trained, ranks)
     else:
         policy, _ = open_policy(config.model, source, config.seed, trained, staged=True)
-    ranks.each(lambda: vllm.update_weights(0, policy))
+    ranks.run_on_all(lambda: vllm.update_weights(0, policy))
     vllm.rest()
     return policy
 
@@ -222,7 +224,7 @@ def set_up(
     test: Any = None,
     progress: Progress | None = None,
     validate: bool = False,
-    ranks: Ranks = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Iterator[Setup]:
     """With `validate`, the validation split stands in for the test sets."""
     progress = progress or Progress()

@@ -24,7 +24,7 @@ from covey.training.health import Health
 from covey.training.held_out import History
 from covey.training.setup import load_policy, set_up
 from covey.types import Problem, Turn
-from covey.utils.distributed import ALONE, Ranks
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 SFTExample = tuple[Turn, ...]
 
@@ -111,7 +111,7 @@ def sft(
     out: Path,
     resume: bool = False,
     on_step: Callable[[dict[str, Any]], object] | None = None,
-    ranks: Ranks = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Run:
     """Accuracy is measured beside the held-out loss if the config names a task or lists rewards."""
     progress, task = Progress(quiet=not ranks.is_main), config.task

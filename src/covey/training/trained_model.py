@@ -8,7 +8,7 @@ from covey.config.schema import Config
 from covey.engine.config import GuideConfig
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.info import ModelInfo, beside, read_model_info
+from covey.model.info import ModelInfo, paired_model_info, read_model_info
 from covey.run.reader import Run, has_result, load_run
 from covey.run.writer import holds_a_run
 from covey.training.provenance import pinned, refuse_other_start
@@ -47,7 +47,7 @@ def open_sources(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
     base = read_model_info(_base_of(tuned, guide), "the base model")
     if guide.base is None and (run := run_of(tuned.name)):
         refuse_other_start(run, base)
-    return beside(tuned, base), base
+    return paired_model_info(tuned, base), base
 
 
 def refuse_to_overwrite(out: Path, *names: str) -> None:

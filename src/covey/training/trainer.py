@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from covey.learner.checkpoint import start_critic
+from covey.learner.checkpoint import warm_start_critic
 from covey.learner.learner import Learner
 from covey.model.policy import Policy
 from covey.rollout.collector import Collector, sampling_for
@@ -39,7 +39,7 @@ class Trainer(Loop):
             exact=sampler.engine.exact and not config.rollout.max_staleness,
         )
         if not writer.run.checkpoints and (start := saved_critic(config)):
-            start_critic(learner, start)
+            warm_start_critic(learner, start)
         super().__init__(
             config=config,
             progress=setup.progress,

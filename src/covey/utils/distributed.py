@@ -27,7 +27,7 @@ _LOST_CONTACT = ("gloo", "nccl", "connection closed by peer", "connection reset 
 class Ranks:
     rank: int = 0
     size: int = 1
-    on_this_node: int = 1
+    local_size: int = 1
     group: Any = None
     """By default torch's own."""
 
@@ -36,7 +36,7 @@ class Ranks:
         """Rank 0 writes the run folder, and speaks for all."""
         return self.rank == 0
 
-    def apart(self) -> "Ranks":
+    def with_new_group(self) -> "Ranks":
         """The same ranks on a channel of their own, for another thread."""
         if self.size == 1:
             return self
@@ -54,7 +54,7 @@ class Ranks:
         distributed.all_gather_object(values, value, self.group)
         return values
 
-    def each(self, work: Callable[[], Value]) -> list[Value]:
+    def run_on_all(self, work: Callable[[], Value]) -> list[Value]:
         """Every rank's result. If one meets bad input or a fault all raise it, so that none is left waiting."""
         if self.size == 1:
             return [work()]
@@ -72,10 +72,10 @@ class Ranks:
 
     def run_on_main(self, work: Callable[[], Value]) -> Value:
         """Rank 0 does the work, and all wait for its result."""
-        result: Any = self.each(lambda: work() if self.is_main else None)[0]
+        result: Any = self.run_on_all(lambda: work() if self.is_main else None)[0]
         return result
 
-    def summed(self, values: "Tensor") -> "Tensor":
+    def all_reduce(self, values: "Tensor") -> "Tensor":
         """In place."""
         if self.size > 1:
             from torch import distributed
@@ -83,7 +83,7 @@ class Ranks:
             distributed.all_reduce(values, group=self.group)
         return values
 
-    def own(self, costs: Sequence[int]) -> list[int]:
+    def balanced_shard(self, costs: Sequence[int]) -> list[int]:
         """This rank's places, when the costliest item goes first, each to the rank that has least so far."""
         loads, places = [0] * self.size, []
         for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
@@ -93,25 +93,25 @@ class Ranks:
         return sorted(places)
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
 
 
-def launched() -> Ranks:
+def ranks_from_env() -> Ranks:
     """This process's place, as torchrun gave it."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        return ALONE
+        return SINGLE_PROCESS
     return Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def restarted() -> bool:
+def was_restarted() -> bool:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Ranks]:
+def process_group(device: str) -> Iterator[Ranks]:
     """Connect to the other ranks, if there are any. `device` is `model.device`."""
-    if (ranks := launched()).size == 1:
-        yield ALONE
+    if (ranks := ranks_from_env()).size == 1:
+        yield SINGLE_PROCESS
         return
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(
@@ -136,8 +136,8 @@ def _connect(ranks: Ranks, device: str) -> None:
     if distributed.is_initialized():
         return
     if on_gpus := device != "cpu" and torch.cuda.is_available():
-        if ranks.on_this_node > (count := torch.cuda.device_count()):
-            raise InputError(f"torchrun started {ranks.on_this_node} processes on this node, which has {count} GPUs")
+        if ranks.local_size > (count := torch.cuda.device_count()):
+            raise InputError(f"torchrun started {ranks.local_size} processes on this node, which has {count} GPUs")
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     store, _, _ = next(distributed.rendezvous("env://", timeout=_PATIENCE))
     # torchrun's store outlives a restart, and still has the addresses of the dead.

@@ -38,7 +38,9 @@ class EmbeddedEngine:
         self.rest()
 
     def update_weights(self, version: int, policy: Policy) -> None:
-        self._ranks.each(lambda: self._wake(_WEIGHTS))  # and not yet the cache, since gathering a weight takes room
+        self._ranks.run_on_all(
+            lambda: self._wake(_WEIGHTS)
+        )  # and not yet the cache, since gathering a weight takes room
         dtype = self._llm.llm_engine.model_config.dtype
         weights = full_weights(policy, dtype) if self._shelf is None else adapter_weights(policy, dtype)
         with _reporting("take the new weights"):

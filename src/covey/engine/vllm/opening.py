@@ -28,11 +28,11 @@ _LOCAL = 'engine.name = "local"'
 
 def prepare_vllm(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks, warn: Warn) -> Start:
     """Refuses what can be refused now. What it returns starts an engine, which has yet to be given weights."""
-    ranks.each(lambda: _check(config, model, source, ranks))
+    ranks.run_on_all(lambda: _check(config, model, source, ranks))
     if not config.servers:
         return partial(_embedded, config, model, source, ranks)
     needs = ServerNeeds(model=source.base, architecture=source.architecture.to_dict(), lora_rank=model.lora_rank)
-    servers = ranks.each(lambda: _greet_all(config, needs))[0]
+    servers = ranks.run_on_all(lambda: _greet_all(config, needs))[0]
     return partial(_remote, config, servers, needs, source.context, ranks, warn)
 
 
@@ -90,7 +90,7 @@ def _check_folder(config: EngineConfig, ranks: Ranks) -> None:
             raise InputError(f"engine.weights_folder: {folder} cannot be written to")
     elif config.servers:
         elsewhere = any(urlsplit(url).hostname not in _THIS_MACHINE for url in config.servers)
-        if elsewhere or ranks.size > ranks.on_this_node:
+        if elsewhere or ranks.size > ranks.local_size:
             raise InputError(
                 "engine.weights_folder: is required with several machines; "
                 "give a folder that every rank and server has under the same path"

@@ -104,7 +104,7 @@ class RemoteEngine:
             finally:
                 drain(weights)  # the other ranks are gathering them too
 
-        return self._ranks.each(work)[0]
+        return self._ranks.run_on_all(work)[0]
 
 
 class _Session:

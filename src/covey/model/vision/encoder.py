@@ -14,7 +14,7 @@ from covey.model.activation_checkpointing import recomputing_layers
 from covey.model.placement import Placement
 from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
 from covey.model.vision.processors import FAMILIES, Placeholder, Processor, image_placeholders, vision_modules
-from covey.utils.distributed import launched
+from covey.utils.distributed import ranks_from_env
 
 KEPT_BYTES = 2**29  # of a frozen tower's embeddings, in the CPU's memory
 
@@ -87,7 +87,7 @@ class VisionEncoder:
 
     def _needing_gradients(self, embeddings: Tensor) -> Tensor:
         """Ranks add up their gradients, so one that has no picture needs zeros for a trained tower."""
-        if self.frozen or not torch.is_grad_enabled() or launched().size == 1:
+        if self.frozen or not torch.is_grad_enabled() or ranks_from_env().size == 1:
             return embeddings
         return embeddings + 0 * sum(weight.sum() for weight in trained_vision_parameters(self._model))
 

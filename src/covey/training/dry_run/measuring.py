@@ -13,9 +13,9 @@ import torch
 from covey.config.schema import Config
 from covey.engine.footprint import sampling_memory
 from covey.engine.protocol import token_limit
-from covey.learner.checkpoint import start_critic
+from covey.learner.checkpoint import warm_start_critic
 from covey.learner.learner import Learner
-from covey.learner.microbatch import GAPS, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
+from covey.learner.microbatch import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
 from covey.model.critic import Critic
 from covey.model.footprint import ModelFootprint
 from covey.model.loading import empty_model
@@ -103,7 +103,7 @@ def _busiest_sampling(setup: Setup, policy: Policy, device: torch.device, length
 
 
 def _with_gaps(parts: dict[str, int]) -> dict[str, int]:
-    return parts | {"gaps in the heap": round(GAPS * _total(parts))}
+    return parts | {"gaps in the heap": round(FRAGMENTATION * _total(parts))}
 
 
 def _total(parts: Mapping[str, int]) -> int:
@@ -207,7 +207,7 @@ class _Steps:
             exact=sampler.engine.exact,
         )
         if start := saved_critic(config):
-            start_critic(self._learner, start)
+            warm_start_critic(self._learner, start)
 
     def sample(self, step: int) -> tuple[list[Group], float]:
         self._progress.say(f"trial step {step} of 2: sampling")
