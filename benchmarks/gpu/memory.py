@@ -10,8 +10,8 @@ import torch
 
 from covey.engine.config import EngineConfig
 from covey.engine.footprint import sampling_memory
+from covey.learner.budget import FRAGMENTATION, MemoryBudget, microbatch_memory, persistent_memory
 from covey.learner.config import TrainConfig
-from covey.learner.microbatch import FRAGMENTATION, MemoryBudget, microbatch_memory, persistent_memory
 from covey.model.config import ModelConfig
 from covey.model.footprint import ModelFootprint
 from covey.model.loading import add_adapter

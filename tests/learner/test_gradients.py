@@ -10,9 +10,10 @@ from episodes import group, turn
 import covey
 from covey.algorithm.presets import PARTS, PRESETS
 from covey.learner import microbatch as passes
+from covey.learner.budget import MicrobatchSize
 from covey.learner.config import TrainConfig
 from covey.learner.learner import Learner
-from covey.learner.microbatch import MicrobatchSize, micro_batches
+from covey.learner.microbatch import micro_batches
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info
 from covey.model.support import as_policy, open_policy

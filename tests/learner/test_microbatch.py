@@ -15,10 +15,11 @@ import covey
 from covey.errors import RunError
 from covey.learner import learner as learner_module
 from covey.learner import microbatch as passes
+from covey.learner.budget import MicrobatchSize
 from covey.learner.checkpoint import load_learner, save_learner
 from covey.learner.config import TrainConfig
 from covey.learner.learner import Learner
-from covey.learner.microbatch import MicrobatchSize, count_tokens, micro_batches
+from covey.learner.microbatch import count_tokens, micro_batches
 from covey.model.activation_checkpointing import recomputing
 from covey.model.support import as_policy
 
@@ -149,7 +150,7 @@ def test_a_response_that_does_not_fit_is_checkpointed_for_the_same_step(monkeypa
 
 
 def with_free_memory(monkeypatch, size, **train):
-    monkeypatch.setattr(learner_module, "free_beside", lambda *_: size)
+    monkeypatch.setattr(learner_module, "free_memory_after_loading", lambda *_: size)
     return learner(**train)
 
 

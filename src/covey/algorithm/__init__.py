@@ -1,5 +1,6 @@
-"""Pure tensor maths: rewards → advantages → token weights → objective.
+"""The tensor maths of RL algorithms: rewards → advantages → token weights → objective.
 
-Parts are written with tensor methods alone, so a config can be checked against them without importing torch.
-Shapes: G groups, K responses a group, R rewards, T tokens (padded), N responses in a micro-batch.
+Parts use only tensor methods, so a config can be validated without importing torch.
+
+Shapes: G groups, K responses per group, R rewards, T response tokens (padded), N responses per micro-batch.
 """

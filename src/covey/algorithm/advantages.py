@@ -1,4 +1,7 @@
-"""Advantage estimators. R is a response's weighted total reward, and means are over its group unless said."""
+"""Advantage estimators that need no critic.
+
+R is a response's weighted total reward. Means and standard deviations are over its group unless stated otherwise.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,19 @@ if TYPE_CHECKING:
 
 
 class GroupAdvantage(Advantage):
+    """Base class for estimators that compare the responses of a group with each other."""
+
     def compares_within_group(self) -> bool:
         return True
 
 
 class Grpo(GroupAdvantage):
-    """A = (R − mean R)/(std R + eps). GRPO, arXiv 2402.03300."""
+    """Normalises rewards within each group: A = (R − mean R)/(std R + eps). GRPO, arXiv 2402.03300."""
 
     eps: NonNegativeFloat = 1e-6
-    """Added to the std."""
+    """Added to the standard deviation."""
     std: Literal["group", "batch"] = "group"
-    """Whose std divides. It is over n − 1."""
+    """Whether to divide by the standard deviation of the group or of the whole batch. Both use n − 1."""
 
     def __call__(self, batch: Batch) -> Tensor:
         if self.std == "group":
@@ -36,24 +41,24 @@ class Grpo(GroupAdvantage):
 
 
 class DrGrpo(GroupAdvantage):
-    """A = R − mean R. Dr.GRPO, arXiv 2503.20783."""
+    """Subtracts the group mean without scaling: A = R − mean R. Dr.GRPO, arXiv 2503.20783."""
 
     def __call__(self, batch: Batch) -> Tensor:
         return centred(batch.total, 1)
 
 
 class FixedTemperature(GroupAdvantage):
-    """A = (R − mean R)/temperature, which gives LPO the target softmax(R/temperature)."""
+    """Scales by a constant: A = (R − mean R)/temperature. LPO's target is then softmax(R/temperature)."""
 
     temperature: PositiveFloat = 1.0
-    """A lower one gives a sharper target."""
+    """Lower values give a sharper target."""
 
     def __call__(self, batch: Batch) -> Tensor:
         return centred(batch.total, 1) / self.temperature
 
 
 class Rloo(GroupAdvantage):
-    """A = R less the mean of the group's other rewards. RLOO, arXiv 2402.14740."""
+    """Uses a leave-one-out baseline: A = R − the mean of the group's other rewards. RLOO, arXiv 2402.14740."""
 
     def __call__(self, batch: Batch) -> Tensor:
         size = count(batch.total, 1)
@@ -61,7 +66,7 @@ class Rloo(GroupAdvantage):
 
 
 class MaxRl(GroupAdvantage):
-    """A = (R − mean R)/(mean R + eps), for rewards that are never negative. MaxRL."""
+    """Divides by the group mean: A = (R − mean R)/(mean R + eps). Rewards must not be negative. MaxRL."""
 
     eps: PositiveFloat = 1e-6
     """Added to the mean."""
@@ -79,41 +84,44 @@ class MaxRl(GroupAdvantage):
 
 
 class FGrpo(GroupAdvantage):
-    """A = (1 − p)^gamma·z, so that easy prompts count less. F-GRPO, arXiv 2602.06717.
+    """Down-weights easy prompts: A = (1 − p)^gamma·z. F-GRPO, arXiv 2602.06717.
 
-    z is GRPO's advantage, and p the share of the group that the success rule calls right.
+    z is GRPO's advantage, and p is the group's success rate under `task.success`.
     """
 
     gamma: NonNegativeFloat = 0.5
-    """0 gives GRPO."""
+    """The focal exponent. 0 gives GRPO."""
     eps: NonNegativeFloat = 1e-6
-    """Added to the std."""
+    """Added to the standard deviation."""
 
     def __call__(self, batch: Batch) -> Tensor:
         return (1 - _success_rates(batch, self.name)) ** self.gamma * z_score(batch.total, 1, self.eps)
 
 
 class AGrae(GroupAdvantage):
-    """A = z·(ω/√p + (1 − ω)/√(1 − p))/2, and if positive times min(1, ω/alpha). A-GRAE, arXiv 2602.05548.
+    """Shifts weight to hard prompts as the model improves. A-GRAE, arXiv 2602.05548.
 
-    p is the group's success rate and ω the batch's, so hard prompts count more as the model improves. Our own
-    addition is to hold p within 1/K of 0 and 1, where a second reward can still vary.
+    A = z·(ω/√p + (1 − ω)/√(1 − p))/2, where z is GRPO's advantage, p the group's success rate and ω the batch's.
+    Positive advantages are multiplied by min(1, ω/alpha). Unlike the paper, we clamp p to [1/K, 1 − 1/K], because a
+    second reward can vary in a group that is all right or all wrong.
     """
 
     alpha: PositiveFloat = 1.0
     """Positive advantages are damped until the batch's success rate reaches it. The paper has 0.5 for images."""
     eps: NonNegativeFloat = 1e-6
-    """Added to the std."""
+    """Added to the standard deviation."""
 
     def __call__(self, batch: Batch) -> Tensor:
-        least, skill = 1 / max(batch.outcomes.shape[1], 2), batch.outcomes.nanmean().nan_to_num(0.0)
-        rates = _success_rates(batch, self.name).clamp(least, 1 - least)
-        advantages = z_score(batch.total, 1, self.eps) * (skill / rates.sqrt() + (1 - skill) / (1 - rates).sqrt()) / 2
-        return advantages.where(advantages < 0, advantages * (skill / self.alpha).clamp(max=1))
+        min_rate, batch_rate = 1 / max(batch.outcomes.shape[1], 2), batch.outcomes.nanmean().nan_to_num(0.0)
+        rates = _success_rates(batch, self.name).clamp(min_rate, 1 - min_rate)
+        advantages = (
+            z_score(batch.total, 1, self.eps) * (batch_rate / rates.sqrt() + (1 - batch_rate) / (1 - rates).sqrt()) / 2
+        )
+        return advantages.where(advantages < 0, advantages * (batch_rate / self.alpha).clamp(max=1))
 
 
 def _success_rates(batch: Batch, name: str) -> Tensor:
-    """[G, 1]"""
+    """Return each group's success rate, [G, 1]."""
     if (outside := batch.outcomes[(batch.outcomes < 0) | (batch.outcomes > 1)]).numel():
         raise InputError(
             f"algorithm.advantage: {name} needs a success rate, but responses are judged by a reward that is not "
@@ -123,18 +131,18 @@ def _success_rates(batch: Batch, name: str) -> Tensor:
 
 
 class Gdpo(GroupAdvantage):
-    """A = Σ weight·z(reward), each z within the group, then normalised over the batch. GDPO, arXiv 2601.05242.
+    """Normalises each reward separately within the group: A = Σ weight·z(reward). GDPO, arXiv 2601.05242.
 
-    A missing reward stays out of its mean and std and adds 0.
+    The sum is then normalised over the batch. A missing reward is excluded from its mean and std, and adds 0.
     """
 
     per_reward: ClassVar[bool] = True
 
     eps: NonNegativeFloat = 1e-6
-    """Added to each std."""
+    """Added to each standard deviation."""
     batch_norm: bool | Literal["token"] = True
-    """True normalises over responses, as in the paper's formula, and `"token"` over tokens, as in the authors' verl
-    port. False leaves the step out."""
+    """True normalises the sum over responses, as in the paper's formula. `"token"` normalises it over tokens, as in the
+    authors' verl port. False skips this step."""
 
     def __call__(self, batch: Batch) -> Tensor:
         summed = (z_score(batch.rewards, 1, self.eps) * batch.reward_weights[:, None]).sum(-1)
@@ -143,24 +151,24 @@ class Gdpo(GroupAdvantage):
             return token_mean(whiten_tokens(summed[..., None], batch.mask & scored[..., None]), batch.mask)
         if not self.batch_norm:
             return summed
-        # Each group's sum is 0, so the batch's mean is too. Subtracting its rounding error would only blur the zeros.
-        spread = std(summed.where(scored, float("nan")).flatten(), 0)
-        return (summed / (spread + self.eps)).where(summed != 0, 0.0)
+        # Each group sums to 0, so the batch mean is 0 too. Subtracting its rounding error would make zeros nonzero.
+        batch_std = std(summed.where(scored, float("nan")).flatten(), 0)
+        return (summed / (batch_std + self.eps)).where(summed != 0, 0.0)
 
 
 class Rvpo(GroupAdvantage):
-    """A = −log(mean exp(−k·z))/k, a soft minimum of the rewards' z-scores in the group. RVPO, arXiv 2605.05750.
+    """Takes a soft minimum of the rewards' group z-scores: A = −log(mean exp(−k·z))/k. RVPO, arXiv 2605.05750.
 
-    The use of weights is our choice: the mean is weighted by their sizes, and a negative one turns its z round.
-    A missing reward stays out of the mean.
+    The handling of reward weights is our own: the mean is weighted by their absolute values, and a negative weight
+    flips the sign of its z. A missing reward is excluded from the mean.
     """
 
     per_reward: ClassVar[bool] = True
 
     k: PositiveFloat = 1.0
-    """As it falls, the result nears GDPO's sum, up to scale. The default is our choice."""
+    """The sharpness of the minimum. Small values approach GDPO's sum, up to scale. The default is our choice."""
     eps: NonNegativeFloat = 1e-6
-    """Added to each std."""
+    """Added to each standard deviation."""
 
     def __call__(self, batch: Batch) -> Tensor:
         weights = batch.reward_weights[:, None].where(~batch.rewards.isnan(), 0.0)
@@ -169,12 +177,12 @@ class Rvpo(GroupAdvantage):
 
 
 class ReinforcePlusPlus(Advantage):
-    """A = the return to go of R less a per-token KL cost, whitened over the batch. REINFORCE++, arXiv 2501.03262."""
+    """Whitens the return-to-go, R minus a per-token KL cost, over the batch. REINFORCE++, arXiv 2501.03262."""
 
     per_token: ClassVar[bool] = True
 
     beta: NonNegativeFloat = 0.0
-    """A token costs beta·(old − reference log-prob)."""
+    """The KL coefficient. Each token costs beta·(old log-prob − reference log-prob)."""
     baseline: bool = False
     """Subtract the group's mean reward first."""
 
@@ -194,7 +202,7 @@ class ReinforcePlusPlus(Advantage):
 
 
 class Reinforce(Advantage):
-    """A = R, or with `baseline` R less the batch's mean. It works with groups of one."""
+    """Uses the reward itself: A = R, or R − the batch mean with `baseline`. Works with a group size of 1."""
 
     baseline: bool = False
     """Subtract the batch's mean reward."""

@@ -1,4 +1,4 @@
-"""The `[algorithm]` section: a preset, and any of its parts overridden."""
+"""The `[algorithm]` config section: a preset, with overrides for any of its parts."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
@@ -34,20 +34,20 @@ _INPUTS = ("ref_logprobs", "entropy", "values", "old_entropy", "old_square_sums"
 
 class AlgorithmConfig(Section):
     preset: str = "grpo"
-    """Names the parts that are not given here. `covey list` shows each preset's."""
+    """Supplies the parts that are not set here. `covey list` shows the parts of each preset."""
     shaping: Shaping | None = None
-    """Adds one more reward."""
+    """Adds a shaping term, such as a length penalty, as an extra reward."""
     advantage: Advantage
     """Turns rewards into advantages."""
     weights: Weights | None = None
     """Multiplies each token's advantage."""
     objective: Objective
-    """Gives each token's loss."""
+    """Computes the loss of each token."""
     filter: Filter | None = None
-    """Drops groups, and samples others."""
+    """Drops uninformative groups and samples replacements."""
     kl: Kl | None = None
-    """A penalty for leaving the starting model. A number is short for `k3` with that `beta`. Only the trained weights
-    are copied for it, so under LoRA only the adapter."""
+    """A KL penalty against the initial model. A number is short for `k3` with that `beta`. The reference model copies
+    only the trainable weights: with LoRA, only the adapter."""
     curriculum: Curriculum | None = None
     """Chooses the next problems."""
     episode_edit: EpisodeEdit | None = None
@@ -55,13 +55,13 @@ class AlgorithmConfig(Section):
     group_edit: GroupEdit | None = None
     """Changes a group before it is trained on."""
     entropy_bonus: NonNegativeFloat = 0.0
-    """Times each token's entropy, taken from its loss."""
+    """The coefficient of the entropy bonus, which is subtracted from each token's loss."""
     mask_truncated: bool = False
-    """A cut-off response gets no loss, and leaves the divisor. Its reward still counts in its group's mean, except
-    under `evpo`."""
+    """Exclude truncated responses from the loss and its denominator. Their rewards still count in the group mean,
+    except with `evpo`."""
     sampler_ratio_cap: NonNegativeFloat = 2.0
-    """The cap of truncated importance sampling, where the sampler is not exactly the learner. At least 1, or 0 for no
-    correction."""
+    """The cap for truncated importance sampling, which applies when the engine's log-probs differ from the learner's.
+    Use at least 1, or 0 to disable the correction."""
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +83,7 @@ class AlgorithmConfig(Section):
 
     @field_validator(*KINDS, mode="before")
     @classmethod
-    def _build(cls, given: Any, info: ValidationInfo) -> Any:
+    def _build_part(cls, given: Any, info: ValidationInfo) -> Any:
         kind = str(info.field_name)
         if isinstance(given, Part):
             return given if given.name else given.model_copy(update={"name": naming.saved_name(type(given))})
@@ -108,7 +108,7 @@ class AlgorithmConfig(Section):
         return NONE if part is None else part.model_dump(mode="json", exclude_none=True)
 
     @model_validator(mode="after")
-    def _refuse_mismatches(self) -> Self:
+    def _check_compatible(self) -> Self:
         if isinstance(self.advantage, MaxRl) and isinstance(self.shaping, Overlong) and self.shaping.penalty:
             raise KeyProblem("shaping", 'overlong makes rewards negative, which maxrl cannot take; set it to "none"')
         if 0 < self.sampler_ratio_cap < 1:
@@ -117,7 +117,9 @@ class AlgorithmConfig(Section):
             if "demonstration" in part.inputs() and kind != "group_edit":
                 raise KeyProblem(kind, f"{part.name} needs a demonstration, which only a group_edit is given")
         if self.advantage.per_reward and self.needs("values"):
-            raise KeyProblem("advantage", f"{self.advantage.name} tells the rewards apart, but a critic has one value")
+            raise KeyProblem(
+                "advantage", f"{self.advantage.name} uses each reward separately, but a critic has one value"
+            )
         if isinstance(self.objective, ListwiseObjective):
             listwise = f"{self.objective.name} ranks whole responses"
             if self.advantage.per_token:
@@ -127,24 +129,27 @@ class AlgorithmConfig(Section):
         return self
 
     def parts(self) -> Iterator[tuple[str, Part]]:
+        """Yield the kind and the part for each part that is enabled."""
         return ((kind, part) for kind in KINDS if (part := getattr(self, kind)) is not None)
 
     def states(self, kinds: Collection[str] = KINDS) -> dict[str, dict[str, Any]]:
-        """Copies of what the parts of these kinds keep."""
+        """Return a deep copy of the state of each enabled part of the given kinds."""
         return {kind: copy.deepcopy(part.state) for kind, part in self.parts() if kind in kinds}
 
     def restore(self, states: Mapping[str, dict[str, Any]]) -> None:
+        """Load part states that `states` returned."""
         for kind, state in copy.deepcopy(states).items():
             getattr(self, kind).state.clear()
             getattr(self, kind).state.update(state)
 
     def needs(self, name: str) -> bool:
+        """Return whether any part reads the optional input `name`, such as "ref_logprobs"."""
         if name == "entropy" and self.entropy_bonus:
             return True
         return any(name in part.inputs() for _, part in self.parts())
 
     def table(self) -> dict[str, Any]:
-        """Every setting, as it is written in TOML. A part that is off is named, or the preset would bring it back."""
+        """Return all settings as a TOML table. Disabled parts are "none", so the preset does not restore them."""
         return self.model_dump(mode="json")
 
 

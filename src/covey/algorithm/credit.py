@@ -1,4 +1,4 @@
-"""Estimators that tell a response's tokens or turns apart by the rest of its group, with no critic."""
+"""Advantage estimators that assign credit to tokens or turns by comparison within a group, without a critic."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from covey.algorithm.advantages import GroupAdvantage
 from covey.algorithm.gae import Discount
 from covey.algorithm.inputs import Batch
-from covey.algorithm.statistics import at_tokens, centred, to_go, turn_sums, z_score, z_score_among
+from covey.algorithm.statistics import centred, discounted_cumsum, turn_sums, turns_to_tokens, z_score, z_score_by_key
 from covey.types import Episode
 
 if TYPE_CHECKING:
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 
 
 class Otb(GroupAdvantage):
-    """A_t = R − Σ R·W_t/(Σ W_t + eps) over the responses that reach t. Optimal Token Baseline, arXiv 2602.07078.
+    """Subtracts a per-token baseline weighted by gradient norm. Optimal Token Baseline, arXiv 2602.07078.
 
-    W_t is the running sum of 1 − 2π(y) + Σ_v π(v)², the squared norm of a token's gradient by the logits. We centre R
-    first, which matters only through eps: equal rewards then give exactly 0. A response that runs on alone gets 0.
+    A_t = R − Σ R·W_t/(Σ W_t + eps), summed over the group's responses that reach position t. W_t is the cumulative sum
+    of 1 − 2π(y) + Σ_v π(v)², the squared norm of a token's gradient with respect to the logits. We centre R first, so
+    that equal rewards give exactly 0 despite eps. Positions that only one response reaches get 0.
     """
 
     needs: ClassVar[tuple[str, ...]] = ("old_square_sums",)
@@ -38,38 +39,41 @@ class Otb(GroupAdvantage):
 
 
 class Gigpo(GroupAdvantage):
-    """A = z(R) + step_weight·z(G), the second z among turns that answer one observation. GiGPO, arXiv 2505.10978.
+    """Adds a per-turn advantage to GRPO's: A = z(R) + step_weight·z(G). GiGPO, arXiv 2505.10978.
 
-    G is the return from a turn on, discounted by gamma a turn. Turns are compared within their group, also those of one
-    episode, and observations must be equal to the letter. A reward that is no sum over turns falls on the last one.
+    G is the discounted return from a turn onwards. Its z-score is taken among the group's turns that respond to exactly
+    the same observation, including turns of the same episode. A reward that is not a sum over turns is assigned to the
+    last turn.
     """
 
     per_token: ClassVar[bool] = True
 
     gamma: Discount = 0.95
-    """The discount of a turn."""
+    """The discount factor per turn."""
     step_weight: NonNegativeFloat = 1.0
-    """0 gives GRPO."""
+    """The weight of the per-turn advantage. 0 gives GRPO."""
     eps: NonNegativeFloat = 1e-6
-    """Added to each std."""
+    """Added to each standard deviation."""
 
     def __call__(self, batch: Batch) -> Tensor:
         turns = batch.turn_index
-        returns = to_go(turn_sums(batch.token_rewards(by_turn=True), turns), self.gamma)
-        taken, by_turn = turn_sums(batch.scored.long(), turns) > 0, returns.new_zeros(returns.shape)
-        if batch.failed is not None and taken.any():  # or discounting would favour a late failure over a wrong answer
-            lowest = returns.where(taken, float("inf")).amin((1, 2), keepdim=True)
+        returns = discounted_cumsum(turn_sums(batch.token_rewards(by_turn=True), turns), self.gamma)
+        has_turn, by_turn = turn_sums(batch.scored.long(), turns) > 0, returns.new_zeros(returns.shape)
+        if batch.failed is not None and has_turn.any():  # discounting must not rank a late failure above a wrong answer
+            lowest = returns.where(has_turn, float("inf")).amin((1, 2), keepdim=True)
             returns = lowest.where(batch.failed[..., None], returns)
-        numbers: dict[tuple[int, str], int] = {}
-        seen = ((g, _observed(batch.groups[g].episodes[k], turn)) for g, k, turn in taken.nonzero().tolist())
-        keys = turns.new_tensor([numbers.setdefault(key, len(numbers)) for key in seen])
-        by_turn[taken] = z_score_among(returns[taken], keys, self.eps)
-        batch.log("turns_compared", by_turn[taken] != 0)
-        advantages = z_score(batch.total, 1, self.eps)[..., None] + self.step_weight * at_tokens(by_turn, turns)
+        key_ids: dict[tuple[int, str], int] = {}
+        observations = (
+            (g, _observation_key(batch.groups[g].episodes[k], turn)) for g, k, turn in has_turn.nonzero().tolist()
+        )
+        keys = turns.new_tensor([key_ids.setdefault(key, len(key_ids)) for key in observations])
+        by_turn[has_turn] = z_score_by_key(returns[has_turn], keys, self.eps)
+        batch.log("turns_compared", by_turn[has_turn] != 0)
+        advantages = z_score(batch.total, 1, self.eps)[..., None] + self.step_weight * turns_to_tokens(by_turn, turns)
         return advantages.where(batch.scored, 0.0)
 
 
-def _observed(episode: Episode, turn: int) -> str:
-    """What a turn answers. The ids of tool calls are left out, since they only count the calls."""
+def _observation_key(episode: Episode, turn: int) -> str:
+    """Return a key for the observation that a turn responds to, ignoring tool-call ids (which are counters)."""
     messages = episode.turns[turn - 1].observation if turn else episode.opening
     return repr([(message["role"], message.get("content")) for message in messages])

@@ -1,4 +1,4 @@
-"""Which problems to sample next."""
+"""Curricula, which choose the problems to sample next."""
 
 from statistics import mean
 
@@ -8,25 +8,25 @@ from covey.types import Group
 
 
 class Heapa(Curriculum):
-    """Unscored problems first; then k at random of the 2k nearest the median reward. HeaPA, arXiv 2601.22448.
+    """Prefers unscored problems, then those of medium difficulty. HeaPA, arXiv 2601.22448.
 
-    A problem's reward is the mean of its latest group. One that is drawn leaves the pool, as in the authors' verl
-    recipe, and we bring all back when too few are left. A sort stands in for the two heaps. The paper also has the
-    model write new problems, which this does not.
+    To pick k scored problems, it samples from the 2k nearest the median reward. A problem's reward is the mean of its
+    latest group. Drawn problems leave the pool, as in the authors' verl recipe; we return them all when too few remain.
+    A sort replaces the paper's two heaps, and its generation of new problems is not implemented.
     """
 
     rest: bool = True
-    """A drawn problem leaves the pool until too few are left. False lets it come again at once."""
+    """Remove drawn problems from the pool until too few remain. False allows immediate repeats."""
 
     def __call__(self, pool: Pool) -> list[int]:
-        own = self.state.setdefault(pool.source, {"rewards": {}, "resting": []})
-        rewards, resting = own["rewards"], own["resting"]
-        chosen = [place for place in dict.fromkeys(pool.usual) if place not in rewards]
+        state = self.state.setdefault(pool.source, {"rewards": {}, "resting": []})
+        rewards, resting = state["rewards"], state["resting"]
+        chosen = [index for index in dict.fromkeys(pool.usual) if index not in rewards]
         if wanted := pool.wanted - len(chosen):
             if not self.rest or len(rewards.keys() - resting) < wanted:
                 resting.clear()
-            # Ties fall by chance, or among equal rewards the same problems would always be the nearest.
-            ranked = sorted(sorted(rewards.keys() - resting), key=lambda place: (rewards[place], pool.random.random()))
+            # Break ties randomly, so that equal rewards do not always select the same problems.
+            ranked = sorted(sorted(rewards.keys() - resting), key=lambda index: (rewards[index], pool.random.random()))
             nearest = ranked[max(0, len(ranked) // 2 - wanted) : len(ranked) // 2 + wanted]
             chosen += pool.random.sample(nearest, min(wanted, len(nearest)))
         resting += chosen

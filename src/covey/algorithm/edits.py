@@ -1,4 +1,4 @@
-"""Changes to what was sampled, before it is trained on."""
+"""Edits that change sampled episodes and groups before training."""
 
 import re
 from collections.abc import Sequence
@@ -15,9 +15,10 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Hapo(GroupEdit):
-    """If (1 + successes)/(2 + K) < threshold, a reference solution replaces the worst one. HAPO, arXiv 2603.11321.
+    """Replaces the worst response of a struggling group with a reference solution. HAPO, arXiv 2603.11321.
 
-    Our own reading: it must score above the response that it replaces, and is then trained on like the others.
+    It applies when (1 + successes)/(2 + K) < threshold. In our reading of the paper, the solution must score higher
+    than the response that it replaces, and is then trained on like any other response.
     """
 
     needs: ClassVar[tuple[str, ...]] = ("demonstration",)
@@ -26,51 +27,51 @@ class Hapo(GroupEdit):
     """A group whose estimated success rate is below it gets the solution."""
 
     def __call__(self, group: Group) -> Sequence[Episode]:
-        episodes, shown = list(group.episodes), group.demonstration
+        episodes, demonstration = list(group.episodes), group.demonstration
         outcomes = [outcome for outcome in group.outcomes if outcome is not None]
         confidence = (1 + sum(min(max(outcome, 0), 1) for outcome in outcomes)) / (2 + len(outcomes))
         totals = [(total, k) for k, episode in enumerate(episodes) if (total := group.total(episode)) is not None]
-        if shown is not None and totals and confidence < self.threshold:
-            (lowest, worst), offered = min(totals), group.total(shown)
-            if offered is not None and offered > lowest:
-                episodes[worst] = shown
+        if demonstration is not None and totals and confidence < self.threshold:
+            (lowest, worst), demonstration_total = min(totals), group.total(demonstration)
+            if demonstration_total is not None and demonstration_total > lowest:
+                episodes[worst] = demonstration
         return episodes
 
 
 class Cleaner(EpisodeEdit):
-    """Cuts failed tool calls from an episode if one of the next `retries` calls works. CLEANER, arXiv 2601.15141.
+    """Removes failed tool calls that are followed by a successful retry. CLEANER, arXiv 2601.15141.
 
-    The paper edits while it samples. We edit the finished episode, which keeps the rewards that it earned.
+    The paper edits during sampling. We edit the finished episode, which keeps its rewards.
     """
 
     retries: PositiveInt = 3
-    """How many later calls may mend a failed one."""
+    """The successful call must come within this many calls of the first failure."""
     similarity: _Fraction = 0.5
-    """If the first call and the one that worked are this alike (difflib's ratio), the first reasoning stays, with the
-    working call. Otherwise the failed turns go whole."""
+    """If the first failed call and the successful one are at least this similar (difflib's ratio), the first turn's
+    reasoning is kept with the successful call. Otherwise the failed turns are removed entirely."""
     error: re.Pattern[str] = re.compile(r"(^|<tool_response>)Error:")
-    """A call has failed if it is invalid, or if its result matches this."""
+    """A call counts as failed if it is invalid or its result matches this regular expression."""
 
     def __call__(self, episode: Episode) -> Episode:
         kept: list[Turn] = []
         failures: list[Turn] = []
         for turn in episode.turns:
-            if turn.invalid or any(self.error.search(str(said.get("content"))) for said in turn.observation):
+            if turn.invalid or any(self.error.search(str(message.get("content"))) for message in turn.observation):
                 failures.append(turn)
                 continue
             recovered = 0 < len(failures) <= self.retries and turn.observation  # a final answer is no call
-            kept += [self._mended(failures[0], turn)] if recovered else [*failures, turn]
+            kept += [self._repaired(failures[0], turn)] if recovered else [*failures, turn]
             failures = []
         return replace(episode, turns=(*kept, *failures))
 
-    def _mended(self, failed: Turn, working: Turn) -> Turn:
+    def _repaired(self, failed: Turn, working: Turn) -> Turn:
         (reasoning, wrong), (_, right) = _reasoning_and_call(failed.text), _reasoning_and_call(working.text)
-        alike = SequenceMatcher(None, wrong, right).ratio() >= self.similarity
-        return replace(working, text=reasoning + right) if alike else working
+        similar = SequenceMatcher(None, wrong, right).ratio() >= self.similarity
+        return replace(working, text=reasoning + right) if similar else working
 
 
 def _reasoning_and_call(text: str) -> tuple[str, str]:
-    """The call starts at its tag, or else where the thinking ends."""
+    """Split a reply at its `<tool_call>` tag or, if there is none, after `</think>`."""
     thought = text.index("</think>") + len("</think>") if "</think>" in text else 0
     start = max(text.find("<tool_call>", thought), thought)
     return text[:start], text[start:]

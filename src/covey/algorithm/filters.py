@@ -1,4 +1,4 @@
-"""Which groups are worth training on."""
+"""Filters, which decide whether a group is trained on."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -11,8 +11,8 @@ class Dynamic(Filter):
     """Drops groups that are all right or all wrong, and samples more. DAPO, arXiv 2503.14476."""
 
     by: Literal["accuracy", "rewards"] = "accuracy"
-    """With `"rewards"`, the default beside `gdpo` or `rvpo`, a group is dropped only if every reward is constant in
-    it."""
+    """`"accuracy"` drops a group whose outcomes are all equal. `"rewards"`, the default with `gdpo` and `rvpo`, drops
+    it only if every reward is constant."""
 
     def __call__(self, group: Group) -> bool:
         if self.by == "accuracy":

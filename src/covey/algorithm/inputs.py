@@ -1,4 +1,4 @@
-"""What the parts of an algorithm are given."""
+"""The data that an algorithm's parts receive."""
 
 from __future__ import annotations
 
@@ -14,59 +14,63 @@ if TYPE_CHECKING:
 
 
 def _discard(name: str, values: Tensor) -> None:
-    """The log of a part that is called outside a run."""
+    """Ignore a logged metric. This is the default `log` outside a run."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """A whole step's groups, as an advantage estimator sees them."""
+    """All the groups of one training step, as given to shaping, advantage estimators and token weights.
+
+    Shapes: G groups, K responses per group, R rewards, T response tokens (concatenated across turns, and padded).
+    """
 
     rewards: Tensor
-    """[G, K, R], float64, unweighted. NaN where a reward did not apply. A `failed` response has each reward's worst
-    value in the batch. Sizes above 1e12 are compressed to a log scale."""
+    """[G, K, R], float64. Unweighted rewards, NaN where a reward did not apply. A `failed` response gets each reward's
+    worst value in the batch. Magnitudes above 1e12 are compressed to a log scale."""
     reward_weights: Tensor
-    """[G, R]"""
+    """[G, R]. The weight of each reward in each group, 0 if the group does not use it."""
     reward_names: tuple[str, ...]
+    """The R reward names, in the order of the last axis of `rewards`."""
     graded: Tensor
-    """[G, K]. False where the total is unknown: no reward applied, or one failed on the whole batch."""
+    """[G, K], bool. False where the total is unknown: no reward applied, or one failed on the whole batch."""
     outcomes: Tensor
-    """[G, K]. 1 or 0 by the success rule, or the reward itself where it is judged by its mean, or NaN."""
+    """[G, K]. 1 or 0 under the success rule, or the reward itself if the rule uses its mean. NaN if unknown."""
     lengths: Tensor
-    """[G, K], in sampled tokens."""
+    """[G, K]. The number of sampled tokens in each response."""
     max_length: int
-    """The most tokens in one turn: `rollout.max_new_tokens`."""
+    """The token limit per turn, `rollout.max_new_tokens`."""
     mask: Tensor
-    """[G, K, T]. True at the tokens that are trained on."""
+    """[G, K, T], bool. True at the tokens that are trained on."""
     old_logprobs: Tensor
-    """[G, K, T], under the policy as it was before this step."""
+    """[G, K, T]. Log-probs under the policy before this step's updates."""
     sampler_logprobs: Tensor
-    """[G, K, T], as the engine gave them. NaN at tokens that it did not sample in their present context."""
+    """[G, K, T]. Log-probs reported by the engine. NaN at tokens that it did not sample in their current context."""
     turn_index: Tensor
-    """[G, K, T]. The turn that each token belongs to, from 0. −1 in the padding."""
+    """[G, K, T]. The turn of each token, counted from 0. −1 at padding."""
     turn_rewards: Tensor
-    """[G, K, T]. On each turn's last token, the weighted sum of its own terms of the rewards. 0 elsewhere."""
+    """[G, K, T]. Each turn's weighted reward, on that turn's last token. 0 elsewhere."""
     failed: Tensor | None = None
-    """[G, K]. True where the environment or a weighted reward failed. A run always gives it."""
+    """[G, K], bool. True where the environment or a weighted reward failed. Always set during a run."""
     groups: Sequence[Group] = ()
-    """What the tensors were made from, for a part that reads prompts, replies or observations."""
+    """The G groups behind the tensors, for parts that read prompts, responses or observations."""
     old_entropy: Tensor | None = None
-    """[G, K, T], of the policy before this step. Given if a part `needs` it."""
+    """[G, K, T]. The policy's entropy before this step, in nats. Set if a part `needs` it."""
     old_square_sums: Tensor | None = None
-    """[G, K, T]: Σ π(v)² over the vocabulary, of the same. Given if a part `needs` it."""
+    """[G, K, T]. Σ π(v)² over the vocabulary, before this step. Set if a part `needs` it."""
     ref_logprobs: Tensor | None = None
-    """[G, K, T], under the model that the run started from. Given if a part `needs` it."""
+    """[G, K, T]. Log-probs under the reference model, the run's initial policy. Set if a part `needs` it."""
     values: Tensor | None = None
-    """[G, K, T]: the critic's, just before each `scored` token, from before this step. Given if a part `needs` it."""
+    """[G, K, T]. The critic's value before each `scored` token, prior to this step. Set if a part `needs` it."""
     log: Callable[[str, Tensor], None] = _discard
-    """Adds the mean of some values to the step's metrics."""
+    """`log(name, values)` adds the mean of a tensor to the step's metrics."""
 
     @property
     def total(self) -> Tensor:
-        """[G, K]: the weighted sum of the rewards that apply. NaN where the response is not graded."""
+        """[G, K]. The weighted sum of the rewards that apply. NaN where the response is not graded."""
         return (self.rewards * self.reward_weights[:, None]).nansum(-1).where(self.graded, float("nan"))
 
     def with_failed_last(self, values: Tensor) -> Tensor:
-        """[G, K]: the values, with each failed response's lowered to the lowest among its group's graded ones."""
+        """Lower each failed response's entry in `values`, [G, K], to the minimum of its group's graded responses."""
         if self.failed is None:
             return values
         lowest = values.where(self.graded, float("inf")).amin(1, keepdim=True)
@@ -74,70 +78,83 @@ class Batch:
 
     @property
     def scored(self) -> Tensor:
-        """[G, K, T]. True at the tokens that are trained on and whose response is graded."""
+        """[G, K, T], bool. True at the trained tokens of graded responses."""
         return self.mask & self.graded[..., None]
 
     def token_rewards(self, by_turn: bool = False) -> Tensor:
-        """[G, K, T], summing to `total`: on the last token, less what `by_turn` leaves at each turn's end."""
-        own = self.turn_rewards if by_turn else self.turn_rewards.new_zeros(self.mask.shape)
+        """Return per-token rewards, [G, K, T], that sum to `total`.
+
+        The total goes on the last token. With `by_turn`, each turn's reward goes on that turn's last token, and only
+        the remainder on the episode's last.
+        """
+        per_turn = self.turn_rewards if by_turn else self.turn_rewards.new_zeros(self.mask.shape)
         last = self.mask.cumsum(-1) == self.lengths[..., None]
-        return (own + (self.total - own.sum(-1))[..., None].where(last, 0.0)).where(self.scored, 0.0)
+        return (per_turn + (self.total - per_turn.sum(-1))[..., None].where(last, 0.0)).where(self.scored, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """A micro-batch, as an objective sees it. Every tensor is [N, T]."""
+    """One micro-batch, as given to objectives and KL estimators: N responses, padded to T tokens."""
 
     logprobs: Tensor
-    """Under the current policy, with a gradient."""
+    """[N, T]. Log-probs under the current policy, with gradients."""
     old_logprobs: Tensor
+    """[N, T]. Log-probs under the policy before this step's updates."""
     advantages: Tensor
-    """With the token weights applied. For a listwise objective, its own response weights."""
+    """[N, T]. Advantages times any token weights. For a listwise objective, its response weights instead."""
     mask: Tensor
+    """[N, T], bool. True at the tokens that are trained on."""
     turn_index: Tensor | None = None
-    """The turn that each token belongs to, from 0. −1 in the padding. A run always gives it."""
+    """[N, T]. The turn of each token, counted from 0. −1 at padding. Always set during a run."""
     ref_logprobs: Tensor | None = None
+    """[N, T]. Log-probs under the reference model. Set if a part `needs` it."""
     values: Tensor | None = None
+    """[N, T]. The critic's value before each token, prior to this step. Set if a part `needs` it."""
     entropy: Tensor | None = None
-    """Under the current policy, with a gradient. Given if the objective `needs` it."""
+    """[N, T]. The current policy's entropy in nats, with gradients. Set if the objective `needs` it."""
     log: Callable[[str, Tensor], None] = _discard
-    """Adds the mean of some values to the step's metrics."""
+    """`log(name, values)` adds the mean of a tensor to the step's metrics."""
 
     @property
     def log_ratio(self) -> Tensor:
-        # The bound only keeps exp() finite.
+        """[N, T]. `logprobs − old_logprobs`, clamped to ±20 so that its exponential is finite."""
         return (self.logprobs - self.old_logprobs).clamp(-20, 20)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lists:
-    """Whole groups, as a listwise objective sees them. No tensor has a gradient."""
+    """G whole groups of K responses, as given to a listwise objective. No tensor has gradients."""
 
     log_ratio: Tensor
-    """[G, K, T]: current less old log-probs."""
+    """[G, K, T]. Current log-probs minus old log-probs."""
     mask: Tensor
-    """[G, K, T]"""
+    """[G, K, T], bool. True at the tokens that are trained on."""
     advantages: Tensor
-    """[G, K]"""
+    """[G, K]. The advantage of each response."""
     graded: Tensor
-    """[G, K]. A response that is not graded is left out of its list."""
+    """[G, K], bool. False for an ungraded response, which should be left out of its list."""
     old_logprobs: Tensor | None = None
-    """[G, K, T]. A run always gives them."""
+    """[G, K, T]. Log-probs under the policy before this step's updates. Always set during a run."""
     log: Callable[[str, Tensor], None] = _discard
+    """`log(name, values)` adds the mean of a tensor to the step's metrics."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """One training source, as a curriculum sees it. A problem is named by its place in `problems`."""
+    """One training source, as given to a curriculum. Problems are identified by their index in `problems`."""
 
     source: str
+    """The name of the training source."""
     problems: Sequence[Problem]
+    """All of the source's problems."""
     usual: Sequence[int]
-    """The places that would come next with no curriculum."""
+    """The `wanted` indices that would be sampled next without a curriculum."""
     step: int
+    """The training step that the problems are for."""
     random: Random
-    """The same on every rank, and after resuming."""
+    """A random generator that gives the same numbers on every rank and after resuming."""
 
     @property
     def wanted(self) -> int:
+        """The number of indices that the curriculum must return."""
         return len(self.usual)

@@ -1,4 +1,4 @@
-"""Per-token estimates of the KL divergence from the model that the run started from. u = ref − current log-prob."""
+"""Per-token estimators of the KL divergence from the reference model, the run's initial policy."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 class Kl(Part):
-    """Returns each token's estimate, [N, T]. The loss gains `beta` times it."""
+    """Base class for KL estimators. Returns a per-token estimate, [N, T], which is added to the loss times `beta`."""
 
     beta: NonNegativeFloat = 0.04
-    """The estimate's weight in the loss. 0 turns it off."""
+    """The KL coefficient. 0 disables the penalty."""
     ratio_weighted: bool = False
-    """Multiply the estimate by the token's ratio to the sampling policy, with its gradient, as TRL does."""
+    """Multiply the estimate by the token's importance ratio, keeping the ratio's gradient, as TRL does."""
 
     def inputs(self) -> tuple[str, ...]:
         return ("ref_logprobs", *self.needs)
@@ -28,28 +28,31 @@ class Kl(Part):
         raise NotImplementedError
 
 
-def _gap(tokens: Tokens) -> Tensor:
+def _ref_log_ratio(tokens: Tokens) -> Tensor:
     assert tokens.ref_logprobs is not None
     return tokens.ref_logprobs - tokens.logprobs
 
 
 class K1(Kl):
-    """−u."""
+    """Estimates the KL as −u, where u = reference log-prob − current log-prob."""
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        return -_gap(tokens)
+        return -_ref_log_ratio(tokens)
 
 
 class K2(Kl):
-    """u²/2."""
+    """Estimates the KL as u²/2, where u = reference log-prob − current log-prob."""
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        return _gap(tokens).square() / 2
+        return _ref_log_ratio(tokens).square() / 2
 
 
 class K3(Kl):
-    """exp(u) − u − 1, which is never negative. u is held to ±20 and the result to 10."""
+    """Estimates the KL as exp(u) − u − 1, where u = reference log-prob − current log-prob. Never negative.
+
+    u is clamped to ±20, and the result to at most 10.
+    """
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        gap = _gap(tokens).clamp(-20, 20)
+        gap = _ref_log_ratio(tokens).clamp(-20, 20)
         return (gap.expm1() - gap).clamp(max=10)

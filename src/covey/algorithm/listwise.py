@@ -1,7 +1,8 @@
-"""Listwise objectives: a group is one distribution, pulled towards a target.
+"""Listwise objectives, which treat a group as one distribution over responses and move it towards a target.
 
-In LPO (arXiv 2605.06139) a response's score s is its mean log-ratio, P = softmax(s), and the target is w* = softmax(A).
-Since softmax ignores a shift, the advantage A stands for R/τ: `grpo` gives τ = std R, `dr-grpo` 1 and `maxrl` mean R.
+In LPO (arXiv 2605.06139), a response's score s is its mean log-ratio, P = softmax(s), and the target is w* =
+softmax(A). Softmax is shift-invariant, so the advantage A acts as R/τ: `grpo` gives τ = std R, `dr-grpo` gives τ = 1,
+and `maxrl` gives τ = mean R.
 """
 
 from __future__ import annotations
@@ -19,39 +20,42 @@ from covey.algorithm.statistics import token_mean
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LEFT_OUT = -1e30  # finite, so that a list with no graded response stays finite too
+_MASKED_LOGIT = -1e30  # finite, so that a list with no graded response stays finite too
 
 
 class Lpo(ListwiseObjective):
-    """W = −K·∂KL/∂s. A token's gradient is −W·∇log π, with no factor ρ, and 0 once ρ has passed the clip."""
+    """Base class for LPO objectives, which weight each response by W = −K·∂KL/∂s.
+
+    A token's gradient is −W·∇log π, without the importance ratio ρ. It is 0 once ρ is outside the clip range.
+    """
 
     silent_at_zero: ClassVar[bool] = True
 
     clip: bool = True
-    """Whether a token loses its gradient once its ratio has passed a limit."""
+    """Zero a token's gradient once its ratio leaves the clip range."""
     clip_low: ClipLow = 0.2
     """How far the ratio may fall below 1."""
     clip_high: NonNegativeFloat = 0.2
     """How far the ratio may rise above 1."""
 
     def divergence(self, log_policy: Tensor, log_target: Tensor) -> tuple[Tensor, Tensor]:
-        """Each list's KL, [G], and its derivative by the scores, [G, K]."""
+        """Return each group's KL, [G], and its gradient with respect to the scores, [G, K]."""
         raise NotImplementedError
 
     def response_weights(self, lists: Lists) -> Tensor:
         scores = token_mean(lists.log_ratio.double().clamp(-5, 5), lists.mask)
-        log_policy = scores.where(lists.graded, _LEFT_OUT).log_softmax(-1)
-        log_target = lists.advantages.double().where(lists.graded, _LEFT_OUT).log_softmax(-1)
-        kl, slope = self.divergence(log_policy, log_target)
+        log_policy = scores.where(lists.graded, _MASKED_LOGIT).log_softmax(-1)
+        log_target = lists.advantages.double().where(lists.graded, _MASKED_LOGIT).log_softmax(-1)
+        kl, gradient = self.divergence(log_policy, log_target)
         lists.log("listwise_kl", kl)
-        return -lists.graded.sum(-1, keepdim=True) * slope.where(lists.graded, 0.0)
+        return -lists.graded.sum(-1, keepdim=True) * gradient.where(lists.graded, 0.0)
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        weights, moved = tokens.advantages, tokens.log_ratio.detach()
+        weights, log_ratio = tokens.advantages, tokens.log_ratio.detach()
         if not self.clip:
             return -weights * tokens.logprobs
-        too_high = (weights > 0) & (moved > math.log1p(self.clip_high))
-        too_low = (weights < 0) & (moved < math.log1p(-self.clip_low))
+        too_high = (weights > 0) & (log_ratio > math.log1p(self.clip_high))
+        too_low = (weights < 0) & (log_ratio < math.log1p(-self.clip_low))
         clipped = too_high | too_low
         tokens.log("clipped", clipped[tokens.mask])
         return -weights * tokens.logprobs.where(~clipped, tokens.logprobs.detach())
@@ -75,36 +79,36 @@ class LpoReverse(Lpo):
 
 
 class LpoPointwise(LpoForward):
-    """LPO's ablation, without the P term: W = K·w*, so every response is pushed up."""
+    """Drops the P term from `lpo-forward`: W = K·w*, so every response is pushed up. An ablation in the LPO paper."""
 
     def divergence(self, log_policy: Tensor, log_target: Tensor) -> tuple[Tensor, Tensor]:
         return super().divergence(log_policy, log_target)[0], -log_target.exp()
 
 
 class Tpo(ListwiseObjective):
-    """−Σ q·log P over each group, with the target q = softmax(log P_old + A/eta). TPO, arXiv 2604.06159.
+    """Minimises −Σ q·log P over each group, with target q = softmax(log P_old + A/eta). TPO, arXiv 2604.06159.
 
-    P is the softmax of the responses' log-probs, so W = K·(q − P).
+    P is the softmax of the responses' log-probs, so the response weights are W = K·(q − P).
     """
 
     silent_at_zero: ClassVar[bool] = True
 
     aggregation: Aggregation = "sequence-sum"
     eta: PositiveFloat = 1.0
-    """A higher one keeps the target nearer to the old policy."""
+    """Higher values keep the target closer to the old policy."""
     score: Literal["sum", "mean"] = "sum"
-    """Of a response's log-probs. Sums leave almost all of P to the likeliest long response; the mean is our own
-    addition."""
+    """How a response's token log-probs are combined. With long responses, sums put almost all of P on the most likely
+    one. The mean is our own addition."""
 
     def response_weights(self, lists: Lists) -> Tensor:
         assert lists.old_logprobs is not None
         listed = lists.graded & lists.mask.any(-1)  # with no tokens, a response would seem certain
         divisor = lists.mask.sum(-1).clamp(min=1) if self.score == "mean" else 1
-        old, moved = (
+        old, log_ratio = (
             t.double().where(lists.mask, 0.0).sum(-1) / divisor for t in (lists.old_logprobs, lists.log_ratio)
         )
-        log_policy = (old + moved).where(listed, _LEFT_OUT).log_softmax(-1)
-        log_target = (old + lists.advantages / self.eta).where(listed, _LEFT_OUT).log_softmax(-1)
+        log_policy = (old + log_ratio).where(listed, _MASKED_LOGIT).log_softmax(-1)
+        log_target = (old + lists.advantages / self.eta).where(listed, _MASKED_LOGIT).log_softmax(-1)
         lists.log("listwise_kl", (log_target.exp() * (log_target - log_policy)).sum(-1))
         return listed.shape[1] * (log_target.exp() - log_policy.exp()) / divisor
 

@@ -1,4 +1,4 @@
-"""Puts the parts together: a batch's advantages, and each micro-batch's share of an update's loss."""
+"""Combines an algorithm's parts into advantages for a batch and a loss for each micro-batch."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from covey.errors import InputError
 
 
 def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
-    """The batch as the estimator sees it, with any shaping as one more reward."""
+    """Return the batch with the shaping term, if any, appended as a reward of weight 1."""
     if algorithm.shaping is None:
         return batch
     extra = _checked(algorithm.shaping, algorithm.shaping(batch), batch.mask.shape[:2]).to(batch.rewards)
@@ -29,7 +29,7 @@ def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
 
 
 def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
-    """[G, K] or [G, K, T], before token weights."""
+    """Return advantages per response, [G, K], or per token, [G, K, T], before token weights."""
     responses, tokens = shaped.mask.shape[:2], shaped.mask.shape
     shapes = [responses] if isinstance(algorithm.objective, ListwiseObjective) else [responses, tokens]
     advantages = _checked(algorithm.advantage, algorithm.advantage(shaped), *shapes).detach()
@@ -38,21 +38,21 @@ def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
 
 
 def returns_and_targets(algorithm: AlgorithmConfig, shaped: Batch) -> tuple[Tensor, Tensor]:
-    """What the critic is judged by and what it is trained towards, each [G, K, T]."""
+    """Return the observed returns that evaluate the critic, and the targets that train it, each [G, K, T]."""
     part, shape = algorithm.advantage, shaped.mask.shape
     return _checked(part, part.returns(shaped), shape), _checked(part, part.value_targets(shaped), shape).detach()
 
 
 def token_advantages(algorithm: AlgorithmConfig, batch: Batch, advantages: Tensor) -> Tensor:
-    """[G, K, T], with token weights."""
-    spread = advantages if advantages.dim() == 3 else advantages[..., None]
+    """Broadcast advantages to tokens and apply any token weights. Returns [G, K, T], 0 outside the mask."""
+    per_token = advantages if advantages.dim() == 3 else advantages[..., None]
     if algorithm.weights is not None:
-        spread = spread * _checked(algorithm.weights, algorithm.weights(batch), batch.mask.shape)
-    return spread.where(batch.mask, 0.0)
+        per_token = per_token * _checked(algorithm.weights, algorithm.weights(batch), batch.mask.shape)
+    return per_token.where(batch.mask, 0.0)
 
 
 def token_loss_weights(mask: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
-    """What each token's loss counts for in an update that trains on `mask`, [..., T]."""
+    """Return the weight of each token's loss, [..., T], in an update that trains on `mask`."""
     lengths = mask.sum(-1, keepdim=True)
     responses = (lengths > 0).sum()
     divisor = {
@@ -65,11 +65,14 @@ def token_loss_weights(mask: Tensor, aggregation: Aggregation, max_length: int) 
 
 
 class UpdateLoss:
-    """The loss of one optimiser step over some whole groups of a batch, as a sum of shares.
+    """The policy loss of one optimiser step, computed one micro-batch at a time.
 
-    Denominators are counted over the whole update, so how it is cut into micro-batches does not matter.
-    A response is named by its row, g·K + k. `on_policy` says that the weights are still those that the step began with.
-    Unless the sampler was `exact`, the difference between it and those weights is corrected.
+    Denominators are counted over the whole update, so the split into micro-batches does not change the gradient.
+    Responses are identified by their row, g·K + k.
+
+    `advantages` comes from `estimate_advantages` and `weighted` from `token_advantages`. `on_policy` means that the
+    weights have not changed since the step began. Unless the engine's log-probs are `exact`, truncated importance
+    sampling corrects for the difference.
     """
 
     def __init__(
@@ -88,12 +91,12 @@ class UpdateLoss:
         self._groups = torch.tensor(groups)
         self._mask = torch.zeros_like(batch.mask)
         self._mask[self._groups] = batch.mask[self._groups]
-        self._shares = token_loss_weights(self._mask, algorithm.objective.aggregation, batch.max_length)
-        self._weighted = weighted.clone()
+        self._loss_weights = token_loss_weights(self._mask, algorithm.objective.aggregation, batch.max_length)
+        self._token_advantages = weighted.clone()
         self._log_ratio = torch.zeros_like(batch.old_logprobs)
-        self._weighed = torch.zeros(len(batch.mask), dtype=torch.bool)
+        self._has_list_weights = torch.zeros(len(batch.mask), dtype=torch.bool)
         if self.listwise and on_policy:
-            self._weigh(self._groups)
+            self._compute_list_weights(self._groups)
 
     @property
     def listwise(self) -> bool:
@@ -101,45 +104,46 @@ class UpdateLoss:
 
     @property
     def needs_scores(self) -> bool:
-        """True if all of a group's responses must be `observe`d before any of them gets a gradient."""
+        """Whether every response of a group must be passed to `observe` before any of them gets a gradient."""
         return self.listwise and not self.on_policy
 
     def rows(self) -> list[int]:
-        """The responses that have a gradient."""
-        algorithm, live = self.algorithm, self._mask.any(-1)
+        """Return the rows of the responses that contribute a gradient."""
+        algorithm, active = self.algorithm, self._mask.any(-1)
         only_policy_loss = algorithm.kl is None and not algorithm.entropy_bonus
         if algorithm.objective.silent_at_zero and only_policy_loss and not self.needs_scores:
-            live &= (self._weighted != 0).any(-1)
-        return live.flatten().nonzero()[:, 0].tolist()
+            active &= (self._token_advantages != 0).any(-1)
+        return active.flatten().nonzero()[:, 0].tolist()
 
     def observe(self, rows: list[int], logprobs: Tensor) -> None:
+        """Record these responses' current log-probs, [N, T], for a listwise objective."""
         width = logprobs.shape[1]
         old = self.batch.old_logprobs.flatten(0, 1)[rows, :width]
         self._log_ratio.flatten(0, 1)[rows, :width] = logprobs.detach().cpu().to(old) - old
 
     def microbatch_loss(self, rows: list[int], logprobs: Tensor, entropy: Tensor | None) -> Tensor:
-        """The part of the loss that these responses add, given their current log-probs, [N, T]."""
+        """Return these responses' contribution to the loss, given their current log-probs, [N, T]."""
         algorithm, batch = self.algorithm, self.batch
         if self.needs_scores:
             self.observe(rows, logprobs)
             groups = (torch.tensor(rows) // batch.mask.shape[1]).unique()
-            self._weigh(groups[~self._weighed[groups]])
+            self._compute_list_weights(groups[~self._has_list_weights[groups]])
 
-        pick = partial(_rows_like, logprobs, rows)
-        mask = pick(batch.mask)
+        select = partial(_rows_like, logprobs, rows)
+        mask = select(batch.mask)
         tokens = Tokens(
             logprobs=logprobs,
-            old_logprobs=logprobs.detach() if self.on_policy else pick(batch.old_logprobs),
-            advantages=pick(self._weighted),
+            old_logprobs=logprobs.detach() if self.on_policy else select(batch.old_logprobs),
+            advantages=select(self._token_advantages),
             mask=mask,
-            turn_index=pick(batch.turn_index),
-            ref_logprobs=None if batch.ref_logprobs is None else pick(batch.ref_logprobs),
-            values=None if batch.values is None else pick(batch.values),
+            turn_index=select(batch.turn_index),
+            ref_logprobs=None if batch.ref_logprobs is None else select(batch.ref_logprobs),
+            values=None if batch.values is None else select(batch.values),
             entropy=entropy,
             log=batch.log,
         )
         losses = _checked(algorithm.objective, algorithm.objective(tokens), mask.shape)
-        losses = self._corrected(losses, tokens, pick(batch.sampler_logprobs))
+        losses = self._importance_weighted(losses, tokens, select(batch.sampler_logprobs))
         if algorithm.kl is not None:
             kl = _checked(algorithm.kl, algorithm.kl(tokens), mask.shape)
             batch.log("kl", kl[mask])
@@ -147,10 +151,10 @@ class UpdateLoss:
         if algorithm.entropy_bonus:
             assert entropy is not None
             losses = losses - algorithm.entropy_bonus * entropy
-        return (losses.where(mask, 0.0) * pick(self._shares)).sum()
+        return (losses.where(mask, 0.0) * select(self._loss_weights)).sum()
 
-    def _corrected(self, losses: Tensor, tokens: Tokens, sampler_logprobs: Tensor) -> Tensor:
-        """Truncated importance sampling: each loss times min(π_old/μ, cap), μ being what the token was drawn from."""
+    def _importance_weighted(self, losses: Tensor, tokens: Tokens, sampler_logprobs: Tensor) -> Tensor:
+        """Apply truncated importance sampling: multiply each loss by min(π_old/π_engine, cap)."""
         sampled = tokens.mask & ~sampler_logprobs.isnan()
         gap = (tokens.old_logprobs - sampler_logprobs).where(sampled, 0.0)
         if self.on_policy:
@@ -160,7 +164,7 @@ class UpdateLoss:
         self.batch.log("sampler_capped", (gap.exp() > self._cap)[sampled])
         return losses * gap.exp().clamp(max=self._cap)
 
-    def _weigh(self, groups: Tensor) -> None:
+    def _compute_list_weights(self, groups: Tensor) -> None:
         objective, batch = self.algorithm.objective, self.batch
         assert isinstance(objective, ListwiseObjective)
         if not len(groups):
@@ -175,14 +179,14 @@ class UpdateLoss:
             log=batch.log,
         )
         weights = _checked(objective, objective.response_weights(lists), mask.shape[:2])
-        self._weighted[groups] = weights[..., None].where(mask, 0.0).to(self._weighted)
-        self._weighed[groups] = True
+        self._token_advantages[groups] = weights[..., None].where(mask, 0.0).to(self._token_advantages)
+        self._has_list_weights[groups] = True
 
 
 class ValueLoss:
-    """A critic's loss over some whole groups, as a sum of shares: the token-mean of ½·(V − G)².
+    """The critic's loss for one optimiser step: the token mean of ½·(V − target)².
 
-    With `clip`, a token's loss is the larger of that and the same for V held within `clip` of the batch's values.
+    With `clip`, each token takes the larger of that loss and the loss with V clamped to within `clip` of its old value.
     """
 
     def __init__(self, batch: Batch, targets: Tensor, groups: range, clip: float | None) -> None:
@@ -191,29 +195,31 @@ class ValueLoss:
         mask = torch.zeros_like(batch.mask)
         mask[groups.start : groups.stop] = batch.scored[groups.start : groups.stop]
         self._targets = targets.where(mask, 0.0)
-        self._shares = token_loss_weights(mask, "token-mean", batch.max_length)
+        self._loss_weights = token_loss_weights(mask, "token-mean", batch.max_length)
 
     def rows(self) -> list[int]:
-        return self._shares.any(-1).flatten().nonzero()[:, 0].tolist()
+        """Return the rows of the responses that contribute a gradient."""
+        return self._loss_weights.any(-1).flatten().nonzero()[:, 0].tolist()
 
     def microbatch_loss(self, rows: list[int], values: Tensor) -> Tensor:
-        """The part of the loss that these responses add, given their current values, [N, T]."""
-        pick = partial(_rows_like, values, rows)
-        targets, old = pick(self._targets), pick(self._old)
+        """Return these responses' contribution to the loss, given their current values, [N, T]."""
+        select = partial(_rows_like, values, rows)
+        targets, old = select(self._targets), select(self._old)
         losses = (values - targets).square()
         if self._clip is not None:
-            held = (values.clamp(old - self._clip, old + self._clip) - targets).square()
-            losses = held.where(held > losses, losses)
-        return (losses * pick(self._shares)).sum() / 2
+            clipped = (values.clamp(old - self._clip, old + self._clip) - targets).square()
+            losses = clipped.where(clipped > losses, losses)
+        return (losses * select(self._loss_weights)).sum() / 2
 
 
 def _rows_like(current: Tensor, rows: list[int], table: Tensor) -> Tensor:
-    """Rows of a [G, K, T] table, with the width, device and precision of `current`."""
+    """Select rows of a [G, K, T] tensor, with the width, device and precision of `current`."""
     dtype = current.dtype if table.is_floating_point() else table.dtype
     return table.flatten(0, 1)[rows, : current.shape[1]].to(dtype).to(current.device)  # Apple's GPUs have no float64
 
 
 def _checked(part: Part, result: object, *shapes: torch.Size) -> Tensor:
+    """Check that a part returned a tensor of one of these shapes, and return it as floating point."""
     if not isinstance(result, Tensor) or result.shape not in shapes:
         given = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
         wanted = " or ".join(str(list(shape)) for shape in shapes)

@@ -1,4 +1,4 @@
-"""Per-token objectives. ρ is the ratio of a token's current probability to its old one."""
+"""Per-token policy objectives. ρ is the importance ratio: a token's current probability over its old one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat
 
 from covey.algorithm.inputs import Tokens
 from covey.algorithm.parts import Aggregation, Objective
-from covey.algorithm.statistics import at_tokens, token_mean, turn_sums
+from covey.algorithm.statistics import token_mean, turn_sums, turns_to_tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +17,7 @@ ClipLow = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Clipped(Objective):
-    """−min(ρ·A, clip(ρ, 1 − clip_low, 1 + clip_high)·A). PPO, arXiv 1707.06347."""
+    """PPO's clipped surrogate loss: −min(ρ·A, clip(ρ, 1 − clip_low, 1 + clip_high)·A). arXiv 1707.06347."""
 
     silent_at_zero: ClassVar[bool] = True
 
@@ -27,52 +27,53 @@ class Clipped(Objective):
     clip_high: NonNegativeFloat = 0.2
     """How far the ratio may rise above 1."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """The loss of a token whose A is negative is at most −dual_clip·A."""
+    """Caps the loss of a token with a negative advantage at −dual_clip·A."""
 
     def ratio(self, tokens: Tokens) -> Tensor:
+        """Return the importance ratio to clip, [N, T]."""
         return tokens.log_ratio.exp()
 
     def __call__(self, tokens: Tokens) -> Tensor:
         ratio, advantages = self.ratio(tokens), tokens.advantages
-        free = -advantages * ratio
-        bounded = -advantages * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        clipped = bounded > free
+        unclipped_loss = -advantages * ratio
+        clipped_loss = -advantages * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        clipped = clipped_loss > unclipped_loss
         tokens.log("clipped", clipped[tokens.mask])
-        losses = bounded.where(clipped, free)
+        losses = clipped_loss.where(clipped, unclipped_loss)
         if self.dual_clip is None:
             return losses
         return losses.minimum(-self.dual_clip * advantages).where(advantages < 0, losses)
 
 
 class Gspo(Clipped):
-    """The clipped loss with one ratio a response, exp(mean log ρ). GSPO, arXiv 2507.18071.
+    """The clipped loss with one ratio per response, exp(mean log ρ). GSPO, arXiv 2507.18071.
 
-    It is written in the paper's per-token form, which has the same gradient and also takes per-token advantages.
+    It uses the paper's per-token form, which has the same gradient and also accepts per-token advantages.
     """
 
     clip_low: ClipLow = 3e-4
     clip_high: NonNegativeFloat = 4e-4
 
     def ratio(self, tokens: Tokens) -> Tensor:
-        whole = token_mean(tokens.log_ratio, tokens.mask).detach()[:, None]
-        return (whole + (tokens.logprobs - tokens.logprobs.detach())).exp()
+        sequence_log_ratio = token_mean(tokens.log_ratio, tokens.mask).detach()[:, None]
+        return (sequence_log_ratio + (tokens.logprobs - tokens.logprobs.detach())).exp()
 
 
 class TurnRatio(Clipped):
-    """The clipped loss with one ratio a turn, exp(mean log ρ over the turn). SORL, arXiv 2511.20718.
+    """The clipped loss with one ratio per turn, exp(mean log ρ over the turn). SORL, arXiv 2511.20718.
 
-    It is written per token, as `gspo` is. The paper also rescales the gradient when much is clipped; this does not.
+    It uses the same per-token form as `gspo`. The paper's rescaling of heavily clipped gradients is not implemented.
     """
 
     def ratio(self, tokens: Tokens) -> Tensor:
         assert tokens.turn_index is not None
-        turns, moved = tokens.turn_index, tokens.log_ratio.detach()
-        means = turn_sums(moved, turns) / turn_sums(moved.new_ones(moved.shape), turns).clamp(min=1)
-        return (at_tokens(means, turns) + (tokens.logprobs - tokens.logprobs.detach())).exp()
+        turns, log_ratio = tokens.turn_index, tokens.log_ratio.detach()
+        means = turn_sums(log_ratio, turns) / turn_sums(log_ratio.new_ones(log_ratio.shape), turns).clamp(min=1)
+        return (turns_to_tokens(means, turns) + (tokens.logprobs - tokens.logprobs.detach())).exp()
 
 
 class Cispo(Objective):
-    """−sg(min(ρ, 1 + clip_high))·A·log π, so a clipped token keeps a gradient. CISPO, arXiv 2506.13585."""
+    """Clips the ratio but keeps the gradient: −stop_grad(min(ρ, 1 + clip_high))·A·log π. CISPO, arXiv 2506.13585."""
 
     silent_at_zero: ClassVar[bool] = True
 
@@ -86,7 +87,7 @@ class Cispo(Objective):
 
 
 class PolicyGradient(Objective):
-    """−A·log π, with no ratio and no clipping. REINFORCE."""
+    """The plain policy gradient loss, −A·log π, without a ratio or clipping. REINFORCE."""
 
     silent_at_zero: ClassVar[bool] = True
 

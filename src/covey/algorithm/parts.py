@@ -1,4 +1,4 @@
-"""The kinds of part. A part is a small class whose fields are its settings."""
+"""Base classes for the parts of an algorithm. A part is a small callable class whose fields are its settings."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import PositiveInt, PrivateAttr
 
 from covey.algorithm.inputs import Batch, Lists, Pool, Tokens
-from covey.algorithm.statistics import to_go
+from covey.algorithm.statistics import discounted_cumsum
 from covey.types import Episode, Group
 from covey.utils.settings import Section
 
@@ -19,24 +19,26 @@ Aggregation = Literal["token-mean", "sequence-mean", "sequence-sum", "constant-l
 
 
 class Part(Section):
+    """Base class for all parts. Subclasses declare their settings as pydantic fields."""
+
     needs: ClassVar[tuple[str, ...]] = ()
-    """The optional inputs that it reads, such as "ref_logprobs" or "values". Each is computed only if asked for."""
+    """The optional inputs that this part reads, such as "ref_logprobs" or "values". They are computed on request."""
 
     name: str = ""
     _state: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @property
     def state(self) -> dict[str, Any]:
-        """Numbers, tensors, lists and dicts to keep from step to step. Saved in every checkpoint."""
+        """A dict of numbers, tensors, lists and dicts that persists across steps and is saved in checkpoints."""
         return self._state
 
     def inputs(self) -> tuple[str, ...]:
-        """`needs`, for a part whose settings decide them."""
+        """Return the optional inputs that this part reads. Override it if they depend on the settings."""
         return self.needs
 
 
 class Shaping(Part):
-    """Returns one more reward, [G, K], which the estimator sees with weight 1."""
+    """Returns an extra reward per response, [G, K], which the advantage estimator sees with weight 1."""
 
     def __call__(self, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -46,18 +48,20 @@ class Advantage(Part):
     """Returns an advantage for each response, [G, K], or for each token, [G, K, T]."""
 
     per_token: ClassVar[bool] = False
+    """True if it returns advantages per token."""
     per_reward: ClassVar[bool] = False
-    """True if it tells the rewards apart, so that a group has a signal whenever any one of them varies."""
+    """True if it uses each reward separately, so that a group has a signal whenever any one reward varies."""
 
     def compares_within_group(self) -> bool:
+        """Return whether it compares the responses of a group, and so needs at least two of them."""
         return False
 
     def returns(self, batch: Batch) -> Tensor:
-        """[G, K, T]: the observed return from each token on, by which a critic is judged. By default the total."""
-        return to_go(batch.token_rewards(), 1.0)
+        """Return the observed return-to-go, [G, K, T], used to evaluate a critic. Defaults to the total reward."""
+        return discounted_cumsum(batch.token_rewards(), 1.0)
 
     def value_targets(self, batch: Batch) -> Tensor:
-        """[G, K, T]: what a critic is trained towards. Here the batch's values have no noise."""
+        """Return the critic's regression targets, [G, K, T]. Here `batch.values` excludes `critic.noise`."""
         return self.returns(batch)
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -75,7 +79,7 @@ class Objective(Part):
     """Returns each token's loss, [N, T]."""
 
     silent_at_zero: ClassVar[bool] = False
-    """True if a response whose advantages are all 0 has no gradient, so that it can be skipped."""
+    """True if a response whose advantages are all 0 has no gradient, so the learner can skip it."""
 
     aggregation: Aggregation = "token-mean"
     """How the tokens' losses are averaged over an update."""
@@ -85,45 +89,45 @@ class Objective(Part):
 
 
 class ListwiseObjective(Objective):
-    """An objective that weighs each response by the current scores of its whole group."""
+    """An objective that weights each response using the current scores of its whole group."""
 
     def response_weights(self, lists: Lists) -> Tensor:
-        """[G, K]. Recomputed at every update, and passed to the token loss as the advantages."""
+        """Return a weight per response, [G, K]. It is called at every update, and becomes `tokens.advantages`."""
         raise NotImplementedError
 
 
 class Filter(Part):
-    """Says whether a group is trained on. Dropped groups are replaced, in at most `max_rounds` rounds of sampling."""
+    """Returns whether to train on a group. Dropped groups are replaced, for up to `max_rounds` sampling rounds."""
 
     max_rounds: PositiveInt = 10
-    """Rounds of sampling in a step, which then trains on what it has."""
+    """The maximum number of sampling rounds per step. The step then trains on the groups that it has."""
 
     def __call__(self, group: Group) -> bool:
         raise NotImplementedError
 
 
 class Curriculum(Part):
-    """Returns the places in `pool.problems` of the `pool.wanted` problems to sample next.
+    """Returns the indices in `pool.problems` of the `pool.wanted` problems to sample next.
 
-    Each training source is asked for its own share. Every process asks, so any chance must come from `pool.random`.
+    It is called separately for each training source, and on every rank, so all randomness must come from `pool.random`.
     """
 
     def __call__(self, pool: Pool) -> Sequence[int]:
         raise NotImplementedError
 
     def observe(self, place: int, group: Group) -> None:
-        """Told each group as it was sampled, before any edit or filter."""
+        """Receive each sampled group, before any edit or filter, with `place`, the index of its problem."""
 
 
 class EpisodeEdit(Part):
-    """Returns the episode to train on. Turns may be dropped, or given another `text`; ids are then made anew."""
+    """Returns the episode to train on. It may drop turns or change their `text`, which is then tokenised again."""
 
     def __call__(self, episode: Episode) -> Episode:
         raise NotImplementedError
 
 
 class GroupEdit(Part):
-    """Returns the K episodes to train on. If it `needs` a "demonstration", the group holds one where it can."""
+    """Returns the K episodes to train on. If it `needs` "demonstration", `group.demonstration` is set if available."""
 
     def __call__(self, group: Group) -> Sequence[Episode]:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The built-in parts by name, and each paper as a preset of them."""
+"""The registry of built-in parts, and the presets that combine them into published algorithms."""
 
 import inspect
 from collections.abc import Callable
@@ -112,6 +112,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def part_class(kind: str, name: str | Callable[..., Any]) -> type[Part]:
+    """Resolve a built-in name, import string, class or function to a part class of the given kind."""
     if isinstance(name, str) and not plugins.is_plugin(name):
         if name not in PARTS[kind]:
             raise InputError(unknown(kind, name, PARTS[kind]))
@@ -126,7 +127,7 @@ def part_class(kind: str, name: str | Callable[..., Any]) -> type[Part]:
 
 @cache
 def _wrap(function: Callable[..., Any], base: type[Part]) -> type[Part]:
-    """Make a part of a function. Its parameters after the first are its settings."""
+    """Wrap a function as a part class. Its parameters after the first become the part's settings."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     fields: dict[str, Any] = {
         p.name: (

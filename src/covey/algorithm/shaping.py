@@ -1,4 +1,4 @@
-"""Terms that an algorithm adds to the rewards."""
+"""Reward shaping terms."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ if TYPE_CHECKING:
 
 
 class Overlong(Shaping):
-    """Falls from 0 to −penalty over the last `buffer` share of the length limit. DAPO, arXiv 2503.14476.
+    """Penalises responses that approach the token limit, linearly from 0 to −penalty. DAPO, arXiv 2503.14476.
 
-    The limit applies to each turn, so an episode of several turns is judged by its longest.
+    The limit applies per turn, so a multi-turn episode is penalised for its longest turn.
     """
 
     buffer: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """The share of `rollout.max_new_tokens` over which it falls."""
+    """The final fraction of `rollout.max_new_tokens` over which the penalty grows."""
     penalty: NonNegativeFloat = 1.0
-    """What a response loses at the limit."""
+    """The penalty at the token limit."""
 
     def __call__(self, batch: Batch) -> Tensor:
         width = self.buffer * batch.max_length

@@ -1,4 +1,4 @@
-"""Means, z-scores, returns and variances over groups and tokens. Missing values are left out."""
+"""Means, z-scores, returns and variances over groups and tokens. NaN marks a missing value, which is ignored."""
 
 from __future__ import annotations
 
@@ -7,33 +7,39 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Values that differ by less than this share of their size are equal but for rounding, as 0.1 + 0.2 and 0.3 are.
+Scope = Literal["group", "batch"]
+
+NO_VARIANCE = 1e-12  # a smaller variance counts as zero
+
+# Relative differences below this are rounding error, as between 0.1 + 0.2 and 0.3.
 _ROUNDING = 1e-12
 
 
 def count(values: Tensor, dim: int) -> Tensor:
+    """Count the values that are not NaN along `dim`, keeping that dimension."""
     return (~values.isnan()).sum(dim, keepdim=True).to(values.dtype)
 
 
 def centred(values: Tensor, dim: int) -> Tensor:
-    """Each value less the mean along `dim`. 0 for a NaN."""
+    """Subtract the mean along `dim`. NaNs become 0, as do values that are all equal up to rounding."""
     deviations = (values - values.nanmean(dim, keepdim=True)).nan_to_num(0.0)
     size = values.nan_to_num(0.0).abs().amax(dim, keepdim=True)
     return deviations.where(deviations.abs().amax(dim, keepdim=True) > _ROUNDING * size, 0.0)
 
 
 def std(values: Tensor, dim: int) -> Tensor:
-    """Over n − 1. 0 for fewer than two values."""
+    """Return the sample standard deviation (n − 1) along `dim`, or 0 for fewer than two values."""
     return (centred(values, dim).square().sum(dim, keepdim=True) / (count(values, dim) - 1).clamp(min=1)).sqrt()
 
 
 def z_score(values: Tensor, dim: int, eps: float) -> Tensor:
+    """Return (x − mean)/(std + eps) along `dim`."""
     deviations = centred(values, dim)
     return (deviations / (std(values, dim) + eps)).where(deviations != 0, 0.0)
 
 
-def z_score_among(values: Tensor, keys: Tensor, eps: float) -> Tensor:
-    """Each of a row of values, among those with the same key. Keys are whole numbers from 0."""
+def z_score_by_key(values: Tensor, keys: Tensor, eps: float) -> Tensor:
+    """Return the z-score of each of `values`, [n], among those with the same non-negative integer key."""
 
     def over_peers(terms: Tensor, reduce: str) -> Tensor:
         table = terms.new_zeros(int(keys.max()) + 1 if len(keys) else 0)
@@ -45,18 +51,18 @@ def z_score_among(values: Tensor, keys: Tensor, eps: float) -> Tensor:
 
 
 def turn_sums(values: Tensor, turn_index: Tensor) -> Tensor:
-    """[…, T] to […, turns]. Padding, whose index is −1, is left out."""
+    """Sum per-token values within each turn: [..., T] to [..., turns]. Padding (index −1) is ignored."""
     table = values.new_zeros(*values.shape[:-1], int(turn_index.max()) + 2 if turn_index.numel() else 1)
     return table.scatter_add(-1, turn_index + 1, values)[..., 1:]
 
 
-def at_tokens(by_turn: Tensor, turn_index: Tensor) -> Tensor:
-    """[…, turns] to […, T]. 0 in the padding."""
+def turns_to_tokens(by_turn: Tensor, turn_index: Tensor) -> Tensor:
+    """Broadcast per-turn values to their tokens: [..., turns] to [..., T]. Padding gets 0."""
     return by_turn.gather(-1, turn_index.clamp(min=0)).where(turn_index >= 0, 0)
 
 
 def whiten_tokens(values: Tensor, mask: Tensor) -> Tensor:
-    """(x − mean)/√(var + 1e-8) over all the tokens in `mask`, and 0 outside it."""
+    """Return (x − mean)/√(var + 1e-8) over all the tokens in `mask`, and 0 outside it."""
     if not mask.numel():
         return values.new_zeros(mask.shape)
     flat = values.where(mask, float("nan")).flatten()
@@ -64,17 +70,12 @@ def whiten_tokens(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def token_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """Each response's mean over its tokens. 0 for an empty one."""
+    """Average over each response's masked tokens: [..., T] to [...]. An empty response gets 0."""
     return values.where(mask, 0.0).sum(-1) / mask.sum(-1).clamp(min=1)
 
 
-Scope = Literal["group", "batch"]
-
-NO_VARIANCE = 1e-12
-
-
-def to_go(terms: Tensor, discount: float) -> Tensor:
-    """x_t + discount·x_{t+1} + …, along the last axis. Each round doubles how far the sums reach."""
+def discounted_cumsum(terms: Tensor, discount: float) -> Tensor:
+    """Return x_t + discount·x_{t+1} + … along the last axis, in log₂ T vectorised steps."""
     sums, reach = terms.clone(), 1
     while reach < sums.shape[-1]:
         sums[..., :-reach] += discount**reach * sums[..., reach:]
@@ -83,12 +84,12 @@ def to_go(terms: Tensor, discount: float) -> Tensor:
 
 
 def by_scope(table: Tensor, scope: Scope) -> Tensor:
-    """[G, …] as a row for each group, or one row for the batch."""
+    """Flatten [G, ...] to one row per group, or to a single row for the batch."""
     return table.flatten(1) if scope == "group" else table.flatten()[None]
 
 
 def pooled_variance(values: Tensor, mask: Tensor, scope: Scope) -> Tensor:
-    """[G] or [1]: over all the tokens in `mask`, with divisor n. NaN where there are none."""
+    """Return the population variance of the tokens in `mask`, [G] or [1]. NaN where there are none."""
     values, mask = by_scope(values.double(), scope), by_scope(mask, scope)
     size = mask.sum(1, keepdim=True)
     mean = values.where(mask, 0.0).sum(1, keepdim=True) / size
@@ -96,6 +97,9 @@ def pooled_variance(values: Tensor, mask: Tensor, scope: Scope) -> Tensor:
 
 
 def explained_variance(returns: Tensor, values: Tensor, mask: Tensor, scope: Scope) -> Tensor:
-    """[G] or [1]: 1 − Var(G − V)/Var(G). NaN where the returns do not vary: an eps would make any critic perfect."""
+    """Return 1 − Var(returns − values)/Var(returns), [G] or [1].
+
+    It is NaN where the returns are constant, because adding an epsilon there would misreport the critic's quality.
+    """
     total = pooled_variance(returns, mask, scope)
     return (1 - pooled_variance(returns - values, mask, scope) / total).where(total >= NO_VARIANCE, float("nan"))

@@ -1,1 +1,1 @@
-"""Groups in, new weights out."""
+"""Updates the policy, and any critic, from graded groups."""

@@ -1,4 +1,4 @@
-"""The `[train]` and `[critic]` sections."""
+"""The `[train]` and `[critic]` config sections."""
 
 import math
 from pathlib import Path
@@ -15,7 +15,7 @@ WEIGHTS, CRITIC = "weights", "critic"  # the stems of the policy's and the criti
 
 
 def tensor_files(checkpoint: Path, stem: str) -> list[Path]:
-    """One file, or one for each rank that wrote the checkpoint, in order."""
+    """Return a checkpoint's safetensors files with this stem: a single file, or one per rank in rank order."""
     return sorted(checkpoint.glob(f"{stem}.safetensors")) or sorted(
         checkpoint.glob(f"{stem}.?????-of-?????.safetensors")
     )
@@ -23,43 +23,43 @@ def tensor_files(checkpoint: Path, stem: str) -> list[Path]:
 
 class TrainConfig(Section):
     steps: PositiveInt = 100
-    """Sampled batches."""
+    """The number of training steps. Each step samples one batch."""
     updates: PositiveInt = 1
-    """A batch's groups are shared among this many optimiser steps."""
+    """Optimiser steps per pass over a batch. The batch's groups are divided among them."""
     epochs: PositiveInt = 1
     """Passes over each batch."""
 
     learning_rate: NonNegativeFloat = 1e-5
-    """The default suits a small model. Papers on larger ones use about 1e-6."""
+    """The peak learning rate. The default suits small models; papers on larger ones use about 1e-6."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """Linear and cosine fall towards 0."""
+    """The learning rate schedule after warm-up. Linear and cosine decay towards 0."""
     warmup_steps: NonNegativeInt = 0
-    """Over these first steps the rate rises to `learning_rate`."""
+    """Steps over which the learning rate rises linearly to `learning_rate`."""
 
     optimizer: OptimizerName = "adamw"
-    """SGD has no momentum."""
+    """AdamW, or SGD without momentum."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """AdamW's two decay rates."""
+    """AdamW's β₁ and β₂."""
     adam_eps: PositiveFloat = 1e-8
-    """Added to AdamW's divisor."""
+    """AdamW's ε."""
     weight_decay: NonNegativeFloat = 0.0
-    """Biases and norms are not decayed."""
+    """Weight decay. It does not apply to biases or norms."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """0 turns clipping off."""
+    """The gradient is clipped to this norm. 0 disables clipping."""
 
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
-    """Tokens in one forward pass. It changes memory and speed, and the gradient only by rounding. Auto fits the memory
-    there is, and backs off if that runs out. One response is never split."""
+    """Tokens per forward pass. It affects memory and speed; the gradient changes only by rounding. Auto fits the
+    available memory, and shrinks after an out-of-memory error. A response is never split."""
     activation_checkpointing: Literal["auto"] | bool = "auto"
-    """Keep only each layer's input, and compute the layer again for its gradient. Auto does so only for a response that
-    would not fit otherwise, as smaller passes are cheaper."""
+    """Save memory by recomputing each layer in the backward pass (gradient checkpointing). Auto does this only for a
+    response that would not fit otherwise, because smaller micro-batches are cheaper."""
     save_every: NonNegativeInt = 20
-    """Steps between checkpoints. The last step is always saved, and 0 saves no others."""
+    """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
     keep_checkpoints: PositiveInt = 2
-    """Older ones are deleted."""
+    """The number of checkpoints to keep. Older ones are deleted."""
 
     def learning_rate_at(self, step: int) -> float:
-        """Steps count from 1. None has a rate of 0: warm-up starts above it, and decay would reach it a step late."""
+        """Return the learning rate at `step`, counted from 1. Neither warm-up nor decay reaches 0 on any step."""
         if step <= self.warmup_steps:
             return self.learning_rate * step / self.warmup_steps
         done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
@@ -69,26 +69,28 @@ class TrainConfig(Section):
 
 class CriticConfig(Section):
     learning_rate: NonNegativeFloat | None = None
-    """By default the policy's. The schedule, clipping, weight decay, `updates` and `epochs` are always the policy's."""
+    """Defaults to the policy's. The critic always uses the policy's schedule, clipping, weight decay, `updates` and
+    `epochs`."""
     optimizer: OptimizerName | None = None
-    """By default the policy's."""
+    """Defaults to the policy's."""
     lora_rank: NonNegativeInt | None = None
-    """By default the policy's, which gives the critic an adapter like the policy's. 0 trains every weight. Another rank
-    adapts all linear layers, with an alpha of twice the rank. If the ranks differ, set `learning_rate` too."""
+    """Defaults to the policy's rank and adapter settings. 0 trains all weights. Any other rank adapts all linear
+    layers, with alpha twice the rank. If the ranks differ, set `learning_rate` too."""
     value_clip: PositiveFloat | None = None
-    """The loss is the token-mean of ½·(V − target)². With this, each token's is the larger of that and the same for V
-    held this near its old value. verl uses 0.5. It acts only from a batch's second update on."""
+    """PPO's value clipping range; verl uses 0.5. Each token takes the larger of ½·(V − target)² and the same loss with
+    V clamped to this distance from its old value. It has no effect on a batch's first update."""
     warmup_steps: NonNegativeInt = 0
-    """In these first steps only the critic trains. They count in `train.steps` and in the schedule."""
+    """Initial steps in which only the critic trains. They count towards `train.steps` and the schedule."""
     start: AbsolutePath | None = None
-    """A run folder, for its newest checkpoint, or a checkpoint. The critic begins with its weights and a new optimiser.
-    Rank and shapes must match. Of a LoRA critic only the adapter and head are saved, so give it the same base model."""
+    """A checkpoint, or a run folder for its latest checkpoint, to initialise the critic from. The optimiser starts
+    fresh. Rank and shapes must match. A LoRA critic saves only its adapter and head, so use the same base model."""
 
     noise: NonNegativeFloat = 0.0
-    """σ of Gaussian noise on each value, for the gate, the advantages and the logs. The critic's own training never
-    sees it. It follows from `seed` and the step."""
+    """The standard deviation of Gaussian noise added to the values used by the gate, the advantages and the logs. The
+    critic's own training does not see it. It is determined by `seed` and the step."""
     noise_from_step: PositiveInt = 1
     """The first step with noise."""
 
     def training(self, train: TrainConfig) -> TrainConfig:
+        """Return `train` with the critic's learning rate and optimiser, where they are set."""
         return train.model_copy(update=self.model_dump(include={"learning_rate", "optimizer"}, exclude_none=True))

@@ -1,4 +1,4 @@
-"""Reading a critic's values, and training it."""
+"""Computes a critic's values and trains it."""
 
 import random
 import time
@@ -21,32 +21,34 @@ from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
 from covey.utils.distributed import Ranks
 
-_NO_ROOM = 'out of memory for the critic; set critic.lora_rank or critic.optimizer = "sgd"'
+_OUT_OF_MEMORY = 'out of memory for the critic; set critic.lora_rank or critic.optimizer = "sgd"'
 
 
 class CriticLearner:
+    """A critic with its optimiser. The critic is sharded across ranks like the policy."""
+
     def __init__(self, policy: Policy, config: CriticConfig, train: TrainConfig, seed: int, ranks: Ranks) -> None:
         self.config, self._seed, self._ranks = config, seed, ranks
-        with explaining_out_of_memory(_NO_ROOM):
+        with explaining_out_of_memory(_OUT_OF_MEMORY):
             self.model = sharded_copy(Critic(policy, config.lora_rank, seed), ranks)
         self.optimizer = Optimizer(self.model.trained().values(), config.training(train), ranks)
         self._seconds = 0.0
 
     def take_seconds(self) -> float:
-        """Spent on values and updates since this was last asked."""
+        """Return the seconds spent on values and updates since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds
 
     def is_warming_up(self, step: int) -> bool:
         return step <= self.config.warmup_steps
 
-    def values(self, passes: MicrobatchRunner, batch: Batch) -> Tensor:
-        """[G, K, T], and 0 where a token is not scored."""
+    def values(self, runner: MicrobatchRunner, batch: Batch) -> Tensor:
+        """Return the value before each scored token, [G, K, T], without gradients."""
         with self._timed():
-            return passes.retry_on_oom(partial(passes.tabulate, partial(self._values, passes), batch.scored))
+            return runner.retry_on_oom(partial(runner.tabulate, partial(self._values, runner), batch.scored))
 
     def with_noise(self, values: Tensor, scored: Tensor, step: int) -> Tensor:
-        """The noise is a function of the seed and the step, so a checkpoint needs no generator's state."""
+        """Add `critic.noise` to the values. It depends only on the seed and step, so resuming reproduces it."""
         if not self.config.noise or step < self.config.noise_from_step:
             return values
         generator = torch.Generator().manual_seed(random.Random(f"value noise {self._seed} {step}").getrandbits(63))
@@ -54,39 +56,44 @@ class CriticLearner:
         return values + self.config.noise * noise.where(scored, 0.0)
 
     def learn(
-        self, passes: MicrobatchRunner, batch: Batch, targets: Tensor, updates: Iterable[range], step: int
+        self, runner: MicrobatchRunner, batch: Batch, targets: Tensor, updates: Iterable[range], step: int
     ) -> tuple[dict[str, float | None], int]:
-        """Returns the mean loss and gradient norm, and how many updates were refused."""
-        figures: dict[str, list[float]] = {"loss": [], "grad_norm": []}
+        """Take one optimiser step towards `targets`, [G, K, T], for each range of groups in `updates`.
+
+        Returns the mean loss and gradient norm, and the number of updates skipped because either was not finite.
+        """
+        metrics: dict[str, list[float]] = {"loss": [], "grad_norm": []}
         refused = 0
         with self._timed():
-            self._centre_if_new(targets[batch.scored])
-            for members in updates:
-                loss = ValueLoss(batch, targets, members, self.config.value_clip)
+            self._init_bias(targets[batch.scored])
+            for groups in updates:
+                loss = ValueLoss(batch, targets, groups, self.config.value_clip)
                 if not loss.rows():
                     continue
-                value = passes.retry_on_oom(partial(self._backward, passes, loss), self.optimizer.zero_grad)
-                with explaining_out_of_memory(_NO_ROOM):
+                value = runner.retry_on_oom(partial(self._backward, runner, loss), self.optimizer.zero_grad)
+                with explaining_out_of_memory(_OUT_OF_MEMORY):
                     norm = self.optimizer.step(step, value)
                 if norm is None:
                     refused += 1
                 else:
-                    figures["loss"].append(value)
-                    figures["grad_norm"].append(norm)
-        return {name: fmean(each) if each else None for name, each in figures.items()}, refused
+                    metrics["loss"].append(value)
+                    metrics["grad_norm"].append(norm)
+        return {name: fmean(series) if series else None for name, series in metrics.items()}, refused
 
-    def _centre_if_new(self, targets: Tensor) -> None:
-        """Start from the best constant. A critic that has to learn the mean first explains less of the variance."""
+    def _init_bias(self, targets: Tensor) -> None:
+        """Set an untrained head's bias to the mean target, so that early updates are not spent learning the mean."""
         if targets.numel() and not any(self._ranks.gather(bool(local(self.model.weight).any()))):
             local(self.model.bias).fill_(targets.mean().item())
 
-    def _backward(self, passes: MicrobatchRunner, loss: ValueLoss) -> float:
-        parts = passes.split(loss.rows())
-        self.optimizer.prepare(len(parts))
-        return passes.add_gradients(self.model, parts, lambda rows: (self._values(passes, rows),), loss.microbatch_loss)
+    def _backward(self, runner: MicrobatchRunner, loss: ValueLoss) -> float:
+        microbatches = runner.split(loss.rows())
+        self.optimizer.prepare(len(microbatches))
+        return runner.add_gradients(
+            self.model, microbatches, lambda rows: (self._values(runner, rows),), loss.microbatch_loss
+        )
 
-    def _values(self, passes: MicrobatchRunner, rows: list[int]) -> Tensor:
-        return passes.padded(self.model(passes.turns(rows)), rows)
+    def _values(self, runner: MicrobatchRunner, rows: list[int]) -> Tensor:
+        return runner.padded(self.model(runner.turns(rows)), rows)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Spreading a model's weights over the ranks with FSDP2. Each rank holds some of every weight's rows."""
+"""Shards a model across ranks with FSDP2. Each rank holds a slice of every weight's first dimension."""
 
 from typing import Any, TypeVar
 
@@ -16,32 +16,32 @@ Model = TypeVar("Model", Policy, Critic)
 
 
 def sharded_copy(model: Model, ranks: Ranks) -> Model:
-    """With one rank, the model itself. The copy's gradients are the mean of the ranks'."""
+    """Return a sharded copy of the model, or the model itself on one rank. Gradients are averaged over ranks."""
     if ranks.size == 1:
         return model
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    twin: Model = on_the_same_weights(model)
+    sharded: Model = on_the_same_weights(model)
     placement = model.placement
     mesh = init_device_mesh(placement.device.type, (ranks.size,))
     mixed = MixedPrecisionPolicy(placement.precision, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in twin.modules():
+    for module in sharded.modules():
         if isinstance(module, nn.Embedding):
             module.sparse = False  # a sparse gradient cannot be scattered
-    for module in (*reversed(repeated_layers(twin)), twin):  # no more than one layer is ever whole on the device
+    for module in (*reversed(repeated_layers(sharded)), sharded):  # no more than one layer is ever whole on the device
         placement.settle(module)
         precision = mixed if placement.rounds else MixedPrecisionPolicy()
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
-    return twin
+    return sharded
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's rows, as a view."""
+    """Return a detached view of this rank's shard, or of the whole tensor if it is not sharded."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def own_rows(length: int, ranks: Ranks) -> range:
-    """FSDP2 cuts as `torch.chunk` does, so the last ranks may have few rows, or none."""
-    each = -(-length // ranks.size)
-    return range(length)[ranks.rank * each : (ranks.rank + 1) * each]
+def local_rows(length: int, ranks: Ranks) -> range:
+    """Return the rows in this rank's shard. FSDP2 splits like `torch.chunk`, so the last ranks may have none."""
+    chunk_size = -(-length // ranks.size)
+    return range(length)[ranks.rank * chunk_size : (ranks.rank + 1) * chunk_size]

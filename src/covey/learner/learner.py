@@ -16,17 +16,17 @@ from covey.algorithm.critic_metrics import critic_metric_names, critic_metrics
 from covey.algorithm.gae import Evpo
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss, estimate_advantages, returns_and_targets, token_advantages, with_shaping
-from covey.learner.config import CriticConfig, TrainConfig
-from covey.learner.critic import CriticLearner
-from covey.learner.fsdp import sharded_copy
-from covey.learner.microbatch import (
+from covey.learner.budget import (
     REDUCE_STATE_ADVICE,
     MemoryBudget,
-    MicrobatchRunner,
     critic_memory,
     memory_for_microbatch,
     persistent_memory,
 )
+from covey.learner.config import CriticConfig, TrainConfig
+from covey.learner.critic import CriticLearner
+from covey.learner.fsdp import sharded_copy
+from covey.learner.microbatch import MicrobatchRunner
 from covey.learner.optimizer import Optimizer
 from covey.learner.scorers import ReferenceModel, as_batch
 from covey.model.footprint import ModelFootprint

@@ -1,4 +1,4 @@
-"""Turning groups into the tensors that an algorithm reads, and scoring them with the reference model."""
+"""Converts groups to the tensors that an algorithm reads, and holds the reference model that scores them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,15 +13,18 @@ from covey.learner.fsdp import local
 from covey.model.placement import is_sharded
 from covey.types import Episode, Group, Turn, weighted_sum, with_worst_rewards
 
+_HUGE_REWARD = 1e12
+
 
 class ReferenceModel:
-    """A copy of this rank's trained weights only. Under LoRA that is the adapter, so the model itself is held once."""
+    """A frozen copy of this rank's trainable weights. With LoRA, only the adapter is copied."""
 
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:
         self._pairs = [(weight, local(weight).clone()) for weight in weights]
 
     @contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
+        """Swap the reference weights into the policy for the duration of the block."""
         self._swap()
         try:
             yield
@@ -30,15 +33,12 @@ class ReferenceModel:
 
     def _swap(self) -> None:
         for weight, other in self._pairs:
-            if is_sharded(weight):  # FSDP2 gathers from the memory that a shard began in, so the values have to move
+            if is_sharded(weight):  # FSDP2 gathers from a shard's original storage, so copy instead of swapping
                 held = other.clone()
                 other.copy_(local(weight))
                 local(weight).copy_(held)
             else:
                 weight.data, other.data = other.data, weight.data
-
-
-_HUGE_REWARD = 1e12
 
 
 def as_batch(
@@ -48,7 +48,7 @@ def as_batch(
     log: Callable[[str, Tensor], None],
     with_entropy: bool = True,
 ) -> Batch:
-    """Its `old_` figures are the sampler's, and NaN where that gave none."""
+    """Build a `Batch` from groups. `old_logprobs` and `old_entropy` are the engine's, or NaN if it gave none."""
     groups = with_worst_rewards(groups)
     counted = [group.counted_rewards(episode) for group in groups for episode in group.episodes]
     names = tuple(dict.fromkeys(name for group in groups for name in group.reward_weights))
@@ -99,7 +99,10 @@ def _turn_index(episode: Episode) -> list[int]:
 
 
 def _turn_rewards(episode: Episode, group: Group) -> list[float]:
-    """Only of the rewards that count in the episode's total. A failed episode keeps nothing that its turns earned."""
+    """Return a reward per token: each turn's weighted reward on its last token, and 0 elsewhere.
+
+    Only rewards that count in the episode's total are included. A failed episode gets none.
+    """
     earned = {} if group.has_failed(episode) else episode.rewards
     weights = {name: weight for name, weight in group.reward_weights.items() if earned.get(name) is not None}
     row: list[float] = []

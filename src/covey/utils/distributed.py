@@ -1,7 +1,4 @@
-"""The processes that torchrun starts for one run, and what they tell each other. One process needs no torch here.
-
-Every method is collective: all the ranks have to call it, in the same order.
-"""
+"""Communication between the processes that torchrun starts. A single process does not import torch here."""
 
 import atexit
 import os
@@ -19,33 +16,36 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 # A rank waits while others sample and grade. One that dies closes its sockets, and is noticed at once.
-_PATIENCE = timedelta(hours=2)
+_TIMEOUT = timedelta(hours=2)
 _LOST_CONTACT = ("gloo", "nccl", "connection closed by peer", "connection reset by peer")
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's rank among all ranks. Methods that communicate must be called by every rank, in order."""
+
     rank: int = 0
     size: int = 1
     local_size: int = 1
+    """The number of ranks on this node."""
     group: Any = None
-    """By default torch's own."""
+    """The process group, or None for torch's default."""
 
     @property
     def is_main(self) -> bool:
-        """Rank 0 writes the run folder, and speaks for all."""
+        """Whether this is rank 0, which writes the run folder and prints."""
         return self.rank == 0
 
     def with_new_group(self) -> "Ranks":
-        """The same ranks on a channel of their own, for another thread."""
+        """Return the same ranks with a separate process group, for use from another thread."""
         if self.size == 1:
             return self
         from torch import distributed
 
-        return replace(self, group=distributed.new_group(backend="gloo", timeout=_PATIENCE))
+        return replace(self, group=distributed.new_group(backend="gloo", timeout=_TIMEOUT))
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, in order."""
+        """Return every rank's value, in rank order."""
         if self.size == 1:
             return [value]
         from torch import distributed
@@ -55,7 +55,10 @@ class Ranks:
         return values
 
     def run_on_all(self, work: Callable[[], Value]) -> list[Value]:
-        """Every rank's result. If one meets bad input or a fault all raise it, so that none is left waiting."""
+        """Call `work` on every rank and return all the results.
+
+        An `InputError`, `RunError` or `OSError` on one rank is raised on all of them, so that none is left waiting.
+        """
         if self.size == 1:
             return [work()]
         outcome: Value | Exception
@@ -64,19 +67,19 @@ class Ranks:
         except (InputError, RunError, OSError) as error:
             outcome = error
         results = []
-        for theirs in self.gather(outcome):
-            if isinstance(theirs, Exception):
-                raise theirs
-            results.append(theirs)
+        for result in self.gather(outcome):
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
         return results
 
     def run_on_main(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does the work, and all wait for its result."""
+        """Call `work` on rank 0, and return its result on every rank."""
         result: Any = self.run_on_all(lambda: work() if self.is_main else None)[0]
         return result
 
     def all_reduce(self, values: "Tensor") -> "Tensor":
-        """In place."""
+        """Sum a tensor over all ranks, in place, and return it."""
         if self.size > 1:
             from torch import distributed
 
@@ -84,32 +87,34 @@ class Ranks:
         return values
 
     def balanced_shard(self, costs: Sequence[int]) -> list[int]:
-        """This rank's places, when the costliest item goes first, each to the rank that has least so far."""
-        loads, places = [0] * self.size, []
-        for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
-            taker = loads.index(min(loads))
-            loads[taker] += costs[place]
-            places += [place] * (taker == self.rank)
-        return sorted(places)
+        """Return the indices of this rank's items. The costliest go first, each to the least loaded rank."""
+        loads, indices = [0] * self.size, []
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            rank = loads.index(min(loads))
+            loads[rank] += costs[index]
+            if rank == self.rank:
+                indices.append(index)
+        return sorted(indices)
 
 
 SINGLE_PROCESS = Ranks()
 
 
 def ranks_from_env() -> Ranks:
-    """This process's place, as torchrun gave it."""
+    """Read this process's rank from torchrun's environment variables."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return SINGLE_PROCESS
     return Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def was_restarted() -> bool:
+    """Return whether torchrun restarted this process after a failure."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
 
 
 @contextmanager
 def process_group(device: str) -> Iterator[Ranks]:
-    """Connect to the other ranks, if there are any. `device` is `model.device`."""
+    """Connect to the other ranks, if any, and turn a lost connection into a `RunError`. `device` is `model.device`."""
     if (ranks := ranks_from_env()).size == 1:
         yield SINGLE_PROCESS
         return
@@ -121,7 +126,7 @@ def process_group(device: str) -> Iterator[Ranks]:
     try:
         yield ranks
     except RuntimeError as error:
-        if isinstance(error, RunError) or not any(sign in str(error).lower() for sign in _LOST_CONTACT):
+        if isinstance(error, RunError) or not any(marker in str(error).lower() for marker in _LOST_CONTACT):
             raise
         raise RunError(
             f"rank {ranks.rank} of {ranks.size} lost contact with another, which has probably died; --resume, or "
@@ -139,9 +144,9 @@ def _connect(ranks: Ranks, device: str) -> None:
         if ranks.local_size > (count := torch.cuda.device_count()):
             raise InputError(f"torchrun started {ranks.local_size} processes on this node, which has {count} GPUs")
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    store, _, _ = next(distributed.rendezvous("env://", timeout=_PATIENCE))
-    # torchrun's store outlives a restart, and still has the addresses of the dead.
+    store, _, _ = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
+    # torchrun's store survives a restart and still holds the old processes' addresses.
     attempt = distributed.PrefixStore(f"covey-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    distributed.init_process_group(backend, store=attempt, rank=ranks.rank, world_size=ranks.size, timeout=_PATIENCE)
+    distributed.init_process_group(backend, store=attempt, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT)
     atexit.register(distributed.destroy_process_group)

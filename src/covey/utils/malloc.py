@@ -1,4 +1,4 @@
-"""Keeping freed memory for the next step."""
+"""Tunes glibc's allocator to reuse freed memory between steps. It does nothing on other platforms."""
 
 import ctypes
 import platform
@@ -24,7 +24,7 @@ def reusing_memory() -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """Return what is free. Done now and then, it keeps gaps in the heap from adding up."""
+    """Return free heap memory to the system. Calling this occasionally limits fragmentation."""
     if _GLIBC is not None:
         _GLIBC.malloc_trim(0)
 

@@ -13,9 +13,9 @@ import torch
 from covey.config.schema import Config
 from covey.engine.footprint import sampling_memory
 from covey.engine.protocol import token_limit
+from covey.learner.budget import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
 from covey.learner.checkpoint import warm_start_critic
 from covey.learner.learner import Learner
-from covey.learner.microbatch import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
 from covey.model.critic import Critic
 from covey.model.footprint import ModelFootprint
 from covey.model.loading import empty_model
