@@ -14,8 +14,9 @@ from covey.rewards.config import RewardConfig
 from covey.rewards.failures import FailureLog, Watchdog
 from covey.rewards.grader import Grader
 from covey.rewards.results import Fault
+from covey.rollout.client import ExpertBackend
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, ExpertClient, run_episodes
+from covey.rollout.episode import EnvFactory, run_episodes
 from covey.types import Problem, Step
 
 PROBLEM = Problem(id="p", prompt="?")
@@ -157,7 +158,7 @@ def test_a_tool_that_has_worked_is_reported_only_if_it_keeps_failing():
 def play(environment, episodes, said):
     world = replace(EnvFactory(make=environment), watchdog=Watchdog(said.append))
     config = RolloutConfig(environment_timeout=0.2)
-    return run_episodes([(PROBLEM, seed) for seed in range(episodes)], {"": world}, ExpertClient(), config, 6, None)
+    return run_episodes([(PROBLEM, seed) for seed in range(episodes)], {"": world}, ExpertBackend(), config, 6, None)
 
 
 def test_an_environment_that_always_hangs_stops_the_batch():

@@ -36,12 +36,13 @@ class Conversation:
         return tuple(self._messages)
 
     def add(self, reply: str, reply_ids: Sequence[int], observation: Sequence[Message]) -> None:
-        renderer, messages = self._renderer, self._messages
+        renderer, messages = self._renderer, list(self._messages)  # copies of this conversation share the old list
         begun = as_plain_text([messages.pop()]) if messages[-1]["role"] == "assistant" else ""
         messages += [{"role": "assistant", "content": f"{begun}{reply}"}, *observation]
         problem = replace(self._problem, prompt=messages)
         text = renderer.render(problem, may_continue=False)[0] if self._templated else as_plain_text(messages)
 
+        self._messages = messages
         kept, end = [], 0
         for piece in (*self._pieces, (reply, renderer.without_stop(reply_ids))):
             if not text.startswith(piece[0], end):

@@ -24,6 +24,8 @@ class ChatRenderer:
     def __init__(self, config: ModelConfig, source: ModelInfo) -> None:
         self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
         self._config, self._source = config, source
+        self.context = source.context
+        """The model's context length in tokens, if it has one."""
         if config.chat_template is not None:
             self._tokenizer.chat_template = read_text(config.chat_template)
         self._has_template = bool(self._tokenizer.chat_template)

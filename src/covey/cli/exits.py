@@ -10,6 +10,7 @@ import typer
 
 from covey.errors import InputError, RunError
 from covey.redaction import redact_known
+from covey.utils.output import is_result
 from covey.utils.text import escaped, printable
 
 
@@ -31,6 +32,13 @@ class _Filtered:
         return getattr(self._stream, name)
 
 
+class _Results(_Filtered):
+    """A command's stdout. What rewards and environments print is passed on to stderr."""
+
+    def write(self, text: str) -> int:
+        return super().write(text) if is_result() else sys.stderr.write(text)
+
+
 @contextmanager
 def guarded_stderr() -> Iterator[None]:
     """Make usage errors, which quote the arguments, and tracebacks fit for a terminal."""
@@ -49,7 +57,7 @@ def exit_on_error() -> Iterator[None]:
     Whatever the command prints has its secrets hidden, and on stdout its control characters escaped. Progress bars
     need theirs on stderr, so text for it goes through `printable`.
     """
-    results = _Filtered(sys.stdout, lambda text: escaped(redact_known(text)))
+    results = _Results(sys.stdout, lambda text: escaped(redact_known(text)))
     try:
         with redirect_stdout(results), redirect_stderr(_Filtered(sys.stderr, redact_known)):
             yield

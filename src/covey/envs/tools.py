@@ -17,9 +17,7 @@ from covey.rewards import expressions
 from covey.rewards.failures import Watchdog
 from covey.rewards.results import Fault
 from covey.types import Message, Problem, Step
-from covey.utils import aio as awaiting
-from covey.utils import plugins
-from covey.utils import plugins as naming
+from covey.utils import aio, plugins
 from covey.utils.sandbox import Sandbox
 from covey.utils.settings import describe
 
@@ -36,7 +34,7 @@ class Tool:
         self.function = plugins.load(TOOLS.get(given, given)) if isinstance(given, str) else given
         if not callable(self.function) or inspect.isclass(self.function):
             raise InputError(f"{given} is not a function")
-        self.name = naming.short_name(self.function)
+        self.name = plugins.short_name(self.function)
         self.is_built_in = isinstance(given, str) and given in TOOLS
 
         def arguments(*_: Any, **named: Any) -> dict[str, Any]:
@@ -117,7 +115,7 @@ class ToolEnv(Environment):
         fault = None
         try:
             result = tool.function(**arguments)
-            result = awaiting.start(result).result() if inspect.isawaitable(result) else result
+            result = aio.run(result) if inspect.isawaitable(result) else result
         except RunError:  # no fault of the model's, such as a sandbox that does not start
             raise
         except Exception as error:

@@ -1,10 +1,8 @@
 """Grade responses with every reward of their source."""
 
-import contextlib
 import itertools
 import os
 import statistics
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -23,6 +21,7 @@ from covey.rewards.results import ENVIRONMENT, Fault, Grades, RewardScores
 from covey.rewards.worker import LoadedRewards, RewardCall
 from covey.rewards.workers import OnResult, RewardJob, WorkerPool
 from covey.types import Problem, Response, Step
+from covey.utils.output import user_code
 
 FUNCTION_SECONDS = 30.0
 """The default limit on a call of a user's function. One that takes a batch gets a second more for each response."""
@@ -109,7 +108,6 @@ class Grader:
     def close(self) -> None:
         with self._lock:
             self._pool.close()
-            self._local.close()
 
     def lineup(self, source: str) -> RewardPlan:
         return self._lineups[source]
@@ -255,7 +253,7 @@ class Grader:
         return self._scorers[-1]
 
     def _load(self) -> None:
-        with contextlib.redirect_stdout(sys.stderr):
+        with user_code():
             for scorer in self._scorers:
                 if scorer.is_local and (fault := self._local.load(scorer.index, scorer.config)):
                     raise InputError(f"reward {scorer.config.label!r}: {fault.summary}")
@@ -274,7 +272,7 @@ class Grader:
 
         with self._lock:
             results = self._pool.run([remote(job) for job in jobs], pinned=remote(pinned), on_result=on_result)
-            with contextlib.redirect_stdout(sys.stderr):
+            with user_code():
                 for call in itertools.chain(pinned, *jobs):
                     if self._scorers[call.scorer].is_local:
                         results[call] = self._local.answer(call)

@@ -7,9 +7,8 @@ import pickle
 import socket
 import sys
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from covey.errors import InputError
 from covey.redaction import remember_secrets
@@ -18,9 +17,6 @@ from covey.rewards.functions import RewardContext, RewardNeeds, UserFunction
 from covey.rewards.results import Fault, RewardScores, as_reward
 from covey.types import Response
 from covey.utils import plugins
-
-if TYPE_CHECKING:
-    import asyncio
 
 LOAD_SECONDS = 300.0
 """The limit on starting a worker, and on each import in it."""
@@ -54,12 +50,11 @@ class BuiltIn:
 class LoadedRewards:
     def __init__(self) -> None:
         self._loaded: dict[int, BuiltIn | UserFunction] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def load(self, index: int, config: RewardConfig) -> Fault | None:
         remember_secrets({"kwargs": config.kwargs or {}})  # an exception may quote one
         try:
-            scorer = BuiltIn(config) if config.is_built_in else UserFunction(config, _find(config), self._wait_for)
+            scorer = BuiltIn(config) if config.is_built_in else UserFunction(config, _find(config), _wait_for)
         except InputError as error:
             return Fault("error", " ".join(str(error).split()))
         except Exception as error:
@@ -76,24 +71,12 @@ class LoadedRewards:
         except BaseException as error:  # also sys.exit(), and the timeouts that some libraries raise
             return Fault.of(error)
 
-    def close(self) -> None:
-        if self._loop is not None:
-            self._loop.close()
-            self._loop = None
 
-    def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
-        import asyncio
+def _wait_for(awaitable: Awaitable[Any]) -> Any:
+    from covey.utils import aio  # asyncio is slow to import, and few rewards need it
 
-        # One loop for every call, because a user's client stays bound to the first that it meets.
-        self._loop = self._loop or asyncio.new_event_loop()
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # a notebook's loop is running in this thread, and loops do not nest
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(self._loop.run_until_complete, awaitable).result()
-        return self._loop.run_until_complete(awaitable)
+    # A worker keeps to its main thread, where a reward may use signals for its own timeouts.
+    return aio.run_in_this_thread(awaitable) if is_serving else aio.run(awaitable)
 
 
 def _find(config: RewardConfig) -> Any:

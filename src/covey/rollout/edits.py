@@ -11,8 +11,9 @@ from covey.data import prompts
 from covey.errors import InputError, brief
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
+from covey.rollout.client import ExpertBackend
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, EpisodeState, ExpertClient, run_episodes
+from covey.rollout.episode import EnvFactory, EpisodeState, run_episodes
 from covey.rollout.worker import as_episodes, as_response
 from covey.tasks.demonstrations import Demonstrations
 from covey.types import Demonstration, Episode, Group, Message, Problem, Turn
@@ -89,7 +90,7 @@ class Demonstrator:
                     found[place] = EpisodeState(problem=problem, turns=list(written[problem.id]))
             except InputError as error:
                 found[place] = str(error)
-        expert = ExpertClient({name: [turn.text for turn in turns] for name, turns in written.items()})
+        expert = ExpertBackend({name: [turn.text for turn in turns] for name, turns in written.items()})
         rest, config = [start for place, start in enumerate(starts) if place not in found], self.config
         played = iter(
             run_episodes(rest, self.worlds, expert, config, config.max_environments or _AT_ONCE, config.max_turns)

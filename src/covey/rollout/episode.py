@@ -1,16 +1,20 @@
-"""Running episodes against environments, many at a time, with a model or an expert as the policy."""
+"""Episodes as coroutines, and the scheduler that runs many of them at once.
 
-import sys
+An episode awaits `client.chat` for each reply. A problem without an environment is an episode of one turn.
+
+The scheduler resumes the coroutines itself, in the calling thread and in index order, instead of leaving that to
+asyncio. The engine therefore receives the same requests in the same order whenever the environments are instant or
+`rollout.lockstep` is set, which makes a run repeatable bit for bit.
+"""
+
+import types
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
-from covey.chat.conversation import Conversation
-from covey.chat.renderer import ChatRenderer
 from covey.data import prompts
-from covey.engine.protocol import Completion, Engine, Sampling, token_limit
 from covey.envs.base import Environment
 from covey.envs.executor import EnvCall, EnvExecutor
 from covey.errors import InputError, brief
@@ -18,25 +22,31 @@ from covey.rewards.failures import Watchdog
 from covey.rewards.results import ENVIRONMENT, Fault, as_reward
 from covey.rollout.config import RolloutConfig
 from covey.types import Ending, Message, Problem, Step, Turn
+from covey.utils.output import user_code
 from covey.utils.seeds import derive_seeds
 
 MAX_OBSERVATION_BYTES = 1_000_000
+_NO_ROOM = "the prompt leaves no room for a reply, in the context or rollout.max_episode_tokens"
 
-Make = Callable[[Problem, int], Environment]
+MakeEnv = Callable[[Problem, int], Environment]
 
 
-@dataclass(frozen=True)
-class TurnRequest:
-    """Asks for the next turn. The answer is a `Turn`, or None if there is no room for one."""
+@dataclass(frozen=True, kw_only=True)
+class EnvFactory:
+    """Creates the environments for one source of problems."""
 
-    problem: Problem
-    """With the environment's opening in its prompt."""
-    last: Turn | None
+    make: MakeEnv
+    instant: bool = False
+    """See `Environment.instant`."""
+    max_turns: int = 0
+    """The turn limit of the first environment that was created. It is used only for estimates."""
+    watchdog: Watchdog | None = None
+    """Is told of each failure at once, so that it can stop a batch whose environments never work."""
 
 
 @dataclass(kw_only=True)
 class EpisodeState:
-    """An episode before it is graded."""
+    """An episode that is running, or that has ended and is not yet graded."""
 
     problem: Problem
     turns: list[Turn] = field(default_factory=list)
@@ -45,74 +55,187 @@ class EpisodeState:
     ending: Ending | None = None
     fault: Fault | None = None
     environment: Environment | None = None
+    """Set while the environment is open."""
 
     @property
     def messages(self) -> list[Message]:
-        """All that followed the prompt and the opening."""
+        """The replies and observations that followed the prompt and the opening."""
         return [m for turn in self.turns for m in ({"role": "assistant", "content": turn.text}, *turn.observation)]
 
 
-EpisodeCoroutine = Generator[EnvCall | TurnRequest, Any, None]
+class EpisodeFailed(Exception):
+    """Ends one episode as failed. The other episodes continue."""
 
-
-class _Broken(Exception):
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
 
-def run_episode(play: EpisodeState, make: Make, seed: int, max_turns: int | None) -> EpisodeCoroutine:
-    """Fills in `play`. Any answer may be a `Fault`, which ends the episode. With 0 turns it only opens and closes."""
+class PolicyClient(Protocol):
+    """One episode's connection to the policy."""
+
+    async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
+        """Get a reply to the whole conversation so far, and append it to the episode's turns.
+
+        Returns None if there can be no further reply, as when the context is full.
+        """
+
+
+class PolicyBackend(Protocol):
+    """Serves the clients of one batch of episodes, from a model or from a scripted expert."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether any client is waiting for a result."""
+
+    def client(self, index: int, state: EpisodeState, seed: int) -> PolicyClient: ...
+
+    def advance(self) -> Sequence[tuple[int, Any]]:
+        """Do some work, and return the results that are ready, each with the index of the episode that awaits it."""
+
+    def release(self, index: int) -> None:
+        """Free what is held for an episode that has ended."""
+
+
+def run_episodes(
+    starts: Sequence[tuple[Problem, int]],
+    envs: Mapping[str, EnvFactory],
+    backend: PolicyBackend,
+    config: RolloutConfig,
+    concurrency: int,
+    max_turns: int | None,
+) -> list[EpisodeState]:
+    """Run an episode for each problem and seed, at most `concurrency` at a time.
+
+    `envs` has the factories by source. With `max_turns=0`, each environment is only reset and closed.
+    """
+    executor = EnvExecutor(config.environment_timeout)
+    states = [EpisodeState(problem=problem) for problem, _ in starts]
+
+    def episode(index: int) -> Coroutine[Any, Any, None]:
+        state, seed = states[index], starts[index][1]
+        client = backend.client(index, state, seed)
+        if (factory := envs.get(state.problem.source)) is None:
+            return _single_turn(state.problem, client)
+        return _EnvEpisode(index, state, client, factory, executor).run(seed, max_turns)
+
+    waiting = deque(range(len(starts)))
+    running: dict[int, Coroutine[Any, Any, None]] = {}
+
+    def resume(index: int, result: Any) -> None:
+        try:
+            running[index].send(result)
+        except StopIteration:
+            del running[index]
+            executor.release(index)
+            backend.release(index)
+
     try:
-        play.environment = environment = _unless_fault((yield lambda: make(play.problem, seed)))
-        if not isinstance(environment, Environment):
-            play.environment = None
-            raise InputError(f"is {brief(environment)}, not a covey.Environment")
-        environment.max_turns = max_turns or environment.max_turns  # so that it can plan by the limit
-        play.ending = yield from _turns(play, environment, 0 if max_turns == 0 else environment.max_turns)
-    except _Broken as broken:
-        play.fault = broken.fault
-    except InputError as error:
-        play.fault = Fault("wrong-type", str(error))
-    if play.environment is not None and (play.fault is None or play.fault.kind != "timeout"):
-        closed = yield play.environment.close
-        play.fault = play.fault or (closed if isinstance(closed, Fault) else None)
-    play.environment = None
-    if play.fault is not None:
-        play.ending = "failed"
+        with user_code():
+            while waiting or running:
+                while waiting and len(running) < concurrency:
+                    index = waiting.popleft()
+                    running[index] = episode(index)
+                    resume(index, None)
+                results = executor.results(at_least=executor.pending if config.lockstep else int(not backend.busy))
+                # Environments go first, so that as many turns as possible share the model's next forward pass.
+                for index, result in results or backend.advance():
+                    resume(index, result)
+    finally:
+        for index, coroutine in running.items():  # left by an interrupt or an error
+            coroutine.close()
+            environment = states[index].environment
+            executor.release(index, None if environment is None else environment.close)
+    return states
 
 
-def _turns(play: EpisodeState, environment: Environment, most: int) -> Generator[EnvCall | TurnRequest, Any, Ending]:
-    if not isinstance(most, int) or most < 0:
-        raise InputError(f"max_turns should be a whole number, not {brief(most)}")
-    problem, opening = play.problem, _unless_fault((yield environment.reset))
-    if opening is not None and (messages := _as_messages(opening, "reset")):
-        play.opening = messages
-        problem = replace(problem, prompt=prompts.with_opening(problem.prompt, messages))
-    for _ in range(most):
-        turn: Turn | None = _unless_fault((yield TurnRequest(problem, play.turns[-1] if play.turns else None)))
-        if turn is None and not play.turns:
-            raise InputError("the prompt leaves no room for a reply, in the context or rollout.max_episode_tokens")
-        if turn is None:
-            return "tokens"
-        play.turns.append(turn)
-        step = _checked(_unless_fault((yield lambda reply=turn.text: environment.step(reply))))  # type: ignore[misc]
-        said = step.observation or not step.done
-        observation = _as_messages(step.observation, "step") if said else ()
-        play.turns[-1] = replace(turn, observation=observation, invalid=step.invalid)
-        play.steps.append(replace(step, observation=observation))
-        if step.done:
-            return "done"
-    return "turns"
+@types.coroutine
+def next_result() -> Generator[None, Any, Any]:
+    """Suspend an episode until the backend or the executor has a result under its index, and return that result."""
+    return (yield)
 
 
-def _unless_fault(answer: Any) -> Any:
-    if isinstance(answer, Fault):
-        raise _Broken(answer)
-    return answer
+async def _single_turn(problem: Problem, client: PolicyClient) -> None:
+    if await client.chat(problem.prompt) is None:
+        raise InputError(f"{problem.id}: the prompt leaves no room for a reply in the model's context")
 
 
-def _checked(step: Any) -> Step:
-    """In Python's own types, whatever library the environment computed them with."""
+@dataclass(frozen=True)
+class _EnvEpisode:
+    """An episode in which the policy and an environment take turns."""
+
+    index: int
+    state: EpisodeState
+    client: PolicyClient
+    factory: EnvFactory
+    executor: EnvExecutor
+
+    async def run(self, seed: int, max_turns: int | None) -> None:
+        """Fill in the state. If the environment fails, its fault is recorded there instead of being raised."""
+        state = self.state
+        try:
+            [env_seed] = derive_seeds(1, seed, "environment")
+            environment = await self._call(partial(self.factory.make, state.problem, env_seed))
+            if not isinstance(environment, Environment):
+                raise InputError(f"is {brief(environment)}, not a covey.Environment")
+            state.environment = environment
+            environment.max_turns = max_turns or environment.max_turns  # so that it can plan by the limit
+            state.ending = await self._take_turns(environment, 0 if max_turns == 0 else environment.max_turns)
+        except EpisodeFailed as failure:
+            state.fault = failure.fault
+        except InputError as error:
+            state.fault = Fault("wrong-type", str(error))
+        await self._close()
+        if state.fault is not None:
+            state.ending = "failed"
+            self._report(state.fault)
+
+    async def _take_turns(self, environment: Environment, max_turns: int) -> Ending:
+        if not isinstance(max_turns, int) or max_turns < 0:
+            raise InputError(f"max_turns should be a whole number, not {brief(max_turns)}")
+        state, prompt = self.state, self.state.problem.prompt
+        opening = await self._call(environment.reset)
+        if opening is not None and (messages := _as_messages(opening, "reset")):
+            state.opening = messages
+            prompt = prompts.with_opening(prompt, messages)
+        for _ in range(max_turns):
+            turn = await self.client.chat(prompt)
+            if turn is None and not state.turns:
+                raise InputError(_NO_ROOM)
+            if turn is None:
+                return "tokens"
+            step = _checked_step(await self._call(partial(environment.step, turn.text)))
+            observation = _as_messages(step.observation, "step") if step.observation or not step.done else ()
+            state.turns[-1] = replace(turn, observation=observation, invalid=step.invalid)
+            state.steps.append(replace(step, observation=observation))
+            # Each turn counts as a success. Whole episodes would mislead, since those that fail are the first to end.
+            self._report(None)
+            if step.done:
+                return "done"
+            prompt = [*prompts.as_messages(prompt), {"role": "assistant", "content": turn.text}, *observation]
+        return "turns"
+
+    async def _close(self) -> None:
+        state = self.state
+        if state.environment is not None and (state.fault is None or state.fault.kind != "timeout"):
+            try:
+                await self._call(state.environment.close)
+            except EpisodeFailed as failure:
+                state.fault = state.fault or failure.fault
+        state.environment = None
+
+    async def _call(self, function: EnvCall) -> Any:
+        self.executor.submit(self.index, function, self.factory.instant)
+        if isinstance(result := await next_result(), Fault):
+            raise EpisodeFailed(result)
+        return result
+
+    def _report(self, fault: Fault | None) -> None:
+        if self.factory.watchdog is not None:
+            self.factory.watchdog.see(ENVIRONMENT, self.state.problem.id, fault)
+
+
+def _checked_step(step: Any) -> Step:
+    """Validate what `Environment.step` returned, and convert NumPy or torch scalars to Python's types."""
     if not isinstance(step, Step):
         raise InputError(f"step returned {brief(step)}, not a covey.Step")
     if not isinstance(reward := as_reward(step.reward), float):
@@ -129,194 +252,3 @@ def _as_messages(observation: Any, method: str) -> list[Message]:
     if prompts.size_of(Problem(id="", prompt=messages)) > MAX_OBSERVATION_BYTES:
         raise InputError(f"{method} gave an observation of more than {MAX_OBSERVATION_BYTES:,} bytes, the limit")
     return messages
-
-
-@dataclass(frozen=True, kw_only=True)
-class EnvFactory:
-    """The environments of one source of problems."""
-
-    make: Make
-    instant: bool = False
-    max_turns: int = 0
-    """As the first of them had it, or as set. For estimates only."""
-    watchdog: Watchdog | None = None
-    """Told how the environments do, while episodes are still being played."""
-
-
-class PolicyClient(Protocol):
-    """What answers for the assistant: a model, or a scripted expert."""
-
-    @property
-    def busy(self) -> bool: ...
-
-    def ask(self, episode: int, seed: int, play: EpisodeState, speak: TurnRequest) -> None: ...
-
-    def advance(self) -> Sequence[tuple[int, Turn | Fault | None]]:
-        """Work a little, and give the answers that are ready."""
-
-    def release(self, episode: int) -> None: ...
-
-
-def run_episodes(
-    starts: Sequence[tuple[Problem, int]],
-    worlds: Mapping[str, EnvFactory],
-    speaker: PolicyClient,
-    config: RolloutConfig,
-    at_once: int,
-    max_turns: int | None,
-) -> list[EpisodeState]:
-    """An episode for each problem and seed."""
-    table = _Table(starts, worlds, speaker, EnvExecutor(config.environment_timeout), max_turns)
-    with redirect_stdout(sys.stderr):
-        try:
-            table.run(at_once, config.lockstep)
-        finally:
-            table.clear()
-    return table.plays
-
-
-class _Table:
-    def __init__(
-        self,
-        starts: Sequence[tuple[Problem, int]],
-        worlds: Mapping[str, EnvFactory],
-        speaker: PolicyClient,
-        hosts: EnvExecutor,
-        max_turns: int | None,
-    ) -> None:
-        self.plays = [EpisodeState(problem=problem) for problem, _ in starts]
-        self._seeds = [seed for _, seed in starts]
-        self._worlds = [worlds[problem.source] for problem, _ in starts]
-        self._speaker, self._hosts, self._max_turns = speaker, hosts, max_turns
-        self._scripts: dict[int, EpisodeCoroutine] = {}
-
-    def run(self, at_once: int, lockstep: bool) -> None:
-        hosts, speaker, unopened = self._hosts, self._speaker, deque(range(len(self.plays)))
-        while unopened or self._scripts:
-            while unopened and len(self._scripts) < at_once:
-                self._open(unopened.popleft())
-            answers = hosts.answers(at_least=hosts.pending if lockstep else int(not speaker.busy))
-            # Environments go first, so that as many turns as can be share the model's next pass.
-            for episode, answer in answers or speaker.advance():
-                self._go_on(episode, answer)
-
-    def clear(self) -> None:
-        """After an interrupt, or an error of our own."""
-        for episode in self._scripts:
-            environment = self.plays[episode].environment
-            self._hosts.dismiss(episode, None if environment is None else environment.close)
-
-    def _open(self, episode: int) -> None:
-        [seed] = derive_seeds(1, self._seeds[episode], "environment")
-        self._scripts[episode] = run_episode(self.plays[episode], self._worlds[episode].make, seed, self._max_turns)
-        self._go_on(episode, None)
-
-    def _go_on(self, episode: int, answer: Any) -> None:
-        play, world = self.plays[episode], self._worlds[episode]
-        steps = len(play.steps)
-        try:
-            wanted = self._scripts[episode].send(answer)
-        except StopIteration:
-            del self._scripts[episode]
-            self._hosts.dismiss(episode)
-            self._speaker.release(episode)
-            if world.watchdog is not None and play.fault is not None:
-                world.watchdog.see(ENVIRONMENT, play.problem.id, play.fault)
-            return
-        # One turn shows that it can work. Whole episodes would mislead, since those that fail are the first to end.
-        if world.watchdog is not None and len(play.steps) > steps:
-            world.watchdog.see(ENVIRONMENT, play.problem.id, None)
-        if isinstance(wanted, TurnRequest):
-            self._speaker.ask(episode, self._seeds[episode], play, wanted)
-        else:
-            self._hosts.call(episode, wanted, world.instant)
-
-
-class ExpertClient:
-    """For a problem whose id is in `written` it gives those replies instead, and then stops."""
-
-    def __init__(self, written: Mapping[str, Sequence[str]] = {}) -> None:
-        self._written = written
-        self._asked: list[tuple[int, EpisodeState]] = []
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._asked)
-
-    def ask(self, episode: int, seed: int, play: EpisodeState, speak: TurnRequest) -> None:
-        self._asked.append((episode, play))
-
-    def advance(self) -> Sequence[tuple[int, Turn | Fault | None]]:
-        asked, self._asked = self._asked, []
-        return [(episode, _reply(play, self._written.get(play.problem.id))) for episode, play in asked]
-
-    def release(self, episode: int) -> None:
-        """It keeps nothing between turns."""
-
-
-def _reply(play: EpisodeState, written: Sequence[str] | None) -> Turn | Fault | None:
-    assert play.environment is not None
-    if written is not None and len(play.turns) == len(written):
-        return None
-    try:
-        text = play.environment.expert() if written is None else written[len(play.turns)]
-    except Exception as error:
-        return Fault.of(error)
-    if not isinstance(text, str):
-        return Fault("wrong-type", f"expert returned {brief(text)}, not text")
-    return Turn(prompt_ids=(), response_ids=(), logprobs=(), entropies=(), text=text, truncated=False, policy_version=0)
-
-
-def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatRenderer, version: int) -> Turn:
-    return Turn(
-        prompt_ids=prompt_ids,
-        response_ids=tuple(completion.token_ids),
-        logprobs=tuple(completion.logprobs),
-        entropies=tuple(completion.entropies),
-        text=renderer.decode(completion.token_ids),
-        truncated=completion.truncated,
-        policy_version=version,
-        fired=tuple(completion.fired),
-        changed=tuple(completion.changed),
-    )
-
-
-class EngineClient:
-    def __init__(self, engine: Engine, renderer: ChatRenderer, sampling: Sampling, context: int | None) -> None:
-        self._session, self._version = engine.session(sampling), engine.version
-        self._renderer, self._sampling, self._context = renderer, sampling, context
-        self._conversations: dict[int, Conversation] = {}
-        self._asked: dict[int, tuple[int, ...]] = {}
-        self._refused: list[tuple[int, Fault | None]] = []
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._refused) or self._session.busy
-
-    def ask(self, episode: int, seed: int, play: EpisodeState, speak: TurnRequest) -> None:
-        try:
-            if speak.last is None:
-                self._conversations[episode] = Conversation(self._renderer, speak.problem)
-            else:
-                self._conversations[episode].add(speak.last.text, speak.last.response_ids, speak.last.observation)
-                [seed] = derive_seeds(1, seed, len(play.turns))
-        except InputError as error:
-            self._refused.append((episode, Fault("wrong-type", str(error))))
-            return
-        self._asked[episode] = ids = self._conversations[episode].ids
-        if (limit := token_limit(len(ids), self._sampling.max_new_tokens, self._context)) > 0:
-            self._session.submit(episode, ids, seed, limit)
-        else:
-            self._refused.append((episode, None))
-
-    def advance(self) -> Sequence[tuple[int, Turn | Fault | None]]:
-        if refused := self._refused:
-            self._refused = []
-            return refused
-        finished = sorted(self._session.advance(), key=lambda pair: pair[0])
-        return [(e, as_turn(self._asked[e], completion, self._renderer, self._version)) for e, completion in finished]
-
-    def release(self, episode: int) -> None:
-        self._session.release(episode)
-        self._conversations.pop(episode, None)
-        self._asked.pop(episode, None)

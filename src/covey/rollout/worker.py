@@ -7,12 +7,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from covey.chat.renderer import ChatRenderer
-from covey.engine.protocol import Completion, Engine, Request, Sampling
+from covey.engine.protocol import Completion, Engine, Sampling
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
 from covey.rewards.success import SuccessCriterion
+from covey.rollout.client import EngineBackend, as_turn
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EngineClient, EnvFactory, EpisodeState, as_turn, run_episodes
+from covey.rollout.episode import EnvFactory, EpisodeState, run_episodes
 from covey.types import Episode, Group, Problem, Response
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -96,9 +97,7 @@ class RolloutWorker:
     def _share(self, starts: Starts, sampling: Sampling, step: int) -> _Share:
         if not starts:
             return _Share([], [], {}, 0.0)
-        single = iter(self._answer([start for start in starts if start[0].source not in self.worlds], sampling))
-        several = iter(self._play([start for start in starts if start[0].source in self.worlds], sampling))
-        plays = [next(several if p.source in self.worlds else single) for p, own in starts for _ in own]
+        plays = self._run_episodes([(problem, seed) for problem, seeds in starts for seed in seeds], sampling)
 
         started = time.perf_counter()
         faults = {row: play.fault for row, play in enumerate(plays) if play.fault is not None}
@@ -109,29 +108,23 @@ class RolloutWorker:
         graded = as_episodes(list(map(self._with_a_turn, plays)), grades, self.grader)
         return _Share([tuple(islice(graded, len(own))) for _, own in starts], grades.failures, grades.metrics, seconds)
 
-    def _answer(self, starts: Starts, sampling: Sampling) -> list[EpisodeState]:
-        requests = [Request(prompt_ids=self.renderer.encode(problem), seeds=seeds) for problem, seeds in starts]
-        return [
-            EpisodeState(
-                problem=problem, turns=[as_turn(request.prompt_ids, completion, self.renderer, self.engine.version)]
-            )
-            for (problem, _), request, group in zip(
-                starts, requests, self.engine.generate(requests, sampling), strict=True
-            )
-            for completion in group
-        ]
+    def _run_episodes(self, starts: Sequence[tuple[Problem, int]], sampling: Sampling) -> list[EpisodeState]:
+        """Run the episodes without an environment first, so that no environment's timing affects how they round."""
 
-    def _play(self, starts: Starts, sampling: Sampling) -> list[EpisodeState]:
-        if not starts:
-            return []
-        speaker = EngineClient(self.engine, self.renderer, sampling, self.context)
-        each = [(problem, seed) for problem, seeds in starts for seed in seeds]
-        return run_episodes(each, self.worlds, speaker, self.config, self._at_once(starts), self.config.max_turns)
+        def run(subset: Sequence[tuple[Problem, int]], context: int | None, concurrency: int) -> list[EpisodeState]:
+            if not subset:
+                return []
+            backend = EngineBackend(self.engine, self.renderer, sampling, context)
+            return run_episodes(subset, self.worlds, backend, self.config, concurrency, self.config.max_turns)
 
-    def _at_once(self, starts: Starts) -> int:
-        """Where environments take time, twice a full batch keeps the model busy meanwhile."""
-        instant = all(self.worlds[problem.source].instant for problem, _ in starts)
-        return self.config.max_environments or self.engine.max_responses * (1 if instant else 2)
+        without_env = [start for start in starts if start[0].source not in self.worlds]
+        with_env = [start for start in starts if start[0].source in self.worlds]
+        # Where environments take time, twice a full batch keeps the model busy meanwhile.
+        instant = all(self.worlds[problem.source].instant for problem, _ in with_env)
+        max_open = self.config.max_environments or self.engine.max_responses * (1 if instant else 2)
+        single_turn = iter(run(without_env, self.renderer.context, len(without_env)))
+        multi_turn = iter(run(with_env, self.context, max_open))
+        return [next(multi_turn if problem.source in self.worlds else single_turn) for problem, _ in starts]
 
     def _with_a_turn(self, play: EpisodeState) -> EpisodeState:
         """It has none if its environment failed at the start."""

@@ -17,8 +17,9 @@ from covey.envs.tools import Tool, ToolEnv
 from covey.errors import InputError, RunError
 from covey.rewards.environment import Succeeded
 from covey.rewards.failures import Watchdog
+from covey.rollout.client import ExpertBackend
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, EpisodeState, ExpertClient, Make, run_episodes
+from covey.rollout.episode import EnvFactory, EpisodeState, MakeEnv, run_episodes
 from covey.tasks.loading import TaskData, load_data
 from covey.tasks.spec import DatasetSpec
 from covey.training.console import Progress
@@ -49,7 +50,7 @@ def open_environments(
     return worlds
 
 
-def tried(make: Make, problems: Sequence[Problem], config: RolloutConfig) -> EnvFactory:
+def tried(make: MakeEnv, problems: Sequence[Problem], config: RolloutConfig) -> EnvFactory:
     """Open an episode, and close it before its first turn."""
     made: list[Environment] = []
 
@@ -59,7 +60,7 @@ def tried(make: Make, problems: Sequence[Problem], config: RolloutConfig) -> Env
 
     for problem in problems:
         [play] = run_episodes(
-            [(problem, 0)], {problem.source: EnvFactory(make=remembering)}, ExpertClient(), config, 1, max_turns=0
+            [(problem, 0)], {problem.source: EnvFactory(make=remembering)}, ExpertBackend(), config, 1, max_turns=0
         )
         if play.fault is None:
             most = config.max_turns or made[-1].max_turns
@@ -118,7 +119,7 @@ def expert_rows(config: Config, episodes: int) -> Iterator[Row]:
     for first in range(0, episodes, at_once):
         problems = data.take(first, min(at_once, episodes - first))
         starts = list(zip(problems, derive_seeds(len(problems), config.seed, "expert", first), strict=True))
-        for play in run_episodes(starts, worlds, ExpertClient(), rollout, at_once, rollout.max_turns):
+        for play in run_episodes(starts, worlds, ExpertBackend(), rollout, at_once, rollout.max_turns):
             if play.fault is None:
                 successes.append(Succeeded().score(Response(problem=play.problem, text="", steps=play.steps)) or 0)
                 yield as_row(play)

@@ -14,8 +14,8 @@ from covey.errors import InputError, RunError
 from covey.model.info import read_model_info
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
+from covey.rollout.client import as_turn
 from covey.rollout.collector import sampling_for
-from covey.rollout.episode import as_turn
 from covey.rollout.metrics import reward_means
 from covey.rollout.worker import RolloutWorker
 from covey.run.reader import Run

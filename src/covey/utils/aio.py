@@ -1,29 +1,99 @@
-"""Running users' coroutines from threads that have no event loop."""
+"""The process's one event loop, which runs users' coroutines and requests to servers.
+
+There is only one because a client, such as `openai.AsyncOpenAI`, stays bound to the first loop that it is used on.
+"""
 
 import asyncio
 import threading
-from collections.abc import Awaitable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _LOCK = threading.Lock()
 
 
-def start(awaitable: Awaitable[Any]) -> Future[Any]:
-    async def awaited() -> Any:
-        try:
-            return await awaitable
-        except SystemExit as error:  # it would stop the loop
-            raise RuntimeError(f"called sys.exit({error.code!r})") from error
-
+def start(awaitable: Awaitable[T]) -> Future[T]:
+    """Schedule an awaitable on the loop, which runs in a background thread from the first call on."""
     with _LOCK:
-        return asyncio.run_coroutine_threadsafe(awaited(), _loop())
+        _thread()
+    return asyncio.run_coroutine_threadsafe(_without_exit(awaitable), _loop())
+
+
+def run(awaitable: Awaitable[T]) -> T:
+    """Run an awaitable in the background thread and return its result. An interrupt cancels it."""
+    future = start(awaitable)
+    try:
+        if threading.current_thread() is _thread():
+            raise RuntimeError("a coroutine cannot wait for Covey's event loop; call Covey with asyncio.to_thread")
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def run_in_this_thread(awaitable: Awaitable[T]) -> T:
+    """Run the loop in this thread until the awaitable is done. This is for a process that never calls `start`."""
+    return _loop().run_until_complete(_without_exit(awaitable))
+
+
+class TaskSet:
+    """Tasks on the shared loop that can be cancelled together, without disturbing the loop's other tasks."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Future[Any]] = set()
+
+    def start(self, awaitable: Awaitable[T]) -> Future[T]:
+        return start(self._tracked(awaitable))
+
+    def run_all(self, awaitables: Iterable[Awaitable[None]]) -> None:
+        """Run the awaitables concurrently. The first error is raised, and cancels every task in the set."""
+        try:
+            for future in wait(list(map(self.start, awaitables)), return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:
+            self.cancel_all()
+
+    def cancel_all(self) -> None:
+        """Cancel the tasks, and wait until they have ended."""
+        run(self._cancel())
+
+    async def _tracked(self, awaitable: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(awaitable)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await task
+
+    async def _cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+async def _without_exit(awaitable: Awaitable[T]) -> T:
+    try:
+        return await awaitable
+    except SystemExit as error:
+        raise RuntimeError(f"called sys.exit({error.code!r})") from error
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for all, because a user's client stays bound to the first that it meets."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="covey-loop", daemon=True).start()
-    return loop
+    return asyncio.new_event_loop()
+
+
+@cache
+def _thread() -> threading.Thread:
+    loop = _loop()
+
+    def serve() -> None:
+        while True:
+            # A task that raises one of these stops the loop. Whoever awaits that task still gets the exception.
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    thread = threading.Thread(target=serve, name="covey-loop", daemon=True)
+    thread.start()
+    return thread

@@ -1,14 +1,11 @@
 """The engine of vLLM servers. It needs no vLLM in this process."""
 
-import asyncio
-import threading
 import warnings
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
 
 import torch
 
@@ -22,9 +19,8 @@ from covey.engine.vllm.store import WeightStore
 from covey.engine.vllm.weights import Named, adapter_weights, drain, full_weights, write_adapter, write_full
 from covey.errors import EngineError
 from covey.model.policy import Policy
+from covey.utils.aio import TaskSet
 from covey.utils.distributed import Ranks
-
-Value = TypeVar("Value")
 
 _GLANCE = 0.02  # seconds that `advance` waits for a turn, before environments get their say
 
@@ -52,14 +48,16 @@ class RemoteEngine:
         self._id = ranks.gather("" if self._shelf is None else self._shelf.id)[0]
         self._weights: Weights | None = None
         self._updates = 0
-        self._background = _Background()
+        self._background = TaskSet()
+        # anyio warns so when a request is cancelled as it connects.
+        warnings.filterwarnings("ignore", "coroutine 'connect_tcp", RuntimeWarning)
         _allow_sockets(self.max_responses)
 
     def update_weights(self, version: int, policy: Policy) -> None:
         self._background.cancel_all()
         self._updates += 1
         weights = self._write(policy)
-        self._ranks.run_on_main(lambda: self._background.finish([server.push(weights) for server in self._servers]))
+        self._ranks.run_on_main(lambda: self._background.run_all([server.push(weights) for server in self._servers]))
         self._weights, self.version = weights, version
         if self._shelf is not None:
             self._shelf.keep_only((weights.full, weights.adapter))
@@ -76,7 +74,7 @@ class RemoteEngine:
         """The servers' memory is their own."""
 
     def close(self) -> None:
-        self._background.close()
+        self._background.cancel_all()
         if self._shelf is not None:
             self._shelf.remove()
 
@@ -110,7 +108,7 @@ class RemoteEngine:
 class _Session:
     """Episodes that start alike stay on one server, whose prefix cache then has their prompt and their past turns."""
 
-    def __init__(self, servers: list[Server], weights: Weights, sampling: Sampling, background: "_Background") -> None:
+    def __init__(self, servers: list[Server], weights: Weights, sampling: Sampling, background: TaskSet) -> None:
         self._servers, self._weights, self._sampling, self._background = servers, weights, sampling, background
         self._by_prompt: dict[tuple[int, ...], Server] = {}
         self._by_episode: dict[int, Server] = {}
@@ -144,43 +142,6 @@ class _Session:
 
     def release(self, episode: int) -> None:
         self._by_episode.pop(episode, None)
-
-
-class _Background:
-    """An event loop in a thread, so that requests go on while the caller grades or steps environments."""
-
-    def __init__(self) -> None:
-        # anyio warns so when a request is cancelled as it connects.
-        warnings.filterwarnings("ignore", "coroutine 'connect_tcp", RuntimeWarning)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm-requests", daemon=True)
-        self._thread.start()
-
-    def start(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def finish(self, works: Sequence[Coroutine[Any, Any, None]]) -> None:
-        try:
-            for future in wait(list(map(self.start, works)), return_when=FIRST_EXCEPTION).done:
-                future.result()
-        finally:
-            self.cancel_all()
-
-    def cancel_all(self) -> None:
-        async def cancel() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-
-        self.start(cancel()).result()
-
-    def close(self) -> None:
-        if not self._loop.is_closed():
-            self.cancel_all()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
 
 
 def _allow_sockets(count: int) -> None:

@@ -1,0 +1,145 @@
+"""The clients that episodes chat with: one samples from an engine, and one asks the environment's expert."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+from covey.chat.conversation import Conversation
+from covey.chat.renderer import ChatRenderer
+from covey.data.prompts import as_messages
+from covey.engine.protocol import Completion, Engine, Sampling, token_limit
+from covey.errors import brief
+from covey.rewards.results import Fault
+from covey.rollout.episode import EpisodeFailed, EpisodeState, next_result
+from covey.types import Message, Problem, Turn
+from covey.utils.seeds import derive_seeds
+
+
+class EngineBackend:
+    """Samples the turns of a batch of episodes in one engine session. `context` limits each episode, in tokens."""
+
+    def __init__(self, engine: Engine, renderer: ChatRenderer, sampling: Sampling, context: int | None) -> None:
+        self._session, self._version = engine.session(sampling), engine.version
+        self._renderer, self._max_new_tokens, self._context = renderer, sampling.max_new_tokens, context
+        self._last_start: tuple[Problem, str | Sequence[Message], Conversation] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._session.busy
+
+    def client(self, index: int, state: EpisodeState, seed: int) -> "EngineClient":
+        return EngineClient(self, index, state, seed)
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        return sorted(self._session.advance(), key=lambda pair: pair[0])
+
+    def release(self, index: int) -> None:
+        self._session.release(index)
+
+    def new_conversation(self, problem: Problem, prompt: str | Sequence[Message]) -> Conversation:
+        """Tokenize a prompt. A group's episodes start one after another, so they share this work."""
+        last = self._last_start
+        if last is None or last[0] is not problem or last[1] is not prompt:
+            last = self._last_start = problem, prompt, Conversation(self._renderer, replace(problem, prompt=prompt))
+        return copy(last[2])
+
+    async def sample(self, index: int, prompt_ids: tuple[int, ...], seed: int) -> Turn | None:
+        """Sample one turn, or return None if the context has no room for a token."""
+        if (limit := token_limit(len(prompt_ids), self._max_new_tokens, self._context)) <= 0:
+            return None
+        self._session.submit(index, prompt_ids, seed, limit)
+        return as_turn(prompt_ids, await next_result(), self._renderer, self._version)
+
+
+class EngineClient:
+    """Turns an episode's messages into token ids, samples a reply, and records the turn.
+
+    Like a chat API, it takes the whole conversation in each call. Messages that continue the previous call keep the
+    token ids that were sampled. Any other messages start a fresh context.
+    """
+
+    def __init__(self, backend: EngineBackend, index: int, state: EpisodeState, seed: int) -> None:
+        self._backend, self._index, self._state, self._seed = backend, index, state, seed
+        self._conversation: Conversation | None = None
+        self._history: list[Message] = []
+
+    async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
+        turns, conversation = self._state.turns, self._conversation_for(messages)
+        seed = derive_seeds(1, self._seed, len(turns))[0] if turns else self._seed
+        turn = await self._backend.sample(self._index, conversation.ids, seed)
+        if turn is not None:
+            turns.append(turn)
+            self._conversation = conversation
+            self._history = [*as_messages(messages), {"role": "assistant", "content": turn.text}]
+        return turn
+
+    def _conversation_for(self, messages: str | Sequence[Message]) -> Conversation:
+        known = len(self._history)
+        if self._conversation is None or isinstance(messages, str) or list(messages[:known]) != self._history:
+            return self._backend.new_conversation(self._state.problem, messages)
+        conversation, last = copy(self._conversation), self._state.turns[-1]
+        conversation.add(last.text, last.response_ids, messages[known:])
+        return conversation
+
+
+@dataclass(frozen=True)
+class ExpertBackend:
+    """Replies with `Environment.expert`. Its clients never wait, so it has no work of its own."""
+
+    scripts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By problem id, replies to give instead of the expert's. The episode stops when they run out."""
+    busy = False
+
+    def client(self, index: int, state: EpisodeState, seed: int) -> "ExpertClient":
+        return ExpertClient(state, self.scripts.get(state.problem.id))
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        return []
+
+    def release(self, index: int) -> None:
+        """Do nothing, since nothing is held between turns."""
+
+
+@dataclass(frozen=True)
+class ExpertClient:
+    """Records turns that have text but no token ids."""
+
+    state: EpisodeState
+    script: Sequence[str] | None
+
+    async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
+        turns = self.state.turns
+        if self.script is not None and len(turns) == len(self.script):
+            return None
+        text = self._ask_expert() if self.script is None else self.script[len(turns)]
+        turns.append(
+            Turn(
+                prompt_ids=(), response_ids=(), logprobs=(), entropies=(), text=text, truncated=False, policy_version=0
+            )
+        )
+        return turns[-1]
+
+    def _ask_expert(self) -> str:
+        assert self.state.environment is not None
+        try:
+            text = self.state.environment.expert()
+        except Exception as error:
+            raise EpisodeFailed(Fault.of(error)) from error
+        if not isinstance(text, str):
+            raise EpisodeFailed(Fault("wrong-type", f"expert returned {brief(text)}, not text"))
+        return text
+
+
+def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatRenderer, version: int) -> Turn:
+    """Convert an engine's completion, sampled with the weights of step `version`, to a turn."""
+    return Turn(
+        prompt_ids=prompt_ids,
+        response_ids=tuple(completion.token_ids),
+        logprobs=tuple(completion.logprobs),
+        entropies=tuple(completion.entropies),
+        text=renderer.decode(completion.token_ids),
+        truncated=completion.truncated,
+        policy_version=version,
+        fired=tuple(completion.fired),
+        changed=tuple(completion.changed),
+    )
