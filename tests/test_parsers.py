@@ -29,7 +29,7 @@ from covey.recall import labelling as checks
 from covey.recall.conversations import UserLabels
 from covey.recall.extraction import PolicyRemover
 from covey.recall.rules import Rule, read_rules
-from covey.recall.teacher import Reply
+from covey.types import ChatReply
 from covey.rewards import reasoning_gym
 from covey.rewards.code.suites import extract_code, read_suite
 from covey.rewards.config import RewardConfig
@@ -100,7 +100,7 @@ def grid(text):
 
 
 def teachers_label(text):
-    return checks.LabelChecker(RULES, "t").read(Reply(text=text), POINT), checks.objection(Reply(text=text))
+    return checks.LabelChecker(RULES, "t").read(ChatReply(text=text), POINT), checks.objection(ChatReply(text=text))
 
 
 MATHS = [*"{}()$.,=-/^_%*", "\\boxed{", "\\frac", "\\text{", "####", "answer is ", " or ", "1,0", " cm"]

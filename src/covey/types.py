@@ -187,3 +187,13 @@ def with_worst_rewards(groups: Sequence[Group]) -> list[Group]:
         return {name: (highest if weight < 0 else lowest)[name] for name, weight in weights.items() if name in seen}
 
     return [replace(group, worst_rewards=worst(group.reward_weights)) for group in groups]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatReply:
+    """A model's reply to one request."""
+
+    text: str = ""
+    truncated: bool = False
+    refusal: str | None = None
+    """Why this one request was rejected, for example because it is too long for the model."""

@@ -1,15 +1,19 @@
 import _thread
+import hashlib
 import itertools
+import json
 import signal
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from email.utils import formatdate
 
 import pytest
 from chat_server import failure, in_turn, serving, stand_in
 
 from covey.errors import InputError, RunError
-from covey.recall.endpoint import back_off, retry_after
+from covey.utils.openai_client import backoff, retry_after
 
 KEY = "sk-0123456789abcdef"
 
@@ -26,13 +30,15 @@ def trickle():
 
 @pytest.mark.parametrize("ending", ["", "/", "/chat/completions"])
 def test_the_request(shop, monkeypatch, ending):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for variable in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(variable, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway-Key: {KEY}")
     with serving() as server:
         shop.prepare(chats(shop, 1), {"url": f"{server.url}{ending}?version=1", "max_new_tokens": 99})
     (request,) = server.requests
     assert request.path == "/v1/chat/completions?version=1"
-    assert request.body | {"messages": 0} == {"model": "mock", "messages": 0, "max_tokens": 99, "temperature": 0}
-    assert "Authorization" not in request.headers
+    assert request.body | {"messages": 0} == {"model": "mock", "messages": 0, "max_tokens": 99}
+    assert "Authorization" not in request.headers and KEY not in str(request.headers)
 
 
 def test_the_key_is_sent_but_neither_saved_nor_shown(shop, monkeypatch):
@@ -59,6 +65,7 @@ def test_the_key_is_sent_but_neither_saved_nor_shown(shop, monkeypatch):
         ((200, {}, b"<html>Sign in</html>"), "not a chat completion: <html>"),
         ((200, {}, {"choices": []}), "not a chat completion"),
         (lambda _: (200, {}, itertools.repeat(b" " * 2**20)), "more than 4,194,304 bytes"),
+        (lambda _: (500, {}, itertools.repeat(b" " * 2**20)), "more than 4,194,304 bytes"),
         (lambda _: time.sleep(1), "no reply within teacher.timeout"),
         (lambda _: (200, {}, trickle()), "no reply within teacher.timeout"),
     ],
@@ -102,7 +109,7 @@ def test_waits():
     assert retry_after({"retry-after": formatdate(time.time() + 30, usegmt=True)}) == pytest.approx(30, abs=2)
     assert retry_after({"retry-after-ms": "250", "retry-after": "1"}) == 0.25
     assert [retry_after({"retry-after": text}) for text in ("soon", "nan", "-3")] == [None, None, 0]
-    assert back_off(0) < back_off(1) < back_off(2) < back_off(99) <= 75
+    assert backoff(0) < backoff(1) < backoff(2) < backoff(99) <= 75
 
 
 def test_requests_keep_to_the_rate(shop):
@@ -169,12 +176,39 @@ def test_requests_that_are_too_long_are_dropped_but_other_refusals_of_all_stop_e
             shop.prepare(chats(shop, 50), {**teacher, "model": "other"})
 
 
-def test_settings_that_a_reasoning_model_refuses_are_changed(shop):
+def test_only_parameters_that_the_user_set_are_sent_and_none_is_rewritten(shop):
     def respond(request):
-        if "max_tokens" in request.body:
-            return failure(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
-        return failure(400, "'temperature' does not support 0") if "temperature" in request.body else stand_in(request)
+        return failure(400, "`temperature` is deprecated") if "temperature" in request.body else stand_in(request)
 
     with serving(respond) as server:
-        assert shop.prepare(chats(shop, 4), {"url": server.url, "retries": 0}).labelled_by == {"model:mock": 4}
-    assert server.requests[-1].body["max_completion_tokens"] == 512
+        assert shop.prepare(chats(shop, 4), {"url": server.url}).labelled_by == {"model:mock": 4}
+        assert all(request.body.keys() == {"model", "messages"} for request in server.requests)
+        with pytest.raises(InputError, match="`temperature` is deprecated"):
+            shop.prepare(chats(shop, 9), {"url": server.url, "temperature": 0})
+    assert {request.body["temperature"] for request in server.requests[4:]} == {0}
+
+
+def test_replies_cached_by_the_first_release_are_reused(shop):
+    with serving() as server:
+        shop.prepare(chats(shop, 1), {"url": server.url})
+        identity = [f"{server.url}/chat/completions", "mock", 512, 0.0]
+        key = hashlib.sha256(json.dumps([identity, server.requests[0].body["messages"]]).encode()).hexdigest()
+        with closing(sqlite3.connect(shop.out / "teacher-cache.sqlite", isolation_level=None)) as cache:
+            cache.execute("UPDATE replies SET key = ?", (key,))
+        for settings in ({}, {"max_new_tokens": 512, "temperature": 0}):
+            assert shop.prepare(chats(shop, 1), {"url": server.url, **settings}).cached_replies == 1
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        failure(402, "Payment required"),
+        failure(400, "Your credit balance is too low to access the API."),
+        (429, {}, {"error": {"message": "You exceeded your current quota.", "code": "insufficient_quota"}}),
+    ],
+)
+def test_no_credit_stops_at_once_and_names_the_balance(shop, response):
+    with serving(in_turn(stand_in, response)) as server, pytest.raises(RunError, match=r"top up its balance.*saved"):
+        shop.prepare(chats(shop, 5), {"url": server.url, "concurrency": 1})
+    assert len(server.requests) == 2

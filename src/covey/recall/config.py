@@ -18,6 +18,8 @@ from pydantic import (
 from covey.learner.config import TrainConfig
 from covey.utils.settings import AbsolutePath, KeyProblem, Section, absolute_if_present
 
+LOCAL_MAX_NEW_TOKENS = 512
+
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -76,10 +78,11 @@ class TeacherConfig(Section):
     """The environment variable that holds the key, which is never saved or printed. It has no default, so that no key
     goes to an endpoint unasked."""
 
-    max_new_tokens: PositiveInt = 512
-    """Raise it for a model that reasons first."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
+    max_new_tokens: PositiveInt | None = None
+    """The token limit per reply. By default 512 for a local model, and the server's own for an endpoint. It is sent as
+    `max_tokens`, so leave it unset for OpenAI's reasoning models."""
+    temperature: NonNegativeFloat | None = None
+    """The sampling temperature. By default 0 (greedy) for a local model, and the server's own for an endpoint."""
     refinements: Annotated[int, Field(ge=0, le=10)] = 2
     """How often a faulty label is sent back, with its fault named, before it is dropped."""
     review: bool = False

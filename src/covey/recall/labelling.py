@@ -10,8 +10,8 @@ from covey.recall.config import TeacherConfig
 from covey.recall.decision_points import DecisionPoint, Label
 from covey.recall.rules import ID_PATTERN, Rule
 from covey.recall.rules.rule import essence
-from covey.recall.teacher import CachedTeacher, Chat, Reply
-from covey.types import Message
+from covey.recall.teacher import CachedTeacher, Chat
+from covey.types import ChatReply, Message
 
 MOST_RULES = 5
 MOST_WORDS = 80
@@ -97,7 +97,7 @@ class LabelChecker:
         self._rules = {rule.id.lower(): rule for rule in rules}
         self._by = f"model:{teacher}"
 
-    def read(self, reply: Reply, point: DecisionPoint) -> Label | LabelFault:
+    def read(self, reply: ChatReply, point: DecisionPoint) -> Label | LabelFault:
         if reply.truncated:
             return LabelFault("cut off at max_new_tokens", "it ran on, and was cut off")
         if (parts := _parts(answer_of(reply))) is None:
@@ -141,7 +141,7 @@ class LabelChecker:
         return None
 
 
-def objection(review: Reply) -> LabelFault | None:
+def objection(review: ChatReply) -> LabelFault | None:
     """A review that cannot be read passes nothing."""
     verdict = _VERDICT.search(answer_of(review))
     if verdict is None:
@@ -154,7 +154,7 @@ def objection(review: Reply) -> LabelFault | None:
     )
 
 
-def answer_of(reply: Reply) -> str:
+def answer_of(reply: ChatReply) -> str:
     """Without a reasoning model's own thinking."""
     return reply.text.rpartition("</think>")[2].strip()[:_LONGEST_ANSWER].encode(errors="replace").decode()
 
@@ -212,5 +212,5 @@ def label_points(
     return attempts
 
 
-def _refusal(reply: Reply) -> LabelFault | None:
+def _refusal(reply: ChatReply) -> LabelFault | None:
     return None if reply.refusal is None else LabelFault(_REFUSED, reply.refusal)

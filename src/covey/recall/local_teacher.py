@@ -10,10 +10,10 @@ from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine, Request, Sampling
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, read_model_info
-from covey.recall.config import TeacherConfig
+from covey.recall.config import LOCAL_MAX_NEW_TOKENS, TeacherConfig
 from covey.recall.labelling import opening_of_answer
-from covey.recall.teacher import Chat, Reply
-from covey.types import Problem
+from covey.recall.teacher import Chat, Identity
+from covey.types import ChatReply, Problem
 
 
 class LocalTeacher:
@@ -21,22 +21,24 @@ class LocalTeacher:
 
     def __init__(self, config: TeacherConfig) -> None:
         self._config = config
+        self._max_new_tokens = config.max_new_tokens or LOCAL_MAX_NEW_TOKENS
+        self._temperature = config.temperature or 0.0
         # Thinking would spend the token limit before the label began. Templates without the switch ignore it.
         self._model = ModelConfig(name=config.model, chat_template_kwargs={"enable_thinking": False})
 
     @cached_property
-    def identity(self) -> Sequence[object]:
-        """A folder may be trained further under the same name."""
+    def identities(self) -> Sequence[Identity]:
+        """A folder's files are part of the identity, because it may be trained further under the same name."""
         folder = Path(self._config.model)
         files = sorted(file for file in folder.iterdir() if file.is_file()) if folder.is_dir() else []
         state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        return self._config.model, state, self._config.max_new_tokens, self._config.temperature
+        return [(self._config.model, state, self._max_new_tokens, self._temperature)]
 
-    def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, Reply], None]) -> None:
+    def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, ChatReply], None]) -> None:
         config, source = self._config, self._source
         renderer = ChatRenderer(self._model, source)
         sampling = Sampling(
-            max_new_tokens=config.max_new_tokens, stop_ids=source.stop_ids, temperature=config.temperature
+            max_new_tokens=self._max_new_tokens, stop_ids=source.stop_ids, temperature=self._temperature
         )
         # A batch at a time, so that an interruption loses little. Its prompts share the rules, computed once.
         for start in range(0, len(chats), config.concurrency):
@@ -46,14 +48,16 @@ class LocalTeacher:
                 begun = [*chat, {"role": "assistant", "content": opening_of_answer(chat)}]
                 ids = renderer.encode(Problem(id="teacher.model", prompt=begun))
                 if source.context is not None and len(ids) >= source.context:
-                    on_reply(index, Reply(refusal=f"{len(ids):,} tokens do not fit a context of {source.context:,}"))
+                    on_reply(
+                        index, ChatReply(refusal=f"{len(ids):,} tokens do not fit a context of {source.context:,}")
+                    )
                 else:
                     seed = int.from_bytes(hashlib.sha256(repr(ids).encode()).digest()[:7])
                     requests[index] = Request(prompt_ids=ids, seeds=(seed,))
             groups = self._engine.generate(list(requests.values()), sampling) if requests else []
             for index, (completion,) in zip(requests, groups, strict=True):
                 text = opening_of_answer(chats[index]) + renderer.decode(completion.token_ids)
-                on_reply(index, Reply(text=text, truncated=completion.truncated))
+                on_reply(index, ChatReply(text=text, truncated=completion.truncated))
 
     @cached_property
     def _source(self) -> ModelInfo:

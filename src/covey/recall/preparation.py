@@ -298,10 +298,13 @@ def _ask(
 
 
 def _open_teacher(config: TeacherConfig, progress: Progress) -> Teacher:
-    from covey.recall.endpoint import Endpoint
+    if config.url:
+        from covey.recall.endpoint import EndpointTeacher
+
+        return EndpointTeacher(config, progress.warn)
     from covey.recall.local_teacher import LocalTeacher
 
-    return Endpoint(config, progress.warn) if config.url else LocalTeacher(config)
+    return LocalTeacher(config)
 
 
 def _reporter(progress: Progress) -> Callable[[int, int], None]:

@@ -6,55 +6,50 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from covey.errors import InputError, RunError
-from covey.types import Message
+from covey.types import ChatReply, Message
 
 Chat = Sequence[Message]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reply:
-    text: str = ""
-    truncated: bool = False
-    refusal: str | None = None
-    """Why this one request was not answered, as when it is too long for the model."""
-
-
-class Teacher(Protocol):
-    @property
-    def identity(self) -> Sequence[object]:
-        """Everything but the chat that a reply depends on. The cache is keyed by it."""
-
-    def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, Reply], None]) -> None:
-        """Hand over each reply as it comes, in any order, with its chat's place, on the caller's thread."""
-
+Identity = Sequence[object]
+"""Everything except the chat that a reply depends on."""
 
 _REFUSALS_AT_THE_START = 8
 _TOO_LONG = re.compile(r"context|too long|too large", re.IGNORECASE)
 
 
+class Teacher(Protocol):
+    """A model that labels decision points."""
+
+    @property
+    def identities(self) -> Sequence[Identity]:
+        """Replies are cached under the first identity, and looked up under each in turn."""
+
+    def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, ChatReply], None]) -> None:
+        """Call `on_reply` with each chat's index and reply, in any order, on the caller's thread."""
+
+
 class CachedTeacher:
-    """Each reply is saved as it comes. Requests are kept only as hashes."""
+    """Wraps a teacher with a SQLite cache. Each reply is saved as it arrives, and requests are stored as hashes."""
 
     def __init__(self, teacher: Teacher, path: Path, on_progress: Callable[[int, int], None]) -> None:
         self._teacher, self._path, self._on_progress = teacher, path, on_progress
         self._refusals, self._has_answered = 0, False
         self.asked = self.reused = 0
 
-    def replies(self, chats: Sequence[Chat]) -> list[Reply]:
-        identity = self._teacher.identity
-        keys = [hashlib.sha256(json.dumps([identity, chat]).encode()).hexdigest() for chat in chats]
+    def replies(self, chats: Sequence[Chat]) -> list[ChatReply]:
+        """Return a reply per chat, asking the teacher only for those that are not cached."""
+        identities = self._teacher.identities
+        keys = [_cache_key(identities[0], chat) for chat in chats]
         distinct = dict(zip(keys, chats, strict=True))
         with self._database() as database:
-            known = {key: reply for key in distinct if (reply := _saved(database, key))}
+            known = {key: reply for key, chat in distinct.items() if (reply := _look_up(database, identities, chat))}
             self.reused += len(known)
             missing = [key for key in distinct if key not in known]
 
-            def keep(index: int, reply: Reply) -> None:
+            def keep(index: int, reply: ChatReply) -> None:
                 known[missing[index]] = reply
                 self._count(reply)
                 if reply.refusal is None:  # a refusal costs nothing, and may end with a change to the server
@@ -66,7 +61,7 @@ class CachedTeacher:
                 self._teacher.answer([distinct[key] for key in missing], keep)
         return [known[key] for key in keys]
 
-    def _count(self, reply: Reply) -> None:
+    def _count(self, reply: ChatReply) -> None:
         self.asked += 1
         if reply.refusal is None:
             self._has_answered = True
@@ -87,6 +82,13 @@ class CachedTeacher:
             raise InputError(f"{self._path}: is damaged ({error}); delete it to ask the teacher again") from None
 
 
-def _saved(database: sqlite3.Connection, key: str) -> Reply | None:
-    row = database.execute("SELECT text, truncated FROM replies WHERE key = ?", (key,)).fetchone()
-    return Reply(text=json.loads(row[0]), truncated=bool(row[1])) if row else None
+def _cache_key(identity: Identity, chat: Chat) -> str:
+    return hashlib.sha256(json.dumps([identity, chat]).encode()).hexdigest()
+
+
+def _look_up(database: sqlite3.Connection, identities: Sequence[Identity], chat: Chat) -> ChatReply | None:
+    for identity in identities:
+        key = _cache_key(identity, chat)
+        if row := database.execute("SELECT text, truncated FROM replies WHERE key = ?", (key,)).fetchone():
+            return ChatReply(text=json.loads(row[0]), truncated=bool(row[1]))
+    return None
