@@ -18,7 +18,7 @@ from reporting.browser import Browser
 
 # The whole page is too tall, so these are taken out of it.
 LEFT_OUT = (
-    "#held-out .chart:nth-child(n + 4), #within-groups, #other-metrics, #settings, body > footer, "
+    "#evaluation .chart:nth-child(n + 4), #within-groups, #other-metrics, #settings, body > footer, "
     "section:not(#verdict) .note, #training .chart:not(:has([aria-label*='Reward:'], [aria-label*=Entropy]))"
 )
 REDRAW = "return Promise.all([...document.querySelectorAll('.plot')].map(Plotly.Plots.resize)).then(() => 0)"

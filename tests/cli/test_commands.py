@@ -75,7 +75,7 @@ def test_progress_goes_to_stderr_in_plain_lines_and_the_result_to_stdout(project
     assert all(re.fullmatch(r"step \d/3  reward \S+  grad norm .* left", line) for line in steps)
     assert "\x1b" not in result.output
     first, last = covey.load_run("run").evals
-    for text in (f"{first['avg']:.1%}", f"{last['avg']:.1%}", "cut off", "paired by problem", "covey export run"):
+    for text in (f"{first['avg']:.1%}", f"{last['avg']:.1%}", "truncated", "same problems", "covey export run"):
         assert text in result.stdout
 
 

@@ -94,7 +94,7 @@ def test_every_figure_of_a_clear_win(tmp_path, compared):
 def test_noise_is_no_detectable_difference_and_one_seed_is_no_verdict(tmp_path, compared):
     a, b = write_arm(tmp_path / "a", [4, 12, 8, 8]), write_arm(tmp_path / "b", [12, 8, 8, 12], "train.updates=2")
     [sentence] = compared(a, b)["verdict"]
-    assert sentence.startswith("No detectable difference") and "The smallest gap" in sentence
+    assert sentence.startswith("No detectable difference") and "minimum detectable effect" in sentence
     assert "no winner is called" in compared(a / "seed-0", b / "seed-0")["verdict"][0]
 
 

@@ -19,7 +19,7 @@ def page(tmp_path):
     return write
 
 
-def marks(written, title="Gate"):
+def marks(written, title="Groups using the critic"):
     return [(mark["x"], mark["up"]) for mark in written.charts[title]["marks"]]
 
 
@@ -29,7 +29,7 @@ def test_a_trained_run_shows_its_own_critic(tiny_model, tmp_path):
     written = Written(run.path / "report.html")
     for title, name, key in [
         ("Explained variance", "", "explained_variance"),
-        ("Gate", "", "gate"),
+        ("Groups using the critic", "", "gate"),
         ("Advantage variance", "critic", "variance"),
         ("Advantage variance", "mean", "variance_mean_baseline"),
         ("Advantage variance", "chosen", "variance_chosen"),
@@ -42,18 +42,18 @@ def test_a_trained_run_shows_its_own_critic(tiny_model, tmp_path):
 def test_the_critics_curves_have_every_switch_marked(page):
     shares = [0.5, 0.25, 0.5, 0.25, 0.5, 0.75, 0.5, 1.0, None, 0.0, 0.5]
     written = page(metrics=[gated(step, share) for step, share in enumerate(shares, 1)])
-    for title in ("Explained variance", "Gate", "Advantage variance"):
+    for title in ("Explained variance", "Groups using the critic", "Advantage variance"):
         assert marks(written, title) == [(6, True), (10, False)]
-    assert list(written.points("Gate").values()) == shares
+    assert list(written.points("Groups using the critic").values()) == shares
     assert [written.points("Advantage variance", name)[1] for name in ("critic", "mean")] == [0.125, 0.25]
     assert (written.points("Turns")[1], written.points("Invalid actions")[1]) == (3.5, 0.125)
-    assert written.charts["Gate"]["percent"] and written.charts["Invalid actions"]["percent"]
+    assert written.charts["Groups using the critic"]["percent"] and written.charts["Invalid actions"]["percent"]
     assert "crosses one half 2 times" in written.text
     assert [title for title in written.charts if title.startswith("critic/")] == ["critic/loss"]
 
 
 def test_without_a_critic_or_turns_nothing_is_said_of_them(page):
-    assert not {"Critic", "Gate", "Turns", "Invalid"} & set(page().text.split())
+    assert not {"Critic", "critic", "Turns", "Invalid"} & set(page().text.split())
 
 
 def test_of_thousands_of_switches_only_real_and_lasting_ones_are_marked(page):

@@ -125,8 +125,8 @@ def test_a_comparison_with_a_hostile_arm_that_can_be_switched_off(browser, tmp_p
     assert browser.run(PLOTTED) == 4
     assert browser.texts(".alert span")[0] == HOSTILE + SPELT_OUT
     assert browser.texts("#owners button") == [MARKUP, HOSTILE]
-    assert MARKUP in hover(browser, "Chart: Each arm's accuracy")
-    curves = "return ['steps', 'time'].map((x) => document.querySelector(`#against-${x} .plot`).data.at(-1))"
+    assert MARKUP in hover(browser, "Chart: Held-out accuracy after training")
+    curves = "return ['step', 'time'].map((x) => document.querySelector(`#curves-by-${x} .plot`).data.at(-1))"
     assert [(c["x"], c["y"]) for c in browser.run(curves)] == [([0, 10], [0.2, 0.625]), ([0, 77], [0.2, 0.625])]
     browser.find("#owners button:last-child").send_keys(Keys.ENTER)
     browser.wait_for_charts()
@@ -179,7 +179,7 @@ def test_hostile_observations_stay_text_and_are_found_by_a_search(browser, agent
 def test_the_gates_switches_are_drawn_and_go_with_their_run(browser, agent):
     showing(browser, agent)
     assert browser.texts("#critic .annotation text") == ["▲", "▼"] * 3
-    gate = "document.querySelector('[aria-label=\"Chart: Gate\"]')"
+    gate = "document.querySelector('[aria-label=\"Chart: Groups using the critic\"]')"
     assert browser.run(f"return {gate}.layout.shapes.slice(1).map((line) => line.x0)") == [2, 4]
     arrow = browser.run(f"{gate}.scrollIntoView({{block: 'center'}}); return {gate}.querySelector('.annotation text')")
     ActionChains(browser.driver).move_to_element(arrow).perform()

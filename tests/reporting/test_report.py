@@ -45,7 +45,7 @@ def test_a_trained_run_ends_with_a_report_of_its_own_figures(tiny_model, tmp_pat
         ("Entropy", "", "entropy"),
         ("Gradient norm", "", "grad_norm"),
         ("Length", "", "length/mean"),
-        ("Time split", "learn", "time/learn"),
+        ("Time per step", "learn", "time/learn"),
         ("Distinct answers in a group", "", "answers/distinct"),
         ("Distinct advantages in a group", "summed (GRPO)", "advantages/summed"),
         ("Distinct advantages in a group", "decoupled (GDPO)", "advantages/decoupled"),

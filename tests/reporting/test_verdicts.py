@@ -39,8 +39,8 @@ def test_worse_comes_with_its_cause_and_without_advice_to_train_on(told, slope, 
     steps = [metrics(step, **{"reward/mean": 0.5 + slope * step}) for step in range(1, 13)]
     terminal, page = told(evaluation(0), evaluation(12, [[0] * 4] * 3, change=WORSE, **changes), metrics=steps)
     for text in (terminal, page.text):
-        assert text.index("Worse: -20.0 points") < text.index(f"The likeliest cause is {cause}") < text.index("Finding")
-        assert "Findings: none" not in text
+        assert text.index("Worse: -20.0 points") < text.index(f"The likeliest cause is {cause}") < text.index("Warning")
+        assert "No problems detected" not in text
     assert "--resume" not in terminal
 
 
@@ -51,7 +51,7 @@ def test_a_crash_in_the_first_step_is_blamed_on_the_rate_and_not_on_its_symptoms
     terminal, page = told(evaluation(0), evaluation(12, [[0] * 4] * 3, change=WORSE, truncated=0.9), metrics=steps)
     for text in (terminal, page.text):
         assert "The likeliest cause is a learning rate that is too high, since the training reward fell too" in text
-        assert text.index("Training has collapsed") < text.index("The rewards taught nothing")
+        assert text.index("Training has collapsed") < text.index("There was no learning signal")
         assert "covey score" not in text
     assert "--resume" not in terminal and "covey export" not in terminal
 
@@ -64,7 +64,7 @@ def test_better_comes_with_no_cause_and_with_advice_to_train_on(told):
 
 def test_failed_responses_are_counted_beside_the_verdict(told):
     terminal, page = told(evaluation(0, failed=7), evaluation(12, failed=2))
-    words = "paired by problem. Grading failed on 7 of 12 responses at step 0 and on 2 of 12 responses at step 12."
+    words = "before training. Grading failed on 7 of 12 responses at step 0 and on 2 of 12 responses at step 12."
     assert words in terminal and words in page.text
 
 

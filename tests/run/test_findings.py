@@ -146,7 +146,7 @@ def test_low_entropy_is_a_collapse_only_if_the_model_still_fails(logged, line, c
 def test_drowning_depends_on_weight_spread_and_estimator(logged, advantage, weight, figures, drowned):
     line = {"reward_spread/a": 0.5} | {f"reward_{key}/b": value for key, value in figures.items()}
     run = logged([line] * 10, info={"reward_weights": {"train": {"a": 1, "b": weight}}}, advantage=advantage)
-    assert ["'a' drowns 'b'" in finding.text for finding in run.findings] == [True] * drowned
+    assert ["'a' drowns out 'b'" in finding.text for finding in run.findings] == [True] * drowned
 
 
 def test_rewards_of_different_sources_do_not_compete(logged):

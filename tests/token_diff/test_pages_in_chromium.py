@@ -44,7 +44,7 @@ def test_the_diff_page(browser, tmp_path):
     diff = Diff(base=HOSTILE, tuned="b", responses=responses, shown=3, right_or_wrong=True, spell=lambda _: HOSTILE)
     write_diff(diff, tmp_path / "diff.html")
     browser.open(tmp_path / "diff.html")
-    assert "lowered 40.0% of the base model's tokens, and raised 100.0%" in browser.texts(".sentence")[0]
+    assert "40.0% of the tokens in the base model's samples, and raised that of 100.0%" in browser.texts(".sentence")[0]
     assert browser.run(PLOTTED) == len(browser.texts(".plot")) == 8
     assert browser.texts(".token") == ["Well", " no", HOSTILE, "Yes"]
 

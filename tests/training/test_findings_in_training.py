@@ -108,7 +108,7 @@ def test_a_reward_on_a_larger_scale_drowns_another_unless_each_is_normalised(tra
         return [100 * value for value in coin(completions)]
 
     finding = found(train(points, digits, algorithm={"preset": preset})).get("drowned-reward")
-    assert (finding is not None and "'points' drowns 'digits'" in finding.text) == drowned
+    assert (finding is not None and "'points' drowns out 'digits'" in finding.text) == drowned
 
 
 def test_a_reward_that_pulls_against_the_held_out_score_is_found(train, capsys):
@@ -141,6 +141,6 @@ def test_a_resumed_run_counts_the_steps_before_it_and_not_those_that_were_droppe
     settings = {"train": {"steps": 6, "save_every": 3}}
     with pytest.raises(ZeroDivisionError):
         train(constant, on_step=crash, **settings)
-    assert "taught nothing" not in capsys.readouterr().err
+    assert "no learning signal" not in capsys.readouterr().err
     train(constant, resume=True, **settings)
-    assert "taught nothing in steps 1 to 5" in capsys.readouterr().err
+    assert "no learning signal in steps 1 to 5" in capsys.readouterr().err

@@ -45,7 +45,7 @@ def test_the_quickstart_runs_and_sums_up(tmp_path):
     smaller = "train.steps=1 task.test_size=4 rollout.prompts=1 model.lora_rank=4".split()
     result = command("train", *smaller, "--out", tmp_path / "run")
     assert result.exit_code == 0
-    for text in ("before", "after", "accuracy", "cut off", "What is", "Next:"):
+    for text in ("before", "after", "accuracy", "truncated", "What is", "Next:"):
         assert text in result.stdout
 
 

@@ -56,7 +56,7 @@ def run_cautions(entrants: Sequence[ArmRuns], measure: str) -> Iterator[str]:
 def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
     baseline, own = arms[0], arms[0].measures[measure]
     if measure != LENGTH and own.before is not None and own.after.mean <= own.before.mean:
-        yield f"The baseline, {baseline.name}, did not improve in {measure}, so there was little to do better or worse."
+        yield f"The baseline, {baseline.name}, did not improve in {measure}, so this comparison says little."
     accuracy = baseline.measures.get(ACCURACY)
     if measure == ACCURACY and accuracy and accuracy.share and accuracy.after.mean >= _CEILING:
         yield f"The baseline, {baseline.name}, ends at {accuracy.after.mean:.0%}, which leaves little room for a gap."
@@ -64,9 +64,9 @@ def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
         difference = arm.measures[measure].difference
         beaten = "higher" if measure == LENGTH else "lower"
         if arm.control and difference is not None and difference.call not in (beaten, "untested"):
-            yield f"{baseline.name} is not detectably ahead of a random reward, so any gain may not be the reward's."
+            yield f"{baseline.name} is not detectably ahead of a random reward, so gains may not come from the reward."
     if edges := [f"{arm.name} ({arm.tuning.picked})" for arm in arms if arm.tuning and arm.tuning.at_edge]:
-        yield f"The pick is at the edge of the grid for {', '.join(edges)}; a better value may lie beyond it."
+        yield f"The best value is at the edge of the grid for {', '.join(edges)}; a better value may lie beyond it."
 
 
 def _about_pairs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
@@ -181,14 +181,14 @@ def _one_update(contrast: _Contrast) -> Iterator[str]:
     names = [side.get(f"{_OBJECTIVE}.name") for side in sides]
     if any(name == "lpo-reverse" and once for name, once in zip(names, on_policy, strict=True)):
         yield (
-            "with one update a batch, reverse LPO has GRPO's gradient, so its objective is not being tested. "
+            "with one update per batch, reverse LPO has GRPO's gradient, so its objective is not being tested. "
             "Raise train.updates."
         )
     elif all(on_policy):
         renamed = names[0] != names[1] and set(names) <= _ALIKE_ON_POLICY
         if renamed or (names[0] == names[1] and any("clip" in key for key in contrast.keys if _OBJECTIVE in key)):
             yield (
-                "with one update a batch every ratio is 1 and nothing is clipped, so the ways of clipping are not "
+                "with one update per batch every ratio is 1 and nothing is clipped, so the ways of clipping are not "
                 "being tested. Raise train.updates."
             )
 
@@ -196,7 +196,7 @@ def _one_update(contrast: _Contrast) -> Iterator[str]:
 def _extras(contrast: _Contrast) -> Iterator[str]:
     extras = [key for part in _EXTRAS if contrast.differs(key := f"algorithm.{part}")]
     if extras and (len(extras) > 1 or contrast.differs(_OBJECTIVE) or contrast.differs(_ADVANTAGE)):
-        yield f"several parts change at once, {' and '.join(extras)} among them, so a gap belongs to no one part."
+        yield f"several parts change at once, {' and '.join(extras)} among them, so no single part explains a gap."
 
 
 def _learning_rate(contrast: _Contrast) -> Iterator[str]:

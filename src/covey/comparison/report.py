@@ -3,8 +3,21 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from covey.comparison.results import Arm, Comparison, Difference, Estimate, Measure, gap, gap_range, label, reachable
+from covey.comparison.results import (
+    TRAINING_LABELS,
+    Arm,
+    Comparison,
+    Difference,
+    Estimate,
+    Measure,
+    gap,
+    gap_range,
+    label,
+    reachable,
+)
+from covey.comparison.scores import LENGTH
 from covey.reporting.components import (
+    HIGHER_IS_BETTER,
     Alert,
     Block,
     Chart,
@@ -20,6 +33,7 @@ from covey.reporting.components import (
     span,
     with_intervals,
 )
+from covey.reporting.curves import TRAINING_CHARTS, ChartText
 from covey.reporting.logs import distinct
 from covey.reporting.page import write_page
 from covey.reporting.settings import shown_settings
@@ -32,29 +46,32 @@ _CALLS = {
     "untested": "not tested",
 }
 _CURVES = {
-    "accuracy": "Held-out accuracy",
-    "reward": "Training reward",
-    "entropy": "Entropy",
-    "grad_norm": "Gradient norm",
-    "length": "Length",
+    "accuracy": ChartText("Held-out accuracy", "On the test problems.", HIGHER_IS_BETTER),
+    "reward": ChartText(
+        "Training reward", "The weighted sum of all rewards.", "Higher is better, if the arms have the same rewards."
+    ),
+    "entropy": TRAINING_CHARTS["entropy"],
+    "grad_norm": TRAINING_CHARTS["grad_norm"],
+    "length": TRAINING_CHARTS["length/mean"],
 }
-_TRAINING = {"grad_norm": "gradient norm", "grad_norm_std": "its std over steps"}
+_OVER_SEEDS = "Lines are means over seeds, and bands are 95% confidence intervals."
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:
+    """Write a comparison as one HTML page."""
     arms = comparison.arms
     seeds = " or ".join(map(str, sorted({len(arm.seeds) for arm in arms})))
     page = Page(
         title="Comparison",
-        subtitle=f"{len(arms)} arms · {seeds} seed{'s' * (seeds != '1')} each · {comparison.problems:,} problems",
+        subtitle=f"{len(arms)} arms · {seeds} seed{'s' * (seeds != '1')} each · {comparison.problems:,} test problems",
         owners=[arm.name for arm in arms],
         sections=[
             Section("Verdict", [*_verdicts(comparison), *_alerts(comparison)]),
-            Section("Arms", _arms(comparison)),
+            Section("Results", _arms(comparison)),
             Section("Differences", _differences(comparison)),
             Section("Settings", [*_settings(comparison), *_tuning(arms)]),
-            Section("Against steps", [Charts(list(_curves(comparison, by_time=False)))]),
-            Section("Against time", [Charts(list(_curves(comparison, by_time=True)))]),
+            Section("Curves by step", [Charts(list(_curves(comparison, by_time=False))), Note(_OVER_SEEDS)]),
+            Section("Curves by time", [Charts(list(_curves(comparison, by_time=True))), Note(_OVER_SEEDS)]),
             Section("Runs", [_runs(arms)], folded=True),
         ],
     )
@@ -85,12 +102,12 @@ def _alerts(comparison: Comparison) -> Iterator[Alert]:
         yield Alert(label=f"{failure.arm}: a run is left out", text=f"{failure.run}: {failure.reason}")
     for arm in comparison.arms:
         for finding in arm.findings:
-            label = f"{arm.name}: finding in {len(finding.seeds)} of {len(arm.seeds)} seeds"
+            label = f"{arm.name}: warning in {len(finding.seeds)} of {len(arm.seeds)} seeds"
             yield Alert(label=label, text=finding.text, advice=finding.advice)
 
 
 def _labels(comparison: Comparison) -> dict[str, str]:
-    """Of every measure, with the one that decides first."""
+    """Label every measure, starting with the one that decides the verdict."""
     labels = {name: label(name, measure.share) for arm in comparison.arms for name, measure in arm.measures.items()}
     return {comparison.measure: comparison.measure} | labels
 
@@ -99,8 +116,8 @@ def _arms(comparison: Comparison) -> list[Block]:
     arms, names = comparison.arms, _labels(comparison)
     training = distinct(name for arm in arms for name in arm.training)
     held_out = PageTable(
-        title="Held out, after training",
-        columns=["arm", "seeds", f"{names[comparison.measure]} before", *names.values()],
+        title="Test results after training",
+        columns=["arm", "seeds", f"{names[comparison.measure]} before training", *names.values()],
         rows=[
             [
                 arm.name + " (control)" * arm.control,
@@ -112,12 +129,15 @@ def _arms(comparison: Comparison) -> list[Block]:
         ],
     )
     over_steps = PageTable(
-        title="Over the steps of training",
-        columns=["arm", *(_TRAINING.get(name, name) for name in training)],
+        title="Training metrics, over all steps",
+        columns=["arm", *(TRAINING_LABELS.get(name, name) for name in training)],
         rows=[[arm.name, *(_estimate(arm.training.get(name)) for name in training)] for arm in arms],
     )
     charts = Charts([_arms_chart(comparison), _differences_chart(comparison)])
-    note = Note("Each figure is a mean over seeds, with any 95% interval below it.")
+    note = Note(
+        "An arm is one configuration, trained with several seeds. Each number is a mean over seeds, with any 95% "
+        "confidence interval below it."
+    )
     return [charts, held_out, *([over_steps] if training else []), note]
 
 
@@ -145,8 +165,9 @@ def _arms_chart(comparison: Comparison) -> Chart:
             with_intervals(Series(x=[arm.name], y=[measure.after.mean], owner=owner), [measure.after.interval]),
         ]
     return Chart(
-        title=f"Each arm's {_labels(comparison)[comparison.measure]}",
-        caption="The mean and its 95% interval. Pale dots are seeds",
+        title=f"Held-out {_labels(comparison)[comparison.measure]} after training",
+        caption="Each arm's mean and its 95% interval. Pale dots are single seeds.",
+        guidance=_sideways_guidance(comparison.measure),
         kind="dots",
         series=series,
         categories=[arm.name for _, arm, _ in measured],
@@ -159,13 +180,22 @@ def _differences_chart(comparison: Comparison) -> Chart:
     differences = [(owner, arm.name, measure.difference) for owner, arm, measure in measured if measure.difference]
     return Chart(
         title=f"Difference from {comparison.arms[0].name}" if measured else "",
-        caption="An interval that crosses 0 is no detectable difference",
+        caption="Each arm minus the baseline. If the 95% interval includes 0, the difference may be noise.",
+        guidance=_sideways_guidance(comparison.measure),
         kind="dots",
         series=[with_intervals(Series(x=[name], y=[d.mean], owner=o), [d.interval]) for o, name, d in differences],
         categories=[name for _, name, _ in differences],
         percent=any(measure.share for _, _, measure in measured),
         zero_line=True,
     )
+
+
+def _sideways_guidance(measure: str) -> str:
+    if measure == LENGTH:
+        return "Further left is shorter, which is better only if accuracy holds up."
+    if measure.startswith("reward/"):
+        return "Further right is better, unless this reward has a negative weight."
+    return "Further right is better."
 
 
 def _differences(comparison: Comparison) -> list[Block]:
@@ -178,14 +208,29 @@ def _differences(comparison: Comparison) -> list[Block]:
     ]
     if not rows:
         return []
-    columns = ["arm", "measure", "difference", "call", "p", "detectable", "seed error", "problem error"]
-    note = (
-        f"Paired by seed and by problem. Only {labels[comparison.measure]} decides: the intervals and p allow for the "
-        "number of arms, but not of measures. Detectable is the smallest true gap that would be found 80% of the time. "
-        "The errors are standard errors. An unconfirmed gap is beyond the noise of the seeds, but may come from "
-        "tuning, from unfinished runs, from failed responses or from unlike sampling."
-    )
-    return [PageTable(title=f"Each arm less {comparison.arms[0].name}", columns=columns, rows=rows), Note(note)]
+    columns = [
+        "arm",
+        "measure",
+        "difference",
+        "result",
+        "p-value",
+        "minimum detectable effect",
+        "standard error from seeds",
+        "standard error from problems",
+    ]
+    notes = [
+        f"Differences are paired by seed and by problem. The verdict uses only {labels[comparison.measure]}. "
+        "Intervals and p-values are corrected for the number of arms, but not for the number of measures.",
+        "The minimum detectable effect is the smallest true difference that this experiment would find 80% of the "
+        "time. More seeds reduce the error from seeds, and more test problems reduce the error from problems.",
+    ]
+    if any(_CALLS["unconfirmed"] in row for row in rows):
+        notes.append(
+            "An unconfirmed difference is larger than the noise, but may come from tuning, unfinished runs, failed "
+            "responses or different sampling settings."
+        )
+    table = PageTable(title=f"Difference from {comparison.arms[0].name}", columns=columns, rows=rows)
+    return [table, *map(Note, notes)]
 
 
 def _difference(difference: Difference, share: bool) -> list[str]:
@@ -220,18 +265,19 @@ def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
             ]
     if rows:
         yield PageTable(
-            title="Tuning, on one seed and the validation split", columns=["arm", "tried", "score", ""], rows=rows
+            title="Tuning, on one seed and the validation split",
+            columns=["arm", "value tried", "validation score", "result"],
+            rows=rows,
         )
 
 
 def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
     share = all(arm.measures["accuracy"].share for arm in comparison.arms if "accuracy" in arm.measures)
-    titles = _CURVES | ({} if share else {"accuracy": "Held-out score"})
+    texts = _CURVES | ({} if share else {"accuracy": _CURVES["accuracy"]._replace(title="Held-out score")})
     for name in distinct(name for arm in comparison.arms for name in arm.curves):
         curves = [(owner, arm.curves[name]) for owner, arm in enumerate(comparison.arms) if name in arm.curves]
         yield Chart(
-            title=titles.get(name, name),
-            caption="The mean over seeds, with its 95% band",
+            **texts[name]._asdict(),
             series=[
                 Series(
                     x=curve.seconds if by_time else curve.steps, y=curve.mean, low=curve.low, high=curve.high, owner=o
@@ -245,7 +291,7 @@ def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
 
 
 def _around(means: Sequence[float]) -> tuple[float, float] | None:
-    """At a single step, the band of two or three seeds is so wide that it would flatten the curves."""
+    """Fit the axis to the means, since the band of two or three seeds is wide enough to flatten the curves."""
     low, high = min(means), max(means)
     below = low - (high - low) / 2
     return (max(below, 0.0) if low >= 0 else below, high + (high - low) / 2) if low < high else None
@@ -253,4 +299,4 @@ def _around(means: Sequence[float]) -> tuple[float, float] | None:
 
 def _runs(arms: Sequence[Arm]) -> PageTable:
     rows = [[arm.name, str(seed), run] for arm in arms for seed, run in zip(arm.seeds, arm.runs, strict=True)]
-    return PageTable(title="", columns=["arm", "seed", "folder, for covey report"], rows=rows)
+    return PageTable(title="", columns=["arm", "seed", "run folder (open it with covey report)"], rows=rows)

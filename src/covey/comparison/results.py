@@ -11,6 +11,17 @@ from covey.utils.text import aligned, printable, told_apart
 Interval = tuple[float, float]
 Decision = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
 
+TRAINING_LABELS = {
+    "entropy": "entropy",
+    "grad_norm": "gradient norm",
+    "grad_norm_std": "gradient norm std",
+    "length": "length in tokens",
+    "seconds": "total seconds",
+}
+_WIDTH = 120
+_MOST_NAMES = 4
+_MDE = "MDE is the minimum detectable effect: the smallest true difference that would be found 80% of the time."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
@@ -22,7 +33,7 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """An arm less the baseline, paired by seed and by problem. With one seed it is "untested", and has only a mean."""
+    """An arm minus the baseline, paired by seed and by problem. With one seed it is "untested", and has only a mean."""
 
     mean: float
     call: Decision
@@ -31,7 +42,7 @@ class Difference:
     p: float | None = None
     """Adjusted for the number of arms."""
     detectable: float | None = None
-    """The smallest true gap that would have been found 80% of the time."""
+    """The minimum detectable effect: the smallest true difference that would be found 80% of the time."""
     seed_error: float | None = None
     """The standard error on these very problems: from training seeds and from sampling."""
     problem_error: float | None = None
@@ -54,7 +65,7 @@ class Doubt:
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """One held-out figure of one arm."""
+    """One held-out metric of one arm."""
 
     share: bool
     """Whether it runs from 0 to 1, and is shown as a percentage."""
@@ -129,7 +140,7 @@ class Arm:
 
 @dataclass(frozen=True, kw_only=True)
 class FailedRun:
-    """A run that did not finish, and so is in no figure."""
+    """A run that did not finish, and so is left out of the results."""
 
     arm: str
     run: str
@@ -172,7 +183,7 @@ def label(measure: str, share: bool) -> str:
 
 
 def gap(value: float, share: bool, sign: str = "+") -> str:
-    """A difference: of shares, in percentage points."""
+    """Format a difference. One between fractions is in percentage points."""
     return f"{100 * value:{sign}.1f}" if share else format_value(value, sign)
 
 
@@ -181,7 +192,7 @@ def gap_range(interval: Interval, share: bool) -> str:
 
 
 def reachable(difference: Difference, share: bool) -> float | None:
-    """The detectable gap, unless no gap between shares could be that wide."""
+    """Return the minimum detectable effect, or None if it is over 100 percentage points."""
     return None if share and (difference.detectable or 0) > 1 else difference.detectable
 
 
@@ -240,23 +251,13 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
     if difference.detectable is None:
         return f"{opening}: they score the same on every seed and problem."
     if reachable(difference, share) is None:
-        return f"{opening}: {size}. With so few seeds and problems, no gap would have been found reliably."
+        return f"{opening}: {size}. With so few seeds and problems, even a large difference could be missed."
     smallest = f"{gap(difference.detectable, share, sign='')}{unit}"
-    return f"{opening}: {size}. The smallest gap that it would have found 80% of the time is {smallest}."
-
-
-_WIDTH = 120
-_MOST_NAMES = 4
-_TRAINING = {
-    "entropy": "entropy",
-    "grad_norm": "gradient norm",
-    "grad_norm_std": "its std over steps",
-    "length": "length",
-    "seconds": "seconds",
-}
+    return f"{opening}: {size}. The minimum detectable effect (80% power) is {smallest}."
 
 
 def describe_comparison(comparison: Comparison) -> str:
+    """Describe a comparison for the terminal: the verdict, a table per measure, and any warnings."""
     arms, deciding = comparison.arms, comparison.measure
     measures = dict.fromkeys([deciding, *(name for arm in arms for name in arm.measures)])
     failures = [f"{failure.run}: {failure.reason}" for failure in comparison.failures]
@@ -269,21 +270,24 @@ def describe_comparison(comparison: Comparison) -> str:
         _tuning_table(arms),
         _settings_table(comparison),
         _list("Warnings", comparison.warnings),
-        _list("Findings", _findings(arms)),
+        _list("Warnings from the runs", _findings(arms)),
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
 def _legend(comparison: Comparison) -> list[str]:
     others = len(comparison.arms) - 1
-    joint = f"; the {others} differences in a table hold together" if others > 1 else ""
-    return [f"{comparison.problems} held-out problems. 95% intervals over seeds and problems{joint}."]
+    joint = f", and are corrected for making {others} comparisons" if others > 1 else ""
+    return [
+        f"{comparison.problems} held-out problems. Ranges are 95% confidence intervals over seeds and problems.",
+        *([f"Differences are from {comparison.arms[0].name}{joint}.", _MDE] if others else []),
+    ]
 
 
 def _measure_table(arms: Sequence[Arm], name: str) -> list[str]:
     having = [(arm, arm.measures[name]) for arm in arms if name in arm.measures]
     rows = [[arm.name, str(len(arm.seeds)), *_cells(measure)] for arm, measure in having]
-    return _table([label(name, having[0][1].share), "seeds", "before", "after", "difference", "p", "detectable"], rows)
+    return _table([label(name, having[0][1].share), "seeds", "before", "after", "difference", "p-value", "MDE"], rows)
 
 
 def _cells(measure: Measure) -> Iterator[str]:
@@ -302,10 +306,10 @@ def _cells(measure: Measure) -> Iterator[str]:
 def _training_table(arms: Sequence[Arm]) -> list[str]:
     """Intervals would make it too wide; the JSON and the page have them."""
     rows = [
-        [arm.name, *(format_value(arm.training[k].mean) if k in arm.training else "-" for k in _TRAINING)]
+        [arm.name, *(format_value(arm.training[k].mean) if k in arm.training else "-" for k in TRAINING_LABELS)]
         for arm in arms
     ]
-    return _table(["means in training", *_TRAINING.values()], rows)
+    return _table(["training metrics", *TRAINING_LABELS.values()], rows)
 
 
 def _tuning_table(arms: Sequence[Arm]) -> list[str]:
@@ -314,17 +318,19 @@ def _tuning_table(arms: Sequence[Arm]) -> list[str]:
             arm.name,
             tried,
             "failed" if score is None else f"{score:.4g}",
-            ("picked, at the edge" if arm.tuning.at_edge else "picked") if tried == arm.tuning.picked else "",
+            ("picked, at the edge of the search" if arm.tuning.at_edge else "picked")
+            if tried == arm.tuning.picked
+            else "",
         ]
         for arm in arms
         if arm.tuning
         for tried, score in arm.tuning.scores.items()
     ]
-    return _table(["tuning", "setting", "on validation", ""], rows) if rows else []
+    return _table(["tuning", "setting", "validation score", ""], rows) if rows else []
 
 
 def _settings_table(comparison: Comparison) -> list[str]:
-    """Each value with the arms that have it, since a column an arm would not fit."""
+    """Each value with the arms that have it, since a column per arm would not fit."""
     lines = []
     for key, by_arm in comparison.settings.items():
         holders = {value: [arm for arm, own in by_arm.items() if own == value] for value in by_arm.values()}

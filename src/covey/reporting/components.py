@@ -9,16 +9,23 @@ from covey.run.statistics import mean
 
 MOST_POINTS = 500
 
+HIGHER_IS_BETTER = "Higher is better."
+LOWER_IS_BETTER = "Lower is better."
+
+Tone = Literal["good", "bad", "plain"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Series:
+    """One curve, or one set of bars or points. `low` and `high` give a band or error bars."""
+
     x: Sequence[float] | Sequence[str]
     y: Sequence[float | None]
     low: Sequence[float | None] = ()
     high: Sequence[float | None] = ()
     name: str = ""
     owner: int | None = None
-    """A place in `Page.owners`, which sets the colour. With none, the name does."""
+    """An index into `Page.owners`, which sets the colour. If it is None, the name sets the colour."""
     faint: bool = False
     """A reference for the others, such as the untrained model."""
     noisy: bool = False
@@ -29,7 +36,7 @@ class Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Mark:
-    """An upright line, under an arrow that points up or down."""
+    """A vertical line on a chart, under an arrow that points up or down."""
 
     x: float
     up: bool
@@ -39,10 +46,15 @@ class Mark:
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
+    """A chart, which must say what it shows and which way is good."""
+
     title: str
+    caption: str
+    """What the chart shows, with its unit."""
+    guidance: str
+    """Which way is good, such as "Higher is better.", or what to watch for if neither is."""
     series: Sequence[Series]
     kind: Literal["lines", "stack", "bars", "stacked-bars", "dots", "points"] = "lines"
-    caption: str = ""
     x_title: str = "step"
     categories: Sequence[str] = ()
     """The order of the x values, where they are names."""
@@ -54,9 +66,13 @@ class Chart:
     tall: bool = False
     marks: Sequence[Mark] = ()
     level: float | None = None
-    """A value to draw a line across at."""
+    """The height of a horizontal reference line."""
     bounds: tuple[float, float] | None = None
-    """The axis of values goes no further, whatever lies beyond."""
+    """Limits for the value axis. Points beyond them are cropped."""
+
+    def __post_init__(self) -> None:
+        if not (self.caption and self.guidance):
+            raise ValueError(f"the chart {self.title!r} needs both a caption and guidance")
 
     def without_blanks(self) -> "Chart":
         return replace(self, series=[series for series in self.series if any(map(is_number, series.y))])
@@ -67,13 +83,13 @@ def is_number(value: Any) -> bool:
 
 
 def with_intervals(series: Series, intervals: Sequence[Sequence[float] | None]) -> Series:
-    """A point with no interval gets one of no width."""
+    """Add one interval per point to a series. A point without one gets an interval of zero width."""
     ends = [interval or (y, y) for y, interval in zip(series.y, intervals, strict=True)]
     return replace(series, low=[end[0] for end in ends], high=[end[1] for end in ends])
 
 
 def thinned(series: Series) -> Series:
-    """At most `MOST_POINTS` means of neighbours, in a band from their least to their greatest, so spikes still show."""
+    """Average neighbouring points until at most `MOST_POINTS` remain. A min-max band keeps spikes visible."""
     width = math.ceil(len(series.x) / MOST_POINTS)
     if width <= 1:
         return series
@@ -87,16 +103,17 @@ def thinned(series: Series) -> Series:
     return replace(series, x=merged(series.x, max), y=merged(series.y, mean), low=low, high=high, noisy=False)
 
 
-Tone = Literal["good", "bad", "plain"]
-
-
 @dataclass(frozen=True)
 class Note:
+    """A line of small print."""
+
     text: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Statistic:
+    """A headline number, shown as "before → value" above a line of detail."""
+
     label: str
     value: str
     before: str = ""
@@ -105,17 +122,21 @@ class Statistic:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """A conclusion in large type, with the statistics that support it."""
+
     text: str
     cause: str = ""
     tone: Tone = "plain"
     subject: str = ""
-    figures: Sequence[Statistic] = ()
+    statistics: Sequence[Statistic] = ()
     owner: int | None = None
-    """A place in `Page.owners`."""
+    """An index into `Page.owners`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Alert:
+    """A highlighted warning, with what to do about it."""
+
     label: str
     text: str
     advice: str = ""
@@ -123,7 +144,7 @@ class Alert:
 
 @dataclass(frozen=True, kw_only=True)
 class PageTable:
-    """The first cell of a row is its heading. A cell's second line is set small."""
+    """A table. The first cell of a row is its heading, and a cell's second line is in small type."""
 
     title: str
     columns: Sequence[str]
@@ -132,14 +153,14 @@ class PageTable:
 
 @dataclass(frozen=True)
 class Charts:
-    """A grid. Charts with nothing to draw are left out."""
+    """A grid of charts. Those with nothing to draw are left out."""
 
     charts: Sequence[Chart]
 
 
 @dataclass(frozen=True)
 class Widget:
-    """`assets/<name>.html`, brought to life by `assets/<name>.js`, which is given `data`."""
+    """An interactive block, made of `assets/<name>.html` and `assets/<name>.js`, which receives `data`."""
 
     name: str
     data: Any
@@ -150,6 +171,8 @@ Block = Note | Verdict | Alert | PageTable | Charts | Widget
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a page. A folded one is closed until the reader opens it."""
+
     title: str
     blocks: Sequence[Block]
     folded: bool = False
@@ -157,6 +180,8 @@ class Section:
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
+    """Everything that `write_page` needs to write one HTML file."""
+
     title: str
     subtitle: str
     sections: Sequence[Section]
@@ -165,13 +190,15 @@ class Page:
     """The runs or arms that charts overlay. Each has one colour, and one switch for the whole page."""
 
 
-def number(value: float | None, share: bool = False) -> str:
+def number(value: float | None, percent: bool = False) -> str:
+    """Format a value as a percentage, or else to about three significant digits."""
     if value is None:
         return "–"
-    if share:
+    if percent:
         return f"{value:.1%}"
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def span(interval: Sequence[float] | None, share: bool = False) -> str:
-    return f"{number(interval[0], share)} to {number(interval[1], share)}" if interval else ""
+def span(interval: Sequence[float] | None, percent: bool = False) -> str:
+    """Format an interval as "low to high"."""
+    return f"{number(interval[0], percent)} to {number(interval[1], percent)}" if interval else ""

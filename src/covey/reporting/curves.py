@@ -1,11 +1,14 @@
 """Charts of the training metrics, including the critic's."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median
+from typing import NamedTuple
 
 from covey.reporting.components import (
+    HIGHER_IS_BETTER,
+    LOWER_IS_BETTER,
     MOST_POINTS,
     Block,
     Chart,
@@ -23,72 +26,168 @@ from covey.run.logs import is_rate
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
 VARIANCES = {"critic/variance": "critic", "critic/variance_mean_baseline": "mean", "critic/variance_chosen": "chosen"}
 
+MOST_MARKS = 12
+"""The gate switches to mark per chart. The runs of a page divide them, and each gets at least two."""
+
 _MOST_OTHERS = 60
+_ROUNDING = 1e-9
 _TIMES = {"time/sample": "sample", "time/grade": "grade", "time/learn": "learn"}
 _ADVANTAGES = {"advantages/decoupled": "decoupled (GDPO)", "advantages/summed": "summed (GRPO)"}
-_SHARES = {"accuracy", "truncated", "answers/distinct", "groups/constant", "invalid", GATE}
-_TRAINING = {
-    "accuracy": ("Training accuracy", "On each step's problems"),
-    "entropy": ("Entropy", "Of the sampling distribution, a token"),
-    "grad_norm": ("Gradient norm", "Before clipping"),
-    "length/mean": ("Length", "Of the mean response, in tokens"),
-    "truncated": ("Cut off", "Responses that reached the token limit"),
-    "turns/mean": ("Turns", "Of the mean episode"),
-    "invalid": ("Invalid actions", "As a share of turns"),
+_FRACTIONS = {"accuracy", "truncated", "answers/distinct", "groups/constant", "invalid", GATE}
+_INFORMATIVE = "Neither direction is better."
+
+Switch = tuple[int, bool]
+"""A step, and whether most groups use the critic from then on."""
+
+
+class ChartText(NamedTuple):
+    """The words of a chart. See `Chart` for the fields."""
+
+    title: str
+    caption: str
+    guidance: str
+
+
+TRAINING_CHARTS = {
+    "accuracy": ChartText("Training accuracy", "Correct responses in each step's batch.", HIGHER_IS_BETTER),
+    "entropy": ChartText(
+        "Entropy", "Mean per token, in nats.", "A slow fall is normal; near 0, the model has stopped exploring."
+    ),
+    "grad_norm": ChartText(
+        "Gradient norm", "Before clipping.", "Steady is good; spikes mean instability, and 0 means no learning."
+    ),
+    "length/mean": ChartText(
+        "Length", "Mean tokens per response.", "Neither direction is better, but watch for sudden changes."
+    ),
+    "truncated": ChartText("Truncated responses", "Responses that reached the token limit.", LOWER_IS_BETTER),
+    "turns/mean": ChartText("Turns", "Mean turns per episode.", "Fewer is better if the reward holds up."),
+    "invalid": ChartText("Invalid actions", "Turns whose action the environment rejected.", LOWER_IS_BETTER),
 }
-_SIGNAL = {
-    "answers/distinct": ("Distinct answers in a group", "As a share of its responses"),
-    "groups/constant": ("Groups with equal rewards", "These teach nothing"),
+_GROUP_CHARTS = {
+    "answers/distinct": ChartText(
+        "Distinct answers in a group",
+        "Different final answers, as a percentage of the group size.",
+        "A fall is good only if accuracy rises with it.",
+    ),
+    "groups/constant": ChartText(
+        "Groups with equal rewards",
+        "Groups whose responses all got the same reward, which gives GRPO no gradient.",
+        LOWER_IS_BETTER,
+    ),
 }
+_LOSS = ChartText(
+    "Loss", "Cross-entropy per token, in nats.", "Lower is better; a rising held-out loss means overfitting."
+)
+_TOTAL_REWARD = ChartText("Reward", "The weighted sum of all rewards, averaged over the batch.", HIGHER_IS_BETTER)
+_TIME = ChartText("Time per step", "Seconds spent in each phase, excluding evaluation.", LOWER_IS_BETTER)
+_DISTINCT_ADVANTAGES = ChartText(
+    "Distinct advantages in a group",
+    "How many different advantages the same rewards give under GRPO's and GDPO's normalisation.",
+    "More means a finer ranking of the responses.",
+)
+_REWARD_SPREAD = ChartText(
+    "Reward standard deviation",
+    "Within a group, before weighting.",
+    "Above 0 is good; at 0, a reward cannot rank the responses.",
+)
+_EXPLAINED = ChartText(
+    "Explained variance",
+    "The fraction of the returns' variance that the critic predicts.",
+    "Higher is better; below 0, the critic is worse than the mean.",
+)
+_GATE = ChartText(
+    "Groups using the critic",
+    "Groups whose baseline was the critic. The rest used their mean reward.",
+    "Higher means that the critic is more often the better baseline.",
+)
+_VARIANCE = ChartText(
+    "Advantage variance", "With the critic, the group mean or the chosen one as the baseline.", LOWER_IS_BETTER
+)
+_OTHER_CHARTS = {
+    "loss": ("The policy loss.", "Near 0 is normal, because advantages are centred; watch the reward instead."),
+    "length/max": ("Tokens in the longest response.", "Below the token limit is good."),
+    "groups/sampled": ("Groups sampled per step, including any that a filter dropped.", _INFORMATIVE),
+    "groups/trained": ("Groups trained on per step.", "Close to the number sampled is good."),
+    "reward_varies": ("The fraction of groups in which this reward varies.", "Higher gives more to learn from."),
+    "sampler_gap": ("The mean gap between the sampler's and the learner's log-probs.", LOWER_IS_BETTER),
+    "sampler_capped": ("The fraction of importance weights at their cap.", LOWER_IS_BETTER),
+    "staleness": ("The age of the sampler's weights, in steps.", "Lower is closer to on-policy."),
+    "clipped": ("The fraction that the objective clipped.", "Low is normal; high means that updates are too large."),
+    "kl": ("KL divergence from the reference model.", "A slow rise is normal; a jump means instability."),
+    "reward_failures": ("Rewards that raised an error or timed out.", LOWER_IS_BETTER),
+    "refused_updates": ("Optimiser updates that were skipped.", LOWER_IS_BETTER),
+    "time/step": ("Seconds per step, excluding evaluation and saving.", LOWER_IS_BETTER),
+    "tokens/sampled": ("Tokens generated per step.", _INFORMATIVE),
+    "learning_rate": ("The learning rate at each step.", _INFORMATIVE),
+    "micro_batch_tokens": ("The token budget of one micro-batch.", "Steady is good; a drop means memory ran out."),
+}
+_UNKNOWN_METRIC = ("The value logged under this name in metrics.jsonl.", "Which way is good depends on the metric.")
 
 
 def training_section(logs: Sequence[RunLog]) -> Section:
+    """Chart the rewards, the health of training and the time per step."""
     rewards = _named(logs, "reward/")
     total = rewards.pop("reward/mean", None)
     supervised = [log for log in logs if log.supervised]
-    charts = [
-        metric_chart(supervised, {"loss": "training", "held_out_loss": "held out"}, "Loss", "The mean over tokens"),
-        *(
-            [metric_chart(logs, {"reward/mean": ""}, "Reward", "The weighted total")]
-            if total and len(rewards) != 1
-            else []
-        ),
-        *(metric_chart(logs, {key: ""}, f"Reward: {name}", "Unweighted") for key, name in rewards.items()),
-        *(metric_chart(logs, {key: ""}, *words) for key, words in _TRAINING.items()),
-        *_time_charts(logs),
-    ]
-    return Section("Training", [Charts(charts), _how_drawn(logs)])
+    charts = [metric_chart(supervised, {"loss": "training", "held_out_loss": "held out"}, _LOSS)]
+    if total and len(rewards) != 1:
+        charts.append(metric_chart(logs, {"reward/mean": ""}, _TOTAL_REWARD))
+    for key, name in rewards.items():
+        text = ChartText(f"Reward: {name}", "Mean over the batch, before weighting.", reward_guidance(logs, name))
+        charts.append(metric_chart(logs, {key: ""}, text))
+    charts += [metric_chart(logs, {key: ""}, text) for key, text in TRAINING_CHARTS.items()]
+    return Section("Training", [Charts([*charts, _time_chart(logs)]), _how_drawn(logs)])
 
 
 def signal_section(logs: Sequence[RunLog]) -> Section:
+    """Chart how much the responses to one prompt differ, which is what a group-based method learns from."""
     charts = [
-        *(metric_chart(logs, {key: ""}, *words) for key, words in _SIGNAL.items()),
-        metric_chart(logs, _ADVANTAGES, "Distinct advantages in a group", "The same rewards, normalised both ways"),
-        metric_chart(logs, _named(logs, "reward_spread/"), "Spread of each reward", "Std within a group, unweighted"),
+        *(metric_chart(logs, {key: ""}, text) for key, text in _GROUP_CHARTS.items()),
+        metric_chart(logs, _ADVANTAGES, _DISTINCT_ADVANTAGES),
+        metric_chart(logs, _named(logs, "reward_spread/"), _REWARD_SPREAD),
     ]
-    return Section("Within groups", [Charts(charts)])
+    if not any(chart.without_blanks().series for chart in charts):
+        return Section("Within groups", [])
+    note = Note("A group is the set of responses sampled for one prompt (num_generations in TRL).")
+    return Section("Within groups", [Charts(charts), note])
 
 
 def other_metrics_section(logs: Sequence[RunLog]) -> Section:
-    shown = {"step", "held_out_loss", *_TRAINING, *_SIGNAL, *_TIMES, *_ADVANTAGES}
+    """Chart every logged metric that no other section shows."""
+    shown = {"step", "held_out_loss", *TRAINING_CHARTS, *_GROUP_CHARTS, *_TIMES, *_ADVANTAGES}
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
     shown |= {"loss"} if all(log.supervised for log in logs) else set()
     keys = [key for key in _named(logs, "") if key not in shown]
-    blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, key) for key in keys[:_MOST_OTHERS]])]
+    blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, _other_text(key)) for key in keys[:_MOST_OTHERS]])]
     if len(keys) > _MOST_OTHERS:
         blocks.append(Note(f"{len(keys) - _MOST_OTHERS:,} more are left out, and are in metrics.jsonl."))
     return Section("Other metrics", blocks, folded=True)
 
 
+def reward_guidance(logs: Sequence[RunLog], name: str) -> str:
+    """Say which way is good for a reward. One with a negative weight is a penalty, and is meant to fall."""
+    weights = [own[name] for log in logs for own in log.info.get("reward_weights", {}).values() if name in own]
+    if not any(weight < 0 for weight in weights):
+        return HIGHER_IS_BETTER
+    if any(weight > 0 for weight in weights):
+        return "Higher is better where its weight is positive, and lower where it is negative."
+    return "Lower is better, because its weight is negative."
+
+
+def _other_text(key: str) -> ChartText:
+    return ChartText(key, *_OTHER_CHARTS.get(key) or _OTHER_CHARTS.get(key.partition("/")[0], _UNKNOWN_METRIC))
+
+
 def _named(logs: Sequence[RunLog], prefix: str) -> dict[str, str]:
-    """The keys with a prefix, and what follows it."""
+    """Map each logged key that starts with `prefix` to the rest of its name."""
     keys = distinct(key for log in logs for key in log.metric_names)
     return {key: key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
 
 
-def metric_chart(logs: Sequence[RunLog], names: Mapping[str, str], title: str, caption: str = "") -> Chart:
+def metric_chart(logs: Sequence[RunLog], names: Mapping[str, str], text: ChartText) -> Chart:
+    """Chart metrics against the step. `names` maps each metric's key to its label in the legend."""
     series = [thinned(_series(log, key, name)) for log in logs for key, name in names.items() if _applies(log, key)]
-    return Chart(title=title, caption=caption, series=series, percent=names.keys() <= _SHARES)
+    return Chart(**text._asdict(), series=series, percent=names.keys() <= _FRACTIONS)
 
 
 def _applies(log: RunLog, key: str) -> bool:
@@ -106,14 +205,13 @@ def _series(log: RunLog, key: str, name: str) -> Series:
     return Series(x=[line["step"] for line in lines], y=values, name=name, owner=log.owner, noisy=every_step)
 
 
-def _time_charts(logs: Sequence[RunLog]) -> Iterator[Chart]:
-    split = metric_chart(logs, _TIMES, "Time split", "Seconds a step, without evaluation")
+def _time_chart(logs: Sequence[RunLog]) -> Chart:
+    split = metric_chart(logs, _TIMES, _TIME)
     if len(logs) == 1:
-        yield replace(split, kind="stack")
-        return
+        return replace(split, kind="stack")
     names = [log.name for log in logs]
     series = [Series(x=names, y=[_mean(log, key) for log in logs], name=name) for key, name in _TIMES.items()]
-    yield replace(split, kind="stacked-bars", series=series, categories=names, x_title="")
+    return replace(split, kind="stacked-bars", series=series, categories=names, x_title="")
 
 
 def _mean(log: RunLog, key: str) -> float | None:
@@ -125,25 +223,17 @@ def _how_drawn(logs: Sequence[RunLog]) -> Note:
     steps = max(len(log.metrics) for log in logs)
     if not steps:
         return Note("No step has been taken yet.")
-    text = "Where a curve has a pale line, that is each step, and the bold one is a moving average."
+    text = "Pale lines show every step, and bold lines their moving average."
     if steps > MOST_POINTS:
         text = (
             f"Long curves are thinned: a point is the mean of up to {math.ceil(steps / MOST_POINTS):,} steps, and the "
-            "band runs from their least to their greatest. Every step is in metrics.jsonl."
+            "band runs from their minimum to their maximum. Every step is in metrics.jsonl."
         )
-    return Note(f"{text} Drag to zoom, and double-click to go back.")
-
-
-MOST_MARKS = 12
-"""Shared between the runs of a page, each of which gets at least two."""
-
-_ROUNDING = 1e-9
-
-Switch = tuple[int, bool]
-"""A step, and whether most gates are open from then on."""
+    return Note(f"{text} Drag to zoom, and double-click to reset.")
 
 
 def critic_section(logs: Sequence[RunLog]) -> Section:
+    """Chart the critic's quality, and mark where most groups switch between it and the group mean."""
     marks: list[Mark] = []
     notes: list[Block] = []
     for log in logs:
@@ -156,9 +246,9 @@ def critic_section(logs: Sequence[RunLog]) -> Section:
 
 
 def switches(shares: Sequence[tuple[int, float]], lead: float = 0.0) -> list[Switch]:
-    """The steps at which the share crosses one half. At exactly a half it has not crossed.
+    """Find the steps at which the fraction of groups that use the critic crosses one half.
 
-    These are the turning points of the running sum of share − ½. One counts once the sum has gone on from it by more
+    These are the turning points of the running sum of fraction − ½. One counts once the sum has gone on from it by more
     than `lead`, which leaves out the switches that are soon undone, and never invents one.
     """
     found: list[Switch] = []
@@ -180,6 +270,7 @@ def switches(shares: Sequence[tuple[int, float]], lead: float = 0.0) -> list[Swi
 
 
 def lasting_switches(shares: Sequence[tuple[int, float]], most: int) -> list[Switch]:
+    """Find at most `most` switches, dropping the shortest-lived first."""
     lead = 0.0
     while len(found := switches(shares, lead)) > most:
         lead = max(0.25, 1.5 * lead)
@@ -193,8 +284,10 @@ def _mark(log: RunLog, step: int, opens: bool) -> Mark:
 
 def _about_switches(count: int, marked: int) -> str:
     if not count:
-        return "The share of open gates never crosses one half."
-    crossings = f"The share of open gates crosses one half {'once' if count == 1 else f'{count:,} times'}"
+        return "The fraction of groups using the critic never crosses one half."
+    crossings = (
+        f"The fraction of groups using the critic crosses one half {'once' if count == 1 else f'{count:,} times'}"
+    )
     key = "▲ to the critic, ▼ to the mean."
     if marked == count:
         return f"{crossings}: {key}"
@@ -204,34 +297,34 @@ def _about_switches(count: int, marked: int) -> str:
 
 
 def _explained(logs: Sequence[RunLog]) -> Chart:
-    chart = metric_chart(logs, {EXPLAINED: ""}, "Explained variance", "Of the returns")
+    chart = metric_chart(logs, {EXPLAINED: ""}, _EXPLAINED)
     return _cropped(replace(chart, level=0.0), -1.0, 1.0)
 
 
 def _gate(logs: Sequence[RunLog]) -> Chart:
-    chart = metric_chart(logs, {GATE: ""}, "Gate", "The share of groups that used the critic")
+    chart = metric_chart(logs, {GATE: ""}, _GATE)
     return replace(_without_bands(chart), level=0.5)
 
 
 def _variances(logs: Sequence[RunLog]) -> Chart:
-    chart = _without_bands(metric_chart(logs, VARIANCES, "Advantage variance", "Under each baseline"))
+    chart = _without_bands(metric_chart(logs, VARIANCES, _VARIANCE))
     of_the_mean = [value for series in chart.series if series.name == "mean" for value in _drawn(series)]
     return _cropped(chart, 0.0, 2 * max(of_the_mean)) if any(of_the_mean) else chart
 
 
 def _without_bands(chart: Chart) -> Chart:
-    """In a long run the gate's would fill its chart, and the variances' would hide one another."""
+    """Remove the min-max bands, which in a long run would fill these charts and hide the curves."""
     return replace(chart, series=[replace(series, low=(), high=()) for series in chart.series])
 
 
 def _cropped(chart: Chart, low: float, high: float) -> Chart:
-    """An untrained critic's first steps would flatten the rest. A curve that is mostly out of bounds is shown whole."""
+    """Crop the axis, so that an untrained critic's first steps do not flatten the rest, if most steps fit."""
     curves = [values for series in chart.series if (values := _drawn(series))]
     if all(low <= value <= high for values in curves for value in values):
         return chart
     if not all(low <= median(values) <= high for values in curves):
         return chart
-    return replace(chart, bounds=(low, high), caption=f"{chart.caption}. Some steps are off the chart")
+    return replace(chart, bounds=(low, high), caption=f"{chart.caption} Some steps are off the chart.")
 
 
 def _drawn(series: Series) -> list[float]:

@@ -1,4 +1,4 @@
-"""The browser of groups: a prompt with its responses side by side."""
+"""The response viewer, which shows one prompt at a time with its group of responses side by side."""
 
 import json
 from collections.abc import Sequence
@@ -13,92 +13,25 @@ from covey.reporting.logs import GroupReader, Line, LoggedGroup, RunLog
 from covey.run import logs as images
 from covey.run.statistics import mean
 
+MOST_READ = 64 * 2**20  # bytes, divided between the runs of a page
+MOST_EMBEDDED = 2_000_000  # characters, divided likewise
+MOST_REPLAYED = 250_000  # characters of one group's turns and observations
+MOST_RESPONSES = 128  # of one group
 MOST_CHARACTERS = 6000  # of one message or response
 MOST_TURNS = 100  # of one episode
 _FEWEST_CHARACTERS = 200
 _MOST_MESSAGES = 12
+_RECENT = 20  # steps
+_DECIMALS = 5  # normalising in float32 leaves advantages such as 7e-7 where 0 is meant
+_HOW_TO_READ = (
+    "These responses were sampled for one prompt during training. Training makes those with a positive advantage "
+    "more likely, and those with a negative one less likely."
+)
 _NOTICE = 32  # characters that it takes to say that some are left out
 
 
-def is_played(episode: Line) -> bool:
-    return bool(episode.get("ending")) or len(episode["turns"]) != 1
-
-
-def replay(episode: Line, room: int) -> dict[str, Any]:
-    """The first and last turns of a long episode. Their replies and observations share `room` characters."""
-    turns, places = episode["turns"], list(range(len(episode["turns"])))
-    if len(places) > MOST_TURNS:
-        del places[MOST_TURNS // 2 : -MOST_TURNS // 2]
-    most = min(MOST_CHARACTERS, max(_FEWEST_CHARACTERS, room // (2 * len(places) + 1)))
-    steps = [
-        {
-            "number": place + 1,
-            "observation": _observation(turns[place].get("observation"), most),
-            "rewards": list((turns[place].get("rewards") or {}).items()),
-            "invalid": bool(turns[place].get("invalid")),
-            "truncated": bool(turns[place].get("truncated")),
-            "advantage": _mean_of_turn(episode["advantage"], place),
-            "value": _mean_of_turn(episode.get("values"), place),
-        }
-        for place in places
-    ]
-    return {
-        "turns": [clip(turns[place]["text"], most) for place in places],
-        "replay": {
-            "opening": _observation(episode.get("opening"), most),
-            "steps": steps,
-            "ending": episode.get("ending"),
-        },
-    }
-
-
-def messages(given: Any, most: int = MOST_CHARACTERS) -> list[dict[str, str]]:
-    if given is None:
-        return []
-    listed = [{"role": "prompt", "content": given}] if isinstance(given, str) else given
-    if len(listed) > _MOST_MESSAGES:
-        listed = [listed[0], {"role": "…", "content": f"{len(listed) - 11:,} messages left out"}, *listed[-10:]]
-    return [{"role": clip(str(message.get("role")), 100), "text": clip(_text(message), most)} for message in listed]
-
-
-def clip(text: str, most: int = MOST_CHARACTERS) -> str:
-    """Keep both ends: the answer is at the last."""
-    text = redact_known(text)  # first, since half of a secret would not be recognised
-    if len(text) <= most + _NOTICE:
-        return text
-    return f"{text[: most // 2]}\n[… {len(text) - most:,} characters left out …]\n{text[-(most // 2) :]}"
-
-
-def numbers_in(value: Any) -> list[float]:
-    """Of a number, or of lists of them."""
-    if isinstance(value, list):
-        return [number for item in value for number in numbers_in(item)]
-    return [value] if is_number(value) else []
-
-
-def _observation(given: Any, most: int) -> list[dict[str, str]]:
-    return messages(given, max(_FEWEST_CHARACTERS, most // min(len(given), _MOST_MESSAGES))) if given else []
-
-
-def _mean_of_turn(by_turn: Any, place: int) -> float | None:
-    return mean(numbers_in(by_turn[place : place + 1])) if isinstance(by_turn, list) else None
-
-
-def _text(message: Line) -> str:
-    content = message.get("content") or message.get("tool_calls") or ""
-    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-
-
-# The first two are shared between the runs of a page.
-MOST_READ = 64 * 2**20  # bytes
-MOST_EMBEDDED = 2_000_000  # characters
-MOST_REPLAYED = 250_000  # characters of one group's turns and observations
-MOST_RESPONSES = 128  # of one group
-_RECENT = 20  # steps
-_DECIMALS = 5  # normalising in float32 leaves advantages such as 7e-7 where 0 is meant
-
-
 def groups_section(logs: Sequence[RunLog]) -> Section:
+    """Embed as many logged groups as fit, spread evenly over each run."""
     logs = [log for log in logs if not log.supervised]
     runs, notes = [], []
     for log in logs:
@@ -108,7 +41,7 @@ def groups_section(logs: Sequence[RunLog]) -> Section:
         if groups := _take(reader, log, MOST_EMBEDDED // len(logs), shown):
             runs.append({"name": log.name, "groups": groups, "images": shown.sources})
         notes.append(Note(log.about(_coverage(len(groups), reader.total))))
-    blocks: list[Block] = [Widget("groups", runs)] if runs else []
+    blocks: list[Block] = [Widget("groups", runs), Note(_HOW_TO_READ)] if runs else []
     return Section("Responses", [*blocks, *notes])
 
 
@@ -145,9 +78,9 @@ def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
     graded = [episode["rewards"] for episode in episodes if any(map(is_number, (episode["rewards"] or {}).values()))]
     return {
         "step": first["step"],
-        "problem": clip(str(first["problem_id"]), 200),
-        "prompt": messages(first.get("prompt")),
-        "answer": None if first.get("answer") is None else clip(str(first["answer"]), 1000),
+        "problem": _clip(str(first["problem_id"]), 200),
+        "prompt": _messages(first.get("prompt")),
+        "answer": None if first.get("answer") is None else _clip(str(first["answer"]), 1000),
         "responses": [_response(episode, marked, MOST_REPLAYED // len(shown)) for episode in shown],
         "size": len(episodes),
         "varied": any(rewards != graded[0] for rewards in graded),
@@ -156,11 +89,11 @@ def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
 
 def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
     turns, advantage = episode["turns"], episode["advantage"]
-    values = numbers_in(advantage)
+    values = _numbers_in(advantage)
     advantage_mean = mean(values)
     origin = [("origin", episode["origin"])] if "origin" in episode else []
     return {
-        **(replay(episode, room) if is_played(episode) else {"turns": [clip(turn["text"]) for turn in turns]}),
+        **(_replay(episode, room) if _is_multi_turn(episode) else {"turns": [_clip(turn["text"]) for turn in turns]}),
         "tokens": sum(turn["tokens"] for turn in turns),
         "truncated": any(turn.get("truncated") for turn in turns),
         "right": episode.get("outcome") if marked else None,
@@ -168,5 +101,74 @@ def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
         "advantage": None if advantage_mean is None else round(advantage_mean, _DECIMALS),
         "range": [min(values), max(values)] if isinstance(advantage, list) and values else None,
         "gate": episode.get("gate"),
-        "notes": [clip(f"{name}: {note}", 500) for name, note in (*origin, *episode.get("notes", {}).items())],
+        "notes": [_clip(f"{name}: {note}", 500) for name, note in (*origin, *episode.get("notes", {}).items())],
     }
+
+
+def _is_multi_turn(episode: Line) -> bool:
+    return bool(episode.get("ending")) or len(episode["turns"]) != 1
+
+
+def _replay(episode: Line, room: int) -> dict[str, Any]:
+    """Prepare an episode's turns for the viewer in about `room` characters. A long episode loses its middle."""
+    turns, places = episode["turns"], list(range(len(episode["turns"])))
+    if len(places) > MOST_TURNS:
+        del places[MOST_TURNS // 2 : -MOST_TURNS // 2]
+    most = min(MOST_CHARACTERS, max(_FEWEST_CHARACTERS, room // (2 * len(places) + 1)))
+    steps = [
+        {
+            "number": place + 1,
+            "observation": _observation(turns[place].get("observation"), most),
+            "rewards": list((turns[place].get("rewards") or {}).items()),
+            "invalid": bool(turns[place].get("invalid")),
+            "truncated": bool(turns[place].get("truncated")),
+            "advantage": _mean_of_turn(episode["advantage"], place),
+            "value": _mean_of_turn(episode.get("values"), place),
+        }
+        for place in places
+    ]
+    return {
+        "turns": [_clip(turns[place]["text"], most) for place in places],
+        "replay": {
+            "opening": _observation(episode.get("opening"), most),
+            "steps": steps,
+            "ending": episode.get("ending"),
+        },
+    }
+
+
+def _messages(given: Any, most: int = MOST_CHARACTERS) -> list[dict[str, str]]:
+    if given is None:
+        return []
+    listed = [{"role": "prompt", "content": given}] if isinstance(given, str) else given
+    if len(listed) > _MOST_MESSAGES:
+        listed = [listed[0], {"role": "…", "content": f"{len(listed) - 11:,} messages left out"}, *listed[-10:]]
+    return [{"role": _clip(str(message.get("role")), 100), "text": _clip(_text(message), most)} for message in listed]
+
+
+def _clip(text: str, most: int = MOST_CHARACTERS) -> str:
+    """Shorten a text by removing its middle, since the answer is usually at the end."""
+    text = redact_known(text)  # first, since half of a secret would not be recognised
+    if len(text) <= most + _NOTICE:
+        return text
+    return f"{text[: most // 2]}\n[… {len(text) - most:,} characters left out …]\n{text[-(most // 2) :]}"
+
+
+def _numbers_in(value: Any) -> list[float]:
+    """Flatten a number or nested lists into a list of the finite numbers."""
+    if isinstance(value, list):
+        return [number for item in value for number in _numbers_in(item)]
+    return [value] if is_number(value) else []
+
+
+def _observation(given: Any, most: int) -> list[dict[str, str]]:
+    return _messages(given, max(_FEWEST_CHARACTERS, most // min(len(given), _MOST_MESSAGES))) if given else []
+
+
+def _mean_of_turn(by_turn: Any, place: int) -> float | None:
+    return mean(_numbers_in(by_turn[place : place + 1])) if isinstance(by_turn, list) else None
+
+
+def _text(message: Line) -> str:
+    content = message.get("content") or message.get("tool_calls") or ""
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)

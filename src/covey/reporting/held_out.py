@@ -1,7 +1,5 @@
 """Charts of the evaluations, and of reward by difficulty.
 
-Reward by difficulty, before training and after.
-
 Without a difficulty column, problems are binned by how the untrained model did on them. A bin of problems that it
 failed holds the unlucky ones too, which would do better next time with no training at all. So half of the samples
 choose the bin, and the other half are measured: after training too, as every evaluation uses the same random streams.
@@ -15,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.reporting.components import (
+    HIGHER_IS_BETTER,
     Block,
     Chart,
     Charts,
@@ -26,6 +25,7 @@ from covey.reporting.components import (
     thinned,
     with_intervals,
 )
+from covey.reporting.curves import reward_guidance
 from covey.reporting.logs import Line, RunLog, distinct
 from covey.reporting.verdict import measure_name
 from covey.run.findings.evidence import span
@@ -35,9 +35,17 @@ from covey.utils.text import one_line
 
 _MOST_LEVELS = 10
 _RANGES = 5
+_BY_COLUMN = "Problems are grouped by their difficulty column. Error bars are 95% intervals."
+_BY_OUTCOME = (
+    "Problems are binned using half of the untrained model's samples and scored on the other half, "
+    "to avoid regression to the mean."
+)
 
 Bins = dict[str, list[int]]
-"""The places of each bin's problems, with the bins in the order to show them."""
+"""The indices of each bin's problems, with the bins in the order to show them."""
+
+Evaluated = Sequence[tuple[RunLog, list[Line]]]
+"""Runs, each with its evaluations of one test set."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,95 @@ class _Binned:
     stages: dict[str, Line]
     bins: Bins
     first_sample: int
-    """Those before it chose the bins."""
+    """The first sample that is scored. The earlier ones were used to choose the bins."""
 
 
-def why_no_difficulty(line: Line) -> str | None:
+def held_out_section(logs: Sequence[RunLog]) -> Section:
+    """Chart the evaluations on each test set."""
+    blocks: list[Block] = []
+    names = distinct(name for log in logs for name in log.evals)
+    for name in names:
+        runs = [(log, comparable(log.evals[name])) for log in logs if name in log.evals]
+        suffix = f" ({name})" if len(names) > 1 else ""
+        charts = []
+        # Runs that are judged by different rules do not share an axis.
+        for measure in distinct(measure_name(lines[-1]) for _, lines in runs):
+            alike = [(log, lines) for log, lines in runs if measure_name(lines[-1]) == measure]
+            charts += [_score(alike, f"Held-out {measure[0].lower()}{measure[1:]}{suffix}"), _pass_at(alike, suffix)]
+            charts += _difficulty_charts(alike, measure, suffix)
+        blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
+    reasons = (_why_no_difficulty(lines[0]) for log in logs for lines in log.evals.values())
+    return Section("Evaluation", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
+
+
+def _left_out(logs: Sequence[RunLog]) -> Iterator[str]:
+    for log in logs:
+        for lines in log.evals.values():
+            for stretch in stretches(lines):
+                if changed := what_changed(stretch[-1], lines[-1]):
+                    yield log.about(f"The charts leave out the evaluation of {span(stretch)}, as {changed} later.")
+
+
+def _score(runs: Evaluated, title: str) -> Chart:
+    series = [
+        with_intervals(_curve(log, lines, [line["avg"] for line in lines]), [line["interval"] for line in lines])
+        for log, lines in runs
+    ]
+    share = is_rate(runs[0][1][-1])
+    return Chart(
+        title=title,
+        caption="The mean over the test problems. The band is a 95% interval.",
+        guidance=HIGHER_IS_BETTER,
+        series=list(map(thinned, series)),
+        percent=share,
+    )
+
+
+def _pass_at(runs: Evaluated, suffix: str) -> Chart:
+    series = []
+    for log, lines in runs:
+        for name, line in log.stages(lines).items():
+            ks = sorted(line["pass_at"] or {}, key=int)
+            passes = [line["pass_at"][k] for k in ks]
+            curve = Series(x=list(map(int, ks)), y=passes, name=name, owner=log.owner, faint=name == "before")
+            # Pass@1 is the mean score, so it has the interval that the page gives for that.
+            intervals = [line["interval"] if k == "1" else line["pass_at_interval"][k] for k in ks]
+            series.append(with_intervals(curve, intervals))
+    return Chart(
+        title=f"Pass@k{suffix}",
+        caption="The chance that at least one of k samples is correct.",
+        guidance=HIGHER_IS_BETTER,
+        series=series,
+        x_title="k (samples per problem)",
+        log_x=True,
+        percent=True,
+    )
+
+
+def _other_charts(runs: Evaluated, suffix: str) -> Iterator[Chart]:
+    yield Chart(
+        title=f"Distinct answers{suffix}",
+        caption="Different final answers, as a percentage of the samples per problem.",
+        guidance="A fall is good only if accuracy rises with it.",
+        series=[thinned(_curve(log, lines, [line.get("distinct_answers") for line in lines])) for log, lines in runs],
+        percent=True,
+    )
+    for name in distinct(name for _, lines in runs for name in lines[-1]["rewards"]):
+        if any(name != lines[-1]["rule"]["reward"] for _, lines in runs):
+            series = [_curve(log, lines, [line["rewards"].get(name) for line in lines]) for log, lines in runs]
+            yield Chart(
+                title=f"Held-out reward: {name}{suffix}",
+                caption="The mean over the test problems, before weighting.",
+                guidance=reward_guidance([log for log, _ in runs], name),
+                series=list(map(thinned, series)),
+            )
+
+
+def _curve(log: RunLog, lines: Sequence[Line], values: Sequence[float | None]) -> Series:
+    return Series(x=[line["step"] for line in lines], y=values, owner=log.owner)
+
+
+def _why_no_difficulty(line: Line) -> str | None:
     if not line.get("by_problem"):
         return "Reward by difficulty needs each problem's outcomes, which were not logged."
     if not _has_column(line) and line["samples"] < 2:
@@ -57,32 +150,32 @@ def why_no_difficulty(line: Line) -> str | None:
     return None
 
 
-def difficulty_charts(runs: Sequence[tuple[RunLog, list[Line]]], measure: str, suffix: str) -> list[Chart]:
-    binned = [_bin(log, lines) for log, lines in runs if not why_no_difficulty(lines[0])]
+def _difficulty_charts(runs: Evaluated, measure: str, suffix: str) -> list[Chart]:
+    binned = [_bin(log, lines) for log, lines in runs if not _why_no_difficulty(lines[0])]
     by_column = [run for run in binned if not run.first_sample]
     # A single bin would only repeat the headline figure, with another interval.
     by_outcome = [run for run in binned if run.first_sample and "before" in run.stages and len(run.bins) > 1]
     share = is_rate(runs[0][1][-1])
     title = f"{measure} by difficulty{suffix}"
     charts = [
-        _chart(title, by_column, None, share, "difficulty", "With 95% intervals"),
+        _chart(title, by_column, None, share, "difficulty", _BY_COLUMN),
         _chart(
             title,
             by_outcome,
             None,
             share,
-            "solved before training" if share else "score before training",
-            "Half the samples bin, and half are measured",
+            "success rate before training" if share else "score before training",
+            _BY_OUTCOME,
         ),
     ]
-    # Rewards are logged as a mean a problem, which cannot be halved. So they need the column.
+    # Rewards are logged as a mean per problem, which cannot be halved. So they need the column.
     judged = runs[0][1][-1]["rule"]["reward"]
     for name in distinct(
         name for run in by_column for line in run.stages.values() for name in line["by_problem"]["rewards"]
     ):
         if name != judged:
             title = f"Reward: {name} by difficulty{suffix}"
-            charts.append(_chart(title, by_column, name, False, "difficulty", "With 95% intervals"))
+            charts.append(_chart(title, by_column, name, False, "difficulty", _BY_COLUMN))
     return charts
 
 
@@ -115,7 +208,7 @@ def _by_level(levels: Sequence[Any], scores: Sequence[float | None]) -> Bins:
 
 
 def _by_number(values: Sequence[float | None], most: int, share: bool) -> Bins:
-    """A bin for each value, or if there are more than `most`, ranges that hold about as many problems each."""
+    """Make a bin per value, or if there are more than `most`, ranges that hold about as many problems each."""
     ordered = sorted(value for value in values if value is not None)
     tops = sorted(set(ordered))
     if len(tops) > most:
@@ -140,6 +233,7 @@ def _chart(title: str, runs: Sequence[_Binned], reward: str | None, share: bool,
         categories=sorted(names, key=_numbers_in) if len(runs) > 1 and all(map(_numbers_in, names)) else names,
         x_title=x_title,
         caption=caption,
+        guidance=HIGHER_IS_BETTER if reward is None else reward_guidance([run.log for run in runs], reward),
         percent=share,
     )
 
@@ -168,74 +262,3 @@ def _series(run: _Binned, stage: str, reward: str | None, share: bool) -> Series
 
 def _numbers_in(name: str) -> list[float]:
     return [float(found) for found in re.findall(r"(?:(?<!\w)-)?\d+(?:\.\d+)?", name.replace(",", ""))]
-
-
-Evaluated = Sequence[tuple[RunLog, list[Line]]]
-"""Runs, each with its evaluations of one set."""
-
-
-def held_out_section(logs: Sequence[RunLog]) -> Section:
-    blocks: list[Block] = []
-    names = distinct(name for log in logs for name in log.evals)
-    for name in names:
-        runs = [(log, comparable(log.evals[name])) for log in logs if name in log.evals]
-        suffix = f" ({name})" if len(names) > 1 else ""
-        charts = []
-        # Runs that are judged by different rules do not share an axis.
-        for measure in distinct(measure_name(lines[-1]) for _, lines in runs):
-            alike = [(log, lines) for log, lines in runs if measure_name(lines[-1]) == measure]
-            charts += [_score(alike, f"Held-out {measure[0].lower()}{measure[1:]}{suffix}"), _pass_at(alike, suffix)]
-            charts += difficulty_charts(alike, measure, suffix)
-        blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
-    reasons = (why_no_difficulty(lines[0]) for log in logs for lines in log.evals.values())
-    return Section("Held out", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
-
-
-def _left_out(logs: Sequence[RunLog]) -> Iterator[str]:
-    for log in logs:
-        for lines in log.evals.values():
-            for stretch in stretches(lines):
-                if changed := what_changed(stretch[-1], lines[-1]):
-                    yield log.about(f"The charts leave out the evaluation of {span(stretch)}, as {changed} later.")
-
-
-def _score(runs: Evaluated, title: str) -> Chart:
-    series = [
-        with_intervals(_curve(log, lines, [line["avg"] for line in lines]), [line["interval"] for line in lines])
-        for log, lines in runs
-    ]
-    share = is_rate(runs[0][1][-1])
-    return Chart(title=title, caption="With its 95% band", series=list(map(thinned, series)), percent=share)
-
-
-def _pass_at(runs: Evaluated, suffix: str) -> Chart:
-    series = []
-    for log, lines in runs:
-        for name, line in log.stages(lines).items():
-            ks = sorted(line["pass_at"] or {}, key=int)
-            passes = [line["pass_at"][k] for k in ks]
-            curve = Series(x=list(map(int, ks)), y=passes, name=name, owner=log.owner, faint=name == "before")
-            # Pass@1 is the mean score, so it has the interval that the page gives for that.
-            intervals = [line["interval"] if k == "1" else line["pass_at_interval"][k] for k in ks]
-            series.append(with_intervals(curve, intervals))
-    caption = "The chance that one of k samples is right"
-    return Chart(title=f"Pass@k{suffix}", caption=caption, series=series, x_title="k", log_x=True, percent=True)
-
-
-def _other_charts(runs: Evaluated, suffix: str) -> Iterator[Chart]:
-    yield Chart(
-        title=f"Distinct answers{suffix}",
-        caption="As a share of a problem's samples",
-        series=[thinned(_curve(log, lines, [line.get("distinct_answers") for line in lines])) for log, lines in runs],
-        percent=True,
-    )
-    for name in distinct(name for _, lines in runs for name in lines[-1]["rewards"]):
-        if any(name != lines[-1]["rule"]["reward"] for _, lines in runs):
-            series = [_curve(log, lines, [line["rewards"].get(name) for line in lines]) for log, lines in runs]
-            yield Chart(
-                title=f"Held-out reward: {name}{suffix}", caption="Unweighted", series=list(map(thinned, series))
-            )
-
-
-def _curve(log: RunLog, lines: Sequence[Line], values: Sequence[float | None]) -> Series:
-    return Series(x=[line["step"] for line in lines], y=values, owner=log.owner)

@@ -19,10 +19,12 @@ Line = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class RunLog:
+    """One run's logs, read once for all the sections of a page."""
+
     run: Run
     name: str
     owner: int | None
-    """Its place among the runs that are overlaid. None for a run alone."""
+    """Its index among the runs that are overlaid. None for a run alone."""
     info: dict[str, Any]
     config: dict[str, Any]
     """With its secrets redacted."""
@@ -49,12 +51,12 @@ class RunLog:
         return {"before": lines[0]} | ({"after": lines[-1]} if len(lines) > 1 else {})
 
     def about(self, text: str) -> str:
-        """Among several runs, say which."""
+        """Prefix a text with the run's name if the page shows several runs."""
         return text if self.owner is None else f"{self.name}: {text}"
 
 
 def read_logs(runs: Sequence[Run]) -> list[RunLog]:
-    """A folder that is given twice is read once."""
+    """Read the runs' logs. A folder that is given twice is read once."""
     by_path = {run.path.resolve(): run for run in runs}
     logs = []
     for place, (run, name) in enumerate(zip(by_path.values(), _names(list(by_path)), strict=True)):
@@ -77,7 +79,7 @@ def read_logs(runs: Sequence[Run]) -> list[RunLog]:
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """In order of first appearance."""
+    """Remove duplicates, keeping the order of first appearance."""
     return list(dict.fromkeys(names))
 
 
@@ -96,7 +98,7 @@ LoggedGroup = list[dict[str, Any]]
 
 
 class GroupReader:
-    """Reads `most_bytes`, and then only to finish a group, for which it allows `_OVERRUN`."""
+    """Samples groups from `episodes.jsonl`. It reads `most_bytes`, and up to `_OVERRUN` more to finish a group."""
 
     def __init__(self, path: Path, group_size: int, most_bytes: int) -> None:
         self._path, self._group_size, self._bytes_left = path, group_size, most_bytes
@@ -105,7 +107,7 @@ class GroupReader:
         """How many groups there are, if the file has been read whole."""
 
     def groups(self) -> Iterator[tuple[int, LoggedGroup]]:
-        """The first, the last, then ever more finely between, so that however many are taken they span the run.
+        """Yield the first group, the last, then those between, so that any number of them spans the run.
 
         Each comes with its offset in the file.
         """

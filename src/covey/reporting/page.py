@@ -1,8 +1,6 @@
 """Writing a page as one HTML file that works offline, with its images embedded.
 
-A `Page` as one HTML file that needs no network, and may not use one.
-
-All text passes through here. Markup is escaped, and characters that are unseen or that reorder others are spelt out.
+All text passes through here. Markup is escaped, and invisible or reordering characters are spelt out.
 """
 
 import base64
@@ -24,11 +22,14 @@ from covey.reporting.components import Block, Charts, Page, Section, Widget
 from covey.run import files
 from covey.utils.text import printable
 
+MOST_EMBEDDED = 4_000_000  # characters of images, divided between the runs of a page
+
 _ASSETS = Path(__file__).parent / "assets"
 _IMAGE = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]*")  # left alone, since it may look like a key by chance
 
 
 def write_page(page: Page, path: Path) -> None:
+    """Write a page atomically. It never replaces a file that Covey did not write."""
     if path.is_dir():
         raise InputError(f"{path}: is a folder, and the page needs a file name, such as {path / 'report.html'}")
     files.refuse_to_replace(path)
@@ -112,10 +113,9 @@ def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-MOST_EMBEDDED = 4_000_000  # characters, shared between the runs of a page
-
-
 class Gallery:
+    """The images embedded in a page as data URLs, each once, up to `room` characters."""
+
     def __init__(self, room: int) -> None:
         self.sources: list[str] = []
         self._room = room
@@ -126,7 +126,7 @@ class Gallery:
         return self._room <= 0
 
     def place_of(self, name: str, webp: Callable[[], bytes | None]) -> int | None:
-        """In `sources`. None if there is no room for it, or `webp` finds nothing."""
+        """Add an image and return its index in `sources`, or None if it does not fit or `webp` finds nothing."""
         if name not in self._places and not self.is_full and (content := webp()):
             self._places[name] = len(self.sources)
             self.sources.append(f"data:image/webp;base64,{base64.b64encode(content).decode()}")

@@ -32,7 +32,7 @@ _SECTIONS = (
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
-    """The runs may be finished or not. An earlier page at `path` is replaced only by a whole one."""
+    """Write the report of one run, or of several overlaid. The runs may still be in progress."""
     if not 1 <= len(runs) <= MOST_RUNS:
         raise InputError(f"a report shows from 1 to {MOST_RUNS} runs, not {len(runs)}")
     logs = read_logs(runs)

@@ -1,4 +1,4 @@
-"""Evaluations in words."""
+"""Describing runs and evaluations in the terminal, and the wording of verdicts."""
 
 import math
 import shlex
@@ -15,12 +15,13 @@ from covey.utils.text import one_line, printable, title_of, with_interval
 Line = Mapping[str, Any]
 
 _LONGEST_PATHS = 10_000  # characters
-_SHARES = {
-    "format_adherence": "format kept",
-    "over_length": "over length",
-    "bug_ratio": "with a bug",
+_INTERVALS = "  Ranges are 95% confidence intervals."
+_FRACTIONS = {
+    "format_adherence": "correct format",
+    "over_length": "over the length limit",
+    "bug_ratio": "code with a bug",
     "invalid": "invalid turns",
-    "out_of_turns": "out of turns",
+    "out_of_turns": "hit the turn limit",
     "fired": "gate fired",
     "changed": "tokens changed",
 }
@@ -29,32 +30,36 @@ _HARMFUL = {"collapse", "entropy-collapse", "no-signal", "held-out-falls", "held
 
 
 def headline(line: Line) -> str:
-    return f"{_measure(line)} {estimate(line)}, {line['truncated']:.0%} cut off" + (
+    """Summarise one evaluation in a line."""
+    return f"{_measure(line)} {estimate(line)}, {line['truncated']:.0%} truncated" + (
         f", grading failed on {_failed(line)}" if line.get("failed") else ""
     )
 
 
 def describe_evaluation(line: Line) -> str:
-    return "\n".join([title_of(line), *_table([line]), *_examples({"response": line})])
+    """Describe one evaluation with a table and an example response."""
+    return "\n".join([title_of(line), *_table([line]), _INTERVALS, *_examples({"response": line})])
 
 
 def describe_run(run: Run) -> str:
-    """Before and after on each test set, the findings, and what to do next."""
+    """Describe a finished run: each test set before and after, any warnings, and what to run next."""
     folder, steps = shlex.quote(str(_shown(run.path))), run.config["train"]["steps"]
     supervised = run.info.get("kind") == "sft"
-    commands = {f"covey eval {folder} eval.samples=16": "look closer"} if run.evals or not supervised else {}
+    commands = (
+        {f"covey eval {folder} eval.samples=16": "evaluate with more samples"} if run.evals or not supervised else {}
+    )
     findings = run.findings
     is_harmed = any(finding.kind in _HARMFUL for finding in findings)
     if not is_harmed:
         commands[f"covey {'sft' if supervised else 'train'} --out {folder} --resume train.steps={2 * steps}"] = (
-            "train on"
+            "continue training"
         )
     if all(finding.kind != "collapse" for finding in findings):
-        commands[f"covey export {folder} my-model"] = "a plain Hugging Face model"
+        commands[f"covey export {folder} my-model"] = "save as a Hugging Face model"
     if supervised and not is_harmed:
-        commands[f"covey train run.toml model.name={shlex.quote(str(_shown(run.model_path)))}"] = "go on to RL"
+        commands[f"covey train run.toml model.name={shlex.quote(str(_shown(run.model_path)))}"] = "continue with RL"
     if not supervised and "train" not in run.config["task"]:
-        commands["covey train task.train=my.jsonl"] = "your own rows of prompt and answer"
+        commands["covey train task.train=my.jsonl"] = "train on your own prompts and answers"
     page = replaceable_name(run.path / "report.html")
     report = f", and the report in {_shown(page)}" if page.exists() else ""
     places = f"The model is in {_shown(run.model_path)}{report}." + " Next:" * bool(commands)
@@ -64,11 +69,12 @@ def describe_run(run: Run) -> str:
 
 
 def describe_lab(warm_start: Run) -> str:
+    """Describe a newly built lab model, and suggest what to run next."""
     folder = _shown(warm_start.path.parent)
     config = shlex.quote(str(folder / "run.toml"))
     commands = {
-        f"covey train {config}": "one run",
-        f"covey compare {config} --vary algorithm.preset=grpo,rloo --seeds 10 --out runs/idea": "try an idea",
+        f"covey train {config}": "train once",
+        f"covey compare {config} --vary algorithm.preset=grpo,rloo --seeds 10 --out runs/idea": "compare two methods",
     }
     scores = [f"On the validation split: {headline(line)}." for line in warm_start.evals[-1:]]
     return "\n".join(
@@ -82,22 +88,22 @@ def _held_out(run: Run, supervised: bool) -> list[str]:
         before, after = own[0], own[-1]
         shown = {"after": after} if what_changed(before, after) else {"before": before, "after": after}
         sentences = filter(None, [verdict(own), cause_of_worse(run, own)])
-        text += [title_of(after), *_table(list(shown.values()), list(shown))]
+        text += [title_of(after), *_table(list(shown.values()), list(shown)), _INTERVALS]
         text += [*(f"  {sentence}" for sentence in sentences), *_examples(shown), ""]
     if losses := [line for line in run.metrics if line.get("held_out_loss") is not None] if supervised else []:
         last, best = losses[-1], min(losses, key=lambda line: line["held_out_loss"])
         earlier = "" if best is last else f" It was lowest at step {best['step']}: {best['held_out_loss']:.3f}."
-        text += [f"Held-out loss: {last['held_out_loss']:.3f} a token.{earlier}", ""]
+        text += [f"Held-out loss: {last['held_out_loss']:.3f} per token.{earlier}", ""]
     if text:
         return text
     if run.config["eval"]["every"]:
-        return ["The test rows have no responses and no rewards are listed, so there is no held-out figure.", ""]
-    return ["Evaluation was off (eval.every = 0), so there is no held-out figure.", ""]
+        return ["The test rows have no responses and no rewards are listed, so there is no held-out score.", ""]
+    return ["Evaluation was off (eval.every = 0), so there is no held-out score.", ""]
 
 
 def _findings(findings: Sequence[Finding]) -> list[str]:
     listed = [f"  - {printable(str(finding))}" for finding in findings]
-    return ["Findings:", *listed, ""] if findings else ["Findings: none.", ""]
+    return ["Warnings:", *listed, ""] if findings else ["No problems detected.", ""]
 
 
 def _suggested(commands: Mapping[str, str]) -> list[str]:
@@ -115,7 +121,7 @@ def _measure(line: Line) -> str:
 
 
 def estimate(line: Line, k: int | str | None = None) -> str:
-    """Avg@k, or with `k` Pass@k."""
+    """Format an evaluation's mean score, or its Pass@k if `k` is given, with the 95% interval."""
     value, interval = (
         (line["pass_at"][str(k)], line["pass_at_interval"][str(k)]) if k else (line["avg"], line["interval"])
     )
@@ -125,7 +131,7 @@ def estimate(line: Line, k: int | str | None = None) -> str:
 
 
 def format_for(value: float, interval: Sequence[float] | None = None) -> str:
-    """A format for a reward of any scale: four significant digits, or enough to tell the interval's ends apart."""
+    """Choose a format spec with four significant digits, or enough to tell the interval's ends apart."""
     digits = len(f"{abs(value):.0f}") if abs(value) < 1e9 else 0
     if value and interval and (half := interval[1] / 2 - interval[0] / 2):
         digits = max(digits, math.ceil(math.log10(abs(value)) - math.log10(half)) + 1)
@@ -137,10 +143,10 @@ def _cells(line: Line) -> dict[str, str]:
     for k in line["pass_at"] or ():
         if k != "1":
             cells[f"Pass@{k}"] = estimate(line, k)
-    cells |= {label: f"{line[key]:.1%}" for key, label in _SHARES.items() if line.get(key) is not None}
-    cells |= {"cut off": f"{line['truncated']:.1%}", "mean length": f"{line['length']:.1f} tokens"}
+    cells |= {label: f"{line[key]:.1%}" for key, label in _FRACTIONS.items() if line.get(key) is not None}
+    cells |= {"truncated": f"{line['truncated']:.1%}", "mean length": f"{line['length']:.1f} tokens"}
     cells |= {"mean turns": f"{line['turns/mean']:.1f}"} if line.get("turns/mean") is not None else {}
-    cells |= {"out of tokens": f"{line['out_of_tokens']:.1%}"} if line.get("out_of_tokens") else {}
+    cells |= {"hit the token limit": f"{line['out_of_tokens']:.1%}"} if line.get("out_of_tokens") else {}
     if len(line["rewards"]) > 1:
         cells |= {f"reward {one_line(k)}": _reward(v) for k, v in line["rewards"].items()}
     cells |= {"left out": f"{line['left_out']:,} trained problems"} if line.get("left_out") else {}
@@ -168,7 +174,7 @@ def _table(lines: Sequence[Line], headings: Sequence[str] = ()) -> list[str]:
 
 
 def verdict(lines: Sequence[Line]) -> str:
-    """How the latest of one set's evaluations compares with the first, and on how many responses grading failed."""
+    """Say how a test set's latest evaluation compares with its first, and count any grading failures."""
     counts = [f"{_failed(line)} at step {line['step']:,}" for line in (lines[0], *lines[1:][-1:]) if line.get("failed")]
     sentences = [_comparison(lines), *([f"Grading failed on {' and on '.join(counts)}."] if counts else [])]
     if "failed" not in lines[-1] and lines[-1]["ungraded"]:  # format 1 does not tell failures from None
@@ -189,7 +195,7 @@ def _comparison(lines: Sequence[Line]) -> str:
     mean, low, high = ((100 if is_rate(after) else 1) * value for value in (change["avg"], *change["interval"]))
     spec, unit = ("+.1f", " points") if is_rate(after) else (f"+{format_for(mean, (low, high))}", "")
     word = {1: "Better", -1: "Worse", 0: "No detectable change"}[direction(after)]
-    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}), paired by problem."
+    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}) on the same problems as before training."
 
 
 def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:
@@ -200,12 +206,12 @@ def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:
 
 
 def _examples(lines: Mapping[str, Line]) -> list[str]:
-    """The first sample of the first problem, whatever it is."""
+    """Show the first sample of the first problem, so that the example is not cherry-picked."""
     first = next(iter(lines.values()))["example"]
     text = [f"  {'prompt':9}{one_line(first['prompt'])}"]
     for label, line in lines.items():
         example = line["example"]
         marks = [] if not is_rate(line) or example["outcome"] is None else [["wrong", "right"][int(example["outcome"])]]
-        marks += ["cut off"] * example["truncated"]
+        marks += ["truncated"] * example["truncated"]
         text.append(f"  {label:9}{one_line(example['response'])}" + (f"  [{', '.join(marks)}]" if marks else ""))
     return text

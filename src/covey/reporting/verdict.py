@@ -13,26 +13,30 @@ _TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
 
 
 def verdict_section(logs: Sequence[RunLog]) -> Section:
+    """Give each run's verdict on each test set, followed by any warnings."""
     blocks: list[Block] = [block for log in logs for block in _verdicts(log)]
     if len(logs) > 1:
         blocks.append(
             Note(
-                "Each run is one seed, judged against its own start. The 95% intervals cover the choice of problems, "
-                "not of seed, so they cannot rank the runs: covey compare can."
+                "Each run is one seed, compared with its own start. Ranges are 95% confidence intervals over the test "
+                "problems and leave out variation between seeds, so use covey compare to rank the runs."
             )
         )
     elif logs[0].evals:
         blocks.append(
-            Note("This is one seed. The 95% intervals cover the choice of problems, not of seed: covey compare does.")
+            Note(
+                "Ranges are 95% confidence intervals over the test problems. This is one seed, and another may "
+                "differ; covey compare runs several."
+            )
         )
     blocks += [alert for log in logs for alert in (*_state(log), *_edits(log))]
     blocks += _unlike_sets(logs)
     findings: list[Block] = [
-        Alert(label=log.about(f"Finding at step {finding.step}"), text=finding.text, advice=finding.advice)
+        Alert(label=log.about(f"Warning at step {finding.step}"), text=finding.text, advice=finding.advice)
         for log in logs
         for finding in log.run.findings
     ]
-    return Section("Verdict", [*blocks, *(findings or [Note("Findings: none.")])])
+    return Section("Verdict", [*blocks, *(findings or [Note("No problems detected.")])])
 
 
 def measure_name(line: Line) -> str:
@@ -43,19 +47,19 @@ def _verdicts(log: RunLog) -> Iterator[Verdict]:
     for name, lines in log.evals.items():
         after = lines[-1]
         before = after if what_changed(lines[0], after) else lines[0]
-        steps = f"step {after['step']:,}" + (f" against step {before['step']:,}" if before is not after else "")
+        steps = (f"step {before['step']:,} → " if before is not after else "") + f"step {after['step']:,}"
         yield Verdict(
             text=verdict(lines),
             cause=cause_of_worse(log.run, lines),
             tone="plain" if before is after else _TONES[direction(after)],
             subject=log.about(f"{name} · {after['problems']:,} problems × {after['samples']} samples · {steps}"),
-            figures=list(_figures(before, after)) if log.owner is None else [_score(before, after)],
+            statistics=list(_statistics(before, after)) if log.owner is None else [_score(before, after)],
             owner=log.owner,
         )
     if not log.evals:
         off = log.config.get("eval", {}).get("every") == 0
         why = "evaluation is off (eval.every = 0)" if off else "no test set has been evaluated"
-        yield Verdict(text=f"No verdict: {why}.", subject=log.name, figures=list(_losses(log)), owner=log.owner)
+        yield Verdict(text=f"No verdict: {why}.", subject=log.name, statistics=list(_losses(log)), owner=log.owner)
 
 
 def _score(before: Line, after: Line) -> Statistic:
@@ -69,22 +73,22 @@ def _score(before: Line, after: Line) -> Statistic:
     )
 
 
-def _figures(before: Line, after: Line) -> Iterator[Statistic]:
-    def figure(label: str, old: float | None, new: float | None, share: bool, detail: str = "") -> Statistic:
+def _statistics(before: Line, after: Line) -> Iterator[Statistic]:
+    def statistic(label: str, old: float | None, new: float | None, share: bool, detail: str = "") -> Statistic:
         start = "" if before is after else number(old, share)
         return Statistic(label=label, before=start, value=number(new, share), detail=detail)
 
     yield _score(before, after)
     if (k := max(after["pass_at"] or ["1"], key=int)) != "1":
         interval = span(after["pass_at_interval"][k], True)
-        yield figure(f"Pass@{k}", (before["pass_at"] or {}).get(k), after["pass_at"][k], True, interval)
+        yield statistic(f"Pass@{k}", (before["pass_at"] or {}).get(k), after["pass_at"][k], True, interval)
     for name, value in after["rewards"].items():
         if name != after["rule"]["reward"]:
-            yield figure(f"Reward: {name}", before["rewards"].get(name), value, False)
-    yield figure("Length in tokens", before["length"], after["length"], False)
-    yield figure("Cut off", before["truncated"], after["truncated"], True)
+            yield statistic(f"Reward: {name}", before["rewards"].get(name), value, False)
+    yield statistic("Mean length in tokens", before["length"], after["length"], False)
+    yield statistic("Truncated", before["truncated"], after["truncated"], True)
     if after.get("left_out"):
-        yield Statistic(label="Left out", value=f"{after['left_out']:,}", detail="problems that were trained on")
+        yield Statistic(label="Left out", value=f"{after['left_out']:,}", detail="test problems that were trained on")
     if after["ungraded"]:
         yield Statistic(label="Not graded", value=f"{after['ungraded']:,}", detail="responses, left out")
 

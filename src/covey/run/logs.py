@@ -1,8 +1,6 @@
 """The formats of a run's logs: following one as it grows, evaluation lines, and stored episodes and images.
 
-How `episodes.jsonl` stores prompts in linear space, and the thumbnails of their images.
-
-How `episodes.jsonl` stores the prompts of an episode's turns, in space that is linear in the number of turns.
+`episodes.jsonl` stores the prompts of an episode in space that is linear in the number of turns.
 
 The first turn has its `prompt_ids`. Each later turn has a `prompt_delta`: a list in which a number is a token id, and a
 pair `[start, stop]` stands for that slice of the previous turn's `prompt_ids + response_ids`. Slices may come from
@@ -24,6 +22,12 @@ from covey.run.inputs import RunInputs
 
 Line = Mapping[str, Any]
 L = TypeVar("L", bound=Line)
+LoggedTurn = dict[str, Any]
+Delta = list[int | list[int]]
+
+_SHORTEST_SLICE = 8  # tokens
+_NAME = re.compile(r"images/[0-9a-f]{16}\.webp")
+_MOST_BYTES = 2**18  # over twice what a thumbnail of noise takes
 
 
 def is_rate(line: Line) -> bool:
@@ -95,6 +99,8 @@ def comparable(lines: Sequence[L]) -> list[L]:
 
 
 class Tail:
+    """Follows a JSONL file that is still being written."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = self._count = 0
@@ -115,12 +121,6 @@ class Tail:
                         yield json.loads(line)
                     except ValueError:
                         raise InputError(f"{self._path}:{self._count}: is not JSON") from None
-
-
-LoggedTurn = dict[str, Any]
-Delta = list[int | list[int]]
-
-_SHORTEST_SLICE = 8  # tokens
 
 
 def pack(turns: Sequence[LoggedTurn]) -> list[LoggedTurn]:
@@ -177,12 +177,8 @@ def _longest_match(old: str, new: str, start: int) -> int:
     return lengths[bisect_left(lengths, True, key=lambda length: new[start : start + length] not in old) - 1]
 
 
-_NAME = re.compile(r"images/[0-9a-f]{16}\.webp")
-_MOST_BYTES = 2**18  # over twice what a thumbnail of noise takes
-
-
 def image_name(picture: ImageRef) -> str:
-    """From the run's folder."""
+    """Return the path of an image's thumbnail, relative to the run folder."""
     return f"images/{picture.digest[:16]}.webp"
 
 
@@ -195,7 +191,7 @@ def save_image(run: Path, pictures: Iterable[ImageRef]) -> None:
 
 
 def load_image(run: Path, name: str) -> bytes | None:
-    """None for all but a thumbnail: a log from elsewhere must not get another of the user's files into a page."""
+    """Read a thumbnail. Any other path gives None, so that an untrusted log cannot put a user's file into a page."""
     path = run.resolve() / name
     if _NAME.fullmatch(name) and path.is_file() and path.resolve() == path and path.stat().st_size <= _MOST_BYTES:
         return path.read_bytes()

@@ -27,12 +27,12 @@ class Gap:
 
     @property
     def sign(self) -> int:
-        """0 unless it is beyond noise."""
+        """The sign of the gap, or 0 if its interval includes 0."""
         return 0 if self.interval is None else (self.interval[0] > 0) - (self.interval[1] < 0)
 
 
 def measure_name(line: Line) -> str:
-    return f"Avg@{line['samples']}" if is_rate(line) else f"mean {line['rule']['reward']}"
+    return f"accuracy (Avg@{line['samples']})" if is_rate(line) else f"mean {line['rule']['reward']}"
 
 
 def pass_k(line: Line) -> int | None:
@@ -41,7 +41,7 @@ def pass_k(line: Line) -> int | None:
 
 
 def gap(before: Line, after: Line, k: int | None = None) -> Gap | None:
-    """Paired by problem. With `k`, in Pass@k."""
+    """Return `after` minus `before`, paired by problem. With `k`, the difference is in Pass@k."""
     shares, worst = is_rate(before) and is_rate(after), estimates.worst_score([before, after])
     if k is not None and not shares:
         return None
@@ -70,7 +70,7 @@ def failures(lines: Sequence[Line]) -> str:
 
 
 def fractions(line: Line) -> list[str]:
-    """Of positions fired and of tokens changed."""
+    """Format the fractions of positions at which the gate fired and of tokens that changed."""
     return ["-" if line.get(key) is None else f"{line[key]:.1%}" for key in ("fired", "changed")]
 
 
@@ -214,7 +214,7 @@ class Replacement:
         """Empty if there is no gain."""
         if not self.has_gain:
             return []
-        rows = [[f"for {RECOVERED:.0%} of the gain", "fired", "changed", "length"]]
+        rows = [[f"to recover {RECOVERED:.0%} of the gain", "fired", "changed", "length"]]
         for gate in self.gates:
             need, first, last = self.need(gate), self.curve(gate)[1], self.curve(gate)[-2]
             if need.below:
@@ -259,7 +259,7 @@ class Extrapolation:
         return next((line for line in self.arms if line["arm"] == name), None)
 
     def against(self, name: str, k: int | None = None) -> Gap | None:
-        """Extrapolation less another arm."""
+        """Return extrapolation minus another arm."""
         other, own = self.arm(name), self.arm(EXTRAPOLATED)
         return gap(other, own, k) if other and own else None
 
@@ -271,7 +271,7 @@ class Extrapolation:
     def verdict(self) -> str:
         first = self.arms[0]
         call = ["not detectably different from", "better than", "worse than"][self.sign]
-        unit = ", in points" if is_rate(first) else ""
+        unit = ", in percentage points" if is_rate(first) else ""
         gap = signed(self.against(TUNED), first)
         text = f"Extrapolation is {call} the tuned model: {gap} on {measure_name(first)}{unit}."
         if (k := pass_k(first)) and (passing := self.against(TUNED, k)) and passing.sign < 0:
@@ -286,17 +286,17 @@ class Extrapolation:
             if len(tried) > 2 and guide[key] in (min(tried), max(tried)):
                 notes.append(f"That {letter} is at the edge of those tried; --{key} sets them.")
         if found := self.against(REPLACED):
-            notes.append(f"What γ adds to the gate alone: {signed(found, self.arms[0])}.")
+            notes.append(f"Extrapolation minus replacement alone (γ = 0): {signed(found, self.arms[0])}.")
         if found := self.against(COOLED):
             notes.append(
-                f"Extrapolating also sharpens, so the cooled arm is the tuned model alone at its temperature over "
-                f"1 + γ. Extrapolation against that: {signed(found, self.arms[0])}."
+                f"Extrapolating also sharpens the distribution. As a control, {COOLED!r} is the tuned model with its "
+                f"temperature divided by 1 + γ. Extrapolation minus that control: {signed(found, self.arms[0])}."
             )
         return notes
 
     def grid_table(self) -> list[list[str]]:
         picked = pick(self.grid)
-        return [["γ on validation", "τ", "fired", "changed", measure_name(picked), ""]] + [
+        return [["γ (validation split)", "τ", "fired", "changed", measure_name(picked), ""]] + [
             [
                 *(f"{line['guide'][key]:g}" for key in ("gamma", "tau")),
                 *fractions(line),
@@ -310,7 +310,7 @@ class Extrapolation:
         tuned = self.arms[0]
         measures: dict[int | None, str] = {None: measure_name(tuned)}
         measures |= {k: f"Pass@{k}"} if (k := pass_k(tuned)) else {}
-        headings = [text for name in measures.values() for text in (name, "against tuned")]
+        headings = [text for name in measures.values() for text in (name, "difference from tuned")]
         rows = [[tuned["set"], *headings, "fired", "changed", "length"]]
         for line in self.arms:
             gaps = {k: None if line is tuned else gap(tuned, line, k) for k in measures}

@@ -82,7 +82,7 @@ class Side:
         return fmean(values) if (values := self.values(measure)) else None
 
     def share(self, counts: Callable[[float], bool]) -> float | None:
-        """Of the tokens, by their Δlog p."""
+        """Return the fraction of tokens whose Δlog p satisfies `counts`."""
         return fmean(map(counts, values)) if (values := self.values("delta_logp")) else None
 
     @property
@@ -125,7 +125,7 @@ class Diff:
         return [each for each in raised if each.total >= MOVED], [each for each in lowered if each.total <= -MOVED]
 
     def table(self) -> list[list[str]]:
-        """A column an author, under a row of headings."""
+        """Return a row of headings and then the statistics, with one column per author."""
         sides = self.sides.values()
         outcome = ("accuracy", ".1%") if self.right_or_wrong else ("mean reward", ".4g")
         rows: list[tuple[str, str, Sequence[float | None]]] = [
@@ -145,7 +145,7 @@ class Diff:
 
 
 def title(author: Author) -> str:
-    return "given texts" if author == "given" else f"{author}'s samples"
+    return "given texts" if author == "given" else f"{author} model's samples"
 
 
 def keep(responses: Iterable[ScoredText]) -> tuple[list[ScoredText], int]:

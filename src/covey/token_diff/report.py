@@ -2,6 +2,7 @@
 
 import math
 import random
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby, pairwise
@@ -12,6 +13,7 @@ from covey.data.images import MOST_SHOWN, ImageRef, thumbnail
 from covey.data.images.parts import counted_marks
 from covey.reporting import page as gallery
 from covey.reporting.components import (
+    HIGHER_IS_BETTER,
     Block,
     Chart,
     Charts,
@@ -36,21 +38,50 @@ from covey.utils.text import aligned, one_line, printable, title_of
 _EDGES = (0.01, 0.1, MOVED, 1, 3)
 _MOST_POINTS = 1500  # of each author
 _MOVERS = 12
+_TOKENS_PRINTED = 8
+_TONES: tuple[Tone, ...] = ("plain", "good", "bad")
+_AXES = {"fired": "positions at which the gate fired", "changed": "tokens changed"}
+_HISTOGRAM_GUIDANCE = {
+    "delta_logp": "The outer bars are the tokens that training changed most.",
+    "base_entropy": "Further right, the base model was less certain.",
+    "tuned_entropy": "Further right, the tuned model is less certain.",
+    "kl_tuned_base": "Further right, the two models disagree more.",
+    "kl_base_tuned": "Further right, the two models disagree more.",
+}
+_DELTA = (
+    f"Δlog p = log p(tuned) − log p(base). A token counts as raised or lowered if |Δlog p| ≥ {MOVED}, "
+    f"which changes its probability by a factor of {math.exp(MOVED):.2f} or more."
+)
+_COLUMNS = (
+    '"Fired" is the percentage of positions at which the gate fired, and "changed" the percentage at which that gave '
+    "a different token. Ranges are 95% confidence intervals."
+)
+_REPLACEMENT = (
+    "The base model writes each response, and the tuned model takes over for one token wherever a gate (a rule with "
+    f"threshold τ) fires. {_COLUMNS}"
+)
+_EXTRAPOLATION = (
+    "Wherever a gate (a rule with threshold τ) fires, the token is sampled from beyond the tuned model, by γ times "
+    f"the change that training made to the log-probs. {_COLUMNS}"
+)
 
 
 def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None:
-    """`problems` are for their images."""
+    """Write a diff as one HTML page. `problems` supply the prompts' images."""
     headings, *rows = diff.table()
     raised, lowered = diff.movers(_MOVERS)
-    tokens = [_scatter(diff), _movers("Most raised", raised), _movers("Most lowered", lowered)]
+    tokens = [_scatter(diff), _movers("Most raised", raised, "right"), _movers("Most lowered", lowered, "left")]
     sections = [
         Section("Summary", [_verdict(diff)]),
         Section("Responses", _responses(diff, {problem.id: problem.images for problem in problems})),
         Section("Tokens", [Charts(tokens)]),
         Section("Histograms", [Charts([_histogram(diff, measure) for measure in MEASURES])]),
-        Section("Figures", [PageTable(title="", columns=headings, rows=rows)]),
+        Section("Statistics", [PageTable(title="", columns=headings, rows=rows)]),
     ]
-    write_page(Page(title="Δlog p", subtitle=f"{diff.tuned} against {diff.base}", sections=sections), path)
+    write_page(
+        Page(title="Which tokens training changed", subtitle=f"{diff.tuned} against {diff.base}", sections=sections),
+        path,
+    )
 
 
 def _verdict(diff: Diff) -> Verdict:
@@ -58,13 +89,12 @@ def _verdict(diff: Diff) -> Verdict:
         return f"{diff.sides[author].share(lambda delta: sign * delta >= MOVED) or 0:.1%}"
 
     if "given" in diff.sides:
-        text = f"Of these tokens, training raised {moved(1, 'given')} and lowered {moved(-1, 'given')}."
+        text = f"Of these tokens, training made {moved(1, 'given')} more likely and {moved(-1, 'given')} less likely."
     else:
         lowered, raised = moved(-1, "base"), moved(1, "tuned")
-        text = f"Training lowered {lowered} of the base model's tokens, and raised {raised} of the tuned one's."
-    return Verdict(
-        text=text, subject=f"Δlog p = log p(tuned) − log p(base). A token counts if that is {MOVED} or more either way."
-    )
+        text = f"Training lowered the probability of {lowered} of the tokens in the base model's samples, "
+        text += f"and raised that of {raised} in the tuned model's."
+    return Verdict(text=text, subject=_DELTA)
 
 
 def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Block]:
@@ -91,7 +121,7 @@ def _prompt(text: str, pictures: Sequence[ImageRef], shown: gallery.Gallery) -> 
 
 
 def _card(response: ScoredText, right_or_wrong: bool) -> dict[str, Any]:
-    tags = [("cut", "cut off")] * response.truncated
+    tags = [("cut", "truncated")] * response.truncated
     if response.outcome is not None:
         mark = ("wrong", "right")[int(response.outcome)] if right_or_wrong else ""
         tags.append((mark, mark or f"reward {response.outcome:.3g}"))
@@ -110,7 +140,8 @@ def _scatter(diff: Diff) -> Chart:
         thinned |= side.tokens > _MOST_POINTS
     return Chart(
         title="Δlog p against base probability",
-        caption=f"{_MOST_POINTS:,} random tokens of each." if thinned else "A point is a token.",
+        caption="Each point is a token." + f" Up to {_MOST_POINTS:,} are drawn at random per colour." * thinned,
+        guidance="Training made tokens above 0 more likely, and those below 0 less likely.",
         series=series,
         kind="points",
         x_title="probability under the base model",
@@ -119,14 +150,21 @@ def _scatter(diff: Diff) -> Chart:
     )
 
 
-def _movers(heading: str, movers: Sequence[RankedToken]) -> Chart:
+def _movers(heading: str, movers: Sequence[RankedToken], side: str) -> Chart:
     names = [f"{mover.text!r} ×{mover.count}" for mover in movers]
     notes = [f"{mover.total / mover.count:+.2f} each time" for mover in movers]
     # Two ids can be spelt alike, and each needs a row.
     names = [name + " " * names[:place].count(name) for place, name in enumerate(names)]
     series = Series(x=names, y=[mover.total for mover in movers], notes=notes)
-    caption = "The sum of Δlog p over the times that a token was written."
-    return Chart(title=heading, caption=caption, series=[series], kind="dots", categories=names, zero_line=True)
+    return Chart(
+        title=heading,
+        caption="Δlog p summed over a token's occurrences, whose number follows the ×.",
+        guidance=f"Further {side} is a larger change.",
+        series=[series],
+        kind="dots",
+        categories=names,
+        zero_line=True,
+    )
 
 
 def _histogram(diff: Diff, measure: str) -> Chart:
@@ -138,7 +176,8 @@ def _histogram(diff: Diff, measure: str) -> Chart:
     ]
     return Chart(
         title=MEASURES[measure],
-        caption="The share of tokens, on a log scale.",
+        caption="The percentage of tokens in each range, on a log scale.",
+        guidance=_HISTOGRAM_GUIDANCE[measure],
         series=series,
         kind="bars",
         x_title="nats",
@@ -148,15 +187,11 @@ def _histogram(diff: Diff, measure: str) -> Chart:
     )
 
 
-_AXES = {"fired": "positions at which the gate fired", "changed": "tokens changed"}
-_TONES: tuple[Tone, ...] = ("plain", "good", "bad")
-
-
 def write_replacement(sweeps: Sequence[Replacement], base: str, tuned: str, path: Path) -> None:
     def blocks(sweep: Replacement) -> list[Block]:
         charts = Charts([_recovery(sweep, share) for share in _AXES])
         tables = [_table(rows) for rows in (sweep.needs_table(), sweep.points_table()) if rows]
-        return [Verdict(text=sweep.verdict(), subject=title_of(sweep.base)), charts, *tables]
+        return [Verdict(text=sweep.verdict(), subject=title_of(sweep.base)), Note(_REPLACEMENT), charts, *tables]
 
     sections = [Section(sweep.base["set"], blocks(sweep)) for sweep in sweeps]
     write_page(Page(title="Selective replacement", subtitle=f"{tuned} against {base}", sections=sections), path)
@@ -165,10 +200,10 @@ def write_replacement(sweeps: Sequence[Replacement], base: str, tuned: str, path
 def write_extrapolation(sweeps: Sequence[Extrapolation], base: str, tuned: str, path: Path) -> None:
     def blocks(sweep: Extrapolation) -> list[Block]:
         verdict = Verdict(text=sweep.verdict(), tone=_TONES[sweep.sign], subject=title_of(sweep.arms[0]))
-        return [verdict, *map(Note, sweep.notes()), _table(sweep.arms_table())]
+        return [verdict, Note(_EXTRAPOLATION), *map(Note, sweep.notes()), _table(sweep.arms_table())]
 
     sections = [Section(sweep.arms[0]["set"], blocks(sweep)) for sweep in sweeps]
-    sections.append(Section("The search", [Charts([_search(sweeps[0].grid)]), _table(sweeps[0].grid_table())]))
+    sections.append(Section("Search for γ and τ", [Charts([_search(sweeps[0].grid)]), _table(sweeps[0].grid_table())]))
     write_page(Page(title="Extrapolation", subtitle=f"{tuned} against {base}", sections=sections), path)
 
 
@@ -189,6 +224,8 @@ def _recovery(sweep: Replacement, share: str) -> Chart:
     tuned = Series(name="the tuned model", x=[0.0, widest], y=[sweep.tuned["avg"]] * 2, faint=True)
     return Chart(
         title=f"{points.measure_name(sweep.base)} against {_AXES[share]}",
+        caption="One curve per gate, starting from the base model at 0%. Bands are 95% intervals.",
+        guidance="Higher and further left is better: more of the gain from fewer tokens.",
         series=[*series, with_intervals(tuned, [sweep.tuned["interval"]] * 2)],
         x_title=_AXES[share],
         percent=is_rate(sweep.base),
@@ -205,18 +242,18 @@ def _search(grid: Sequence[Line]) -> Chart:
     }
     return Chart(
         title=f"{points.measure_name(grid[0])} on the validation split",
+        caption="One curve per gate threshold τ. The best point is then evaluated on the test set.",
+        guidance=HIGHER_IS_BETTER,
         series=[_series(f"τ = {tau:g}", [line["guide"]["gamma"] for line in own], own) for tau, own in by_tau.items()],
-        x_title="γ",
+        x_title="γ (extrapolation strength)",
         percent=is_rate(grid[0]),
         tall=True,
     )
 
 
-_TOKENS_PRINTED = 8
-
-
 def describe_diff(diff: Diff) -> str:
-    text = [*aligned(diff.table()), ""]
+    """Describe a diff for the terminal."""
+    text = [*aligned(diff.table()), "", *_wrapped(_DELTA), ""]
     for label, movers in zip(("Most raised: ", "Most lowered:"), diff.movers(_TOKENS_PRINTED), strict=True):
         text.append(f"{label} {'  '.join(one_line(repr(mover.text)) for mover in movers) or 'none'}")
     return "\n".join(text)
@@ -227,14 +264,18 @@ def describe_replacement(sweeps: Sequence[Replacement]) -> str:
         title = title_of(sweep.base)
         return [[title, *aligned(sweep.points_table())], aligned(sweep.needs_table()), [printable(sweep.verdict())]]
 
-    return _paragraphs([part for sweep in sweeps for part in describe(sweep)])
+    return _paragraphs([_wrapped(_REPLACEMENT), *(part for sweep in sweeps for part in describe(sweep))])
 
 
 def describe_extrapolation(sweeps: Sequence[Extrapolation]) -> str:
     parts = [
         part for each in sweeps for part in (aligned(each.arms_table()), [printable(each.verdict()), *each.notes()])
     ]
-    return _paragraphs([aligned(sweeps[0].grid_table()), *parts])
+    return _paragraphs([_wrapped(_EXTRAPOLATION), aligned(sweeps[0].grid_table()), *parts])
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, 120)
 
 
 def _paragraphs(parts: Sequence[Sequence[str]]) -> str:

@@ -7,7 +7,7 @@ covey.widget("groups", (root, runs) => {
   const [run, place, varied, sorted, search] = ["run", "place", "varied", "sorted", "search"].map(control);
   let groups = [];
 
-  const ENDINGS = { turns: "out of turns", tokens: "out of tokens", failed: "environment failed" };
+  const ENDINGS = { turns: "hit the turn limit", tokens: "hit the token limit", failed: "environment failed" };
   const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
   const number = (value) => (value === null ? "none" : String(Number(value.toPrecision(3))));
   const signed = (value) => (value > 0 ? "+" : "") + number(value);
@@ -55,7 +55,7 @@ covey.widget("groups", (root, runs) => {
     return [
       element("span", "", "this turn:"),
       step.invalid && element("span", "tag wrong", "invalid action"),
-      step.truncated && element("span", "tag cut", "cut off"),
+      step.truncated && element("span", "tag cut", "truncated"),
       ...rewardFigures(step.rewards),
       step.advantage !== null && figure("advantage", signed(step.advantage)),
       step.value !== null && figure("value", number(step.value)),
@@ -97,14 +97,14 @@ covey.widget("groups", (root, runs) => {
       "header",
       "",
       element("span", "", range ? "mean advantage " : "advantage ", element("b", "", signed(advantage))),
-      response.truncated && element("span", "tag cut", "cut off"),
+      response.truncated && element("span", "tag cut", "truncated"),
       right !== null && element("span", `tag ${right ? "right" : "wrong"}`, right ? "right" : "wrong"),
     );
     const figures = [...rewardFigures(response.rewards), element("span", "", plural(response.tokens, "token"))];
     if (replay) figures.unshift(element("span", "", "episode:"));
     if (Object.hasOwn(ENDINGS, replay?.ending)) figures.push(element("span", "tag cut", ENDINGS[replay.ending]));
     if (gate !== null) figures.push(figure("baseline", gate ? "critic" : "mean"));
-    if (range) figures.push(element("span", "", `by token ${signed(range[0])} to ${signed(range[1])}`));
+    if (range) figures.push(element("span", "", `token advantages ${signed(range[0])} to ${signed(range[1])}`));
     return element(
       "article",
       replay ? "response played" : "response",
@@ -127,7 +127,7 @@ covey.widget("groups", (root, runs) => {
 
   function show() {
     const group = groups[place.valueAsNumber];
-    const status = group ? `step ${group.step} · ${place.valueAsNumber + 1} of ${groups.length}` : "No group matches";
+    const status = group ? `step ${group.step} · group ${place.valueAsNumber + 1} of ${groups.length}` : "No group matches";
     root.querySelector(".controls output").textContent = status;
     place.setAttribute("aria-valuetext", status);
     const responses = [...(group?.responses ?? [])];

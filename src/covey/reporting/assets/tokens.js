@@ -22,7 +22,7 @@ covey.widget("tokens", (root, { prompts, sources }) => {
     const at = (name) => response[name][place];
     const delta = at("delta_logp");
     const ranks = at("base_top").map((_, rank) =>
-      row(rank ? "" : "likeliest", ...["base", "tuned"].map((side) => alternative(response, place, side, rank))),
+      row(rank ? "" : "top tokens", ...["base", "tuned"].map((side) => alternative(response, place, side, rank))),
     );
     const table = element(
       "table",
@@ -31,7 +31,7 @@ covey.widget("tokens", (root, { prompts, sources }) => {
       row("this token", ...["base_logp", "tuned_logp"].map((name) => percent(Math.exp(at(name))))),
       ...ranks,
       row("entropy", at("base_entropy").toFixed(3), at("tuned_entropy").toFixed(3)),
-      row("KL to the other", at("kl_base_tuned").toFixed(3), at("kl_tuned_base").toFixed(3)),
+      row("KL to the other model", at("kl_base_tuned").toFixed(3), at("kl_tuned_base").toFixed(3)),
     );
     const name = element("code", "", visible(at("tokens")) || "part of a character");
     tip.replaceChildren(element("p", "", name, `  Δlog p ${delta < 0 ? "−" : "+"}${Math.abs(delta).toFixed(3)}`), table);

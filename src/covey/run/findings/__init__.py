@@ -16,7 +16,11 @@ __all__ = ["Finding", "RunSettings", "Watch", "likeliest_cause"]
 
 
 class Watch:
-    """A look costs the same at any step, and only the newest lines are kept whole. Dating an old finding reads all."""
+    """Follows a run's logs and applies the rules to them.
+
+    A check takes the same time at any step, because only the newest lines are kept. Finding the step at which an old
+    problem began reads the whole log.
+    """
 
     def __init__(self, folder: Path, settings: RunSettings) -> None:
         self._settings = settings
@@ -31,7 +35,7 @@ class Watch:
         self._held_out: list[Finding] = []
 
     def findings(self, but: Container[str] = ()) -> list[Finding]:
-        """What stands at the newest step, but for some kinds."""
+        """Return the findings that hold at the newest step, except the kinds in `but`."""
         self._catch_up()
         rules = () if self._settings.supervised else RULES
         every_step = cache(lambda: list(islice(Tail(self._log).read(), len(self._steps))))

@@ -1,4 +1,4 @@
-"""What the rules read, and what they give."""
+"""The inputs and outputs of the rules that detect problems in a run."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ Line = Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """A warning about a run: what was seen, and what to do about it."""
+
     kind: str
     step: int
     """The step at which it was seen. If it came and went before, the step at which it came back."""

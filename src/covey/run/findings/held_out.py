@@ -97,9 +97,9 @@ def _overfitting(settings: RunSettings, best: int) -> Words:
         shorter = f"Lower train.steps to about {best}" if best else "Lower train.learning_rate"
         return _cause("that the model is memorising its examples", f"{shorter}, or add data to task.train.")
     return _cause(
-        "that the model is gaming a reward or memorising its problems",
+        "that the model is gaming a reward (reward hacking) or memorising its problems",
         "Read its responses in the report. "
-        "Then fix [[rewards]], add problems to task.train, or hold the model back with algorithm.kl.",
+        "Then fix [[rewards]], add problems to task.train, or add a KL penalty with algorithm.kl.",
     )
 
 

@@ -154,7 +154,7 @@ _HALF_WINDOW = WINDOW // 2
 
 _MOST = 0.5
 _NEARLY_ALL = 0.9
-_LOW_ENTROPY = 0.1  # nats a token
+_LOW_ENTROPY = 0.1  # nats per token
 _ENTROPY_FALL = 8  # times
 _LATEST = 3  # steps
 _STILL_FAILING = 0.8  # accuracy
@@ -170,7 +170,7 @@ class FindingRule:
     """Takes the steps to judge, and a summary of all steps up to the last of those."""
     window: int
     patient: bool = True
-    """Whether it waits for a full window, or else for the end of the run."""
+    """Whether the rule waits until it has a full window of steps, or the run has ended."""
 
 
 def _no_signal(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
@@ -179,7 +179,7 @@ def _no_signal(settings: RunSettings, lines: Sequence[Line], history: History) -
     cause, advice = _why_no_signal(settings, lines)
     if collapse(settings, lines, history):
         advice = "Training collapsed before that, so more steps are unlikely to help."
-    return Words(f"The rewards taught nothing in {span(lines)}: {cause}.", advice)
+    return Words(f"There was no learning signal in {span(lines)}: {cause}.", advice)
 
 
 def _has_no_gradient(line: Line) -> bool:
@@ -206,16 +206,16 @@ def _why_no_signal(settings: RunSettings, lines: Sequence[Line]) -> Words:
         if not mean(lines, "groups/trained"):
             return Words("the filter dropped every group", 'Check task.success, or set algorithm.filter = "none".')
         if settings.masks_truncated and cut_off > _MOST:
-            cause = f"{cut_off:.0%} of responses were cut off, and algorithm.mask_truncated leaves those out"
+            cause = f"{cut_off:.0%} of responses were truncated, and algorithm.mask_truncated leaves those out"
             return Words(cause, more_tokens(settings))
         return Words("rewards varied, yet the gradient was 0", "Check algorithm.advantage and algorithm.weights.")
     same = "the responses of each group all got the same reward"
     if accuracy is not None and accuracy >= _NEARLY_ALL:
-        return Words(f"{same}, and {accuracy:.0%} were right", "Give [task] harder problems, or lower train.steps.")
+        return Words(f"{same}, and {accuracy:.0%} were correct", "Give [task] harder problems, or lower train.steps.")
     if cut_off > _MOST:
-        return Words(f"{same}, and {cut_off:.0%} were cut off", more_tokens(settings))
+        return Words(f"{same}, and {cut_off:.0%} were truncated", more_tokens(settings))
     return Words(
-        same if accuracy is None else f"{same}, and {accuracy:.0%} were right",
+        same if accuracy is None else f"{same}, and {accuracy:.0%} were correct",
         "Check with `covey score` that the reward tells good responses from bad. If it does, raise "
         "rollout.group_size or rollout.temperature, or give [task] problems that the model sometimes solves.",
     )
@@ -226,7 +226,7 @@ def _cut_off(settings: RunSettings, lines: Sequence[Line], history: History) -> 
     share, lately = mean(lines, "truncated") or 0, mean(lines[len(lines) // 2 :], "truncated") or 0
     if min(share, lately) <= _MOST:
         return None
-    return Words(f"Most responses are cut off before they end: {share:.0%} in {span(lines)}.", more_tokens(settings))
+    return Words(f"Most responses are truncated: {share:.0%} in {span(lines)}.", more_tokens(settings))
 
 
 def _entropy_collapse(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
@@ -267,13 +267,13 @@ def _sampler_gap(settings: RunSettings, lines: Sequence[Line], history: History)
     if inexact:
         return Words(
             f"The sampler is far from the learner: at step {worst['step']} their log-probs differ by "
-            f"{worst['sampler_gap']:.2g} a token, which is more than importance sampling corrects well.",
+            f"{worst['sampler_gap']:.2g} per token, which is more than importance sampling corrects well.",
             "Lower rollout.max_staleness or train.learning_rate. With vLLM, leave rollout.top_p and rollout.top_k "
             "unset, and check that it does not quantise the model.",
         )
     return Words(
         f"The sampler and the learner disagree: at step {worst['step']} their log-probs differ by "
-        f"{worst['sampler_gap']:.2g} a token, so the gradient is not that of the policy that was sampled.",
+        f"{worst['sampler_gap']:.2g} per token, so the gradient is not that of the policy that was sampled.",
         "This model may be sensitive to padding, which engine.max_responses = 1 avoids. "
         "If the gap stays, try model.fast_path = false.",
     )
@@ -288,7 +288,7 @@ def _drowned_reward(settings: RunSettings, lines: Sequence[Line], history: Histo
     times = f"{ratio:,.0f}" if ratio < 1e9 else f"{ratio:.2g}"
     advice = f"Raise the weight of {quiet!r} in [[rewards]]"
     return Words(
-        f"The reward {loud!r} drowns {quiet!r}: in {span(lines)} it moved the advantages {times} times as much.",
+        f"The reward {loud!r} drowns out {quiet!r}: in {span(lines)} it moved the advantages {times} times as much.",
         f"{advice}."
         if settings.advantage.per_reward
         else f'{advice}, or set algorithm.advantage = "gdpo", which normalises each reward before it is weighted.',
