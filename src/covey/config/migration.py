@@ -9,6 +9,7 @@ from covey.algorithm.config import NONE, AlgorithmConfig
 from covey.algorithm.presets import KINDS, PARTS
 from covey.config.schema import Config
 from covey.rewards.registry import REWARDS
+from covey.tasks.base import DEFAULTS_VERSION
 from covey.tasks.config import TestSet
 from covey.tasks.registry import TASKS
 from covey.utils import plugins
@@ -17,7 +18,29 @@ from covey.utils.settings import Section
 
 def with_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
     """A new setting's default has to be what was done without it. None of the config's own code is run."""
-    return _filled(table, Config, "")
+    filled = _filled(table, Config, "")
+    # Runs of other tasks are graded alike under every version, and their data fingerprints show any other change.
+    task = table.get("task", {})
+    filled["task"]["defaults_version"] = defaults_version(task) if _names_regraded_task(task) else DEFAULTS_VERSION
+    return filled
+
+
+def defaults_version(task: Mapping[str, Any]) -> int:
+    """Return the `defaults_version` of a saved `[task]` table. A table saved before the key existed has version 1."""
+    return int(task.get("defaults_version", 1))
+
+
+def with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
+    """Return `config` with the task defaults that a saved run began with, so that the run resumes unchanged."""
+    task = config.task.model_copy(update={"defaults_version": defaults_version(saved["task"])})
+    return config.model_copy(update={"task": task})
+
+
+def _names_regraded_task(value: Any) -> bool:
+    """Whether a `[task]` table, or one inside it, names a task whose rewards depend on `defaults_version`."""
+    if isinstance(value, Mapping):
+        return value.get("name") in ("sokoban", "gymnasium") or _names_regraded_task(list(value.values()))
+    return isinstance(value, list) and any(map(_names_regraded_task, value))
 
 
 def _filled(value: Any, section: type[Section], key: str) -> Any:

@@ -1,7 +1,7 @@
 """What a task is."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from pydantic import ConfigDict
 
@@ -10,6 +10,9 @@ from covey.types import Problem, Row
 from covey.utils.settings import Section
 
 Split = Literal["train", "validation", "test"]
+
+DEFAULTS_VERSION: Final = 2
+"""The current value of `task.defaults_version`."""
 
 
 class Task(Section):
@@ -26,6 +29,8 @@ class Task(Section):
     """What 'correct' means, written as `task.success` is."""
     hub: ClassVar[Mapping[Split, str]] = {}
     """Where a split comes from when the user gives no file: `hf:owner/name[/subset]@split`."""
+
+    _defaults_version: int = DEFAULTS_VERSION
 
     def rows(self, split: Split) -> Sequence[Row] | None:
         """Generate a split, the same every time. None if this task does not generate it."""

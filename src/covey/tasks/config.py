@@ -10,7 +10,7 @@ from covey.data.readers import Location, short_name
 from covey.envs.config import EnvironmentName, ToolNames, saved
 from covey.errors import InputError, unknown
 from covey.rewards.config import RewardConfig, Success
-from covey.tasks.base import Task
+from covey.tasks.base import DEFAULTS_VERSION, Task
 from covey.tasks.registry import TASKS
 from covey.utils import plugins
 from covey.utils.settings import KeyProblem, Section
@@ -59,8 +59,11 @@ class TaskTable(Section):
     tools: ToolNames | None = None
     """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`."""
 
-    def task(self) -> Task:
-        return _task_class(self.name).model_validate(self.model_extra)
+    def task(self, defaults_version: int = DEFAULTS_VERSION) -> Task:
+        """Build the named task from its settings in this table."""
+        task = _task_class(self.name).model_validate(self.model_extra)
+        task._defaults_version = defaults_version
+        return task
 
     @validator(mode="before")
     @classmethod
@@ -158,6 +161,8 @@ class TaskConfig(TaskTable):
     """What to do with a problem whose prompt is longer than `rollout.max_prompt_tokens`."""
     sources: Annotated[tuple[SourceConfig, ...], Field(min_length=1)] | None = None
     """Several training sets, in place of `train`."""
+    defaults_version: Literal[1, 2] = DEFAULTS_VERSION
+    """The version of the built-in tasks' behaviour. A resumed run keeps its own, which is 1 for a run of format 1."""
 
     @validator(mode="after")
     def _check_sources(self) -> Self:

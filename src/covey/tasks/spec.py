@@ -27,6 +27,7 @@ _COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_co
 class DatasetSpec:
     task: Task
     task_name: str | None
+    defaults_version: int
     prompt_column: str | None
     answer_column: str | None
     decimal_mark: str | None
@@ -52,7 +53,8 @@ class DatasetSpec:
     @classmethod
     def of(cls, config: TaskConfig, rewards: Sequence[RewardConfig] | None) -> Self:
         return cls(
-            task=config.task(),
+            task=config.task(config.defaults_version),
+            defaults_version=config.defaults_version,
             task_name=config.name,
             fetch_images=bool(config.fetch_images),
             listed_rewards=tuple(rewards) if rewards else None,
@@ -66,7 +68,7 @@ class DatasetSpec:
         """An inner table inherits what it leaves out, except what made sense only for another task or reward."""
         changes = _given(table, _PROMPT_SETTINGS + _COLUMN_SETTINGS)
         if table.name:
-            changes |= {"task": table.task(), "task_name": table.name}
+            changes |= {"task": table.task(self.defaults_version), "task_name": table.name}
         if table.name and table.name != self.task_name:
             changes |= _given(table, _COLUMN_SETTINGS, or_none=True)
         if table.environment or table.tools or (table.name and table.name != self.task_name):

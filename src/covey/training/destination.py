@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_toml, user_files
 from covey.errors import InputError, RunError, Stopped
 from covey.learner.config import CRITIC, tensor_files
@@ -91,7 +92,7 @@ class Destination:
                     f"or start a new run from its result with model.name={run.model_path}"
                 )
             provenance.refuse_other_settings(run, config)
-            self._config = self._keeping_checkpoints(run)
+            self._config = with_saved_defaults(self._keeping_checkpoints(run), run.config)
             self.config = self._config.model_copy(update={"model": provenance.pinned(config.model, run)})
         elif kind == "train":
             saved_critic(config)

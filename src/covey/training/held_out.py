@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.config.migration import defaults_version
 from covey.config.schema import Config
 from covey.errors import InputError
 from covey.model.info import ModelInfo, read_model_info
@@ -103,7 +104,7 @@ def _of_format_1(run: Run, config: Config) -> np.ndarray:
         raise _unknown(run.model_path, "reading its data again would run code that this config does not name")
     try:
         data = load_data(
-            TaskConfig.read(saved["task"], "task"),
+            TaskConfig.read(saved["task"] | {"defaults_version": defaults_version(saved["task"])}, "task"),
             seed=saved["seed"],
             rewards=_rewards_of(run),
             need_test=saved["eval"]["every"] > 0,

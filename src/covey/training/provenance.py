@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 import covey
 from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, shown
+from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files
 from covey.errors import InputError
 from covey.model.config import ModelConfig
@@ -174,7 +175,7 @@ def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> d
 
 def refuse_other_settings(run: Run, config: Config) -> None:
     refuse_changed_variables(config.references)
-    saved, given = flatten(run.config), flatten(as_table(config))
+    saved, given = flatten(run.config), flatten(as_table(with_saved_defaults(config, run.config)))
     # Format 1 took answers as written. Those that are now ambiguous load only once their decimal mark is set.
     free = MAY_CHANGE_ON_RESUME if RunInputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
     # A change to the rollout shows in the evaluation's settings too, and the user is looking for the former.
