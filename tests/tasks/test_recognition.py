@@ -3,7 +3,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from tasks.data_helpers import load, own_reward, sums, user
+from tasks.data_helpers import load, own_reward, sums, user, write_jsonl
 
 from covey.data import arrow
 from covey.errors import InputError
@@ -76,3 +76,14 @@ def test_a_users_own_column_of_tests_is_left_alone(more, rewards):
     row = {"prompt": "q", "test_list": ["assert f(1) == 2"], **more}
     (problem,) = load(data=[row], rewards=rewards, need_test=False).training["train"]
     assert (problem.prompt, problem.answer) == ("q", more.get("answer"))
+
+
+def test_a_detected_mbpp_file_is_split_by_its_official_ids(tmp_path):
+    ids = [1, 11, 510, 511, 601, 974]
+    rows = [{"task_id": n, "text": f"Return {n}.", "test_list": [f"assert f() == {n}"]} for n in ids]
+    path = write_jsonl(tmp_path / "mbpp.jsonl", rows)
+    data = load({"train": path, "test": path})
+    assert [problem.columns["task_id"] for problem in data.training["train"]] == [601, 974]
+    assert [problem.columns["task_id"] for problem in data.tests["test"]] == [11, 510]
+    assert load({"train": path}).fingerprint == load({"train": path, "name": "mbpp"}).fingerprint
+    assert load({"train": path, "defaults_version": 1}, need_test=False).train_size == len(ids)

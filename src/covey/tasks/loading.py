@@ -223,6 +223,8 @@ class _Loader:
         if (table := generated or origin.read()) is None:
             return None
         recipe = recognise(origin.recipe, table, self._warnings.append)
+        if recipe.task is not origin.recipe.task and recipe.defaults_version > 1:
+            table = origin.official_split(recipe.task) or table
         problems = read_problems(table, recipe, stem=self._stems[origin], source=origin.name)
         if problems.unanswered and not generated:
             self._warnings.append(f"{table.place}: {problems.unanswered} of {len(problems)} rows have no answer")

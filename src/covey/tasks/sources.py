@@ -10,7 +10,8 @@ from covey.data import readers as locations
 from covey.data.columns import USUAL
 from covey.data.table import Table, table_of
 from covey.errors import InputError
-from covey.tasks.base import Split
+from covey.tasks.base import Split, Task
+from covey.tasks.builtin.code import Mbpp
 from covey.tasks.config import SourceConfig, TaskConfig, TestSet
 from covey.tasks.spec import DatasetSpec
 
@@ -48,6 +49,13 @@ class DataSource:
         if (rows := self.recipe.task.read_file(location, self.split)) is not None:
             return table_of(location, rows)
         return readers.read_file(location, headings(self.recipe))
+
+    def official_split(self, task: Task) -> Table | None:
+        """Read this source's split from a file that was detected as MBPP's. Return None for any other data."""
+        if not (isinstance(task, Mbpp) and isinstance(self.given, str)) or self.given.startswith(readers.HUB):
+            return None
+        rows = task.read_file(self.given, self.split)
+        return None if rows is None else table_of(self.given, rows)
 
 
 @dataclass(frozen=True, eq=False)
