@@ -31,7 +31,7 @@ def test_usual_columns(row, prompt, answer):
 
 
 def test_a_verl_row_reaches_rewards_unchanged():
-    row = {"data_source": "x", "prompt": [user("q")], "reward_model": {"ground_truth": "7"}, "extra_info": None}
+    row = {"data_source": "math", "prompt": [user("q")], "reward_model": {"ground_truth": "7"}, "extra_info": None}
     (problem,) = problems_of([row])
     assert (problem.answer, problem.columns) == ("7", row | {"answer": "7"})
 

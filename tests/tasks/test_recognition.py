@@ -32,7 +32,7 @@ def labels(data, source="train"):
         (["rlla"], ["tool-correctness", "tool-format", "tool-match"], "tool-match"),
         (["countdown"], ["countdown"], None),
         (["taco"], ["pass-rate", "bug"], "pass-rate"),
-        (["openai/gsm8k", "aime2024", "numina_cn_k12"], ["math"], None),
+        (["openai/gsm8k", "aime2024", "numina_cn_k12", "gsm8k", "math-ai/AMC23"], ["math"], None),
     ],
 )
 def test_data_source_picks_the_rewards_for_training_and_held_out_rows(sources, rewards, success):
@@ -49,8 +49,13 @@ def test_toolrls_file_needs_no_settings(shared_data):
     assert (labels(data)[0], labels(data, "test")) == ("tool-correctness", ["math"])
 
 
-def test_an_unknown_source_is_named_and_graded_as_maths():
-    data = load(data=verl_rows("openai/gsm8k", "my/trivia"), need_test=False)
+def test_an_unknown_source_is_refused():
+    with pytest.raises(InputError, match=r"data_source 'my/trivia' is unknown.*\[\[rewards\]\]"):
+        load(data=verl_rows("openai/gsm8k", "my/trivia"), need_test=False)
+
+
+def test_a_format_1_run_still_grades_an_unknown_source_as_maths():
+    data = load({"defaults_version": 1}, data=verl_rows("openai/gsm8k", "my/trivia"), need_test=False)
     assert labels(data) == ["math"]
     (warning,) = data.warnings
     assert "'my/trivia' is unknown" in warning

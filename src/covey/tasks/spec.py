@@ -140,7 +140,8 @@ _BY_DATA_SOURCE = {
     "countdown": r".*countdown.*",
     "stdio": r"codecontests|apps|codeforces|taco",
     _MATHS: r"openai/gsm8k|lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500"
-    r"|math|math_dapo.*|aime.*|numina_.*|hiyouga/geometry3k",
+    r"|math|math_dapo.*|aime.*|numina_.*|hiyouga/geometry3k"
+    r"|(?i:(.*/)?(gsm8k|math|math[-_]?500|aime[-_]?\d+|amc[-_]?\d*|minerva(_?math)?|olympiad_?bench|dapo-math.*))",
 }
 _BY_COLUMNS = {"humaneval": ("entry_point", "test"), "mbpp": ("test_list",), "stdio": ("tests",)}
 _ANSWERS = {plain_name(name) for name in ("reward_model", "answer", "ground_truth", "final_answer")}
@@ -157,7 +158,7 @@ def recognise(recipe: DatasetSpec, table: Table, warn: Callable[[str], None]) ->
         rows = [table.rows[0]] if isinstance(table.rows, LazyRows) else table.rows
         signs = {task: f"column {_BY_COLUMNS[task][0]!r}" for row in rows if (task := _task_by_columns(row))}
     if not signs and not listed:
-        signs = _tasks_by_data_source(table, warn)
+        signs = _tasks_by_data_source(table, recipe.defaults_version, warn)
     if len(signs) > 1:
         kinds = ", ".join(f"{task} ({sign})" for task, sign in signs.items())
         raise InputError(
@@ -176,7 +177,7 @@ def _task_by_columns(row: Row) -> str | None:
     return None
 
 
-def _tasks_by_data_source(table: Table, warn: Callable[[str], None]) -> dict[str, str]:
+def _tasks_by_data_source(table: Table, defaults_version: int, warn: Callable[[str], None]) -> dict[str, str]:
     signs, unknown = {}, []
     for source in _data_sources(table):
         task = next((task for task, names in _BY_DATA_SOURCE.items() if re.fullmatch(names, source)), None)
@@ -185,6 +186,11 @@ def _tasks_by_data_source(table: Table, warn: Callable[[str], None]) -> dict[str
             unknown.append(source)
     if unknown and len(signs) == 1:
         names = ", ".join(map(brief, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
+        if defaults_version > 1:
+            raise InputError(
+                f"{table.place}: data_source {names} is unknown, so no reward can be chosen for it. "
+                'List your reward under [[rewards]], or name = "math" there if the answers are maths'
+            )
         warn(f"{table.place}: data_source {names} is unknown, so 'math' grades it; to choose, set [[rewards]]")
     return signs
 
