@@ -55,7 +55,7 @@ def fewest_moves(level):
 def test_shaped_rewards():
     world = warehouse(TWO_BOXES)
     steps = [world.step(reply) for reply in ("Up", "Right", "Right", "Jump")]
-    assert [step.reward for step in steps] == pytest.approx([-0.1, 0.9, -1.1, 0])
+    assert [step.reward for step in steps] == pytest.approx([-0.1, 0.9, -1.1, -0.2])
     assert [step.invalid for step in steps] == [False, False, False, True]
     assert steps[1].observation.split("\n")[1] == " W _ P X _ T W"
     assert steps[2].observation.split("\n")[1] == " W _ _ Q B T W"
@@ -148,3 +148,19 @@ def test_boxoban(shared_data, monkeypatch):
     monkeypatch.setattr(solver, "MOST_STATES", 20)
     with pytest.raises(RunError, match="level:1: the Sokoban expert gave up after 20 states"):
         warehouse(problems[1].columns["map"]).expert()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reply", "reward"),
+    [
+        ({}, "Up || Up", -0.2),
+        ({}, "Jump", -0.2),
+        ({}, "Up || Jump", -0.2),
+        ({"actions_per_turn": 5}, "Jump", -0.5),
+        ({"shaped": False}, "Jump", 0),
+        ({"defaults_version": 1}, "Jump", 0),
+    ],
+)
+def test_an_invalid_turn_costs_as_much_as_a_full_turn_of_moves(settings, reply, reward):
+    problems = loaded([{"map": TWO_BOXES}], **settings).training["train"]
+    assert problems.recipe.make_environment(problems[0], 0).step(reply).reward == pytest.approx(reward)

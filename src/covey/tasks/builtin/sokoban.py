@@ -5,7 +5,7 @@ import heapq
 import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from covey.data.table import located
 from covey.errors import InputError, RunError
 from covey.tasks.base import Split
 from covey.tasks.builtin.games import MOVES, GridEnvironment, GridGame, cell, distinct_maps, drawn, map_lines, split_for
-from covey.types import Problem, Row
+from covey.types import Problem, Row, Step
 from covey.utils.text import read_text
 
 LARGEST = 32
@@ -302,7 +302,17 @@ class SokobanEnv(GridEnvironment):
         self.level = Level.read(problem.columns["map"])
         self.state = self.level.start
         self._shaped = task.shaped
+        self._charges_unused_moves = task.shaped and task._defaults_version > 1
         self._plans: dict[State, list[int]] = {}
+
+    def step(self, reply: str) -> Step:
+        """Play a turn. An invalid turn pays for every move that it could have made, so standing still saves nothing."""
+        actions_before = self.actions_left
+        step = super().step(reply)
+        if not (step.invalid and self._charges_unused_moves) or step.success:
+            return step
+        unused = min(self.game.actions_per_turn, actions_before) - (actions_before - self.actions_left)
+        return replace(step, reward=step.reward + _STEP * unused)
 
     def move(self, move: int) -> float:
         placed = self._placed()
