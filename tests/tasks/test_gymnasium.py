@@ -168,3 +168,30 @@ def test_a_missing_package_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(InputError, match="pip install gymnasium"):
         loaded(**LAKE)
+
+
+class Toll(Counter):
+    """Every step costs 1, 2 or 3."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - 2, *rest
+
+
+gymnasium.register("Toll-v0", Toll, max_episode_steps=4, disable_env_checker=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rule", "invalid_reward"),
+    [
+        ({"id": "Toll-v0"}, ("environment", True), -3),
+        ({"id": "Toll-v0", "kwargs": {"info": {"is_success": False}}}, ("success", False), -3),
+        ({"id": "Toll-v0", "defaults_version": 1}, ("success", False), 0),
+        ({"id": "MountainCar-v0"}, ("success", False), -1),
+        ({"id": "Blackjack-v1"}, ("success", False), 0),
+    ],
+)
+def test_no_notion_of_success_means_judging_by_the_mean_and_not_acting_never_pays(settings, rule, invalid_reward):
+    success = loaded([{"seed": 0}], **settings).success["train"]
+    assert (success.reward, success.mean) == rule
+    assert opener(**settings)().step("nothing").reward == invalid_reward

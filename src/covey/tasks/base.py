@@ -32,6 +32,10 @@ class Task(Section):
 
     _defaults_version: int = DEFAULTS_VERSION
 
+    def _default_success(self) -> Mapping[str, Any] | None:
+        """Return the success rule. A built-in task overrides this if the rule depends on its settings."""
+        return self.success
+
     def rows(self, split: Split) -> Sequence[Row] | None:
         """Generate a split, the same every time. None if this task does not generate it."""
         return None

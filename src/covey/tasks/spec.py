@@ -108,10 +108,10 @@ class DatasetSpec:
     def success(self) -> Success | None:
         if self.listed_success:
             return self.listed_success
-        if self.task.success is None:
+        if (default := self.task._default_success()) is None:
             told = next((reward.label for reward in self.rewards if reward.name == "success"), None)
             return None if told is None else Success(reward=told)
-        rule = Success.read(self.task.success, f"{type(self.task).__name__}.success")
+        rule = Success.read(default, f"{type(self.task).__name__}.success")
         return rule if self.listed_rewards is None or self._gives(rule) else None
 
     @property

@@ -5,7 +5,7 @@ import math
 import re
 import weakref
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -78,6 +78,35 @@ def _in_words(value: Any) -> str:
 
 HELD_OUT = 200
 MOST_ACTIONS = 1000
+_PROBE_STEPS = 500
+_SUCCESS_KEYS = ("is_success", "success")
+
+
+@dataclass(frozen=True)
+class _RewardProfile:
+    """What random play shows about an environment's rewards."""
+
+    has_success: bool = True
+    invalid_reward: float = 0.0
+    """The reward for an invalid turn. Where every step costs, it is the worst seen, so that not acting never pays."""
+
+
+def _probe_rewards(env: Any) -> _RewardProfile:
+    """Play `_PROBE_STEPS` seeded random actions, and look for a notion of success and for a cost per step."""
+    has_success, rewards = env.spec.reward_threshold is not None, []
+    env.action_space.seed(0)
+    env.reset(seed=0)
+    for _ in range(_PROBE_STEPS):
+        _, reward, terminated, truncated, info = env.step(env.action_space.sample())
+        rewards.append(float(reward))
+        has_success |= any(key in info for key in _SUCCESS_KEYS) or bool(terminated and reward > 0)
+        if has_success and reward >= 0:
+            return _RewardProfile()
+        if terminated or truncated:
+            env.reset()
+    # Rewards that are all zero suggest a goal that random play did not reach.
+    always_costs = all(-math.inf < reward < 0 for reward in rewards)
+    return _RewardProfile(has_success or not any(rewards), min(rewards) if always_costs else 0.0)
 
 
 @dataclass(frozen=True)
@@ -132,6 +161,19 @@ class Gymnasium(Game):
     def environment(self, problem: Problem, seed: int) -> "GymnasiumEnv":
         return GymnasiumEnv(self, problem, seed)
 
+    def _default_success(self) -> Mapping[str, Any] | None:
+        if self.success != Game.success or self.reward_profile.has_success:
+            return self.success
+        return {"reward": "environment", "mean": True}
+
+    @functools.cached_property
+    def reward_profile(self) -> _RewardProfile:
+        if self._defaults_version > 1:
+            # An environment that raises is reported by the episodes in which it does so.
+            with closing(make(self.id, self.kwargs)) as env, suppress(Exception):
+                return _probe_rewards(env)
+        return _RewardProfile()
+
     @functools.cached_property
     def survey(self) -> _Survey:
         with closing(make(self.id, self.kwargs)) as plain:
@@ -161,6 +203,7 @@ class GymnasiumEnv(Environment):
         self._id, self._survey = task.id, task.survey
         self.max_turns = self._survey.sample.spec.max_episode_steps or self.max_turns
         self._made: Any = None
+        self._invalid_reward = task.reward_profile.invalid_reward
         self._total = 0.0
         self._success = False
 
@@ -174,7 +217,7 @@ class GymnasiumEnv(Environment):
         number = self._survey.numbers.get(next(iter(actions_in(reply, 1)), ""))
         if number is None:
             message = f"Invalid. Use one of: {', '.join(self._survey.names)}."
-            return Step(f"{message}\n{self._observation}", success=self._success, invalid=True)
+            return Step(f"{message}\n{self._observation}", reward=self._invalid_reward, success=self._success, invalid=True)
         observation, given, terminated, truncated, info = self._made.step(number)
         if not math.isfinite(reward := float(given)):
             raise ValueError(f"{self._id} gave the reward {reward}")
@@ -188,7 +231,7 @@ class GymnasiumEnv(Environment):
             self._made.close()
 
     def _succeeded(self, info: Mapping[str, Any], terminated: bool, reward: float) -> bool:
-        for key in ("is_success", "success"):
+        for key in _SUCCESS_KEYS:
             if key in info:
                 return bool(info[key])
         threshold = self._made.spec.reward_threshold
