@@ -258,3 +258,13 @@ def test_bad_rows_are_refused(files, change):
 def test_instructions_need_products():
     with pytest.raises(InputError, match=r"task\.products: is required"):
         loaded(instructions="ins.json")
+
+
+def test_no_generated_goal_is_in_two_splits():
+    shop = webshop.WebShop()
+    goals = [
+        {(shop.catalogue.products[row["asin"]].query, frozenset(row["attributes"])) for row in shop.rows(split)}
+        for split in ("train", "validation", "test")
+    ]
+    assert all(goals)
+    assert len(set.union(*goals)) == sum(map(len, goals))

@@ -217,7 +217,9 @@ class GymnasiumEnv(Environment):
         number = self._survey.numbers.get(next(iter(actions_in(reply, 1)), ""))
         if number is None:
             message = f"Invalid. Use one of: {', '.join(self._survey.names)}."
-            return Step(f"{message}\n{self._observation}", reward=self._invalid_reward, success=self._success, invalid=True)
+            return Step(
+                f"{message}\n{self._observation}", reward=self._invalid_reward, success=self._success, invalid=True
+            )
         observation, given, terminated, truncated, info = self._made.step(number)
         if not math.isfinite(reward := float(given)):
             raise ValueError(f"{self._id} gave the reward {reward}")
