@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -20,7 +21,7 @@ import zlib
 def coin(completions, digit=False, **_):
     return [float(c[:1].isdigit()) if digit else zlib.crc32(c.encode()) % 2 for c in completions]
 """
-DIES_IN_A_WORKER = "import multiprocessing, os\nif multiprocessing.parent_process():\n    os.kill(os.getpid(), 9)\n"
+DIES_IN_A_WORKER = f"import os\nif os.getpid() != {os.getpid()}:\n    os.kill(os.getpid(), 9)\n"
 PRESETS = ("--vary", "algorithm.preset=grpo,rloo")
 
 
@@ -164,14 +165,14 @@ def test_every_arm_is_checked_before_any_trains(project, arguments, message):
 def test_jobs_and_their_children_die_with_a_killed_parent():
     """The job stands in for training, and holds the GIL. The pipe closes only when all three processes are gone."""
     script = """
-from covey.comparison.workers import Workers
+from covey.comparison.workers import TrainingWorkers
 
 class Stuck:
     def __reduce__(self):
         return exec, ("import ctypes, subprocess; subprocess.Popen(['sleep', '60']); "
                       "print('up', flush=True); ctypes.PyDLL(None).sleep(60)", {})
 
-with Workers(2) as workers:
+with TrainingWorkers(2) as workers:
     list(workers.run([Stuck()], id))
 """
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as parent:

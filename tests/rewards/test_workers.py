@@ -61,7 +61,7 @@ def unruly(solution_str):
     ],
 )
 def test_a_bad_response_costs_only_its_own_reward(text, kind, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_GROWTH", 100 << 20)
+    monkeypatch.setattr(pool, "MAX_MEMORY_GROWTH", 100 << 20)
     reward = {"name": unruly, "timeout": 0.5 if text == "hang" else 30}
     with grader_of(reward, {"name": lambda solution_str: 9, "label": "after"}, workers=1) as grader:
         grades = grader.grade(responses("0", text, *"234567"))
@@ -95,13 +95,44 @@ def test_time_in_imports_and_in_the_queue_does_not_count(tmp_path):
 def test_workers_are_added_only_for_slow_work_and_all_end_on_close(monkeypatch):
     before = set(psutil.Process().children())
     with grader_of(worker_pid, {"name": worker_pid, "label": "again"}, workers=2) as grader:
-        monkeypatch.setattr(pool, "_PATIENCE", 60)
+        monkeypatch.setattr(pool, "_SCALE_UP_SECONDS", 60)
         assert len(set(column(grader.grade(responses(*"0" * 200)), "worker_pid"))) == 1
-        monkeypatch.setattr(pool, "_PATIENCE", 0.01)
+        monkeypatch.setattr(pool, "_SCALE_UP_SECONDS", 0.01)
         grades = grader.grade(responses(*["0.02"] * 16))
     assert len(set(column(grades, "worker_pid"))) == 2
     assert column(grades, "worker_pid") == column(grades, "again")
     assert set(psutil.Process().children()) == before
+
+
+def test_batch_functions_run_at_the_same_time_in_workers_of_their_own(tmp_path):
+    def meet(completions, me, other):
+        (tmp_path / me).touch()
+        while not (tmp_path / other).exists():
+            time.sleep(0.01)
+        return [os.getpid()] * len(completions)
+
+    a, b = ({"name": meet, "label": me, "kwargs": {"me": me, "other": other}} for me, other in ("ab", "ba"))
+    with grader_of(a, b, worker_pid, workers=1) as grader:
+        (rewards,) = grader.grade(responses("0")).rewards
+    assert len(set(rewards.values()) - {None}) == 3
+
+
+def test_a_batch_function_is_imported_once_and_keeps_its_state_when_another_reward_crashes(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "open(__file__ + '.log', 'a').write('x')\nseen = []\n"
+        "def count(completions): return [seen.append(text) or len(seen) for text in completions]"
+    )
+    with grader_of(unruly, f"{tmp_path}/mine.py:count", workers=1) as grader:
+        assert grader.grade(responses("exit")).rewards == [{"unruly": None, "count": 1}]
+        assert grader.grade(responses("5")).rewards == [{"unruly": 5, "count": 2}]
+    assert (tmp_path / "mine.py.log").read_text() == "x"
+
+
+def test_an_async_reward_runs_in_its_workers_main_thread():
+    async def reward(completions):
+        return [threading.current_thread() is threading.main_thread()]
+
+    assert column(grade(reward, "a"), "reward") == [1]
 
 
 def test_a_worker_that_dies_while_idle_costs_nothing():

@@ -1,7 +1,6 @@
-"""Training many runs: in this process, or side by side in workers that each import torch once."""
+"""Trains the runs of a comparison, in this process or in parallel workers that each import torch once."""
 
 import gc
-import multiprocessing
 import os
 import shutil
 import signal
@@ -12,88 +11,104 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
 
 from covey.config.schema import Config
 from covey.errors import InputError, RunError
-from covey.utils.process_guard import ProcessGuard
+from covey.utils.workers import Channel, WorkerProcess, available_cores, describe_exit, wait_for_messages
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
+    """One run to train or resume."""
+
     settings: dict[str, Any]
-    """A table and not a `Config`, whose parts may be classes that only their own file can load."""
+    """The config as a table, since a `Config` may hold classes that only their own file can load."""
     folder: Path
     validate: bool = False
 
 
 JobResult = tuple[TrainingJob, str | None]
-"""A job, and why it failed if it did."""
+"""A job and its error message, which is None if it succeeded."""
 
 
 class TrainingWorkers:
-    """With a `count` of 1 there are none, and jobs run in this process."""
+    """Trains up to `count` jobs at a time. With a `count` of 1, jobs run in this process."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, TrainingJob] = {}
+        self._idle: list[WorkerProcess] = []
+        self._busy: dict[WorkerProcess, TrainingJob] = {}
 
     def __enter__(self) -> Self:
         self._in_main_thread = threading.current_thread() is threading.main_thread()
         if self._in_main_thread:
-            self._on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         return self
 
     def __exit__(self, *_: object) -> None:
-        """A busy worker finishes its step and saves a checkpoint. A second interrupt stops it at once."""
-        everyone = [*self._idle, *self._busy]
+        """Let each busy worker finish its step and save a checkpoint. A second interrupt kills them at once."""
+        workers = [*self._idle, *self._busy]
         try:
-            for worker in everyone:
-                worker.channel.close()
-                worker.process.terminate()
-            for worker in everyone:
-                worker.process.join()
+            for worker in workers:
+                worker.terminate()
+            for worker in workers:
+                worker.wait(None)
         finally:
-            for worker in everyone:
-                worker.process.kill()  # it may not have joined the group yet
-                worker.guard.close()
+            for worker in workers:
+                worker.close()
             if self._in_main_thread:
-                signal.signal(signal.SIGTERM, self._on_terminate)
+                signal.signal(signal.SIGTERM, self._previous_handler)
 
     def run(self, jobs: Sequence[TrainingJob], on_start: Callable[[TrainingJob], object]) -> Iterator[JobResult]:
+        """Yield each job's result as it finishes."""
         waiting = deque(jobs)
         while self._count == 1 and waiting:
             on_start(job := waiting.popleft())
-            with _stopping_if_signalled() if self._in_main_thread else nullcontext():
-                reason = attempt(job)
-            yield job, reason
+            with _reraise_interrupts() if self._in_main_thread else nullcontext():
+                error = _train(job)
+            yield job, error
         while waiting or self._busy:
             while waiting and len(self._busy) < self._count:
-                worker = self._idle.pop() if self._idle else _Worker(max(1, _threads() // self._count))
                 on_start(job := waiting.popleft())
+                worker = self._idle.pop() if self._idle else self._start_worker()
                 self._busy[worker] = job
-                with suppress(OSError):  # if it has died, the answer will say so
+                with suppress(OSError):  # `_collect` reports a worker that has died
                     worker.channel.send(job)
-            ready = wait([worker.channel for worker in self._busy])
-            for worker in [worker for worker in self._busy if worker.channel in ready]:
+            for worker in wait_for_messages(self._busy):
                 yield self._collect(worker)
 
-    def _collect(self, worker: "_Worker") -> JobResult:
+    def _start_worker(self) -> WorkerProcess:
+        """Start a worker with an equal part of the threads that a single run would have."""
+        requested = os.environ.get("OMP_NUM_THREADS", "")
+        total = int(requested) if requested.isdecimal() else available_cores()
+        threads = str(max(1, total // self._count))
+        return WorkerProcess(_serve, {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads})
+
+    def _collect(self, worker: WorkerProcess) -> JobResult:
         try:
-            reason = worker.channel.recv()
+            error = worker.channel.receive()
         except (EOFError, OSError):
-            worker.process.join()
-            worker.guard.close()
-            return self._busy.pop(worker), _how_it_ended(worker.process.exitcode or 0)
-        self._idle.append(worker)
-        return self._busy.pop(worker), reason
+            status = worker.wait(None)
+            worker.close()
+            if status == -signal.SIGKILL:
+                error = "its process was killed, perhaps because it ran out of memory; try fewer --jobs"
+            else:
+                error = f"its process {describe_exit(status)}"
+        else:
+            self._idle.append(worker)
+        return self._busy.pop(worker), error
 
 
-def attempt(job: TrainingJob) -> str | None:
-    """Train or resume one run, and say why if that fails. Checkpoints, three times the model's size, are not kept."""
+def _serve(channel: Channel) -> None:
+    with suppress(KeyboardInterrupt):
+        while True:
+            channel.send(_train(channel.receive()))
+
+
+def _train(job: TrainingJob) -> str | None:
+    """Train or resume one run, and return the error message if that fails."""
     from covey.training.rl import train
 
     try:
@@ -105,13 +120,16 @@ def attempt(job: TrainingJob) -> str | None:
         return f"{type(error).__name__}: {error}"
     finally:
         gc.collect()  # so that two models are never held at once
-    shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)
+    shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)  # each is three times the model's size
     return None
 
 
 @contextmanager
-def _stopping_if_signalled() -> Iterator[None]:
-    """A run that is interrupted in its last step simply ends, but the runs after it must not begin."""
+def _reraise_interrupts() -> Iterator[None]:
+    """Raise `KeyboardInterrupt` after the block if it got SIGINT or SIGTERM.
+
+    A run that is interrupted in its last step finishes normally, but the runs after it must not start.
+    """
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
@@ -123,39 +141,3 @@ def _stopping_if_signalled() -> Iterator[None]:
         writer.close()
         if {signal.SIGINT, signal.SIGTERM} & set(reader.recv(1 << 16)):
             raise KeyboardInterrupt
-
-
-class _Worker:
-    def __init__(self, threads: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.guard = ProcessGuard()
-        self.channel, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, threads, self.guard.group))
-        self.process.start()
-        theirs.close()
-
-
-def _serve(channel: Connection, threads: int, group: int) -> None:
-    with suppress(PermissionError):  # the group has gone if the parent has
-        os.setpgid(0, group)  # Ctrl-C then reaches it only through the parent, and so only once
-    if os.getppid() != getattr(multiprocessing.parent_process(), "pid", None):
-        return
-    os.dup2(2, 1)  # stdout is for results
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        while True:
-            channel.send(attempt(channel.recv()))
-
-
-def _threads() -> int:
-    """As many as one run would have."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal():
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _how_it_ended(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "its process was killed, perhaps for lack of memory; try fewer --jobs"
-    return f"its process was ended by signal {-status}" if status < 0 else f"its process exited with status {status}"

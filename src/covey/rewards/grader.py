@@ -1,7 +1,6 @@
 """Grade responses with every reward of their source."""
 
 import itertools
-import os
 import statistics
 import threading
 import time
@@ -11,17 +10,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from covey.errors import InputError, unknown
-from covey.rewards import workers as shipping
 from covey.rewards.base import Reward
 from covey.rewards.config import RewardConfig, RewardPlan, plan_rewards
 from covey.rewards.environment import TurnReward
 from covey.rewards.failures import FailureLog, Warn, Watchdog
 from covey.rewards.functions import TRL_ARGUMENTS, RewardContext, RewardNeeds, TrainerState, columns_of
 from covey.rewards.results import ENVIRONMENT, Fault, Grades, RewardScores
-from covey.rewards.worker import LoadedRewards, RewardCall
-from covey.rewards.workers import OnResult, RewardJob, WorkerPool
+from covey.rewards.runner import RewardCall, RewardRunner
+from covey.rewards.workers import OnResult, RewardJob, WorkerPool, pickle_config, resolve_script_function
 from covey.types import Problem, Response, Step
 from covey.utils.output import user_code
+from covey.utils.workers import available_cores
 
 FUNCTION_SECONDS = 30.0
 """The default limit on a call of a user's function. One that takes a batch gets a second more for each response."""
@@ -77,9 +76,9 @@ class Grader:
             source: [self._scorer_for(config) for config in lineup.configs] for source, lineup in self._lineups.items()
         }
         self.names = tuple(dict.fromkeys(name for lineup in self._lineups.values() for name in lineup.by_column))
-        shipped = {scorer.index: shipping.pickled(scorer.config) for scorer in self._scorers if not scorer.is_local}
-        self._pool = WorkerPool(shipped, workers or min(_cores(), _MAX_DEFAULT_WORKERS))
-        self._local = LoadedRewards()
+        shipped = {scorer.index: pickle_config(scorer.config) for scorer in self._scorers if not scorer.is_local}
+        self._pool = WorkerPool(shipped, workers or min(available_cores(), _MAX_DEFAULT_WORKERS))
+        self._local = RewardRunner()
         self._lock = threading.RLock()
         self._is_started = False
         self._columns: dict[str, None] = {}
@@ -178,12 +177,14 @@ class Grader:
             if watched and call.method == "score" and not _raised_on_several(call, result):
                 self._watch(call, result)
 
-        scorers = (self._scorers[index] for index in dict.fromkeys(call.scorer for call in covered))
+        scorers = (self._scorers[index] for index in dict.fromkeys(call.reward_index for call in covered))
         functions = [scorer.config.columns[0] for scorer in scorers if watched and scorer.built_in is None]
         with self._lock, self.watchdog.awaiting(functions):
             if watched:
                 self.watchdog.at_step(step)
-            results = self._run([jobs[row] for row in _across_problems(responses)], pinned=whole_batch, on_result=watch)
+            results = self._run(
+                [[call] for call in whole_batch] + [jobs[row] for row in _across_problems(responses)], watch
+            )
             for call in whole_batch:
                 if _raised_on_several(call, results[call]):
                     results[call] = self._without_offenders(call, results[call], watch)
@@ -208,7 +209,7 @@ class Grader:
 
     def _as_scores(self, call: RewardCall, result: RewardScores | Fault) -> RewardScores:
         if isinstance(result, Fault):
-            return RewardScores.failed(result, self._scorers[call.scorer].config.columns, len(call.arguments[0]))
+            return RewardScores.failed(result, self._scorers[call.reward_index].config.columns, len(call.arguments[0]))
         return result
 
     def _without_offenders(self, call: RewardCall, fault: Fault, watch: OnResult) -> RewardScores | Fault:
@@ -221,11 +222,11 @@ class Grader:
 
         def graded(rows: Sequence[int]) -> RewardScores | Fault:
             part = replace(call, arguments=([responses[row] for row in rows], context))
-            result: RewardScores | Fault = self._run([], pinned=[part], on_result=watch)[part]
+            result: RewardScores | Fault = self._run([[part]], watch)[part]
             return result
 
         offenders: dict[int, Fault] = {}
-        deadline = time.monotonic() + call.limit
+        deadline = time.monotonic() + call.timeout
         for tried, row in enumerate(_across_problems(responses), 1):
             if isinstance(result := graded([row]), Fault):
                 offenders[row] = result
@@ -235,14 +236,14 @@ class Grader:
         rest = graded(others) if others else fault
         if isinstance(rest, Fault):
             return rest
-        columns = self._scorers[call.scorer].config.columns
+        columns = self._scorers[call.reward_index].config.columns
         for row in sorted(offenders):
             rest.values.insert(row, dict.fromkeys(columns, offenders[row]))
             rest.notes.insert(row, {})
         return rest
 
     def _scorer_for(self, config: RewardConfig) -> _Scorer:
-        config = shipping.reachable(config).model_copy(update={"weight": 1.0, "only_if": None})
+        config = resolve_script_function(config).model_copy(update={"weight": 1.0, "only_if": None})
         for scorer in self._scorers:
             if scorer.config == config:
                 return scorer
@@ -257,25 +258,25 @@ class Grader:
             for scorer in self._scorers:
                 if scorer.is_local and (fault := self._local.load(scorer.index, scorer.config)):
                     raise InputError(f"reward {scorer.config.label!r}: {fault.summary}")
-        calls = [RewardCall(scorer.index, "describe", ()) for scorer in self._scorers]
-        results = self._run([], pinned=calls)
-        for scorer, call in zip(self._scorers, calls, strict=True):
-            if isinstance(results[call], Fault):
-                raise InputError(f"reward {scorer.config.label!r}: {results[call].summary}")
-            scorer.needs = results[call]
+        # Users' functions come first, since one that takes a batch keeps the worker that loaded it.
+        for scorer in sorted(self._scorers, key=lambda scorer: scorer.built_in is not None):
+            call = RewardCall(scorer.index, "describe", ())
+            needs = self._run([[call]])[call]
+            if isinstance(needs, Fault):
+                raise InputError(f"reward {scorer.config.label!r}: {needs.summary}")
+            scorer.needs = needs
+            if needs.whole_batch and not scorer.is_local:
+                self._pool.dedicate(scorer.index)
 
-    def _run(
-        self, jobs: Sequence[RewardJob], *, pinned: RewardJob = (), on_result: OnResult | None = None
-    ) -> dict[RewardCall, Any]:
-        def remote(job: RewardJob) -> RewardJob:
-            return [call for call in job if not self._scorers[call.scorer].is_local]
-
+    def _run(self, jobs: Sequence[RewardJob], on_result: OnResult | None = None) -> dict[RewardCall, Any]:
+        """Make the calls that need a worker, then the local ones, and return each call's result or `Fault`."""
+        remote = [[call for call in job if not self._scorers[call.reward_index].is_local] for job in jobs]
         with self._lock:
-            results = self._pool.run([remote(job) for job in jobs], pinned=remote(pinned), on_result=on_result)
+            results = self._pool.run(remote, on_result)
             with user_code():
-                for call in itertools.chain(pinned, *jobs):
-                    if self._scorers[call.scorer].is_local:
-                        results[call] = self._local.answer(call)
+                for call in itertools.chain(*jobs):
+                    if self._scorers[call.reward_index].is_local:
+                        results[call] = self._local.run(call)
                         if on_result is not None:
                             on_result(call, results[call])
         return results
@@ -290,7 +291,7 @@ class Grader:
             for call in job:
                 if (fault := results[call]) is not None:
                     text = fault.summary if isinstance(fault, Fault) else fault
-                    yield problem, self._scorers[call.scorer].config.label, text
+                    yield problem, self._scorers[call.reward_index].config.label, text
 
     def _check_columns(self, source: str, present: Mapping[str, None]) -> None:
         offered = [*(name for name in present if name not in ("prompt", "completion")), *TRL_ARGUMENTS]
@@ -346,7 +347,3 @@ def _across_problems(responses: Sequence[Response]) -> list[int]:
 
 def _in(source: str) -> str:
     return f" in {source!r}" if source else ""
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -19,7 +19,7 @@ from covey.errors import InputError
 from covey.rewards.reasoning_gym import open_dataset, require_library
 from covey.tasks.base import Split, Task
 from covey.types import Row
-from covey.utils.process_guard import ProcessGuard
+from covey.utils.workers import ProcessGuard
 
 INSTRUCTION = "Solve the problem. Put the final answer, and nothing else, between <answer> and </answer>."
 
