@@ -85,7 +85,7 @@ def test_with_no_sound_checkpoint_nothing_is_touched(run):
     assert before == {path: path.read_bytes() for path in run.path.rglob("*.*") if path.is_file()}
 
 
-def test_export_takes_the_newest_sound_weights(run, whole, tmp_path):
+def test_export_never_falls_back_to_an_earlier_step(run, whole, tmp_path):
     def export(name, *options):
         return command("export", run.path, tmp_path / name, *options)
 
@@ -97,7 +97,10 @@ def test_export_takes_the_newest_sound_weights(run, whole, tmp_path):
     assert "Exporting step 3" in export("result").stderr
     assert same_weights(tmp_path / "result", whole.model_path)
     shutil.rmtree(run.model_path)
-    assert "Exporting step 2" in export("earlier").stderr
+    refused = export("earlier")
+    assert refused.exit_code == 2 and "step-000003 is damaged" in refused.stderr and "--step 2" in refused.stderr
+    assert not (tmp_path / "earlier").exists()
+    export("earlier", "--step", 2)
     assert same_weights(tmp_path / "earlier", tmp_path / "second")
     assert not same_weights(tmp_path / "earlier", whole.model_path)
 

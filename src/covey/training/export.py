@@ -68,27 +68,22 @@ def _locate(path: Path, step: int | None) -> tuple[Run, Path | None]:
     if path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdecimal():
         path, step = path.parent.parent, int(path.name.removeprefix("step-"))
     run = load_run(path)
-    if step is None:
-        return run, _newest_sound(run)
-    if not (places := run.checkpoints):
+    checkpoints, final_step = run.checkpoints, result_step(run)
+    steps = sorted({*checkpoints, *([] if final_step is None else [final_step])})
+    if not steps:
         raise InputError(f"{path} has no checkpoint yet")
-    if (checkpoint := places.get(step)) is None:
-        raise InputError(f"{path} has no checkpoint of step {step}; it has {', '.join(map(str, places))}")
-    if fault := damage(checkpoint, WEIGHTS):
-        raise InputError(f"{checkpoint} is damaged: {fault}")
-    return run, checkpoint
-
-
-def _newest_sound(run: Run) -> Path | None:
-    places: list[tuple[int, Path | None]] = list(reversed(run.checkpoints.items()))
-    if (ended := result_step(run)) is not None:
-        places.append((ended, None))
-    faults: list[str] = []
-    for step, checkpoint in sorted(places, key=lambda place: -place[0]):
-        if checkpoint is not None and (fault := damage(checkpoint, WEIGHTS)):
-            faults.append(f"{checkpoint} is damaged: {fault}.")
-            continue
-        if faults:
-            Progress().warn(" ".join([*faults, f"Exporting step {step}, from {checkpoint or run.model_path}."]))
-        return checkpoint
-    raise InputError(" ".join([*faults, f"{run.path} has no {'sound checkpoint' if faults else 'checkpoint yet'}"]))
+    wanted = steps[-1] if step is None else step
+    if wanted not in steps:
+        raise InputError(f"{path} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
+    if wanted not in checkpoints:
+        return run, None
+    if not (fault := damage(checkpoints[wanted], WEIGHTS)):
+        return run, checkpoints[wanted]
+    message = f"{checkpoints[wanted]} is damaged: {fault}."
+    if step is None and wanted == final_step:  # the same weights are in `model/`
+        Progress().warn(f"{message} Exporting step {wanted}, from {run.model_path}.")
+        return run, None
+    for other in reversed(steps):
+        if other != wanted and (other not in checkpoints or not damage(checkpoints[other], WEIGHTS)):
+            raise InputError(f"{message} To export the newest intact step instead, pass --step {other}")
+    raise InputError(f"{message} {run.path} has no intact checkpoint")
