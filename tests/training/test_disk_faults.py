@@ -148,14 +148,24 @@ def test_the_libraries_own_writers_run_out_of_room(run, whole, tmp_path):
     assert_same_run(run, whole)
 
 
-def test_an_earlier_result_is_kept_but_not_taken_for_the_last_steps(run, whole, monkeypatch):
+def test_an_earlier_result_is_kept_but_not_taken_for_the_last_steps(run, whole, project, monkeypatch, capsys):
     def no_room(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("covey.training.loop.save_model", no_room)
     assert "Step 4 is saved" in resume(run, "train.steps=4", status=1)
     assert same_weights(run.model_path, whole.model_path)
-    assert "has not reached its last step" in command("eval", run.path).stderr
+    refused = command("eval", run.path).stderr
+    assert "has not reached its last step" in refused and "holds step 3" in refused
+
+    warning = "using the weights of step 3"
+    assert warning in command("eval", project, f"model.name={run.model_path}").stderr
+    assert warning in command("diff", project, run.model_path, "--out", run.path.parent / "diff").stderr
+    capsys.readouterr()
+    covey.generate(str(whole.model_path), ["hi"], max_new_tokens=1)
+    assert warning not in capsys.readouterr().err
+    with pytest.raises(covey.InputError, match="holds step 3"):
+        covey.generate(str(run.model_path), ["hi"], max_new_tokens=1)
 
 
 def test_a_log_that_was_deleted_to_make_room_gets_no_step_twice(run):

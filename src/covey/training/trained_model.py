@@ -1,6 +1,7 @@
 """What the workflows of two models share: naming them, opening them, and a place for the results."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from covey.engine.config import GuideConfig
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, paired_model_info, read_model_info
-from covey.run.reader import Run, has_result, load_run
+from covey.run.reader import Run, has_result, load_run, result_step
 from covey.run.writer import holds_a_run
+from covey.training.console import Progress
 from covey.training.provenance import pinned, refuse_other_start
 
 
@@ -20,7 +22,11 @@ def trained_model(name: str | os.PathLike[str]) -> str:
         return os.fspath(name)
     run = load_run(name)
     if not has_result(run):
-        raise InputError(f"{run.path} has not reached its last step; `covey export` makes a model of a checkpoint")
+        step = result_step(run)
+        earlier = "" if step is None else f", and {run.model_path} holds step {step}"
+        raise InputError(
+            f"{run.path} has not reached its last step{earlier}; `covey export` makes a model of a checkpoint"
+        )
     return str(run.model_path)
 
 
@@ -42,9 +48,11 @@ def open_sources(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
         raise InputError(
             'eval.guide: needs both models\' logits at every token, which vLLM does not give; set engine.name = "local"'
         )
+    _warn_if_earlier_step(tuned.name)
     if guide is None:
         return tuned, None
     base = read_model_info(_base_of(tuned, guide), "the base model")
+    _warn_if_earlier_step(base.name)
     if guide.base is None and (run := run_of(tuned.name)):
         refuse_other_start(run, base)
     return paired_model_info(tuned, base), base
@@ -55,6 +63,16 @@ def refuse_to_overwrite(out: Path, *names: str) -> None:
         raise InputError(f"--out: {blocker} is a file, not a folder")
     if taken := next((name for name in names if os.path.lexists(out / name)), None):
         raise InputError(f"--out: {out / taken} exists; remove it, or choose another folder")
+
+
+def _warn_if_earlier_step(name: str) -> None:
+    """Say which step a run's `model/` holds, if the run has trained further since it was saved."""
+    with suppress(InputError):  # the model is usable even if the logs beside it are not
+        if (run := run_of(name)) and (step := result_step(run)) is not None and step < len(run.metrics):
+            Progress().warn(
+                f"using the weights of step {step} from {run.model_path}, but the run has reached step "
+                f"{len(run.metrics)}; `covey export` makes a model of its newest checkpoint"
+            )
 
 
 def _base_of(tuned: ModelInfo, guide: GuideConfig) -> ModelConfig:
