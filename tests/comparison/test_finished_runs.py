@@ -351,3 +351,18 @@ def test_failing_wins_nothing_in_a_reward_that_can_be_negative(tmp_path, compare
     measures = compared(a, b)["arms"][1]["measures"]
     assert measures["reward/math"]["difference"]["mean"] == 0
     assert measures["reward/length"]["difference"]["call"] == "unconfirmed"
+
+
+@pytest.mark.parametrize(("lowest", "call"), [(-1.0, "unconfirmed"), (None, "unconfirmed"), (0.0, "higher")])
+def test_negative_rewards_that_no_mean_shows_still_withhold_a_win_by_failing(tmp_path, compared, lowest, call):
+    """Responses of 1 and -1 average 0 in `a`. Where `a` gets -1, `b` fails and gets 0, so it averages 0.5."""
+
+    def rewarded(line, value, failed, lowest):
+        line["by_problem"]["rewards"] = {"length": [value] * PROBLEMS}
+        recorded = {} if lowest is None else {"lowest_rewards": {"length": lowest}}
+        return line | {"rewards": {"length": value}, "failed": failed} | recorded
+
+    a, b = write_arm(tmp_path / "a", [4, 8]), write_arm(tmp_path / "b", [4, 8], "algorithm=rloo")
+    rewrite(a, "evals.jsonl", lambda line: rewarded(line, 0.0, 0, lowest))
+    rewrite(b, "evals.jsonl", lambda line: rewarded(line, 0.5, 40, 0.0))
+    assert compared(a, b)["arms"][1]["measures"]["reward/length"]["difference"]["call"] == call

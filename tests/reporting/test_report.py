@@ -19,6 +19,7 @@ from covey.data.images import ImageRef
 from covey.errors import InputError
 from covey.reporting import groups
 from covey.reporting import page as gallery
+from covey.reporting.components import Chart
 from covey.reporting.run_report import write_report
 from covey.run import logs as images
 
@@ -306,3 +307,21 @@ def test_a_comparison(tmp_path):
         "algorithm.preset grpo rloo",
     ]
     assert sorted(order, key=page.text.index) == order
+
+
+def test_a_chart_must_say_what_it_shows_and_which_way_is_good(page):
+    for words in ({"caption": "", "guidance": "Higher is better."}, {"caption": "Mean reward.", "guidance": ""}):
+        with pytest.raises(ValueError, match="needs both a caption and guidance"):
+            Chart(title="Reward", series=[], **words)
+    written = page()
+    assert written.charts
+    for chart in written.charts.values():
+        assert f"{chart['caption']} {chart['guidance']}" in " ".join(written.text.split())
+
+
+@pytest.mark.parametrize(("weight", "guidance"), [(1, "Higher is better"), (-1, "Lower is better")])
+def test_a_penalty_is_meant_to_fall(page, tmp_path, weight, guidance):
+    run = write_run(tmp_path / "run")
+    name = next(key for key in run.metrics[0] if key.startswith("reward/") and key != "reward/mean")[len("reward/") :]
+    (run.path / "run.json").write_text(json.dumps(run.info | {"reward_weights": {"train": {name: weight}}}))
+    assert page(covey.load_run(run.path)).charts[f"Reward: {name}"]["guidance"].startswith(guidance)

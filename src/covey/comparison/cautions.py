@@ -18,7 +18,7 @@ _NAMED_BY = {"data": "task.", "starting weights": "model.", "algorithm code": "a
 
 
 def bias_towards(winner: ArmRuns, loser: ArmRuns, measure: str, bounds: Interval) -> str | None:
-    """What may have put `winner` ahead in `measure`, whose range is `bounds`, other than its training. None if nothing.
+    """Name anything but training that may have put `winner` ahead in `measure`, whose range is `bounds`.
 
     Arms that differ only in the sampling of their evaluations are a test of that sampling, so their gap stands.
     """
@@ -26,13 +26,20 @@ def bias_towards(winner: ArmRuns, loser: ArmRuns, measure: str, bounds: Interval
         seeds = winner.unfinished + len(winner.trials)
         return f"{winner.unfinished} of the {seeds} runs of {winner.name} did not finish, and may have been its worst"
     has_failures = any(line.get("failed") for trial in winner.trials for line in trial.last_evals)
-    if has_failures and measure.startswith("reward/") and bounds[0] < 0:
+    if has_failures and measure.startswith("reward/") and (bounds[0] < 0 or _may_be_negative(measure, loser)):
         return f"the failed responses of {winner.name} may count for more than the wrong ones of {loser.name}"
     keys = differing([winner.settings, loser.settings], ("seed", "eval.samples", *HOW_NOT_WHAT))
     sampling = [key for key in keys if key.removeprefix("eval.") in SAMPLING]
     if sampling and sampling != keys:
         return f"they were evaluated with different {', '.join(sampling)}"
     return None
+
+
+def _may_be_negative(measure: str, arm: ArmRuns) -> bool:
+    """Whether any single response may have had a negative value of this reward, which a per-problem mean can hide."""
+    name = measure.removeprefix("reward/")
+    lines = (line for trial in arm.trials for line in trial.last_evals if name in line["rewards"])
+    return any("lowest_rewards" not in line or line["lowest_rewards"][name] < 0 for line in lines)
 
 
 def run_cautions(entrants: Sequence[ArmRuns], measure: str) -> Iterator[str]:

@@ -64,6 +64,7 @@ def evaluate_set(setup: Setup, sampler: RolloutWorker, name: str, step: int) -> 
         **turn_metrics(episodes),
         **_guide_figures(config.eval.guide, episodes),
         "rewards": rewards,
+        "lowest_rewards": {name: min(0.0, *(e.rewards.get(name) or 0.0 for e in episodes)) for name in rewards},
         **_shares(groups, rewards, setup.data.rewards[source]),
         "time": time.perf_counter() - started,
         "example": _example(groups[0]),
