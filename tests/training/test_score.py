@@ -40,10 +40,12 @@ def test_published_code_rows_need_no_task_name(score, row):
     assert rewards == [{"pass-rate": 1}, {"pass-rate": 0}]
 
 
-def test_an_unknown_data_source_is_warned_of(score):
-    rewards, said = score([{"data_source": "mine", "reward_model": {"ground_truth": "7"}, "response": "7"}])
-    assert rewards == [{"math": 1}]
+def test_an_unknown_data_source_is_refused_unless_a_reward_is_named(score):
+    rows = [{"data_source": "mine", "reward_model": {"ground_truth": "7"}, "response": "7"}]
+    rewards, said = score(rows)
+    assert rewards == []
     assert "'mine' is unknown" in said
+    assert score(rows, "rewards=math")[0] == [{"math": 1}]
 
 
 @needs_sandbox
