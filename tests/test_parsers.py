@@ -29,7 +29,6 @@ from covey.recall import labelling as checks
 from covey.recall.conversations import UserLabels
 from covey.recall.extraction import PolicyRemover
 from covey.recall.rules import Rule, read_rules
-from covey.types import ChatReply
 from covey.rewards import reasoning_gym
 from covey.rewards.code.suites import extract_code, read_suite
 from covey.rewards.config import RewardConfig
@@ -39,11 +38,11 @@ from covey.rewards.math import MathReward
 from covey.rewards.reasoning_gym import OWN_RULES
 from covey.rollout.metrics import final_answer
 from covey.tasks.builtin.frozenlake import Lake
-from covey.tasks.builtin.games import actions_in
+from covey.tasks.builtin.games import parse_actions
 from covey.tasks.builtin.sokoban import Level
 from covey.tasks.config import TaskConfig
 from covey.tasks.loading import load_data
-from covey.types import Problem, Response
+from covey.types import ChatReply, Problem, Response
 from covey.utils.settings import Section
 
 LONG = 50_000  # characters, at which a parser that is quadratic in Python takes minutes
@@ -138,7 +137,7 @@ PARSERS = {
         CODE,
         "```\ny=…\n```\n```\ndef f(): y\n```",
     ),
-    "actions": Parser(lambda text: actions_in(text, 5), ["|", "Up", *THINKING]),
+    "actions": Parser(lambda text: parse_actions(text, 5), ["|", "Up", *THINKING]),
     "teacher's labels": Parser(teachers_label, [*JSON, "Rules:", "Thought:", "R1", "(", "*", "a_", "verdict", "```"]),
     "policies": Parser(from_file("policy.md", read_rules), POLICY, may_refuse=True),
     "policies in prompts": Parser(

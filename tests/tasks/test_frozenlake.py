@@ -29,10 +29,10 @@ def loaded(rows=None, **settings):
     return load_data(config, seed=0, rewards=None, data=rows, need_test=rows is None)
 
 
-def played(world):
-    steps = [world.step(world.expert())]
-    while not steps[-1].done and len(steps) < world.max_turns:
-        steps.append(world.step(world.expert()))
+def played(env):
+    steps = [env.step(env.expert())]
+    while not steps[-1].done and len(steps) < env.max_turns:
+        steps.append(env.step(env.expert()))
     return steps
 
 
@@ -55,17 +55,17 @@ def test_transitions_equal_gymnasiums(text, slip):
             ours[lake.landing(position, way)] += chance
         assert +ours == pytest.approx(+expected)
         if lake.cells[position] in "SF":
-            world = crossing(text, position * 4 + move, slip=slip)
-            world.position = position
-            step = world.step(NAMES[move])
-            assert (world.position, step.reward, step.done) in [entry[1:] for entry in theirs[position][move]]
+            env = crossing(text, position * 4 + move, slip=slip)
+            env.position = position
+            step = env.step(NAMES[move])
+            assert (env.position, step.reward, step.done) in [entry[1:] for entry in theirs[position][move]]
 
 
 def test_slips_are_drawn_at_their_rates_from_the_episodes_seed():
     def end(seed):
-        world = crossing(OPEN, seed)
-        world.step("Up")
-        return world.position
+        env = crossing(OPEN, seed)
+        env.step("Up")
+        return env.position
 
     ends = [end(seed) for seed in range(2000)]
     assert {at: n / 2000 for at, n in Counter(ends).items()} == pytest.approx({7: 0.8, 11: 0.1, 13: 0.1}, abs=0.025)
@@ -89,15 +89,15 @@ def test_slips_are_drawn_at_their_rates_from_the_episodes_seed():
     ],
 )
 def test_replies(reply, position, invalid):
-    world = crossing(OPEN, slip=0)
-    step = world.step(reply)
-    assert (world.position, step.invalid, "Invalid" in step.observation) == (position, invalid, invalid)
+    env = crossing(OPEN, slip=0)
+    step = env.step(reply)
+    assert (env.position, step.invalid, "Invalid" in step.observation) == (position, invalid, invalid)
 
 
 @given(st.lists(st.lists(PIECES, max_size=6), max_size=6))
 def test_no_reply_breaks_it(replies):
-    world = crossing(CLASSIC)
-    steps = [world.step("".join(pieces)) for pieces in replies]
+    env = crossing(CLASSIC)
+    steps = [env.step("".join(pieces)) for pieces in replies]
     assert all(step.observation and step.success is not None for step in steps)
     assert sum(step.reward for step in steps) <= 1
 
@@ -110,9 +110,9 @@ def test_huge_replies(piece):
 def test_an_episode_ends_at_the_goal_a_hole_or_the_last_action():
     won, lost = crossing("SGF", slip=0).step("Right || Right"), crossing("HSG", slip=0).step("Left || Right")
     assert [(step.reward, step.done, step.success) for step in (won, lost)] == [(1, True, True), (0, True, False)]
-    world = crossing("SFFG", slip=0, max_actions=3)
-    assert not world.step("Up || Right").done
-    last = world.step("Right || Right")
+    env = crossing("SFFG", slip=0, max_actions=3)
+    assert not env.step("Up || Right").done
+    last = env.step("Right || Right")
     assert (last.observation, last.done, last.success) == (" _ _ P G", True, False)
 
 
@@ -134,9 +134,9 @@ def test_the_expert_plays_as_well_as_a_search_of_gymnasiums_table(slip, turns, a
 
     @functools.cache
     def expert(at, turns, actions):
-        world = crossing(text, slip=slip, think=False)
-        world.position, world.max_turns, world.actions_left = at, turns, actions
-        plan = [NAMES.index(name) for name in world.expert().split(" || ")]
+        env = crossing(text, slip=slip, think=False)
+        env.position, env.max_turns, env.actions_left = at, turns, actions
+        plan = [NAMES.index(name) for name in env.expert().split(" || ")]
         return value(at, plan[:actions], turns, actions, expert)
 
     assert expert(5, turns, actions) == pytest.approx(best(5, turns, actions), abs=1e-7)
@@ -144,10 +144,10 @@ def test_the_expert_plays_as_well_as_a_search_of_gymnasiums_table(slip, turns, a
 
 
 def test_without_slips_the_expert_takes_a_shortest_path():
-    world = crossing(CLASSIC, slip=0)
-    assert world.expert().endswith("column 4.</think><answer>Down || Down</answer>")
-    steps = played(world)
-    assert (len(steps), world.actions_left, steps[-1].success, world.max_turns) == (3, 4, True, 5)
+    env = crossing(CLASSIC, slip=0)
+    assert env.expert().endswith("column 4.</think><answer>Down || Down</answer>")
+    steps = played(env)
+    assert (len(steps), env.actions_left, steps[-1].success, env.max_turns) == (3, 4, True, 5)
 
 
 def test_generated_splits_are_disjoint_stable_and_solvable():

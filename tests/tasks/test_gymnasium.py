@@ -51,37 +51,37 @@ def opener(start=0, **settings):
     problems = loaded([{"seed": start}], **settings).training["train"]
 
     def opened(seed=0):
-        world = problems.recipe.task.environment(problems[0], seed)
-        assert world.reset() is None
-        return world
+        env = problems.spec.task.environment(problems[0], seed)
+        assert env.reset() is None
+        return env
 
     return opened
 
 
 def test_an_episode_is_the_librarys_own():
-    world, theirs = opener(7, id="CartPole-v1")(), gymnasium.make("CartPole-v1")
+    env, theirs = opener(7, id="CartPole-v1")(), gymnasium.make("CartPole-v1")
 
     def numbers(text):
         return [float(number) for number in text.rpartition("[")[2].rstrip("]").split(",")]
 
-    assert numbers(world.problem.prompt) == pytest.approx(theirs.reset(seed=7)[0], rel=1e-3)
+    assert numbers(env.problem.prompt) == pytest.approx(theirs.reset(seed=7)[0], rel=1e-3)
     over = False
     while not over:
         observation, reward, over, _, _ = theirs.step(1)
-        step = world.step("<think>0</think><answer>1</answer>")
+        step = env.step("<think>0</think><answer>1</answer>")
         assert numbers(step.observation) == pytest.approx(observation, rel=1e-3)
         assert (step.reward, step.done, step.success) == (reward, over, False)
-    assert world.max_turns == 500
-    assert not world.instant
+    assert env.max_turns == 500
+    assert not env.instant
 
 
 def test_a_rendering_keeps_what_its_colours_say():
-    world = opener(**LAKE, kwargs={"is_slippery": False}, description="Reach G.", think=False)()
-    assert world.problem.prompt == (
+    env = opener(**LAKE, kwargs={"is_slippery": False}, description="Reach G.", think=False)()
+    assert env.problem.prompt == (
         "Reach G. Give one action a turn: Left, Down, Right, Up. Reply with nothing else, like this: Left\n\n"
         "[red:S]FFF\nFHFH\nFFFH\nHFFG"
     )
-    steps = [world.step(reply) for reply in ("down", "1", "RIGHT", "Right || Up", "Down", "Right")]
+    steps = [env.step(reply) for reply in ("down", "1", "RIGHT", "Right || Up", "Down", "Right")]
     assert "\n[red:F]HFH\n" in steps[0].observation
     assert [(step.reward, step.done, step.success) for step in steps] == [(0, False, False)] * 5 + [(1, True, True)]
 
@@ -94,27 +94,27 @@ def test_a_group_shares_its_start_but_not_its_luck():
 
 
 def test_actions_need_not_start_at_zero_and_truncation_ends_an_episode():
-    world = opener(id="Counter-v0")()
-    assert "a turn: -1, 0, 1." in world.problem.prompt
-    steps = [world.step(reply) for reply in ("-1", "2", "0", "0", "1")]
+    env = opener(id="Counter-v0")()
+    assert "a turn: -1, 0, 1." in env.problem.prompt
+    steps = [env.step(reply) for reply in ("-1", "2", "0", "0", "1")]
     assert steps[0].observation == "{n: [-0.3333]}"
     assert steps[1].observation == "Invalid. Use one of: -1, 0, 1.\n{n: [-0.3333]}"
     assert [(step.reward, step.done) for step in steps] == [(-1, False), (0, False), (0, False), (0, False), (1, True)]
     assert not steps[-1].success
     before = Counter.closed
-    world.close()
+    env.close()
     assert Counter.closed > before
 
 
 @pytest.mark.parametrize(("info", "success"), [({}, True), ({"is_success": False}, False)])
 def test_success_is_the_environments_word_or_a_rewarded_end(info, success):
-    world = opener(id="Counter-v0", actions=["less", "same", "one more"], kwargs={"info": info})()
-    assert [world.step("One  more").success for _ in range(2)] == [False, success]
+    env = opener(id="Counter-v0", actions=["less", "same", "one more"], kwargs={"info": info})()
+    assert [env.step("One  more").success for _ in range(2)] == [False, success]
 
 
 def test_being_cut_short_above_a_negative_threshold_is_no_success():
-    world = opener(id="MountainCar-v0", kwargs={"max_episode_steps": 2})()
-    steps = [world.step("0") for _ in range(2)]
+    env = opener(id="MountainCar-v0", kwargs={"max_episode_steps": 2})()
+    steps = [env.step("0") for _ in range(2)]
     assert [(step.done, step.success) for step in steps] == [(False, False), (True, False)]
 
 

@@ -25,10 +25,10 @@ def loaded(rows=None, **settings):
     return load_data(config, seed=0, rewards=None, data=rows, need_test=rows is None and "train" not in settings)
 
 
-def played(world):
-    steps = [world.step(world.expert())]
-    while not steps[-1].done and len(steps) < world.max_turns:
-        steps.append(world.step(world.expert()))
+def played(env):
+    steps = [env.step(env.expert())]
+    while not steps[-1].done and len(steps) < env.max_turns:
+        steps.append(env.step(env.expert()))
     return steps
 
 
@@ -53,8 +53,8 @@ def fewest_moves(level):
 
 
 def test_shaped_rewards():
-    world = warehouse(TWO_BOXES)
-    steps = [world.step(reply) for reply in ("Up", "Right", "Right", "Jump")]
+    env = warehouse(TWO_BOXES)
+    steps = [env.step(reply) for reply in ("Up", "Right", "Right", "Jump")]
     assert [step.reward for step in steps] == pytest.approx([-0.1, 0.9, -1.1, -0.2])
     assert [step.invalid for step in steps] == [False, False, False, True]
     assert steps[1].observation.split("\n")[1] == " W _ P X _ T W"
@@ -70,17 +70,17 @@ def test_solving_ends_the_turn_and_the_episode(shaped, reward):
 
 @pytest.mark.parametrize(("level", "reply"), [("#@$$..#", "Right"), ("#.@$#", "Right"), ("$@./   ", "Left")])
 def test_a_box_is_stopped_by_a_box_a_wall_or_the_edge(level, reply):
-    world = warehouse(level)
-    assert world.picture() == world.step(reply).observation
+    env = warehouse(level)
+    assert env.picture() == env.step(reply).observation
 
 
 @given(st.lists(st.lists(st.sampled_from(list(WAYS)) | st.text(), max_size=3), max_size=8))
 def test_no_reply_breaks_it_or_its_expert(replies):
-    world = warehouse(TWO_BOXES)
+    env = warehouse(TWO_BOXES)
     for pieces in replies:
-        step = world.step("||".join(pieces))
+        step = env.step("||".join(pieces))
         assert step.success or sum(map(step.observation.count, "BX")) == 2
-    assert not world.step(world.expert()).invalid
+    assert not env.step(env.expert()).invalid
 
 
 @pytest.mark.parametrize(
@@ -90,9 +90,9 @@ def test_no_reply_breaks_it_or_its_expert(replies):
 def test_the_expert_solves_generated_levels_in_the_fewest_moves(settings):
     task = Sokoban(**settings)
     for row in task.rows("train"):
-        world = warehouse(row["map"], **settings)
-        assert played(world)[-1].success
-        assert task.max_actions - world.actions_left == fewest_moves(row["map"])
+        env = warehouse(row["map"], **settings)
+        assert played(env)[-1].success
+        assert task.max_actions - env.actions_left == fewest_moves(row["map"])
 
 
 def test_generated_splits_are_disjoint_and_stable():
@@ -145,7 +145,7 @@ def test_boxoban(shared_data, monkeypatch):
     problems = loaded(train=path, max_actions=120).training["train"]
     assert len(problems) == 1000
     assert played(warehouse(problems[1].columns["map"], max_actions=120))[-1].success
-    monkeypatch.setattr(solver, "MOST_STATES", 20)
+    monkeypatch.setattr(solver, "MAX_STATES", 20)
     with pytest.raises(RunError, match="level:1: the Sokoban expert gave up after 20 states"):
         warehouse(problems[1].columns["map"]).expert()
 
@@ -163,4 +163,4 @@ def test_boxoban(shared_data, monkeypatch):
 )
 def test_an_invalid_turn_costs_as_much_as_a_full_turn_of_moves(settings, reply, reward):
     problems = loaded([{"map": TWO_BOXES}], **settings).training["train"]
-    assert problems.recipe.make_environment(problems[0], 0).step(reply).reward == pytest.approx(reward)
+    assert problems.spec.make_environment(problems[0], 0).step(reply).reward == pytest.approx(reward)

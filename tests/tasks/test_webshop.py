@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from covey.errors import InputError
 from covey.tasks.builtin import webshop
-from covey.tasks.builtin.webshop.catalogue import Index
+from covey.tasks.builtin.webshop.catalogue import BM25Index
 from covey.tasks.builtin.webshop.goals import similarity
 from covey.tasks.config import TaskConfig
 from covey.tasks.loading import load_data
@@ -67,13 +67,13 @@ def loaded(rows=None, **settings):
 
 
 def visit(problems, index=0):
-    return problems.recipe.task.environment(problems[index], 0)
+    return problems.spec.task.environment(problems[index], 0)
 
 
-def played(world):
-    steps = [world.step(world.expert())]
-    while not steps[-1].done and len(steps) < world.max_turns:
-        steps.append(world.step(world.expert()))
+def played(env):
+    steps = [env.step(env.expert())]
+    while not steps[-1].done and len(steps) < env.max_turns:
+        steps.append(env.step(env.expert()))
     assert not any(step.invalid for step in steps)
     return steps
 
@@ -94,8 +94,8 @@ def played(world):
 )
 @pytest.mark.parametrize("partial", [True, False])
 def test_the_reward_on_worked_examples(files, asin, options, score, partial):
-    world = visit(loaded([GOAL], **files(), partial_credit=partial).training["train"])
-    steps = [world.step(a) for a in (f"search[{asin}]", *(f"click[{b}]" for b in (asin, *options, "Buy Now")))]
+    env = visit(loaded([GOAL], **files(), partial_credit=partial).training["train"])
+    steps = [env.step(a) for a in (f"search[{asin}]", *(f"click[{b}]" for b in (asin, *options, "Buy Now")))]
     assert [(step.reward, step.done, step.invalid) for step in steps[:-1]] == [(0, False, False)] * (len(steps) - 1)
     assert steps[-1].reward == pytest.approx(score if partial else float(score == 1))
     assert (steps[-1].done, steps[-1].success) == (True, score == 1)
@@ -116,7 +116,7 @@ def test_similarity_has_the_values_of_thefuzz(first, second, ratio):
 
 
 def test_search_is_bm25():
-    index = Index({"a": "red hat", "b": "the red red dresses shop", "c": "blue cap ribbon"})
+    index = BM25Index({"a": "red hat", "b": "the red red dresses shop", "c": "blue cap ribbon"})
     red, dress = math.log(1 + 1.5 / 2.5), math.log(1 + 2.5 / 1.5)
     short, long = 0.9 * (0.6 + 0.4 * 2 / 3), 0.9 * (0.6 + 0.4 * 4 / 3)
     assert index.scores("Red dress") == pytest.approx([red / (1 + short), 2 * red / (2 + long) + dress / (1 + long), 0])
@@ -124,11 +124,11 @@ def test_search_is_bm25():
 
 
 def test_the_pages(files):
-    world = visit(loaded([GOAL], **files(), page_size=2).training["train"])
-    assert world.problem.prompt.endswith("Instruction: Buy soap\nSearch the shop: search[words]")
+    env = visit(loaded([GOAL], **files(), page_size=2).training["train"])
+    assert env.problem.prompt.endswith("Instruction: Buy soap\nSearch the shop: search[words]")
 
     def after(reply, invalid=False):
-        step = world.step(reply)
+        step = env.step(reply)
         assert (step.invalid, step.done) == (invalid, False)
         return step.observation
 
@@ -164,9 +164,9 @@ def shopping():
 
 @given(st.lists(ACTIONS | st.text() | st.text().map("search[{}]".format), max_size=10))
 def test_no_reply_breaks_it_and_the_expert_recovers(replies):
-    world = shopping()
-    assert all(world.step(reply).observation for reply in replies)
-    assert played(world)[-1].success
+    env = shopping()
+    assert all(env.step(reply).observation for reply in replies)
+    assert played(env)[-1].success
 
 
 @pytest.mark.parametrize("piece", ["search[", "]", "hat ", "\ud800"])
@@ -217,7 +217,7 @@ def test_webshops_own_files(shared_data):
     splits = [data.training["train"], data.validation, data.tests["test"]]
     assert sum(len({p.columns["asin"] for p in problems}) for problems in splits) == 44
     assert all(played(visit(problems, index))[-1].success for problems in splits for index in range(len(problems)))
-    products = splits[0].recipe.task.catalogue.products
+    products = splits[0].spec.task.catalogue.products
     for line in (folder / "documents_100.jsonl").read_text().splitlines():
         theirs = json.loads(line)["product"]
         spaced = {name: [" ".join(v.split()) for v in values] for name, values in theirs["options"].items() if values}

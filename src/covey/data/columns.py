@@ -22,7 +22,7 @@ def from_sharegpt(messages: Any) -> Any:
     """Convert a list of ShareGPT messages. Any other value is returned as it is."""
     if not isinstance(messages, list) or not any(map(_is_sharegpt, messages)):
         return messages
-    return [_converted(message) if _is_sharegpt(message) else message for message in messages]
+    return [_convert_sharegpt_message(message) if _is_sharegpt(message) else message for message in messages]
 
 
 def _is_sharegpt(message: Any) -> bool:
@@ -34,7 +34,7 @@ def _is_sharegpt(message: Any) -> bool:
     )
 
 
-def _converted(message: Mapping[str, Any]) -> dict[str, Any]:
+def _convert_sharegpt_message(message: Mapping[str, Any]) -> dict[str, Any]:
     speaker = message["from"].strip().lower()
     others = {key: value for key, value in message.items() if key not in ("from", "value")}
     if speaker == "function_call":
@@ -51,7 +51,7 @@ def _calls(text: Any) -> list[dict[str, Any]]:
 
 
 # The first rank that a file has is used. Columns of one rank must agree.
-USUAL = {
+USUAL_NAMES = {
     "prompt": (("prompt",), ("question", "problem", "messages"), ("conversations",)),
     "answer": (("reward_model.ground_truth",), ("answer", "ground_truth"), ("final_answer",), ("solution",)),
 }
@@ -101,7 +101,7 @@ class Column:
                 raise InputError(f"task.{role}_column: {unknown('column', setting, names)}")
             return cls(role, (setting,))
         empty: list[str] = []
-        for rank in USUAL[role]:
+        for rank in USUAL_NAMES[role]:
             found = [name for name in names if plain_name(name) in map(plain_name, rank)]
             found += [name for name in rank if "." in name and name.partition(".")[0] in names]
             if usable := tuple(filter(filled, found)):

@@ -104,7 +104,7 @@ def has_decimal_commas(answers: Iterable[Any]) -> bool:
     return any(map(_DECIMAL_COMMA.fullmatch, texts)) or (bool(pointed) and all(map(_GROUPED.fullmatch, pointed)))
 
 
-def doubtful_comma(answers: Iterable[Any]) -> str | None:
+def find_ambiguous_comma(answers: Iterable[Any]) -> str | None:
     """Find an answer such as `1,5` in a column where nothing shows whether it is one number or a list of two.
 
     Any answer other than a whole number or such a pair, like `2.5`, `-1,-5` or `x+1`, shows that it is a list.
@@ -138,14 +138,14 @@ def with_decimal_point(answer: Any) -> Any:
     return f"{match['sign']}{whole}.{match['fraction']}{match['unit']}"
 
 
-def as_typed(value: Any, narrow: NarrowFloats | str) -> Any:
+def shorten_floats(value: Any, narrow: NarrowFloats | str) -> Any:
     """Replace each 16- or 32-bit float by the shortest decimal that is stored as it: 0.10000000149 by 0.1."""
     if isinstance(value, np.ndarray | np.floating) and value.size <= _LONGEST_LIST:
         value = value.tolist()
     if isinstance(value, list):
-        return [as_typed(item, narrow) for item in value] if len(value) <= _LONGEST_LIST else value
+        return [shorten_floats(item, narrow) for item in value] if len(value) <= _LONGEST_LIST else value
     if isinstance(narrow, str):
         return float(str(np.dtype(narrow).type(value))) if isinstance(value, float) and value % 1 else value
     if isinstance(value, Mapping):
-        return {key: as_typed(item, narrow[key]) if key in narrow else item for key, item in value.items()}
+        return {key: shorten_floats(item, narrow[key]) if key in narrow else item for key, item in value.items()}
     return value

@@ -77,9 +77,9 @@ class TaskTable(Section):
         settings = cls._task_settings(name, {key: value for key, value in table.items() if key not in own})
         lent = {"name": name, **settings}
         if isinstance(own.get("test"), dict):
-            own["test"] = {label: _lend(lent, entry, TestSet) for label, entry in own["test"].items()}
+            own["test"] = {label: _inherit_task(lent, entry, TestSet) for label, entry in own["test"].items()}
         if isinstance(own.get("sources"), list | tuple):
-            own["sources"] = [_lend(lent, entry, SourceConfig) for entry in own["sources"]]
+            own["sources"] = [_inherit_task(lent, entry, SourceConfig) for entry in own["sources"]]
         return own | settings
 
     @classmethod
@@ -215,7 +215,7 @@ def _default_label(source: SourceConfig, outer_name: str | None) -> str:
     return (source.name or outer_name or "").rpartition(":")[2]
 
 
-def _lend(task: dict[str, Any], table: Any, kind: type[TaskTable]) -> Any:
+def _inherit_task(task: dict[str, Any], table: Any, kind: type[TaskTable]) -> Any:
     """An inner table that changes a setting, and names no task, means the outer table's task."""
     if isinstance(table, dict) and not table.get("name") and table.keys() - kind.model_fields.keys():
         return task | table | {"name": task["name"]}

@@ -61,13 +61,13 @@ class Demonstrations:
     def _conversation(self, value: Any, problem: Problem) -> Sequence[Message]:
         if isinstance(value, str):
             raise InputError(f"{self.column!r} should be a list of messages, not {brief(value)}")
-        recipe = self.problems.recipe
+        spec = self.problems.spec
         messages: Any = prompts.checked(value)
-        if recipe.prompt_template:
-            messages = Template(recipe.prompt_template, list(problem.columns)).apply(messages, problem.columns)
+        if spec.prompt_template:
+            messages = Template(spec.prompt_template, list(problem.columns)).apply(messages, problem.columns)
         messages = self.problems.system.added_to(messages, problem.columns)
-        if recipe.system_prompt:
-            messages = prompts.with_system_prompt(messages, recipe.system_prompt)
+        if spec.system_prompt:
+            messages = prompts.with_system_prompt(messages, spec.system_prompt)
         if problem.images:
             listed = sum(len(images_in(cell)) for cell in problem.columns.values())
             messages, _ = laid_out(messages, listed, marks=bool(listed))

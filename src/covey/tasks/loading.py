@@ -15,8 +15,8 @@ from covey.tasks import splits
 from covey.tasks.config import TaskConfig
 from covey.tasks.problems import ProblemSet, read_problems
 from covey.tasks.responses import load_responses
-from covey.tasks.sources import DataPlan, DataSource, Training, plan
-from covey.tasks.spec import DatasetSpec, recognise
+from covey.tasks.sources import DataPlan, DataSource, TrainingSource, plan_data
+from covey.tasks.spec import DatasetSpec, detect_task
 from covey.tasks.splits import interleave, permutation, with_shuffled_images
 from covey.types import Problem
 
@@ -27,7 +27,7 @@ class TaskData:
     weights: Mapping[str, float]
     tests: Mapping[str, ProblemSet]
     validation: ProblemSet | None
-    recipes: Mapping[str, DatasetSpec]
+    specs: Mapping[str, DatasetSpec]
     """By `Problem.source`."""
     seed: int
     shuffle: bool
@@ -38,11 +38,11 @@ class TaskData:
 
     @property
     def rewards(self) -> dict[str, tuple[RewardConfig, ...]]:
-        return {name: recipe.rewards for name, recipe in self.recipes.items()}
+        return {name: spec.rewards for name, spec in self.specs.items()}
 
     @property
     def success(self) -> dict[str, Success | None]:
-        return {name: recipe.success for name, recipe in self.recipes.items()}
+        return {name: spec.success for name, spec in self.specs.items()}
 
     @property
     def train_sources(self) -> tuple[str, ...]:
@@ -142,7 +142,7 @@ def load_data(
     need_test: bool = True,
 ) -> TaskData:
     """Read and check what a run needs. `data` and `test` are rows from Python, which replace the config's."""
-    wanted = plan(config, DatasetSpec.of(config, rewards), data, test)
+    wanted = plan_data(config, DatasetSpec.of(config, rewards), data, test)
     loader = _Loader(config, wanted, seed)
     for training in wanted.training:
         loader.add_source(training, need_train, need_test)
@@ -165,15 +165,15 @@ class _Loader:
         self._training: dict[str, ProblemSet] = {}
         self._tests: dict[str, ProblemSet] = {}
         self._validation: ProblemSet | None = None
-        self._recipes: dict[str, DatasetSpec] = {}
+        self._specs: dict[str, DatasetSpec] = {}
         self._warnings: list[str] = []
 
-    def add_source(self, training: Training, need_train: bool, need_test: bool) -> None:
+    def add_source(self, training: TrainingSource, need_train: bool, need_test: bool) -> None:
         origin, own_test = training.origin, training.test if need_test else None
         problems = None
         if need_train:
             problems = self.open_required(origin)
-            self._register(origin.name, problems.recipe)
+            self._register(origin.name, problems.spec)
         if own_test is not None:
             # The task's test split would not be of a piece with the user's own training rows.
             test = self._open(own_test) if origin.given is None else None
@@ -185,18 +185,18 @@ class _Loader:
             self._training[origin.name] = problems
 
     def add_test(self, origin: DataSource, problems: ProblemSet) -> None:
-        self._register(origin.name, problems.recipe)
+        self._register(origin.name, problems.spec)
         self._tests[origin.name] = self._as_tested(problems)
 
     def add_validation(self, origin: DataSource) -> None:
         self._validation = self._open(origin)
         if self._validation is not None:
-            self._register(origin.name, self._validation.recipe)
+            self._register(origin.name, self._validation.spec)
 
     def open_required(self, origin: DataSource) -> ProblemSet:
         if (problems := self._open(origin)) is not None:
             return problems
-        task = origin.recipe.task_name
+        task = origin.spec.task_name
         lack = f"the task {task!r} has no {origin.split} split of its own" if task else "no task is named"
         if origin.split == "train":
             raise InputError(f"task.train: give a file or a hub data set, since {lack}")
@@ -209,7 +209,7 @@ class _Loader:
             weights={name: self._weights[name] for name in self._training},
             tests=self._tests,
             validation=self._validation,
-            recipes=self._recipes,
+            specs=self._specs,
             seed=self._seed,
             shuffle=self._config.shuffle,
             fingerprint=_fingerprint([*self._training.values(), *tests]),
@@ -222,14 +222,14 @@ class _Loader:
         generated = origin.generate()
         if (table := generated or origin.read()) is None:
             return None
-        recipe = recognise(origin.recipe, table, self._warnings.append)
-        if recipe.task is not origin.recipe.task and recipe.defaults_version > 1:
-            table = origin.official_split(recipe.task) or table
-        problems = read_problems(table, recipe, stem=self._stems[origin], source=origin.name)
+        spec = detect_task(origin.spec, table, self._warnings.append)
+        if spec.task is not origin.spec.task and spec.defaults_version > 1:
+            table = origin.official_split(spec.task) or table
+        problems = read_problems(table, spec, stem=self._stems[origin], source=origin.name)
         if problems.unanswered and not generated:
             self._warnings.append(f"{table.place}: {problems.unanswered} of {len(problems)} rows have no answer")
         size = self._config.test_size or (splits.DEFAULT_TEST_SIZE if generated else None)
-        return problems if origin.split == "train" else splits.at_most(size, problems, self._config.split_seed)
+        return problems if origin.split == "train" else splits.subsample(size, problems, self._config.split_seed)
 
     def _hold_out(self, problems: ProblemSet, name: str) -> tuple[ProblemSet, ProblemSet]:
         size = self._config.test_size
@@ -242,7 +242,7 @@ class _Loader:
         return train, test
 
     def _as_tested(self, problems: ProblemSet) -> ProblemSet:
-        if not problems.recipe.shuffle_test_images:
+        if not problems.spec.shuffle_test_images:
             return problems
         shuffled, unchanged = with_shuffled_images(problems, self._config.split_seed)
         if unchanged:
@@ -252,14 +252,14 @@ class _Loader:
             )
         return shuffled
 
-    def _register(self, name: str, recipe: DatasetSpec) -> None:
+    def _register(self, name: str, spec: DatasetSpec) -> None:
         """Problems find their rewards by name, so sets that share a name must be graded alike."""
-        needy = (r for r in recipe.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
-        if not recipe.has_turns and (reward := next(needy, None)):
+        needy = (r for r in spec.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
+        if not spec.has_turns and (reward := next(needy, None)):
             raise InputError(f"rewards: {reward.name!r} comes from an environment, and {name!r} has none")
-        other = self._recipes.setdefault(name, recipe)
+        other = self._specs.setdefault(name, spec)
         if any(
-            getattr(other, key) != getattr(recipe, key) for key in ("rewards", "success", "environment", "tool_names")
+            getattr(other, key) != getattr(spec, key) for key in ("rewards", "success", "environment", "tool_names")
         ):
             raise InputError(f"task: two sets called {name!r} are graded differently; rename one")
 

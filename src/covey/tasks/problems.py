@@ -16,8 +16,8 @@ import numpy as np
 import xxhash
 
 from covey.data import prompts
-from covey.data import table as numbers
-from covey.data.columns import USUAL, Column, SystemColumn, column_names, is_missing, plain_name
+from covey.data import table as cells
+from covey.data.columns import USUAL_NAMES, Column, SystemColumn, column_names, is_missing, plain_name
 from covey.data.images import ImageRef
 from covey.data.images.column import ImageColumn
 from covey.data.images.parts import MARK
@@ -36,7 +36,7 @@ class RowConverter:
         self,
         table: Table,
         sample: Sequence[Row],
-        recipe: DatasetSpec,
+        spec: DatasetSpec,
         *,
         stem: str,
         source: str,
@@ -44,42 +44,42 @@ class RowConverter:
     ) -> None:
         self.table = table
         self.stem = stem
-        self._recipe = recipe
+        self._spec = spec
         self._source = source
         self._need_prompt = need_prompt
-        self._built_ins = {reward.label: reward.built_in() for reward in recipe.rewards if reward.is_built_in}
-        self._schemas = [tool.schema for tool in recipe.tools]
+        self._built_ins = {reward.label: reward.built_in() for reward in spec.rewards if reward.is_built_in}
+        self._schemas = [tool.schema for tool in spec.tools]
         self.names = column_names(sample)
         self.prompt = Column("prompt", ())
         self.template: Template | None = None
         # A saved response can be graded without the columns that its prompt was made from.
         with located(table.place) if need_prompt else suppress(InputError):
-            self.prompt = Column.find("prompt", recipe.prompt_column, sample, self.names)
-            if recipe.prompt_template:
-                self.template = Template(recipe.prompt_template, self.names)
+            self.prompt = Column.find("prompt", spec.prompt_column, sample, self.names)
+            if spec.prompt_template:
+                self.template = Template(spec.prompt_template, self.names)
         with located(table.place):
-            self.answer = Column.find("answer", recipe.answer_column, sample, self.names)
-            self.illustrator = ImageColumn.of(
-                table.place, self.names, recipe.image_column, recipe.fetch_images, lenient=not need_prompt
+            self.answer = Column.find("answer", spec.answer_column, sample, self.names)
+            self.image_column = ImageColumn.of(
+                table.place, self.names, spec.image_column, spec.fetch_images, lenient=not need_prompt
             )
-            self.system = SystemColumn.find(recipe.system_column, self.names)
-        if self.template and recipe.system_column is None and self.system.name in self.template.fields:
+            self.system = SystemColumn.find(spec.system_column, self.names)
+        if self.template and spec.system_column is None and self.system.name in self.template.fields:
             self.system = SystemColumn()  # the template puts it where the user wants it
-        self._illustrator_beside = cache(self.illustrator.beside)
+        self._image_column_beside = cache(self.image_column.beside)
         files = [file for _, file in table.shards] or [table]
         self._narrow_floats = any(file.narrow_floats for file in files)
         self._decimal_commas = self._has_decimal_commas(sample, {file.delimiter for file in files})
 
     def _has_decimal_commas(self, sample: Sequence[Row], delimiters: set[str | None]) -> bool:
-        if self._recipe.decimal_mark:
-            return self._recipe.decimal_mark == ","
+        if self._spec.decimal_mark:
+            return self._spec.decimal_mark == ","
         # Only `math` reads an answer as a number. To any other reward, `1,5` may be text or a list.
-        if delimiters == {None} or not any(reward.name == "math" for reward in self._recipe.rewards):
+        if delimiters == {None} or not any(reward.name == "math" for reward in self._spec.rewards):
             return False
         answers = [row.get(name) for row in sample for name in self.answer.names]
         if ";" in delimiters:
-            return numbers.has_decimal_commas(answers)
-        if text := numbers.doubtful_comma(answers):
+            return cells.has_decimal_commas(answers)
+        if text := cells.find_ambiguous_comma(answers):
             raise InputError(
                 f"{self.table.place}: the answer {text!r} could be a number with a decimal comma or a list of two; "
                 'set task.decimal_mark to "," for a number, or to "." for a list'
@@ -98,20 +98,20 @@ class RowConverter:
         return literal
 
     def problem(self, index: int) -> Problem:
-        return self.measured(index)[0]
+        return self.problem_and_size(index)[0]
 
-    def measured(self, index: int) -> tuple[Problem, int]:
+    def problem_and_size(self, index: int) -> tuple[Problem, int]:
         """The problem, and the size of its prompt in bytes."""
         row, (file, _) = self.table.rows[index], self.table.file_of(index)
         if self._narrow_floats:
-            row = numbers.as_typed(row, file.narrow_floats)
+            row = cells.shorten_floats(row, file.narrow_floats)
         with located(where := self.table.where(index)):
             problem = self._problem(row, f"{self.stem}:{self.table.number(index)}")
-            if self._decimal_commas and (self._recipe.decimal_mark or file.delimiter == ";"):
-                if not self._recipe.decimal_mark:
-                    numbers.refuse_ambiguous(problem.answer)
-                problem = replace(problem, answer=numbers.with_decimal_point(problem.answer))
-            problem = self._illustrator_beside(file.place).illustrated(problem, where)
+            if self._decimal_commas and (self._spec.decimal_mark or file.delimiter == ";"):
+                if not self._spec.decimal_mark:
+                    cells.refuse_ambiguous(problem.answer)
+                problem = replace(problem, answer=cells.with_decimal_point(problem.answer))
+            problem = self._image_column_beside(file.place).attach_images(problem, where)
             return problem, prompts.size_of(problem)
 
     def shown_columns(self, sample: Sequence[Row]) -> list[str]:
@@ -143,9 +143,9 @@ class RowConverter:
         return problem
 
     def _converted(self, row: Row) -> Row:
-        task = type(self._recipe.task).__name__
+        task = type(self._spec.task).__name__
         try:
-            converted = self._recipe.task.convert(self._as_chosen(row))
+            converted = self._spec.task.convert(self._as_chosen(row))
         except InputError:
             raise
         except Exception as error:
@@ -159,10 +159,10 @@ class RowConverter:
     def _as_chosen(self, row: Row) -> Row:
         """The row with the columns that the user chose under the usual names, where a task will look for them."""
         chosen = dict(row)
-        if self._recipe.prompt_column:
+        if self._spec.prompt_column:
             names = ["prompt", *(name for name in row if plain_name(name) in ("question", "problem"))]
             chosen |= dict.fromkeys(names, self.prompt.value(row))
-        if self._recipe.answer_column:
+        if self._spec.answer_column:
             chosen["answer"] = self.answer.value(row)
         return chosen
 
@@ -187,7 +187,7 @@ class RowConverter:
 
     def _with_system(self, prompt: prompts.Prompt, row: Row) -> prompts.Prompt:
         prompt = self.system.added_to(prompt, row)
-        return prompts.with_system_prompt(prompt, self._recipe.system_prompt) if self._recipe.system_prompt else prompt
+        return prompts.with_system_prompt(prompt, self._spec.system_prompt) if self._spec.system_prompt else prompt
 
     def _check_without_answer(self, problem: Problem) -> None:
         for label, reward in self._built_ins.items():
@@ -199,7 +199,7 @@ class RowConverter:
             return f"the {column.role} ({' or '.join(map(repr, column.names))}) is empty or missing"
         if column.role == "prompt" and {"instruction", "input"} <= set(self.names):
             return r'no prompt in any usual column; set task.prompt_template = "{instruction}\n\n{input}"'
-        usual = ", ".join(name for rank in USUAL[column.role] for name in rank)
+        usual = ", ".join(name for rank in USUAL_NAMES[column.role] for name in rank)
         return (
             f"no {column.role} in any usual column ({usual}); "
             f"set task.{column.role}_column to one of {', '.join(map(repr, self.names[:20]))}"
@@ -212,7 +212,7 @@ _SAMPLE_BYTES = 32 * 2**20
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProblemSet(Sequence[Problem]):
     table: Table
-    recipe: DatasetSpec
+    spec: DatasetSpec
     stem: str
     """What the ids start with."""
     source: str
@@ -260,7 +260,7 @@ class ProblemSet(Sequence[Problem]):
 
 
 @dataclass
-class _Survey:
+class _RowStats:
     """What a `ProblemSet` keeps of each row, filled in as the rows are checked."""
 
     keys: np.ndarray
@@ -269,7 +269,7 @@ class _Survey:
     by_row: bool
     """Whether a problem is known by its whole row, and not only by its prompt and images."""
     unanswered: int = 0
-    of_images: str = ""
+    image_digest: str = ""
     """A digest of them all, since a file names an image by a path whose content may change."""
 
     @classmethod
@@ -279,15 +279,15 @@ class _Survey:
     def add(self, index: int, problem: Problem, size: int, text: str) -> None:
         shown = text
         if problem.images:
-            shown = "\0".join([text.replace(MARK, "").strip(), *(picture.digest for picture in problem.images)])
+            shown = "\0".join([text.replace(MARK, "").strip(), *(image.digest for image in problem.images)])
         self.keys[index] = key_of(f"{shown}\0{digest_of_row(problem)}" if self.by_row else shown)
         self.sizes[index], self.image_counts[index] = size, len(problem.images)
         self.unanswered += problem.answer is None
-        for picture in problem.images:
-            self.of_images = hashlib.sha256(f"{self.of_images} {index} {picture.digest}".encode()).hexdigest()
+        for image in problem.images:
+            self.image_digest = hashlib.sha256(f"{self.image_digest} {index} {image.digest}".encode()).hexdigest()
 
     def read(self, index: int, converter: RowConverter, by_column: bool) -> None:
-        problem, size = converter.measured(index)
+        problem, size = converter.problem_and_size(index)
         text = converter.prompt.text(converter.table.rows[index]) if by_column else ""
         if not text and (as_stored := converter.as_stored()):
             problem = as_stored.problem(index)
@@ -298,73 +298,73 @@ def key_of(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
 
-def read_problems(table: Table, recipe: DatasetSpec, *, stem: str, source: str) -> ProblemSet:
+def read_problems(table: Table, spec: DatasetSpec, *, stem: str, source: str) -> ProblemSet:
     """Check every row, and raise an `InputError` that names the first bad one."""
     if not len(table.rows):
         raise InputError(f"{table.place}: has no rows")
     lazy = isinstance(table.rows, LazyRows)
-    sampled = _spread(table.rows) if isinstance(table.rows, LazyRows) else range(len(table.rows))
+    sampled = _sample_indices(table.rows) if isinstance(table.rows, LazyRows) else range(len(table.rows))
     sample = [table.rows[index] for index in sampled]
-    converter = RowConverter(table, sample, recipe, stem=stem, source=source)
-    problems, sizes = zip(*map(converter.measured, sampled), strict=True)
+    converter = RowConverter(table, sample, spec, stem=stem, source=source)
+    problems, sizes = zip(*map(converter.problem_and_size, sampled), strict=True)
     as_stored = converter.as_stored()
     stored = problems if as_stored is None else tuple(map(as_stored.problem, sampled))
     # A prompt is known by its text in the file, so that one problem is recognised under two tasks' instructions.
     texts, shown = [converter.prompt.text(row) for row in sample], [text_of(p.prompt) for p in stored]
     by_column = all(texts) and len(set(texts)) >= len(set(shown))
-    by_row = recipe.has_users_environment  # its rows may share one prompt, and hold the start in other columns
+    by_row = spec.has_users_environment  # its rows may share one prompt, and hold the start in other columns
     if isinstance(table.rows, LazyRows):
-        if by_row or converter.illustrator.columns(converter.names) or any(problem.images for problem in problems):
-            survey = _read_through(table.rows, converter, by_column, by_row)
+        if by_row or converter.image_column.columns(converter.names) or any(problem.images for problem in problems):
+            stats = _scan_rows(table.rows, converter, by_column, by_row)
         else:
-            survey = _survey(table.rows, converter, dict(zip(sampled, sizes, strict=True)), by_column)
+            stats = _scan_batches(table.rows, converter, dict(zip(sampled, sizes, strict=True)), by_column)
     else:
-        survey = _Survey.blank(len(problems), by_row)
+        stats = _RowStats.blank(len(problems), by_row)
         for index, text in enumerate(texts if by_column else shown):
-            survey.add(index, stored[index], sizes[index], text)
+            stats.add(index, stored[index], sizes[index], text)
     return ProblemSet(
         table=table,
-        recipe=recipe,
+        spec=spec,
         stem=stem,
         source=source,
         problem_at=converter.problem if lazy else problems.__getitem__,
         system=converter.system,
-        digest=(table.rows.digest() if isinstance(table.rows, LazyRows) else "") + _digest(stored) + survey.of_images,
-        unanswered=survey.unanswered if converter.answer.names else 0,
+        digest=(table.rows.digest() if isinstance(table.rows, LazyRows) else "") + _digest(stored) + stats.image_digest,
+        unanswered=stats.unanswered if converter.answer.names else 0,
         indices=np.arange(len(table.rows)),
-        keys=survey.keys,
-        sizes=survey.sizes,
-        image_counts=survey.image_counts,
+        keys=stats.keys,
+        sizes=stats.sizes,
+        image_counts=stats.image_counts,
     )
 
 
-def _spread(rows: LazyRows) -> list[int]:
+def _sample_indices(rows: LazyRows) -> list[int]:
     """Short runs of rows from all over a table, which may be sorted by kind."""
     size, runs = len(rows), min(64, max(2, _SAMPLE_BYTES // max(1, 16 * rows.row_bytes)))
     starts = np.linspace(0, max(size - 16, 0), runs, dtype=int).tolist()
     return sorted({index for start in starts for index in range(start, min(start + 16, size))})
 
 
-def _read_through(rows: LazyRows, converter: RowConverter, by_column: bool, by_row: bool) -> _Survey:
+def _scan_rows(rows: LazyRows, converter: RowConverter, by_column: bool, by_row: bool) -> _RowStats:
     """One row at a time, as every image or column has to be looked at."""
-    found = _Survey.blank(len(rows), by_row)
+    found = _RowStats.blank(len(rows), by_row)
     for index in range(len(rows)):
         found.read(index, converter, by_column)
     return found
 
 
-def _survey(rows: LazyRows, converter: RowConverter, sampled_sizes: dict[int, int], by_column: bool) -> _Survey:
+def _scan_batches(rows: LazyRows, converter: RowConverter, sampled_sizes: dict[int, int], by_column: bool) -> _RowStats:
     """With bounds on the sizes, converting only the rows that look wrong."""
-    from covey.data import arrow as survey
+    from covey.data import arrow
 
     shown = converter.shown_columns([rows[index] for index in sampled_sizes])
-    found, doubtful = _Survey.blank(len(rows)), []
+    found, doubtful = _RowStats.blank(len(rows)), []
     keys, sizes = found.keys, found.sizes
     start = 0
     for batch in rows.batches():
-        texts = survey.cleared_prompts(batch, converter.prompt, converter.answer) if by_column else [None] * len(batch)
+        texts = arrow.cleared_prompts(batch, converter.prompt, converter.answer) if by_column else [None] * len(batch)
         keys[start : start + len(batch)] = [key_of(text.strip()) if text else 0 for text in texts]
-        sizes[start : start + len(batch)] = survey.column_bytes(batch, shown)
+        sizes[start : start + len(batch)] = arrow.column_bytes(batch, shown)
         doubtful += [index for index, text in enumerate(texts, start) if text is None]
         start += len(batch)
     sizes *= max(converter.template.fields.values()) if converter.template else 1

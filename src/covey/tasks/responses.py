@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from covey.data import readers as locations
+from covey.data import readers
 from covey.data.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
 from covey.data.images.column import ImageColumn
 from covey.data.images.parts import words_in
@@ -18,8 +18,8 @@ from covey.errors import InputError, brief
 from covey.rewards.config import RewardConfig
 from covey.tasks.config import TaskConfig
 from covey.tasks.problems import RowConverter
-from covey.tasks.sources import headings, plan
-from covey.tasks.spec import DatasetSpec, recognise
+from covey.tasks.sources import known_headers, plan_data
+from covey.tasks.spec import DatasetSpec, detect_task
 from covey.types import Problem, Response, Row
 
 _OWN_COLUMNS = ("response", "response_ids", "truncated")
@@ -32,32 +32,32 @@ def load_responses(
 ) -> tuple[list[Response], Mapping[str, tuple[RewardConfig, ...]]]:
     """The responses in order, and the rewards by `Problem.source`. No other data is read."""
     path = os.path.normpath(path)
-    recipe = DatasetSpec.of(config, rewards)
-    wanted = plan(config, recipe, None, None)
-    training = {each.origin.name: each.origin.recipe for each in wanted.training}
-    recipes = training | {test.name: test.recipe for test in wanted.tests if test.name not in training}
+    spec = DatasetSpec.of(config, rewards)
+    wanted = plan_data(config, spec, None, None)
+    training = {each.origin.name: each.origin.spec for each in wanted.training}
+    specs = training | {test.name: test.spec for test in wanted.tests if test.name not in training}
     default = next(iter(training)) if len(training) == 1 else None
-    table = read_file(path, headings(recipe))
+    table = read_file(path, known_headers(spec))
     rows = _rows(table)
     task_rows = [{key: value for key, value in row.items() if key not in _OWN_COLUMNS} for row in rows]
-    sources = [_source(table, index, list(recipes), default) for index in range(len(rows))]
-    others = [name for name in recipes if default and recipes[name] != recipes[default]]
+    sources = [_source(table, index, list(specs), default) for index in range(len(rows))]
+    others = [name for name in specs if default and specs[name] != specs[default]]
     responses, graded_by = {}, {}
     for source in dict.fromkeys(sources):
         indices = [index for index, its in enumerate(sources) if its == source]
         sample = [task_rows[index] for index in indices]
-        with _suggesting(others if source == default else []):
-            recipe = recognise(recipes[source], Table(table.place, sample), warn)
+        with _suggest_test_sets(others if source == default else []):
+            spec = detect_task(specs[source], Table(table.place, sample), warn)
             converter = RowConverter(
                 replace(table, rows=task_rows),
                 sample,
-                recipe,
-                stem=locations.short_name(path),
+                spec,
+                stem=readers.short_name(path),
                 source=source,
                 need_prompt=False,
             )
             problems = {index: converter.problem(index) for index in indices}
-        graded_by[source] = recipe.rewards
+        graded_by[source] = spec.rewards
         for index, problem in problems.items():
             with located(table.where(index)):
                 responses[index] = _response(rows[index], problem)
@@ -67,21 +67,21 @@ def load_responses(
 def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
     """Rows of a whole prompt and a response, which belong to no task. `config` says only how to read images."""
     config = config or TaskConfig()
-    table = read_file(path, headings(DatasetSpec.of(TaskConfig(), None)))
+    table = read_file(path, known_headers(DatasetSpec.of(TaskConfig(), None)))
     rows = _rows(table)
     with located(table.place):
         column = Column.find("prompt", None, rows, names := column_names(rows))
-        illustrator = ImageColumn.of(table.place, names, config.image_column, bool(config.fetch_images))
+        image_column = ImageColumn.of(table.place, names, config.image_column, bool(config.fetch_images))
         system = SystemColumn.find(config.system_column, names)
     responses = []
     for index, row in enumerate(rows):
         with located(table.where(index)):
             if is_missing(prompt := column.value(row)):
                 raise InputError(f"has no `prompt`, only {brief([key for key in row if not is_missing(row[key])])}")
-            id = f"{locations.short_name(path)}:{table.number(index)}"
+            id = f"{readers.short_name(path)}:{table.number(index)}"
             prompt = system.added_to(checked(prompt), row)
             problem = Problem(id=id, prompt=prompt, columns=row, tools=checked_tools(row.get("tools")))
-            problem = illustrator.beside(table.file_of(index)[0].place).illustrated(problem, table.where(index))
+            problem = image_column.beside(table.file_of(index)[0].place).attach_images(problem, table.where(index))
             responses.append(_response(row, problem))
             if isinstance(row["response"], list) and len(row["response"]) > 1:
                 raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
@@ -115,7 +115,7 @@ def _source(table: Table, index: int, labels: list[str], default: str | None) ->
 
 
 @contextmanager
-def _suggesting(test_sets: list[str]) -> Iterator[None]:
+def _suggest_test_sets(test_sets: list[str]) -> Iterator[None]:
     """A row that the training task cannot read may belong to a test set."""
     try:
         yield

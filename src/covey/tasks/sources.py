@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.data import readers
-from covey.data import readers as locations
-from covey.data.columns import USUAL
+from covey.data.columns import USUAL_NAMES
 from covey.data.table import Table, table_of
 from covey.errors import InputError
 from covey.tasks.base import Split, Task
@@ -21,34 +20,34 @@ class DataSource:
     name: str
     """The source or test set."""
     split: Split
-    recipe: DatasetSpec
+    spec: DatasetSpec
     given: Any = None
     """A location, or rows from Python. None asks the task for its own split."""
 
     @property
     def short_name(self) -> str:
         if isinstance(self.given, str):
-            return locations.short_name(self.given)
+            return readers.short_name(self.given)
         if self.given is not None:
             return "data" if self.split == "train" else self.name
-        return f"{(self.recipe.task_name or '').rpartition(':')[2]}/{self.split}"
+        return f"{(self.spec.task_name or '').rpartition(':')[2]}/{self.split}"
 
     def generate(self) -> Table | None:
-        rows = self.recipe.task.rows(self.split) if self.given is None else None
+        rows = self.spec.task.rows(self.split) if self.given is None else None
         return None if rows is None else table_of(self.short_name, rows)
 
     def read(self) -> Table | None:
         """None if nothing was given and the task has no such split on the hub."""
         if self.given is not None and not isinstance(self.given, str):
             return readers.read_object(self.short_name, self.given)
-        location = self.given or _given(self.recipe.task.hub.get(self.split))
+        location = self.given or _resolve_location(self.spec.task.hub.get(self.split))
         if location is None:
             return None
-        if location.startswith(locations.HUB):
+        if location.startswith(readers.HUB):
             return readers.read_hub(location, self.split)
-        if (rows := self.recipe.task.read_file(location, self.split)) is not None:
+        if (rows := self.spec.task.read_file(location, self.split)) is not None:
             return table_of(location, rows)
-        return readers.read_file(location, headings(self.recipe))
+        return readers.read_file(location, known_headers(self.spec))
 
     def official_split(self, task: Task) -> Table | None:
         """Read this source's split from a file that was detected as MBPP's. Return None for any other data."""
@@ -59,7 +58,7 @@ class DataSource:
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
+class TrainingSource:
     origin: DataSource
     weight: float
     test: DataSource | None
@@ -68,7 +67,7 @@ class Training:
 
 @dataclass(frozen=True)
 class DataPlan:
-    training: list[Training]
+    training: list[TrainingSource]
     tests: list[DataSource]
     validation: DataSource
 
@@ -83,48 +82,50 @@ class DataPlan:
         return stems
 
 
-def plan(config: TaskConfig, recipe: DatasetSpec, data: Any, test: Any) -> DataPlan:
+def plan_data(config: TaskConfig, spec: DatasetSpec, data: Any, test: Any) -> DataPlan:
     if data is not None and config.sources:
         raise InputError("data: cannot be given beside task.sources")
-    shared = _test_sets(config.test if test is None else test, "test", recipe)
+    shared = _test_sets(config.test if test is None else test, "test", spec)
     sources = config.labelled_sources() or {"train": SourceConfig()}
     training, tests = [], []
     for label, source in sources.items():
-        inner = recipe.within(source)
+        inner = spec.within(source)
         test_name = label if len(sources) > 1 or (shared and source.test) else "test"
         own = _test_sets(source.test if test is None else None, test_name, inner)
-        origin = DataSource(label, "train", inner, _given(data) if data is not None else source.train or config.train)
+        origin = DataSource(
+            label, "train", inner, _resolve_location(data) if data is not None else source.train or config.train
+        )
         training.append(
-            Training(origin, source.weight, None if shared or own else DataSource(test_name, "test", inner))
+            TrainingSource(origin, source.weight, None if shared or own else DataSource(test_name, "test", inner))
         )
         tests += own
     tests += shared
     names = [origin.name for origin in tests] + [each.test.name for each in training if each.test]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"task.test: two test sets are called {repeated[0]!r}")
-    return DataPlan(training, tests, DataSource("validation", "validation", recipe, config.validation))
+    return DataPlan(training, tests, DataSource("validation", "validation", spec, config.validation))
 
 
-def headings(recipe: DatasetSpec) -> list[str]:
-    usual = [name for ranks in USUAL.values() for rank in ranks for name in rank]
-    return [*usual, "response", "completion", *filter(None, (recipe.prompt_column, recipe.answer_column))]
+def known_headers(spec: DatasetSpec) -> list[str]:
+    usual = [name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank]
+    return [*usual, "response", "completion", *filter(None, (spec.prompt_column, spec.answer_column))]
 
 
-def _test_sets(test: Any, name: str, recipe: DatasetSpec) -> list[DataSource]:
+def _test_sets(test: Any, name: str, spec: DatasetSpec) -> list[DataSource]:
     if test is None:
         return []
     if not isinstance(test, Mapping):
-        return [DataSource(name, "test", recipe, _given(test))]
+        return [DataSource(name, "test", spec, _resolve_location(test))]
     return [
-        DataSource(label, "test", recipe.within(entry), entry.path)
+        DataSource(label, "test", spec.within(entry), entry.path)
         if isinstance(entry, TestSet)
-        else DataSource(str(label), "test", recipe, _given(entry))
+        else DataSource(str(label), "test", spec, _resolve_location(entry))
         for label, entry in test.items()
     ]
 
 
-def _given(rows: Any) -> Any:
+def _resolve_location(rows: Any) -> Any:
     try:
-        return locations.resolve(rows)
+        return readers.resolve(rows)
     except ValueError as error:
         raise InputError(f"{rows!r}: {error}") from None

@@ -61,16 +61,16 @@ class DatasetSpec:
             listed_success=config.success,
             environment=config.environment,
             tool_names=config.tools,
-            **_given(config, _PROMPT_SETTINGS + _COLUMN_SETTINGS, or_none=True),
+            **_settings_in(config, _PROMPT_SETTINGS + _COLUMN_SETTINGS, or_none=True),
         )
 
     def within(self, table: SourceConfig | TestSet) -> Self:
         """An inner table inherits what it leaves out, except what made sense only for another task or reward."""
-        changes = _given(table, _PROMPT_SETTINGS + _COLUMN_SETTINGS)
+        changes = _settings_in(table, _PROMPT_SETTINGS + _COLUMN_SETTINGS)
         if table.name:
             changes |= {"task": table.task(self.defaults_version), "task_name": table.name}
         if table.name and table.name != self.task_name:
-            changes |= _given(table, _COLUMN_SETTINGS, or_none=True)
+            changes |= _settings_in(table, _COLUMN_SETTINGS, or_none=True)
         if table.environment or table.tools or (table.name and table.name != self.task_name):
             changes |= {"environment": table.environment, "tool_names": table.tools}
         inner = replace(self, listed_rewards=table.rewards or self.listed_rewards, **changes)
@@ -127,7 +127,7 @@ class DatasetSpec:
         return rule is not None and any(rule.reward in reward.columns for reward in self.rewards)
 
 
-def _given(table: TaskTable, keys: Sequence[str], or_none: bool = False) -> dict[str, Any]:
+def _settings_in(table: TaskTable, keys: Sequence[str], or_none: bool = False) -> dict[str, Any]:
     return {key: getattr(table, key) for key in keys if or_none or getattr(table, key) is not None}
 
 
@@ -148,17 +148,17 @@ _ANSWERS = {plain_name(name) for name in ("reward_model", "answer", "ground_trut
 _CODE_REWARDS = ("pass-rate", "bug")
 
 
-def recognise(recipe: DatasetSpec, table: Table, warn: Callable[[str], None]) -> DatasetSpec:
-    """The recipe with the task that the rows belong to. Rows for a user's own rewards are left as they are."""
-    if recipe.task_name or recipe.environment or not len(table.rows):
-        return recipe
-    listed = recipe.listed_rewards
+def detect_task(spec: DatasetSpec, table: Table, warn: Callable[[str], None]) -> DatasetSpec:
+    """The spec with the task that the rows belong to. Rows for a user's own rewards are left as they are."""
+    if spec.task_name or spec.environment or not len(table.rows):
+        return spec
+    listed = spec.listed_rewards
     signs: dict[str, str] = {}
-    if not recipe.answer_column and (not listed or any(reward.name in _CODE_REWARDS for reward in listed)):
+    if not spec.answer_column and (not listed or any(reward.name in _CODE_REWARDS for reward in listed)):
         rows = [table.rows[0]] if isinstance(table.rows, LazyRows) else table.rows
         signs = {task: f"column {_BY_COLUMNS[task][0]!r}" for row in rows if (task := _task_by_columns(row))}
     if not signs and not listed:
-        signs = _tasks_by_data_source(table, recipe.defaults_version, warn)
+        signs = _tasks_by_data_source(table, spec.defaults_version, warn)
     if len(signs) > 1:
         kinds = ", ".join(f"{task} ({sign})" for task, sign in signs.items())
         raise InputError(
@@ -167,7 +167,7 @@ def recognise(recipe: DatasetSpec, table: Table, warn: Callable[[str], None]) ->
             'With task.name = "stdio", training takes only the code rows of PRIME\'s Parquet files'
         )
     task = next(iter(signs), _MATHS)
-    return recipe if task == _MATHS else replace(recipe, task=plugins.load(TASKS[task])())
+    return spec if task == _MATHS else replace(spec, task=plugins.load(TASKS[task])())
 
 
 def _task_by_columns(row: Row) -> str | None:

@@ -49,7 +49,7 @@ _MOST_ROWS_CONVERTED = 50_000
 _ROWS_PROBED = 16
 
 
-def at_most(size: int | None, problems: ProblemSet, seed: int) -> ProblemSet:
+def subsample(size: int | None, problems: ProblemSet, seed: int) -> ProblemSet:
     if size is None or len(problems) <= size:
         return problems
     return problems.select(np.sort(permutation(len(problems), seed, "subset")[:size]))
@@ -63,8 +63,8 @@ def hold_out(problems: ProblemSet, size: int | None, seed: int, name: str) -> tu
     """
     distinct = np.sort(np.unique(problems.keys, return_index=True)[1])
     wanted = min(len(distinct) // 10, DEFAULT_TEST_SIZE) if size is None else min(size, len(distinct) // 2)
-    test = replace(at_most(max(wanted, 1), problems.select(distinct), seed), source=name)
-    return (problems.select(~_among(problems.keys, test.keys)) if len(distinct) > 1 else problems), test
+    test = replace(subsample(max(wanted, 1), problems.select(distinct), seed), source=name)
+    return (problems.select(~_isin(problems.keys, test.keys)) if len(distinct) > 1 else problems), test
 
 
 def seen_in(trained: np.ndarray, test: ProblemSet) -> np.ndarray:
@@ -74,7 +74,7 @@ def seen_in(trained: np.ndarray, test: ProblemSet) -> np.ndarray:
         distinct = len(np.unique(test.keys))
         # A form that does not tell the set's problems apart, such as a fixed last message, identifies none of them.
         forms = np.stack([keys for keys in all_keys(test) if len(np.unique(keys)) >= distinct])
-        seen |= _among(forms, trained).any(axis=0)
+        seen |= _isin(forms, trained).any(axis=0)
     return seen
 
 
@@ -83,7 +83,7 @@ def all_keys(problems: ProblemSet) -> list[np.ndarray]:
 
     A problem is then recognised where one file holds a bare question and another the finished conversation.
     """
-    if problems.recipe.has_users_environment or problems.image_counts.any():
+    if problems.spec.has_users_environment or problems.image_counts.any():
         return [problems.keys]
     whole, bare = np.zeros((2, len(problems)), np.uint64)
     for place, problem in enumerate(problems):
@@ -110,7 +110,7 @@ def merged(*keys: np.ndarray) -> np.ndarray:
     return every[np.r_[True, every[1:] != every[:-1]][: len(every)]]
 
 
-def _among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _isin(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     """`np.isin`, which takes a second for a million keys."""
     others = np.sort(others)
     return others.take(np.searchsorted(others, keys), mode="clip") == keys

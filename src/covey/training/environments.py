@@ -35,7 +35,7 @@ def open_environments(
 ) -> dict[str, EnvFactory]:
     worlds, notes = {}, set()
     for source, problems in _first_problems(data):
-        recipe = data.recipes[source]
+        recipe = data.specs[source]
         if source in worlds or not recipe.has_turns:
             continue
         make = recipe.make_environment
@@ -141,9 +141,9 @@ def as_row(play: EpisodeState) -> dict[str, Any]:
 
 def _worlds(data: TaskData, config: Config) -> dict[str, EnvFactory]:
     for source in data.train_sources:
-        if not data.recipes[source].has_turns or data.recipes[source].tools:
+        if not data.specs[source].has_turns or data.specs[source].tools:
             raise InputError("task: has no environment, and so no expert; try task.name=frozenlake")
     return {
-        source: tried(data.recipes[source].make_environment, problems[:1], config.rollout)
+        source: tried(data.specs[source].make_environment, problems[:1], config.rollout)
         for source, problems in data.training.items()
     }

@@ -132,7 +132,7 @@ class ImageColumn:
             return [self.column] if self.column else []
         return list(_usual_among(tuple(names)))
 
-    def illustrated(self, problem: Problem, where: str) -> Problem:
+    def attach_images(self, problem: Problem, where: str) -> Problem:
         """With its images read and placed. In its image column they become `ImageRef`s."""
         row, columns = problem.columns, self.columns(list(problem.columns))
         if not columns and isinstance(problem.prompt, str) and "<" not in problem.prompt:  # most rows, so be quick

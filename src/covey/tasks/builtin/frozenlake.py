@@ -11,7 +11,16 @@ from pydantic import Field
 
 from covey.errors import InputError
 from covey.tasks.base import Split
-from covey.tasks.builtin.games import MOVES, GridEnvironment, GridGame, cell, distinct_maps, drawn, map_lines, split_for
+from covey.tasks.builtin.games import (
+    MOVES,
+    GridEnvironment,
+    GridGame,
+    column_value,
+    distinct_maps,
+    map_lines,
+    render_grid,
+    split_for,
+)
 from covey.types import Problem, Row
 
 LARGEST = 16
@@ -69,7 +78,7 @@ class Lake:
     def picture(self, position: int) -> str:
         cells = list(self.cells.translate(_SHOWN))
         cells[position] = "P"
-        return drawn(cells, self.width)
+        return render_grid(cells, self.width)
 
 
 def slips(move: int, slip: float) -> list[tuple[int, float]]:
@@ -146,7 +155,7 @@ class FrozenLake(GridGame):
         return distinct_maps(self._draw, split, self.train_size if split == "train" else HELD_OUT)
 
     def convert(self, row: Row) -> Row:
-        lake = Lake.read(cell(row, "map"))
+        lake = Lake.read(column_value(row, "map"))
         if (distance := lake.shortest_path()) is None:
             raise InputError("the map has no path from S to G")
         if distance > self.max_actions:

@@ -19,22 +19,22 @@ SEPARATOR = "||"
 _TAG = re.compile(r"</?answer>|</think>", re.IGNORECASE | re.ASCII)
 
 
-def actions_in(reply: str, most: int) -> list[str]:
+def parse_actions(reply: str, most: int) -> list[str]:
     """The first `most` actions, as `normal` spells them. They may be any text."""
-    pieces = _answer_in(reply).split(SEPARATOR, most)[:most]
-    return [action for piece in pieces if (action := normal(piece))]
+    pieces = _extract_answer(reply).split(SEPARATOR, most)[:most]
+    return [action for piece in pieces if (action := normalize_action(piece))]
 
 
-def normal(action: str) -> str:
+def normalize_action(action: str) -> str:
     return " ".join(action.lower().split())
 
 
-def written(actions: Sequence[str], thought: str | None) -> str:
+def format_reply(actions: Sequence[str], thought: str | None) -> str:
     answer = f" {SEPARATOR} ".join(actions)
     return answer if thought is None else f"<think>{thought}</think><answer>{answer}</answer>"
 
 
-def _answer_in(reply: str) -> str:
+def _extract_answer(reply: str) -> str:
     """The last answer that follows the thinking, or else all that follows it."""
     thought_end, start, answer = 0, None, None
     for tag in _TAG.finditer(reply):
@@ -48,7 +48,7 @@ def _answer_in(reply: str) -> str:
     return reply[answer or slice(thought_end, None)]
 
 
-_PATIENCE = 3000
+_MAX_MISSES = 3000
 """Draws in a row that may bring nothing new before the starts count as used up."""
 _TENTHS: tuple[Split, ...] = ("test", "validation")
 
@@ -73,7 +73,7 @@ class Game(Task):
         return f"{rules} {form}: {self.reply(example, '...')}\n\n{observation}"
 
     def reply(self, actions: Sequence[str], thought: str) -> str:
-        return written(actions, thought if self.think else None)
+        return format_reply(actions, thought if self.think else None)
 
 
 def split_for(start: str) -> Split:
@@ -87,7 +87,7 @@ def distinct_maps(draw: Callable[[random.Random, Split], str | None], split: Spl
     rng = random.Random(split)
     maps: dict[str, None] = {}
     misses = 0
-    while len(maps) < size and misses < _PATIENCE:
+    while len(maps) < size and misses < _MAX_MISSES:
         drawn = draw(rng, split)
         misses += 1
         if drawn is not None and drawn not in maps:
@@ -97,7 +97,7 @@ def distinct_maps(draw: Callable[[random.Random, Split], str | None], split: Spl
     return [{"map": drawn} for drawn in maps]
 
 
-def cell(row: Row, name: str, *, required: bool = True) -> Any:
+def column_value(row: Row, name: str, *, required: bool = True) -> Any:
     """A column's value, however the file spells its name."""
     value: Any = row.get(name)
     if is_missing(value):
@@ -155,7 +155,7 @@ class GridEnvironment(Environment):
 
     def step(self, reply: str) -> Step:
         self.turns_taken += 1
-        actions = actions_in(reply, self.game.actions_per_turn)
+        actions = parse_actions(reply, self.game.actions_per_turn)
         moves = [_BY_NAME[action] for action in actions if action in _BY_NAME]
         invalid = not moves or len(moves) < len(actions)
         reward = 0.0
@@ -173,7 +173,7 @@ class GridEnvironment(Environment):
         )
 
 
-def drawn(cells: Sequence[str], width: int) -> str:
+def render_grid(cells: Sequence[str], width: int) -> str:
     """With a space before every cell, each is one token, and the same one at the start of a line."""
     return "\n".join(" " + " ".join(cells[start : start + width]) for start in range(0, len(cells), width))
 

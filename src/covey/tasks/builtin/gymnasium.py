@@ -16,37 +16,37 @@ from pydantic import model_validator as validator
 from covey.envs.base import Environment
 from covey.errors import InputError, brief
 from covey.tasks.base import Split
-from covey.tasks.builtin.games import Game, actions_in, cell, normal
+from covey.tasks.builtin.games import Game, column_value, normalize_action, parse_actions
 from covey.types import Problem, Row, Step
 from covey.utils.settings import KeyProblem
 
-LONGEST_OBSERVATION = 10_000
+MAX_OBSERVATION_CHARS = 10_000
 """In characters."""
 _STYLE = re.compile(r"\x1b\[([\d;]*)m")
 _COLORS = ("gray", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
 
 
-def make(id: str, kwargs: Mapping[str, Any]) -> Any:
+def _make_env(id: str, kwargs: Mapping[str, Any]) -> Any:
     try:
         import gymnasium
     except ImportError:
         raise InputError("gymnasium is not installed: pip install gymnasium") from None
     try:
-        made = gymnasium.make(id, **kwargs)
+        env = gymnasium.make(id, **kwargs)
     except Exception as error:  # an environment may raise anything at its arguments
         about_id = not kwargs or isinstance(error, gymnasium.error.Error | ImportError)
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"task.{'id' if about_id else 'kwargs'}: cannot make {id!r}: {cause}") from error
-    if not isinstance(made.action_space, gymnasium.spaces.Discrete):
-        made.close()
-        raise InputError(f"task.id: {id!r} should have Discrete actions, not {made.action_space}")
-    return made
+    if not isinstance(env.action_space, gymnasium.spaces.Discrete):
+        env.close()
+        raise InputError(f"task.id: {id!r} should have Discrete actions, not {env.action_space}")
+    return env
 
 
-def shown(made: Any, observation: Any) -> str:
-    text = _with_colors_named(made.render()) if made.render_mode == "ansi" else _in_words(observation)
-    if len(text) > LONGEST_OBSERVATION:
-        raise InputError(f"an observation is longer than {LONGEST_OBSERVATION:,} characters, the limit")
+def _render(env: Any, observation: Any) -> str:
+    text = _with_colors_named(env.render()) if env.render_mode == "ansi" else _as_text(observation)
+    if len(text) > MAX_OBSERVATION_CHARS:
+        raise InputError(f"an observation is longer than {MAX_OBSERVATION_CHARS:,} characters, the limit")
     return text.strip("\n") or "(nothing)"
 
 
@@ -64,20 +64,20 @@ def _with_colors_named(text: str) -> str:
     return plain
 
 
-def _in_words(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic):
-        if value.size > LONGEST_OBSERVATION:
+        if value.size > MAX_OBSERVATION_CHARS:
             raise InputError(f"an observation holds {value.size:,} numbers, too many to show as text")
         value = value.tolist()
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {_in_words(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_as_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_in_words, value)) + "]"
+        return "[" + ", ".join(map(_as_text, value)) + "]"
     return f"{value:.4g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
 
 
 HELD_OUT = 200
-MOST_ACTIONS = 1000
+MAX_ACTIONS = 1000
 _PROBE_STEPS = 500
 _SUCCESS_KEYS = ("is_success", "success")
 
@@ -110,7 +110,7 @@ def _probe_rewards(env: Any) -> _RewardProfile:
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _EnvInfo:
     """What one trial of the environment showed."""
 
     sample: Any
@@ -139,24 +139,24 @@ class Gymnasium(Game):
     def _check_settings(self) -> Self:
         if "render_mode" in self.kwargs:
             raise KeyProblem("kwargs", "cannot set render_mode, which is 'ansi' wherever the environment has that")
-        names = [normal(name) for name in self.actions]
+        names = [normalize_action(name) for name in self.actions]
         for given, name in zip(self.actions, names, strict=True):
-            if actions_in(name, 2) != [name]:
+            if parse_actions(name, 2) != [name]:
                 raise KeyProblem("actions", f"a name cannot be empty or hold || or an answer tag, as {given!r} does")
             if names.count(name) > 1:
                 raise KeyProblem("actions", f"names {given!r} twice")
         return self
 
     def rows(self, split: Split) -> list[Row]:
-        _ = self.survey  # so that a bad setting is not blamed on the first row
+        _ = self.env_info  # so that a bad setting is not blamed on the first row
         first = ("test", "validation", "train").index(split) * HELD_OUT
         return [{"seed": first + n} for n in range(self.train_size if split == "train" else HELD_OUT)]
 
     def convert(self, row: Row) -> Row:
-        seed = _read_seed(cell(row, "seed"))
-        names = self.survey.names
+        seed = _read_seed(column_value(row, "seed"))
+        names = self.env_info.names
         rules = f"{self.description or f'You are playing {self.id}.'} Give one action a turn: {', '.join(names)}."
-        return {"prompt": self.opening(rules, names[:1], _start(self.survey.sample, seed)), "seed": seed}
+        return {"prompt": self.opening(rules, names[:1], _first_observation(self.env_info.sample, seed)), "seed": seed}
 
     def environment(self, problem: Problem, seed: int) -> "GymnasiumEnv":
         return GymnasiumEnv(self, problem, seed)
@@ -170,81 +170,81 @@ class Gymnasium(Game):
     def reward_profile(self) -> _RewardProfile:
         if self._defaults_version > 1:
             # An environment that raises is reported by the episodes in which it does so.
-            with closing(make(self.id, self.kwargs)) as env, suppress(Exception):
+            with closing(_make_env(self.id, self.kwargs)) as env, suppress(Exception):
                 return _probe_rewards(env)
         return _RewardProfile()
 
     @functools.cached_property
-    def survey(self) -> _Survey:
-        with closing(make(self.id, self.kwargs)) as plain:
+    def env_info(self) -> _EnvInfo:
+        with closing(_make_env(self.id, self.kwargs)) as plain:
             has_text = "ansi" in plain.metadata.get("render_modes", ())
             first, count = int(plain.action_space.start), int(plain.action_space.n)
-        if count > MOST_ACTIONS:
-            raise InputError(f"task.id: {self.id!r} has {count:,} actions, and the limit is {MOST_ACTIONS:,}")
+        if count > MAX_ACTIONS:
+            raise InputError(f"task.id: {self.id!r} has {count:,} actions, and the limit is {MAX_ACTIONS:,}")
         if self.actions and len(self.actions) != count:
             raise InputError(f"task.actions: has {len(self.actions)} names, and {self.id!r} has {count} actions")
         kwargs = self.kwargs | ({"render_mode": "ansi"} if has_text else {})
-        sample = make(self.id, kwargs)
+        sample = _make_env(self.id, kwargs)
         weakref.finalize(self, sample.close)
         try:
-            with closing(make(self.id, kwargs)) as other:
-                if any(_start(sample, seed) != _start(other, seed) for seed in range(3)):
+            with closing(_make_env(self.id, kwargs)) as other:
+                if any(_first_observation(sample, seed) != _first_observation(other, seed) for seed in range(3)):
                     raise InputError("one seed gives different starts, so a group could not share one")
         except Exception as error:
             raise InputError(f"task.id: cannot start {self.id!r}: {error}") from error
         numbers = {str(number): number for number in range(first, first + count)}
-        named = {normal(name): number for number, name in enumerate(self.actions, first)}
-        return _Survey(sample, kwargs, list(self.actions or numbers), numbers | named)
+        named = {normalize_action(name): number for number, name in enumerate(self.actions, first)}
+        return _EnvInfo(sample, kwargs, list(self.actions or numbers), numbers | named)
 
 
 class GymnasiumEnv(Environment):
     def __init__(self, task: Gymnasium, problem: Problem, seed: int) -> None:
         super().__init__(problem, seed)
-        self._id, self._survey = task.id, task.survey
-        self.max_turns = self._survey.sample.spec.max_episode_steps or self.max_turns
-        self._made: Any = None
+        self._id, self._env_info = task.id, task.env_info
+        self.max_turns = self._env_info.sample.spec.max_episode_steps or self.max_turns
+        self._env: Any = None
         self._invalid_reward = task.reward_profile.invalid_reward
         self._total = 0.0
         self._success = False
 
     def reset(self) -> None:
-        self._made = make(self._id, self._survey.kwargs)
-        self._observation = _start(self._made, self.problem.columns["seed"])
+        self._env = _make_env(self._id, self._env_info.kwargs)
+        self._observation = _first_observation(self._env, self.problem.columns["seed"])
         # A group shares its start, but not the luck that follows.
-        self._made.np_random = np.random.default_rng(self.random.getrandbits(64))
+        self._env.np_random = np.random.default_rng(self.random.getrandbits(64))
 
     def step(self, reply: str) -> Step:
-        number = self._survey.numbers.get(next(iter(actions_in(reply, 1)), ""))
+        number = self._env_info.numbers.get(next(iter(parse_actions(reply, 1)), ""))
         if number is None:
-            message = f"Invalid. Use one of: {', '.join(self._survey.names)}."
+            message = f"Invalid. Use one of: {', '.join(self._env_info.names)}."
             return Step(
                 f"{message}\n{self._observation}", reward=self._invalid_reward, success=self._success, invalid=True
             )
-        observation, given, terminated, truncated, info = self._made.step(number)
+        observation, given, terminated, truncated, info = self._env.step(number)
         if not math.isfinite(reward := float(given)):
             raise ValueError(f"{self._id} gave the reward {reward}")
         self._total += reward
-        self._observation = shown(self._made, observation)
+        self._observation = _render(self._env, observation)
         self._success = self._succeeded(info, bool(terminated), reward)
         return Step(self._observation, reward=reward, done=bool(terminated or truncated), success=self._success)
 
     def close(self) -> None:
-        if self._made is not None:
-            self._made.close()
+        if self._env is not None:
+            self._env.close()
 
     def _succeeded(self, info: Mapping[str, Any], terminated: bool, reward: float) -> bool:
         for key in _SUCCESS_KEYS:
             if key in info:
                 return bool(info[key])
-        threshold = self._made.spec.reward_threshold
+        threshold = self._env.spec.reward_threshold
         if threshold is None:
             return terminated and reward > 0
         # Where every step costs, an episode that is cut short has not yet fallen below the threshold.
         return self._total >= threshold and (terminated or threshold > 0)
 
 
-def _start(made: Any, seed: int) -> str:
-    return shown(made, made.reset(seed=seed)[0])
+def _first_observation(env: Any, seed: int) -> str:
+    return _render(env, env.reset(seed=seed)[0])
 
 
 def _read_seed(given: Any) -> int:

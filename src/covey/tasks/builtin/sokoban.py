@@ -13,11 +13,20 @@ from pydantic import Field
 from covey.data.table import located
 from covey.errors import InputError, RunError
 from covey.tasks.base import Split
-from covey.tasks.builtin.games import MOVES, GridEnvironment, GridGame, cell, distinct_maps, drawn, map_lines, split_for
+from covey.tasks.builtin.games import (
+    MOVES,
+    GridEnvironment,
+    GridGame,
+    column_value,
+    distinct_maps,
+    map_lines,
+    render_grid,
+    split_for,
+)
 from covey.types import Problem, Row, Step
 from covey.utils.text import read_text
 
-LARGEST = 32
+MAX_SIDE = 32
 SIGNS = "# .$*@+"
 """Wall, floor, target, box, box on a target, player, player on a target: as level files write them."""
 _SHOWN = str.maketrans(SIGNS, "W_TBXPQ")
@@ -66,7 +75,7 @@ class Level:
 
     @classmethod
     def read(cls, given: Any) -> Self:
-        lines = [line.translate(_OTHER_FLOORS) for line in map_lines(given, LARGEST)]
+        lines = [line.translate(_OTHER_FLOORS) for line in map_lines(given, MAX_SIDE)]
         width = max(map(len, lines))
         signs = "".join(line.ljust(width + 1, "#") for line in lines)
         if strange := set(signs) - set(SIGNS):
@@ -90,19 +99,19 @@ class Level:
         return "/".join([signs[start : start + width] for start in range(0, len(signs), width)])
 
     def picture(self, state: State) -> str:
-        return drawn(self._signs(state).translate(_SHOWN), self.room.width)
+        return render_grid(self._signs(state).translate(_SHOWN), self.room.width)
 
     def _signs(self, state: State) -> str:
         room = self.room
         signs = ["#"] * (room.height * (room.width + 1))
         for cells, plain, on_target in ((room.floor, " ", "."), (state.boxes, "$", "*"), (state.player, "@", "+")):
-            for bit in each(cells):
+            for bit in _bits(cells):
                 signs[bit.bit_length() - 1] = on_target if bit & room.targets else plain
         del signs[room.width :: room.width + 1]
         return "".join(signs)
 
 
-def each(cells: int) -> Iterator[int]:
+def _bits(cells: int) -> Iterator[int]:
     while cells:
         yield (lowest := cells & -cells)
         cells ^= lowest
@@ -135,7 +144,7 @@ def draw_level(rng: random.Random, split: Split, size: int, boxes: int, max_acti
     if state.boxes & room.targets:
         return None
     within_reach = sum(itertools.islice(room.rings(state.player, state.boxes), left + 1))
-    return Level(room, State(rng.choice(list(each(within_reach))), state.boxes))
+    return Level(room, State(rng.choice(list(_bits(within_reach))), state.boxes))
 
 
 def _pulls(room: Room, state: State, left: int) -> list[tuple[State, int]]:
@@ -147,11 +156,11 @@ def _pulls(room: Room, state: State, left: int) -> list[tuple[State, int]]:
         for steps, ring in enumerate(itertools.islice(room.rings(state.player, state.boxes), left), 1)
         for move in range(4)
         if ring & beside[move]
-        for at in each(ring & beside[move])
+        for at in _bits(ring & beside[move])
     ]
 
 
-MOST_STATES = 500_000
+MAX_STATES = 500_000
 
 
 class Solver:
@@ -164,7 +173,7 @@ class Solver:
         """No solution has fewer. None if a box is seen to be stuck."""
         if boxes & ~self._live or self._frozen(boxes):
             return None
-        return sum(self._pushes[box] for box in each(boxes))
+        return sum(self._pushes[box] for box in _bits(boxes))
 
     def solve(self, start: State) -> list[int] | None:
         """None if there is no solution."""
@@ -178,8 +187,8 @@ class Solver:
                 return self._moves_to(state, parents)
             if -negative_cost > costs[state]:
                 continue
-            if len(costs) > MOST_STATES:
-                raise RunError(f"the Sokoban expert gave up after {MOST_STATES:,} states; use easier levels")
+            if len(costs) > MAX_STATES:
+                raise RunError(f"the Sokoban expert gave up after {MAX_STATES:,} states; use easier levels")
             for pushed, move, steps in self._pushes_from(state):
                 if pushed.boxes not in estimates:
                     estimates[pushed.boxes] = self.least_pushes(pushed.boxes)
@@ -196,7 +205,7 @@ class Solver:
         anywhere = behind[0] | behind[1] | behind[2] | behind[3]
         for steps, ring in enumerate(self._room.rings(state.player, state.boxes), 1):
             for move in range(4) if ring & anywhere else ():
-                for box in each(shifted(ring & behind[move], move)):
+                for box in _bits(shifted(ring & behind[move], move)):
                     yield State(box, state.boxes ^ box | shifted(box, move)), move, steps
 
     def _frozen(self, boxes: int) -> bool:
@@ -227,7 +236,7 @@ def _pushes_to_a_target(room: Room) -> dict[int, int]:
     for count in itertools.count():
         if not ring:
             break
-        pushes |= dict.fromkeys(each(ring), count)
+        pushes |= dict.fromkeys(_bits(ring), count)
         unseen &= ~ring
         earlier = 0
         for move in range(4):
@@ -274,7 +283,7 @@ class Sokoban(GridGame):
         return rows
 
     def convert(self, row: Row) -> Row:
-        level = self._checked(Level.read(cell(row, "map")))
+        level = self._checked(Level.read(column_value(row, "map")))
         return {"prompt": self.grid_opening(_RULES, level.picture(level.start)), "map": str(level)}
 
     def environment(self, problem: Problem, seed: int) -> "SokobanEnv":

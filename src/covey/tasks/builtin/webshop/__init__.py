@@ -10,8 +10,8 @@ from covey.envs.base import Environment
 from covey.errors import InputError
 from covey.tasks.base import Split
 from covey.tasks.builtin.arithmetic import as_list
-from covey.tasks.builtin.games import Game, actions_in
-from covey.tasks.builtin.webshop.catalogue import MOST_RESULTS, Catalogue, generated_catalogue, read_catalogue
+from covey.tasks.builtin.games import Game, parse_actions
+from covey.tasks.builtin.webshop.catalogue import MAX_RESULTS, Catalogue, generated_catalogue, read_catalogue
 from covey.tasks.builtin.webshop.goals import goal_rows, read_goal
 from covey.tasks.builtin.webshop.site import SEARCH_PAGE, Site, next_action
 from covey.types import Problem, Row, Step
@@ -34,7 +34,7 @@ class WebShop(Game):
     """Instruction files; one may be given by itself. By default the instructions in the product file."""
     partial_credit: bool = False
     """True gives WebShop's score from 0 to 1, in place of 1 for a full match."""
-    page_size: Annotated[int, Field(ge=1, le=MOST_RESULTS)] = 10
+    page_size: Annotated[int, Field(ge=1, le=MAX_RESULTS)] = 10
     """Results on a page."""
     train_size: Annotated[int, Field(ge=1, le=1_000_000)] = 2000
     """The most training problems."""
@@ -73,7 +73,7 @@ class WebShopEnv(Environment):
         self._site = Site(task.catalogue, task.page_size)
 
     def step(self, reply: str) -> Step:
-        site, actions = self._site, actions_in(reply, 1)
+        site, actions = self._site, parse_actions(reply, 1)
         if not actions or not site.act(actions[0]):
             return Step(f"{_INVALID}\n{site.text()}", success=False, invalid=True)
         if not site.bought:

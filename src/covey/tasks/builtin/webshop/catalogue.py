@@ -18,10 +18,10 @@ from covey.data.table import located
 from covey.errors import InputError, brief
 from covey.utils.text import read_text
 
-MOST_RESULTS = 50
-LONGEST_QUERY = 1000
+MAX_RESULTS = 50
+MAX_QUERY_CHARS = 1000
 """In characters. The rest is ignored."""
-FILLER = frozenset("a an and are as at by for in is it of on or s that the this to with".split())  # noqa: SIM905
+STOP_WORDS = frozenset("a an and are as at by for in is it of on or s that the this to with".split())  # noqa: SIM905
 _K1, _B = 0.9, 0.4
 _WORD = re.compile(r"[^\W_]+")
 
@@ -30,7 +30,7 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-class Index:
+class BM25Index:
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._keys = list(texts)
         postings: dict[str, list[int]] = defaultdict(list)
@@ -45,7 +45,7 @@ class Index:
 
     def scores(self, query: str) -> np.ndarray:
         scores = np.zeros(len(self._keys))
-        for term in dict.fromkeys(_terms(query[:LONGEST_QUERY])):
+        for term in dict.fromkeys(_terms(query[:MAX_QUERY_CHARS])):
             if term in self._postings:
                 numbers, counts = self._postings[term]
                 rarity = math.log(1 + (len(scores) - len(numbers) + 0.5) / (len(numbers) + 0.5))
@@ -55,11 +55,11 @@ class Index:
     def search(self, query: str) -> list[str]:
         """The keys of the best texts, best first."""
         scores = self.scores(query)
-        return [self._keys[number] for number in np.argsort(-scores, kind="stable")[:MOST_RESULTS] if scores[number]]
+        return [self._keys[number] for number in np.argsort(-scores, kind="stable")[:MAX_RESULTS] if scores[number]]
 
 
 def _terms(text: str) -> list[str]:
-    return [_singular(word) for word in words(text) if word not in FILLER]
+    return [_singular(word) for word in words(text) if word not in STOP_WORDS]
 
 
 def _singular(word: str) -> str:
@@ -105,8 +105,8 @@ class Catalogue:
         return [self.products[asin] for asin in self.index.search(query)]
 
     @functools.cached_property
-    def index(self) -> Index:
-        return Index({asin: _searched_text(product) for asin, product in self.products.items()})
+    def index(self) -> BM25Index:
+        return BM25Index({asin: _searched_text(product) for asin, product in self.products.items()})
 
 
 def _searched_text(product: Product) -> str:

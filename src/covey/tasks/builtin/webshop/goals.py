@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from covey.errors import InputError, brief
 from covey.tasks.base import Split
-from covey.tasks.builtin.games import cell, split_for
-from covey.tasks.builtin.webshop.catalogue import FILLER, Catalogue, Product, ShoppingRequest, texts, words
+from covey.tasks.builtin.games import column_value, split_for
+from covey.tasks.builtin.webshop.catalogue import STOP_WORDS, Catalogue, Product, ShoppingRequest, texts, words
 from covey.types import Row
 
 _ALIKE = 85
@@ -30,13 +30,13 @@ class Goal:
         """From 0 to 1."""
         met = [
             *(_has(bought, attribute) for attribute in self.attributes),
-            *(any(alike(value, option) for value in chosen) for option in self.options),
+            *(any(phrases_match(value, option) for value in chosen) for option in self.options),
             self.max_price is None or bought.price <= self.max_price,
         ]
         return _type_match(bought, self.product) * sum(met) / len(met)
 
 
-def alike(first: str, second: str) -> bool:
+def phrases_match(first: str, second: str) -> bool:
     return similarity(first, second) > _ALIKE
 
 
@@ -64,7 +64,9 @@ def _ratio(first: str, second: str) -> float:
 
 def _has(product: Product, attribute: str) -> bool:
     texts = product.title, " ".join(product.features), product.description
-    return any(attribute in text.lower() for text in texts) or any(alike(own, attribute) for own in product.attributes)
+    return any(attribute in text.lower() for text in texts) or any(
+        phrases_match(own, attribute) for own in product.attributes
+    )
 
 
 def _type_match(bought: Product, wanted: Product) -> float:
@@ -78,7 +80,7 @@ def _type_match(bought: Product, wanted: Product) -> float:
 
 def _names(title: str) -> set[str]:
     """In place of the nouns that WebShop has spaCy find."""
-    return {word for word in words(title) if word not in FILLER and not word.isdigit()}
+    return {word for word in words(title) if word not in STOP_WORDS and not word.isdigit()}
 
 
 _MOST_CHOICES = 20
@@ -109,7 +111,7 @@ def goal_rows(catalogue: Catalogue, split: Split, size: int) -> list[Row]:
 
 
 def read_goal(row: Row, catalogue: Catalogue) -> Goal:
-    instruction, asin = cell(row, "instruction"), str(cell(row, "asin")).strip().upper()
+    instruction, asin = column_value(row, "instruction"), str(column_value(row, "asin")).strip().upper()
     if not isinstance(instruction, str):
         raise InputError(f"'instruction' should be text, not {brief(instruction)}")
     if asin not in catalogue.products:
@@ -119,12 +121,12 @@ def read_goal(row: Row, catalogue: Catalogue) -> Goal:
         product=catalogue.products[asin],
         attributes=_read_list(row, "attributes"),
         options=_read_list(row, "options"),
-        max_price=_read_limit(cell(row, "max_price", required=False)),
+        max_price=_read_limit(column_value(row, "max_price", required=False)),
     )
 
 
 def _read_list(row: Row, key: str) -> list[str]:
-    given = cell(row, key, required=False)
+    given = column_value(row, key, required=False)
     if isinstance(given, str) and given.lstrip().startswith("["):  # a list in a CSV cell
         try:
             given = json.loads(given)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from covey.tasks.builtin.webshop.catalogue import FILLER, Catalogue, Product, words
-from covey.tasks.builtin.webshop.goals import Goal, alike, similarity
+from covey.tasks.builtin.webshop.catalogue import STOP_WORDS, Catalogue, Product, words
+from covey.tasks.builtin.webshop.goals import Goal, phrases_match, similarity
 
 BUY, BACK, PREVIOUS, NEXT = "buy now", "back to search", "< prev", "next >"
 SEARCH_PAGE = "Search the shop: search[words]"
@@ -124,7 +124,7 @@ def next_action(site: Site, goal: Goal) -> tuple[str, str]:
 def _query(site: Site, goal: Goal) -> str:
     """The instruction's own words where they will do, since a model can learn to write those."""
     for text in (_WORDING.sub("", goal.instruction), goal.product.title):
-        query = " ".join(word for word in words(text) if word not in FILLER)
+        query = " ".join(word for word in words(text) if word not in STOP_WORDS)
         if any(_will_do(product, goal) for product in site.catalogue.search(query)[: site.page_size]):
             return query
     return goal.product.asin
@@ -141,7 +141,7 @@ def _choices(product: Product, goal: Goal) -> dict[str, str]:
         fits = [
             (option in (value, f"{name}: {value}"), similarity(value, option), len(value), name, value)
             for name, value in offered
-            if name not in choices and alike(value, option)
+            if name not in choices and phrases_match(value, option)
         ]
         if fits:
             *_, name, value = max(fits)
