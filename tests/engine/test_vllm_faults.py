@@ -140,7 +140,7 @@ def test_a_passing_fault_changes_nothing_and_a_lasting_one_is_given_up_on(rig, m
 
 def test_a_silent_server_is_given_up_on(rig, mock):
     ours, over = rig(), threading.Event()
-    ours.engine._servers[0]._link._timeout = 0.1  # only now, so that a busy machine cannot fail the first push
+    ours.engine._servers[0]._connection._timeout = 0.1  # only now, so that a busy machine cannot fail the first push
     mock.fail(COMPLETE, lambda: over.wait() and "drop", times=10**6)
     try:
         with pytest.raises(EngineError, match=r"answered nothing for 0.1 s \(engine.timeout\)"):
@@ -189,7 +189,7 @@ def test_two_runs_never_share_a_server(rig, mock, tmp_path):
 
 def test_a_response_is_not_cut_short_to_fit_a_server(rig, mock):
     mock.context = 5
-    with pytest.raises(EngineError, match=r"holds 5 tokens a sequence.*may take 6.*--max-model-len"):
+    with pytest.raises(EngineError, match=r"holds 5 tokens per sequence.*may take 6.*--max-model-len"):
         rig().sample()
 
 

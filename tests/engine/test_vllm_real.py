@@ -26,7 +26,7 @@ from vllm_real import SMALL, RealServer, recorded_run
 import covey
 from covey.config.loading import configure
 from covey.engine.protocol import Request, Sampling
-from covey.engine.vllm import api as dialect
+from covey.engine.vllm import api
 from covey.engine.vllm.opening import prepare_vllm
 from covey.errors import EngineError
 from covey.model.info import read_model_info
@@ -110,10 +110,10 @@ def test_a_servers_logprobs_follow_the_weights(model, server, tmp_path, lora_ran
 )
 def test_they_would_not_without_each_part_of_the_push(model, server, tmp_path, monkeypatch, lora_rank, left_out):
     def leave_out(_):
-        harmless = dialect.VERSION
+        harmless = api.VERSION
         if left_out == "RESET_CACHE":
-            monkeypatch.setattr(dialect, "read_success", lambda _: True)
-        monkeypatch.setattr(dialect, left_out, harmless if left_out.isupper() else lambda _: harmless)
+            monkeypatch.setattr(api, "read_success", lambda _: True)
+        monkeypatch.setattr(api, left_out, harmless if left_out.isupper() else lambda _: harmless)
 
     recorded_run(settings(model, served(server), lora_rank), tmp_path, on_step=leave_out)
     by_step = gaps(model, tmp_path)
@@ -171,7 +171,7 @@ def test_eval_sft_and_compare_sample_from_the_server(model, server, tmp_path):
     (tmp_path / "train.jsonl").write_text(rows)
 
     def label():
-        return httpx.get(server.url + dialect.LABEL.route, trust_env=False).json()["weight_version"]
+        return httpx.get(server.url + api.LABEL.route, trust_env=False).json()["weight_version"]
 
     figures = {}
     for name in ("vllm", "local"):

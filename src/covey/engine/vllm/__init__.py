@@ -1,1 +1,1 @@
-"""vLLM as the engine, in this process or as servers."""
+"""Generation with vLLM, either colocated in this process or on separate servers."""

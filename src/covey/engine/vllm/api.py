@@ -1,4 +1,4 @@
-"""What depends on vLLM's version: its routes, and the fields of its requests and answers."""
+"""Everything that depends on the vLLM version: HTTP routes, request fields and response fields."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -48,7 +48,11 @@ def complete(model: str, prompt: Sequence[int], fields: Mapping[str, Any]) -> Se
 
 
 def sampling_fields(sampling: Sampling, seed: int, limit: int) -> dict[str, Any]:
-    """For one response: with `n` above 1, vLLM would count the seed up. Only our own stop ids end it."""
+    """Return the sampling parameters of one response.
+
+    Each response is its own request, because with `n` above 1 vLLM derives the seeds itself. Only Covey's stop ids end
+    a response.
+    """
     return {
         "seed": seed,
         "max_tokens": limit,
@@ -62,17 +66,19 @@ def sampling_fields(sampling: Sampling, seed: int, limit: int) -> dict[str, Any]
     }
 
 
-class Answer(NamedTuple):
+class CompletionResponse(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     labels: set[str]
-    """Of all the weights that drew one of its tokens."""
+    """The labels of all the weight versions that sampled one of its tokens."""
 
 
-def read_answer(body: Any) -> Answer:
+def read_completion(body: Any) -> CompletionResponse:
     [choice] = body["choices"]
     labels = {span["version"] for span in choice["weight_versions"] or ()}
-    return Answer(list(map(int, choice["token_ids"])), list(map(float, choice["logprobs"]["token_logprobs"])), labels)
+    return CompletionResponse(
+        list(map(int, choice["token_ids"])), list(map(float, choice["logprobs"]["token_logprobs"])), labels
+    )
 
 
 def read_success(body: Any) -> bool:
@@ -85,7 +91,7 @@ def read_label(body: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """How a server was started."""
+    """The settings that a vLLM server was started with."""
 
     name: str
     model: str
@@ -96,7 +102,7 @@ class ServerSettings:
     samples_logprobs: bool
     has_sampling_defaults: bool
     lora_rank: int
-    """The highest of an adapter that can be sent to it."""
+    """The highest adapter rank that it accepts, or 0 if it accepts no adapters."""
 
 
 def read_settings(models: Any, info: Any) -> ServerSettings:
@@ -118,5 +124,6 @@ def is_supported(version: str) -> bool:
     return OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST
 
 
-def room_for_rank(rank: int) -> int:
-    return next(room for room in LORA_RANKS if room >= rank)
+def supported_lora_rank(rank: int) -> int:
+    """Return the smallest `max_lora_rank` that vLLM accepts and that fits an adapter of this rank."""
+    return next(supported for supported in LORA_RANKS if supported >= rank)

@@ -1,4 +1,4 @@
-"""What the two vLLM engines share."""
+"""Helpers shared by the colocated and the remote vLLM engine."""
 
 from collections.abc import Sequence
 from math import isfinite
@@ -12,19 +12,19 @@ IN_FLIGHT = 1024  # requests from a rank to one vLLM: as many as it decodes at o
 def generate_in(
     session: Session, requests: Sequence[Request], sampling: Sampling, context: int | None
 ) -> list[list[Completion]]:
-    """Each response is an episode of one turn."""
-    asked = [(request.prompt_ids, seed) for request in requests for seed in request.seeds]
-    for episode, (prompt, seed) in enumerate(asked):
+    """Generate all the requests' responses in a session, each as a single-turn episode."""
+    prompts = [(request.prompt_ids, seed) for request in requests for seed in request.seeds]
+    for episode, (prompt, seed) in enumerate(prompts):
         session.submit(episode, prompt, seed, token_limit(len(prompt), sampling.max_new_tokens, context))
     finished: dict[int, Completion] = {}
     while session.busy:
         finished.update(session.advance())
-    in_order = (finished[episode] for episode in range(len(asked)))
+    in_order = (finished[episode] for episode in range(len(prompts)))
     return [[next(in_order) for _ in request.seeds] for request in requests]
 
 
 def as_completion(token_ids: list[int], logprobs: list[float], sampling: Sampling, limit: int) -> Completion | None:
-    """None if vLLM gave up on it, before a stop token or the limit."""
+    """Convert vLLM's output to a `Completion`. Returns None if it ended before a stop token or the limit."""
     stopped = bool(token_ids) and token_ids[-1] in sampling.stop_ids
     if len(logprobs) != len(token_ids) or len(token_ids) > limit or not (stopped or len(token_ids) == limit):
         return None
@@ -33,10 +33,12 @@ def as_completion(token_ids: list[int], logprobs: list[float], sampling: Samplin
     return Completion(token_ids=token_ids, logprobs=logprobs, truncated=not stopped)
 
 
-def refuse_past(room: int, prompt: Sequence[int], limit: int, who: str, setting: str) -> None:
-    """Cutting the response short instead would make the run depend on how vLLM was started."""
-    if (needed := len(prompt) + limit) > room:
+def check_context_length(
+    context_length: int, prompt: Sequence[int], limit: int, engine_name: str, setting: str
+) -> None:
+    """Raise if a request may not fit. Truncating instead would make results depend on vLLM's settings."""
+    if (needed := len(prompt) + limit) > context_length:
         raise EngineError(
-            f"{who} holds {room:,} tokens a sequence, and a prompt and its response may take {needed:,}; "
+            f"{engine_name} holds {context_length:,} tokens per sequence, but this request may take {needed:,}; "
             f"raise {setting}, or lower rollout.max_new_tokens or rollout.max_episode_tokens"
         )

@@ -1,4 +1,4 @@
-"""Calls to one vLLM server, and whether it suits a run."""
+"""An HTTP client for one vLLM server, and checks that the server suits a run."""
 
 import asyncio
 import functools
@@ -11,124 +11,136 @@ from typing import Any, TypeVar
 
 import httpx
 
-from covey.engine.vllm import api as dialect
+from covey.engine.vllm import api
 from covey.engine.vllm.api import ServerCall, ServerSettings
 
 Value = TypeVar("Value")
 
-_SECONDS_TO_CONNECT = 10
-_MUST_AGREE = (
+_CONNECT_SECONDS = 10
+_ARCHITECTURE_KEYS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "n_embd", "n_layer", "n_head", "tie_word_embeddings", "rms_norm_eps"),
     "rope_parameters",
 )
 
 
-class Trouble(Exception):
-    """A server did not do what it was asked. The message goes on from its name."""
+class TransientServerError(Exception):
+    """A request failed and may be retried. The message is a predicate, to follow the server's name."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
 
-class Unfit(Exception):
-    """Asking again will not help. The message goes on from the server's name."""
+class UnusableServerError(Exception):
+    """The server cannot be used, so retrying is pointless. The message follows the server's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerNeeds:
+class ServerRequirements:
+    """What a run requires of a server."""
+
     model: str
     architecture: dict[str, Any]
     lora_rank: int
 
     def command(self) -> str:
-        """One that starts a server which suits."""
+        """Return a shell command that starts a suitable server."""
         variables, flags = "VLLM_SERVER_DEV_MODE=1", "--logprobs-mode processed_logprobs --generation-config vllm"
         if self.lora_rank:
             variables += " VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-            flags += f" --enable-lora --max-lora-rank {dialect.room_for_rank(self.lora_rank)}"
+            flags += f" --enable-lora --max-lora-rank {api.supported_lora_rank(self.lora_rank)}"
         return f"{variables} vllm serve {self.model} --host 127.0.0.1 {flags}"
 
 
 class Connection:
+    """Sends requests to one server, with the key in `VLLM_API_KEY` if that is set."""
+
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url, timeout
-        self._answered = 0.0
+        self._last_response_time = 0.0
         key = os.environ.get("VLLM_API_KEY", "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    async def ask(self, call: ServerCall, read: Callable[[Any], Value] | None = None) -> Any:
-        """A request may queue for as long as others are being answered, so it is silence that times out."""
+    async def request(self, call: ServerCall, read: Callable[[Any], Value] | None = None) -> Any:
+        """Send a request and parse its JSON body with `read`.
+
+        It times out only if the server answers no request at all for `timeout` seconds, because requests may queue.
+        """
         started, sending = time.monotonic(), asyncio.ensure_future(self._send(call))
         try:
             while not sending.done():
-                if (left := max(started, self._answered) + self._timeout - time.monotonic()) <= 0:
-                    raise Trouble(f"answered nothing for {self._timeout:g} s (engine.timeout)")
+                if (left := max(started, self._last_response_time) + self._timeout - time.monotonic()) <= 0:
+                    raise TransientServerError(f"answered nothing for {self._timeout:g} s (engine.timeout)")
                 await asyncio.wait([sending], timeout=left)
         finally:
             sending.cancel()  # vLLM drops a request whose connection closes
         response, route = sending.result(), call.route.partition("?")[0]
         if response.status_code != httpx.codes.OK:
-            raise Trouble(f"answered {route} with {response.status_code}: {_shown(response)}", response.status_code)
-        self._answered = time.monotonic()
+            raise TransientServerError(
+                f"answered {route} with {response.status_code}: {_excerpt(response)}", response.status_code
+            )
+        self._last_response_time = time.monotonic()
         try:
             return None if read is None else read(response.json())
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise Trouble(f"answered {route} with something unexpected: {_shown(response)}") from None
+            raise TransientServerError(f"answered {route} with something unexpected: {_excerpt(response)}") from None
 
     async def _send(self, call: ServerCall) -> httpx.Response:
-        """A client a request: httpx's pool slows with the square of its connections. No proxy, and no redirect."""
-        timeout = httpx.Timeout(None, connect=_SECONDS_TO_CONNECT)
+        """Use one client per request, as httpx's pool is quadratic in its connections. No proxies or redirects."""
+        timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
         try:
             async with httpx.AsyncClient(timeout=timeout, verify=_tls(), trust_env=False) as client:
                 return await client.request(call.method, self.url + call.route, json=call.body, headers=self._headers)
         except httpx.HTTPError as error:
-            raise Trouble(f"cannot be reached ({str(error).rstrip('.') or type(error).__name__})") from None
+            raise TransientServerError(
+                f"cannot be reached ({str(error).rstrip('.') or type(error).__name__})"
+            ) from None
 
-    async def settings_for(self, needs: ServerNeeds) -> ServerSettings:
-        if not dialect.is_supported(version := await self.ask(dialect.VERSION, lambda body: str(body["version"]))):
-            raise Unfit(f"is vLLM {version[:40]}, and Covey works with {dialect.VERSIONS}")
+    async def checked_settings(self, requirements: ServerRequirements) -> ServerSettings:
+        """Return the server's settings, or raise `UnusableServerError` if they do not meet the requirements."""
+        if not api.is_supported(version := await self.request(api.VERSION, lambda body: str(body["version"]))):
+            raise UnusableServerError(f"is vLLM {version[:40]}, and Covey works with {api.VERSIONS}")
         try:
-            models = await self.ask(dialect.MODELS, lambda body: body)
-            settings: ServerSettings = await self.ask(
-                dialect.SETTINGS, functools.partial(dialect.read_settings, models)
-            )
-        except Trouble as trouble:
-            if trouble.status == httpx.codes.UNAUTHORIZED:
-                raise Unfit("wants its key in the environment variable VLLM_API_KEY") from None
-            if trouble.status == httpx.codes.NOT_FOUND:
-                raise Unfit(f"lacks the routes that load weights. Start it so:\n  {needs.command()}") from None
+            models = await self.request(api.MODELS, lambda body: body)
+            settings: ServerSettings = await self.request(api.SETTINGS, functools.partial(api.read_settings, models))
+        except TransientServerError as error:
+            if error.status == httpx.codes.UNAUTHORIZED:
+                raise UnusableServerError("wants its key in the environment variable VLLM_API_KEY") from None
+            if error.status == httpx.codes.NOT_FOUND:
+                raise UnusableServerError(
+                    f"lacks the routes that load weights. Start it with:\n  {requirements.command()}"
+                ) from None
             raise
-        keeps_embeddings = needs.lora_rank and settings.model == needs.model
-        if settings.on_cpu and needs.architecture.get("tie_word_embeddings") and not keeps_embeddings:
-            raise Unfit(
+        keeps_embeddings = requirements.lora_rank and settings.model == requirements.model
+        if settings.on_cpu and requirements.architecture.get("tie_word_embeddings") and not keeps_embeddings:
+            raise UnusableServerError(
                 "is vLLM's CPU build, which goes on using its old output layer if that is tied to the embeddings, as "
-                f"this model's is. Train an adapter on a server of {needs.model}, or leave out engine.servers"
+                f"this model's is. Train an adapter on a server of {requirements.model}, or leave out engine.servers"
             )
-        if fault := _fault_in(settings, needs):
-            raise Unfit(f"{fault}. Start it so:\n  {needs.command()}")
+        if mismatch := _mismatch(settings, requirements):
+            raise UnusableServerError(f"{mismatch}. Start it with:\n  {requirements.command()}")
         return settings
 
 
-def _fault_in(settings: ServerSettings, needs: ServerNeeds) -> str | None:
-    """The server's own weights do not matter, since they are replaced."""
-    architecture = {} if settings.model == needs.model else _architecture_of(settings.model)
-    for key in _MUST_AGREE:
-        theirs, ours = architecture.get(key), needs.architecture.get(key)
+def _mismatch(settings: ServerSettings, requirements: ServerRequirements) -> str | None:
+    """Describe the first unmet requirement, if any. The server's weights do not matter, as they are replaced."""
+    architecture = {} if settings.model == requirements.model else _architecture_of(settings.model)
+    for key in _ARCHITECTURE_KEYS:
+        theirs, ours = architecture.get(key), requirements.architecture.get(key)
         if None not in (theirs, ours) and theirs != ours:
             return f"serves another model, {settings.model!r}, whose {key} is {theirs} and not {ours}"
     if not settings.samples_logprobs:
         return "gives log-probs that ignore the temperature"
     if settings.has_sampling_defaults:
         return "takes sampling settings from a generation config"
-    if settings.lora_rank < needs.lora_rank:
-        return f"cannot be sent an adapter of rank {needs.lora_rank}"
+    if settings.lora_rank < requirements.lora_rank:
+        return f"cannot be sent an adapter of rank {requirements.lora_rank}"
     return None
 
 
 def _architecture_of(model: str) -> dict[str, Any]:
-    """A server tells only its model's name. Empty if this machine does not have that model."""
+    """Return the config of the model that a server names, or an empty dict if it is not on this machine."""
     from transformers import AutoConfig
 
     try:
@@ -137,7 +149,7 @@ def _architecture_of(model: str) -> dict[str, Any]:
         return {}
 
 
-def _shown(response: httpx.Response) -> str:
+def _excerpt(response: httpx.Response) -> str:
     return "".join(filter(str.isprintable, response.text[:300]))
 
 

@@ -1,4 +1,4 @@
-"""Starting and stopping vLLM in this process, which it takes to be its own."""
+"""Starts and stops in-process vLLM, protecting the global state that it would otherwise change."""
 
 import logging
 import os
@@ -13,34 +13,35 @@ import torch
 from torch import distributed
 
 from covey.engine.config import EngineConfig
-from covey.engine.vllm import api as dialect
+from covey.engine.vllm import api
 from covey.errors import EngineError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
 from covey.model.placement import placement_for
 from covey.utils.distributed import Ranks
 
-_UNLESS_SET = {
+_DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
-_AS_MUCH_AS_FITS = -1
+_AUTO_MAX_MODEL_LEN = -1
 
 
-def start_llm(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> Any:
-    for name, value in _UNLESS_SET.items():
+def start_llm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks) -> Any:
+    """Create a `vllm.LLM`. `engine.options` overrides the defaults, but not the settings that Covey relies on."""
+    for name, value in _DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights are handed over as tensors
     defaults = {
         "dtype": str(placement_for(model).precision).removeprefix("torch."),
-        "max_model_len": _AS_MUCH_AS_FITS,
+        "max_model_len": _AUTO_MAX_MODEL_LEN,
         "use_tqdm_on_load": False,
     }
     fixed = {
-        "model": source.base,
-        "revision": source.revision,
+        "model": model_info.base,
+        "revision": model_info.revision,
         "skip_tokenizer_init": True,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
@@ -48,14 +49,14 @@ def start_llm(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks
         "distributed_executor_backend": "uni" if ranks.size == 1 else "external_launcher",
     }
     if model.lora_rank:
-        fixed |= {"enable_lora": True, "max_lora_rank": dialect.room_for_rank(model.lora_rank)}
+        fixed |= {"enable_lora": True, "max_lora_rank": api.supported_lora_rank(model.lora_rank)}
     torch.cuda.empty_cache()
     try:
         with _keeping_random_states(), redirect_stdout(sys.stderr):
             from vllm import LLM
             from vllm.platforms import current_platform
 
-            logging.getLogger("vllm.renderers.base").addFilter(_is_news)
+            logging.getLogger("vllm.renderers.base").addFilter(_is_relevant)
             fixed["enable_sleep_mode"] = current_platform.is_sleep_mode_available()
             return LLM(**defaults | config.options | fixed)
     except Exception as error:
@@ -67,14 +68,14 @@ def stop_llm(llm: Any, ranks: Ranks) -> None:
         llm.llm_engine.engine_core.shutdown()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """vLLM tries a chat template although it was told to load no tokenizer, and shows that failure's traceback."""
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """Filter out the traceback from vLLM's chat template warm-up, which always fails without a tokenizer."""
     return record.msg != "Chat template warmup failed"
 
 
 @contextmanager
 def _keeping_random_states() -> Iterator[None]:
-    """vLLM seeds the global generators, alike in every run and rank, and a user's environment may draw from them."""
+    """Restore the global random generators, which vLLM seeds identically in every run and on every rank."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -86,7 +87,7 @@ def _keeping_random_states() -> Iterator[None]:
 
 @contextmanager
 def _keeping_the_process_group() -> Iterator[None]:
-    """Besides its own groups, vLLM destroys the default one, which is the ranks'."""
+    """Stop vLLM's shutdown from destroying the default process group, which the ranks still use."""
     destroy = distributed.destroy_process_group
     distributed.destroy_process_group = lambda group=None: None if group is None else destroy(group)
     try:

@@ -1,4 +1,4 @@
-"""Finding out whether vLLM can serve a run, before any weights load, and then starting its engine."""
+"""Checks that vLLM can serve a run before any weights are loaded, and then starts the engine."""
 
 import asyncio
 import os
@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine
-from covey.engine.vllm import api as dialect
-from covey.engine.vllm.connection import Connection, ServerNeeds, Trouble, Unfit
-from covey.engine.vllm.store import is_in_use, store_of
+from covey.engine.vllm import api
+from covey.engine.vllm.connection import Connection, ServerRequirements, TransientServerError, UnusableServerError
+from covey.engine.vllm.store import is_in_use, store_id_of
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
@@ -22,45 +22,50 @@ Start = Callable[[], Engine]
 Warn = Callable[[str], None]
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
-_SECONDS_TO_GREET = 120  # a server's first account of itself lists its installed packages
+_INSPECT_SECONDS = 120  # the first /server_info is slow, because it lists the installed packages
 _LOCAL = 'engine.name = "local"'
 
 
-def prepare_vllm(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks, warn: Warn) -> Start:
-    """Refuses what can be refused now. What it returns starts an engine, which has yet to be given weights."""
-    ranks.run_on_all(lambda: _check(config, model, source, ranks))
+def prepare_vllm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks, warn: Warn) -> Start:
+    """Validate the settings and any servers, and return a function that starts the engine.
+
+    The engine needs a call to `update_weights` before it can generate.
+    """
+    ranks.run_on_all(lambda: _check(config, model, model_info, ranks))
     if not config.servers:
-        return partial(_embedded, config, model, source, ranks)
-    needs = ServerNeeds(model=source.base, architecture=source.architecture.to_dict(), lora_rank=model.lora_rank)
-    servers = ranks.run_on_all(lambda: _greet_all(config, needs))[0]
-    return partial(_remote, config, servers, needs, source.context, ranks, warn)
+        return partial(_embedded, config, model, model_info, ranks)
+    requirements = ServerRequirements(
+        model=model_info.base, architecture=model_info.architecture.to_dict(), lora_rank=model.lora_rank
+    )
+    servers = ranks.run_on_all(lambda: _inspect_servers(config, requirements))[0]
+    return partial(_remote, config, servers, requirements, model_info.context, ranks, warn)
 
 
-def _embedded(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> Engine:
+def _embedded(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks) -> Engine:
     from covey.engine.vllm.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(config, model, source, ranks)
+    return EmbeddedEngine(config, model, model_info, ranks)
 
 
 def _remote(
     config: EngineConfig,
-    servers: dict[str, dialect.ServerSettings],
-    needs: ServerNeeds,
+    servers: dict[str, api.ServerSettings],
+    requirements: ServerRequirements,
     context: int | None,
     ranks: Ranks,
     warn: Warn,
 ) -> Engine:
     from covey.engine.vllm.remote import RemoteEngine
 
-    return RemoteEngine(config, servers, needs, context, ranks, warn)
+    return RemoteEngine(config, servers, requirements, context, ranks, warn)
 
 
-def _check(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: Ranks) -> None:
-    if model.lora_rank > dialect.LORA_RANKS[-1]:
-        raise InputError(f"model.lora_rank: vLLM takes adapters up to rank {dialect.LORA_RANKS[-1]}")
-    if source.architecture.get_text_config() is not source.architecture:
+def _check(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks) -> None:
+    if model.lora_rank > api.LORA_RANKS[-1]:
+        raise InputError(f"model.lora_rank: vLLM takes adapters up to rank {api.LORA_RANKS[-1]}")
+    if model_info.architecture.get_text_config() is not model_info.architecture:
         raise InputError(
-            f"engine.name: {source.name} reads more than text, and vLLM is sent only token ids, "
+            f"engine.name: {model_info.name} reads more than text, and vLLM is sent only token ids, "
             f"which do not hold an image; set {_LOCAL}"
         )
     if not config.servers:
@@ -71,13 +76,13 @@ def _check(config: EngineConfig, model: ModelConfig, source: ModelInfo, ranks: R
 
 
 def _check_package() -> None:
-    ways = f"run `pip install '{dialect.REQUIREMENT}'`, name servers in engine.servers, or set {_LOCAL}"
+    remedies = f"run `pip install '{api.REQUIREMENT}'`, name servers in engine.servers, or set {_LOCAL}"
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
-        raise InputError(f"engine.name: vLLM is not installed; {ways}") from None
-    if not dialect.is_supported(version):
-        raise InputError(f"engine.name: Covey works with vLLM {dialect.VERSIONS}, not {version}; {ways}")
+        raise InputError(f"engine.name: vLLM is not installed; {remedies}") from None
+    if not api.is_supported(version):
+        raise InputError(f"engine.name: Covey works with vLLM {api.VERSIONS}, not {version}; {remedies}")
 
 
 def _check_folder(config: EngineConfig, ranks: Ranks) -> None:
@@ -97,22 +102,24 @@ def _check_folder(config: EngineConfig, ranks: Ranks) -> None:
             )
 
 
-def _greet_all(config: EngineConfig, needs: ServerNeeds) -> dict[str, dialect.ServerSettings]:
-    async def inspect(link: Connection) -> dialect.ServerSettings:
-        settings = await link.settings_for(needs)
-        shelf = store_of(await link.ask(dialect.LABEL, dialect.read_label))
-        if shelf is not None and is_in_use(config.weights_folder, shelf):
-            raise Unfit(f"holds the weights of a run that is still going; start another server, or set {_LOCAL}")
+def _inspect_servers(config: EngineConfig, requirements: ServerRequirements) -> dict[str, api.ServerSettings]:
+    async def inspect(connection: Connection) -> api.ServerSettings:
+        settings = await connection.checked_settings(requirements)
+        store_id = store_id_of(await connection.request(api.LABEL, api.read_label))
+        if store_id is not None and is_in_use(config.weights_folder, store_id):
+            raise UnusableServerError(
+                f"holds the weights of a run that is still going; start another server, or set {_LOCAL}"
+            )
         return settings
 
-    def greet(url: str) -> dialect.ServerSettings:
+    def inspect_url(url: str) -> api.ServerSettings:
         try:
-            return asyncio.run(inspect(Connection(url, _SECONDS_TO_GREET)))
-        except Unfit as unfit:
-            raise InputError(f"engine.servers: {url} {unfit}") from None
-        except Trouble as trouble:
-            advice = f"Set {_LOCAL}, or start a server there so:\n  {needs.command()}"
-            raise InputError(f"engine.servers: {url} {trouble}. {advice}") from None
+            return asyncio.run(inspect(Connection(url, _INSPECT_SECONDS)))
+        except UnusableServerError as error:
+            raise InputError(f"engine.servers: {url} {error}") from None
+        except TransientServerError as error:
+            advice = f"Set {_LOCAL}, or start a server there with:\n  {requirements.command()}"
+            raise InputError(f"engine.servers: {url} {error}. {advice}") from None
 
-    with ThreadPoolExecutor() as pool:  # in threads, since a notebook's own has an event loop running
-        return dict(zip(config.servers, pool.map(greet, config.servers), strict=True))
+    with ThreadPoolExecutor() as pool:  # use threads, because a notebook's main thread already runs an event loop
+        return dict(zip(config.servers, pool.map(inspect_url, config.servers), strict=True))

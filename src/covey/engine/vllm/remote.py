@@ -1,4 +1,4 @@
-"""The engine of vLLM servers. It needs no vLLM in this process."""
+"""An engine that samples from vLLM servers over HTTP. vLLM need not be installed in this process."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,16 +13,16 @@ from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session
 from covey.engine.vllm.api import ServerSettings
 from covey.engine.vllm.base import IN_FLIGHT, generate_in
-from covey.engine.vllm.connection import ServerNeeds
-from covey.engine.vllm.server import Server, Weights
+from covey.engine.vllm.connection import ServerRequirements
+from covey.engine.vllm.server import Server, WeightVersion
 from covey.engine.vllm.store import WeightStore
-from covey.engine.vllm.weights import Named, adapter_weights, drain, full_weights, write_adapter, write_full
+from covey.engine.vllm.weights import NamedWeights, adapter_weights, drain, full_weights, write_adapter, write_full
 from covey.errors import EngineError
 from covey.model.policy import Policy
 from covey.utils.aio import TaskSet
 from covey.utils.distributed import Ranks
 
-_GLANCE = 0.02  # seconds that `advance` waits for a turn, before environments get their say
+_POLL_SECONDS = 0.02  # seconds that `advance` waits for a completion before returning to the caller
 
 
 class RemoteEngine:
@@ -34,24 +34,24 @@ class RemoteEngine:
         self,
         config: EngineConfig,
         servers: Mapping[str, ServerSettings],
-        needs: ServerNeeds,
+        requirements: ServerRequirements,
         context: int | None,
         ranks: Ranks,
         warn: Callable[[str], None],
     ) -> None:
         self.version, self.max_responses = 0, IN_FLIGHT * len(servers)
-        self._needs, self._context, self._ranks = needs, context, ranks
-        self._servers = [Server(url, settings, needs, config.timeout, warn) for url, settings in servers.items()]
+        self._requirements, self._context, self._ranks = requirements, context, ranks
+        self._servers = [Server(url, settings, requirements, config.timeout, warn) for url, settings in servers.items()]
         dtypes = {settings.dtype for settings in servers.values()}
         self._dtype: torch.dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
-        self._shelf = WeightStore(config.weights_folder) if ranks.is_main else None
-        self._id = ranks.gather("" if self._shelf is None else self._shelf.id)[0]
-        self._weights: Weights | None = None
+        self._store = WeightStore(config.weights_folder) if ranks.is_main else None
+        self._id = ranks.gather("" if self._store is None else self._store.id)[0]
+        self._weights: WeightVersion | None = None
         self._updates = 0
         self._background = TaskSet()
         # anyio warns so when a request is cancelled as it connects.
         warnings.filterwarnings("ignore", "coroutine 'connect_tcp", RuntimeWarning)
-        _allow_sockets(self.max_responses)
+        _raise_open_file_limit(self.max_responses)
 
     def update_weights(self, version: int, policy: Policy) -> None:
         self._background.cancel_all()
@@ -59,8 +59,8 @@ class RemoteEngine:
         weights = self._write(policy)
         self._ranks.run_on_main(lambda: self._background.run_all([server.push(weights) for server in self._servers]))
         self._weights, self.version = weights, version
-        if self._shelf is not None:
-            self._shelf.keep_only((weights.full, weights.adapter))
+        if self._store is not None:
+            self._store.keep_only((weights.full, weights.adapter))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         return generate_in(self.session(sampling), requests, sampling, self._context)
@@ -71,32 +71,32 @@ class RemoteEngine:
         return _Session(self._servers[first:] + self._servers[:first], self._weights, sampling, self._background)
 
     def rest(self) -> None:
-        """The servers' memory is their own."""
+        """Do nothing: the servers do not share memory with the learner."""
 
     def close(self) -> None:
         self._background.cancel_all()
-        if self._shelf is not None:
-            self._shelf.remove()
+        if self._store is not None:
+            self._store.remove()
 
-    def _write(self, policy: Policy) -> Weights:
-        """Under an adapter the full weights never change, and are written once."""
+    def _write(self, policy: Policy) -> WeightVersion:
+        """Write the policy's weights to the store. With LoRA, the base weights are written only once."""
         number, adapter = self._updates, None
-        if self._needs.lora_rank and self._weights is not None:
+        if self._requirements.lora_rank and self._weights is not None:
             full = self._weights.full
         else:
-            full = self._put(f"full-{number}", full_weights(policy, self._dtype), write_full)
-        if self._needs.lora_rank:
+            full = self._write_folder(f"full-{number}", full_weights(policy, self._dtype), write_full)
+        if self._requirements.lora_rank:
             named = adapter_weights(policy, self._dtype)
-            adapter = self._put(f"adapter-{number}", named, lambda named, to: write_adapter(named, policy, to))
-        return Weights(shelf=self._id, number=number, full=full, adapter=adapter)
+            adapter = self._write_folder(f"adapter-{number}", named, lambda named, to: write_adapter(named, policy, to))
+        return WeightVersion(store_id=self._id, number=number, full=full, adapter=adapter)
 
-    def _put(self, name: str, weights: Named, write: Callable[[Named, Path], None]) -> str:
+    def _write_folder(self, name: str, weights: NamedWeights, write: Callable[[NamedWeights, Path], None]) -> str:
         def work() -> str:
             try:
-                if self._shelf is None:
+                if self._store is None:
                     return ""
-                write(weights, self._shelf.path / name)
-                return str(self._shelf.path / name)
+                write(weights, self._store.path / name)
+                return str(self._store.path / name)
             except OSError as error:
                 raise EngineError(f"engine.weights_folder: the servers' weights cannot be written: {error}") from None
             finally:
@@ -106,9 +106,9 @@ class RemoteEngine:
 
 
 class _Session:
-    """Episodes that start alike stay on one server, whose prefix cache then has their prompt and their past turns."""
+    """A `Session` that routes episodes with the same prompt to the same server, to reuse its prefix cache."""
 
-    def __init__(self, servers: list[Server], weights: Weights, sampling: Sampling, background: TaskSet) -> None:
+    def __init__(self, servers: list[Server], weights: WeightVersion, sampling: Sampling, background: TaskSet) -> None:
         self._servers, self._weights, self._sampling, self._background = servers, weights, sampling, background
         self._by_prompt: dict[tuple[int, ...], Server] = {}
         self._by_episode: dict[int, Server] = {}
@@ -121,8 +121,8 @@ class _Session:
 
     def submit(self, episode: int, context: tuple[int, ...], seed: int, limit: int) -> None:
         if episode not in self._by_episode:
-            in_turn = self._servers[len(self._by_prompt) % len(self._servers)]
-            self._by_episode[episode] = self._by_prompt.setdefault(context, in_turn)
+            round_robin = self._servers[len(self._by_prompt) % len(self._servers)]
+            self._by_episode[episode] = self._by_prompt.setdefault(context, round_robin)
         work = self._by_episode[episode].complete(self._weights, context, self._sampling, seed, limit)
         self._open += 1
         self._background.start(work).add_done_callback(lambda future: self._ended.put((episode, future)))
@@ -132,7 +132,7 @@ class _Session:
         try:
             with suppress(Empty):
                 while True:
-                    episode, future = self._ended.get(block=not ended, timeout=_GLANCE)
+                    episode, future = self._ended.get(block=not ended, timeout=_POLL_SECONDS)
                     self._open -= 1
                     ended.append((episode, future.result()))
         except BaseException:
@@ -144,8 +144,8 @@ class _Session:
         self._by_episode.pop(episode, None)
 
 
-def _allow_sockets(count: int) -> None:
-    """Many systems start a process with room for 1,024 open files."""
+def _raise_open_file_limit(count: int) -> None:
+    """Allow `count` more sockets if possible. Many systems default to 1,024 open files."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 

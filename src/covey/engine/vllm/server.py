@@ -1,7 +1,7 @@
-"""One vLLM server, kept on a run's newest weights.
+"""Keeps one vLLM server on the run's latest weights, and recovers from failures and restarts.
 
-vLLM says of every token which label its weights had. Weights get a label that no others ever have, once they are
-loaded and the cache is reset. A response with any other label, such as a restarted server's, is thrown away.
+vLLM reports the weight label under which each token was sampled. A server gets a unique label only after it has loaded
+the weights and reset its cache. A response with any other label, as after a restart, is discarded.
 """
 
 import asyncio
@@ -16,10 +16,10 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from covey.engine.protocol import Completion, Sampling
-from covey.engine.vllm import api as dialect
-from covey.engine.vllm.base import IN_FLIGHT, as_completion, refuse_past
-from covey.engine.vllm.connection import Connection, ServerNeeds, Trouble, Unfit
-from covey.engine.vllm.store import label_for, store_of
+from covey.engine.vllm import api
+from covey.engine.vllm.base import IN_FLIGHT, as_completion, check_context_length
+from covey.engine.vllm.connection import Connection, ServerRequirements, TransientServerError, UnusableServerError
+from covey.engine.vllm.store import label_for, store_id_of
 from covey.errors import EngineError
 
 Value = TypeVar("Value")
@@ -29,11 +29,13 @@ PAUSE = 0.5  # seconds before a retry, and between looks at a server that is dow
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weights:
-    shelf: str
-    """Its id, which stands for the run."""
+class WeightVersion:
+    """One version of the policy's weights on disk: the folders of the full weights and of any adapter."""
+
+    store_id: str
+    """The id of the `WeightStore`, which identifies the run."""
     number: int
-    """Counts a run's updates, from 1."""
+    """The number of the weight update, counted from 1."""
     full: str
     adapter: str | None
 
@@ -43,137 +45,145 @@ class Weights:
 
     @property
     def label(self) -> str:
-        return label_for(self.shelf, self.number)
+        return label_for(self.store_id, self.number)
 
 
 class Server:
+    """One vLLM server. Each operation is attempted up to `TRIES` times before it raises `EngineError`."""
+
     def __init__(
         self,
         url: str,
-        settings: dialect.ServerSettings,
-        needs: ServerNeeds,
+        settings: api.ServerSettings,
+        requirements: ServerRequirements,
         timeout: float,
         warn: Callable[[str], None],
     ) -> None:
-        self._link, self._settings, self._needs = Connection(url, timeout), settings, needs
+        self._connection, self._settings, self._requirements = Connection(url, timeout), settings, requirements
         self._timeout, self._warn = timeout, warn
         self._name = f"the vLLM server at {url}"
-        self._places, self._mending = asyncio.Semaphore(IN_FLIGHT), asyncio.Lock()
-        self._mended = self._warned = 0.0
+        self._slots, self._recovery_lock = asyncio.Semaphore(IN_FLIGHT), asyncio.Lock()
+        self._recovered_at = self._warned_at = 0.0
 
-    async def push(self, weights: Weights) -> None:
-        await self._persist(lambda: self._load(weights, taking_over=weights.number == 1))
-        self._mended = time.monotonic()
+    async def push(self, weights: WeightVersion) -> None:
+        """Load these weights on the server. A run's first push may take the server over from an earlier run."""
+        await self._retry(lambda: self._load(weights, taking_over=weights.number == 1))
+        self._recovered_at = time.monotonic()
 
     async def complete(
-        self, weights: Weights, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int
+        self, weights: WeightVersion, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int
     ) -> Completion:
-        failed: float | None = None
+        """Sample one response with these weights, reloading them first if an attempt has failed."""
+        failed_at: float | None = None
 
         async def attempt() -> Completion:
-            nonlocal failed
-            if failed is not None:
-                await self._mend(weights, failed)
+            nonlocal failed_at
+            if failed_at is not None:
+                await self._recover(weights, failed_at)
             try:
                 return await self._sample(weights, prompt, sampling, seed, limit)
             finally:
-                failed = time.monotonic()
+                failed_at = time.monotonic()
 
-        async with self._places:
-            return await self._persist(attempt)
+        async with self._slots:
+            return await self._retry(attempt)
 
     async def _sample(
-        self, weights: Weights, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int
+        self, weights: WeightVersion, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int
     ) -> Completion:
-        refuse_past(self._settings.context, prompt, limit, self._name, "its --max-model-len")
-        model = self._settings.name if weights.adapter is None else dialect.ADAPTER
-        call = dialect.complete(model, prompt, dialect.sampling_fields(sampling, seed, limit))
-        answer: dialect.Answer = await self._link.ask(call, dialect.read_answer)
-        if answer.token_ids and answer.labels != {weights.label}:
-            raise Trouble("sampled with other weights than it was sent")
-        if (completion := as_completion(answer.token_ids, answer.logprobs, sampling, limit)) is None:
-            raise Trouble("broke off a response")
+        check_context_length(self._settings.context, prompt, limit, self._name, "its --max-model-len")
+        model = self._settings.name if weights.adapter is None else api.ADAPTER
+        call = api.complete(model, prompt, api.sampling_fields(sampling, seed, limit))
+        response: api.CompletionResponse = await self._connection.request(call, api.read_completion)
+        if response.token_ids and response.labels != {weights.label}:
+            raise TransientServerError("sampled with other weights than it was sent")
+        if (completion := as_completion(response.token_ids, response.logprobs, sampling, limit)) is None:
+            raise TransientServerError("broke off a response")
         return completion
 
-    async def _persist(self, attempt: Callable[[], Awaitable[Value]]) -> Value:
+    async def _retry(self, attempt: Callable[[], Awaitable[Value]]) -> Value:
         try:
             for _ in range(TRIES - 1):
                 try:
                     return await attempt()
-                except Trouble as trouble:
-                    self._tell(trouble)
+                except TransientServerError as error:
+                    self._warn_once(error)
                 await asyncio.sleep(PAUSE)
             return await attempt()
-        except Unfit as unfit:
-            raise EngineError(f"{self._name} {unfit}") from None
-        except Trouble as trouble:
+        except UnusableServerError as error:
+            raise EngineError(f"{self._name} {error}") from None
+        except TransientServerError as error:
             raise EngineError(
-                f"{self._name} failed {TRIES} times; the last time it {trouble}. "
+                f"{self._name} failed {TRIES} times; the last time it {error}. "
                 f"See its log, and restart it or take it out of engine.servers."
             ) from None
 
-    def _tell(self, trouble: Trouble) -> None:
-        """Once for all the requests that fail together."""
-        if self._warned <= self._mended:
-            self._warned = time.monotonic()
-            self._warn(f"{self._name} {trouble}; trying again")
+    def _warn_once(self, error: TransientServerError) -> None:
+        """Warn once per outage, however many requests fail."""
+        if self._warned_at <= self._recovered_at:
+            self._warned_at = time.monotonic()
+            self._warn(f"{self._name} {error}; trying again")
 
-    async def _mend(self, weights: Weights, since: float) -> None:
-        """Many requests fail together, and one of them sees to the server."""
-        async with self._mending:
-            if self._mended <= since:
+    async def _recover(self, weights: WeightVersion, since: float) -> None:
+        """Reload the weights if necessary, unless another request has already done so after the time `since`."""
+        async with self._recovery_lock:
+            if self._recovered_at <= since:
                 await self._load(weights)
-                self._mended = time.monotonic()
+                self._recovered_at = time.monotonic()
 
-    async def _load(self, weights: Weights, taking_over: bool = False) -> None:
+    async def _load(self, weights: WeightVersion, taking_over: bool = False) -> None:
         await self._wait_until_up()
-        async with self._alone_among_ranks(weights):
-            held = await self._link.ask(dialect.LABEL, dialect.read_label)
-            if held == weights.label:
+        async with self._rank_lock(weights):
+            current_label = await self._connection.request(api.LABEL, api.read_label)
+            if current_label == weights.label:
                 return
-            if store_of(held) not in (None, weights.shelf) and not taking_over:
-                raise Unfit("has been taken over by another run; each needs servers of its own.")
-            has_base = store_of(held) == weights.shelf and held != label_for(weights.shelf, "loading")
+            if store_id_of(current_label) not in (None, weights.store_id) and not taking_over:
+                raise UnusableServerError("has been taken over by another run; each needs servers of its own.")
+            has_base = store_id_of(current_label) == weights.store_id and current_label != label_for(
+                weights.store_id, "loading"
+            )
             if not has_base:  # it may have been started again in another way
-                self._settings = await self._link.settings_for(self._needs)
+                self._settings = await self._connection.checked_settings(self._requirements)
             await self._replace(weights, has_base)
 
-    async def _replace(self, weights: Weights, has_base: bool) -> None:
-        ask, loading = self._link.ask, label_for(weights.shelf, "loading")
-        await ask(dialect.set_label(loading))
+    async def _replace(self, weights: WeightVersion, has_base: bool) -> None:
+        request, loading = self._connection.request, label_for(weights.store_id, "loading")
+        await request(api.set_label(loading))
         try:
             if weights.adapter is None or not has_base:
-                await ask(dialect.load_weights(weights.full))
+                await request(api.load_weights(weights.full))
             if weights.adapter is not None:
-                await ask(dialect.load_adapter(weights.adapter))
-        except Trouble as trouble:
-            if trouble.status is None:
+                await request(api.load_adapter(weights.adapter))
+        except TransientServerError as error:
+            if error.status is None:
                 raise
-            raise Trouble(f"{trouble} (it must be able to read {weights.folder}: see engine.weights_folder)") from None
-        if not await ask(dialect.RESET_CACHE, dialect.read_success):
-            raise Trouble("would not reset its prefix cache")
-        if await ask(dialect.LABEL, dialect.read_label) != loading:
-            raise Trouble("was restarted while it loaded weights")
-        await ask(dialect.set_label(weights.label))
+            raise TransientServerError(
+                f"{error} (it must be able to read {weights.folder}: see engine.weights_folder)"
+            ) from None
+        if not await request(api.RESET_CACHE, api.read_success):
+            raise TransientServerError("would not reset its prefix cache")
+        if await request(api.LABEL, api.read_label) != loading:
+            raise TransientServerError("was restarted while it loaded weights")
+        await request(api.set_label(weights.label))
 
     async def _wait_until_up(self) -> None:
         deadline = time.monotonic() + self._timeout
         while True:
             try:
-                return await self._link.ask(dialect.VERSION)
-            except Trouble as trouble:
+                return await self._connection.request(api.VERSION)
+            except TransientServerError as error:
                 if time.monotonic() >= deadline:
-                    raise Unfit(
-                        f"{trouble}, and was not back within {self._timeout:g} s (engine.timeout). "
+                    raise UnusableServerError(
+                        f"{error}, and was not back within {self._timeout:g} s (engine.timeout). "
                         f"Restart it, or take it out of engine.servers."
                     ) from None
-                self._tell(trouble)
+                self._warn_once(error)
             await asyncio.sleep(PAUSE)
 
     @asynccontextmanager
-    async def _alone_among_ranks(self, weights: Weights) -> AsyncIterator[None]:
-        """Ranks sample apart, so any of them may be the first to find a server restarted."""
-        name = hashlib.sha256(self._link.url.encode()).hexdigest()[:16]
+    async def _rank_lock(self, weights: WeightVersion) -> AsyncIterator[None]:
+        """Hold a file lock for this server, because any rank may be the first to find it restarted."""
+        name = hashlib.sha256(self._connection.url.encode()).hexdigest()[:16]
         lock = FileLock(weights.folder / f"{name}.lock")
         while not lock.is_locked:
             try:

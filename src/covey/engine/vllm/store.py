@@ -1,4 +1,4 @@
-"""The folder through which weights reach vLLM, and the labels that tie a server to it."""
+"""The folder through which weights reach vLLM, and the labels that tie a server to that folder."""
 
 import re
 import secrets
@@ -13,7 +13,10 @@ from filelock import FileLock, Timeout
 
 
 class WeightStore:
-    """One engine's own folder. It is locked while that lives, so the next can clear up after one that was killed."""
+    """A temporary folder for one engine's weights.
+
+    It is locked while the engine lives, so that a new store can delete the folders that killed runs left behind.
+    """
 
     def __init__(self, parent: str | None) -> None:
         self.id = secrets.token_hex(8)
@@ -28,6 +31,7 @@ class WeightStore:
         self.path.mkdir(mode=0o777 if parent else 0o700)
 
     def keep_only(self, folders: Collection[str | None]) -> None:
+        """Delete all other weight folders in the store."""
         for folder in self.path.iterdir():
             if folder.is_dir() and str(folder) not in folders:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -37,18 +41,18 @@ class WeightStore:
         self._lock.release()
 
 
-def label_for(shelf: str, stage: int | str) -> str:
-    return f"covey-{shelf}-{stage}"
+def label_for(store_id: str, stage: int | str) -> str:
+    return f"covey-{store_id}-{stage}"
 
 
-def store_of(label: str) -> str | None:
-    """None if no run gave the label."""
+def store_id_of(label: str) -> str | None:
+    """Return the store id in a weight label, or None if Covey did not set the label."""
     return match[1] if (match := re.fullmatch(r"covey-([0-9a-f]{16})-\w+", label)) else None
 
 
-def is_in_use(parent: str | None, shelf: str) -> bool:
-    """As far as this host can tell."""
-    if not (path := _path(parent, shelf)).is_dir():
+def is_in_use(parent: str | None, store_id: str) -> bool:
+    """Return whether a live process on this host holds the store's lock."""
+    if not (path := _path(parent, store_id)).is_dir():
         return False
     try:
         with FileLock(f"{path}.lock", timeout=0):
@@ -57,9 +61,9 @@ def is_in_use(parent: str | None, shelf: str) -> bool:
         return isinstance(error, Timeout)
 
 
-def _path(parent: str | None, shelf: str) -> Path:
-    """With the host's name, since not every network file system shares its locks."""
-    return Path(parent or tempfile.gettempdir(), f"covey-weights-{socket.gethostname()}-{shelf}")
+def _path(parent: str | None, store_id: str) -> Path:
+    """Return a store's folder. It includes the host name, because not every network file system shares locks."""
+    return Path(parent or tempfile.gettempdir(), f"covey-weights-{socket.gethostname()}-{store_id}")
 
 
 def _remove(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""A policy's weights as vLLM reads them. With several ranks, all must run each iterator here to its end."""
+"""Exports a policy's weights in the formats that vLLM loads.
+
+The iterators gather sharded weights, so every rank must consume them to the end.
+"""
 
 import json
 import re
@@ -14,17 +17,17 @@ from torch import Tensor
 
 from covey.model.policy import Policy
 
-Named = Iterator[tuple[str, Tensor]]
+NamedWeights = Iterator[tuple[str, Tensor]]
 
-SHARD_BYTES = 2**30  # the most that is held while writing, but for one larger weight
+SHARD_BYTES = 2**30  # the most held in memory while writing, unless a single weight is larger
 
 
 def has_adapter(policy: Policy) -> bool:
     return policy.causal_lm is not policy.model
 
 
-def full_weights(policy: Policy, dtype: torch.dtype) -> Named:
-    """All but an adapter's, named and laid out as in the model's own files, with a layer in memory at a time."""
+def full_weights(policy: Policy, dtype: torch.dtype) -> NamedWeights:
+    """Yield the non-adapter weights with their checkpoint names and layout, holding one layer at a time."""
     from transformers.core_model_loading import revert_weight_conversion
 
     model = policy.causal_lm
@@ -34,17 +37,19 @@ def full_weights(policy: Policy, dtype: torch.dtype) -> Named:
         yield from revert_weight_conversion(model, cast).items()
 
 
-def adapter_weights(policy: Policy, dtype: torch.dtype) -> Named:
-    """Named as PEFT saves them."""
+def adapter_weights(policy: Policy, dtype: torch.dtype) -> NamedWeights:
+    """Yield the adapter's weights with the names that PEFT saves."""
     return ((name.replace(".default", ""), _cast(weight, dtype)) for name, weight in policy.whole_weights())
 
 
 def drain(weights: Iterable[object]) -> None:
+    """Consume the rest of an iterator, so that this rank takes part in every gather."""
     for _ in weights:
         pass
 
 
-def write_full(weights: Named, folder: Path) -> None:
+def write_full(weights: NamedWeights, folder: Path) -> None:
+    """Write weights as a sharded safetensors checkpoint."""
     folder.mkdir()
     files: dict[str, str] = {}
     for number, shard in enumerate(_shards(weights)):
@@ -54,15 +59,16 @@ def write_full(weights: Named, folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def write_adapter(weights: Named, policy: Policy, folder: Path) -> None:
+def write_adapter(weights: NamedWeights, policy: Policy, folder: Path) -> None:
+    """Write adapter weights as a PEFT adapter folder."""
     gathered = {name: weight.cpu().contiguous() for name, weight in weights}
     folder.mkdir()
     _save(gathered, folder / "adapter_model.safetensors")
     policy.model.peft_config["default"].save_pretrained(folder)
 
 
-def _untrained(model: Any) -> Named:
-    """Frozen weights, a tied one once, and the buffers that are saved with them."""
+def _untrained(model: Any) -> NamedWeights:
+    """Yield the frozen weights (tied ones once) and the persistent buffers."""
     saved = model.state_dict().keys()
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if name in saved and not tensor.requires_grad:
@@ -70,7 +76,7 @@ def _untrained(model: Any) -> Named:
 
 
 def _layer_of(name: str) -> str:
-    """Weights that a checkpoint joins or splits are in one numbered layer."""
+    """Return a weight's numbered layer. Weights that a checkpoint fuses or splits always share one."""
     return match[0] if (match := re.match(r".*?\.\d+\.", name)) else name
 
 
@@ -78,7 +84,7 @@ def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.detach().to(dtype if weight.is_floating_point() else weight.dtype)
 
 
-def _shards(weights: Named) -> Iterator[dict[str, Tensor]]:
+def _shards(weights: NamedWeights) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, weight in weights:
@@ -96,4 +102,4 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
         save_file(tensors, file, {"format": "pt"})
     except SafetensorError as error:  # as it reports a full disk
         raise OSError(str(error)) from None
-    file.chmod(file.parent.stat().st_mode & 0o666)  # it is written for its owner alone, and a server may be another's
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes 0600; the server may run as another user
