@@ -223,12 +223,17 @@ def _commit(name: str, file: str, revision: str | None) -> str | None:
 
 
 def _read_json(name: str, file: str, revision: str | None) -> dict[str, Any] | None:
+    """Read an optional JSON file of a model, or return None if it has none. Offline, only the hub cache counts."""
     from transformers.utils import cached_file
 
-    try:
-        path = cached_file(name, file, revision=revision)
-    except OSError:
-        return None
+    # A gated model may be cached. If it is not, reading its config reports the missing access.
+    path = cached_file(
+        name,
+        file,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_gated_repo=False,
+    )
     if path is None:
         return None
     with open(path, encoding="utf-8") as stream:
