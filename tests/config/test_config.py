@@ -101,3 +101,10 @@ def test_examples_are_valid_and_survive_saving(example):
 def test_built_in_names_may_be_in_any_case():
     given = ["algorithm.preset=GDPO", "algorithm.objective=GSPO", "task.name=GSM8K", "rewards=Math"]
     assert configure({}, given) == configure({}, [setting.lower() for setting in given])
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_editing_the_preset_in_a_saved_file_takes_effect_and_keeps_the_users_own_parts(name, tmp_path):
+    config, file = covey.Config(algorithm=covey.preset("dapo", entropy_bonus=0.1)), tmp_path / "config.toml"
+    file.write_text(as_toml(config).replace('preset = "dapo"', f'preset = "{name}"'))
+    assert configure(file).algorithm == covey.preset(name, entropy_bonus=0.1)

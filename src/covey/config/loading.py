@@ -9,7 +9,7 @@ from importlib import resources
 from typing import Any
 
 from covey.algorithm.presets import PRESETS
-from covey.config.schema import Config, preset
+from covey.config.schema import PRESET_NOTE, Config, preset
 from covey.errors import InputError, brief
 from covey.redaction import REFERENCES
 from covey.utils.settings import anchor
@@ -21,6 +21,7 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 _ENDLESS_KEY = re.compile(r"(?<![\w.-])(?:[\w-]++\.){1000}")  # tomllib takes time in the square of its parts
+_PRESET_NOTE = re.compile(rf"^{re.escape(PRESET_NOTE)}(\S+)", re.MULTILINE)
 _DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment")
 _SAVED_CONFIGS = {"config.toml": "run.json", "recall.toml": ".covey-recall"}  # each with the file that marks its folder
 
@@ -49,8 +50,9 @@ def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quicksta
         table = read_table(os.fspath(given))
     else:
         raise InputError(f"the config should be a path, a dict or a covey.Config, not {type(given).__name__}")
-    if any(path == ["algorithm", "preset"] for path, _ in changes):
-        _forget_preset(table)
+    algorithm = table.get("algorithm")
+    if isinstance(algorithm, dict) and any(path == ["algorithm", "preset"] for path, _ in changes):
+        _drop_preset_values(algorithm, str(algorithm.get("preset")))
     for path, value in changes:
         _assign(table, path, value)
         _forget_references(table, ".".join(path))
@@ -72,6 +74,9 @@ def read_table(path: str) -> dict[str, Any]:
     except RecursionError:
         raise _too_deep(path) from None
     _check_depth(table, path)
+    algorithm, note = table.get("algorithm"), _PRESET_NOTE.search(text)
+    if note and isinstance(algorithm, dict) and algorithm.get("preset", note[1]) != note[1]:
+        _drop_preset_values(algorithm, note[1])
     folder, name = os.path.split(os.path.abspath(path))
     is_saved = name in _SAVED_CONFIGS and os.path.exists(os.path.join(folder, _SAVED_CONFIGS[name]))
     return as_recorded(anchor(table, folder)) if is_saved else anchor(table, folder)
@@ -142,11 +147,10 @@ def _as_holder(path: list[str], value: Any) -> Any:
     return value
 
 
-def _forget_preset(table: dict[str, Any]) -> None:
-    """A run's `config.toml` spells out its preset's parts. Left in, they would undo a change of preset."""
-    algorithm = table.get("algorithm")
-    if isinstance(algorithm, dict) and str(algorithm.get("preset")) in PRESETS:
-        for key, value in preset(algorithm["preset"]).table().items():
+def _drop_preset_values(algorithm: dict[str, Any], name: str) -> None:
+    """Remove the settings that came from preset `name`. A saved config lists them, which would undo a new preset."""
+    if name in PRESETS:
+        for key, value in preset(name).table().items():
             if algorithm.get(key) == value:
                 del algorithm[key]
 

@@ -1,5 +1,6 @@
 """A run's settings. Each section is defined beside the code that it configures."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import tomli_w
@@ -17,6 +18,9 @@ from covey.tasks.config import TaskConfig
 from covey.utils import plugins
 from covey.utils.settings import KeyProblem, Section
 from covey.utils.variables import SettingReference, as_saved, resolve_references
+
+PRESET_NOTE = "# If you change `preset`, it replaces the settings that came from: "
+"""A comment in a saved config, followed by the preset's name. It tells the preset's parts from the user's own."""
 
 
 class Config(Section):
@@ -100,7 +104,14 @@ def as_table(config: Config) -> dict[str, Any]:
 
 def as_toml(config: Config) -> str:
     """The text of a run's `config.toml`. Secrets are left out of it, and kept in the user's private store."""
-    return tomli_w.dumps(as_saved(as_table(config)))
+    return dump_table(as_table(config))
+
+
+def dump_table(table: Mapping[str, Any]) -> str:
+    """Write a resolved config as TOML, noting which preset its algorithm was expanded from."""
+    header = "\n[algorithm]\n"
+    note = f"{PRESET_NOTE}{table['algorithm']['preset']}\n"
+    return tomli_w.dumps(as_saved(table)).replace(header, header + note, 1)
 
 
 def user_files(config: Config) -> list[str]:

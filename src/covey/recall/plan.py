@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import tomli_w
-
 from covey.config.loading import ConfigLike, settings_table
-from covey.config.schema import Config, as_table
+from covey.config.schema import Config, as_table, dump_table
 from covey.data.readers import read_file
 from covey.data.table import Table, located, table_of
 from covey.errors import InputError, unknown
@@ -26,7 +24,6 @@ from covey.tasks.base import Split
 from covey.tasks.config import TaskConfig
 from covey.types import Row
 from covey.utils.text import read_text
-from covey.utils.variables import as_saved
 
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
@@ -152,7 +149,7 @@ class RecallSettings:
     def as_toml(self) -> str:
         own = {"recall": self.recall, "teacher": self.teacher}
         tables = {name: section.model_dump(mode="json", exclude_none=True) for name, section in own.items() if section}
-        return tomli_w.dumps(as_saved(as_table(self.run) | tables))
+        return dump_table(as_table(self.run) | tables)
 
 
 @dataclass(frozen=True, kw_only=True)
