@@ -246,6 +246,25 @@ def test_the_command_carries_ids_over_and_says_which(tmp_path):
     assert CliRunner().invoke(app, ["rules", str(tmp_path / "none.md")]).exit_code == 2
 
 
+def test_the_command_updates_a_rules_file_in_place_and_replaces_no_other(tmp_path):
+    def rules(*options):
+        return CliRunner().invoke(app, ["rules", str(policy), *map(str, options)])
+
+    policy, saved = tmp_path / "policy.md", tmp_path / "rules.jsonl"
+    policy.write_text(POLICY)
+    assert rules("--out", saved).exit_code == 0
+    first = saved.read_text()
+    policy.write_text(POLICY.replace("30 days", "14 days"))
+    assert "already exists" in rules("--out", saved).stderr and saved.read_text() == first
+    assert rules("--previous", policy, "--out", policy).exit_code == 2
+    assert rules("--previous", saved, "--out", saved).exit_code == 0
+    assert saved.read_text() == first.replace("30 days", "14 days") != first
+
+    saved.write_text("")  # as `> rules.jsonl` does
+    result = rules("--previous", saved)
+    assert (result.exit_code, result.stdout) == (2, "") and "is empty" in result.stderr and "--out" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "count"), [("airline", 30), ("retail", 32), ("tau2/airline", 63), ("tau2/retail", 42)]
 )

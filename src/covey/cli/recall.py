@@ -75,18 +75,25 @@ Policy = Annotated[Path, typer.Argument(metavar="POLICY", help="Markdown, plain 
 def rules(
     policy: Policy,
     previous: Annotated[
-        Path | None, typer.Option(metavar="RULES.jsonl", help="An earlier rules file. Reworded rules keep its ids.")
+        Path | None, typer.Option(metavar="RULES.jsonl", help="An earlier rules file, whose ids reworded rules keep.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="RULES.jsonl", help="Write to this file: a new one, or the --previous file to update it."),
     ] = None,
 ) -> None:
-    """Print a policy's rules, a line of JSON each."""
+    """Extract the rules of a policy, as JSON lines."""
     with exit_on_error():
-        from covey.recall.rules import read_rules, rules_as_jsonl
+        from covey.recall.rules import read_previous_rules, read_rules, rules_as_jsonl, write_rules
         from covey.recall.rules.rule import changes
 
-        before = read_rules(previous) if previous else ()
+        before = read_previous_rules(previous) if previous else ()
         found = read_rules(policy, before)
-        sys.stdout.buffer.write(rules_as_jsonl(found).encode())  # UTF-8, whatever the locale
-        sys.stdout.buffer.flush()
+        if out:
+            write_rules(found, out, replaces=previous)
+        else:
+            sys.stdout.buffer.write(rules_as_jsonl(found).encode())  # UTF-8, whatever the locale
+            sys.stdout.buffer.flush()
         for change in changes(before, found) if before else ():
             print(printable(change), file=sys.stderr)
 

@@ -5,11 +5,13 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
 from covey.recall.rules.document import Clause, clauses_of, outline
 from covey.recall.rules.rule import ID_PATTERN, Rule, inherited_ids
+from covey.run.files import write_text
 from covey.utils.text import read_text
 
 _CONSONANTS = "bcdfghjklmnpqrstvwxz"  # no vowels, so that no id spells a word
@@ -62,6 +64,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_LINES = 30_000
 MAX_RULES = 2000
 MAX_RULE_CHARACTERS = 10_000
+_RULES_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _NOT_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".html", ".htm", ".csv", ".tsv", ".xlsx")
 
 
@@ -78,7 +81,7 @@ def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> t
     for size, limit, unit in ((len(text), MAX_CHARACTERS, "characters"), (text.count("\n"), MAX_LINES, "lines")):
         if size > limit:
             raise InputError(f"{path}: has more than {limit:,} {unit}, the limit for a policy")
-    if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'[\s[]*\{\s*"', text):
+    if suffix in _RULES_SUFFIXES or re.match(r'[\s[]*\{\s*"', text):
         rules = _listed_rules(text, path)
     else:
         for number, line in enumerate(text.split("\n"), 1):  # before the parser spends seconds on a huge one
@@ -91,6 +94,28 @@ def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> t
     if not rules:
         raise InputError(f"{path}: holds no rules")
     return rules
+
+
+def read_previous_rules(path: Path) -> tuple[Rule, ...]:
+    """Read the rules whose ids are to be kept, and refuse a file that a shell redirection has emptied."""
+    path = path.expanduser()
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(
+            f"--previous: {path} is empty. A shell empties the file after `>` before the command starts; "
+            f"restore it, for example from a prepared folder's rules.jsonl, and use --out {path} instead"
+        )
+    return read_rules(path)
+
+
+def write_rules(rules: Iterable[Rule], path: Path, replaces: Path | None = None) -> None:
+    """Write a rules file atomically. The only existing file that it may overwrite is the rules file `replaces`."""
+    path = path.expanduser().resolve()
+    if path.suffix.lower() not in _RULES_SUFFIXES:
+        raise InputError(f"--out: {path} should end in .jsonl")
+    if path.exists() and not (replaces and path.samefile(replaces.expanduser())):
+        raise InputError(f"--out: {path} already exists; to update it, pass it as --previous too")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, rules_as_jsonl(rules))
 
 
 def rules_as_jsonl(rules: Iterable[Rule]) -> str:
@@ -156,4 +181,4 @@ def _rule(row: Any, place: str) -> Rule:
     return Rule(name, " ".join(text.split()), " ".join(section.split()) if isinstance(section, str) else "")
 
 
-__all__ = ["ID_PATTERN", "Rule", "read_rules", "rules_as_jsonl"]
+__all__ = ["ID_PATTERN", "Rule", "read_previous_rules", "read_rules", "rules_as_jsonl", "write_rules"]
