@@ -137,6 +137,20 @@ def test_other_instructions_are_reported_and_can_be_dropped(shop, capsys):
     assert [message["role"] for message in shop.rows()[0]["prompt"]] == ["user"]
 
 
+@pytest.mark.parametrize("edited", ["R1", "R2", "R3", "R1 R2 R3"])
+@pytest.mark.parametrize("text", [None, "Something else."])
+def test_a_rule_rewritten_or_deleted_in_the_rules_file_leaves_the_prompts_too(shop, edited, text):
+    rules = [{"id": r.id, "text": text if r.id in edited else r.text} for r in read_rules(shop.policy)]
+    rules.append({"id": "R4", "text": "Be polite."})
+    shop.policy.write_text("".join(json.dumps(rule) + "\n" for rule in rules if rule["text"]))
+    facts = [f"## Customer\n\n- name: {name}" for name in ("Al", "Bo", "Cy")]
+    rows = [shop.chat(rules=[]) for _ in facts]
+    for row, own in zip(rows, facts, strict=True):
+        row["messages"][0]["content"] += f"\n{own}"
+    shop.prepare(rows)
+    assert sorted(row["prompt"][0]["content"] for row in shop.rows()) == facts
+
+
 def test_adding_and_reordering_conversations_moves_none(shop):
     def splits(rows):
         shop.prepare(rows)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
@@ -22,6 +22,7 @@ _REWORDED_WORDS = 8
 _REWORDED_LIKENESS = 0.75
 _ITEM = re.compile(r"\s*(?:[-*+•]\s|\||\d+[.)]\s)")
 _ID = re.compile(r"\[[\w.-]{1,40}\]")
+_TAG = re.compile(r"</?[\w-]+>")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[。！？])")
 _JOINT = re.compile(r"[:;]\s|\s[>/]\s")
 
@@ -58,8 +59,7 @@ class PolicyRemover:
         if not touched:
             return text
         self._clear_frame(lines, rests, touched)
-        rest = re.sub(r"<([\w-]+)>\s*</\1>", "", "\n".join(line.rstrip() for line in rests))
-        return re.sub(r"\n{3,}", "\n\n", rest).strip()
+        return _tidy(rests)
 
     def _clear_frame(self, lines: Sequence[str], rests: list[str], touched: Sequence[int]) -> None:
         """Clear what is the policy's only by where it stands: the rest of its lists, and the headings above them."""
@@ -140,6 +140,23 @@ class DecisionExtractor:
     skipped: Counter[str] = field(default_factory=Counter)
     kept_instructions: Counter[str] = field(default_factory=Counter)
     undeclared_tools: set[str] = field(default_factory=set)
+    shared_sentences: frozenset[str] = frozenset()
+    """Instructions to remove along with the policy. `find_shared_sentences` sets them."""
+
+    def find_shared_sentences(self, conversations: Iterable[LoggedConversation]) -> None:
+        """Treat the instructions that all conversations share as policy.
+
+        An edited rules file no longer has the wording of a rule that was rewritten or deleted. That wording is the
+        same in every conversation, whereas facts about a customer vary.
+        """
+        per_conversation = []
+        for conversation in conversations:
+            messages = conversation.messages
+            texts = [m["content"] for index, m in enumerate(messages) if self._holds_instructions(m, messages[:index])]
+            if texts:
+                per_conversation.append(frozenset().union(*(_sentences(self.remover.cleaned(t)) for t in texts)))
+        if len(per_conversation) > 1:
+            self.shared_sentences = frozenset.intersection(*per_conversation)
 
     def points(self, conversation: LoggedConversation) -> Iterator[DecisionPoint]:
         tools = conversation.tools or self.tools
@@ -168,12 +185,18 @@ class DecisionExtractor:
             if message["role"] != "assistant" or _says_something(message):
                 prompt.append(message)
 
+    def _holds_instructions(self, message: Message, before: Sequence[Message]) -> bool:
+        """Whether this is a system message, or a first user message with the policy pasted into it."""
+        is_first = message["role"] == "user" and all(earlier["role"] != "user" for earlier in before)
+        return message["role"] == "system" or (is_first and self.remover.is_pasted_in(message["content"]))
+
     def _without_policy(self, message: Message, before: Sequence[Message]) -> Message | None:
-        is_system = message["role"] == "system"
-        opens = message["role"] == "user" and all(earlier["role"] != "user" for earlier in before)
-        if not is_system and not (opens and self.remover.is_pasted_in(message["content"])):
+        if not self._holds_instructions(message, before):
             return message
+        is_system = message["role"] == "system"
         rest = "" if is_system and self.drop_system else self.remover.cleaned(message["content"])
+        if self.shared_sentences:
+            rest = _without_sentences(rest, self.shared_sentences)
         if rest and is_system:
             self.kept_instructions[rest] += 1
         return {**message, "content": rest} if rest else None
@@ -182,6 +205,31 @@ class DecisionExtractor:
         if tools:
             called = {call["function"]["name"] for call in action.get("tool_calls", ())}
             self.undeclared_tools |= called - {tool["function"]["name"] for tool in tools}
+
+
+def _sentences(text: str) -> set[str]:
+    return {_words(sentence) for line in _logical_lines(text) for sentence in _SENTENCE_END.split(line)} - {""}
+
+
+def _without_sentences(text: str, sentences: frozenset[str]) -> str:
+    """Remove `sentences`, but keep markup, and any heading or lead-in directly above a line that stays."""
+    kept: list[str] = []
+    next_line_stays = False
+    for line in reversed(_logical_lines(text)):
+        is_heading = line.lstrip().startswith("#") or line.rstrip().endswith((":", "{", "["))
+        if not _words(_TAG.sub("", line)) or (is_heading and next_line_stays):
+            kept.append(line)
+            continue
+        rest = "".join(sentence for sentence in _SENTENCE_END.split(line) if _words(sentence) not in sentences)
+        if next_line_stays := bool(_words(rest)):
+            kept.append(rest)
+    return _tidy(reversed(kept))
+
+
+def _tidy(lines: Iterable[str]) -> str:
+    """Join lines, dropping the empty tag pairs and runs of blank lines that removal leaves."""
+    text = re.sub(r"<([\w-]+)>\s*</\1>", "", "\n".join(line.rstrip() for line in lines))
+    return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
 def _why_skipped(conversation: LoggedConversation, action: Message, prompt: Sequence[Message]) -> str | None:

@@ -19,7 +19,7 @@ from covey.recall.conversations import TRIAL, UserLabels, read_conversations, re
 from covey.recall.decision_points import SPLITS, DecisionPoint
 from covey.recall.extraction import DecisionExtractor, PolicyRemover
 from covey.recall.labelling import Attempt, label_points
-from covey.recall.rules import Rule, read_rules, rules_as_jsonl
+from covey.recall.rules import Rule, is_rules_file, read_rules, rules_as_jsonl
 from covey.recall.teacher import CachedTeacher, Teacher
 from covey.run.files import to_json, write_text
 from covey.training.console import Progress
@@ -154,6 +154,8 @@ class Preparation:
     """Messages of the assistant's that no teacher was asked about, by the reason."""
     requests: int
     cached_replies: int
+    shared_instructions_removed: bool
+    """Whether the instructions that all conversations share counted as policy. They did not in format 1."""
 
     def describe(self) -> str:
         total = sum(self.decision_points.values())
@@ -196,18 +198,21 @@ def prepare(
     test: float = 0.1,
     shortest: int | None = None,
     drop_system: bool = False,
+    keep_shared_instructions: bool = False,
     progress: Progress | None = None,
 ) -> Preparation:
     """Write the rules and the labelled decision points of each split. Input is checked before a teacher is asked."""
     progress, policy = progress or Progress(), Path(policy).expanduser()
     check_shares(validation, test)
-    rules = read_rules(policy)
+    rules, document = read_rules(policy), read_text(str(policy))
+    removes_shared = is_rules_file(str(policy), document) and not keep_shared_instructions
     extractor = DecisionExtractor(
-        remover=PolicyRemover(rules, read_text(str(policy))),
+        remover=PolicyRemover(rules, document),
         tools=read_schemas(str(tools)) if tools else None,
         drop_system=drop_system,
     )
-    points = _selected(_extracted(conversations, rules, extractor), extractor.skipped, teacher is not None, shortest)
+    points = _extract_points(conversations, rules, extractor, removes_shared)
+    points = _selected(points, extractor.skipped, teacher is not None, shortest)
     chosen = chosen_splits(points)
     _warn_of_input(extractor, progress)
     folder = PreparedFolder(Path(out).expanduser(), policy)
@@ -232,6 +237,7 @@ def prepare(
             skipped=dict(extractor.skipped),
             requests=asked,
             cached_replies=reused,
+            shared_instructions_removed=removes_shared,
         )
         if not labelled:
             folder.write({DROPPED: _jsonl(map(_dropped_row, dropped))})
@@ -246,12 +252,17 @@ def prepare(
     return result
 
 
-def _extracted(files: Sequence[Path], rules: Sequence[Rule], extractor: DecisionExtractor) -> list[DecisionPoint]:
+def _extract_points(
+    files: Sequence[Path], rules: Sequence[Rule], extractor: DecisionExtractor, removes_shared: bool
+) -> list[DecisionPoint]:
     if not files:
         raise InputError("name at least one file of conversations, after the policy")
     labels = UserLabels(rules)
     paths = {Path(file).expanduser().resolve(): Path(file) for file in files}.values()
-    points = [p for path in paths for read in read_conversations(path, labels) for p in extractor.points(read)]
+    conversations = [conversation for path in paths for conversation in read_conversations(path, labels)]
+    if removes_shared:
+        extractor.find_shared_sentences(conversations)
+    points = [point for conversation in conversations for point in extractor.points(conversation)]
     if not points:
         skipped = "".join(f"; {count} skipped as {reason}" for reason, count in extractor.skipped.items())
         raise InputError(f"{', '.join(map(str, paths))}: no assistant's message to learn from{skipped}")

@@ -1,6 +1,7 @@
 """Teaching a model to recall a policy: its stages in order, and the table that compares them."""
 
 import gc
+import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from covey.errors import InputError, Stopped
 from covey.model.info import read_model_info
 from covey.recall.evaluation import RecallMetrics, accuracy_change, evaluate_stage, most_common_action
 from covey.recall.plan import MARK, SETTINGS, STAGES, DataFolder, Material, RecallPlan, RecallSettings, Stage
-from covey.recall.preparation import CACHE, prepare
+from covey.recall.preparation import CACHE, SUMMARY, prepare
 from covey.run import files
 from covey.run.reader import has_result, load_run
 from covey.run.writer import holds_a_run, locked
@@ -107,7 +108,18 @@ def _material(settings: RecallSettings, out: Path, progress: Progress) -> Materi
         read_model_info(settings.run.model)  # a misspelt name is refused before the teacher is paid
     conversations = [Path(file) for file in recall.conversations]
     folder, teacher = out / _PREPARED, settings.teacher
-    result = prepare(Path(recall.policy), conversations, folder, teacher=teacher, tools=recall.tools, progress=progress)
+    # A run that has started must get the prompts that it started with.
+    has_summary = _has_begun(out) and (folder / SUMMARY).exists()
+    keep_shared = has_summary and not json.loads((folder / SUMMARY).read_text()).get("shared_instructions_removed")
+    result = prepare(
+        Path(recall.policy),
+        conversations,
+        folder,
+        teacher=teacher,
+        tools=recall.tools,
+        keep_shared_instructions=keep_shared,
+        progress=progress,
+    )
     progress.say(result.describe())
     return Material.read(folder)
 

@@ -81,7 +81,7 @@ def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> t
     for size, limit, unit in ((len(text), MAX_CHARACTERS, "characters"), (text.count("\n"), MAX_LINES, "lines")):
         if size > limit:
             raise InputError(f"{path}: has more than {limit:,} {unit}, the limit for a policy")
-    if suffix in _RULES_SUFFIXES or re.match(r'[\s[]*\{\s*"', text):
+    if is_rules_file(path, text):
         rules = _listed_rules(text, path)
     else:
         for number, line in enumerate(text.split("\n"), 1):  # before the parser spends seconds on a huge one
@@ -94,6 +94,11 @@ def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> t
     if not rules:
         raise InputError(f"{path}: holds no rules")
     return rules
+
+
+def is_rules_file(path: str, text: str) -> bool:
+    """Whether a file lists rules as JSON, as opposed to being a policy document."""
+    return path.lower().removesuffix(".gz").endswith(_RULES_SUFFIXES) or bool(re.match(r'[\s[]*\{\s*"', text))
 
 
 def read_previous_rules(path: Path) -> tuple[Rule, ...]:
@@ -181,4 +186,4 @@ def _rule(row: Any, place: str) -> Rule:
     return Rule(name, " ".join(text.split()), " ".join(section.split()) if isinstance(section, str) else "")
 
 
-__all__ = ["ID_PATTERN", "Rule", "read_previous_rules", "read_rules", "rules_as_jsonl", "write_rules"]
+__all__ = ["ID_PATTERN", "Rule", "is_rules_file", "read_previous_rules", "read_rules", "rules_as_jsonl", "write_rules"]
