@@ -1,6 +1,7 @@
 """The errors that Covey reports as one message, with no traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 from covey.redaction import redact_text
@@ -27,6 +28,14 @@ class EngineError(RunError):
 
 class Stopped(KeyboardInterrupt):
     """A run was interrupted, and saved a checkpoint before it stopped."""
+
+
+def check_platform() -> None:
+    """Raise on Windows, before an import of a POSIX-only module fails with a less helpful error."""
+    if sys.platform == "win32":
+        raise RunError(
+            "Covey does not run on Windows itself. Use WSL, the Windows Subsystem for Linux: `wsl --install`"
+        )
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from runs import command, write_project
 
 import covey
 from covey.algorithm.presets import PRESETS
+from covey.cli import main
 from covey.utils.text import printable
 
 
@@ -121,3 +122,13 @@ def test_what_needs_no_model_imports_no_torch(arguments, also_slow, tmp_path):
     }
     assert "typer" in imported
     assert not {"torch", "transformers", "scipy", *also_slow} & imported
+
+
+def test_on_windows_the_command_and_the_functions_say_to_use_wsl(monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(sys, "platform", "win32")
+        with pytest.raises(SystemExit, match="Use WSL"):
+            main()
+        for name in ("train", "evaluate", "generate", "load_run"):
+            with pytest.raises(covey.RunError, match="Use WSL"):
+                getattr(covey, name)
