@@ -1,4 +1,4 @@
-"""`[RUN.toml] [key.path=value ...]`, and which run folder they mean."""
+"""Parsing `[RUN.toml] [key.path=value ...]`, and choosing the run folder."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from covey.training.destination import new_folder_name, newest_run
 
 
 def split(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
-    """The config file, if one comes first, and the overrides."""
+    """Split arguments into the config file, if one comes first, and the overrides."""
     first, *rest = arguments or ["="]
     if "=" in first and not os.path.exists(first):
         return None, list(arguments or ())
@@ -21,7 +21,7 @@ def split(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
 def locate_run(
     file: Path | None, out: Path | None, resume: bool, unnamed: str = "run"
 ) -> tuple[Path | dict[str, Any] | None, Path]:
-    """Where the settings come from, and the run folder. A run that is resumed with no file keeps its own settings."""
+    """Return the config's source and the run folder. A run resumed without a file uses its saved config."""
     if file is not None and file.is_dir():
         file = load_run(file).path / "config.toml"
     is_saved_config = file is not None and file.name == "config.toml" and holds_a_run(file.parent)

@@ -1,4 +1,4 @@
-"""What is built in, for `covey list`."""
+"""The listing of built-in presets, parts, tasks and rewards that `covey list` prints."""
 
 import inspect
 import json
@@ -12,19 +12,20 @@ from covey.utils.settings import Section
 
 
 def catalogue() -> dict[str, dict[str, str]]:
-    """A line about each name, under its heading."""
+    """Return a one-line description of each built-in, by heading and name."""
     presets = {
-        name: ", ".join(f"{kind} {_part(part)}" for kind, part in parts.items()) for name, parts in PRESETS.items()
+        name: ", ".join(f"{kind} {_describe_part(part)}" for kind, part in parts.items())
+        for name, parts in PRESETS.items()
     }
     return {
         "presets": presets,
         **{f"parts: {kind}": {name: _summary(part) for name, part in parts.items()} for kind, parts in PARTS.items()},
-        "tasks": {name: _summary(plugins.load(place)) for name, place in TASKS.items()},
-        "rewards": {name: _summary(plugins.load(place)) for name, place in REWARDS.items()},
+        "tasks": {name: _summary(plugins.load(target)) for name, target in TASKS.items()},
+        "rewards": {name: _summary(plugins.load(target)) for name, target in REWARDS.items()},
     }
 
 
-def _part(part: Any) -> str:
+def _describe_part(part: Any) -> str:
     if isinstance(part, str):
         return part
     return f"{part['name']} ({', '.join(f'{key}={value}' for key, value in part.items() if key != 'name')})"

@@ -1,4 +1,4 @@
-"""Each command imports its workflow only once its settings are read, so that `--help` and a refusal are quick."""
+"""The top-level commands. They import heavy modules late, so that `--help` and config errors are quick."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,15 +23,15 @@ app = typer.Typer(
 
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RUN.toml] [key.path=value ...]", help="A config file, then settings to override."),
+    typer.Argument(metavar="[RUN.toml] [key.path=value ...]", help="A config file, followed by overrides."),
 ]
 
-Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run's newest checkpoint.")]
+Out = Annotated[Path | None, typer.Option(help="The run folder. Default: a new folder under runs/.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Resume from the run's latest checkpoint.")]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"covey {__version__}")
         raise typer.Exit
 
@@ -58,10 +58,13 @@ def train(
     out: Out = None,
     resume: Resume = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show a prompt, a group, the time and the memory. Write nothing.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Preview a prompt and its responses, and estimate time and memory. Writes nothing."
+        ),
     ] = False,
 ) -> None:
-    """Train a model by RL. With no file and no task, a quickstart of a few minutes."""
+    """Train a model with RL. With no config file or task, runs a short quickstart."""
     with exit_on_error():
         from covey.cli.arguments import locate_run, split
         from covey.config.loading import configure
@@ -72,10 +75,10 @@ def train(
         config = configure(given, overrides)
         if dry_run:
             _refuse_several_processes("train --dry-run")
-            from covey.training.dry_run import dry_run as try_out
+            from covey.training.dry_run import dry_run as run_dry
             from covey.training.dry_run.forecast import describe_dry_run
 
-            result = try_out(config)
+            result = run_dry(config)
             print(describe_dry_run(result))
             if not result.memory.fits:
                 raise typer.Exit(1)
@@ -91,7 +94,7 @@ def train(
 
 @app.command()
 def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> None:
-    """Train on given responses or conversations, as a warm start. The settings are those of `train`."""
+    """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
     with exit_on_error():
         from covey.cli.arguments import locate_run, split
         from covey.config.loading import configure
@@ -113,9 +116,9 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> N
 @app.command()
 def expert(
     settings: Settings = None,
-    episodes: Annotated[int, typer.Option(min=1, help="How many to play.")] = 1000,
+    episodes: Annotated[int, typer.Option(min=1, help="The number of episodes to generate.")] = 1000,
 ) -> None:
-    """Print an expert's episodes, as rows for `covey sft`. The environment scripts the expert."""
+    """Generate demonstrations for `covey sft`. Prints episodes played by the environment's scripted expert."""
     with exit_on_error():
         from covey.cli.arguments import split
         from covey.config.loading import configure
@@ -139,14 +142,15 @@ app.add_typer(recall.app, name="recall")
 @app.command()
 def lab(
     task: Annotated[
-        str, typer.Argument(help="countdown, arithmetic, tool-calls, frozenlake, sokoban or webshop.")
+        str, typer.Argument(help="One of countdown, arithmetic, tool-calls, frozenlake, sokoban and webshop.")
     ] = "countdown",
     settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[key.path=value ...]", help="Settings of the warm start.")
+        list[str] | None,
+        typer.Argument(metavar="[key.path=value ...]", help="Overrides for the supervised warm start."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="A new folder. By default, runs/lab-TASK.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The output folder. Default: runs/lab-TASK.")] = None,
 ) -> None:
-    """Build a tiny model for quick experiments. A whole run on it takes about a minute."""
+    """Build a tiny model for quick experiments. An RL run on it takes about a minute."""
     with exit_on_error():
         from covey.lab.build import build_lab
         from covey.reporting.terminal import describe_lab
@@ -158,12 +162,12 @@ def lab(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or in progress.")],
     out: Annotated[
-        Path | None, typer.Option(help="The file. By default RUN/report.html, or for several runs ./report.html.")
+        Path | None, typer.Option(help="The output file. Default: RUN/report.html, or ./report.html for several runs.")
     ] = None,
 ) -> None:
-    """Write a run's report as one offline HTML page. It has the verdict, curves and groups; runs are overlaid."""
+    """Write an offline HTML report. Shows the verdict, curves and sample responses, and overlays several runs."""
     with exit_on_error():
         from covey.reporting.run_report import write_report
         from covey.run.files import replaceable_name
@@ -179,9 +183,9 @@ def report(
 @app.command("eval")
 def evaluate(
     settings: Settings = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each test set.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON per test set.")] = False,
 ) -> None:
-    """Measure Avg@k and Pass@k, with intervals. A run folder stands for its trained model."""
+    """Evaluate a model: Avg@k and Pass@k with confidence intervals. Pass a run folder to evaluate its model."""
     with exit_on_error():
         from covey.cli.arguments import split
         from covey.config.loading import configure
@@ -206,10 +210,10 @@ def evaluate(
 
 @app.command()
 def score(
-    responses: Annotated[Path, typer.Option(help="Rows of the task, each with a `response`.")],
+    responses: Annotated[Path, typer.Option(help="A data file whose rows also have a `response` column.")],
     settings: Settings = None,
 ) -> None:
-    """Grade saved responses, to try a reward. No model is loaded."""
+    """Score saved responses, to test a reward. Loads no model."""
     with exit_on_error():
         from covey.cli.arguments import split
         from covey.config.loading import configure
@@ -227,9 +231,9 @@ def score(
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    step: Annotated[int | None, typer.Option(help="The checkpoint to take. By default, the newest.")] = None,
+    step: Annotated[int | None, typer.Option(help="The step of the checkpoint to export. Default: the latest.")] = None,
 ) -> None:
-    """Write a plain Hugging Face model, with any adapter merged."""
+    """Export a standard Hugging Face model, with any LoRA adapter merged."""
     with exit_on_error():
         from covey.training.export import export
 
@@ -239,7 +243,7 @@ def export(
 
 @app.command("list")
 def list_built_ins() -> None:
-    """Show the built-in presets, parts, tasks and rewards."""
+    """List the built-in presets, parts, tasks and rewards."""
     from covey.cli.catalogue import catalogue
 
     sections = catalogue()

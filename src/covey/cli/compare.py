@@ -1,4 +1,4 @@
-"""`covey compare`."""
+"""The `covey compare` command."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from covey.cli.exits import exit_on_error
 from covey.errors import InputError
 from covey.utils.text import printable
 
-_ARMS = "Config files or folders of finished runs, the baseline first, then settings for every config."
+_ARMS = "Config files or finished runs to compare, baseline first, followed by overrides for every config."
 
 
 def compare(
@@ -19,19 +19,26 @@ def compare(
         list[str] | None, typer.Argument(metavar="[RUN.toml | RUN ...] [key.path=value ...]", help=_ARMS)
     ] = None,
     vary: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="An arm for each value. Repeat it for a product.")
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Compare these values of a setting. Repeat it for a grid."),
     ] = None,
     tune: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=X,Y", help="Pick each arm's value on the validation split.")
+        list[str] | None, typer.Option(metavar="KEY=X,Y", help="Tune a setting per arm on the validation split.")
     ] = None,
-    seeds: Annotated[int, typer.Option(help="Runs of each arm.")] = 3,
-    out: Annotated[Path | None, typer.Option(help="The folder. Runs in it are reused. By default, a new one.")] = None,
-    control: Annotated[bool, typer.Option("--control", help="Add the baseline trained on a random reward.")] = False,
-    measure: Annotated[str, typer.Option(help="What decides: accuracy, pass@K, reward/NAME or length.")] = "accuracy",
-    jobs: Annotated[int, typer.Option(help="Runs to train at once.")] = 1,
+    seeds: Annotated[int, typer.Option(help="The number of seeds per arm.")] = 3,
+    out: Annotated[
+        Path | None, typer.Option(help="The output folder, whose runs are reused. Default: a new folder under runs/.")
+    ] = None,
+    control: Annotated[
+        bool, typer.Option("--control", help="Add a control: the baseline trained on random rewards.")
+    ] = False,
+    measure: Annotated[
+        str, typer.Option(help="The metric to compare: accuracy, pass@K, reward/NAME or length.")
+    ] = "accuracy",
+    jobs: Annotated[int, typer.Option(help="The number of runs to train in parallel.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Say which settings are better, beyond noise. Trains each arm on several seeds."""
+    """Compare configs over several seeds. Trains each variant (arm), and tests whether they really differ."""
     with exit_on_error():
         from covey.comparison.plan import plan_arms
         from covey.config.loading import configure

@@ -1,4 +1,4 @@
-"""`covey diff`, `covey replace` and `covey extrapolate`."""
+"""The `covey diff`, `covey replace` and `covey extrapolate` commands."""
 
 import math
 import os
@@ -20,23 +20,24 @@ Models = Annotated[
     list[str],
     typer.Argument(
         metavar="RUN | BASE TUNED [RUN.toml] [key.path=value ...]",
-        help="A finished run, or two models: folders, runs or hub names. Then the task and settings, as for `eval`.",
+        help="A finished run, or two models (folders, runs or Hub names), followed by settings as for `eval`.",
     ),
 ]
-Out = Annotated[Path | None, typer.Option(help="A folder for the results. By default, a new one under runs/.")]
+Out = Annotated[Path | None, typer.Option(help="The output folder. Default: a new folder under runs/.")]
 
 
 def diff(
     arguments: Models,
     responses: Annotated[
-        Path | None, typer.Option(metavar="FILE.jsonl", help="Rows of `prompt` and `response`, in place of samples.")
+        Path | None,
+        typer.Option(metavar="FILE.jsonl", help="Score these `prompt` and `response` rows instead of sampling."),
     ] = None,
-    problems: Annotated[int, typer.Option(min=1, help="How many test problems both models answer.")] = 64,
+    problems: Annotated[int, typer.Option(min=1, help="The number of test problems to sample on.")] = 64,
     out: Out = None,
 ) -> None:
-    """Show which tokens training changed, and which way."""
+    """Show which tokens training made more or less likely."""
     with exit_on_error():
-        (config, run), out = _configure(arguments, with_task=responses is None), _folder(out, "diff")
+        (config, run), out = _configure(arguments, with_task=responses is None), _output_folder(out, "diff")
 
         from covey.token_diff.diff import PAGE, diff_samples, diff_texts
         from covey.token_diff.report import describe_diff
@@ -44,52 +45,60 @@ def diff(
         result = (
             diff_samples(config, run, out, problems) if responses is None else diff_texts(config, out, str(responses))
         )
-        _show(describe_diff(result), out / PAGE)
+        _print_result(describe_diff(result), out / PAGE)
 
 
 def replace(
     arguments: Models,
-    gates: Annotated[str, typer.Option(help="Also entropy-tuned, kl-base and kl-mean.")] = "delta,entropy,kl,random",
-    rates: Annotated[str, typer.Option(help="Shares of the base's tokens to fire at.")] = "0.02,0.05,0.1,0.2,0.4",
+    gates: Annotated[
+        str, typer.Option(help="Criteria for choosing tokens to replace. Others: entropy-tuned, kl-base, kl-mean.")
+    ] = "delta,entropy,kl,random",
+    rates: Annotated[
+        str, typer.Option(help="Target fractions of the base model's tokens to replace.")
+    ] = "0.02,0.05,0.1,0.2,0.4",
     out: Out = None,
 ) -> None:
-    """Find how few tokens carry the gain. The tuned model replaces only some of the base model's."""
+    """Measure how few tokens explain the gain. Samples from the base model, with some tokens from the tuned one."""
     with exit_on_error():
         from covey.engine.config import GATES
         from covey.token_diff.report import describe_replacement
         from covey.token_diff.sweeps import sweep_replacement
 
-        names: list[Any] = _items(gates, "--gates")
-        if strange := [name for name in names if name not in GATES]:
-            raise InputError(f"--gates: {unknown('gate', strange[0], GATES)}")
-        shares = _numbers(rates, "--rates")
-        if not all(0 < share < 1 for share in shares):
+        names: list[Any] = _parse_list(gates, "--gates")
+        if unknown_gates := [name for name in names if name not in GATES]:
+            raise InputError(f"--gates: {unknown('gate', unknown_gates[0], GATES)}")
+        fractions = _parse_numbers(rates, "--rates")
+        if not all(0 < rate < 1 for rate in fractions):
             raise InputError("--rates: each should be between 0 and 1, as 0.1 is for 10%")
-        out = _folder(out, "replace")
-        _show(describe_replacement(sweep_replacement(*_configure(arguments), out, names, shares)), out / "replace.html")
+        out = _output_folder(out, "replace")
+        _print_result(
+            describe_replacement(sweep_replacement(*_configure(arguments), out, names, fractions)), out / "replace.html"
+        )
 
 
 def extrapolate(
     arguments: Models,
-    gamma: Annotated[str, typer.Option(help="How far to go beyond the tuned model.")] = "0.05,0.2,1",
-    tau: Annotated[str, typer.Option(help="The gate fires at or below this Δlog p.")] = "-0.4,-0.1,0",
+    gamma: Annotated[str, typer.Option(help="Extrapolation strengths (γ) to try.")] = "0.05,0.2,1",
+    tau: Annotated[
+        str, typer.Option(help="Thresholds (τ) to try. Extrapolates where Δlog p is at most τ.")
+    ] = "-0.4,-0.1,0",
     search_samples: Annotated[
-        int | None, typer.Option(min=1, help="Samples a problem on the validation split. By default, eval.samples.")
+        int | None, typer.Option(min=1, help="Samples per validation problem. Default: eval.samples.")
     ] = None,
     out: Out = None,
 ) -> None:
-    """Sample beyond the tuned model. Picks γ and τ on the validation split, and reports on the test split."""
+    """Amplify what training changed, at sampling time. Tunes γ and τ on validation and reports on test."""
     with exit_on_error():
         from covey.token_diff.report import describe_extrapolation
         from covey.token_diff.sweeps import sweep_extrapolation
 
-        grid, out = (_numbers(gamma, "--gamma"), _numbers(tau, "--tau")), _folder(out, "extrapolate")
+        grid, out = (_parse_numbers(gamma, "--gamma"), _parse_numbers(tau, "--tau")), _output_folder(out, "extrapolate")
         results = sweep_extrapolation(*_configure(arguments), out, *grid, search_samples)
-        _show(describe_extrapolation(results), out / "extrapolate.html")
+        _print_result(describe_extrapolation(results), out / "extrapolate.html")
 
 
 def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", "Run | None"]:
-    """The tuned model's settings, with the base in `eval.guide`, and the run that they are from."""
+    """Return the tuned model's config, with the base model in `eval.guide`, and its run if it has one."""
     from covey.config.loading import configure
     from covey.engine.config import GuideConfig
     from covey.model.config import ModelConfig
@@ -106,7 +115,7 @@ def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", 
     if key := next((text.partition("=")[0] for text in overrides if text.startswith(own)), None):
         raise InputError(f"{key}: is not a setting of this command, whose arguments name the models and the gates")
     if not with_task and (key := next((text for text in overrides if text.startswith(("task", "rewards"))), None)):
-        raise InputError(f"{key.partition('=')[0]}: has no use beside --responses, whose rows hold whole prompts")
+        raise InputError(f"{key.partition('=')[0]}: cannot be used with --responses, whose rows hold complete prompts")
     run = None if files else run_of(models[-1])
     given: Any = files[0] if files else settings_of_trained(run) if run else None
     if run and not with_task:
@@ -118,22 +127,22 @@ def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", 
     if run and with_task and not (task.name or task.train or task.test or task.sources or task.environment):
         raise InputError(f"task.test: give a file, as the rows of {run.path} came from Python and were not saved")
     if given is None and with_task and task.name == configure(None).task.name:
-        Progress().say("With no config file, the task and the settings are the quickstart's: sums, in a few tokens.")
+        Progress().say("No config file was given, so the quickstart's arithmetic task and settings are used.")
     model = ModelConfig.read(dict(config.model) | {"name": trained_model(models[-1]), "revision": None}, "model")
     guide = GuideConfig(base=models[0] if len(models) == 2 else config.eval.guide and config.eval.guide.base)
     engine = config.engine.model_copy(update={"name": "local"})  # vLLM gives no logits
     return with_eval(config.model_copy(update={"model": model, "engine": engine}), guide=guide), run
 
 
-def _items(text: str, flag: str) -> list[str]:
+def _parse_list(text: str, flag: str) -> list[str]:
     if not (items := list(dict.fromkeys(filter(None, (item.strip().lower() for item in text.split(",")))))):
         raise InputError(f"{flag}: is empty")
     return items
 
 
-def _numbers(text: str, flag: str) -> list[float]:
+def _parse_numbers(text: str, flag: str) -> list[float]:
     try:
-        numbers = list(dict.fromkeys(map(float, _items(text.replace("−", "-"), flag))))
+        numbers = list(dict.fromkeys(map(float, _parse_list(text.replace("−", "-"), flag))))
     except ValueError:
         numbers = [math.nan]
     if not all(map(math.isfinite, numbers)):
@@ -141,12 +150,12 @@ def _numbers(text: str, flag: str) -> list[float]:
     return numbers
 
 
-def _folder(out: Path | None, label: str) -> Path:
+def _output_folder(out: Path | None, label: str) -> Path:
     from covey.training.destination import new_folder_name
 
     return out.expanduser() if out else new_folder_name(label)
 
 
-def _show(result: str, page: Path) -> None:
+def _print_result(result: str, page: Path) -> None:
     print(result)
-    print(printable(f"\nThe page is {page}"), file=sys.stderr)
+    print(printable(f"\nReport: {page}"), file=sys.stderr)

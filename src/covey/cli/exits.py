@@ -1,4 +1,4 @@
-"""What leaves a command: output that is safe for a terminal, and errors as one message and an exit status."""
+"""Sanitising a command's output, and turning its errors into one message and an exit status."""
 
 import sys
 import traceback
@@ -14,11 +14,11 @@ from covey.utils.output import is_result
 from covey.utils.text import escaped, printable
 
 
-class _Filtered:
+class _SanitisedStream:
     """A text stream that cleans what is written to it. It replaces any filter that the stream already has."""
 
     def __init__(self, stream: Any, clean: Callable[[str], str]) -> None:
-        self._stream: Any = stream._stream if isinstance(stream, _Filtered) else stream
+        self._stream: Any = stream._stream if isinstance(stream, _SanitisedStream) else stream
         self._clean = clean
 
     def write(self, text: str) -> int:
@@ -32,7 +32,7 @@ class _Filtered:
         return getattr(self._stream, name)
 
 
-class _Results(_Filtered):
+class _Results(_SanitisedStream):
     """A command's stdout. What rewards and environments print is passed on to stderr."""
 
     def write(self, text: str) -> int:
@@ -41,8 +41,8 @@ class _Results(_Filtered):
 
 @contextmanager
 def guarded_stderr() -> Iterator[None]:
-    """Make usage errors, which quote the arguments, and tracebacks fit for a terminal."""
-    with redirect_stderr(_Filtered(sys.stderr, printable)):
+    """Hide secrets and escape control characters in usage errors and tracebacks."""
+    with redirect_stderr(_SanitisedStream(sys.stderr, printable)):
         try:
             yield
         except Exception:
@@ -52,14 +52,14 @@ def guarded_stderr() -> Iterator[None]:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Run a command, and exit with 2 for bad input and 1 for anything else. Only a fault of our own has a traceback.
+    """Run a command, and exit with 2 for bad input and 1 for anything else. Only a bug prints a traceback.
 
     Whatever the command prints has its secrets hidden, and on stdout its control characters escaped. Progress bars
     need theirs on stderr, so text for it goes through `printable`.
     """
     results = _Results(sys.stdout, lambda text: escaped(redact_known(text)))
     try:
-        with redirect_stdout(results), redirect_stderr(_Filtered(sys.stderr, redact_known)):
+        with redirect_stdout(results), redirect_stderr(_SanitisedStream(sys.stderr, redact_known)):
             yield
     except BrokenPipeError:
         raise

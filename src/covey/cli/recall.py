@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 def train(
     settings: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN.toml] [key.path=value ...]", help="A config file, then settings to override."),
+        typer.Argument(metavar="[RUN.toml] [key.path=value ...]", help="A config file, followed by overrides."),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="The folder of the stages. By default, a new one under runs/.")
+        Path | None, typer.Option(help="The folder for all stages. Default: a new folder under runs/.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest stage's newest checkpoint.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Resume from the latest checkpoint.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the evaluation as JSON.")] = False,
 ) -> None:
-    """Teach a model a policy's rules, then to cite them and act. By imitation, then RL; ends with a table."""
+    """Train a model to cite a policy's rules and act on them. Runs SFT and RL, then evaluates each stage."""
     with exit_on_error():
         from covey.cli.arguments import split
         from covey.recall.plan import RecallSettings
@@ -45,7 +45,7 @@ def train(
 
 
 def _locate(file: Path | None, out: Path | None, resume: bool) -> tuple[Path | None, Path]:
-    """Where the settings come from, and the folder. A run that is resumed with no file keeps its own settings."""
+    """Return the config file and the output folder. A run resumed without a file uses its saved config."""
     from covey.recall.plan import MARK, SETTINGS
     from covey.training.destination import RUNS, new_folder_name
 
@@ -65,10 +65,10 @@ def _locate(file: Path | None, out: Path | None, resume: bool) -> tuple[Path | N
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Teach a model to recall a policy's rules. They then need not be in its prompt.",
+    help="Train a model to recall a policy's rules. The policy can then be left out of its prompt.",
 )
 
-Policy = Annotated[Path, typer.Argument(metavar="POLICY", help="Markdown, plain text, or a rules file.")]
+Policy = Annotated[Path, typer.Argument(metavar="POLICY", help="The policy: Markdown, plain text or a rules file.")]
 
 
 @app.command()
@@ -105,23 +105,23 @@ def prepare(
         list[str],
         typer.Argument(
             metavar="CONVERSATIONS... [teacher.key=value ...]",
-            help="Files of conversations, then settings of the teacher, such as teacher.model=NAME teacher.url=URL.",
+            help="Conversation files, followed by teacher settings such as teacher.model=NAME teacher.url=URL.",
         ),
     ],
-    out: Annotated[Path, typer.Option(help="The folder. Use it again, and the teacher's replies are reused.")],
+    out: Annotated[Path, typer.Option(help="The output folder. It also caches the teacher's replies.")],
     tools: Annotated[
         str | None, typer.Option(metavar="FILE", help="Tool schemas, for conversations that have none.")
     ] = None,
-    validation: Annotated[float, typer.Option(help="The share of conversations held out for tuning.")] = 0.1,
-    test: Annotated[float, typer.Option(help="The share held out for testing.")] = 0.1,
+    validation: Annotated[float, typer.Option(help="The fraction of conversations for validation.")] = 0.1,
+    test: Annotated[float, typer.Option(help="The fraction of conversations for testing.")] = 0.1,
     shortest: Annotated[
-        int | None, typer.Option(metavar="N", help="Keep only the N shortest decision points, as a cheap trial.")
+        int | None, typer.Option(metavar="N", help="Keep only the N shortest examples, for a cheap trial.")
     ] = None,
     drop_system: Annotated[
-        bool, typer.Option("--drop-system", help="Remove system messages whole, and not just the policy in them.")
+        bool, typer.Option("--drop-system", help="Remove entire system messages, not only the policy in them.")
     ] = False,
 ) -> None:
-    """Turn conversations into decision points. Each is labelled with the rules that it needs."""
+    """Turn conversations into training examples. Labels each assistant message with the rules that apply."""
     with exit_on_error():
         from covey.recall.preparation import prepare
 
@@ -130,7 +130,7 @@ def prepare(
             policy,
             files,
             out,
-            teacher=_teacher([text for text in arguments if Path(text) not in files]),
+            teacher=_teacher_config([text for text in arguments if Path(text) not in files]),
             tools=tools,
             validation=validation,
             test=test,
@@ -143,7 +143,7 @@ def prepare(
 app.command()(train)
 
 
-def _teacher(settings: list[str]) -> "TeacherConfig | None":
+def _teacher_config(settings: list[str]) -> "TeacherConfig | None":
     from covey.recall.config import TeacherConfig
     from covey.utils.variables import resolve_references
 
@@ -152,6 +152,6 @@ def _teacher(settings: list[str]) -> "TeacherConfig | None":
         path, _, value = setting.partition("=")
         section, _, key = path.strip().partition(".")
         if section != "teacher" or not key:
-            raise InputError(f"{path}: is no file, and a setting here starts with `teacher.`, as in teacher.model=NAME")
-        table[key] = value.strip("\"'")  # the section reads a number or a truth value from its text
+            raise InputError(f"{path}: is neither a file nor a teacher setting such as teacher.model=NAME")
+        table[key] = value.strip("\"'")  # the section reads a number or a boolean from its text
     return TeacherConfig.read(resolve_references({"teacher": table})["teacher"], "teacher") if table else None
