@@ -13,6 +13,7 @@ import covey
 from covey.learner.learner import Learner
 from covey.rollout.collector import sampling_for
 from covey.training.console import Progress
+from covey.training.loop import learn
 from covey.training.setup import set_up
 from covey.utils.malloc import reusing_memory
 
@@ -48,8 +49,9 @@ def main() -> None:
         eval={"every": 0},
     )
     rows = [{"prompt": words(rng, args.observation)} for _ in range(args.episodes)]
-    with set_up(config, training=True, data=rows, progress=Progress(quiet=True)) as setup, reusing_memory():
-        policy, sampler = setup.load()
+    with set_up(config, training=True, data=rows, progress=Progress(quiet=True)) as (task, loader), reusing_memory():
+        policy, engine = loader.load()
+        sampler = task.worker(engine)
         learner = Learner(policy, config.algorithm, config.train, 1.0, TURNS * args.reply)
         seeds = [(seed,) for seed in range(args.episodes)]
 
@@ -58,14 +60,14 @@ def main() -> None:
             started = time.perf_counter()
             groups = sampler.sample(problems, seeds, sampling).groups
             sampled = time.perf_counter()
-            learner.learn([with_reward(group, rng.random()) for group in groups], 1)
+            learn(learner, [with_reward(group, rng.random()) for group in groups], 1)
             episodes = [group.episodes[0] for group in groups]
             context = fmean(len(e.turns[-1].prompt_ids + e.turns[-1].response_ids) for e in episodes)
             return sampled - started, time.perf_counter() - sampled, fmean(e.length for e in episodes), context
 
-        problems = setup.data.take(0, args.episodes)
+        problems = task.data.take(0, args.episodes)
         *_, length, context = step(sampler, problems, args.reply)  # also the warm-up
-        lacking = round(context - length) - len(setup.renderer.encode(problems[0]))
+        lacking = round(context - length) - len(task.renderer.encode(problems[0]))
         longer = [replace(p, prompt=f"{p.prompt} {words(rng, lacking)}") for p in problems]
         arms = {
             "1 turn": (replace(sampler, worlds={}), longer, TURNS * args.reply),

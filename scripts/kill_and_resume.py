@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 import covey
-import covey.training.trainer  # for the forks to inherit
+import covey.training.loop  # for the forks to inherit
 from covey.config.loading import configure
 
 SETTINGS = [

@@ -70,7 +70,7 @@ def recorded_run(config, out, chatty=False, **arguments):
     """Leaves `record.pt` in the run: the turns that were learnt from, and the trained weights before each step."""
     from covey.learner.learner import Learner
 
-    record, learn = {"turns": [], "weights": {}}, Learner.learn
+    record, learn = {"turns": [], "weights": {}}, Learner.start_step
 
     def recording(learner, groups, step):
         record["weights"][step - 1] = {name: weight.cpu().clone() for name, weight in learner.policy.whole_weights()}
@@ -82,7 +82,7 @@ def recorded_run(config, out, chatty=False, **arguments):
         arguments["environment"] = Chatty
     else:
         config = config | {"rewards": [{"name": f"{runs.__file__}:digits", "in_process": True}]}
-    with patch.object(Learner, "learn", recording):
+    with patch.object(Learner, "start_step", recording):
         covey.train(config, data=ROWS, test=ROWS[:2], out=out, **arguments)
     if os.environ.get("RANK", "0") == "0":
         torch.save(record, Path(out, "record.pt"))

@@ -14,8 +14,7 @@ from covey.rollout.config import EvalConfig
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 from covey.training import evaluate as evaluation
-from covey.training import evaluate as generation
-from covey.training import rl as training
+from covey.training import rl
 from covey.training.console import Progress
 from covey.training.destination import new_folder_name
 from covey.training.trained_model import run_of, with_eval
@@ -63,7 +62,7 @@ def train(
         config = load_run(folder).config
     settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
     with process_group(settings.model.device) as ranks:
-        return training.train(settings, out=folder, resume=resume, data=data, test=test, on_step=on_step, ranks=ranks)
+        return rl.train(settings, out=folder, resume=resume, data=data, test=test, on_step=on_step, ranks=ranks)
 
 
 def evaluate(
@@ -116,7 +115,7 @@ def generate(
     given = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "guide": guide}
     sampling = dict(config.eval) | {"samples": samples} | {key: v for key, v in given.items() if v is not None}
     changes = {"eval": EvalConfig.read(sampling), "seed": config.seed if seed is None else seed}
-    return generation.generate(config.model_copy(update=changes), listed)
+    return evaluation.generate(config.model_copy(update=changes), listed)
 
 
 def _config_of(model: ConfigLike | Run) -> Config:

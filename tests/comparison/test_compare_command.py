@@ -12,7 +12,7 @@ from runs import command, untimed, write_project
 
 import covey
 from covey.comparison import workers as compare_workers
-from covey.training.trainer import Trainer
+from covey.training.batches import RolloutBatches
 
 REWARD = """
 import zlib
@@ -87,15 +87,15 @@ def test_no_seed_is_added_to_an_arm_whose_starting_weights_have_changed(project)
 
 def test_an_interrupted_comparison_goes_on_from_its_checkpoint(project, monkeypatch):
     shutil.copy("run.toml", "same.toml")
-    arguments, steps, step = ("run.toml", "same.toml", "--seeds", 1), [], Trainer.step
+    arguments, steps, step = ("run.toml", "same.toml", "--seeds", 1), [], RolloutBatches.next
 
-    def interrupted_twice(trainer, number):
+    def interrupted_twice(batches, number):
         steps.append(number)
         if len(steps) <= 2:
             signal.raise_signal(signal.SIGINT)
-        return step(trainer, number)
+        return step(batches, number)
 
-    monkeypatch.setattr(Trainer, "step", interrupted_twice)
+    monkeypatch.setattr(RolloutBatches, "next", interrupted_twice)
     for taken in ([1], [1, 2]):  # the second time in a run's last step
         assert "The same command goes on" in compare(*arguments, status=1)
         assert steps == taken

@@ -16,6 +16,7 @@ from covey.learner.learner import Learner
 from covey.model.config import ModelConfig
 from covey.model.loading import add_adapter
 from covey.model.support import as_policy
+from covey.training.loop import learn
 from covey.utils.distributed import process_group
 
 CASES = {
@@ -88,7 +89,7 @@ def outcome(case, ranks):
         return {role: torch.cat([w.detach().flatten() for w in own.values()]) for role, own in both.items() if own}
 
     before = weights()
-    metrics = [learner.learn(batch, step).metrics for step in (1, 2)]
+    metrics = [learn(learner, batch, step).metrics for step in (1, 2)]
     held = sum(w.to_local().numel() if ranks.size > 1 else w.numel() for w in learner.policy.parameters())
     return {"moved": {role: now - before[role] for role, now in weights().items()}, "metrics": metrics, "held": held}
 

@@ -17,6 +17,7 @@ from covey.model.config import ModelConfig
 from covey.model.critic import Critic
 from covey.model.loading import add_adapter
 from covey.model.support import as_policy
+from covey.training.loop import learn
 
 RATE, CRITIC_RATE = 0.01, 0.02
 HEAD = 0.1 * torch.randn(32, generator=torch.Generator().manual_seed(0))
@@ -159,7 +160,7 @@ def test_a_ppo_step_is_the_textbooks_at_any_micro_batch_size_and_on_either_path(
     for settings in ({}, {"micro_batch_tokens": 1}, {"micro_batch_tokens": 60, "fast": False}):
         trained = learner(algorithm, critic={"value_clip": clip}, epochs=2, **settings)
         starts = flat(trained.policy.parameters()), critic_weights(trained)
-        assert all_values(trained.learn(GROUPS, 1)).tolist() == pytest.approx(values.tolist(), abs=1e-5)
+        assert all_values(learn(trained, GROUPS, 1)).tolist() == pytest.approx(values.tolist(), abs=1e-5)
         assert_same_move(flat(trained.policy.parameters()), policy, starts[0])
         assert_same_move(critic_weights(trained), critic, starts[1])
 
@@ -170,7 +171,7 @@ def all_values(learned):
 
 def after_a_step(*arguments, groups=GROUPS, step=1, **settings):
     trained = learner(*arguments, **settings)
-    learned = trained.learn(groups, step)
+    learned = learn(trained, groups, step)
     return flat(trained.policy.parameters()), critic_weights(trained), learned
 
 
@@ -183,7 +184,7 @@ def test_a_forced_gate_trains_as_ppo_or_the_mean_baseline_and_the_critic_learns_
     algorithm = covey.preset("dr-grpo", objective={"aggregation": "token-mean"})
     config = TrainConfig(optimizer="sgd", learning_rate=RATE, max_grad_norm=0)
     plain = Learner(as_policy(tiny.model(), True)[0], algorithm, config, 1.0, 12)
-    plain.learn(GROUPS, 1)
+    learn(plain, GROUPS, 1)
     assert plain.critic is None
     assert shut[0].equal(flat(plain.policy.parameters()))
 
@@ -215,7 +216,7 @@ def test_only_the_critic_trains_while_it_warms_up():
 def test_the_gate_opens_once_the_critic_has_learnt():
     groups = [group([1, 0], [turn([0, 7], [first, 5, 5]) for first in (10, 11)])]
     trained = learner("evpo", head=0, critic={"optimizer": "adamw", "learning_rate": 3e-3}, learning_rate=0)
-    steps = [trained.learn(groups, step).metrics for step in range(1, 31)]
+    steps = [learn(trained, groups, step).metrics for step in range(1, 31)]
     assert (steps[0]["critic/gate"], steps[0]["critic/explained_variance"], steps[0]["critic/loss"]) == (0, 0, 0.125)
     assert steps[-1]["critic/gate"] == 1
     assert 0.6 < steps[-1]["critic/explained_variance"] <= 2 / 3  # a first token's value cannot know that token
@@ -223,10 +224,10 @@ def test_the_gate_opens_once_the_critic_has_learnt():
 
 def test_a_new_critic_starts_from_the_first_mean_return_and_a_trained_one_is_left_alone():
     trained = learner(head=0)
-    trained.learn([group([None, None])], 1)
-    assert not all_values(trained.learn([group([5, 1], of_lengths(3, 1))], 2)).any()
+    learn(trained, [group([None, None])], 1)
+    assert not all_values(learn(trained, [group([5, 1], of_lengths(3, 1))], 2)).any()
     assert trained.critic.model.bias.item() == pytest.approx((3 * 5 + 1) / 4)
-    trained.learn([group([-9, -9], of_lengths(3, 1))], 3)
+    learn(trained, [group([-9, -9], of_lengths(3, 1))], 3)
     assert trained.critic.model.bias.item() == pytest.approx(4 + CRITIC_RATE * (-9 - 4), abs=0.05)
 
 
@@ -278,7 +279,7 @@ def test_a_critic_that_runs_out_of_memory_ends_where_one_that_does_not_does(monk
 
     disturbed.critic.model.body.layers[0].register_forward_hook(hook)
     start = critic_weights(disturbed)
-    assert "redone" in disturbed.learn(GROUPS, 1).warnings[0]
+    assert "redone" in learn(disturbed, GROUPS, 1).warnings[0]
     assert calls <= set(seen)
     assert_same_move(critic_weights(disturbed), after_a_step()[1], start)
 
@@ -293,6 +294,6 @@ def test_a_critic_leaves_less_room_for_micro_batches(monkeypatch):
 def test_a_critics_update_that_is_not_finite_is_refused():
     trained = learner("evpo", head=1e30)
     start = critic_weights(trained)
-    metrics = trained.learn(GROUPS, 1).metrics
+    metrics = learn(trained, GROUPS, 1).metrics
     assert (metrics["refused_updates"], metrics["critic/gate"], metrics["critic/loss"]) == (1, 0, None)
     assert critic_weights(trained).equal(start)

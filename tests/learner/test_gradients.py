@@ -17,6 +17,7 @@ from covey.learner.microbatch import micro_batches
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info
 from covey.model.support import as_policy, open_policy
+from covey.training.loop import learn
 
 TEMPERATURE, MAX_LENGTH, RATE = 0.8, 12, 0.01
 REWARDS = [[1, 0, 0, 0.5], [1, 1, 1, 1], [0, 1, 1, 0], [0.2, 0, 1, 0]]
@@ -51,7 +52,7 @@ def learner(algorithm, fast=True, exact=True, **train):
 
 def learnt(algorithm, groups=GROUPS, **settings):
     trained = learner(algorithm, **settings)
-    metrics = trained.learn(groups, step=1).metrics
+    metrics = learn(trained, groups, step=1).metrics
     return movement(trained.policy.model), metrics
 
 
@@ -209,8 +210,10 @@ def test_a_stop_token_that_is_also_the_padding_is_learnt_and_padding_is_not(fast
     ).backward()
     algorithm = covey.preset("dr-grpo", objective={"aggregation": "token-mean"})
     config = TrainConfig(optimizer="sgd", learning_rate=1, max_grad_norm=0)
-    Learner(as_policy(model, fast)[0], algorithm, config, 1.0, 5).learn(
-        [group([2, 0], [turn(prompt, own) for own in responses])], 1
+    learn(
+        Learner(as_policy(model, fast)[0], algorithm, config, 1.0, 5),
+        [group([2, 0], [turn(prompt, own) for own in responses])],
+        1,
     )
     for trained, start in zip(model.parameters(), oracle.parameters(), strict=True):
         torch.testing.assert_close(trained, start + start.grad / 7, atol=1e-5, rtol=0)
@@ -223,7 +226,7 @@ def test_from_a_bfloat16_checkpoint_small_steps_add_up_as_in_float32(precision, 
     start = torch.cat([weight.detach().float().flatten() for weight in policy.parameters()])
     trained = Learner(policy, covey.preset("grpo"), TrainConfig(learning_rate=1e-6), 1.0, MAX_LENGTH)
     for step in range(1, 51):
-        trained.learn([group([1, 0], [turn((0, 9), (5, 6)), turn((0, 9), (7,))])], step)
+        learn(trained, [group([1, 0], [turn((0, 9), (5, 6)), turn((0, 9), (7,))])], step)
     moved = torch.cat([weight.detach().flatten() for weight in policy.parameters()]) - start
     # Under a steady gradient AdamW moves each weight by the learning rate a step. bfloat16 would round that away.
     assert moved.abs().median().item() == pytest.approx(50 * 1e-6, rel=0.02)
@@ -279,7 +282,7 @@ def test_with_one_update_reverse_lpo_has_grpos_gradient_and_forward_lpo_does_not
 def test_a_group_is_skipped_only_when_it_has_no_gradient(name, parts, train, responses):
     trained, scored = learner(covey.preset(name, **parts), **train), []
     trained.policy.register_forward_hook(lambda _, inputs, __: scored.extend(inputs[0]))
-    trained.learn(GROUPS, step=1)
+    learn(trained, GROUPS, step=1)
     assert len(scored) == responses
 
 
@@ -316,7 +319,7 @@ class NanGradient(covey.Objective):
 @pytest.mark.parametrize("objective", [InfiniteLoss(), NanGradient()])
 def test_what_is_not_finite_never_reaches_the_weights_or_the_optimiser(objective):
     trained = learner(covey.preset("grpo", objective=objective), optimizer="adamw", max_grad_norm=1)
-    assert trained.learn(GROUPS, step=1).metrics["refused_updates"] == 1
+    assert learn(trained, GROUPS, step=1).metrics["refused_updates"] == 1
     assert not movement(trained.policy.model).any()
     assert not any(trained.optimizer.states())
 

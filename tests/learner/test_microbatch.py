@@ -22,6 +22,7 @@ from covey.learner.learner import Learner
 from covey.learner.microbatch import count_tokens, micro_batches
 from covey.model.activation_checkpointing import recomputing
 from covey.model.support import as_policy
+from covey.training.loop import learn
 
 RNG = random.Random(0)
 GROUPS = [
@@ -69,7 +70,7 @@ def cpu_allocator_error():
 
 
 def assert_same_step(disturbed, calm):
-    start, results = weights(calm), [each.learn(GROUPS, step=1) for each in (disturbed, calm)]
+    start, results = weights(calm), [learn(each, GROUPS, step=1) for each in (disturbed, calm)]
     assert (weights(disturbed) - weights(calm)).norm() < 1e-3 * (weights(calm) - start).norm()
     sizes = [result.metrics.pop("micro_batch_tokens") for result in results]
     assert results[0].metrics == pytest.approx(results[1].metrics, rel=1e-3, abs=1e-5)
@@ -99,7 +100,7 @@ def test_other_errors_are_not_retried():
     trained = learner()
     fail_at(trained, {0}, RuntimeError("shapes differ"))
     with pytest.raises(RuntimeError, match="shapes differ"):
-        trained.learn(GROUPS, step=1)
+        learn(trained, GROUPS, step=1)
 
 
 class Counting(covey.Objective):
@@ -112,7 +113,7 @@ class Counting(covey.Objective):
 def test_a_part_forgets_the_attempt_that_failed():
     trained = learner(covey.preset("grpo", objective=Counting()))
     fail_at(trained, {1, 3}, backward=True)
-    trained.learn(GROUPS, step=1)
+    learn(trained, GROUPS, step=1)
     assert sum(trained.algorithm.objective.state["seen"]) == 2 * 4 * (3 + 12 + 7 + 9)
 
 
@@ -128,7 +129,7 @@ def test_what_cannot_be_made_to_fit_names_the_setting(setting, message):
     start = weights(trained)
     fail_at(trained, range(1000), backward=True)
     with pytest.raises(RunError, match=message):
-        trained.learn(GROUPS, step=1)
+        learn(trained, GROUPS, step=1)
     assert weights(trained).equal(start)
 
 
@@ -136,7 +137,7 @@ def test_a_response_that_does_not_fit_is_checkpointed_for_the_same_step(monkeypa
     disturbed, calm, made_room = learner(), learner(), []
     monkeypatch.setattr(passes, "recomputing", lambda model: made_room.append(model) or recomputing(model))
     start = weights(calm)
-    calm.learn(GROUPS, step=1)
+    learn(calm, GROUPS, step=1)
     assert not made_room
 
     def fail_unless_checkpointed(layer, _):
@@ -144,7 +145,7 @@ def test_a_response_that_does_not_fit_is_checkpointed_for_the_same_step(monkeypa
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     disturbed.policy.causal_lm.model.layers[0].register_forward_pre_hook(fail_unless_checkpointed)
-    disturbed.learn(GROUPS, step=1)
+    learn(disturbed, GROUPS, step=1)
     assert made_room
     assert (weights(disturbed) - weights(calm)).norm() < 1e-3 * (weights(calm) - start).norm()
 
@@ -164,10 +165,10 @@ def test_auto_is_the_fastest_size_that_fits(monkeypatch):
 def test_a_resumed_learner_goes_on_at_the_size_that_it_backed_off_to(tmp_path):
     first, resumed = learner(optimizer="adamw"), learner(optimizer="adamw")
     fail_at(first, {0, 1})
-    first.learn(GROUPS, step=1)
+    learn(first, GROUPS, step=1)
     save_learner(first, tmp_path)
     load_learner(resumed, tmp_path)
-    assert resumed.learn(GROUPS, step=2) == first.learn(GROUPS, step=2)
+    assert learn(resumed, GROUPS, step=2) == learn(first, GROUPS, step=2)
     assert weights(resumed).equal(weights(first))
 
 
@@ -197,6 +198,7 @@ import json, resource, psutil, tiny, torch, covey
 from episodes import group, turn
 from covey.learner.config import TrainConfig
 from covey.learner.learner import Learner
+from covey.training.loop import learn
 from covey.model.support import as_policy
 
 torch.manual_seed(0)
@@ -205,9 +207,9 @@ def learner(tokens):
     model = tiny.model(hidden_size=4, num_hidden_layers=1, intermediate_size=2**14)  # 64 MiB a tensor in one pass
     return Learner(as_policy(model, True)[0], covey.preset("grpo"), TrainConfig(micro_batch_tokens=tokens), 1.0, 64)
 calm, disturbed = learner(128), learner("auto")
-expected = calm.learn(groups, 1).metrics
+expected = learn(calm, groups, 1).metrics
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 150 * 2**20,) * 2)
-print(json.dumps([expected, disturbed.learn(groups, 1).metrics]))
+print(json.dumps([expected, learn(disturbed, groups, 1).metrics]))
 """
 
 

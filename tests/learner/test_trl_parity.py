@@ -16,6 +16,7 @@ from episodes import group, turn
 import covey
 from covey.learner.learner import Learner
 from covey.model.support import as_policy
+from covey.training.loop import learn
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/trl_parity"
 fixture = SimpleNamespace(**run_path(str(BENCHMARK / "fixture.py")))
@@ -43,7 +44,7 @@ def test_mapped_settings_move_the_weights_as_trl_does(name):
     for step, number in enumerate(recorded["batches"], 1):
         rows = RECORD["batches"][number]
         sampler.load_state_dict(policy.model.state_dict())
-        learner.learn([as_group(rows[i : i + size], sampler, temperature) for i in range(0, len(rows), size)], step)
+        learn(learner, [as_group(rows[i : i + size], sampler, temperature) for i in range(0, len(rows), size)], step)
 
     ours, theirs = fixture.project(fixture.movement(policy.model.state_dict())), torch.tensor(recorded["projections"])
     assert (ours - theirs).norm() < cases.CASES[name].tolerance * theirs.norm()

@@ -20,9 +20,9 @@ from covey.recall.evaluation import accuracy_change, describe_recall, most_commo
 from covey.recall.plan import RecallSettings
 from covey.recall.rewards import Citing
 from covey.recall.rules import read_rules
+from covey.training.batches import RolloutBatches
 from covey.training.console import Progress
-from covey.training.teacher import Teacher
-from covey.training.trainer import Trainer
+from covey.training.sft import SFTBatches
 from covey.types import Episode, Group, Problem, Turn
 
 POLICY = "- [R1] Refund broken things.\n- [R2] Deny late returns.\n"
@@ -131,15 +131,15 @@ def test_a_run_that_crashes_in_each_stage_ends_as_an_unbroken_one(project, tmp_p
     trained(project, *QUICK, "--out", whole)
 
     def crash_once(loop, at):
-        def step(self, number, original=loop.step):
+        def step(self, number, original=loop.next):
             if number == at:
                 monkeypatch.undo()
                 raise OSError("no power")
             return original(self, number)
 
-        monkeypatch.setattr(loop, "step", step)
+        monkeypatch.setattr(loop, "next", step)
 
-    for loop, at, arguments in ((Teacher, 4, [project, *QUICK]), (Trainer, 2, ["--resume"])):
+    for loop, at, arguments in ((SFTBatches, 4, [project, *QUICK]), (RolloutBatches, 2, ["--resume"])):
         crash_once(loop, at)
         result = command("recall", "train", *arguments, "--out", broken)
         assert result.exit_code == 1

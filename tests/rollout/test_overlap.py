@@ -27,14 +27,14 @@ def train(model, out, staleness, steps=6, reward=runs.coin, **options):
 )
 def test_each_batch_comes_from_the_weights_that_its_staleness_names(tiny_model, tmp_path, bound, expected, monkeypatch):
     """The evaluation after step 3 uses the latest weights, and leaves the schedule as it would be without it."""
-    batches, weights, learn = [], [], Learner.learn
+    batches, weights, learn = [], [], Learner.start_step
 
     def recorded(self, groups, step):
         batches.append([episode.turns[0] for group in groups for episode in group.episodes])
         weights.append({name: weight.clone() for name, weight in self.policy.model.state_dict().items()})
         return learn(self, groups, step)
 
-    monkeypatch.setattr(Learner, "learn", recorded)
+    monkeypatch.setattr(Learner, "start_step", recorded)
     run, oracle = train(tiny_model, tmp_path / "run", bound), AutoModelForCausalLM.from_pretrained(tiny_model)
     assert [line["staleness"] for line in run.metrics] == expected
     for done, (turns, line) in enumerate(zip(batches, run.metrics, strict=True)):
@@ -48,7 +48,7 @@ def test_each_batch_comes_from_the_weights_that_its_staleness_names(tiny_model, 
 def test_the_next_batch_is_graded_before_this_one_is_learnt_and_a_resume_skips_no_problem(
     tiny_model, tmp_path, monkeypatch
 ):
-    graded, learn = threading.Semaphore(0), Learner.learn
+    graded, learn = threading.Semaphore(0), Learner.start_step
 
     def coin(completions, **_):
         if len(completions) == 8:  # not an evaluation
@@ -65,7 +65,7 @@ def test_the_next_batch_is_graded_before_this_one_is_learnt_and_a_resume_skips_n
             raise KeyError
 
     with monkeypatch.context() as patched, pytest.raises(KeyError):
-        patched.setattr(Learner, "learn", only_after_the_next_batch)
+        patched.setattr(Learner, "start_step", only_after_the_next_batch)
         train(tiny_model, tmp_path / "run", 1, 4, coin, on_step=crash)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("covey-sampling")]
     resumed, plain = (

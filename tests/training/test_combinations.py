@@ -14,6 +14,7 @@ from covey.algorithm.presets import PARTS
 from covey.learner.learner import Learner
 from covey.model.support import as_policy
 from covey.rollout.collector import Collector, sampling_for
+from covey.training.loop import learn
 from covey.training.setup import set_up
 
 CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] for kind, names in PARTS.items()}
@@ -109,23 +110,26 @@ def bench(tiny_model):
         rollout={"max_new_tokens": 3},
         train={"optimizer": "sgd", "updates": 2},
     )
-    with set_up(covey.Config.read(settings), training=True, data=runs.ROWS[:2]) as setup:
-        policy, sampler = setup.load()
-        yield setup, policy, Replay(sampler)
+    config = covey.Config.read(settings)
+    with set_up(config, training=True, data=runs.ROWS[:2]) as (task, loader):
+        policy, engine = loader.load()
+        yield config, task, policy, Replay(task.worker(engine))
 
 
 @pytest.mark.parametrize("parts", list(covering()), ids=lambda parts: "+".join(parts[k] for k in PARTS if k in parts))
 def test_every_accepted_pair_trains(parts, bench):
-    setup, start, sampler = bench
+    config, task, start, sampler = bench
     faint = {"kl": {"name": parts["kl"], "beta": 1e-9}} if "kl" in parts else {}  # too faint to move a weight
-    config, algorithm = setup.config, covey.preset("grpo", **parts | faint)
-    editor = setup.editor if "group_edit" in parts else replace(setup.editor, demonstrator=None)
-    sampling = sampling_for(config.rollout, setup.source.stop_ids)
-    groups, rollout = Collector(sampler, setup.data, config.rollout, sampling, algorithm, editor, seed=0).collect(1)
+    algorithm = covey.preset("grpo", **parts | faint)
+    editor = task.editor if "group_edit" in parts else replace(task.editor, demonstrator=None)
+    sampling = sampling_for(config.rollout, task.model_info.stop_ids)
+    groups, rollout = Collector(sampler, task.data, config.rollout, sampling, algorithm, editor, seed=0).collect(1)
     assert (rollout.logged["edited"] > 0) == ("group_edit" in parts or "episode_edit" in parts)
 
     policy, _ = as_policy(copy.deepcopy(start.model), fast_path=True)
-    metrics = Learner(policy, algorithm, config.train, 1.0, config.rollout.max_new_tokens).learn(groups, step=1).metrics
+    metrics = learn(
+        Learner(policy, algorithm, config.train, 1.0, config.rollout.max_new_tokens), groups, step=1
+    ).metrics
     moved = torch.cat([(a - b).flatten() for a, b in zip(policy.parameters(), start.parameters(), strict=True)])
     assert (len(groups), metrics["refused_updates"]) == (2, 0)
     assert 1e-4 < moved.norm() < 1

@@ -105,8 +105,10 @@ def test_a_run_with_no_critic_logs_nothing_of_one(train):
 
 @pytest.mark.parametrize(("policy_rank", "critic_rank"), [(0, 0), (0, 2), (2, 2), (2, 0)])
 def test_a_dry_run_counts_the_critic_and_runs_it_at_a_rate_of_0(tiny_model, monkeypatch, policy_rank, critic_rank):
-    made, real = [], dry_run_trial.Learner
-    monkeypatch.setattr(dry_run_trial, "Learner", lambda *given, **named: made.append(real(*given, **named)) or made[0])
+    made, real = [], dry_run_trial.build_learner
+    monkeypatch.setattr(
+        dry_run_trial, "build_learner", lambda *given, **named: made.append(real(*given, **named)) or made[0]
+    )
     settings = runs.config(tiny_model, algorithm="ppo", critic={"lora_rank": critic_rank, "learning_rate": 1.0})
     settings["model"] |= {"lora_rank": policy_rank}
     result = dry_run(covey.Config(**settings, rewards=REWARDS), data=runs.ROWS)

@@ -152,7 +152,7 @@ def test_an_earlier_result_is_kept_but_not_taken_for_the_last_steps(run, whole, 
     def no_room(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("covey.training.loop.save_model", no_room)
+    monkeypatch.setattr("covey.training.recording.save_model", no_room)
     assert "Step 4 is saved" in resume(run, "train.steps=4", status=1)
     assert same_weights(run.model_path, whole.model_path)
     refused = command("eval", run.path).stderr

@@ -14,6 +14,7 @@ import covey
 from covey.algorithm.loss import UpdateLoss
 from covey.engine import local
 from covey.errors import RunError
+from covey.training.console import Progress
 from covey.training.dry_run import dry_run, warn_of_memory
 from covey.training.dry_run import measuring as dry_run_memory
 from covey.training.dry_run import measuring as dry_run_trial
@@ -146,8 +147,8 @@ def test_what_will_not_fit_is_not_loaded(llama_7b):
 def test_a_real_run_is_warned_and_told_what_to_lower(llama_7b, capsys, sections, advice):
     settings = config(llama_7b, **sections)
     settings = settings.model_copy(update={"model": settings.model.model_copy(update={"lora_rank": 16})})
-    with set_up(settings, training=True, data=runs.ROWS, test=runs.TEST_ROWS) as setup:
-        warn_of_memory(setup)
+    with set_up(settings, training=True, data=runs.ROWS, test=runs.TEST_ROWS) as (task, _):
+        warn_of_memory(settings, task, Progress())
     said = capsys.readouterr().err
     assert f"to make it fit, {advice}" in said if advice else "fit" not in said
 

@@ -46,9 +46,9 @@ def settings(model, folder, rows, *overrides):
 
 def transcript(model, folder, row, *overrides):
     """What is context and what is trained on, for each turn, as text."""
-    lessons = SFTDataset(settings(model, folder, [row], *overrides), Progress())
-    decode = lessons.source.tokenizer.decode
-    return [(decode(t.prompt_ids), decode(t.response_ids)) for t in lessons.example(lessons.data.take(0, 1)[0])]
+    dataset = SFTDataset(settings(model, folder, [row], *overrides), Progress())
+    decode = dataset.model_info.tokenizer.decode
+    return [(decode(t.prompt_ids), decode(t.response_ids)) for t in dataset.example(dataset.data.take(0, 1)[0])]
 
 
 @pytest.mark.parametrize("overrides", [[], ["train.micro_batch_tokens=8"], ["model.fast_path=false"]])
@@ -144,19 +144,19 @@ def test_each_source_keeps_its_own_column(tiny_model, tmp_path):
     bare = write(tmp_path / "bare.jsonl", [{"prompt": row["prompt"], "answer": "bare"} for row in PAIRS])
     worked = write(tmp_path / "worked.jsonl", [row | {"response": "worked", "answer": "3"} for row in PAIRS])
     config = configure({"model": {"name": tiny_model}, "task": {"sources": [{"train": bare}, {"train": worked}]}})
-    lessons = SFTDataset(config, Progress())
-    assert {(p.source, lessons.example(p)[0].text) for p in lessons.data.take(0, 8)} == {
+    dataset = SFTDataset(config, Progress())
+    assert {(p.source, dataset.example(p)[0].text) for p in dataset.data.take(0, 8)} == {
         ("bare", "bare"),
         ("worked", "worked"),
     }
-    assert [turn.text for turn in lessons.held_out()] == ["bare", "worked"]
+    assert [turn.text for turn in dataset.held_out()] == ["bare", "worked"]
 
 
 def test_gsm8k_is_taught_its_working(tmp_path):
     model = tiny.save(tmp_path / "roomy", max_position_embeddings=512)
     rows = [{"question": "Ann has 1 and gets 2.", "answer": "1+2=<<1+2=3>>3\n#### 3"}]
-    lessons = SFTDataset(settings(model, tmp_path, rows, "task.name=gsm8k"), Progress())
-    assert lessons.example(lessons.data.take(0, 1)[0])[0].text == "1+2=3\n\\boxed{3}"
+    dataset = SFTDataset(settings(model, tmp_path, rows, "task.name=gsm8k"), Progress())
+    assert dataset.example(dataset.data.take(0, 1)[0])[0].text == "1+2=3\n\\boxed{3}"
 
 
 def test_an_alpaca_file_is_told_its_template_and_then_read(tiny_model, tmp_path):

@@ -245,8 +245,8 @@ def test_a_bad_row_found_later_loses_no_step(tiny_model, tmp_path):
 
 
 def test_lora_gives_an_adapter_and_exports_a_merged_model(train, tiny_model, tmp_path, monkeypatch):
-    learners, result = [], Learner.result
-    monkeypatch.setattr(Learner, "result", lambda self: learners.append(self) or result(self))
+    learners, result = [], Learner.unsharded_policy
+    monkeypatch.setattr(Learner, "unsharded_policy", lambda self: learners.append(self) or result(self))
     run = train(model={"lora_rank": 2, "lora_alpha": 7}, algorithm={"kl": 0.1}, train={"save_every": 2})
     assert run.metrics[0]["kl"] < 1e-9 < 1e-4 < run.metrics[-1]["kl"]
     adapted = logits(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), run.model_path))

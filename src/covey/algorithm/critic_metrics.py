@@ -19,6 +19,11 @@ def critic_metric_names(advantage: Advantage) -> tuple[str, ...]:
     return (*_METRICS, *_GATE_METRICS) if isinstance(advantage, Evpo) else _METRICS
 
 
+def critic_gates(advantage: Advantage, batch: Batch) -> list[bool] | None:
+    """Return whether each group used the critic as its baseline, or None if the estimator has no gate."""
+    return advantage.gates(batch).tolist() if isinstance(advantage, Evpo) else None
+
+
 def critic_metrics(advantage: Advantage, batch: Batch, returns: Tensor) -> dict[str, float | None]:
     """Return the critic's explained variance and related metrics, given the observed `returns`, [G, K, T].
 

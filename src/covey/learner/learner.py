@@ -1,6 +1,10 @@
-"""One step of learning: advantages, then the micro-batches of each update, then the optimiser."""
+"""The learner: the policy, its optimiser and any critic, and the operations that make up one step of learning.
+
+`covey.training.loop.learn` calls those operations in order. Shapes are in G groups, K responses and T tokens.
+"""
 
 import copy
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,10 +16,9 @@ import torch
 from torch import Tensor
 
 from covey.algorithm.config import AlgorithmConfig
-from covey.algorithm.critic_metrics import critic_metric_names, critic_metrics
-from covey.algorithm.gae import Evpo
+from covey.algorithm.critic_metrics import critic_gates, critic_metric_names, critic_metrics
 from covey.algorithm.inputs import Batch
-from covey.algorithm.loss import UpdateLoss, estimate_advantages, returns_and_targets, token_advantages, with_shaping
+from covey.algorithm.loss import UpdateLoss, returns_and_targets
 from covey.learner.budget import (
     REDUCE_STATE_ADVICE,
     MemoryBudget,
@@ -35,64 +38,42 @@ from covey.model.policy import Policy
 from covey.types import Group
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
-
-class MetricMeans:
-    """The mean of everything logged under each name. The names given are always reported.
-
-    What is logged of the whole batch is the same on every rank, so only the first counts it.
-    """
-
-    def __init__(self, ranks: Ranks, *names: str) -> None:
-        self._ranks, self._counting = ranks, ranks.is_main
-        self.sums: dict[str, float] = defaultdict(float, dict.fromkeys(names, 0.0))
-        self.counts: Counter[str] = Counter()
-
-    def add(self, name: str, values: Tensor | float) -> None:
-        if self._counting:
-            tensor = torch.as_tensor(values, dtype=None if isinstance(values, Tensor) else torch.float64).detach()
-            self.sums[name] += tensor.sum().item()
-            self.counts[name] += tensor.numel()
-
-    @contextmanager
-    def of_own_share(self) -> Iterator[None]:
-        self._counting = True
-        try:
-            yield
-        finally:
-            self._counting = self._ranks.is_main
-
-    def result(self) -> dict[str, float | None]:
-        every = self._ranks.gather((self.sums, self.counts))
-        counts = {name: sum(counts[name] for _, counts in every) for sums, _ in every for name in sums}
-        return {
-            name: sum(sums.get(name, 0.0) for sums, _ in every) / count if count else None
-            for name, count in counts.items()
-        }
-
-
-_NO_ROOM_FOR_STATE = f"out of memory for the gradients, the optimiser or the reference model; {REDUCE_STATE_ADVICE}"
-
+_STATE_OUT_OF_MEMORY = f"out of memory for the gradients, the optimiser or the reference model; {REDUCE_STATE_ADVICE}"
 
 ByTurn = list[list[float]]
+"""One number per token, in one list per turn."""
+
+Scorer = Callable[[MicrobatchRunner, Batch], dict[str, Any]]
+"""Runs a model over a batch, and returns per-token fields of `Batch` by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
+    """What one step of learning leaves to be logged."""
+
     advantages: list[list[float | ByTurn]]
-    """For each episode of each group: a number or, from a per-token estimator, a list for each turn."""
+    """By group and episode: one number or, from a per-token estimator, one per token."""
     metrics: dict[str, float | None]
+    seconds: float = 0.0
+    critic_seconds: float | None = None
+    """The part of `seconds` that went to the critic. None without one."""
     warnings: tuple[str, ...] = ()
     values: list[list[ByTurn | None]] | None = None
-    """The critic's, as the estimator saw them. None for an episode that the critic leaves out."""
+    """The critic's values, as the estimator saw them. None for an episode that the critic leaves out."""
     gates: list[bool] | None = None
-    """Under EVPO, whether each group used the critic."""
+    """Whether each group used the critic, if the estimator chooses that per group."""
 
 
 class Learner:
-    """With several ranks its `policy` is a sharded copy of the one that it was given.
+    """Holds what lasts from step to step: the policy, the optimiser, the reference weights and the critic.
 
-    Every rank is given the whole batch, so advantages and denominators are what one process would compute.
-    Unless the sampler is `exact`, its log-probs are taken only as those of the distribution that it drew from.
+    Every rank is given the whole batch, so advantages and denominators are what one process would compute. With several
+    ranks, `self.policy` is a sharded copy of the one passed in.
+
+    Args:
+        temperature: the sampling temperature, at which log-probs are computed.
+        max_length: the most tokens in one turn.
+        exact: whether the engine's log-probs are the policy's own. If not, they only describe the sampled distribution.
     """
 
     def __init__(
@@ -107,172 +88,250 @@ class Learner:
         ranks: Ranks = SINGLE_PROCESS,
         exact: bool = True,
     ) -> None:
-        self._whole, self.algorithm, self.ranks, self._exact = policy, algorithm, ranks, exact
-        self._config, self._temperature, self._max_length = config, temperature, max_length
-        self.last_changed_in: int | None = None
-        """The latest step in which an update of the policy or the critic was begun."""
+        self._unsharded, self.algorithm, self.config, self.ranks = policy, algorithm, config, ranks
+        self.temperature, self.max_length, self.exact = temperature, max_length, exact
+        self.last_updated_step: int | None = None
+        """The latest step in which an update of the policy or the critic began."""
+
         footprint, needs_reference = ModelFootprint.of(policy), algorithm.needs("ref_logprobs")
-        free, lasting = (
-            free_memory_after_loading(footprint.weights, policy.device),
-            persistent_memory(footprint, config, needs_reference),
-        )
+        free = free_memory_after_loading(footprint.weights, policy.device)
+        persistent = persistent_memory(footprint, config, needs_reference)
         self.critic: CriticLearner | None = None
         if algorithm.needs("values"):
             self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks)
-            lasting |= critic_memory(self.critic.model, self.critic.config.training(config))
-        self.fit = MemoryBudget(
-            footprint, config, policy.device, memory_for_microbatch(free, lasting, footprint, policy.device, ranks)
-        )
-        with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
+            persistent |= critic_memory(self.critic.model, self.critic.config.training(config))
+        room = memory_for_microbatch(free, persistent, footprint, policy.device, ranks)
+        self.fit = MemoryBudget(footprint, config, policy.device, room)
+
+        self.scorers: list[Scorer] = [partial(_score_old_policy, algorithm, config, exact)]
+        """Only those whose fields the algorithm's parts ask for in `needs`."""
+        with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
             self.policy: Policy = sharded_copy(policy, ranks)
             self.optimizer = Optimizer(self.policy.trained().values(), config, ranks)
-            self._reference = ReferenceModel(self.policy.trained().values()) if needs_reference else None
+            if needs_reference:
+                self.scorers.append(partial(_score_reference, ReferenceModel(self.policy.trained().values())))
+        if self.critic is not None:
+            self.scorers.append(partial(_score_values, self.critic))
 
-    def result(self) -> Policy:
-        """The trained policy, whole. Every rank has to ask, and only rank 0's is up to date, on the CPU."""
-        if self.policy is not self._whole:
-            own = self._whole.trained()
+    def start_step(self, groups: Sequence[Group], step: int) -> "LearnerStep":
+        return LearnerStep(self, groups, step)
+
+    def skip_step(self, step: int) -> StepResult:
+        """Return the result of a step that has no groups, in which nothing is measured."""
+        metrics = _new_metrics(self).result() | _critic_metrics(self, {}, step)
+        return StepResult(advantages=[], metrics=metrics, critic_seconds=None if self.critic is None else 0.0)
+
+    def is_critic_warmup(self, step: int) -> bool:
+        """Return whether only the critic is trained in this step."""
+        return self.critic is not None and self.critic.is_warming_up(step)
+
+    def unsharded_policy(self) -> Policy:
+        """Return the trained policy in one piece. Every rank must call this, and only rank 0's result is current."""
+        if self.policy is not self._unsharded:
+            weights = self._unsharded.trained()
             for name, weight in self.policy.whole_weights():
                 if self.ranks.is_main:
-                    own[name].data = weight.cpu()
-        return self._whole
+                    weights[name].data = weight.cpu()
+        return self._unsharded
 
     def snapshot_parts(self) -> Callable[[], None]:
         """Return a function that puts the states of the algorithm's parts back as they are now."""
         return _snapshot([part.state for _, part in self.algorithm.parts()])
 
-    def learn(self, groups: Sequence[Group], step: int) -> StepResult:
-        algorithm, critic = self.algorithm, self.critic
-        means = MetricMeans(
-            self.ranks, "grad_norm", "loss", "sampler_gap", *([] if self._exact else ["sampler_capped"]), "clipped"
-        )
-        if not groups:
-            return StepResult(advantages=[], metrics=means.result() | self._critic_metrics({}, step))
-        passes = MicrobatchRunner(self.policy, groups, self.fit, self._temperature, self.ranks)
-        batch = as_batch(groups, self._max_length, algorithm.mask_truncated, means.add, algorithm.needs("old_entropy"))
-        batch = self._with_own_scores(passes, batch)
-        if self._reference is not None:
-            with self._reference.in_place_of_policy():
-                batch = replace(batch, ref_logprobs=passes.retry_on_oom(partial(passes.logprobs, batch)))
-        if critic is not None:
-            values = critic.values(passes, batch)
-            batch = replace(batch, values=critic.with_noise(values, batch.scored, step))
-        shaped = with_shaping(algorithm, batch)
-        advantages = estimate_advantages(algorithm, shaped)
 
-        warming_up = critic is not None and critic.is_warming_up(step)
-        refused = 0 if warming_up else self._train_policy(passes, batch, advantages, means, step)
-        figures: dict[str, float | None] = {}
-        if critic is not None:
-            noiseless = replace(shaped, values=values)
-            returns, targets = returns_and_targets(algorithm, noiseless)
-            self.last_changed_in = step
-            figures, dropped = critic.learn(passes, noiseless, targets, self._updates(len(groups)), step)
-            figures |= critic_metrics(algorithm.advantage, shaped, returns)
-            refused += dropped
-        size, rate = self.fit.size.tokens, 0.0 if warming_up else self._config.learning_rate_at(step)
-        metrics = means.result() | {"learning_rate": rate, "refused_updates": refused, "micro_batch_tokens": size}
-        warning = f"memory ran out in step {step}, which was redone; micro-batches now have at most "
-        return StepResult(
-            advantages=_as_lists(advantages, groups),
-            metrics=metrics | self._critic_metrics(figures, step),
-            warnings=(f"{warning}{self.fit.size.ceiling:,} tokens",) if passes.backed_off else (),
-            values=None if batch.values is None else _as_lists(batch.values, groups, batch.scored.any(-1)),
-            gates=algorithm.advantage.gates(shaped).tolist() if isinstance(algorithm.advantage, Evpo) else None,
-        )
+def _score_old_policy(
+    algorithm: AlgorithmConfig, config: TrainConfig, exact: bool, runner: MicrobatchRunner, batch: Batch
+) -> dict[str, Any]:
+    """Recompute old log-probs when the engine's are missing or inexact. A first update computes its own anyway."""
+    needs, several_updates = algorithm.needs, config.updates * config.epochs > 1
+    missing = any(field is not None and field.isnan().any() for field in (batch.old_logprobs, batch.old_entropy))
+    if not (missing or needs("old_square_sums") or (several_updates and not exact)):
+        return {}
+    logprobs, entropy, square_sums = runner.retry_on_oom(partial(runner.token_statistics, batch))
+    optional = {"old_entropy": entropy, "old_square_sums": square_sums}
+    return {"old_logprobs": logprobs} | {name: field for name, field in optional.items() if needs(name)}
 
-    def _with_own_scores(self, passes: MicrobatchRunner, batch: Batch) -> Batch:
-        """One more pass, only where the sampler's figures will not do. A first update scores its tokens anyway."""
-        needs, later_updates = self.algorithm.needs, self._config.updates * self._config.epochs > 1
-        recorded = (table for table in (batch.old_logprobs, batch.old_entropy) if table is not None)
-        missing = any(table.isnan().any() for table in recorded)
-        if not (missing or needs("old_square_sums") or (later_updates and not self._exact)):
+
+def _score_reference(reference: ReferenceModel, runner: MicrobatchRunner, batch: Batch) -> dict[str, Any]:
+    with reference.in_place_of_policy():
+        return {"ref_logprobs": runner.retry_on_oom(partial(runner.logprobs, batch))}
+
+
+def _score_values(critic: CriticLearner, runner: MicrobatchRunner, batch: Batch) -> dict[str, Any]:
+    return {"values": critic.values(runner, batch)}
+
+
+class LearnerStep:
+    """One step of learning in progress, on at least one group. It gathers the step's metrics as it goes."""
+
+    def __init__(self, learner: Learner, groups: Sequence[Group], step: int) -> None:
+        self._started = time.perf_counter()
+        self._learner, self._algorithm, self._groups, self._step = learner, learner.algorithm, groups, step
+        self._runner = MicrobatchRunner(learner.policy, groups, learner.fit, learner.temperature, learner.ranks)
+        self._means = _new_metrics(learner)
+        self._critic_metrics: dict[str, float | None] = {}
+        self._noiseless_values: Tensor | None = None
+        self._is_first_update = True
+        self._refused_updates = 0
+
+    def score(self) -> Batch:
+        """Return the groups as tensors, with every per-token field that the algorithm's parts need."""
+        learner, algorithm = self._learner, self._algorithm
+        needs_entropy = algorithm.needs("old_entropy")
+        batch = as_batch(self._groups, learner.max_length, algorithm.mask_truncated, self._means.add, needs_entropy)
+        for scorer in learner.scorers:
+            batch = replace(batch, **scorer(self._runner, batch))
+        if learner.critic is None or batch.values is None:
             return batch
-        logprobs, entropy, square_sums = passes.retry_on_oom(partial(passes.token_statistics, batch))
-        return replace(
-            batch,
-            old_logprobs=logprobs,
-            old_entropy=entropy if needs("old_entropy") else None,
-            old_square_sums=square_sums if needs("old_square_sums") else None,
-        )
+        self._noiseless_values = batch.values
+        return replace(batch, values=learner.critic.with_noise(batch.values, batch.scored, self._step))
 
-    def _train_policy(
-        self, passes: MicrobatchRunner, batch: Batch, advantages: Tensor, means: MetricMeans, step: int
-    ) -> int:
-        """Returns how many updates were refused."""
-        weighted, refused = token_advantages(self.algorithm, batch, advantages), 0
-        for number, members in enumerate(self._updates(len(batch.mask))):
-            new_loss = partial(
-                UpdateLoss, self.algorithm, batch, advantages, weighted, members, number == 0, self._exact
+    def minibatches(self) -> Iterator[range]:
+        """Yield the group indices of each optimiser step. A filter may leave fewer groups than `train.updates`."""
+        config, groups = self._learner.config, len(self._groups)
+        count = min(config.updates, groups)
+        for _ in range(config.epochs):
+            yield from (range(groups * i // count, groups * (i + 1) // count) for i in range(count))
+
+    def backward(self, batch: Batch, advantages: Tensor, token_advantages: Tensor, minibatch: range) -> float:
+        """Accumulate one minibatch's gradient over micro-batches, and return its loss.
+
+        If memory runs out, the attempt is undone and repeated with smaller micro-batches.
+        """
+        learner, algorithm, runner, means = self._learner, self._algorithm, self._runner, self._means
+        parts = filter(None, (algorithm.objective, algorithm.kl))
+        restore = _snapshot([means.sums, means.counts, *(part.state for part in parts)])
+
+        def attempt() -> float:
+            # A listwise loss remembers scores, so each attempt has its own.
+            loss = UpdateLoss(
+                algorithm, batch, advantages, token_advantages, minibatch, self._is_first_update, learner.exact
             )
-            value = passes.retry_on_oom(partial(self._backward, passes, new_loss, means), self._way_back(means))
-            self.last_changed_in = step
-            with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
-                norm = self.optimizer.step(step, value)
-            if norm is None:
-                refused += 1
-            else:
-                means.add("loss", value)
-                means.add("grad_norm", norm)
-        return refused
-
-    def _critic_metrics(self, figures: dict[str, float | None], step: int) -> dict[str, float | None]:
-        """Every step has the same names."""
-        if self.critic is None:
-            return {}
-        names = (*critic_metric_names(self.algorithm.advantage), "loss", "grad_norm")
-        metrics = {f"critic/{name}": figures.get(name) for name in names}
-        return metrics | {"critic/warmup": int(self.critic.is_warming_up(step))}
-
-    def _backward(self, passes: MicrobatchRunner, new_loss: Callable[[], UpdateLoss], means: MetricMeans) -> float:
-        loss = new_loss()  # a listwise loss remembers scores, so each attempt has its own
-        parts = passes.split(loss.rows())
-        self.optimizer.prepare(len(parts))
-        with means.of_own_share():
-            return passes.backward(loss, parts, entropy=self.algorithm.needs("entropy"))
-
-    def _way_back(self, means: MetricMeans) -> Callable[[], None]:
-        """A function that undoes all that an unfinished update does from now on."""
-        parts = filter(None, (self.algorithm.objective, self.algorithm.kl))
-        tables: list[dict[str, Any]] = [means.sums, means.counts, *(part.state for part in parts)]
-        restore = _snapshot(tables)
+            microbatches = runner.split(loss.rows())
+            learner.optimizer.prepare(len(microbatches))
+            with means.counting_on_every_rank():
+                return runner.backward(loss, microbatches, entropy=algorithm.needs("entropy"))
 
         def undo() -> None:
-            self.optimizer.zero_grad()
+            learner.optimizer.zero_grad()
             restore()
 
-        return undo
+        return runner.retry_on_oom(attempt, undo)
 
-    def _updates(self, groups: int) -> Iterator[range]:
-        """The groups of each optimiser step. A filter may leave fewer groups than updates."""
-        count = min(self._config.updates, groups)
-        for _ in range(self._config.epochs):
-            yield from (range(groups * i // count, groups * (i + 1) // count) for i in range(count))
+    def optimizer_step(self, loss: float) -> None:
+        """Clip and apply the gradient. The update is skipped, and counted, if the loss or gradient is not finite."""
+        self._learner.last_updated_step, self._is_first_update = self._step, False
+        with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
+            grad_norm = self._learner.optimizer.step(self._step, loss)
+        if grad_norm is None:
+            self._refused_updates += 1
+        else:
+            self._means.add("loss", loss)
+            self._means.add("grad_norm", grad_norm)
+
+    def train_critic(self, batch: Batch) -> None:
+        """Regress the critic on the estimator's value targets, over the same minibatches as the policy."""
+        critic, noiseless = self._learner.critic, replace(batch, values=self._noiseless_values)
+        assert critic is not None
+        returns, targets = returns_and_targets(self._algorithm, noiseless)
+        self._learner.last_updated_step = self._step
+        metrics, refused = critic.learn(self._runner, noiseless, targets, self.minibatches(), self._step)
+        self._critic_metrics = metrics | critic_metrics(self._algorithm.advantage, batch, returns)
+        self._refused_updates += refused
+
+    def result(self, batch: Batch, advantages: Tensor) -> StepResult:
+        learner, step, size = self._learner, self._step, self._learner.fit.size
+        metrics = self._means.result() | {
+            "learning_rate": 0.0 if learner.is_critic_warmup(step) else learner.config.learning_rate_at(step),
+            "refused_updates": self._refused_updates,
+            "micro_batch_tokens": size.tokens,
+        }
+        warning = (
+            f"memory ran out in step {step}, which was redone; micro-batches now have at most {size.ceiling:,} tokens"
+        )
+        return StepResult(
+            advantages=_as_lists(advantages, self._groups),
+            metrics=metrics | _critic_metrics(learner, self._critic_metrics, step),
+            warnings=(warning,) if self._runner.backed_off else (),
+            values=None if batch.values is None else _as_lists(batch.values, self._groups, batch.scored.any(-1)),
+            gates=critic_gates(self._algorithm.advantage, batch),
+            critic_seconds=None if learner.critic is None else learner.critic.take_seconds(),
+            seconds=time.perf_counter() - self._started,
+        )
+
+
+class MetricMeans:
+    """The mean, over all ranks, of the values logged under each name. `names` are reported even if nothing is logged.
+
+    A value computed from the whole batch is the same on every rank, so by default only rank 0 counts it.
+    """
+
+    def __init__(self, ranks: Ranks, *names: str) -> None:
+        self._ranks, self._counting = ranks, ranks.is_main
+        self.sums: dict[str, float] = defaultdict(float, dict.fromkeys(names, 0.0))
+        self.counts: Counter[str] = Counter()
+
+    def add(self, name: str, values: Tensor | float) -> None:
+        if self._counting:
+            tensor = torch.as_tensor(values, dtype=None if isinstance(values, Tensor) else torch.float64).detach()
+            self.sums[name] += tensor.sum().item()
+            self.counts[name] += tensor.numel()
+
+    @contextmanager
+    def counting_on_every_rank(self) -> Iterator[None]:
+        """Count this rank's values too, while it works on its own micro-batches."""
+        self._counting = True
+        try:
+            yield
+        finally:
+            self._counting = self._ranks.is_main
+
+    def result(self) -> dict[str, float | None]:
+        by_rank = self._ranks.gather((self.sums, self.counts))
+        counts = {name: sum(counts[name] for _, counts in by_rank) for sums, _ in by_rank for name in sums}
+        return {
+            name: sum(sums.get(name, 0.0) for sums, _ in by_rank) / count if count else None
+            for name, count in counts.items()
+        }
+
+
+def _new_metrics(learner: Learner) -> MetricMeans:
+    capped = () if learner.exact else ("sampler_capped",)
+    return MetricMeans(learner.ranks, "grad_norm", "loss", "sampler_gap", *capped, "clipped")
+
+
+def _critic_metrics(learner: Learner, measured: dict[str, float | None], step: int) -> dict[str, float | None]:
+    """Return the `critic/` metrics. Every step has the same names, with None for what was not measured."""
+    if learner.critic is None:
+        return {}
+    names = (*critic_metric_names(learner.algorithm.advantage), "loss", "grad_norm")
+    metrics = {f"critic/{name}": measured.get(name) for name in names}
+    return metrics | {"critic/warmup": int(learner.is_critic_warmup(step))}
 
 
 def _snapshot(tables: list[dict[str, Any]]) -> Callable[[], None]:
     """Return a function that puts the tables back as they are now."""
-    saved = _copied(tables)
+    saved = _deep_copy(tables)
 
     def restore() -> None:
-        for table, before in zip(tables, _copied(saved), strict=True):
+        for table, before in zip(tables, _deep_copy(saved), strict=True):
             table.clear()
             table.update(before)
 
     return restore
 
 
-def _copied(value: Any) -> Any:
-    """`deepcopy` would refuse a tensor that is part of a graph."""
+def _deep_copy(value: Any) -> Any:
+    """Return a deep copy with tensors detached. `deepcopy` would refuse one that is part of a graph."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else copy.copy(value)
+        return {key: _deep_copy(item) for key, item in value.items()}
+    return type(value)(map(_deep_copy, value)) if type(value) in (list, tuple) else copy.copy(value)
 
 
 def _as_lists(table: Tensor, groups: Sequence[Group], known: Tensor | None = None) -> list[list[Any]]:
-    """For each episode a number, or a list for each turn. None where it is not `known`, [G, K]."""
+    """Convert [G, K] or [G, K, T] to lists, splitting tokens by turn. An episode not `known` [G, K] gives None."""
     if table.dim() == 2:
         return table.tolist()
 

@@ -26,7 +26,7 @@ from covey.rollout.collector import sampling_for
 from covey.run import files
 from covey.run.statistics import mean, proportion_difference_interval, proportion_interval
 from covey.training.console import Progress
-from covey.training.evaluator import sample_for_evaluation
+from covey.training.evaluator import Evaluator
 from covey.training.setup import set_up
 from covey.types import Group
 from covey.utils.malloc import reusing_memory
@@ -172,11 +172,11 @@ def _sample_with_room(configs: Sequence[Config], progress: Progress) -> tuple[Se
 
 def _sample(config: Config, progress: Progress) -> tuple[Sequence[Group], list[float]]:
     """The whole test set in batches, and then the seconds that a few of its requests take alone."""
-    with set_up(config, training=False, progress=progress) as setup, reusing_memory():
-        _, sampler = setup.load(trained=False)
-        problems = list(setup.data.tests["test"])
-        groups = sample_for_evaluation(setup, sampler, problems)
-        sampling, seconds = sampling_for(config.rollout, setup.source.stop_ids, config.eval), []
+    with set_up(config, training=False, progress=progress) as (task, loader), reusing_memory():
+        sampler = task.worker(loader.load_for_inference(guide=None))
+        problems = list(task.data.tests["test"])
+        groups = Evaluator(task, config.eval, config.seed, progress).sample(sampler, problems)
+        sampling, seconds = sampling_for(config.rollout, loader.info.stop_ids, config.eval), []
         for problem in problems[:TIMED_REQUESTS]:
             seeds = derive_seeds(1, config.seed, "eval", problem.id)
             started = time.perf_counter()

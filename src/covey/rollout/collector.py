@@ -3,6 +3,7 @@
 import operator
 import random
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -53,7 +54,7 @@ class Collector:
         """A copy, which later batches leave as it is."""
         return {"position": self.position, "parts": self._algorithm.states(_OWN_KINDS)}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         self.position = state["position"]
         self._algorithm.restore(state["parts"])
 

@@ -1,81 +1,86 @@
-"""Each step's batch, sampled when it is asked for, or while the step before it is learnt."""
+"""Each step's batch, sampled on demand or, with `rollout.max_staleness`, in a thread while the learner trains."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from covey.engine.protocol import Engine
 from covey.rollout.collector import Collector
-from covey.rollout.worker import Rollout
+from covey.rollout.worker import Rollout, RolloutWorker
 from covey.types import Group
+
+if TYPE_CHECKING:
+    from covey.model.policy import Policy
 
 
 class QueuedBatch(NamedTuple):
     groups: list[Group]
+    """The groups to train on, after edits and filtering."""
     rollout: Rollout
+    """Everything that was sampled to get them."""
     staleness: int
     """How many steps the weights that sampled it lag behind those that learn from it."""
 
 
 class RolloutQueue:
-    """Weights change only between two batches, and at steps that neither timing nor evaluations affect.
+    """Hands out one batch per step. Call `sync_weights` and then `next` for each step, in order.
 
-    `refresh` gives the engine the learner's weights, as those after the step that it is passed.
+    Weights sync between batches, on a fixed step schedule that neither timing nor evaluations affect.
     """
 
-    def __init__(
-        self, collector: Collector, engine: Engine, refresh: Callable[[int], None], max_staleness: int, steps: int
-    ) -> None:
-        self._collector, self._engine, self._refresh = collector, engine, refresh
-        self._max_staleness, self._steps = max_staleness, steps
+    def __init__(self, collector: Collector, worker: RolloutWorker, steps: int) -> None:
+        self._collector, self._worker, self._steps = collector, worker, steps
+        self._max_staleness = worker.config.max_staleness
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="covey-sampling")
-        self._ahead: deque[Future[tuple[QueuedBatch, dict[str, Any]]]] = deque()
+        self._pending: deque[Future[tuple[QueuedBatch, dict[str, Any]]]] = deque()
         self._version = 0  # the step whose weights sample for training; an evaluation changes the engine's own
-        self._last = 0  # the last step whose batch has been started
+        self._last_started = 0  # the latest step whose sampling has begun
         self.state = collector.state()
-        """The collector's, after the last batch that was handed out. One sampled ahead is not in a checkpoint."""
+        """The collector's state after the latest batch that was handed out. Batches sampled ahead are not saved."""
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         self._collector.restore(state)
         self.state = self._collector.state()
 
-    def batch(self, step: int) -> QueuedBatch:
-        if self._ahead:
-            fed, state = self._ahead.popleft().result()
+    def sync_weights(self, policy: "Policy", step: int) -> None:
+        """Give the engine the policy's weights, unless those that it has are fresh enough for its next batch."""
+        if self._pending:
+            if len(self._pending) > 1 or step == self._steps or self._can_sample_ahead():
+                return
+            self._pending[0].result()  # the weights must not change under a batch in progress
+        self._worker.use(policy, step - 1)
+        self._version = step - 1
+
+    def next(self, step: int) -> QueuedBatch:
+        """Return this step's batch. If staleness is allowed, start sampling the following one."""
+        if self._pending:
+            batch, state = self._pending.popleft().result()
         else:
-            self._use_weights(step - 1)
-            self._last = step
-            fed, state = self._collect(step)
+            self._last_started = step
+            batch, state = self._collect(step)
         if not self._max_staleness:
-            self._engine.rest()
-        elif not self._ahead and step < self._steps:
-            if not self._fresh_enough_for_next():
-                self._use_weights(step - 1)
-            self._start_next()
+            self._worker.engine.rest()
+        elif not self._pending and step < self._steps:
+            self._sample_ahead()
         self.state = state
-        return fed
+        return batch
 
     def free_engine(self) -> None:
-        """Sample every batch that is due from the present weights, so that an evaluation may replace them."""
-        while self._ahead and self._last < self._steps and self._fresh_enough_for_next():
-            self._start_next()
-        wait(self._ahead)
+        """Sample every batch that is due from the current weights, so that an evaluation can replace them."""
+        while self._pending and self._last_started < self._steps and self._can_sample_ahead():
+            self._sample_ahead()
+        wait(self._pending)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _use_weights(self, version: int) -> None:
-        self._refresh(version)
-        self._version = version
+    def _can_sample_ahead(self) -> bool:
+        return self._last_started - self._version <= self._max_staleness
 
-    def _fresh_enough_for_next(self) -> bool:
-        return self._last - self._version <= self._max_staleness
-
-    def _start_next(self) -> None:
-        self._last += 1
-        self._ahead.append(self._thread.submit(self._collect, self._last))
+    def _sample_ahead(self) -> None:
+        self._last_started += 1
+        self._pending.append(self._thread.submit(self._collect, self._last_started))
 
     def _collect(self, step: int) -> tuple[QueuedBatch, dict[str, Any]]:
-        """A step's batch, and the collector's state after it."""
+        """Return a step's batch, and the collector's state after it."""
         return QueuedBatch(*self._collector.collect(step), staleness=step - 1 - self._version), self._collector.state()

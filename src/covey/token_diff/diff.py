@@ -17,9 +17,8 @@ from covey.token_diff.report import write_diff
 from covey.token_diff.scoring import TokenDecoder, score_texts, texts_of
 from covey.training.console import Progress
 from covey.training.evaluate import set_up_test
-from covey.training.evaluator import sample_for_evaluation
-from covey.training.setup import load_both
-from covey.training.trained_model import open_sources, refuse_to_overwrite
+from covey.training.setup import build_loader
+from covey.training.trained_model import refuse_to_overwrite
 from covey.types import Problem, Response
 from covey.utils.malloc import reusing_memory
 from covey.utils.text import size_of_test
@@ -33,36 +32,41 @@ TOKENS, PAGE = "tokens.jsonl", "diff.html"
 def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int) -> Diff:
     """Both models answer the first problems of the test sets."""
     refuse_to_overwrite(out, TOKENS, PAGE)
-    with set_up_test(config, run) as setup, reusing_memory():
-        assert setup.base is not None
-        in_turn = chain.from_iterable(zip_longest(*setup.data.tests.values()))
+    with set_up_test(config, run) as (evaluator, loader), reusing_memory():
+        assert loader.base_info is not None
+        in_turn = chain.from_iterable(zip_longest(*evaluator.task.data.tests.values()))
         problems = list(islice(filter(None, in_turn), most_problems))
-        pair, speller = setup.load_pair(), TokenDecoder(setup.source.tokenizer)
+        pair, speller = loader.load_pair(), TokenDecoder(loader.info.tokenizer)
         groups = []
         for name, policy in (("base", pair.base), ("tuned", pair.tuned)):
-            setup.progress.say(f"Sampling the {name} model: {size_of_test(len(problems), config.eval.samples)}.")
-            groups.append(sample_for_evaluation(setup, setup.sampler_of(policy, pair.vocabulary), problems))
-        judged = setup.judge.judged([*groups[0], *groups[1]])  # so a failed response beats neither model's wrong ones
+            evaluator.progress.say(f"Sampling the {name} model: {size_of_test(len(problems), config.eval.samples)}.")
+            groups.append(evaluator.sample(evaluator.task.worker(loader.engine_for(policy, pair.vocabulary)), problems))
+        judged = evaluator.task.criterion.judged(
+            [*groups[0], *groups[1]]
+        )  # so a failed response beats neither model's wrong ones
         texts = [
             text
             for base, tuned in zip(judged[: len(problems)], judged[len(problems) :], strict=True)
             for text in (*texts_of(base, "base", speller), *texts_of(tuned, "tuned", speller))
         ]
-        right_or_wrong = setup.judge.has_accuracy(judged)
-        return _write(pair, setup.base, setup.source, speller, texts, problems, out, setup.progress, right_or_wrong)
+        right_or_wrong = evaluator.task.criterion.has_accuracy(judged)
+        return _write(
+            pair, loader.base_info, loader.info, speller, texts, problems, out, evaluator.progress, right_or_wrong
+        )
 
 
 def diff_texts(config: Config, out: Path, path: str) -> Diff:
     """No task is read, and nothing is graded."""
     refuse_to_overwrite(out, TOKENS, PAGE)
     responses, progress = load_texts(path, config.task), Progress()
-    tuned, base = open_sources(config)
+    loader = build_loader(config, progress)
+    tuned, base = loader.info, loader.base_info
     assert base is not None
     renderer, speller = ChatRenderer(config.model, tuned), TokenDecoder(tuned.tokenizer)
     texts = [_as_text(response, renderer, speller, tuned) for response in responses]
     problems = [response.problem for response in responses]
     with reusing_memory():
-        pair = load_both(config, base, tuned, progress)
+        pair = loader.load_pair()
         return _write(pair, base, tuned, speller, texts, problems, out, progress, False)
 
 

@@ -10,75 +10,76 @@ from covey.config.schema import Config
 from covey.data.prompts import checked, size_of, with_system_prompt
 from covey.data.table import located
 from covey.engine.protocol import Request
-from covey.errors import InputError, RunError
+from covey.errors import InputError
 from covey.model.info import read_model_info
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
 from covey.rollout.client import as_turn
 from covey.rollout.collector import sampling_for
 from covey.rollout.metrics import reward_means
-from covey.rollout.worker import RolloutWorker
 from covey.run.reader import Run
-from covey.tasks.loading import load_responses
+from covey.tasks.loading import TaskData, load_responses
+from covey.training import held_out
 from covey.training.console import Progress
-from covey.training.evaluator import evaluate_set, fingerprint_of, report_failures
-from covey.training.held_out import held_out
+from covey.training.evaluator import Evaluator, fingerprint_of, report_failures
+from covey.training.model_loader import ModelLoader
 from covey.training.provenance import edited_files
-from covey.training.setup import Setup, load_both, load_into, load_policy, prepared_vllm, set_up, started
-from covey.training.trained_model import open_sources, run_of, trained_model
+from covey.training.setup import build_loader, set_up
+from covey.training.trained_model import run_of, trained_model
 from covey.types import Episode, Group, Problem, Response, Turn, with_worst_rewards
 from covey.utils.malloc import reusing_memory
 from covey.utils.seeds import derive_seeds
 
 
 def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[str, dict[str, Any]]:
-    with set_up_test(without_training(config), run, test) as setup:
-        if config.eval.guide is None:
-            _, sampler = setup.load(trained=False)
-        else:
-            sampler = setup.guided_sampler(setup.load_pair(), config.eval.guide)
-        progress = setup.progress
+    """Evaluate the config's model, and return each test set's metrics by name. `run` is the run that trained it."""
+    with set_up_test(without_training(config), run, test) as (evaluator, loader):
+        task, progress = evaluator.task, evaluator.progress
+        worker = task.worker(loader.load_for_inference(config.eval.guide))
         lines: dict[str, dict[str, Any]] = {}
-        for name, problems in setup.data.tests.items():
-            progress.say(f"Evaluating on {name}, {len(problems)} problems: {setup.judge.describe(name)}.")
-            with progress.live(len(lines), len(setup.data.tests)), reusing_memory():
-                lines[name] = graded_line(setup, sampler, name)
+        for name, problems in task.data.tests.items():
+            progress.say(f"Evaluating on {name}, {len(problems)} problems: {task.criterion.describe(name)}.")
+            with progress.live(len(lines), len(task.data.tests)), reusing_memory():
+                lines[name] = evaluator.evaluate_or_raise(worker, name)
         return lines
 
 
 @contextmanager
-def set_up_test(config: Config, run: Run | None, test: Any = None, validate: bool = False) -> Iterator[Setup]:
-    """Set up an evaluation on held-out problems only, and say where it differs from the run's own."""
-    with set_up(config, training=False, test=test, validate=validate) as whole:
-        setup = held_out(whole)
+def set_up_test(
+    config: Config, run: Run | None, test: Any = None, validate: bool = False
+) -> Iterator[tuple[Evaluator, ModelLoader]]:
+    """Set up an evaluation on the test problems that neither the model nor its guide's base was trained on."""
+    progress = Progress()
+    with set_up(config, training=False, test=test, progress=progress, validate=validate) as (task, loader):
+        data = task.data
+        for info in filter(None, (loader.info, loader.base_info)):
+            data = held_out.unseen(data, held_out.trained_on(info, config), info.name, progress)
+        held_out.refuse_if_none_remain(data)
         if not validate and (run := run or run_of(config.model.name)):
-            if files := edited_files(run, config, algorithm=False):
-                setup.progress.warn(
-                    f"{', '.join(files)} changed since {run.path} was trained, so these figures cannot be compared "
-                    f"with the run's own"
-                )
-            own = {line["set"]: line["fingerprint"] for line in run.evals}
-            for name in own.keys() & setup.data.tests.keys():
-                if own[name] != fingerprint_of(list(setup.data.tests[name])):
-                    setup.progress.say(f"The problems of {name!r} are not those that {run.path} was evaluated on.")
-        yield setup
+            _report_differences(run, config, data, progress)
+        yield Evaluator(replace(task, data=data), config.eval, config.seed, progress), loader
+
+
+def _report_differences(run: Run, config: Config, data: TaskData, progress: Progress) -> None:
+    """Say where this evaluation's code or problems differ from the run's own."""
+    if files := edited_files(run, config, algorithm=False):
+        progress.warn(
+            f"{', '.join(files)} changed since {run.path} was trained, so these results cannot be compared "
+            f"with the run's own"
+        )
+    fingerprints = {line["set"]: line["fingerprint"] for line in run.evals}
+    for name in fingerprints.keys() & data.tests.keys():
+        if fingerprints[name] != fingerprint_of(list(data.tests[name])):
+            progress.say(f"The problems of {name!r} are not those that {run.path} was evaluated on.")
 
 
 def without_training(config: Config) -> Config:
-    """No adapter is added, and one that is loaded is merged."""
+    """Return the config for inference: no new adapter is added, and one that is loaded is merged."""
     return config.model_copy(update={"model": config.model.model_copy(update={"lora_rank": 0})})
 
 
-def graded_line(setup: Setup, sampler: RolloutWorker, name: str) -> dict[str, Any]:
-    line = evaluate_set(setup, sampler, name, step=0)
-    line["left_out"] = setup.data.left_out.get(name, 0)
-    if line["avg"] is None or (not line["avg"] and line.get("failed") == line["problems"] * line["samples"]):
-        raise RunError(f"no response on {name} could be graded by {line['rule']['reward']!r}")
-    return line
-
-
 def settings_of_trained(run: Run) -> dict[str, Any]:
-    """A run's config, with its trained model in place of the one that it started from."""
+    """Return a run's config, with its trained model in place of the one that it started from."""
     config = run.config
     config["model"] |= {"name": trained_model(run.path), "revision": None}
     config["model"].pop("chat_template", None)  # the result has it as it was in training
@@ -87,6 +88,7 @@ def settings_of_trained(run: Run) -> dict[str, Any]:
 
 
 def score(config: Config, path: str) -> list[dict[str, float | None]]:
+    """Grade the responses saved in a file, and return each one's rewards by name. No weights are loaded."""
     progress = Progress()
     responses, rewards = load_responses(config.task, path, rewards=config.rewards, warn=progress.warn)
     with Grader(rewards, warn=progress.warn) as grader:
@@ -107,7 +109,7 @@ def score(config: Config, path: str) -> list[dict[str, float | None]]:
 
 
 def _as_groups(responses: list[Response], grades: Grades, grader: Grader) -> list[Group]:
-    """A group of one for each response, so that the means are taken as in an evaluation."""
+    """Put each response in a group of its own, so that means are taken as in an evaluation."""
     groups = [
         Group(
             problem=response.problem,
@@ -121,7 +123,7 @@ def _as_groups(responses: list[Response], grades: Grades, grader: Grader) -> lis
 
 
 def _show_tracebacks(progress: Progress, failures: list[Failure]) -> None:
-    """For each reward, that of the first failure which has one."""
+    """Print the first traceback of each reward that raised."""
     first: dict[str, Failure] = {}
     for failure in failures:
         if failure.detail != failure.summary:
@@ -131,7 +133,7 @@ def _show_tracebacks(progress: Progress, failures: list[Failure]) -> None:
 
 
 def _with_token_ids(responses: list[Response], config: Config) -> list[Response]:
-    """Count as training does, where a response that is not cut off ends in a stop token."""
+    """Add missing token ids as training would have them: a response ends in a stop token unless it is truncated."""
     tokenizer = read_model_info(config.model).tokenizer
     stop = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
@@ -143,34 +145,25 @@ def _with_token_ids(responses: list[Response], config: Config) -> list[Response]
 
 
 def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
-    """`eval.samples` for each prompt, sampled as `[eval]` says."""
+    """Return `eval.samples` responses per prompt, sampled as `[eval]` says."""
     config, progress = without_training(config), Progress()
     problems = [
-        _problem(f"prompts[{place}]", prompt, config.task.system_prompt) for place, prompt in enumerate(prompts)
+        _problem(f"prompts[{index}]", prompt, config.task.system_prompt) for index, prompt in enumerate(prompts)
     ]
-    source, base = open_sources(config)
-    renderer = ChatRenderer(config.model, source)
+    loader = build_loader(config, progress)
+    info = loader.info
+    renderer = ChatRenderer(config.model, info)
     requests = [
         Request(prompt_ids=renderer.encode(problem), seeds=derive_seeds(config.eval.samples, config.seed, problem.id))
         for problem in problems
     ]
     for problem, request in zip(problems, requests, strict=True):
-        if source.context is not None and (length := len(request.prompt_ids)) >= source.context:
-            raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {source.context}")
+        if info.context is not None and (length := len(request.prompt_ids)) >= info.context:
+            raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {info.context}")
 
-    from covey.engine.build import build_engine, build_guided_engine
-
-    if vllm := prepared_vllm(config, source, progress):
-        engine = started(vllm, config, progress)
-    elif base is None or config.eval.guide is None:
-        engine = build_engine(load_policy(config, source, progress, trained=False), config.engine, source.context)
-    else:
-        pair = load_both(config, base, source, progress)
-        engine = build_guided_engine(pair, config.eval.guide, config.engine, source.context)
-    with closing(engine):
-        if vllm:
-            load_into(engine, config, source, progress, trained=False)
-        groups = engine.generate(requests, sampling_for(config.rollout, source.stop_ids, config.eval))
+    with closing(loader):
+        engine = loader.load_for_inference(config.eval.guide)
+        groups = engine.generate(requests, sampling_for(config.rollout, info.stop_ids, config.eval))
     return [
         [as_turn(request.prompt_ids, completion, renderer, engine.version) for completion in group]
         for request, group in zip(requests, groups, strict=True)
@@ -180,5 +173,5 @@ def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
 def _problem(id: str, given: Any, system_prompt: str | None) -> Problem:
     with located(id):
         prompt = checked(given)
-        size_of(Problem(id=id, prompt=prompt))  # refuses half a character
+        size_of(Problem(id=id, prompt=prompt))  # refuses a lone surrogate
     return Problem(id=id, prompt=with_system_prompt(prompt, system_prompt) if system_prompt else prompt)

@@ -1,7 +1,6 @@
 """Keeping the problems that a model was trained on out of its test sets."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from covey.tasks.config import TaskConfig
 from covey.tasks.loading import TaskData, load_data
 from covey.tasks.splits import merged
 from covey.training.console import Progress
-from covey.training.setup import Setup
 from covey.training.trained_model import run_of
 from covey.types import Group
 from covey.utils import plugins
@@ -40,15 +38,6 @@ class History:
         self._keys = merged(self._keys, self._data.keys_of(self._ids))
         self._ids.clear()
         write_trained(folder, self._keys)
-
-
-def held_out(setup: Setup) -> Setup:
-    """The setup with only those test problems that neither its model nor its guide's base was trained on."""
-    data = setup.data
-    for source in filter(None, (setup.source, setup.base)):
-        data = unseen(data, trained_on(source, setup.config), source.name, setup.progress)
-    refuse_if_none_remain(data)
-    return replace(setup, data=data)
 
 
 def planned_tests(config: Config, data: TaskData) -> TaskData:

@@ -1,18 +1,27 @@
-"""Starting a run of reinforcement learning, or resuming one."""
+"""The `covey train` job: starting or resuming a run of reinforcement learning."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.config.schema import Config
+from covey.rollout.collector import Collector, sampling_for
+from covey.rollout.queue import RolloutQueue
 from covey.run.reader import Run
+from covey.training.batches import RolloutBatches
 from covey.training.console import Progress
 from covey.training.destination import Destination
+from covey.training.dry_run import warn_of_memory
+from covey.training.evaluator import Evaluator, RunEvaluator
 from covey.training.held_out import History
-from covey.training.setup import set_up
+from covey.training.setup import build_learner, run_training, set_up
+from covey.training.task import PreparedTask
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
+
+if TYPE_CHECKING:
+    from covey.learner.learner import Learner
 
 
 def train(
@@ -27,25 +36,58 @@ def train(
     validate: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> Run:
+    """Check the inputs, load the model, and train it into the folder `out`. See `covey.train` and `set_up`."""
+    progress = Progress(quiet or not ranks.is_main)
     with ExitStack() as stack:
         destination = Destination(stack, "train", config, out, resume, ranks)
         config = destination.config
-        progress = Progress(quiet or not ranks.is_main)
-        prepared = set_up(
-            config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks
+        task, loader = stack.enter_context(
+            set_up(config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks)
         )
-        setup = stack.enter_context(prepared)
-        destination.check(setup.data, setup.source, progress)
-        trained = destination.trained_before(setup.data, setup.source)
-        setup = replace(setup, data=destination.held_out(setup.data, trained, progress))
-
-        from covey.training.dry_run import warn_of_memory
-        from covey.training.trainer import Trainer
-
+        destination.check(task.data, loader.info, progress)
+        trained = destination.trained_before(task.data, loader.info)
+        task = replace(task, data=destination.held_out(task.data, trained, progress))
         if ranks.size == 1:
-            warn_of_memory(setup)
-        policy, sampler = setup.load(overlapping=config.rollout.max_staleness > 0)
-        weights = {source: dict(setup.grader.weights(source)) for source in setup.data.train_sources}
-        with destination.writing(policy, setup.data.fingerprint, reward_weights=weights) as writer:
-            Trainer(setup, policy, sampler, writer).run(History(setup.data, trained), on_step)
+            warn_of_memory(config, task, progress)
+
+        rollout, overlapping = config.rollout, config.rollout.max_staleness > 0
+        policy, engine = loader.load(overlapping=overlapping)
+        worker = task.worker(engine, ranks.with_new_group() if overlapping else ranks)
+        sampling = sampling_for(rollout, loader.info.stop_ids)
+        collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
+        weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}
+        with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer:
+            queue = stack.enter_context(closing(RolloutQueue(collector, worker, config.train.steps)))
+            exact, resuming = engine.exact and not overlapping, bool(writer.run.checkpoints)
+            learner = build_learner(config, policy, exact=exact, resuming=resuming, ranks=ranks)
+            run_training(
+                config,
+                batches=RolloutBatches(queue, task, progress),
+                learner=learner,
+                evaluator=RunEvaluator(Evaluator(task, config.eval, config.seed, progress), worker, writer.run),
+                grader=task.grader,
+                history=History(task.data, trained),
+                model_info=loader.info,
+                writer=writer,
+                summary=_summary(config, task, learner),
+                progress=progress,
+                on_step=on_step,
+            )
     return writer.run
+
+
+def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str, str]:
+    """Return the lines that describe the run when it starts, by label."""
+    parts = ", ".join(f"{kind} {part.name}" for kind, part in config.algorithm.parts())
+    summary = {"algorithm": f"{config.algorithm.preset} ({parts})"}
+    if learner.critic is not None:
+        weights = sum(weight.numel() for weight in learner.critic.model.trained().values())
+        rate, warmup = config.critic.training(config.train).learning_rate, config.critic.warmup_steps
+        alone = f", alone up to step {warmup}" if warmup else ""
+        summary["critic"] = f"training {weights:,} weights at a rate of {rate:g}{alone}"
+    batch = f"{config.rollout.prompts} prompts × {config.rollout.group_size} responses"
+    summary["steps"] = f"{config.train.steps} of {batch}, from {task.data.train_size:,} problems"
+    rules = {source: task.criterion.describe(source) for source in (*task.data.train_sources, *task.data.tests)}
+    distinct = set(rules.values())
+    summary["success"] = "; ".join(distinct if len(distinct) == 1 else (f"{k}: {rule}" for k, rule in rules.items()))
+    return summary

@@ -1,15 +1,17 @@
-"""Supervised fine-tuning: checking the examples, and starting or resuming the run."""
+"""The `covey sft` job: supervised fine-tuning, through the same loop and learner as reinforcement learning.
 
-from collections.abc import Callable, Iterator
+Cross-entropy is the policy gradient of a reward of 1, so each example is trained on as a group of one.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.chat.conversation import DemonstrationEncoder
 from covey.chat.renderer import ChatRenderer
-from covey.config.schema import Config
-from covey.errors import InputError
+from covey.config.schema import Config, preset
 from covey.model.info import read_model_info
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
@@ -19,90 +21,22 @@ from covey.tasks.loading import load_data
 from covey.tasks.splits import merged
 from covey.training.console import Progress
 from covey.training.destination import Destination
-from covey.training.evaluator import Evaluator
-from covey.training.health import Health
+from covey.training.evaluator import Evaluator, RunEvaluator
 from covey.training.held_out import History
-from covey.training.setup import load_policy, set_up
-from covey.types import Problem, Turn
+from covey.training.model_loader import ModelLoader
+from covey.training.schedule import Schedule
+from covey.training.setup import run_training, schedule_of, set_up
+from covey.training.task import enforce_length_limit
+from covey.types import Episode, Group, Problem, Turn
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
-SFTExample = tuple[Turn, ...]
+if TYPE_CHECKING:
+    from covey.learner.learner import StepResult
+    from covey.model.policy import Policy
 
-_REMEMBERED_TOKENS = 2_000_000
-
-
-class SFTDataset:
-    def __init__(self, config: Config, progress: Progress) -> None:
-        # The rows need no answers, and this is a reward that asks for none.
-        rewards = [RewardConfig.read("length")]
-        self.data = load_data(config.task, seed=config.seed, rewards=rewards, need_test=config.eval.every > 0)
-        setting = config.task.response_column
-        self._training = {name: Demonstrations.find(problems, setting) for name, problems in self.data.training.items()}
-        self._tests = dict(self._tests_with_responses())
-        self.source = read_model_info(config.model)
-        self._transcriber = DemonstrationEncoder(ChatRenderer(config.model, self.source), self.source)
-        self._known: dict[str, SFTExample] = {}
-        self._room = _REMEMBERED_TOKENS
-        for warning in self.data.warnings:
-            progress.warn(warning)
-        self._check_rows(config, progress)
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(shown.column for shown in self._training.values()))
-
-    def example(self, problem: Problem) -> SFTExample:
-        """Remembered for later passes, while there is room: for a tiny model tokenising is a third of a step."""
-        if (turns := self._known.get(problem.id)) is None:
-            turns = self._transcriber.turns(self._training[problem.source].of(problem))
-            self._room -= sum(len(turn.prompt_ids) + len(turn.response_ids) for turn in turns)
-            if self._room >= 0:
-                self._known[problem.id] = turns
-        return turns
-
-    def held_out(self) -> list[Turn]:
-        shown = (test.of(problem) for name, test in self._tests.items() for problem in self.data.tests.get(name, ()))
-        return [turn for each in shown for turn in self._transcriber.turns(each)]
-
-    def _tests_with_responses(self) -> Iterator[tuple[str, Demonstrations]]:
-        """Only a column that is trained on counts: bare answers say little of a model taught whole responses."""
-        for name, problems in self.data.tests.items():
-            wanted = [self._training[name].column] if name in self._training else self.columns
-            if column := next(filter(filled_columns(problems).__contains__, wanted), None):
-                yield name, Demonstrations(problems, column)
-
-    def _check_rows(self, config: Config, progress: Progress) -> None:
-        limits = {f"the model's context of {self.source.context} tokens": self.source.context}
-        if config.rollout.max_prompt_tokens:
-            both = config.rollout.max_prompt_tokens + config.rollout.max_new_tokens
-            limits[f"rollout.max_prompt_tokens and rollout.max_new_tokens, {both} together"] = both
-        limit, what = min(((size, what) for what, size in limits.items() if size), default=(None, ""))
-        sets = [*self._training.values(), *self._tests.values()]
-        if not (overlong := {name: length for each in sets for name, length in self._overlong(each, limit)}):
-            return
-        name, length = next(iter(overlong.items()))
-        if config.task.overlong != "drop":
-            raise InputError(
-                f"{name}: the example has {length} tokens, too long for {what} ({len(overlong)} in all are); "
-                f'shorten such examples, or set task.overlong = "drop"'
-            )
-        self.data = self.data.without(overlong)
-        progress.warn(f"dropped {len(overlong)} examples too long for {what}; the first is {name}")
-
-    def _overlong(self, demonstrations: Demonstrations, limit: int | None) -> Iterator[tuple[str, int]]:
-        """A row is tokenised if it has a new shape, which the template may refuse, pictures, or perhaps too many bytes.
-
-        The first of a shape has at least as many tokens as the template adds to any.
-        """
-        firsts: dict[object, int] = {}
-        for problem in demonstrations.problems:
-            shown = demonstrations.of(problem)
-            size, shape = size_of(shown), (bool(problem.tools), *((m["role"], *m) for m in shown.messages))
-            if shape not in firsts or problem.images or (limit and size + firsts[shape] > limit):
-                length = max(len(t.prompt_ids) + len(t.response_ids) for t in self._transcriber.turns(shown))
-                firsts[shape] = min(firsts.get(shape, length), length)
-                if limit and length > limit:
-                    yield problem.id, length
+_CACHED_TOKENS = 2_000_000
+_HELD_OUT_TOKENS = 1024  # per forward pass
+_LOGGED_METRICS = ("loss", "grad_norm", "learning_rate", "refused_updates", "micro_batch_tokens")
 
 
 def sft(
@@ -113,30 +47,183 @@ def sft(
     on_step: Callable[[dict[str, Any]], object] | None = None,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> Run:
-    """Accuracy is measured beside the held-out loss if the config names a task or lists rewards."""
-    progress, task = Progress(quiet=not ranks.is_main), config.task
+    """Fine-tune on the task's responses, into the folder `out`.
+
+    Evaluations measure the held-out loss, and also accuracy if the config names a task or lists rewards.
+    """
+    progress = Progress(quiet=not ranks.is_main)
     with ExitStack() as stack:
         destination = Destination(stack, "sft", config, out, resume, ranks)
         config = destination.config
-        lessons = SFTDataset(config, progress)
-        graded = config.eval.every > 0 and bool(config.rewards or task.name)
-        setup = stack.enter_context(set_up(config, training=False, progress=progress, ranks=ranks)) if graded else None
-        destination.check(lessons.data, lessons.source, progress)
-        trained = destination.trained_before(lessons.data, lessons.source)
-        lessons.data = destination.held_out(lessons.data, trained, progress)
-        if setup is not None:  # quietly, as these are the same test sets
-            unseen = destination.held_out(setup.data, merged(trained, lessons.data.training_keys), Progress(quiet=True))
-            setup = replace(setup, data=unseen)
-
-        from covey.training.teacher import Teacher
-
-        if setup is None:
-            policy, examiner, grader = load_policy(config, lessons.source, progress, ranks=ranks), None, Grader({})
+        dataset = SFTDataset(config, progress)
+        info, task = dataset.model_info, None
+        if config.eval.every > 0 and (config.rewards or config.task.name):
+            task, loader = stack.enter_context(set_up(config, training=False, progress=progress, ranks=ranks))
         else:
-            policy, sampler = setup.load()
-            examiner, grader = Evaluator(setup, sampler), setup.grader
-        with destination.writing(policy, lessons.data.fingerprint) as writer:
-            health = Health(grader, progress, writer.run)
-            teacher = Teacher(config, lessons, policy, writer, progress, health, examiner)
-            teacher.run(History(lessons.data, trained), on_step)
+            loader = ModelLoader(config.model, config.engine, info, None, config.seed, progress, ranks)
+        destination.check(dataset.data, info, progress)
+        trained = destination.trained_before(dataset.data, info)
+        dataset.data = destination.held_out(dataset.data, trained, progress)
+        if task is not None:  # quietly, as these are the same test sets
+            seen = merged(trained, dataset.data.training_keys)
+            task = replace(task, data=destination.held_out(task.data, seen, Progress(quiet=True)))
+
+        from covey.learner.learner import Learner
+
+        policy, engine = (loader.load_policy(), None) if task is None else loader.load()
+        imitation = preset("grpo", advantage="reinforce", objective={"name": "reinforce", "aggregation": "token-mean"})
+        with destination.writing(policy, dataset.data.fingerprint) as writer:
+            learner = Learner(policy, imitation, config.train, temperature=1.0, max_length=1, ranks=ranks)
+            evaluator = None
+            if task is not None and engine is not None:
+                accuracy = Evaluator(task, config.eval, config.seed, progress)
+                evaluator = RunEvaluator(accuracy, task.worker(engine, ranks), writer.run)
+            run_training(
+                config.model_copy(update={"log": config.log.model_copy(update={"episodes": 0})}),  # nothing is sampled
+                batches=SFTBatches(dataset, config.rollout.prompts, learner.policy, schedule_of(config), progress),
+                learner=learner,
+                evaluator=evaluator,
+                grader=Grader({}) if task is None else task.grader,
+                history=History(dataset.data, trained),
+                model_info=info,
+                writer=writer,
+                summary=_summary(dataset, config.train.steps, config.rollout.prompts),
+                progress=progress,
+                on_step=on_step,
+            )
     return writer.run
+
+
+def _summary(dataset: "SFTDataset", steps: int, batch_size: int) -> dict[str, str]:
+    size = dataset.data.train_size
+    passes = steps * batch_size / size
+    return {
+        "learns": f"the assistant's tokens in {', '.join(map(repr, dataset.columns))}",
+        "steps": f"{steps} of {batch_size} examples (rollout.prompts): {passes:.2g} passes over {size:,}",
+    }
+
+
+class SFTDataset:
+    """A task's rows as tokenised examples. Building one checks every row's length, and loads no weights."""
+
+    def __init__(self, config: Config, progress: Progress) -> None:
+        rewards = [RewardConfig.read("length")]  # the rows need no answers, and this reward asks for none
+        self.data = load_data(config.task, seed=config.seed, rewards=rewards, need_test=config.eval.every > 0)
+        column = config.task.response_column
+        self._training = {name: Demonstrations.find(problems, column) for name, problems in self.data.training.items()}
+        self._tests = dict(self._tests_with_responses())
+        self.model_info = info = read_model_info(config.model)
+        self._encoder = DemonstrationEncoder(ChatRenderer(config.model, info), info)
+        self._cache: dict[str, tuple[Turn, ...]] = {}
+        self._cache_room = _CACHED_TOKENS
+        for warning in self.data.warnings:
+            progress.warn(warning)
+
+        limits = {f"the model's context of {info.context} tokens": info.context}
+        if config.rollout.max_prompt_tokens:
+            total = config.rollout.max_prompt_tokens + config.rollout.max_new_tokens
+            limits[f"rollout.max_prompt_tokens and rollout.max_new_tokens, {total} together"] = total
+        drop = config.task.overlong == "drop"
+        self.data, dropped = enforce_length_limit(self.data, limits, self._lengths, noun="example", drop=drop)
+        for warning in dropped:
+            progress.warn(warning)
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that hold the responses to train on."""
+        return list(dict.fromkeys(demonstrations.column for demonstrations in self._training.values()))
+
+    def example(self, problem: Problem) -> tuple[Turn, ...]:
+        """Return a training row's assistant turns. They are cached, as tokenising is a third of a tiny model's step."""
+        if (turns := self._cache.get(problem.id)) is None:
+            turns = self._encoder.turns(self._training[problem.source].of(problem))
+            self._cache_room -= sum(map(_token_count, turns))
+            if self._cache_room >= 0:
+                self._cache[problem.id] = turns
+        return turns
+
+    def held_out(self) -> list[Turn]:
+        """Return the assistant turns of every test set that has responses."""
+        rows = (test.of(problem) for name, test in self._tests.items() for problem in self.data.tests.get(name, ()))
+        return [turn for row in rows for turn in self._encoder.turns(row)]
+
+    def _tests_with_responses(self) -> Iterator[tuple[str, Demonstrations]]:
+        # Only a column that is trained on counts: bare answers say little about a model taught whole responses.
+        for name, problems in self.data.tests.items():
+            wanted = [self._training[name].column] if name in self._training else self.columns
+            if column := next(filter(filled_columns(problems).__contains__, wanted), None):
+                yield name, Demonstrations(problems, column)
+
+    def _lengths(self, limit: int | None) -> Iterator[tuple[str, int]]:
+        """Yield the id and token count of each row that might exceed `limit`.
+
+        The first row of each shape (its roles and keys) is tokenised, since the chat template may refuse it. Its length
+        bounds what the template adds, so later rows are tokenised only if they have images or too many bytes.
+        """
+        for demonstrations in (*self._training.values(), *self._tests.values()):
+            overhead: dict[object, int] = {}
+            for problem in demonstrations.problems:
+                row = demonstrations.of(problem)
+                size, shape = size_of(row), (bool(problem.tools), *((m["role"], *m) for m in row.messages))
+                if shape not in overhead or problem.images or (limit and size + overhead[shape] > limit):
+                    length = max(map(_token_count, self._encoder.turns(row)))
+                    overhead[shape] = min(overhead.get(shape, length), length)
+                    yield problem.id, length
+
+
+class SFTBatches:
+    """The `BatchSource` for supervised fine-tuning. A batch depends only on its step, so there is no state to save."""
+
+    def __init__(
+        self, dataset: SFTDataset, batch_size: int, policy: "Policy", schedule: Schedule, progress: Progress
+    ) -> None:
+        self._dataset, self._batch_size, self._policy = dataset, batch_size, policy
+        self._schedule, self._progress = schedule, progress
+        self._tokens = 0
+
+    def next(self, step: int) -> list[Group]:
+        problems = self._dataset.data.take((step - 1) * self._batch_size, self._batch_size)
+        episodes = [Episode(turns=self._dataset.example(problem), rewards={"sft": 1.0}) for problem in problems]
+        self._tokens = sum(episode.length for episode in episodes)
+        return [
+            Group(problem=problem, episodes=(episode,), reward_weights={"sft": 1.0}, outcomes=(None,))
+            for problem, episode in zip(problems, episodes, strict=True)
+        ]
+
+    def metrics(self, step: int, result: "StepResult", seconds: float) -> dict[str, Any]:
+        metrics = {
+            "step": step,
+            **{name: result.metrics[name] for name in _LOGGED_METRICS if name in result.metrics},
+            "tokens/trained": self._tokens,
+            "time/step": seconds,
+            "time/learn": result.seconds,
+        }
+        if self._schedule.evaluates_at(step) and (turns := self._dataset.held_out()):
+            metrics["held_out_loss"] = self._mean_loss(turns)
+        return metrics
+
+    def sync_weights(self, policy: "Policy", step: int) -> None:
+        pass
+
+    def free_engine(self) -> None:
+        pass
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def _mean_loss(self, turns: Sequence[Turn]) -> float:
+        """Return the cross-entropy per response token, in nats."""
+        import torch
+
+        self._progress.doing("measuring the held-out loss")
+        count = max(1, _HELD_OUT_TOKENS // max(map(_token_count, turns)))
+        with torch.no_grad():
+            logprobs = [self._policy(turns[start : start + count])[0] for start in range(0, len(turns), count)]
+        return -torch.cat(logprobs).mean().item()
+
+
+def _token_count(turn: Turn) -> int:
+    return len(turn.prompt_ids) + len(turn.response_ids)

@@ -14,8 +14,6 @@ from covey.config.schema import Config
 from covey.engine.footprint import sampling_memory
 from covey.engine.protocol import token_limit
 from covey.learner.budget import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
-from covey.learner.checkpoint import warm_start_critic
-from covey.learner.learner import Learner
 from covey.model.critic import Critic
 from covey.model.footprint import ModelFootprint
 from covey.model.loading import empty_model
@@ -26,24 +24,27 @@ from covey.model.support import as_policy
 from covey.model.vision.encoder import KEPT_BYTES
 from covey.rollout.collector import Collector, sampling_for
 from covey.rollout.worker import RolloutWorker
-from covey.training.destination import saved_critic
+from covey.training.console import Progress
 from covey.training.dry_run.forecast import MemoryEstimate, TrialStep, is_constant
-from covey.training.evaluator import report_failures
-from covey.training.setup import Setup
+from covey.training.evaluator import Evaluator, report_failures
+from covey.training.loop import learn
+from covey.training.model_loader import ModelLoader
+from covey.training.setup import build_learner
+from covey.training.task import PreparedTask
 from covey.types import Group, Problem
 from covey.utils.malloc import reusing_memory
-from covey.utils.seeds import derive_seeds
 
-_PROMPTS_MEASURED = 256  # of the training stream, and of each test set
-_OBSERVATION = 128  # tokens, a guess
+_PROMPTS_MEASURED = 256  # from the training stream, and from each test set
+_OBSERVATION = 128  # tokens per turn, a guess
 _KERNELS = 2**27  # bytes of code and workspace that the first step brings in
-_WORTH_NAMING = 0.05  # of the peak
+_WORTH_NAMING = 0.05  # a part gets advice if it is this fraction of the peak
+_FULL_BATCHES = 2  # engine batches per trial step; beyond that, time is proportional to size
 
 
-def estimate_memory(setup: Setup) -> MemoryEstimate:
-    config = setup.config
-    model = empty_model(config.model, setup.source)
-    policy, _ = as_policy(model, config.model.fast_path, placement_for(config.model), setup.source.processor)
+def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
+    """Estimate the run's peak memory by part, in bytes, from a model without weights."""
+    model = empty_model(config.model, task.model_info)
+    policy, _ = as_policy(model, config.model.fast_path, placement_for(config.model), task.model_info.processor)
     device = policy.device
     footprint, held = ModelFootprint.of(policy), held_memory(device)
     available = held + free_memory(device)
@@ -58,19 +59,19 @@ def estimate_memory(setup: Setup) -> MemoryEstimate:
         with torch.device("meta"):
             always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
     rollout = config.rollout
-    drawn = setup.data.take(0, min(config.train.steps * rollout.prompts, _PROMPTS_MEASURED))
-    lengths = _lengths(setup, drawn, rollout.max_new_tokens)
-    sampling = _with_gaps(_busiest_sampling(setup, policy, device, lengths))
-    if setup.vllm is not None:  # a server's memory is not ours, and in this process vLLM takes its share at once
+    drawn = task.data.take(0, min(config.train.steps * rollout.prompts, _PROMPTS_MEASURED))
+    lengths = _lengths(task, drawn, rollout.max_new_tokens)
+    sampling = _with_gaps(_peak_sampling_memory(config, task, policy, device, lengths))
+    if config.engine.name == "vllm":  # a server's memory is not ours, and in this process vLLM takes its share at once
         sampling = {} if config.engine.servers else {"vLLM": round(config.engine.memory_share * available)}
     elif rollout.max_staleness and not policy.placement.rounds:
         sampling["sampler's weights"] = footprint.trained
     if rollout.max_staleness:  # the two no longer take turns
         always, sampling = always | sampling, {}
-    fit = MemoryBudget(footprint, config.train, device, available - sum(always.values()))
+    budget = MemoryBudget(footprint, config.train, device, available - sum(always.values()))
     groups = -(-rollout.prompts // config.train.updates)
-    tokens = fit.size.largest(*lengths, rollout.group_size, groups, policy.shares_prefixes)
-    learning = _with_gaps(microbatch_memory(footprint, tokens, fit.recomputes(tokens)))
+    tokens = budget.size.largest(*lengths, rollout.group_size, groups, policy.shares_prefixes)
+    learning = _with_gaps(microbatch_memory(footprint, tokens, budget.recomputes(tokens)))
     return MemoryEstimate(
         device=str(device),
         available=available,
@@ -78,27 +79,28 @@ def estimate_memory(setup: Setup) -> MemoryEstimate:
         sampling=sampling,
         learning=learning,
         micro_batch_tokens=tokens,
-        lowered=fit.lowered,
+        lowered=budget.lowered,
         advice=_advice(config, always | max(sampling, learning, key=_total), available),
     )
 
 
-def _lengths(setup: Setup, problems: Iterable[Problem], max_new_tokens: int) -> tuple[int, int]:
-    """Of the longest prompt, and of the most that may follow it."""
+def _lengths(task: PreparedTask, problems: Iterable[Problem], max_new_tokens: int) -> tuple[int, int]:
+    """Return the tokens in the longest prompt, and the most tokens that may follow it."""
     measured = list(islice(problems, _PROMPTS_MEASURED))
-    prompt = max(len(setup.renderer.encode(problem)) for problem in measured)
-    if not (turns := [setup.worlds[p.source].max_turns for p in measured if p.source in setup.worlds]):
-        return prompt, token_limit(prompt, max_new_tokens, setup.source.context)
-    most = setup.config.rollout.max_episode_tokens or max(turns) * (max_new_tokens + _OBSERVATION)
-    return prompt, max(1, token_limit(prompt, most, setup.episode_context))
+    prompt = max(len(task.renderer.encode(problem)) for problem in measured)
+    if not (turns := [task.envs[p.source].max_turns for p in measured if p.source in task.envs]):
+        return prompt, token_limit(prompt, max_new_tokens, task.model_info.context)
+    most = task.rollout.max_episode_tokens or max(turns) * (max_new_tokens + _OBSERVATION)
+    return prompt, max(1, token_limit(prompt, most, task.max_episode_tokens))
 
 
-def _busiest_sampling(setup: Setup, policy: Policy, device: torch.device, lengths: tuple[int, int]) -> dict[str, int]:
-    """A training batch's, or an evaluation's."""
-    config = setup.config
+def _peak_sampling_memory(
+    config: Config, task: PreparedTask, policy: Policy, device: torch.device, lengths: tuple[int, int]
+) -> dict[str, int]:
+    """Return the memory, by part, of a training batch or an evaluation, whichever needs more."""
     calls = [(config.rollout.prompts, config.rollout.group_size, *lengths)]
     limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
-    calls += [(len(test), config.eval.samples, *_lengths(setup, test, limit)) for test in setup.data.tests.values()]
+    calls += [(len(test), config.eval.samples, *_lengths(task, test, limit)) for test in task.data.tests.values()]
     return max((sampling_memory(policy, device, config.engine, *call) for call in calls), key=_total)
 
 
@@ -111,6 +113,7 @@ def _total(parts: Mapping[str, int]) -> int:
 
 
 def _advice(config: Config, parts: Mapping[str, int], available: int) -> tuple[str, ...]:
+    """Return the settings to change so that the run fits, largest saving first."""
     smaller_model = "choose a smaller model.name"
     if parts["weights"] + parts["process and reward workers"] > available:
         return (smaller_model,)
@@ -135,28 +138,25 @@ def _advice(config: Config, parts: Mapping[str, int], available: int) -> tuple[s
     return tuple(dict.fromkeys(advice for name in large for advice in by_part[name])) or (smaller_model,)
 
 
-_FULL_BATCHES = 2  # of the engine; past that, a step's time goes with its size
-
-
-def run_trial(setup: Setup) -> TrialStep:
-    """The first step pays for page faults, kernels and the optimiser's state, so it is the second that is timed."""
-    started = time.perf_counter()
-    policy, sampler = setup.load()
-    loading = time.perf_counter() - started
-    steps = _Steps(setup, policy, sampler)
+def run_trial(config: Config, task: PreparedTask, loader: ModelLoader, progress: Progress) -> TrialStep:
+    """Take two steps and time the second, since the first pays for page faults, kernels and the optimiser's state."""
+    (policy, engine), loading = _timed(loader.load)
+    worker = task.worker(engine)
+    steps = _TrialSteps(config, task, policy, worker, progress)
+    evaluator = Evaluator(task, config.eval, config.seed, progress)
     with reusing_memory():
         first, _ = steps.sample(1)
-        steps.learn(_all_with_gradients(first), 1)
+        steps.learn(_with_distinct_rewards(first), 1)
         second, sampling = steps.sample(2)
-        full_learning = learning = steps.learn(_all_with_gradients(second), 2)
+        full_learning = learning = steps.learn(_with_distinct_rewards(second), 2)
         groups, rounds = first + second, 1.0
         if (keep := steps.algorithm.filter) is not None:
-            share, wanted = fmean(map(keep, groups)), setup.config.rollout.prompts
-            rounds = expected_rounds(share, wanted, keep.max_rounds)
-            learning *= min(1.0, share * keep.max_rounds)
+            kept = fmean(map(keep, groups))
+            rounds = expected_rounds(kept, config.rollout.prompts, keep.max_rounds)
+            learning *= min(1.0, kept * keep.max_rounds)
         elif any(map(is_constant, second)) or steps.algorithm.mask_truncated:
             learning = min(learning, steps.learn(second, 2))
-        evaluation = sum(_evaluation_seconds(setup, sampler, name) for name in setup.data.tests)
+        evaluation = sum(_evaluation_seconds(evaluator, worker, name) for name in task.data.tests)
     return TrialStep(
         group=steps.unedited[0],
         groups=len(groups),
@@ -172,42 +172,34 @@ def run_trial(setup: Setup) -> TrialStep:
     )
 
 
-def expected_rounds(share: float, prompts: int, max_rounds: int) -> float:
-    """Another round follows whenever those so far have kept fewer than `prompts` groups."""
+def expected_rounds(kept_fraction: float, prompts: int, max_rounds: int) -> float:
+    """Return the mean number of sampling rounds that a filter needs to keep `prompts` groups."""
     from scipy.stats import binom
 
-    return float(binom.cdf(prompts - 1, [done * prompts for done in range(max_rounds)], share).sum())
+    return float(binom.cdf(prompts - 1, [done * prompts for done in range(max_rounds)], kept_fraction).sum())
 
 
-class _Steps:
-    """Steps with no filter and a learning rate of 0. A large batch is cut down, and its seconds are scaled up."""
+class _TrialSteps:
+    """Takes steps with no filter and a learning rate of 0. A large batch is cut down, and its seconds are scaled up."""
 
-    def __init__(self, setup: Setup, policy: Policy, sampler: RolloutWorker) -> None:
-        config, self._progress, self._engine = setup.config, setup.progress, sampler.engine
-        rollout = config.rollout
-        prompts = min(rollout.prompts, -(-_FULL_BATCHES * sampler.engine.max_responses // rollout.group_size))
+    def __init__(
+        self, config: Config, task: PreparedTask, policy: Policy, worker: RolloutWorker, progress: Progress
+    ) -> None:
+        self._progress, self._engine, rollout = progress, worker.engine, config.rollout
+        prompts = min(rollout.prompts, -(-_FULL_BATCHES * worker.engine.max_responses // rollout.group_size))
         self._scale = rollout.prompts / prompts
-        self.algorithm = config.algorithm.model_copy(deep=True)  # its parts keep state
-        sampling = sampling_for(rollout, setup.source.stop_ids)
+        sampling = sampling_for(rollout, task.model_info.stop_ids)
         smaller = rollout.model_copy(update={"prompts": prompts})
-        unfiltered = self.algorithm.model_copy(update={"filter": None})
-        self._collector = Collector(sampler, setup.data, smaller, sampling, unfiltered, setup.editor, config.seed)
+        unfiltered = config.algorithm.model_copy(update={"filter": None})
+        self._collector = Collector(worker, task.data, smaller, sampling, unfiltered, task.editor, config.seed)
         self.unedited: list[Group] = []
         updates = max(1, round(config.train.updates / self._scale))
-        train = config.train.model_copy(update={"learning_rate": 0.0, "updates": updates})
-        critic = config.critic.model_copy(update={"learning_rate": 0.0, "warmup_steps": 0})
-        self._learner = Learner(
-            policy,
-            self.algorithm,
-            train,
-            sampling.temperature,
-            config.rollout.max_new_tokens,
-            critic,
-            config.seed,
-            exact=sampler.engine.exact,
-        )
-        if start := saved_critic(config):
-            warm_start_critic(self._learner, start)
+        frozen = {
+            "train": config.train.model_copy(update={"learning_rate": 0.0, "updates": updates}),
+            "critic": config.critic.model_copy(update={"learning_rate": 0.0, "warmup_steps": 0}),
+        }
+        self._learner = build_learner(config.model_copy(update=frozen), policy, exact=worker.engine.exact)
+        self.algorithm = self._learner.algorithm
 
     def sample(self, step: int) -> tuple[list[Group], float]:
         self._progress.say(f"trial step {step} of 2: sampling")
@@ -219,27 +211,23 @@ class _Steps:
 
     def learn(self, groups: Sequence[Group], step: int) -> float:
         self._progress.say(f"trial step {step} of 2: learning")
-        learned, seconds = _timed(self._learner.learn, groups, step)
-        for warning in learned.warnings:
+        result, seconds = _timed(learn, self._learner, groups, step)
+        for warning in result.warnings:
             self._progress.warn(warning)
         return self._scale * seconds
 
 
-def _evaluation_seconds(setup: Setup, sampler: RolloutWorker, name: str) -> float:
-    """From one full batch of problems, spread over the set."""
-    config, problems = setup.config, setup.data.tests[name]
-    setup.progress.say(f"timing an evaluation on {name}")
-    count = min(len(problems), max(1, sampler.engine.max_responses // config.eval.samples))
-    some = [problems[len(problems) * i // count] for i in range(count)]
-    seeds = [derive_seeds(config.eval.samples, config.seed, "eval", problem.id) for problem in some]
-    sampling = sampling_for(config.rollout, setup.source.stop_ids, config.eval)
-    rollout, seconds = _timed(sampler.sample, some, seeds, sampling)
-    report_failures(setup.progress, rollout.failures)
+def _evaluation_seconds(evaluator: Evaluator, worker: RolloutWorker, name: str) -> float:
+    """Estimate a test set's time from one full batch of problems, spread over the set."""
+    problems = evaluator.task.data.tests[name]
+    evaluator.progress.say(f"timing an evaluation on {name}")
+    count = min(len(problems), max(1, worker.engine.max_responses // evaluator.config.samples))
+    _, seconds = _timed(evaluator.sample, worker, [problems[len(problems) * i // count] for i in range(count)])
     return seconds * len(problems) / count
 
 
-def _all_with_gradients(groups: Sequence[Group]) -> list[Group]:
-    """The same tokens with rewards that all differ, so that the learner skips none."""
+def _with_distinct_rewards(groups: Sequence[Group]) -> list[Group]:
+    """Return the same tokens with rewards that all differ, so that the learner skips none."""
     rng = random.Random(0)
     return [
         replace(
@@ -260,7 +248,6 @@ def _all_with_gradients(groups: Sequence[Group]) -> list[Group]:
 
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-
     started = time.perf_counter()
     result = function(*arguments)
     return result, time.perf_counter() - started

@@ -1,0 +1,111 @@
+"""Loading a job's weights and starting its engines. Torch is imported only when that happens."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from covey.engine.config import EngineConfig, GuideConfig
+from covey.engine.protocol import Engine
+from covey.model.config import ModelConfig
+from covey.model.info import ModelInfo
+from covey.training.console import Progress
+from covey.utils.distributed import SINGLE_PROCESS, Ranks
+
+if TYPE_CHECKING:
+    from covey.engine.vllm.opening import Start
+    from covey.model.pair import ModelPair
+    from covey.model.policy import Policy
+
+
+class ModelLoader:
+    """Loads the model that `info` describes, and owns the engines that sample from it until `close` is called.
+
+    `base_info` is the model that it was tuned from, for the jobs that load both.
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        engine: EngineConfig,
+        info: ModelInfo,
+        base_info: ModelInfo | None,
+        seed: int,
+        progress: Progress,
+        ranks: Ranks = SINGLE_PROCESS,
+    ) -> None:
+        self.info, self.base_info = info, base_info
+        self._model, self._engine, self._seed, self._progress, self._ranks = model, engine, seed, progress, ranks
+        self._start_vllm: Start | None = None
+        self._engines = ExitStack()
+
+    def prepare_engine(self) -> None:
+        """Check vLLM's settings, if it is the engine, without starting it or loading any weights."""
+        if self._engine.name == "vllm" and self._start_vllm is None:
+            from covey.engine.vllm.opening import prepare_vllm
+
+            self._start_vllm = prepare_vllm(self._engine, self._model, self.info, self._ranks, self._progress.warn)
+
+    def load(self, trainable: bool = True, overlapping: bool = False) -> tuple["Policy", Engine]:
+        """Return the policy and an engine with its weights.
+
+        With `overlapping`, the engine may sample in another thread while the policy is trained.
+        """
+        self.prepare_engine()
+        if self._start_vllm is None:
+            policy = self.load_policy(trainable)
+            return policy, self.engine_for(policy, copy_weights=overlapping or policy.staged)
+
+        from covey.model.support import open_policy
+
+        if not self._engine.servers:
+            self._progress.say("Starting vLLM.")
+        engine = self._owned(self._start_vllm())  # before the policy loads, so that vLLM finds the GPU empty
+        if trainable:
+            policy = self.load_policy()
+        else:  # it is never run, so it stays on the CPU
+            policy, _ = open_policy(self._model, self.info, self._seed, False, staged=True)
+        self._ranks.run_on_all(lambda: engine.update_weights(0, policy))
+        engine.rest()
+        return policy, engine
+
+    def load_policy(self, trainable: bool = True) -> "Policy":
+        from covey.model.support import open_policy
+
+        policy, reason = open_policy(self._model, self.info, self._seed, trainable, staged=self._ranks.size > 1)
+        self._report_fallback(reason)
+        return policy
+
+    def load_pair(self) -> "ModelPair":
+        """Load the base model and the tuned one."""
+        from covey.model.pair import load_pair
+
+        assert self.base_info is not None
+        pair, reason = load_pair(self._model, self.base_info, self.info)
+        self._report_fallback(reason)
+        return pair
+
+    def engine_for(self, policy: "Policy", vocabulary: int | None = None, copy_weights: bool = False) -> Engine:
+        """Return a built-in engine for the policy. With `vocabulary`, it samples only the token ids below that."""
+        from covey.engine.build import build_engine
+
+        return self._owned(build_engine(policy, self._engine, self.info.context, vocabulary, copy_weights))
+
+    def guided_engine(self, pair: "ModelPair", guide: GuideConfig) -> Engine:
+        """Return an engine that decodes from both models' logits."""
+        from covey.engine.build import build_guided_engine
+
+        return self._owned(build_guided_engine(pair, guide, self._engine, self.info.context))
+
+    def load_for_inference(self, guide: GuideConfig | None) -> Engine:
+        """Return an engine for the model alone or, with a guide, for it and its base."""
+        return self.load(trainable=False)[1] if guide is None else self.guided_engine(self.load_pair(), guide)
+
+    def close(self) -> None:
+        self._engines.close()
+
+    def _owned(self, engine: Engine) -> Engine:
+        self._engines.callback(engine.close)
+        return engine
+
+    def _report_fallback(self, reason: str | None) -> None:
+        if reason is not None:
+            self._progress.say(f"Taking the plain path, which is slower, rather than the fast one: {reason}.")

@@ -1,0 +1,168 @@
+"""What the training loop records: checkpoints and the final model, and logs on disk, on screen and in trackers."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from covey.errors import EngineError, InputError
+from covey.learner.checkpoint import load_learner, save_learner
+from covey.learner.learner import Learner, StepResult
+from covey.model.info import ModelInfo
+from covey.model.loading import save_model
+from covey.run.config import LogConfig
+from covey.run.inputs import RunInputs
+from covey.run.sinks import open_sinks
+from covey.run.writer import RunWriter
+from covey.training.batches import BatchSource
+from covey.training.console import Progress
+from covey.training.episode_log import log_episodes
+from covey.training.held_out import History
+from covey.training.schedule import Schedule
+from covey.types import Group
+
+
+class Checkpointer:
+    """Saves and restores all that a bit-exact resume needs: the learner, the data position and the trained problems."""
+
+    def __init__(
+        self,
+        *,
+        writer: RunWriter,
+        learner: Learner,
+        batches: BatchSource,
+        history: History,
+        model_info: ModelInfo,
+        is_adapter: bool,
+        keep: int,
+        progress: Progress,
+    ) -> None:
+        self.run = writer.run
+        self._writer, self._learner, self._batches, self._history = writer, learner, batches, history
+        self._model_info, self._is_adapter, self._keep, self._progress = model_info, is_adapter, keep, progress
+
+    def restore(self) -> int:
+        """Load the newest checkpoint, drop what was logged after it, and return its step. Return 0 if there is none."""
+        if (found := self._writer.rewind()) is None:
+            return 0
+        folder, state = found
+        load_learner(self._learner, folder)
+        self._batches.restore(state | {"parts": self._learner.algorithm.states()})
+        return int(state["step"])
+
+    def mark_trained(self, groups: Sequence[Group]) -> None:
+        """Record that these problems went into the weights, so that no later evaluation counts them as held out."""
+        self._history.add(groups)
+
+    def save(self, step: int, batch_state: Mapping[str, Any] | None = None) -> None:
+        """Save a checkpoint, unless this step has one. By default the batch source's state is its current one."""
+        if step == 0 or self._writer.ranks.run_on_main(lambda: step in self.run.checkpoints):
+            return
+        self._progress.doing("saving a checkpoint")
+        state = {"step": step, **(self._batches.state() if batch_state is None else batch_state)}
+        # The source's parts may hold tensors, so their states are saved through the learner's copies of them.
+        self._learner.algorithm.restore(state.pop("parts", {}))
+        self._writer.checkpoint(state, self._keep, self._write_checkpoint)
+
+    def save_model(self, step: int) -> None:
+        """Write the trained model, or its adapter, to the run's `model/` folder."""
+        self._progress.doing("saving the model")
+        model, inputs = self._learner.unsharded_policy().model, RunInputs.of(self.run.info)
+        assert inputs is not None
+
+        def write(folder: Path) -> None:
+            save_model(model, self._model_info, folder)
+            self._history.save(folder)
+
+        self._writer.result({"step": step, **({"base": inputs.model["base"]} if self._is_adapter else {})}, write)
+
+    def resume_hint(self, step: int) -> str:
+        return f"Step {step} is saved in {self.run.path}; --resume goes on from it."
+
+    @contextmanager
+    def saving_on_error(self, step: int, batch_state: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """Save the finished `step` if the block raises, so that a bad row or a lost server costs no training."""
+        try:
+            yield
+        except InputError:
+            self.save(step, batch_state)
+            raise
+        except EngineError as error:
+            self.save(step, batch_state)
+            raise EngineError(f"{error}\n{self.resume_hint(step)}" if step else error) from None
+        except Exception as error:
+            # A full disk has no room for a checkpoint, and a rank that failed alone would wait for the others.
+            if not isinstance(error, OSError) and self._writer.ranks.size == 1:
+                self.save(step, batch_state)
+            raise
+
+    @contextmanager
+    def saving_previous_step_on_error(self, step: int) -> Iterator[None]:
+        """Roll back and save the step before `step`, if the block raises before any weight has changed."""
+        batch_state, restore_parts = self._batches.state(), self._learner.snapshot_parts()
+        try:
+            yield
+        except Exception:
+            if self._learner.last_updated_step == step:
+                raise
+            restore_parts()
+            with self.saving_on_error(step - 1, batch_state):
+                raise
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        save_learner(self._learner, folder)
+        if self._writer.ranks.is_main:
+            self._history.save(folder)
+
+
+class RunLogger:
+    """Sends metrics, episodes and evaluations to the run folder, the console, TensorBoard and Weights & Biases.
+
+    `summary` is printed when the run starts, one line per label. It must have the label "steps".
+    """
+
+    def __init__(
+        self, writer: RunWriter, config: LogConfig, schedule: Schedule, summary: Mapping[str, str], progress: Progress
+    ) -> None:
+        self._writer, self._config, self._schedule = writer, config, schedule
+        self._summary, self._progress = summary, progress
+
+    @contextmanager
+    def running(self, start: int) -> Iterator[None]:
+        """Print the summary, and open the trackers and the progress bar. `start` steps are already done."""
+        run, summary = self._writer.run, dict(self._summary)
+        summary["steps"] += f"; resuming after step {start}" if start else ""
+        summary["folder"] = str(run.path)
+        self._progress.say("\n".join(f"{label:11}{text}" for label, text in summary.items()))
+        config = self._config if self._writer.ranks.is_main else LogConfig()
+        with (
+            open_sinks(config, run, self._progress.warn) as self._sinks,
+            self._progress.live(start, self._schedule.steps),
+        ):
+            yield
+
+    def show_activity(self, activity: str) -> None:
+        self._progress.doing(activity)
+
+    def write_step(self, metrics: dict[str, Any], groups: Sequence[Group], result: StepResult) -> None:
+        """Append a step to `episodes.jsonl` and `metrics.jsonl`."""
+        if self._config.episodes:
+            log_episodes(self._writer, metrics["step"], groups, result, self._config.episodes)
+        self._writer.append("metrics", [metrics])
+
+    def show_step(self, metrics: dict[str, Any], warnings: Iterable[str]) -> None:
+        """Send a step to the console and the trackers."""
+        for warning in warnings:
+            self._progress.warn(warning)
+        self._sinks.step(metrics)
+        self._progress.stepped(metrics, self._schedule.steps, self._schedule.evaluations_from(metrics["step"]))
+
+    def log_evals(self, lines: Iterable[dict[str, Any]]) -> None:
+        for line in lines:
+            self._writer.append("evals", [line])
+            self._sinks.evaluation(line)
+            self._progress.evaluated(line)
+
+    def has_evals(self, step: int) -> bool:
+        """Return whether this step was evaluated. A run that is shortened to its checkpoint may not have been."""
+        return self._writer.ranks.run_on_main(lambda: any(line["step"] == step for line in self._writer.run.evals))
