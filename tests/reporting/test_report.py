@@ -18,7 +18,6 @@ from covey.comparison.results import Curve, Difference
 from covey.data.images import ImageRef
 from covey.errors import InputError
 from covey.reporting import groups
-from covey.reporting import page as gallery
 from covey.reporting.components import Chart
 from covey.reporting.run_report import write_report
 from covey.run import logs as images
@@ -202,7 +201,7 @@ def test_thinning_keeps_a_spike(page):
     assert "mean of up to 20 steps" in written.text
 
 
-@pytest.mark.parametrize("limit", ["MOST_READ", "MOST_EMBEDDED"])
+@pytest.mark.parametrize("limit", ["MAX_READ", "MAX_EMBEDDED"])
 def test_a_large_log_gives_whole_groups_from_first_to_last(page, monkeypatch, limit):
     monkeypatch.setattr(groups, limit, 40_000)
     written = page(steps=1000)
@@ -216,7 +215,7 @@ def test_a_large_log_gives_whole_groups_from_first_to_last(page, monkeypatch, li
 
 
 def test_images_are_embedded_once_and_within_the_limit(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(gallery, "MOST_EMBEDDED", 30_000)
+    monkeypatch.setattr(groups, "MAX_IMAGE_CHARACTERS", 30_000)
     pictures = [ImageRef.of(Image.frombytes("L", (64, 64), random.Random(n).randbytes(4096))) for n in range(41)]
     names = list(map(images.image_name, pictures))
     episodes = [line for step in range(1, 41) for line in group(step, images=[names[0], names[step]])]
@@ -247,7 +246,7 @@ def test_a_large_log_is_not_read_whole(page, tmp_path, monkeypatch):
     (run.path / "episodes.jsonl").write_text("".join([*lines[:70], "oops\n", *lines[70:]]))
     with pytest.raises(InputError, match=r"episodes\.jsonl:71: "):
         page(run)
-    monkeypatch.setattr(groups, "MOST_READ", 40_000)
+    monkeypatch.setattr(groups, "MAX_READ", 40_000)
     assert page(run).groups
 
 

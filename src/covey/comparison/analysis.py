@@ -92,57 +92,57 @@ def _mean(values: np.ndarray) -> float:
 
 
 def analyse(
-    entrants: Sequence[ArmRuns], measure: str, *, failures: Sequence[FailedRun] = (), warnings: Sequence[str] = ()
+    all_arms: Sequence[ArmRuns], measure: str, *, failures: Sequence[FailedRun] = (), warnings: Sequence[str] = ()
 ) -> Comparison:
-    """The first arm is the baseline. Every run must have been evaluated on the same problems."""
-    entrants = with_failures_last(entrants)
-    arms = tuple(_arm(entrant, entrants, measure) for entrant in entrants)
-    for entrant, arm in zip(entrants, arms, strict=True):
-        if measure not in arm.measures and any(measure in trial.after for trial in entrant.trials):
+    """Compare each arm with the first. Every run must have been evaluated on the same problems."""
+    all_arms = with_failures_last(all_arms)
+    arms = tuple(_arm(arm_runs, all_arms, measure) for arm_runs in all_arms)
+    for arm_runs, arm in zip(all_arms, arms, strict=True):
+        if measure not in arm.measures and any(measure in trial.after for trial in arm_runs.trials):
             raise RunError(f"no problem has a value of {measure} in every run of {arm.name!r}; see their `ungraded`")
         refuse_unknown_measure(measure, arm.measures, arm.name)
-    keys = differing((entrant.settings for entrant in entrants), ignore=("seed", *BOOKKEEPING))
+    keys = differing((arm_runs.settings for arm_runs in all_arms), ignore=("seed", *BOOKKEEPING))
     return Comparison(
         verdict=verdict(arms, measure, failures),
         measure=measure,
-        problems=int(np.isfinite(entrants[0].trials[0].after[measure]).sum()),
+        problems=int(np.isfinite(all_arms[0].trials[0].after[measure]).sum()),
         arms=arms,
-        settings={key: {entrant.name: shown(entrant.settings.get(key)) for entrant in entrants} for key in keys},
+        settings={key: {arm_runs.name: shown(arm_runs.settings.get(key)) for arm_runs in all_arms} for key in keys},
         warnings=(
             *warnings,
-            *cautions.run_cautions(entrants, measure),
-            *confounds(entrants),
+            *cautions.run_cautions(all_arms, measure),
+            *confounds(all_arms),
             *cautions.result_cautions(arms, measure),
         ),
         failures=tuple(failures),
     )
 
 
-def _arm(entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding: str) -> Arm:
-    trials = entrant.trials
-    _refuse_unlike_seeds(entrant)
-    names = (entrants[0] if entrant.control else entrant).trials[0].after  # the control's coin measures nothing
-    measures = {name: _measure(name, entrant, entrants, deciding) for name in names}
+def _arm(arm_runs: ArmRuns, all_arms: Sequence[ArmRuns], deciding: str) -> Arm:
+    trials = arm_runs.trials
+    _refuse_unlike_seeds(arm_runs)
+    names = (all_arms[0] if arm_runs.control else arm_runs).trials[0].after  # the control's coin measures nothing
+    measures = {name: _measure(name, arm_runs, all_arms, deciding) for name in names}
     lines = [line for trial in trials for line in trial.last_evals]
     return Arm(
-        name=entrant.name,
+        name=arm_runs.name,
         seeds=tuple(trial.seed for trial in trials),
         runs=tuple(str(trial.path) for trial in trials),
         measures={name: measure for name, measure in measures.items() if measure is not None},
         training=training_metrics(trials),
-        curves=curves_of(trials, bounds=_bounds(ACCURACY, entrants), samples=_samples(ACCURACY, entrant, entrants)),
+        curves=curves_of(trials, bounds=_bounds(ACCURACY, all_arms), samples=_samples(ACCURACY, arm_runs, all_arms)),
         responses=sum(line["problems"] * line["samples"] for line in lines),
         failed=None if any(t.omits_failures for t in trials) else sum(line.get("failed", 0) for line in lines),
         ungraded=sum(line.get("ungraded", 0) for line in lines),
         findings=_findings(trials),
-        tuning=entrant.tuning,
-        control=entrant.control,
+        tuning=arm_runs.tuning,
+        control=arm_runs.control,
     )
 
 
-def _refuse_unlike_seeds(entrant: ArmRuns) -> None:
+def _refuse_unlike_seeds(arm_runs: ArmRuns) -> None:
     """A file may have changed while the comparison was training."""
-    for one, other in pairwise(entrant.trials):
+    for one, other in pairwise(arm_runs.trials):
         if found := inputs.differences(one.info, other.info):
             raise InputError(
                 f"{one.path} and {other.path} differ in their {' and '.join(found)}, so they are not seeds of one "
@@ -150,18 +150,18 @@ def _refuse_unlike_seeds(entrant: ArmRuns) -> None:
             )
 
 
-def _measure(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding: str) -> Measure | None:
-    trials, baseline = entrant.trials, entrants[0]
+def _measure(name: str, arm_runs: ArmRuns, all_arms: Sequence[ArmRuns], deciding: str) -> Measure | None:
+    trials, baseline = arm_runs.trials, all_arms[0]
     after, before = complete([t.after.get(name) for t in trials]), complete([t.before.get(name) for t in trials])
     if after is None:
         return None
-    bounds, difference = _bounds(name, entrants), None
-    if entrant is not baseline and not baseline.trials[0].grading.mismatch(trials[0].grading, name):
-        between = partial(_unless_biased, name, comparisons=len(entrants) - 1, bounds=bounds)
-        difference = tuning.confirmed(entrant, baseline, between, measure=name, deciding=name == deciding)
-    level = partial(statistics.held_out, bounds=bounds, samples=_samples(name, entrant, entrants))
+    bounds, difference = _bounds(name, all_arms), None
+    if arm_runs is not baseline and not baseline.trials[0].grading.mismatch(trials[0].grading, name):
+        between = partial(_unless_biased, name, comparisons=len(all_arms) - 1, bounds=bounds)
+        difference = tuning.confirmed(arm_runs, baseline, between, measure=name, deciding=name == deciding)
+    level = partial(statistics.held_out, bounds=bounds, samples=_samples(name, arm_runs, all_arms))
     return Measure(
-        share=_is_share(name, entrants),
+        share=_is_fraction(name, all_arms),
         before=None if before is None else level(before, trained=False),
         after=level(after, trained=True),
         by_seed=tuple(after.mean(1).tolist()),
@@ -170,7 +170,7 @@ def _measure(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns], deciding:
 
 
 def paired(name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval) -> Difference | None:
-    """`arm` less `baseline` in the measure `name`. None if no problem has a value in all their runs."""
+    """`arm` minus `baseline` in the measure `name`. None if no problem has a value in all their runs."""
     trials = [trial for pair in pair_seeds(arm, baseline) for trial in pair]
     if (table := complete([trial.after.get(name) for trial in trials])) is None:
         return None
@@ -192,31 +192,31 @@ def _unless_biased(
     return replace(found, call="unconfirmed", bias=bias) if bias else found
 
 
-def _is_share(name: str, entrants: Sequence[ArmRuns]) -> bool:
-    return all(name in trial.shares for entrant in entrants for trial in entrant.all_trials if name in trial.after)
+def _is_fraction(name: str, all_arms: Sequence[ArmRuns]) -> bool:
+    return all(name in trial.shares for arm_runs in all_arms for trial in arm_runs.all_trials if name in trial.after)
 
 
-def _bounds(name: str, entrants: Sequence[ArmRuns]) -> Interval:
+def _bounds(name: str, all_arms: Sequence[ArmRuns]) -> Interval:
     """The range of a measure. A reward's is judged by its values in all the arms."""
     if name == LENGTH:
         return NOT_NEGATIVE
-    if _is_share(name, entrants):
+    if _is_fraction(name, all_arms):
         return SHARES
-    trials = [trial for entrant in entrants for trial in entrant.all_trials]
+    trials = [trial for arm_runs in all_arms for trial in arm_runs.all_trials]
     rows = [scores[name] for trial in trials for scores in (trial.before, trial.after) if name in scores]
     rows += [row for trial in trials for row in trial.accuracy.values() if name == ACCURACY]
     values = np.concatenate(rows)
     return range_of(values[np.isfinite(values)].tolist() or [0.0])
 
 
-def _samples(name: str, entrant: ArmRuns, entrants: Sequence[ArmRuns]) -> int | None:
+def _samples(name: str, arm_runs: ArmRuns, all_arms: Sequence[ArmRuns]) -> int | None:
     """Samples per problem, if the measure is a share. A reward of 0 or 1 may be the accuracy under another name."""
-    lines = entrant.trials[0].last_evals
+    lines = arm_runs.trials[0].last_evals
     is_accuracy = all(
         name in trial.after and np.array_equal(trial.after[name], trial.after.get(ACCURACY, ()), equal_nan=True)
-        for trial in entrant.trials
+        for trial in arm_runs.trials
     )
-    return lines[0]["samples"] if _is_share(ACCURACY if is_accuracy else name, entrants) else None
+    return lines[0]["samples"] if _is_fraction(ACCURACY if is_accuracy else name, all_arms) else None
 
 
 def _findings(trials: Sequence[SeedRun]) -> tuple[ArmFinding, ...]:

@@ -42,7 +42,7 @@ class SeedRun:
     accuracy: dict[int, np.ndarray]
     """Each held-out problem's score, by step."""
     training: dict[str, np.ndarray]
-    """A value a step, NaN where there is none."""
+    """One value per step, NaN where there is none."""
     seconds: np.ndarray
     """Spent in training by the end of each step, from step 0."""
     findings: list[Finding]
@@ -120,9 +120,9 @@ class ArmRuns:
         return COIN in self.settings.values()
 
 
-def with_failures_last(entrants: Sequence[ArmRuns]) -> list[ArmRuns]:
+def with_failures_last(all_arms: Sequence[ArmRuns]) -> list[ArmRuns]:
     """Give failed responses one score in all the runs, so that none beats a graded response of another run."""
-    lines = [line for entrant in entrants for trial in entrant.all_trials for line in trial.last_evals]
+    lines = [line for arm_runs in all_arms for trial in arm_runs.all_trials for line in trial.last_evals]
     sets = {line["set"] for line in lines}
     worst = {name: estimates.worst_score(line for line in lines if line["set"] == name) for name in sets}
 
@@ -131,7 +131,7 @@ def with_failures_last(entrants: Sequence[ArmRuns]) -> list[ArmRuns]:
 
     return [
         replace(each, trials=rescored(each.trials), rechecks={v: rescored(runs) for v, runs in each.rechecks.items()})
-        for each in entrants
+        for each in all_arms
     ]
 
 
@@ -156,7 +156,7 @@ def has_ended(run: Run) -> bool:
 
 
 def _without_details(line: Line) -> Line:
-    """Of its figures by problem, which are large, only the share of failed responses is needed later."""
+    """Drop the large per-problem results, except the fraction of failed responses, which is needed later."""
     return {**line, "by_problem": {"failed": (line.get("by_problem") or {}).get("failed")}}
 
 
@@ -171,7 +171,7 @@ _SEED = r"(seed|(?<![a-z])s)?[-_=]?\d+"
 class _Record:
     """What the comparison that trained a run says of its arm."""
 
-    place: float = math.inf
+    index: float = math.inf
     name: str | None = None
     tuning: Tuning | None = None
 
@@ -232,7 +232,7 @@ class FinishedArm:
 
 
 def gather(folders: Sequence[Path]) -> list[FinishedArm]:
-    """In the order of their first runs. A folder is a run, a folder of runs, or an earlier comparison."""
+    """Group finished runs into arms, in order. A folder is a run, a folder of runs, or an earlier comparison."""
     arms: list[FinishedArm] = []
     for folder in folders:
         for run in _runs_in(folder):
@@ -269,8 +269,8 @@ def _runs_in(folder: Path) -> list[Run]:
     for pattern in ("*", "*/seed-*"):
         paths = [path for path in sorted(folder.glob(pattern)) if holds_a_run(path)]
         if runs := [load_run(path) for path in paths if not path.name.startswith("tune-")]:
-            places = {home: _record_of(run.path).place for home, run in {r.path.parent: r for r in runs}.items()}
-            return sorted(runs, key=lambda run: places[run.path.parent])
+            indices = {home: _record_of(run.path).index for home, run in {r.path.parent: r for r in runs}.items()}
+            return sorted(runs, key=lambda run: indices[run.path.parent])
     raise InputError(f"{folder}: is not a run folder, and holds none")
 
 

@@ -42,18 +42,18 @@ def _may_be_negative(measure: str, arm: ArmRuns) -> bool:
     return any("lowest_rewards" not in line or line["lowest_rewards"][name] < 0 for line in lines)
 
 
-def run_cautions(entrants: Sequence[ArmRuns], measure: str) -> Iterator[str]:
-    trials = [trial for entrant in entrants for trial in entrant.trials]
+def run_cautions(all_arms: Sequence[ArmRuns], measure: str) -> Iterator[str]:
+    trials = [trial for arm_runs in all_arms for trial in arm_runs.trials]
     sampling = {f"eval.{key}" for key in (*SAMPLING, "samples")}
     if keys := [key for key in differing(trial.settings for trial in trials) if key in sampling]:
         yield f"The arms are evaluated with different {', '.join(keys)}, which alone can open a gap."
-    yield from _about_inputs(entrants)
+    yield from _about_inputs(all_arms)
     if left_out := max(sum(line.get("left_out", 0) for line in trial.last_evals) for trial in trials):
         yield f"{left_out} test problems are left out, because a model was trained on them."
     graded = np.isfinite([trial.after[measure] for trial in trials])
     if partly := int((graded.any(0) & ~graded.all(0)).sum()):
         yield f"{partly} problems have no value of {measure} in some runs, and are left out wherever those runs count."
-    yield from _about_pairs(entrants)
+    yield from _about_pairs(all_arms)
     if _vary([trial.info.get("versions") for trial in trials]):
         yield "The runs were made with different versions of Covey or its libraries; see their run.json."
     if _vary([trial.info.get("hardware") for trial in trials]):
@@ -76,8 +76,8 @@ def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
         yield f"The best value is at the edge of the grid for {', '.join(edges)}; a better value may lie beyond it."
 
 
-def _about_pairs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
-    baseline, *others = entrants
+def _about_pairs(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
+    baseline, *others = all_arms
     for count in sorted({len(arm.trials) for arm in others} - {len(baseline.trials)}):
         names = ", ".join(arm.name for arm in others if len(arm.trials) == count)
         yield (
@@ -86,9 +86,9 @@ def _about_pairs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
         )
 
 
-def _about_inputs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
+def _about_inputs(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
     """What differs between arms, or changed within one, where the table of settings does not show it."""
-    baseline, *others = entrants
+    baseline, *others = all_arms
     for arm in others:
         ours, theirs, pair = arm.trials[0], baseline.trials[0], f"{arm.name} against {baseline.name}"
         for name in ours.after:
@@ -98,7 +98,7 @@ def _about_inputs(entrants: Sequence[ArmRuns]) -> Iterator[str]:
         for what in inputs.differences(ours.info, theirs.info):
             if what in _NAMED_BY and not any(key.startswith(_NAMED_BY[what]) for key in keys):
                 yield f"{pair}: they differ in their {what}, although their settings name the same paths."
-    for trial in (trial for entrant in entrants for trial in entrant.trials):
+    for trial in (trial for arm_runs in all_arms for trial in arm_runs.trials):
         if edits := inputs.grading_edits(trial.info):
             yield (
                 f"The grading code of {trial.path} was edited after step {edits[-1].step}, "
@@ -151,16 +151,16 @@ class _Contrast:
         return f"{shown(self.arm.get(key))} against {shown(self.baseline.get(key))}"
 
 
-def confounds(entrants: Sequence[ArmRuns]) -> list[str]:
+def confounds(all_arms: Sequence[ArmRuns]) -> list[str]:
     """Each warning once, after the names of the arms that it is about."""
-    baseline, *others = entrants
-    tuned = frozenset(key for entrant in entrants if entrant.tuning for key in entrant.tuning.keys)
+    baseline, *others = all_arms
+    tuned = frozenset(key for arm_runs in all_arms if arm_runs.tuning for key in arm_runs.tuning.keys)
     arms_by_text: dict[str, list[str]] = defaultdict(list)
-    for entrant in others:
-        contrast = _Contrast(entrant.settings, baseline.settings, tuned)
-        for check in () if entrant.control else _CHECKS:
+    for arm_runs in others:
+        contrast = _Contrast(arm_runs.settings, baseline.settings, tuned)
+        for check in () if arm_runs.control else _CHECKS:
             for text in check(contrast):
-                arms_by_text[text].append(entrant.name)
+                arms_by_text[text].append(arm_runs.name)
     return [f"{', '.join(names)} against {baseline.name}: {text}" for text, names in arms_by_text.items()]
 
 

@@ -72,7 +72,7 @@ GridPoint = tuple[GridChoice, ...]
 
 
 def read_grid(flag: str, axes: Sequence[str]) -> list[GridPoint]:
-    """Every combination, the first axis changing slowest. No axes give one empty point."""
+    """Parse `key=a,b,c` axes into every combination, the first changing slowest. No axes give one empty point."""
     choices = [_read_axis(flag, axis) for axis in axes]
     keys = [axis[0].key for axis in choices]
     if repeated := [key for key in keys if keys.count(key) > 1]:
@@ -93,7 +93,7 @@ def is_at_edge(point: GridPoint, grid: Sequence[GridPoint]) -> bool:
 
 
 def folder_name(text: str) -> str:
-    """Safe as one part of a path, and short."""
+    """Turn a text into a short, safe folder name."""
     name = re.sub(r"[^A-Za-z0-9.,+=@-]+", "_", text).strip("._") or "arm"
     if len(name) <= _MAX_NAME and text.isascii():
         return name
@@ -135,7 +135,7 @@ def _read_axis(flag: str, axis: str) -> list[GridChoice]:
 
 
 def _split(written: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Split a list of values at the commas that are outside brackets and quotes."""
     values, depth = [""], 0
     for piece in _PIECE.findall(written):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
@@ -169,6 +169,8 @@ _OWN_FILES = ("comparison.json", "report.html")
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedArm:
+    """An arm that is to be trained."""
+
     name: str
     configs: dict[GridPoint, Config]
     """By the point of the tuning grid. Without tuning there is one, under the empty point."""
@@ -181,6 +183,8 @@ class PlannedArm:
 
 @dataclass(frozen=True, kw_only=True)
 class GivenArm:
+    """An arm that was given as finished runs."""
+
     name: str
     runs: FinishedArm
 
@@ -191,7 +195,7 @@ AnyArm = PlannedArm | GivenArm
 def plan_arms(
     sources: Sequence[Path], overrides: Sequence[str], *, vary: Sequence[str], tune: Sequence[str], configure: Configure
 ) -> list[AnyArm]:
-    """A source is a config file or a folder of finished runs. With none, `configure` is given no file."""
+    """Make the arms from `sources`, each a config file or a folder of finished runs, and the two grids."""
     varied, tuned = read_grid("--vary", vary), read_grid("--tune", tune)
     if both := {choice.key for choice in varied[0]} & {choice.key for choice in tuned[0]}:
         raise InputError(f"--tune {min(both)}: is in --vary too; a setting either makes arms or is tuned for each")
@@ -299,7 +303,9 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
         source |= stated(name)
         if (recipe := data.training[name].spec).task_name is None and type(recipe.task) is not Task:
             # It was recognised by its rows, which happens only while no rewards are listed.
-            source["name"] = next(known for known, place in TASKS.items() if plugins.load(place) is type(recipe.task))
+            source["name"] = next(
+                known for known, import_path in TASKS.items() if plugins.load(import_path) is type(recipe.task)
+            )
     if isinstance(keep := table["algorithm"]["filter"], dict) and keep["name"] == "dynamic":
         keep["by"] = "rewards"  # by accuracy, the real reward would still choose what is trained on
     return Config.read(table)

@@ -81,9 +81,9 @@ def write_comparison(comparison: Comparison, path: Path) -> None:
 def _verdicts(comparison: Comparison) -> Iterator[Block]:
     """The first sentences are about the arms after the baseline, in order."""
     others = comparison.arms[1:]
-    for place, text in enumerate(comparison.verdict):
-        if place < len(others):
-            yield Verdict(text=text, tone=_tone(others[place], comparison.measure))
+    for index, text in enumerate(comparison.verdict):
+        if index < len(others):
+            yield Verdict(text=text, tone=_tone(others[index], comparison.measure))
         else:
             yield Verdict(text=text)
 
@@ -145,10 +145,10 @@ def _measured(measure: Measure | None, before: bool = False) -> str:
     return _estimate(measure.before if before else measure.after, measure.share) if measure else "–"
 
 
-def _estimate(estimate: Estimate | None, share: bool = False) -> str:
+def _estimate(estimate: Estimate | None, percent: bool = False) -> str:
     if estimate is None:
         return "–"
-    return f"{number(estimate.mean, share)}\n{span(estimate.interval, share)}".strip()
+    return f"{number(estimate.mean, percent)}\n{span(estimate.interval, percent)}".strip()
 
 
 def _deciding(comparison: Comparison) -> list[tuple[int, Arm, Measure]]:
@@ -233,15 +233,15 @@ def _differences(comparison: Comparison) -> list[Block]:
     return [table, *map(Note, notes)]
 
 
-def _difference(difference: Difference, share: bool) -> list[str]:
-    unit = " points" if share else ""
-    interval = gap_range(difference.interval, share) if difference.interval else ""
-    sizes = (reachable(difference, share), difference.seed_error, difference.problem_error)
+def _difference(difference: Difference, percent: bool) -> list[str]:
+    unit = " points" if percent else ""
+    interval = gap_range(difference.interval, percent) if difference.interval else ""
+    sizes = (reachable(difference, percent), difference.seed_error, difference.problem_error)
     return [
-        f"{gap(difference.mean, share)}{unit}\n{interval}".strip(),
+        f"{gap(difference.mean, percent)}{unit}\n{interval}".strip(),
         _CALLS[difference.call],
         "–" if difference.p is None else "< 0.001" if difference.p < 0.001 else f"{difference.p:.3f}",
-        *("–" if size is None else gap(size, share, sign="") + unit for size in sizes),
+        *("–" if size is None else gap(size, percent, sign="") + unit for size in sizes),
     ]
 
 
@@ -272,8 +272,8 @@ def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
 
 
 def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
-    share = all(arm.measures["accuracy"].share for arm in comparison.arms if "accuracy" in arm.measures)
-    texts = _CURVES | ({} if share else {"accuracy": _CURVES["accuracy"]._replace(title="Held-out score")})
+    percent = all(arm.measures["accuracy"].share for arm in comparison.arms if "accuracy" in arm.measures)
+    texts = _CURVES | ({} if percent else {"accuracy": _CURVES["accuracy"]._replace(title="Held-out score")})
     for name in distinct(name for arm in comparison.arms for name in arm.curves):
         curves = [(owner, arm.curves[name]) for owner, arm in enumerate(comparison.arms) if name in arm.curves]
         yield Chart(
@@ -285,7 +285,7 @@ def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
                 for o, curve in curves
             ],
             x_title="seconds of training" if by_time else "step",
-            percent=share and name == "accuracy",
+            percent=percent and name == "accuracy",
             bounds=None if name == "accuracy" else _around([mean for _, curve in curves for mean in curve.mean]),
         )
 

@@ -19,7 +19,7 @@ TRAINING_LABELS = {
     "seconds": "total seconds",
 }
 _WIDTH = 120
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 _MDE = "MDE is the minimum detectable effect: the smallest true difference that would be found 80% of the time."
 
 
@@ -335,7 +335,7 @@ def _settings_table(comparison: Comparison) -> list[str]:
     for key, by_arm in comparison.settings.items():
         holders = {value: [arm for arm, own in by_arm.items() if own == value] for value in by_arm.values()}
         shown = list(zip(told_apart(list(holders), 80), holders.values(), strict=True))
-        if len((commonest := max(shown, key=lambda each: len(each[1])))[1]) > _MOST_NAMES:
+        if len((commonest := max(shown, key=lambda each: len(each[1])))[1]) > _MAX_NAMES:
             shown.remove(commonest)
             shown.append((commonest[0], [f"the other {len(commonest[1])} arms"]))
         lines.append(f"{key}: " + "; ".join(f"{value} ({', '.join(arms)})" for value, arms in shown))

@@ -1,4 +1,4 @@
-"""Training what a comparison lacks, and then judging it."""
+"""Running a comparison: tuning, training the missing runs, and analysing the results."""
 
 import json
 import math
@@ -44,7 +44,7 @@ MAX_SEEDS = 1000
 def compare(
     arms: Sequence[AnyArm], *, seeds: int, out: Path, control: bool = False, jobs: int = 1, measure: str = "accuracy"
 ) -> Comparison:
-    """The first arm is the baseline. Runs that `out` holds already are reused or resumed."""
+    """Train the arms and compare each with the first. Runs that are already in `out` are reused or resumed."""
     from covey.comparison.report import write_comparison
 
     if not 1 <= seeds <= MAX_SEEDS:
@@ -65,7 +65,7 @@ def compare(
                 study.train(workers)
                 comparison = study.judge(workers)
         except KeyboardInterrupt:
-            raise Stopped(f"Stopped. The same command goes on from here, with --out {out}.") from None
+            raise Stopped(f"Stopped. To resume, run the same command with --out {out}.") from None
         _refuse_if_taken(out)  # again, since training may have taken hours
         files.write_text(out / "comparison.json", to_json(comparison) + "\n")
         write_comparison(comparison, out / "report.html")
@@ -77,6 +77,8 @@ def to_json(comparison: Comparison) -> str:
 
 
 class _Study:
+    """One comparison in progress, whose phases are `check`, `tune`, `train` and `judge`."""
+
     def __init__(self, arms: Sequence[AnyArm], *, seeds: int, out: Path, control: bool, measure: str) -> None:
         self._seeds, self._out, self._measure = seeds, out, measure
         self._inspector, self._progress = Inspector(), Progress()
@@ -95,10 +97,10 @@ class _Study:
 
     def check(self) -> None:
         inspector, exams = self._inspector, []
-        for entrant, _ in self._given.values():
-            exams += [(str(trial.path), TestSetup.of_trial(trial)) for trial in entrant.trials]
-            for trial in entrant.trials:
-                refuse_unknown_measure(self._measure, trial.after, entrant.name)
+        for arm_runs, _ in self._given.values():
+            exams += [(str(trial.path), TestSetup.of_trial(trial)) for trial in arm_runs.trials]
+            for trial in arm_runs.trials:
+                refuse_unknown_measure(self._measure, trial.after, arm_runs.name)
         for arm in self._planned:
             for point, config in arm.configs.items():
                 inspector.check_measure(config, self._measure, arm.name, tuning=bool(point))
@@ -124,7 +126,7 @@ class _Study:
             raise RunError("\n".join([f"no value could be picked for {self._arms[0].name}:", *self._warnings]))
 
     def train(self, workers: TrainingWorkers) -> None:
-        """Seed by seed, so that no arm has the machine at a better time than another."""
+        """Train every arm, one seed at a time, so that changes in machine load affect all arms alike."""
         by_arm = [self._seed_jobs(arm, self._picks[arm.name]) for arm in self._planned if arm.name in self._picks]
         self._run(workers, [job for one_seed in zip(*by_arm, strict=True) for job in one_seed])
 
@@ -154,17 +156,17 @@ class _Study:
         return self._rechecks[name][value]
 
     def _analyse(self) -> Comparison:
-        entrants, failures = [], []
+        all_arms, failures = [], []
         for arm in self._arms:
-            entrant, failed = self._given[arm.name] if isinstance(arm, GivenArm) else self._read(arm)
-            if not entrant.trials and arm is self._arms[0]:
+            arm_runs, failed = self._given[arm.name] if isinstance(arm, GivenArm) else self._read(arm)
+            if not arm_runs.trials and arm is self._arms[0]:
                 raise RunError(f"no run of the baseline finished. {failed[0].run}: {failed[0].reason}")
-            entrants += [entrant] if entrant.trials else []
+            all_arms += [arm_runs] if arm_runs.trials else []
             failures += failed
-        trials = [trial for entrant in entrants for trial in entrant.all_trials]
+        trials = [trial for arm_runs in all_arms for trial in arm_runs.all_trials]
         refuse_other_exams([(str(trial.path), TestSetup.of_trial(trial)) for trial in trials], self._measure)
-        warnings = [*dict.fromkeys(self._warnings), *_pinned_sampling(entrants)]
-        return analyse(entrants, self._measure, failures=failures, warnings=warnings)
+        warnings = [*dict.fromkeys(self._warnings), *_pinned_sampling(all_arms)]
+        return analyse(all_arms, self._measure, failures=failures, warnings=warnings)
 
     def _check_folders(self, arm: PlannedArm) -> bool:
         """Refuse runs of other settings, and say whether any run is still to be trained."""
@@ -249,7 +251,7 @@ class _Study:
             )
             return ArmRuns(name=arm.name, trials=[]), [failure]
         seeds, others = self._seed_jobs(arm, self._picks[arm.name]), self._rechecks[arm.name]
-        entrant = ArmRuns(
+        arm_runs = ArmRuns(
             name=arm.name,
             trials=self._trials(seeds),
             tuning=self._tunings.get(arm.name),
@@ -257,19 +259,19 @@ class _Study:
             unfinished=sum(job.folder in self._failed for job in seeds),
         )
         failed = [job.folder for jobs in (seeds, *others.values()) for job in jobs if job.folder in self._failed]
-        return entrant, [FailedRun(arm=arm.name, run=str(folder), reason=self._failed[folder]) for folder in failed]
+        return arm_runs, [FailedRun(arm=arm.name, run=str(folder), reason=self._failed[folder]) for folder in failed]
 
     def _trials(self, jobs: Sequence[TrainingJob]) -> list[SeedRun]:
         return [SeedRun.read(Run(job.folder), self._measure) for job in jobs if job.folder not in self._failed]
 
 
-def _pinned_sampling(entrants: Sequence[ArmRuns]) -> Iterator[str]:
-    keys = differing(entrant.settings for entrant in entrants)
+def _pinned_sampling(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
+    keys = differing(arm_runs.settings for arm_runs in all_arms)
     for name in SAMPLING:
         if f"rollout.{name}" in keys and f"eval.{name}" not in keys:
             yield (
                 f"The arms train with different rollout.{name}, and all are evaluated with "
-                f"{entrants[0].settings[f'eval.{name}']}; eval.{name} sets that."
+                f"{all_arms[0].settings[f'eval.{name}']}; eval.{name} sets that."
             )
 
 

@@ -104,9 +104,9 @@ def estimate(scores: np.ndarray, bounds: Interval = _UNBOUNDED) -> Estimate:
 
 
 def held_out(scores: np.ndarray, *, trained: bool, bounds: Interval, samples: int | None) -> Estimate:
-    """An arm's figure at one step, for tables and curves alike, from its [seeds, problems] scores.
+    """Estimate an arm's mean at one step from its [seeds, problems] scores.
 
-    If the scores are shares of correct responses, `samples` is their number per problem in one run. The interval then
+    If the scores are fractions of correct responses, `samples` is their number per problem in one run. The interval then
     covers Wilson's, which does not shrink to a point near 0 or 1.
     """
     means = scores.mean(0).tolist()
@@ -123,7 +123,7 @@ def held_out(scores: np.ndarray, *, trained: bool, bounds: Interval, samples: in
 def paired_difference(
     arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1, bounds: Interval = _UNBOUNDED
 ) -> Difference:
-    """`arm` less `baseline`, as one of `comparisons` that share a 5% chance of any false call (Bonferroni).
+    """`arm` minus `baseline`, as one of `comparisons` that share a 5% chance of any false call (Bonferroni).
 
     `bounds` is the range of the scores themselves.
     """

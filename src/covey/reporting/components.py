@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from covey.run.statistics import mean
 
-MOST_POINTS = 500
+MAX_POINTS = 500
 
 HIGHER_IS_BETTER = "Higher is better."
 LOWER_IS_BETTER = "Lower is better."
@@ -89,8 +89,8 @@ def with_intervals(series: Series, intervals: Sequence[Sequence[float] | None]) 
 
 
 def thinned(series: Series) -> Series:
-    """Average neighbouring points until at most `MOST_POINTS` remain. A min-max band keeps spikes visible."""
-    width = math.ceil(len(series.x) / MOST_POINTS)
+    """Average neighbouring points until at most `MAX_POINTS` remain. A min-max band keeps spikes visible."""
+    width = math.ceil(len(series.x) / MAX_POINTS)
     if width <= 1:
         return series
     starts = range(0, len(series.x), width)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from covey.reporting.components import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
-    MOST_POINTS,
+    MAX_POINTS,
     Block,
     Chart,
     Charts,
@@ -26,10 +26,10 @@ from covey.run.logs import is_rate
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
 VARIANCES = {"critic/variance": "critic", "critic/variance_mean_baseline": "mean", "critic/variance_chosen": "chosen"}
 
-MOST_MARKS = 12
+MAX_MARKS = 12
 """The gate switches to mark per chart. The runs of a page divide them, and each gets at least two."""
 
-_MOST_OTHERS = 60
+_MAX_OTHERS = 60
 _ROUNDING = 1e-9
 _TIMES = {"time/sample": "sample", "time/grade": "grade", "time/learn": "learn"}
 _ADVANTAGES = {"advantages/decoupled": "decoupled (GDPO)", "advantages/summed": "summed (GRPO)"}
@@ -158,9 +158,9 @@ def other_metrics_section(logs: Sequence[RunLog]) -> Section:
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
     shown |= {"loss"} if all(log.supervised for log in logs) else set()
     keys = [key for key in _named(logs, "") if key not in shown]
-    blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, _other_text(key)) for key in keys[:_MOST_OTHERS]])]
-    if len(keys) > _MOST_OTHERS:
-        blocks.append(Note(f"{len(keys) - _MOST_OTHERS:,} more are left out, and are in metrics.jsonl."))
+    blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, _other_text(key)) for key in keys[:_MAX_OTHERS]])]
+    if len(keys) > _MAX_OTHERS:
+        blocks.append(Note(f"{len(keys) - _MAX_OTHERS:,} more are left out, and are in metrics.jsonl."))
     return Section("Other metrics", blocks, folded=True)
 
 
@@ -224,9 +224,9 @@ def _how_drawn(logs: Sequence[RunLog]) -> Note:
     if not steps:
         return Note("No step has been taken yet.")
     text = "Pale lines show every step, and bold lines their moving average."
-    if steps > MOST_POINTS:
+    if steps > MAX_POINTS:
         text = (
-            f"Long curves are thinned: a point is the mean of up to {math.ceil(steps / MOST_POINTS):,} steps, and the "
+            f"Long curves are thinned: a point is the mean of up to {math.ceil(steps / MAX_POINTS):,} steps, and the "
             "band runs from their minimum to their maximum. Every step is in metrics.jsonl."
         )
     return Note(f"{text} Drag to zoom, and double-click to reset.")
@@ -237,15 +237,15 @@ def critic_section(logs: Sequence[RunLog]) -> Section:
     marks: list[Mark] = []
     notes: list[Block] = []
     for log in logs:
-        if shares := [(line["step"], line[GATE]) for line in log.metrics if is_number(line.get(GATE))]:
-            every, kept = switches(shares), lasting_switches(shares, max(2, MOST_MARKS // len(logs)))
+        if fractions := [(line["step"], line[GATE]) for line in log.metrics if is_number(line.get(GATE))]:
+            every, kept = switches(fractions), lasting_switches(fractions, max(2, MAX_MARKS // len(logs)))
             marks += [_mark(log, step, opens) for step, opens in kept]
             notes.append(Note(log.about(_about_switches(len(every), len(kept)))))
     charts = [replace(chart(logs), marks=marks) for chart in (_explained, _gate, _variances)]
     return Section("Critic", [Charts(charts), *notes])
 
 
-def switches(shares: Sequence[tuple[int, float]], lead: float = 0.0) -> list[Switch]:
+def switches(fractions: Sequence[tuple[int, float]], lead: float = 0.0) -> list[Switch]:
     """Find the steps at which the fraction of groups that use the critic crosses one half.
 
     These are the turning points of the running sum of fraction − ½. One counts once the sum has gone on from it by more
@@ -254,25 +254,25 @@ def switches(shares: Sequence[tuple[int, float]], lead: float = 0.0) -> list[Swi
     found: list[Switch] = []
     is_open: bool | None = None
     balance, began = 0.0, 0
-    for step, share in shares:
+    for step, fraction in fractions:
         if is_open is None:
-            balance += share - 0.5
+            balance += fraction - 0.5
             if abs(balance) > lead + _ROUNDING:
                 is_open, balance = balance > 0, 0.0
             continue
         if balance <= _ROUNDING:
             balance, began = 0.0, step
-        balance += 0.5 - share if is_open else share - 0.5
+        balance += 0.5 - fraction if is_open else fraction - 0.5
         if balance > lead + _ROUNDING:
             is_open, balance = not is_open, 0.0
             found.append((began, is_open))
     return found
 
 
-def lasting_switches(shares: Sequence[tuple[int, float]], most: int) -> list[Switch]:
+def lasting_switches(fractions: Sequence[tuple[int, float]], most: int) -> list[Switch]:
     """Find at most `most` switches, dropping the shortest-lived first."""
     lead = 0.0
-    while len(found := switches(shares, lead)) > most:
+    while len(found := switches(fractions, lead)) > most:
         lead = max(0.25, 1.5 * lead)
     return found
 

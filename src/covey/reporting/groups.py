@@ -7,20 +7,20 @@ from typing import Any
 
 from covey.data.images import MOST_SHOWN
 from covey.redaction import redact_known
-from covey.reporting import page as gallery
 from covey.reporting.components import Block, Note, Section, Widget, is_number
 from covey.reporting.logs import GroupReader, Line, LoggedGroup, RunLog
-from covey.run import logs as images
+from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery
+from covey.run.logs import load_image
 from covey.run.statistics import mean
 
-MOST_READ = 64 * 2**20  # bytes, divided between the runs of a page
-MOST_EMBEDDED = 2_000_000  # characters, divided likewise
-MOST_REPLAYED = 250_000  # characters of one group's turns and observations
-MOST_RESPONSES = 128  # of one group
-MOST_CHARACTERS = 6000  # of one message or response
-MOST_TURNS = 100  # of one episode
-_FEWEST_CHARACTERS = 200
-_MOST_MESSAGES = 12
+MAX_READ = 64 * 2**20  # bytes, divided between the runs of a page
+MAX_EMBEDDED = 2_000_000  # characters, divided likewise
+MAX_REPLAYED = 250_000  # characters of one group's turns and observations
+MAX_RESPONSES = 128  # of one group
+MAX_CHARACTERS = 6000  # of one message or response
+MAX_TURNS = 100  # of one episode
+_MIN_CHARACTERS = 200
+_MAX_MESSAGES = 12
 _RECENT = 20  # steps
 _DECIMALS = 5  # normalising in float32 leaves advantages such as 7e-7 where 0 is meant
 _HOW_TO_READ = (
@@ -36,16 +36,16 @@ def groups_section(logs: Sequence[RunLog]) -> Section:
     runs, notes = [], []
     for log in logs:
         size = log.config.get("rollout", {}).get("group_size", 1)
-        reader = GroupReader(log.run.path / "episodes.jsonl", size, MOST_READ // len(logs))
-        shown = gallery.Gallery(gallery.MOST_EMBEDDED // len(logs))
-        if groups := _take(reader, log, MOST_EMBEDDED // len(logs), shown):
+        reader = GroupReader(log.run.path / "episodes.jsonl", size, MAX_READ // len(logs))
+        shown = Gallery(MAX_IMAGE_CHARACTERS // len(logs))
+        if groups := _take(reader, log, MAX_EMBEDDED // len(logs), shown):
             runs.append({"name": log.name, "groups": groups, "images": shown.sources})
         notes.append(Note(log.about(_coverage(len(groups), reader.total))))
     blocks: list[Block] = [Widget("groups", runs), Note(_HOW_TO_READ)] if runs else []
     return Section("Responses", [*blocks, *notes])
 
 
-def _take(reader: GroupReader, log: RunLog, room: int, shown: gallery.Gallery) -> list[dict[str, Any]]:
+def _take(reader: GroupReader, log: RunLog, room: int, shown: Gallery) -> list[dict[str, Any]]:
     taken = {}
     for offset, episodes in reader.groups():
         taken[offset] = _group(episodes, log) | _images(episodes[0], log, shown)
@@ -55,10 +55,10 @@ def _take(reader: GroupReader, log: RunLog, room: int, shown: gallery.Gallery) -
     return [taken[offset] for offset in sorted(taken)]
 
 
-def _images(episode: Line, log: RunLog, shown: gallery.Gallery) -> dict[str, Any]:
+def _images(episode: Line, log: RunLog, shown: Gallery) -> dict[str, Any]:
     names = [str(name) for name in episode.get("images") or ()]
-    places = [shown.place_of(name, partial(images.load_image, log.run.path, name)) for name in names[:MOST_SHOWN]]
-    return {"images": {"places": places, "count": len(names)}} if names else {}
+    indices = [shown.add(name, partial(load_image, log.run.path, name)) for name in names[:MOST_SHOWN]]
+    return {"images": {"places": indices, "count": len(names)}} if names else {}
 
 
 def _coverage(shown: int, total: int | None) -> str:
@@ -71,7 +71,7 @@ def _coverage(shown: int, total: int | None) -> str:
 
 
 def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
-    first, shown = episodes[0], episodes[:MOST_RESPONSES]
+    first, shown = episodes[0], episodes[:MAX_RESPONSES]
     # An outcome of 1 is "right" only where the reward is right or wrong, and then steps have an accuracy.
     accuracies = (line.get("accuracy") for line in reversed(log.metrics[-_RECENT:]))
     marked = any(map(is_number, accuracies)) and all(episode.get("outcome") in (0, 1, None) for episode in episodes)
@@ -81,7 +81,7 @@ def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
         "problem": _clip(str(first["problem_id"]), 200),
         "prompt": _messages(first.get("prompt")),
         "answer": None if first.get("answer") is None else _clip(str(first["answer"]), 1000),
-        "responses": [_response(episode, marked, MOST_REPLAYED // len(shown)) for episode in shown],
+        "responses": [_response(episode, marked, MAX_REPLAYED // len(shown)) for episode in shown],
         "size": len(episodes),
         "varied": any(rewards != graded[0] for rewards in graded),
     }
@@ -111,24 +111,24 @@ def _is_multi_turn(episode: Line) -> bool:
 
 def _replay(episode: Line, room: int) -> dict[str, Any]:
     """Prepare an episode's turns for the viewer in about `room` characters. A long episode loses its middle."""
-    turns, places = episode["turns"], list(range(len(episode["turns"])))
-    if len(places) > MOST_TURNS:
-        del places[MOST_TURNS // 2 : -MOST_TURNS // 2]
-    most = min(MOST_CHARACTERS, max(_FEWEST_CHARACTERS, room // (2 * len(places) + 1)))
+    turns, indices = episode["turns"], list(range(len(episode["turns"])))
+    if len(indices) > MAX_TURNS:
+        del indices[MAX_TURNS // 2 : -MAX_TURNS // 2]
+    most = min(MAX_CHARACTERS, max(_MIN_CHARACTERS, room // (2 * len(indices) + 1)))
     steps = [
         {
-            "number": place + 1,
-            "observation": _observation(turns[place].get("observation"), most),
-            "rewards": list((turns[place].get("rewards") or {}).items()),
-            "invalid": bool(turns[place].get("invalid")),
-            "truncated": bool(turns[place].get("truncated")),
-            "advantage": _mean_of_turn(episode["advantage"], place),
-            "value": _mean_of_turn(episode.get("values"), place),
+            "number": index + 1,
+            "observation": _observation(turns[index].get("observation"), most),
+            "rewards": list((turns[index].get("rewards") or {}).items()),
+            "invalid": bool(turns[index].get("invalid")),
+            "truncated": bool(turns[index].get("truncated")),
+            "advantage": _mean_of_turn(episode["advantage"], index),
+            "value": _mean_of_turn(episode.get("values"), index),
         }
-        for place in places
+        for index in indices
     ]
     return {
-        "turns": [_clip(turns[place]["text"], most) for place in places],
+        "turns": [_clip(turns[index]["text"], most) for index in indices],
         "replay": {
             "opening": _observation(episode.get("opening"), most),
             "steps": steps,
@@ -137,16 +137,16 @@ def _replay(episode: Line, room: int) -> dict[str, Any]:
     }
 
 
-def _messages(given: Any, most: int = MOST_CHARACTERS) -> list[dict[str, str]]:
+def _messages(given: Any, most: int = MAX_CHARACTERS) -> list[dict[str, str]]:
     if given is None:
         return []
     listed = [{"role": "prompt", "content": given}] if isinstance(given, str) else given
-    if len(listed) > _MOST_MESSAGES:
+    if len(listed) > _MAX_MESSAGES:
         listed = [listed[0], {"role": "…", "content": f"{len(listed) - 11:,} messages left out"}, *listed[-10:]]
     return [{"role": _clip(str(message.get("role")), 100), "text": _clip(_text(message), most)} for message in listed]
 
 
-def _clip(text: str, most: int = MOST_CHARACTERS) -> str:
+def _clip(text: str, most: int = MAX_CHARACTERS) -> str:
     """Shorten a text by removing its middle, since the answer is usually at the end."""
     text = redact_known(text)  # first, since half of a secret would not be recognised
     if len(text) <= most + _NOTICE:
@@ -162,11 +162,11 @@ def _numbers_in(value: Any) -> list[float]:
 
 
 def _observation(given: Any, most: int) -> list[dict[str, str]]:
-    return _messages(given, max(_FEWEST_CHARACTERS, most // min(len(given), _MOST_MESSAGES))) if given else []
+    return _messages(given, max(_MIN_CHARACTERS, most // min(len(given), _MAX_MESSAGES))) if given else []
 
 
-def _mean_of_turn(by_turn: Any, place: int) -> float | None:
-    return mean(_numbers_in(by_turn[place : place + 1])) if isinstance(by_turn, list) else None
+def _mean_of_turn(by_turn: Any, index: int) -> float | None:
+    return mean(_numbers_in(by_turn[index : index + 1])) if isinstance(by_turn, list) else None
 
 
 def _text(message: Line) -> str:

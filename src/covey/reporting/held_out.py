@@ -33,7 +33,7 @@ from covey.run.logs import comparable, is_rate, stretches, what_changed
 from covey.run.statistics import mean, mean_interval, proportion_interval, range_of
 from covey.utils.text import one_line
 
-_MOST_LEVELS = 10
+_MAX_LEVELS = 10
 _RANGES = 5
 _BY_COLUMN = "Problems are grouped by their difficulty column. Error bars are 95% intervals."
 _BY_OUTCOME = (
@@ -88,13 +88,13 @@ def _score(runs: Evaluated, title: str) -> Chart:
         with_intervals(_curve(log, lines, [line["avg"] for line in lines]), [line["interval"] for line in lines])
         for log, lines in runs
     ]
-    share = is_rate(runs[0][1][-1])
+    percent = is_rate(runs[0][1][-1])
     return Chart(
         title=title,
         caption="The mean over the test problems. The band is a 95% interval.",
         guidance=HIGHER_IS_BETTER,
         series=list(map(thinned, series)),
-        percent=share,
+        percent=percent,
     )
 
 
@@ -155,16 +155,16 @@ def _difficulty_charts(runs: Evaluated, measure: str, suffix: str) -> list[Chart
     by_column = [run for run in binned if not run.first_sample]
     # A single bin would only repeat the headline figure, with another interval.
     by_outcome = [run for run in binned if run.first_sample and "before" in run.stages and len(run.bins) > 1]
-    share = is_rate(runs[0][1][-1])
+    percent = is_rate(runs[0][1][-1])
     title = f"{measure} by difficulty{suffix}"
     charts = [
-        _chart(title, by_column, None, share, "difficulty", _BY_COLUMN),
+        _chart(title, by_column, None, percent, "difficulty", _BY_COLUMN),
         _chart(
             title,
             by_outcome,
             None,
-            share,
-            "success rate before training" if share else "score before training",
+            percent,
+            "success rate before training" if percent else "score before training",
             _BY_OUTCOME,
         ),
     ]
@@ -190,16 +190,16 @@ def _bin(log: RunLog, lines: Sequence[Line]) -> _Binned:
         return _Binned(log, stages, _by_level(before["by_problem"]["difficulty"], before["scores"]), 0)
     half = before["samples"] // 2
     scores = [mean(outcomes[:half]) for outcomes in before["by_problem"]["outcomes"]]
-    return _Binned(log, stages, _by_number(scores, _RANGES, share=is_rate(before)), half)
+    return _Binned(log, stages, _by_number(scores, _RANGES, percent=is_rate(before)), half)
 
 
 def _by_level(levels: Sequence[Any], scores: Sequence[float | None]) -> Bins:
     if all(level is None or is_number(level) for level in levels):
-        bins = _by_number(levels, _MOST_LEVELS, share=False)
+        bins = _by_number(levels, _MAX_LEVELS, percent=False)
     else:
         names = [None if level is None else one_line(str(level), 24) for level in levels]
-        common = [name for name, _ in Counter(filter(None, names)).most_common(_MOST_LEVELS)]
-        bins = {name: [place for place, own in enumerate(names) if own == name] for name in common}
+        common = [name for name, _ in Counter(filter(None, names)).most_common(_MAX_LEVELS)]
+        bins = {name: [index for index, own in enumerate(names) if own == name] for name in common}
         # "Level 2" goes before "Level 10", and words such as "easy" go by how the untrained model did.
         order = sorted(bins, key=lambda name: (_numbers_in(name), -(mean([scores[p] for p in bins[name]]) or 0)))
         bins = {name: bins[name] for name in order}
@@ -207,44 +207,44 @@ def _by_level(levels: Sequence[Any], scores: Sequence[float | None]) -> Bins:
     return bins | ({"(other)": rest} if rest else {})
 
 
-def _by_number(values: Sequence[float | None], most: int, share: bool) -> Bins:
+def _by_number(values: Sequence[float | None], most: int, percent: bool) -> Bins:
     """Make a bin per value, or if there are more than `most`, ranges that hold about as many problems each."""
     ordered = sorted(value for value in values if value is not None)
     tops = sorted(set(ordered))
     if len(tops) > most:
         tops = sorted({ordered[(len(ordered) * part - 1) // _RANGES] for part in range(1, _RANGES + 1)})
     members: list[list[tuple[float, int]]] = [[] for _ in tops]
-    for place, value in enumerate(values):
+    for index, value in enumerate(values):
         if value is not None:
-            members[bisect_left(tops, value)].append((value, place))
+            members[bisect_left(tops, value)].append((value, index))
     bins: Bins = {}
     for own in members:
-        ends = (f"{end:.0%}" if share else number(end) for end, _ in (min(own), max(own)))
-        bins.setdefault(" to ".join(distinct(ends)), []).extend(place for _, place in own)
+        ends = (f"{end:.0%}" if percent else number(end) for end, _ in (min(own), max(own)))
+        bins.setdefault(" to ".join(distinct(ends)), []).extend(index for _, index in own)
     return bins
 
 
-def _chart(title: str, runs: Sequence[_Binned], reward: str | None, share: bool, x_title: str, caption: str) -> Chart:
+def _chart(title: str, runs: Sequence[_Binned], reward: str | None, percent: bool, x_title: str, caption: str) -> Chart:
     names = distinct(name for run in runs for name in run.bins)
     return Chart(
         title=title,
         kind="bars",
-        series=[_series(run, stage, reward, share) for run in runs for stage in run.stages],
+        series=[_series(run, stage, reward, percent) for run in runs for stage in run.stages],
         categories=sorted(names, key=_numbers_in) if len(runs) > 1 and all(map(_numbers_in, names)) else names,
         x_title=x_title,
         caption=caption,
         guidance=HIGHER_IS_BETTER if reward is None else reward_guidance([run.log for run in runs], reward),
-        percent=share,
+        percent=percent,
     )
 
 
-def _series(run: _Binned, stage: str, reward: str | None, share: bool) -> Series:
+def _series(run: _Binned, stage: str, reward: str | None, percent: bool) -> Series:
     line = run.stages[stage]
     if reward is None:
         scores = [mean(outcomes[run.first_sample :]) for outcomes in line["by_problem"]["outcomes"]]
     else:
         scores = line["by_problem"]["rewards"].get(reward) or [None] * len(line["scores"])
-    graded = {name: [scores[p] for p in places if scores[p] is not None] for name, places in run.bins.items()}
+    graded = {name: [scores[p] for p in indices if scores[p] is not None] for name, indices in run.bins.items()}
     bins: dict[str, Any] = {name: own for name, own in graded.items() if own}
     series = Series(
         x=list(bins),
@@ -256,7 +256,7 @@ def _series(run: _Binned, stage: str, reward: str | None, share: bool) -> Series
     )
     samples = line["samples"] - run.first_sample
     bounds = range_of([score for own in bins.values() for score in own] or [0])
-    intervals = [proportion_interval(own, samples) if share else mean_interval(own, bounds) for own in bins.values()]
+    intervals = [proportion_interval(own, samples) if percent else mean_interval(own, bounds) for own in bins.values()]
     return with_intervals(series, intervals)
 
 

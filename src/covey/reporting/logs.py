@@ -59,11 +59,11 @@ def read_logs(runs: Sequence[Run]) -> list[RunLog]:
     """Read the runs' logs. A folder that is given twice is read once."""
     by_path = {run.path.resolve(): run for run in runs}
     logs = []
-    for place, (run, name) in enumerate(zip(by_path.values(), _names(list(by_path)), strict=True)):
+    for index, (run, name) in enumerate(zip(by_path.values(), _names(list(by_path)), strict=True)):
         info, config = run.info, run.config
         remember_secrets(config)  # a run of format 1 holds its keys, and a logged error may quote one
         evals = by_set(run.evals, info)  # before the metrics, so that no evaluation is of a step that they lack
-        owner = place if len(by_path) > 1 else None
+        owner = index if len(by_path) > 1 else None
         logs.append(
             RunLog(
                 run=run,
@@ -117,14 +117,14 @@ class GroupReader:
             if self._size <= self._bytes_left // 4:
                 groups = list(self._from(file, 0))
                 self.total = len(groups)
-                yield from (groups[place] for place in _spread(len(groups)))
+                yield from (groups[index] for index in _spread(len(groups)))
             else:
                 yield from self._sample(file)
 
     def _sample(self, file: BinaryIO) -> Iterator[tuple[int, LoggedGroup]]:
         seen = set()
-        for place in _spread(_PLACES + 1):
-            found = self._last(file) if place == _PLACES else self._from(file, self._size * place // _PLACES)
+        for index in _spread(_PLACES + 1):
+            found = self._last(file) if index == _PLACES else self._from(file, self._size * index // _PLACES)
             for offset, group in islice(found, 1):
                 if offset not in seen:
                     seen.add(offset)
@@ -177,4 +177,4 @@ def _group_of(episode: dict[str, Any]) -> tuple[Any, ...]:
 
 def _spread(count: int) -> list[int]:
     """0 to `count` - 1: the ends, then the middle, then the quarters, and so on."""
-    return sorted(range(count), key=lambda place: (0 < place < count - 1, f"{place:032b}"[::-1]))
+    return sorted(range(count), key=lambda index: (0 < index < count - 1, f"{index:032b}"[::-1]))

@@ -22,7 +22,7 @@ from covey.reporting.components import Block, Charts, Page, Section, Widget
 from covey.run import files
 from covey.utils.text import printable
 
-MOST_EMBEDDED = 4_000_000  # characters of images, divided between the runs of a page
+MAX_IMAGE_CHARACTERS = 4_000_000  # characters of images, divided between the runs of a page
 
 _ASSETS = Path(__file__).parent / "assets"
 _IMAGE = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]*")  # left alone, since it may look like a key by chance
@@ -119,16 +119,16 @@ class Gallery:
     def __init__(self, room: int) -> None:
         self.sources: list[str] = []
         self._room = room
-        self._places: dict[str, int] = {}
+        self._indices: dict[str, int] = {}
 
     @property
     def is_full(self) -> bool:
         return self._room <= 0
 
-    def place_of(self, name: str, webp: Callable[[], bytes | None]) -> int | None:
+    def add(self, name: str, webp: Callable[[], bytes | None]) -> int | None:
         """Add an image and return its index in `sources`, or None if it does not fit or `webp` finds nothing."""
-        if name not in self._places and not self.is_full and (content := webp()):
-            self._places[name] = len(self.sources)
+        if name not in self._indices and not self.is_full and (content := webp()):
+            self._indices[name] = len(self.sources)
             self.sources.append(f"data:image/webp;base64,{base64.b64encode(content).decode()}")
             self._room -= len(self.sources[-1])
-        return self._places.get(name)
+        return self._indices.get(name)

@@ -17,7 +17,7 @@ from covey.reporting.settings import settings_section
 from covey.reporting.verdict import verdict_section
 from covey.run.reader import Run
 
-MOST_RUNS = 32
+MAX_RUNS = 32
 
 _SECTIONS = (
     verdict_section,
@@ -33,8 +33,8 @@ _SECTIONS = (
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
     """Write the report of one run, or of several overlaid. The runs may still be in progress."""
-    if not 1 <= len(runs) <= MOST_RUNS:
-        raise InputError(f"a report shows from 1 to {MOST_RUNS} runs, not {len(runs)}")
+    if not 1 <= len(runs) <= MAX_RUNS:
+        raise InputError(f"a report shows from 1 to {MAX_RUNS} runs, not {len(runs)}")
     logs = read_logs(runs)
     alone = len(logs) == 1
     page = Page(

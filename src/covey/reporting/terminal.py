@@ -62,9 +62,9 @@ def describe_run(run: Run) -> str:
         commands["covey train task.train=my.jsonl"] = "train on your own prompts and answers"
     page = replaceable_name(run.path / "report.html")
     report = f", and the report in {_shown(page)}" if page.exists() else ""
-    places = f"The model is in {_shown(run.model_path)}{report}." + " Next:" * bool(commands)
+    indices = f"The model is in {_shown(run.model_path)}{report}." + " Next:" * bool(commands)
     return "\n".join(
-        [*_held_out(run, supervised), *_findings(findings), one_line(places, _LONGEST_PATHS), *_suggested(commands)]
+        [*_held_out(run, supervised), *_findings(findings), one_line(indices, _LONGEST_PATHS), *_suggested(commands)]
     )
 
 

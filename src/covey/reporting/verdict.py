@@ -74,9 +74,9 @@ def _score(before: Line, after: Line) -> Statistic:
 
 
 def _statistics(before: Line, after: Line) -> Iterator[Statistic]:
-    def statistic(label: str, old: float | None, new: float | None, share: bool, detail: str = "") -> Statistic:
-        start = "" if before is after else number(old, share)
-        return Statistic(label=label, before=start, value=number(new, share), detail=detail)
+    def statistic(label: str, old: float | None, new: float | None, percent: bool, detail: str = "") -> Statistic:
+        start = "" if before is after else number(old, percent)
+        return Statistic(label=label, before=start, value=number(new, percent), detail=detail)
 
     yield _score(before, after)
     if (k := max(after["pass_at"] or ["1"], key=int)) != "1":

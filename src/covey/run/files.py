@@ -29,6 +29,9 @@ JSON_MARK = {"generator": "Covey"}
 _MARKED = re.compile(re.escape(HTML_MARK.encode()) + rb'|\A\{\s*"generator": "Covey"')
 _UNMARKED_PAGE = re.compile(r"<!doctype html>.*default-src 'none'.* · Covey</title>".encode(), re.DOTALL)  # format 1
 _HEAD_BYTES = 2048
+_CHECKSUMS = "checksums.json"
+
+Checksum = dict[str, int]
 
 
 def is_replaceable(path: Path) -> bool:
@@ -63,6 +66,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically."""
     partial = path.with_name(PARTIAL + path.name)
     try:
         partial.write_bytes(content)
@@ -85,7 +89,7 @@ def os_errors() -> Iterator[None]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` once it is whole and on disk."""
+    """Yield a temporary folder, which replaces `path` once it is complete and synced to disk."""
     partial = path.with_name(PARTIAL + path.name)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -122,7 +126,7 @@ def remove_folder(path: Path) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: what is not finite becomes null."""
+    """Serialise to strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
@@ -149,24 +153,19 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-_FILE = "checksums.json"
-
-Checksum = dict[str, int]
-
-
 def seal(folder: Path, ranks: Ranks) -> None:
-    """Once every rank has written its files."""
+    """Write a checkpoint's `checksums.json`. Call it once every rank has written its files."""
     sums = _checksums(folder, ranks.run_on_main(lambda: sorted(path.name for path in folder.iterdir())), ranks)
     if None in sums.values():
         raise OSError(errno.EIO, "what was written cannot be read back", str(folder))
-    ranks.run_on_main(lambda: (folder / _FILE).write_text(to_json(sums, indent=1) + "\n"))
+    ranks.run_on_main(lambda: (folder / _CHECKSUMS).write_text(to_json(sums, indent=1) + "\n"))
 
 
 def damage(folder: Path, stem: str = "", ranks: Ranks = SINGLE_PROCESS) -> str | None:
     """What is wrong with the checkpoint, or with only those of its files whose names begin with `stem`."""
     recorded = ranks.run_on_main(lambda: _recorded(folder))
     if not recorded:
-        return f"{_FILE} is missing or cannot be read"
+        return f"{_CHECKSUMS} is missing or cannot be read"
     present = ranks.run_on_main(lambda: {path.name for path in folder.iterdir() if path.is_file()})
     names = [name for name in recorded if name.startswith(stem)]
     for name in names:
@@ -183,29 +182,29 @@ def damage(folder: Path, stem: str = "", ranks: Ranks = SINGLE_PROCESS) -> str |
 
 def added_files(folder: Path) -> list[str]:
     """What the user has put in a checkpoint. Hidden files are taken to be a file manager's."""
-    own = {_FILE, *recorded} if (recorded := _recorded(folder)) else None
+    own = {_CHECKSUMS, *recorded} if (recorded := _recorded(folder)) else None
     return [path.name for path in folder.iterdir() if own and path.name not in own and not path.name.startswith(".")]
 
 
 def _recorded(folder: Path) -> dict[str, Checksum]:
-    if not (folder / _FILE).is_file():
+    if not (folder / _CHECKSUMS).is_file():
         return {}
     try:
-        sums = json.loads((folder / _FILE).read_bytes())
+        sums = json.loads((folder / _CHECKSUMS).read_bytes())
         return {name: {key: int(own[key]) for key in ("bytes", "crc32")} for name, own in sums.items()}
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         return {}
 
 
 def _checksums(folder: Path, names: Iterable[str], ranks: Ranks) -> dict[str, Checksum | None]:
-    """The ranks share the reading."""
+    """Checksum the named files, dividing them between the ranks."""
     own = list(names)[ranks.rank :: ranks.size]
     shares = ranks.run_on_all(lambda: {name: _checksum(folder / name) for name in own})
     return {name: checksum for share in shares for name, checksum in share.items()}
 
 
 def _checksum(path: Path) -> Checksum | None:
-    """CRC-32 is for accidents, not forgery, and is faster than a disk."""
+    """Return a file's size and CRC-32, which detects accidental damage and is faster than reading the disk."""
     size = crc = 0
     try:
         with path.open("rb") as file:

@@ -27,7 +27,7 @@ Delta = list[int | list[int]]
 
 _SHORTEST_SLICE = 8  # tokens
 _NAME = re.compile(r"images/[0-9a-f]{16}\.webp")
-_MOST_BYTES = 2**18  # over twice what a thumbnail of noise takes
+_MAX_BYTES = 2**18  # over twice what a thumbnail of noise takes
 
 
 def is_rate(line: Line) -> bool:
@@ -155,7 +155,7 @@ def _expand(delta: Delta, context: Sequence[int]) -> Iterator[int]:
 
 def _delta(context: Sequence[int], prompt: Sequence[int]) -> Delta:
     # With one character per token, `str.find` does the searching.
-    letters = {token: chr(place) for place, token in enumerate({*context, *prompt})}
+    letters = {token: chr(index) for index, token in enumerate({*context, *prompt})}
     old, new = ("".join(map(letters.__getitem__, ids)) for ids in (context, prompt))
     delta: Delta = []
     done = 0
@@ -177,22 +177,22 @@ def _longest_match(old: str, new: str, start: int) -> int:
     return lengths[bisect_left(lengths, True, key=lambda length: new[start : start + length] not in old) - 1]
 
 
-def image_name(picture: ImageRef) -> str:
+def image_name(image: ImageRef) -> str:
     """Return the path of an image's thumbnail, relative to the run folder."""
-    return f"images/{picture.digest[:16]}.webp"
+    return f"images/{image.digest[:16]}.webp"
 
 
-def save_image(run: Path, pictures: Iterable[ImageRef]) -> None:
-    for picture in pictures:
-        if not (path := run / image_name(picture)).exists():
+def save_image(run: Path, images: Iterable[ImageRef]) -> None:
+    for image in images:
+        if not (path := run / image_name(image)).exists():
             path.parent.mkdir(exist_ok=True)
             with files.filling(path.parent) as folder:
-                (folder / path.name).write_bytes(thumbnail(picture))
+                (folder / path.name).write_bytes(thumbnail(image))
 
 
 def load_image(run: Path, name: str) -> bytes | None:
     """Read a thumbnail. Any other path gives None, so that an untrusted log cannot put a user's file into a page."""
     path = run.resolve() / name
-    if _NAME.fullmatch(name) and path.is_file() and path.resolve() == path and path.stat().st_size <= _MOST_BYTES:
+    if _NAME.fullmatch(name) and path.is_file() and path.resolve() == path and path.stat().st_size <= _MAX_BYTES:
         return path.read_bytes()
     return None

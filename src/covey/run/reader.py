@@ -1,4 +1,4 @@
-"""Reading a run folder, also while it grows. No code of the run's is run."""
+"""Reading a run folder, also while it grows. None of the run's code is executed."""
 
 import json
 import os
@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
-from covey.run import logs as turns
 from covey.run.findings import Finding, RunSettings, Watch
-from covey.run.logs import Tail
+from covey.run.logs import Tail, unpack
 from covey.utils.text import read_text
 from covey.utils.variables import as_recorded
 
@@ -53,7 +52,7 @@ class Run:
     def episodes(self) -> list[dict[str, Any]]:
         """The logged episodes. Each turn has its whole `prompt_ids`."""
         try:
-            return [line | {"turns": turns.unpack(line["turns"])} for line in self._lines("episodes")]
+            return [line | {"turns": unpack(line["turns"])} for line in self._lines("episodes")]
         except (LookupError, TypeError):
             raise InputError(f"{self.path / 'episodes.jsonl'}: has a line that is not an episode") from None
 

@@ -94,9 +94,9 @@ def _users_files(old: Path, written: dict[str, str]) -> Iterator[Path]:
             yield file
 
 
-def _keep(file: Path, place: Path) -> None:
-    if place.name == _CARD:
-        place.unlink(missing_ok=True)
-    place = next(free for free in files.numbered(place) if not os.path.lexists(free))
-    place.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy2(file, place, follow_symlinks=False)
+def _keep(file: Path, target: Path) -> None:
+    if target.name == _CARD:
+        target.unlink(missing_ok=True)
+    target = next(free for free in files.numbered(target) if not os.path.lexists(free))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy2(file, target, follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""Copies of a run's figures for TensorBoard and Weights & Biases. The run folder stays the record."""
+"""Logging a run's metrics to TensorBoard and Weights & Biases, in addition to the run folder."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Sink(Protocol):
-    def write(self, step: int, figures: Mapping[str, float]) -> None: ...
+    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
@@ -38,10 +38,10 @@ class _TensorBoard:
         done = max(run.checkpoints, default=0)
         self._add(Event(step=done + 1 if done else 0, session_log=SessionLog(status=SessionLog.START)))
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._add(Event(step=step, summary={"value": values}))
 
     def close(self, failed: bool) -> None:
@@ -75,8 +75,8 @@ class _WeightsAndBiases:
         # W&B's own step may never go back, and ours does when a run is resumed from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        self._run.log({**figures, "step": step})
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
@@ -87,7 +87,7 @@ _SINKS: dict[str, Callable[[Run], _Sink]] = {"tensorboard": _TensorBoard, "wandb
 
 
 class Sinks:
-    """One that fails is warned of and dropped, and the run goes on."""
+    """The open loggers. One that fails is dropped with a warning, and the run continues."""
 
     def __init__(self, warn: Callable[[str], object]) -> None:
         self._warn = warn
@@ -98,16 +98,16 @@ class Sinks:
             self._open[name] = _SINKS[name](run)
 
     def step(self, line: Mapping[str, Any]) -> None:
-        """Takes a line of `metrics.jsonl`."""
+        """Log a line of `metrics.jsonl`."""
         self._write(line["step"], {key: value for key, value in line.items() if key != "step"})
 
     def evaluation(self, line: Mapping[str, Any]) -> None:
-        """Takes a line of `evals.jsonl`."""
-        figures = {key: value for key, value in line.items() if key not in ("step", "problems", "samples")}
-        figures |= dict(zip(("avg_low", "avg_high"), line.get("interval") or (), strict=False))
-        figures |= {f"pass_at_{k}": value for k, value in (line.get("pass_at") or {}).items()}
-        figures |= {f"reward/{name}": value for name, value in (line.get("rewards") or {}).items()}
-        self._write(line["step"], {f"eval/{line['set']}/{key}": value for key, value in figures.items()})
+        """Log a line of `evals.jsonl`."""
+        metrics = {key: value for key, value in line.items() if key not in ("step", "problems", "samples")}
+        metrics |= dict(zip(("avg_low", "avg_high"), line.get("interval") or (), strict=False))
+        metrics |= {f"pass_at_{k}": value for k, value in (line.get("pass_at") or {}).items()}
+        metrics |= {f"reward/{name}": value for name, value in (line.get("rewards") or {}).items()}
+        self._write(line["step"], {f"eval/{line['set']}/{key}": value for key, value in metrics.items()})
 
     def close(self, failed: bool) -> None:
         while self._open:
@@ -115,8 +115,8 @@ class Sinks:
             with self._guarding(name):
                 sink.close(failed)
 
-    def _write(self, step: int, figures: Mapping[str, Any]) -> None:
-        numbers = {key: value for key, value in figures.items() if isinstance(value, int | float)}
+    def _write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
         for name, sink in list(self._open.items()):
             with self._guarding(name):
                 sink.write(step, numbers)
@@ -143,7 +143,7 @@ def check_sinks(config: LogConfig) -> None:
 
 @contextmanager
 def open_sinks(config: LogConfig, run: Run, warn: Callable[[str], object] = _log.warning) -> Iterator[Sinks]:
-    """The folder must already hold the run's config."""
+    """Open the loggers that `config` turns on. The run folder must already hold its config."""
     sinks, failed = Sinks(warn), True
     try:
         for name in _chosen(config):

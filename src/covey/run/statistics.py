@@ -13,7 +13,7 @@ NOT_NEGATIVE: Interval = (0.0, math.inf)
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are there."""
+    """Return the mean of the values that are not None, or None if there are none."""
     present = [value for value in values if value is not None]
     if not present:
         return None
@@ -52,9 +52,9 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 
 
 def proportion_interval(shares: Sequence[float], samples: int) -> Interval:
-    """For the mean of each problem's share of `samples` correct: Wilson's interval, at the effective sample size.
+    """Return Wilson's 95% interval for an accuracy, from each problem's fraction of `samples` that are correct.
 
-    That size runs from the number of problems, if a problem's samples always agree, to the number of samples.
+    The effective sample size ranges from the number of problems, if samples always agree, to that of all samples.
     Unlike a t interval it stays in [0, 1], and does not shrink to a point when everything is wrong.
     """
     count, share = len(shares), fmean(shares)
@@ -79,7 +79,7 @@ def mean_interval(values: Sequence[float], bounds: Interval | None = None) -> In
 
 
 def proportion_difference_interval(differences: Sequence[float]) -> Interval:
-    """For the mean of each problem's change in accuracy."""
+    """Return the 95% interval for the mean change in accuracy, from each problem's change."""
     interval, change = mean_interval(differences, range_of_differences(SHARES)), fmean(differences)
     if interval is None or interval[0] == interval[1]:
         # Every problem changed alike. Up to this share of unseen ones could still do anything.
@@ -102,7 +102,7 @@ def scores_with_failures_at(worst: float, line: Mapping[str, Any]) -> list[float
 
 
 def paired_change(pairs: Iterable[tuple[float | None, float | None]], shares: bool) -> dict[str, Any] | None:
-    """`avg` and `interval` of after less before, over the problems that have both. None if none has."""
+    """`avg` and `interval` of after minus before, over the problems that have both. None if none has."""
     if not (both := [(old, new) for old, new in pairs if old is not None and new is not None]):
         return None
     largest = sys.float_info.max

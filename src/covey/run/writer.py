@@ -15,8 +15,7 @@ from covey.data.images import ImageRef
 from covey.errors import InputError, RunError
 from covey.redaction import redact_known
 from covey.run import files
-from covey.run import files as checksums
-from covey.run import logs as images
+from covey.run.logs import save_image
 from covey.run.reader import FORMAT, Run
 from covey.run.result import new_model
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
@@ -38,7 +37,7 @@ def has_ended(run: Run) -> bool:
 
 
 def refuse_if_taken(path: Path, resume: bool) -> None:
-    """A run goes in a new or empty folder, or with `resume` in its own."""
+    """Raise an `InputError` unless `path` is new or empty, or holds a run and `resume` is set."""
     if holds_a_run(path):
         if not resume:
             raise InputError(f"{path} already holds a run; continue it with --resume, or choose another --out")
@@ -68,7 +67,7 @@ def locked(folder: Path, mark: str | None = None) -> ExitStack:
 
 
 class RunWriter:
-    """Every rank makes the same calls. The first does the writing, but for the others' parts of a checkpoint."""
+    """Writes a run folder. Every rank makes the same calls, and rank 0 writes all but the checkpoint shards."""
 
     def __init__(self, path: Path, resume: bool, ranks: Ranks = SINGLE_PROCESS) -> None:
         self.run, self.ranks = Run(path), ranks
@@ -118,15 +117,15 @@ class RunWriter:
         """Rename the checkpoints that are newer than the newest sound one, and say what is wrong with each."""
         checkpoints, faults = self.ranks.run_on_main(lambda: self.run.checkpoints), {}
         for path in reversed(checkpoints.values()):
-            if (fault := checksums.damage(path, ranks=self.ranks)) is None:
+            if (fault := files.damage(path, ranks=self.ranks)) is None:
                 break
             faults[path] = f"{path} is damaged: {fault}"
         if faults and len(faults) == len(checkpoints):
             again = "start a new run" if has_ended(self.run) else "delete its checkpoints to start it again"
             advice = f"{self.run.path} has no sound checkpoint to resume from; restore one, or {again}"
             raise InputError("\n".join([*faults.values(), advice]))
-        places = self.ranks.run_on_main(lambda: [_set_aside(path) for path in faults])
-        return [f"{fault}. It is now {place.name}." for fault, place in zip(faults.values(), places, strict=True)]
+        targets = self.ranks.run_on_main(lambda: [_set_aside(path) for path in faults])
+        return [f"{fault}. It is now {target.name}." for fault, target in zip(faults.values(), targets, strict=True)]
 
     def rewind(self) -> tuple[Path, dict[str, Any]] | None:
         """Go back to the newest checkpoint, dropping what was logged after it. Returns it and its state, if any."""
@@ -156,22 +155,22 @@ class RunWriter:
 
         self.ranks.run_on_main(write)  # so that a full disk stops them all, with its own message
 
-    def keep_images(self, pictures: Iterable[ImageRef]) -> None:
-        self.ranks.run_on_main(lambda: images.save_image(self.run.path, pictures))
+    def keep_images(self, images: Iterable[ImageRef]) -> None:
+        self.ranks.run_on_main(lambda: save_image(self.run.path, images))
 
     def checkpoint(self, state: dict[str, Any], keep: int, fill: Callable[[Path], None]) -> None:
-        """Every rank adds its tensors with `fill`. Older checkpoints are pruned only once this one is whole."""
+        """Save a checkpoint, to which every rank adds its tensors with `fill`, and only then prune older ones."""
         path = self.run.path / "checkpoints" / f"step-{state['step']:06}"
         with ExitStack() as stack:
             folder = self.ranks.run_on_main(lambda: stack.enter_context(files.new_folder(path)))
             self.ranks.run_on_all(lambda: files.os_errors()(fill)(folder))
             self.ranks.run_on_main(lambda: self._write_state(folder, state))
-            checksums.seal(folder, self.ranks)
+            files.seal(folder, self.ranks)
             self.ranks.run_on_main(stack.close)
         self.ranks.run_on_main(lambda: self._prune(keep))
 
     def result(self, note: dict[str, Any], fill: Callable[[Path], None]) -> None:
-        """Only the first rank fills `model/`. `note` has the `step`, and goes in its `covey.json`."""
+        """Write `model/` by calling `fill` on rank 0. `note` has the `step`, and is saved as `covey.json`."""
 
         def write() -> None:
             with new_model(self.run.model_path, note) as folder:
@@ -187,7 +186,7 @@ class RunWriter:
     def _prune(self, keep: int) -> None:
         kept_through = self.run.info.get("keeps_checkpoints_through", 0)
         for step, old in list(self.run.checkpoints.items())[:-keep]:
-            if step > kept_through and not checksums.added_files(old):
+            if step > kept_through and not files.added_files(old):
                 files.remove_folder(old)
 
     def _synced_size(self, log: str) -> int:
@@ -213,15 +212,15 @@ def copies_of(file: Path, run: Run) -> Iterator[Path]:
 
 
 def _set_aside(checkpoint: Path) -> Path:
-    """It is not deleted, since its weights may be of use."""
-    place = checkpoint.with_name(f"damaged-{checkpoint.name}")
-    while place.exists():
-        place = place.with_name(f"damaged-{place.name}")
-    return checkpoint.rename(place)
+    """Rename a damaged checkpoint. It is not deleted, since its weights may still be of use."""
+    target = checkpoint.with_name(f"damaged-{checkpoint.name}")
+    while target.exists():
+        target = target.with_name(f"damaged-{target.name}")
+    return checkpoint.rename(target)
 
 
 def _cut_log(path: Path, size: int, step: int) -> None:
-    """To the size that it had at `step`. If it was since deleted to make room, that size may hold later lines."""
+    """Truncate a log to the `size` that it had at `step`, or further if a recreated log has later steps there."""
     with path.open("a+b") as stream:
         if end := min(size, stream.tell()):
             with mmap.mmap(stream.fileno(), end, access=mmap.ACCESS_READ) as log:

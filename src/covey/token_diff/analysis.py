@@ -152,7 +152,7 @@ class Replacement:
         scores = scores[:, ~np.isnan(scores).any(0)]
         problems = scores.shape[1]
         counts = np.random.default_rng(0).multinomial(problems, [1 / problems] * problems, _RESAMPLES)
-        place, resampled = _crossing(scores.sum(1)), [_crossing(sums) for sums in counts @ scores.T]
+        position, resampled = _crossing(scores.sum(1)), [_crossing(sums) for sums in counts @ scores.T]
 
         def at(key: str, where: float | list[float]) -> np.ndarray:
             return np.asarray(np.interp(where, range(len(curve)), [line[key] for line in curve]))
@@ -162,13 +162,13 @@ class Replacement:
             return float(low), float(high)
 
         return ReplacementNeed(
-            fired=float(at("fired", place)),
+            fired=float(at("fired", position)),
             fired_interval=interval("fired"),
-            changed=float(at("changed", place)),
+            changed=float(at("changed", position)),
             changed_interval=interval("changed"),
-            length=float(at("length", place)),
-            below=place <= 1,
-            beyond=math.ceil(place) == len(curve) - 1,
+            length=float(at("length", position)),
+            below=position <= 1,
+            beyond=math.ceil(position) == len(curve) - 1,
         )
 
     @property
@@ -218,7 +218,7 @@ class Replacement:
         for gate in self.gates:
             need, first, last = self.need(gate), self.curve(gate)[1], self.curve(gate)[-2]
             if need.below:
-                rows.append([gate, *(f"{share} or less" for share in fractions(first)), f"{first['length']:.1f}"])
+                rows.append([gate, *(f"{fraction} or less" for fraction in fractions(first)), f"{first['length']:.1f}"])
             elif need.beyond:
                 rows.append([gate, f"over {last['fired']:.1%}", "-", "-"])
             else:
@@ -230,14 +230,14 @@ class Replacement:
 def _crossing(levels: np.ndarray) -> float:
     """The first place, counted in points, at which a curve from the base to the tuned model recovers the gain."""
     goal = levels[0] + RECOVERED * (levels[-1] - levels[0])
-    for place, (before, after) in enumerate(pairwise(levels)):
+    for position, (before, after) in enumerate(pairwise(levels)):
         if before < goal <= after:
-            return float(place + (goal - before) / (after - before))
+            return float(position + (goal - before) / (after - before))
     return 0.0  # a resample with no gain
 
 
-def _span(share: float, interval: Interval) -> str:
-    return with_interval(share, interval, ".1%")
+def _span(fraction: float, interval: Interval) -> str:
+    return with_interval(fraction, interval, ".1%")
 
 
 TUNED, REPLACED, COOLED, EXTRAPOLATED = "tuned", "replacement only (γ = 0)", "tuned, cooled", "extrapolation"

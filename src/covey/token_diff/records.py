@@ -81,7 +81,7 @@ class Side:
     def mean(self, measure: str) -> float | None:
         return fmean(values) if (values := self.values(measure)) else None
 
-    def share(self, counts: Callable[[float], bool]) -> float | None:
+    def fraction(self, counts: Callable[[float], bool]) -> float | None:
         """Return the fraction of tokens whose Δlog p satisfies `counts`."""
         return fmean(map(counts, values)) if (values := self.values("delta_logp")) else None
 
@@ -133,8 +133,8 @@ class Diff:
             ("tokens", ",", [side.tokens for side in sides]),
             (*outcome, [side.outcome for side in sides]),
             ("grading failed", ",", [side.failed for side in sides] if any(side.failed for side in sides) else []),
-            (f"raised (Δlog p ≥ {MOVED})", ".1%", [side.share(lambda delta: delta >= MOVED) for side in sides]),
-            (f"lowered (Δlog p ≤ −{MOVED})", ".1%", [side.share(lambda delta: delta <= -MOVED) for side in sides]),
+            (f"raised (Δlog p ≥ {MOVED})", ".1%", [side.fraction(lambda delta: delta >= MOVED) for side in sides]),
+            (f"lowered (Δlog p ≤ −{MOVED})", ".1%", [side.fraction(lambda delta: delta <= -MOVED) for side in sides]),
             *((f"mean {label}", ".3f", [side.mean(name) for side in sides]) for name, label in MEASURES.items()),
         ]
         return [["", *map(title, self.sides)]] + [
@@ -162,4 +162,4 @@ def keep(responses: Iterable[ScoredText]) -> tuple[list[ScoredText], int]:
 def histogram(values: Sequence[float], edges: Sequence[float]) -> list[float]:
     """The share below the first edge, between each two, and from the last on."""
     counts = Counter(bisect_right(edges, value) for value in values)
-    return [counts[place] / max(1, len(values)) for place in range(len(edges) + 1)]
+    return [counts[index] / max(1, len(values)) for index in range(len(edges) + 1)]

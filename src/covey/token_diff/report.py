@@ -11,7 +11,6 @@ from typing import Any
 
 from covey.data.images import MOST_SHOWN, ImageRef, thumbnail
 from covey.data.images.parts import counted_marks
-from covey.reporting import page as gallery
 from covey.reporting.components import (
     HIGHER_IS_BETTER,
     Block,
@@ -27,16 +26,15 @@ from covey.reporting.components import (
     Widget,
     with_intervals,
 )
-from covey.reporting.page import write_page
+from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery, write_page
 from covey.run.logs import is_rate
-from covey.token_diff import analysis as points
-from covey.token_diff.analysis import Extrapolation, Line, Replacement
+from covey.token_diff.analysis import Extrapolation, Line, Replacement, measure_name
 from covey.token_diff.records import MEASURES, MOVED, Diff, DiffText, RankedToken, ScoredText, histogram, title
 from covey.types import Problem
 from covey.utils.text import aligned, one_line, printable, title_of
 
 _EDGES = (0.01, 0.1, MOVED, 1, 3)
-_MOST_POINTS = 1500  # of each author
+_MAX_POINTS = 1500  # of each author
 _MOVERS = 12
 _TOKENS_PRINTED = 8
 _TONES: tuple[Tone, ...] = ("plain", "good", "bad")
@@ -86,7 +84,7 @@ def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None
 
 def _verdict(diff: Diff) -> Verdict:
     def moved(sign: int, author: Any) -> str:
-        return f"{diff.sides[author].share(lambda delta: sign * delta >= MOVED) or 0:.1%}"
+        return f"{diff.sides[author].fraction(lambda delta: sign * delta >= MOVED) or 0:.1%}"
 
     if "given" in diff.sides:
         text = f"Of these tokens, training made {moved(1, 'given')} more likely and {moved(-1, 'given')} less likely."
@@ -101,7 +99,7 @@ def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Blo
     def asked(response: ScoredText) -> Any:
         return (response.prompt, images.get(response.problem_id)) if response.author == "given" else response.problem_id
 
-    prompts, shown = [], gallery.Gallery(gallery.MOST_EMBEDDED)
+    prompts, shown = [], Gallery(MAX_IMAGE_CHARACTERS)
     for _, same in groupby(diff.responses[: diff.shown], asked):
         responses = list(same)
         cards = [_card(response, diff.right_or_wrong) for response in responses]
@@ -113,11 +111,11 @@ def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Blo
     return [Widget("tokens", {"prompts": prompts, "sources": shown.sources}), Note(note)]
 
 
-def _prompt(text: str, pictures: Sequence[ImageRef], shown: gallery.Gallery) -> dict[str, Any]:
-    if not pictures:
+def _prompt(text: str, refs: Sequence[ImageRef], shown: Gallery) -> dict[str, Any]:
+    if not refs:
         return {"prompt": text}
-    places = [shown.place_of(picture.digest, partial(thumbnail, picture)) for picture in pictures[:MOST_SHOWN]]
-    return {"prompt": counted_marks(text), "images": {"places": places, "count": len(pictures)}}
+    indices = [shown.add(image.digest, partial(thumbnail, image)) for image in refs[:MOST_SHOWN]]
+    return {"prompt": counted_marks(text), "images": {"places": indices, "count": len(refs)}}
 
 
 def _card(response: ScoredText, right_or_wrong: bool) -> dict[str, Any]:
@@ -125,22 +123,22 @@ def _card(response: ScoredText, right_or_wrong: bool) -> dict[str, Any]:
     if response.outcome is not None:
         mark = ("wrong", "right")[int(response.outcome)] if right_or_wrong else ""
         tags.append((mark, mark or f"reward {response.outcome:.3g}"))
-    figures = {name: value for name, value in vars(response).items() if name not in DiffText.__annotations__}
+    metrics = {name: value for name, value in vars(response).items() if name not in DiffText.__annotations__}
     turn = f", turn {response.turn + 1}" if response.turn else ""
-    return {"title": response.author + turn, "tags": tags, "response_ids": response.response_ids, **figures}
+    return {"title": response.author + turn, "tags": tags, "response_ids": response.response_ids, **metrics}
 
 
 def _scatter(diff: Diff) -> Chart:
     series, thinned = [], False
     for author, side in diff.sides.items():
-        places = sorted(random.Random(0).sample(range(side.tokens), min(side.tokens, _MOST_POINTS)))
+        indices = sorted(random.Random(0).sample(range(side.tokens), min(side.tokens, _MAX_POINTS)))
         logps, deltas, ids = map(side.values, ("base_logp", "delta_logp", "response_ids"))
-        x, y = [math.exp(logps[place]) for place in places], [deltas[place] for place in places]
-        series.append(Series(name=title(author), x=x, y=y, notes=[repr(diff.spell(int(ids[p]))) for p in places]))
-        thinned |= side.tokens > _MOST_POINTS
+        x, y = [math.exp(logps[index]) for index in indices], [deltas[index] for index in indices]
+        series.append(Series(name=title(author), x=x, y=y, notes=[repr(diff.spell(int(ids[p]))) for p in indices]))
+        thinned |= side.tokens > _MAX_POINTS
     return Chart(
         title="Δlog p against base probability",
-        caption="Each point is a token." + f" Up to {_MOST_POINTS:,} are drawn at random per colour." * thinned,
+        caption="Each point is a token." + f" Up to {_MAX_POINTS:,} are drawn at random per colour." * thinned,
         guidance="Training made tokens above 0 more likely, and those below 0 less likely.",
         series=series,
         kind="points",
@@ -154,7 +152,7 @@ def _movers(heading: str, movers: Sequence[RankedToken], side: str) -> Chart:
     names = [f"{mover.text!r} ×{mover.count}" for mover in movers]
     notes = [f"{mover.total / mover.count:+.2f} each time" for mover in movers]
     # Two ids can be spelt alike, and each needs a row.
-    names = [name + " " * names[:place].count(name) for place, name in enumerate(names)]
+    names = [name + " " * names[:index].count(name) for index, name in enumerate(names)]
     series = Series(x=names, y=[mover.total for mover in movers], notes=notes)
     return Chart(
         title=heading,
@@ -223,7 +221,7 @@ def _recovery(sweep: Replacement, share: str) -> Chart:
     widest = max(line[share] for curve in curves.values() for line in curve)
     tuned = Series(name="the tuned model", x=[0.0, widest], y=[sweep.tuned["avg"]] * 2, faint=True)
     return Chart(
-        title=f"{points.measure_name(sweep.base)} against {_AXES[share]}",
+        title=f"{measure_name(sweep.base)} against {_AXES[share]}",
         caption="One curve per gate, starting from the base model at 0%. Bands are 95% intervals.",
         guidance="Higher and further left is better: more of the gain from fewer tokens.",
         series=[*series, with_intervals(tuned, [sweep.tuned["interval"]] * 2)],
@@ -241,7 +239,7 @@ def _search(grid: Sequence[Line]) -> Chart:
         for tau in sorted({line["guide"]["tau"] for line in grid})
     }
     return Chart(
-        title=f"{points.measure_name(grid[0])} on the validation split",
+        title=f"{measure_name(grid[0])} on the validation split",
         caption="One curve per gate threshold τ. The best point is then evaluated on the test set.",
         guidance=HIGHER_IS_BETTER,
         series=[_series(f"τ = {tau:g}", [line["guide"]["gamma"] for line in own], own) for tau, own in by_tau.items()],

@@ -11,7 +11,7 @@ from covey.run.findings.evidence import Line, RunSettings, Words, lower_rate, me
 
 _COLLAPSE = 0.5  # the part of its best level that the reward has lost
 _LEVEL = 0.002  # shared among the steps, since the best of many windows is partly luck
-_FEWEST_RESPONSES = 32
+_MIN_RESPONSES = 32
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def constant_reward(settings: RunSettings, lines: Sequence[Line], history: Histo
         return None  # the rule `no-signal` reports this
     facts = []
     for name, seen in history.rewards.items():
-        if seen.spread or seen.responses < _FEWEST_RESPONSES or 2 * seen.steps < len(lines):
+        if seen.spread or seen.responses < _MIN_RESPONSES or 2 * seen.steps < len(lines):
             continue
         if not seen.moved and (seen.steps > 1 or seen.spread is False):
             facts.append(f"The reward {name!r} never varies: it has been {seen.value:.4g} at every step.")
@@ -199,21 +199,21 @@ def _has_nothing_to_compare(settings: RunSettings, line: Line) -> bool:
 
 
 def _why_no_signal(settings: RunSettings, lines: Sequence[Line]) -> Words:
-    cut_off, accuracy = mean(lines, "truncated") or 0, mean(lines, "accuracy")
+    truncated, accuracy = mean(lines, "truncated") or 0, mean(lines, "accuracy")
     if mean(lines, "reward/mean") is None:
         return Words("no reward applied to any response", "Check that the functions in [[rewards]] return numbers.")
     if mean(lines, "groups/constant") != 1:
         if not mean(lines, "groups/trained"):
             return Words("the filter dropped every group", 'Check task.success, or set algorithm.filter = "none".')
-        if settings.masks_truncated and cut_off > _MOST:
-            cause = f"{cut_off:.0%} of responses were truncated, and algorithm.mask_truncated leaves those out"
+        if settings.masks_truncated and truncated > _MOST:
+            cause = f"{truncated:.0%} of responses were truncated, and algorithm.mask_truncated leaves those out"
             return Words(cause, more_tokens(settings))
         return Words("rewards varied, yet the gradient was 0", "Check algorithm.advantage and algorithm.weights.")
     same = "the responses of each group all got the same reward"
     if accuracy is not None and accuracy >= _NEARLY_ALL:
         return Words(f"{same}, and {accuracy:.0%} were correct", "Give [task] harder problems, or lower train.steps.")
-    if cut_off > _MOST:
-        return Words(f"{same}, and {cut_off:.0%} were truncated", more_tokens(settings))
+    if truncated > _MOST:
+        return Words(f"{same}, and {truncated:.0%} were truncated", more_tokens(settings))
     return Words(
         same if accuracy is None else f"{same}, and {accuracy:.0%} were correct",
         "Check with `covey score` that the reward tells good responses from bad. If it does, raise "
@@ -223,10 +223,10 @@ def _why_no_signal(settings: RunSettings, lines: Sequence[Line]) -> Words:
 
 def _cut_off(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     # Models often learn to stop within a few steps, so the later half must show it too.
-    share, lately = mean(lines, "truncated") or 0, mean(lines[len(lines) // 2 :], "truncated") or 0
-    if min(share, lately) <= _MOST:
+    fraction, lately = mean(lines, "truncated") or 0, mean(lines[len(lines) // 2 :], "truncated") or 0
+    if min(fraction, lately) <= _MOST:
         return None
-    return Words(f"Most responses are truncated: {share:.0%} in {span(lines)}.", more_tokens(settings))
+    return Words(f"Most responses are truncated: {fraction:.0%} in {span(lines)}.", more_tokens(settings))
 
 
 def _entropy_collapse(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
