@@ -33,7 +33,7 @@ from covey.rewards import reasoning_gym
 from covey.rewards.code.suites import extract_code, read_suite
 from covey.rewards.config import RewardConfig
 from covey.rewards.countdown import read_puzzle
-from covey.rewards.expressions import inert_formula
+from covey.rewards.expressions import sanitize_formula
 from covey.rewards.math import MathReward
 from covey.rewards.reasoning_gym import OWN_RULES
 from covey.rollout.metrics import final_answer
@@ -89,7 +89,7 @@ def from_file(name, read):
 
 def gym_answer(text):
     if answer := reasoning_gym.final_answer(text):
-        inert_formula(answer)
+        sanitize_formula(answer)
         for rule in OWN_RULES.values():
             rule(answer, "3", {"numbers": [1, 2], "target": 3, "valid_answers": []})
 
@@ -111,7 +111,7 @@ PARSERS = {
     "maths": Parser(reward("math", "85"), [*MATHS, *THINKING, "wrong ", "- 1\n"]),
     "maths, boxed": Parser(reward("math", "85"), MATHS, "\\boxed{…}"),
     "maths, in words": Parser(reward("math", "Paris"), ["answer is ", "is ", "yes, ", " or ", ". ", "a"]),
-    "gold": Parser(lambda text: MathReward().fault_in(Problem(id="p", prompt="", answer=text)), MATHS),
+    "gold": Parser(lambda text: MathReward().validate_problem(Problem(id="p", prompt="", answer=text)), MATHS),
     "distinct answers": Parser(final_answer, [*MATHS, *THINKING]),
     "formats": Parser(
         every(*(reward("format", style=style) for style in ("boxed", "answer", "think-answer", "hashes"))),
@@ -270,7 +270,7 @@ def test_any_cell_of_a_row(cell):
     readers = [
         lambda: load_data(TaskConfig(), seed=0, rewards=MATH, data=[{"prompt": cell, "answer": 1}], need_test=False),
         lambda: [messages.openai_message(message, 1) for message in (cell if isinstance(cell, list) else [cell])],
-        lambda: MathReward().fault_in(Problem(id="p", prompt="", answer=cell)),
+        lambda: MathReward().validate_problem(Problem(id="p", prompt="", answer=cell)),
         lambda: read_puzzle({"nums": cell, "target": 1}),
         lambda: read_suite({"inputs": cell, "outputs": cell, "fn_name": "f"}),
         lambda: read_suite(cell),

@@ -91,7 +91,9 @@ def test_a_paraphrase_may_be_allowed_but_never_another_number():
 
 @pytest.mark.parametrize(("rules", "fault"), [(None, "needs `rules`"), ("1", "needs `rules`"), (["77"], "'77'")])
 def test_a_row_with_bad_labels_is_not_graded(rules, fault):
-    assert fault in PolicyRecall().fault_in(Problem(id="p", prompt="?", columns={"rules": rules, "rulebook": BOOK}))
+    assert fault in PolicyRecall().validate_problem(
+        Problem(id="p", prompt="?", columns={"rules": rules, "rulebook": BOOK})
+    )
     assert scored(PolicyRecall(), citing(1), rules=rules) is None
 
 

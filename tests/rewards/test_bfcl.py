@@ -48,7 +48,7 @@ def score(problem, *arguments, name="m.f"):
 )
 def test_values(schema, options, accepted, rejected):
     asked = problem({"x": schema}, [{"x": options}])
-    assert BfclReward().fault_in(asked) is None
+    assert BfclReward().validate_problem(asked) is None
     assert [value for value in accepted + rejected if score(asked, {"x": value})] == accepted
     assert not any(score(asked, {"x": value}) for value in rejected)
 
@@ -80,5 +80,5 @@ def test_calls_pair_off_one_to_one_in_any_order():
     ],
 )
 def test_rows_that_cannot_be_graded_are_reported(asked, cause):
-    assert cause in BfclReward().fault_in(asked)
+    assert cause in BfclReward().validate_problem(asked)
     assert BfclReward().score(Response(problem=asked, text="")) is None

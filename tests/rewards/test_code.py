@@ -219,7 +219,7 @@ def test_the_time_limit_covers_every_test():
     ids=lambda value: str(value)[:30],
 )
 def test_unreadable_tests_are_named(answer, fault):
-    assert fault in PassRate().fault_in(problem(answer))
+    assert fault in PassRate().validate_problem(problem(answer))
     assert scores(ADD, answer) == (None, None)
 
 
@@ -235,7 +235,7 @@ def test_unreadable_tests_are_named(answer, fault):
 )
 def test_a_problem_that_shows_all_its_tests_is_not_graded(prompt, given_away):
     asked = Problem(id="p", prompt=prompt, answer={"inputs": ["1\n", "2\n"], "outputs": ["YES\n", "NO\n"]})
-    assert bool(PassRate().fault_in(asked)) is given_away
+    assert bool(PassRate().validate_problem(asked)) is given_away
     assert PassRate().score(Response(problem=asked, text="")) == (None if given_away else 0)
 
 

@@ -115,5 +115,5 @@ def test_forms_of_row(columns, answer):
     [{}, {"nums": [1, 2]}, {"nums": 5, "target": 5}, {"nums": [1.5], "target": 1}, {"nums": [-1], "target": 1}],
 )
 def test_a_bad_row_is_reported_and_not_scored(columns):
-    assert CountdownReward().fault_in(Problem(id="p", prompt="?", columns=columns))
+    assert CountdownReward().validate_problem(Problem(id="p", prompt="?", columns=columns))
     assert score("<answer>1</answer>", columns) is None

@@ -130,7 +130,7 @@ class Picky(Reward):
     def time_limit(self, problem):
         return 0.5
 
-    def fault_in(self, problem):
+    def validate_problem(self, problem):
         while problem.answer == "hang":
             pass
         return None if problem.answer else "it has no answer"

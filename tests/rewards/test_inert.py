@@ -1,13 +1,13 @@
 import pytest
 
-from covey.rewards.expressions import inert_formula
+from covey.rewards.expressions import sanitize_formula
 
 
 @pytest.mark.parametrize(
     "formula", ["-3*X**3*sin(X)/4 + C", "x*log(Abs(x)) - exp(10*x + 9)/10", "2*(9*x + 10)**(5/2)/45", "0.5*E**x*pi"]
 )
 def test_formulas_pass(formula):
-    assert inert_formula(formula).replace(" ", "") == formula.replace(" ", "")
+    assert sanitize_formula(formula).replace(" ", "") == formula.replace(" ", "")
 
 
 @pytest.mark.parametrize(
@@ -41,4 +41,4 @@ def test_formulas_pass(formula):
     ids=lambda text: text[:24],
 )
 def test_everything_else_is_refused(text):
-    assert inert_formula(text) is None
+    assert sanitize_formula(text) is None

@@ -432,7 +432,7 @@ def test_kinds_of_gold(gold, right, wrong):
     "gold", [None, "", " ", [], float("nan"), {"a": 1}, r"\frac{1}{2", "x" * 2000, "some words " * 20]
 )
 def test_an_unreadable_gold_is_reported_and_not_scored(gold):
-    assert "answer" in MathReward().fault_in(Problem(id="p", prompt="?", answer=gold))
+    assert "answer" in MathReward().validate_problem(Problem(id="p", prompt="?", answer=gold))
     assert score("1", gold) is None
 
 

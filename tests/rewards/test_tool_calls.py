@@ -146,7 +146,7 @@ def test_where_the_reference_has_no_call_only_the_match_tells_right_from_wrong(t
 
 @pytest.mark.parametrize(("answer", "cause"), [(None, "reference output"), ("42", "reference"), (output("{"), "JSON")])
 def test_a_bad_reference_is_reported(answer, cause):
-    assert cause in ToolCorrectness().fault_in(Problem(id="p", prompt="", answer=answer))
+    assert cause in ToolCorrectness().validate_problem(Problem(id="p", prompt="", answer=answer))
     assert [score(reward(), REPLY, answer) for reward in (ToolCorrectness, ToolFormat, ToolMatch)] == [None] * 3
 
 

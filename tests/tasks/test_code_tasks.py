@@ -90,14 +90,14 @@ def test_the_example_reads_the_published_files_and_splits(shared_data):
     sets = {**data.training, **data.tests}
     assert {name: len(problems) for name, problems in sets.items()} == {"train": 374, "mbpp": 500, "humaneval": 164}
     assert {problem.columns["task_id"] for problem in sets["mbpp"]} == set(range(11, 511))
-    assert not any(PassRate().fault_in(problem) for problems in sets.values() for problem in problems)
+    assert not any(PassRate().validate_problem(problem) for problems in sets.values() for problem in problems)
 
 
 def test_code_contests_is_read_as_published(shared_data):
     data = load("stdio.toml", train=shared_data / "code/code_contests_test.json")
     problems = [*data.training["train"], *data.tests["test"]]
     assert len(problems) == 165
-    faults = list(filter(None, map(PassRate().fault_in, problems)))
+    faults = list(filter(None, map(PassRate().validate_problem, problems)))
     assert len(faults) == 41  # counted by searching each statement for the words of its tests
     assert all("copying them would pass" in fault for fault in faults)
 

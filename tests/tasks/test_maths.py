@@ -25,7 +25,7 @@ def test_published_files_are_read_and_every_gold_is_readable(shared_data, task, 
     rows = [task().convert(json.loads(line)) for line in (shared_data / file).read_text().splitlines()]
     problems = [Problem(id=file, prompt=row["prompt"], answer=row["answer"]) for row in rows]
     assert all(problem.prompt.endswith(r"\boxed{}.") for problem in problems)
-    assert [problem.answer for problem in problems if MathReward().fault_in(problem)] == []
+    assert [problem.answer for problem in problems if MathReward().validate_problem(problem)] == []
     assert MathReward().score(Response(problem=problems[0], text=rf"\boxed{{{first_answer}}}")) == 1
 
 

@@ -101,7 +101,7 @@ def test_code_in_a_row_is_not_run_either(tmp_path):
         made_up("polynomial_multiplication", payload),
         made_up("simple_integration", "x", integrand=payload),
     ):
-        assert "not a plain formula" in ReasoningGymReward().fault_in(problem)
+        assert "not a plain formula" in ReasoningGymReward().validate_problem(problem)
         assert score(problem, "2*x") is None
     assert not list(tmp_path.iterdir())
 

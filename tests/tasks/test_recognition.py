@@ -40,7 +40,7 @@ def test_data_source_picks_the_rewards_for_training_and_held_out_rows(sources, r
     for name, problems in {**data.training, **data.tests}.items():
         assert labels(data, name) == rewards
         assert getattr(data.success[name], "reward", None) == success
-        assert data.rewards[name][0].built_in().fault_in(problems[0]) is None
+        assert data.rewards[name][0].built_in().validate_problem(problems[0]) is None
     assert not data.warnings
 
 

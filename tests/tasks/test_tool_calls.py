@@ -20,7 +20,7 @@ def grader(data):
     rewards = {config.label: config.built_in() for config in data.rewards["test"]}
 
     def grade(problem, text):
-        assert not any(reward.fault_in(problem) for reward in rewards.values())
+        assert not any(reward.validate_problem(problem) for reward in rewards.values())
         return {name: reward.score(Response(problem=problem, text=text)) for name, reward in rewards.items()}
 
     return grade

@@ -121,7 +121,7 @@ class ToolEnv(Environment):
         except Exception as error:
             result, fault = redact_text(f"Error: {type(error).__name__}: {error}"), Fault.of(error)
         if self._watchdog is not None and not tool.is_built_in:  # a built-in raises only on bad arguments
-            self._watchdog.see_tool(tool.name, self.problem.id, fault)
+            self._watchdog.record_tool(tool.name, self.problem.id, fault)
         text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
         text = text[:LONGEST_RESULT] + " [cut off]" * (len(text) > LONGEST_RESULT)
         return text.encode(errors="replace").decode(), True

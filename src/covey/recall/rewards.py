@@ -127,7 +127,7 @@ class Citing(Reward):
         if self.rulebook is not None:
             _rules_in(self.rulebook)
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         if not self._rules(problem):
             return "set this reward's `rulebook` to a rules file, or give each row a `rulebook` of ids and texts"
         return None
@@ -152,8 +152,8 @@ class PolicyRecall(Citing):
 
     right_at: ClassVar[float | None] = 1.0
 
-    def fault_in(self, problem: Problem) -> str | None:
-        if fault := super().fault_in(problem):
+    def validate_problem(self, problem: Problem) -> str | None:
+        if fault := super().validate_problem(problem):
             return fault
         if (relevant := relevant_rules(problem)) is None:
             return "the row needs `rules`, a list of the ids that apply, which may be empty"
@@ -163,7 +163,7 @@ class PolicyRecall(Citing):
 
     def score(self, response: Response) -> float | None:
         relevant = relevant_rules(response.problem)
-        if relevant is None or self.fault_in(response.problem):
+        if relevant is None or self.validate_problem(response.problem):
             return None
         cited = self.cited(response.problem, response.text)
         union = len(cited.real | relevant) + len(cited.invented)
@@ -176,7 +176,7 @@ class Hallucination(Citing):
     right_at: ClassVar[float | None] = None
 
     def score(self, response: Response) -> float | None:
-        if self.fault_in(response.problem):
+        if self.validate_problem(response.problem):
             return None
         cited = self.cited(response.problem, response.text)
         return -len(cited.invented) / max(1, len(cited))

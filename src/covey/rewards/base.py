@@ -31,10 +31,10 @@ class Reward(Section):
     def prepare(self) -> None:
         """Do slow imports. Called once in each worker, outside the time limit."""
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         """Why no response to this problem can be graded, such as an unreadable answer. Called before training."""
         return None
 
     def score(self, response: Response) -> float | None:
-        """None if the reward does not apply, or `fault_in` objects. An exception counts as a failure, never as 0."""
+        """None if the reward does not apply, or `validate_problem` objects. An exception counts as a failure, never as 0."""
         raise NotImplementedError

@@ -31,7 +31,7 @@ class CountdownReward(Reward):
 
     runs_inline: ClassVar[bool] = True
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         try:
             read_puzzle(problem.columns, problem.answer)
         except InputError as fault:

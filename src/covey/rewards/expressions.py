@@ -68,7 +68,7 @@ _GROWING = {"exp", "sinh", "cosh"}
 _FUNCTIONS = _GROWING | {"sin", "cos", "tan", "sec", "csc", "cot", "asin", "acos", "atan", "log", "ln", "sqrt", "Abs"}
 
 
-def inert_formula(text: str) -> str | None:
+def sanitize_formula(text: str) -> str | None:
     """The formula, written out afresh. None unless it has only numbers, letters, `+ - * / **` and known functions."""
     text = " ".join(text.split())
     if len(text) > MAX_CHARACTERS or not _ALPHABET.fullmatch(text):

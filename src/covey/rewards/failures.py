@@ -80,7 +80,7 @@ class Watchdog:
         finally:
             timer.cancel()
 
-    def see(self, reward: str, problem_id: str, fault: Fault | None) -> None:
+    def record(self, reward: str, problem_id: str, fault: Fault | None) -> None:
         """Note how a reward, or `ENVIRONMENT`, did on one response. Raise `RunError` if it clearly cannot work."""
         name = culprit(reward)
         series = self._extended(name, fault)
@@ -102,7 +102,7 @@ class Watchdog:
                 f"On {problem_id} ({fault.kind}): {fault.summary}",
             )
 
-    def see_tool(self, tool: str, problem_id: str, fault: Fault | None) -> None:
+    def record_tool(self, tool: str, problem_id: str, fault: Fault | None) -> None:
         """Note how one call of a tool went. A tool's errors never stop a command, since the model can act on them."""
         name = f"tool {tool!r}"
         series = self._extended(name, fault)

@@ -45,7 +45,7 @@ class _Scorer:
 
     @property
     def checks_problems(self) -> bool:
-        return self.built_in is not None and type(self.built_in).fault_in is not Reward.fault_in
+        return self.built_in is not None and type(self.built_in).validate_problem is not Reward.validate_problem
 
     def call_to_score(self, responses: Sequence[Response], context: RewardContext) -> RewardCall:
         if self.built_in is not None:
@@ -56,7 +56,9 @@ class _Scorer:
 
     def call_to_check(self, problem: Problem) -> RewardCall:
         assert self.built_in is not None
-        return RewardCall(self.index, "fault_in", (problem,), self.config.timeout or self.built_in.time_limit(problem))
+        return RewardCall(
+            self.index, "validate_problem", (problem,), self.config.timeout or self.built_in.time_limit(problem)
+        )
 
 
 class Grader:
@@ -108,7 +110,7 @@ class Grader:
         with self._lock:
             self._pool.close()
 
-    def lineup(self, source: str) -> RewardPlan:
+    def plan(self, source: str) -> RewardPlan:
         return self._lineups[source]
 
     def weights(self, source: str) -> dict[str, float]:
@@ -190,7 +192,7 @@ class Grader:
                     results[call] = self._without_offenders(call, results[call], watch)
             return self._gather(responses, covered, results, broken, self._failures if watched else FailureLog())
 
-    def by_turn(self, source: str, steps: Sequence[Step]) -> list[dict[str, float]]:
+    def turn_rewards(self, source: str, steps: Sequence[Step]) -> list[dict[str, float]]:
         """Each turn's terms of the rewards that are sums over turns. A condition is on the sum, so it has no terms."""
         listed = zip(self._lineups[source].configs, self._scorers_of[source], strict=True)
         sums = {c.label: s.built_in for c, s in listed if isinstance(s.built_in, TurnReward) and c.only_if is None}
@@ -205,7 +207,7 @@ class Grader:
         responses, _ = call.arguments
         for response, values in zip(responses, self._as_scores(call, result).values, strict=True):
             for reward, value in values.items():
-                self.watchdog.see(reward, response.problem.id, value if isinstance(value, Fault) else None)
+                self.watchdog.record(reward, response.problem.id, value if isinstance(value, Fault) else None)
 
     def _as_scores(self, call: RewardCall, result: RewardScores | Fault) -> RewardScores:
         if isinstance(result, Fault):

@@ -18,7 +18,7 @@ from typing import Any
 
 from covey.errors import InputError, unknown
 from covey.rewards.base import Reward
-from covey.rewards.expressions import NUMERAL, evaluate, inert_formula
+from covey.rewards.expressions import NUMERAL, evaluate, sanitize_formula
 from covey.rewards.markup import answer_tags, without_thinking
 from covey.types import Problem, Response, Row
 
@@ -116,7 +116,7 @@ class ReasoningGymReward(Reward):
     def prepare(self) -> None:
         importlib.import_module("reasoning_gym")
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         metadata = problem.columns.get("metadata")
         if not isinstance(metadata, Mapping) or not isinstance(metadata.get("source_dataset"), str):
             return "a reasoning-gym row needs its 'metadata', with 'source_dataset' naming the task"
@@ -131,7 +131,7 @@ class ReasoningGymReward(Reward):
 
     def score(self, response: Response) -> float | None:
         problem = response.problem
-        if self.fault_in(problem):
+        if self.validate_problem(problem):
             return None
         if problem.columns.get("answer") == "":  # as when every token of an `ab` program cancels
             visible = without_thinking(response.text)
@@ -158,7 +158,7 @@ def _is_right(answer: str, problem: Problem) -> bool:
     metadata = problem.columns["metadata"]
     name = metadata["source_dataset"]
     reference = None if problem.answer is None else str(problem.answer)
-    if name in READ_BY_SYMPY and not (answer := inert_formula(answer) or ""):
+    if name in READ_BY_SYMPY and not (answer := sanitize_formula(answer) or ""):
         return False
     if reference is not None and answer == reference.strip():
         return True
@@ -178,7 +178,7 @@ def _is_right(answer: str, problem: Problem) -> bool:
 
 
 def _is_formula(text: Any) -> bool:
-    return isinstance(text, str) and inert_formula(text) is not None
+    return isinstance(text, str) and sanitize_formula(text) is not None
 
 
 def require_library() -> None:

@@ -27,7 +27,7 @@ class RewardCall:
     """A call of one method of a reward."""
 
     reward_index: int
-    method: Literal["load", "describe", "score", "fault_in"]
+    method: Literal["load", "describe", "score", "validate_problem"]
     arguments: tuple[Any, ...]
     timeout: float = LOAD_SECONDS
     """The seconds that the call may take in a worker."""
@@ -81,7 +81,7 @@ class _BuiltIn:
         self._label = config.label
         self._reward = config.built_in()
         self._reward.prepare()
-        self.fault_in = self._reward.fault_in
+        self.validate_problem = self._reward.validate_problem
 
     def describe(self) -> RewardNeeds:
         return RewardNeeds(token_ids=self._reward.needs_token_ids)

@@ -43,7 +43,7 @@ class SuccessCriterion:
     def __init__(self, stated: Mapping[str, Success | None], grader: Grader) -> None:
         self._rules: dict[str, _Rule] = {}
         for source, rule in stated.items():
-            rewards = grader.lineup(source).by_column
+            rewards = grader.plan(source).by_column
             if rule is not None and rule.reward not in rewards:
                 raise InputError(f"task.success.reward: {unknown('reward', rule.reward, list(rewards))}")
             self._rules[source] = _default_rule(rewards) if rule is None else _Rule(rule, {rule.reward: 1.0})

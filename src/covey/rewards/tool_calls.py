@@ -35,7 +35,7 @@ _SECTIONS = {
 class _AgainstReference(Reward):
     runs_inline: ClassVar[bool] = True
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         if not isinstance(problem.answer, str) or _sections_of(problem.answer) == ["think"]:
             return "the answer must be a reference output with a <tool_call> or a <response> block"
         try:
@@ -45,7 +45,7 @@ class _AgainstReference(Reward):
         return None
 
     def score(self, response: Response) -> float | None:
-        return None if self.fault_in(response.problem) else self._compare(response)
+        return None if self.validate_problem(response.problem) else self._compare(response)
 
     def _compare(self, response: Response) -> float:
         raise NotImplementedError
@@ -176,11 +176,11 @@ class BfclReward(Reward):
 
     runs_inline: ClassVar[bool] = True
 
-    def fault_in(self, problem: Problem) -> str | None:
-        return fault_in_row(problem.columns)
+    def validate_problem(self, problem: Problem) -> str | None:
+        return validate_bfcl_row(problem.columns)
 
     def score(self, response: Response) -> float | None:
-        if self.fault_in(response.problem):
+        if self.validate_problem(response.problem):
             return None
         columns = response.problem.columns
         answers, made = columns["ground_truth"], calls_made(response.text)
@@ -191,7 +191,7 @@ class BfclReward(Reward):
         return float(optimal_total(fits) == len(answers))
 
 
-def fault_in_row(row: Row) -> str | None:
+def validate_bfcl_row(row: Row) -> str | None:
     """Why a row's `function` and `ground_truth` cannot be graded."""
     functions, answers = row.get("function"), row.get("ground_truth")
     if not isinstance(functions, list) or not all(map(_is_python_function, functions)):

@@ -263,7 +263,7 @@ def resolve_script_function(config: RewardConfig) -> RewardConfig:
 def pickle_config(config: RewardConfig) -> bytes:
     """Pickle a reward's config, including its function, to send to a worker."""
     try:
-        with _pickle_by_value(None if isinstance(config.name, str) else plugins.home_of(config.name)):
+        with _pickle_by_value(None if isinstance(config.name, str) else plugins.module_of(config.name)):
             return cloudpickle.dumps(config)
     except Exception as error:
         raise InputError(

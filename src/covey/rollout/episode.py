@@ -231,7 +231,7 @@ class _EnvEpisode:
 
     def _report(self, fault: Fault | None) -> None:
         if self.factory.watchdog is not None:
-            self.factory.watchdog.see(ENVIRONMENT, self.state.problem.id, fault)
+            self.factory.watchdog.record(ENVIRONMENT, self.state.problem.id, fault)
 
 
 def _checked_step(step: Any) -> Step:

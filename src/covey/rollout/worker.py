@@ -143,7 +143,7 @@ def as_episodes(plays: Sequence[EpisodeState], grades: Grades, grader: Grader) -
     for play, rewards, failed, notes in zip(plays, grades.rewards, grades.failed, grades.notes, strict=True):
         turns = tuple(play.turns)
         if play.ending not in (None, "failed"):
-            terms = grader.by_turn(play.problem.source, play.steps)
+            terms = grader.turn_rewards(play.problem.source, play.steps)
             turns = tuple(replace(turn, rewards=own) for turn, own in zip(turns, terms, strict=True))
         yield Episode(
             turns=turns, rewards=rewards, failed=failed, notes=notes, opening=play.opening, ending=play.ending

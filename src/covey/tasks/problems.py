@@ -191,7 +191,7 @@ class RowConverter:
 
     def _check_without_answer(self, problem: Problem) -> None:
         for label, reward in self._built_ins.items():
-            if fault := reward.fault_in(problem):
+            if fault := reward.validate_problem(problem):
                 raise InputError(f"{self._lack_of(self.answer)}. The {label!r} reward cannot grade this row: {fault}")
 
     def _lack_of(self, column: Column) -> str:

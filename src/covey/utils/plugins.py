@@ -32,7 +32,7 @@ def short_name(function: Callable[..., Any]) -> str:
 
 def saved_name(function: Callable[..., Any]) -> str:
     """`file.py:name` or `module:name` if that would load this very callable, and otherwise a placeholder."""
-    name, module = short_name(function), home_of(function)
+    name, module = short_name(function), module_of(function)
     if module is None or getattr(module, name, None) is not function or not is_importable(module):
         return f"{NOT_IMPORTABLE}:{name}"
     file = getattr(module, "__file__", None) or ""
@@ -42,7 +42,7 @@ def saved_name(function: Callable[..., Any]) -> str:
     return f"{file if lone_file else module.__name__}:{name}"
 
 
-def home_of(function: Callable[..., Any]) -> ModuleType | None:
+def module_of(function: Callable[..., Any]) -> ModuleType | None:
     return inspect.getmodule(_without_partial(function))
 
 

@@ -49,7 +49,7 @@ class _CodeReward(Reward):
                 "To run the model's code with no protection instead, set `unsafe = true` on each code reward"
             ) from None
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         try:
             _suite_of(problem)
         except InputError as error:

@@ -14,7 +14,7 @@ class MathReward(Reward):
     def time_limit(self, problem: Problem) -> float:
         return 30.0  # the first symbolic answer also loads SymPy
 
-    def fault_in(self, problem: Problem) -> str | None:
+    def validate_problem(self, problem: Problem) -> str | None:
         try:
             read_gold(problem.answer)
         except UnreadableGold as fault:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from covey.chat.tool_calls import ToolCall, write_calls
 from covey.data.readers import read_file
 from covey.errors import InputError
-from covey.rewards.tool_calls import OMITTED, fault_in_row
+from covey.rewards.tool_calls import OMITTED, validate_bfcl_row
 from covey.tasks.base import Split, Task
 from covey.types import Message, Row
 
@@ -137,7 +137,7 @@ class Bfcl(Task):
         return [{**row, "ground_truth": answers[str(row.get("id"))]} for row in questions]
 
     def convert(self, row: Row) -> Row:
-        if fault := fault_in_row(row):
+        if fault := validate_bfcl_row(row):
             raise InputError(fault)
         schemas = {function["name"]: function["parameters"] for function in row["function"]}
         calls = [
