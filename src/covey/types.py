@@ -11,27 +11,30 @@ if TYPE_CHECKING:
 Message = Mapping[str, Any]
 Row = Mapping[str, Any]
 Observation = str | Sequence[Message]
-"""Text is a message from the user."""
+"""What an environment tells the model. Text is treated as a message from the user."""
 Ending = Literal["done", "turns", "tokens", "failed"]
-"""Why an episode ended: by itself, at one of two limits, or because its environment raised or hung."""
+"""Why an episode ended: it finished, reached the turn limit, reached the token limit, or its environment failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """One prompt to sample responses for, with the data that its rewards need."""
+
     id: str
-    """Unique in a run, and tells a user where to look: `train.jsonl:17`."""
+    """Unique within a run. It tells a user where the problem came from, as in `train.jsonl:17`."""
     prompt: str | Sequence[Message]
-    """With images it is messages, and every `content` is a list of `{"type": "text", "text": ...}` and
-    `{"type": "image"}` parts."""
+    """Text or chat messages. With images it is messages, and each `content` is a list of `{"type": "text", "text":
+    ...}` and `{"type": "image"}` parts."""
     images: tuple["ImageRef", ...] = ()
-    """One for each image part, in order."""
+    """One image per image part of the prompt, in order."""
     answer: Any = None
+    """The reference answer, if there is one."""
     columns: Row = field(default_factory=dict)
-    """The row's own columns, which a user's reward functions receive."""
+    """The columns of the dataset row. Reward functions receive them as arguments."""
     tools: Sequence[Mapping[str, Any]] | None = None
     """Function schemas for the model's chat template."""
     source: str = ""
-    """The source or test set that it came from, which decides its rewards."""
+    """The name of the training source or test set that it came from, which determines its rewards."""
     from_text: bool = False
     """Whether the row's prompt was text, even if a system prompt or images have since made it messages. Reward
     functions then get text."""
@@ -39,90 +42,106 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class Demonstration:
-    """What supervised training imitates."""
+    """A conversation that supervised training imitates."""
 
     problem: Problem
     messages: Sequence[Message]
     imitated: tuple[int, ...]
-    """The places of the assistant's messages that are trained on."""
+    """The indices of the assistant messages that are trained on."""
     prefilled: bool = False
-    """Whether the first of them goes on from the message before it, with which the prompt begins the reply."""
+    """Whether the first of those messages continues a reply that the prompt began."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """An environment's answer to one reply."""
+    """An environment's response to one reply from the model."""
 
     observation: Observation = ""
+    """What the model sees next."""
     _: KW_ONLY
     reward: float = 0.0
+    """The reward for this turn."""
     done: bool = False
+    """Whether the episode is over."""
     success: bool | None = None
-    """Whether the task is achieved. If no step says, it is when the rewards sum to 1 or more."""
+    """Whether the task was achieved. If no step sets it, an episode succeeds when its rewards sum to 1 or more."""
     invalid: bool = False
-    """The reply held no action, or one that is not allowed."""
+    """Whether the reply contained no action, or one that is not allowed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Response:
-    """What a reward grades."""
+    """The model's output for one problem, as a reward sees it."""
 
     problem: Problem
     text: str
-    """Of the last turn."""
+    """The text of the last turn."""
     token_ids: Sequence[int] | None = None
-    """Of every turn, with stop tokens. None for a saved response, when no reward asks for tokens."""
+    """The sampled tokens of all turns, including stop tokens. None for a saved response, if no reward needs them."""
     truncated: bool = False
+    """Whether any turn reached its token limit."""
     messages: Sequence[Message] = ()
-    """With an environment, all that followed the prompt."""
+    """With an environment, the replies and observations that followed the prompt."""
     steps: Sequence[Step] = ()
+    """With an environment, what it returned for each turn."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """The exact tokens that the sampler saw and drew. Training uses these ids, never the text."""
+    """One reply, with the exact tokens that the model saw and sampled. Training uses these ids, never the text."""
 
     prompt_ids: tuple[int, ...]
+    """The whole context of this turn, including earlier turns."""
     response_ids: tuple[int, ...]
+    """The sampled tokens, including the stop token if there was one."""
     logprobs: tuple[float, ...]
-    """Of each drawn token, at the sampling temperature. Empty if the tokens were not sampled in this context."""
+    """Per response token, at the sampling temperature. Empty if the tokens were not sampled in this context."""
     entropies: tuple[float, ...]
-    """Empty then too, or if the engine gives none."""
+    """Per response token, in nats. Empty if `logprobs` is empty or the engine gives no entropies."""
     text: str
+    """The decoded response, without special tokens."""
     truncated: bool
+    """Whether the reply reached its token limit."""
     policy_version: int
+    """The number of training steps that the sampling weights had taken."""
     observation: Sequence[Message] = ()
-    """What the environment answered."""
+    """The environment's answer to this reply."""
     invalid: bool = False
+    """Whether the environment marked the reply as invalid."""
     rewards: Mapping[str, float] = field(default_factory=dict)
-    """This turn's terms of those of the episode's rewards that are sums over turns. Unweighted."""
+    """This turn's unweighted part of each reward that is a sum over turns."""
     fired: tuple[int, ...] = ()
-    """With a guide, the places in the response where the base model's token was drawn anew."""
+    """With a guide, the response indices at which the base model's token was resampled."""
     changed: tuple[int, ...] = ()
-    """Those of them where another token came out."""
+    """The indices in `fired` at which resampling gave a different token."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
+    """One graded attempt at a problem. Without an environment it has a single turn."""
+
     turns: tuple[Turn, ...]
     rewards: Mapping[str, float | None]
-    """Unweighted. None where a reward failed or did not apply."""
+    """Unweighted rewards by name. A value is None if that reward failed or did not apply."""
     failed: frozenset[str] = frozenset()
-    """The rewards that are None because they failed."""
+    """The names of the rewards that failed."""
     notes: Mapping[str, Any] = field(default_factory=dict)
-    """What the reward functions logged about it."""
+    """What the reward functions logged about this episode."""
     opening: Sequence[Message] = ()
-    """What the environment added to the prompt."""
+    """The messages that the environment's `reset` added to the prompt."""
     ending: Ending | None = None
-    """None without an environment."""
+    """Why the episode ended. None without an environment."""
     origin: Literal["sampled", "edited", "demonstration"] = "sampled"
+    """Whether it was sampled, changed by an edit, or built from a reference solution."""
 
     @property
     def length(self) -> int:
+        """The number of response tokens in all turns."""
         return sum(len(turn.response_ids) for turn in self.turns)
 
     @property
     def truncated(self) -> bool:
+        """Whether any turn reached its token limit."""
         return any(turn.truncated for turn in self.turns)
 
 
@@ -133,9 +152,10 @@ class Group:
     problem: Problem
     episodes: tuple[Episode, ...]
     reward_weights: Mapping[str, float]
+    """The weight of each reward in an episode's total."""
     outcomes: tuple[float | None, ...]
-    """By the success rule: 1 or 0 for right or wrong, or the reward itself where it is judged by its mean.
-    A response on which the deciding reward failed is wrong, or has the worst outcome of its batch."""
+    """Per episode, 1 or 0 by the success rule, or the reward itself if the rule uses its mean. An episode whose
+    deciding reward failed counts as wrong, or gets the worst outcome of its batch."""
     demonstration: Episode | None = None
     """A graded reference solution, for a group edit that `needs` one. None if the problem has none."""
     worst_rewards: Mapping[str, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Problems to token ids, and token ids to text."""
+"""Converting problems to token ids, and token ids to text."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,12 @@ _TODAY = datetime(2025, 1, 1)
 
 
 class ChatRenderer:
-    """Messages go through the chat template. So does plain text, as a user's message, if the model has a template."""
+    """Applies a model's chat template and tokenizer. Plain text becomes a user message if the model has a template."""
 
-    def __init__(self, config: ModelConfig, source: ModelInfo) -> None:
-        self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
-        self._config, self._source = config, source
-        self.context = source.context
+    def __init__(self, config: ModelConfig, model_info: ModelInfo) -> None:
+        self._tokenizer, self._stop_ids = model_info.tokenizer, model_info.stop_ids
+        self._config, self._model_info = config, model_info
+        self.context = model_info.context
         """The model's context length in tokens, if it has one."""
         if config.chat_template is not None:
             self._tokenizer.chat_template = read_text(config.chat_template)
@@ -33,15 +33,17 @@ class ChatRenderer:
             raise InputError(f"model.chat: {config.name} has no chat template; give one as model.chat_template")
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = (*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special))
-        self._needs_parts = source.processor is not None and self._has_template and not self._writes_plain_content()
+        self._needs_parts = model_info.processor is not None and self._has_template and not self._writes_plain_content()
 
     def encode(self, problem: Problem) -> tuple[int, ...]:
+        """Return the token ids of a problem's prompt."""
         return self.encode_rendered(problem, *self.render(problem))
 
     def encode_rendered(self, problem: Problem, text: str, templated: bool) -> tuple[int, ...]:
+        """Tokenize the result of `render`, expanding images and adding BOS where it is missing."""
         marks: list[int] = []
         if problem.images:
-            text, marks = self._with_pictures(problem, text)
+            text, marks = self._expand_images(problem, text)
         # A template writes its own BOS, and so may a user.
         has_bos = templated or text.startswith(self._tokenizer.bos_token or ())
         ids = self._tokenizer(text, add_special_tokens=not has_bos, verbose=False)["input_ids"]
@@ -56,55 +58,59 @@ class ChatRenderer:
             return tuple(next(in_order) if id == image_id else id for id in ids)
         return tuple(ids)
 
-    def _with_pictures(self, problem: Problem, text: str) -> tuple[str, list[int]]:
-        """The text with its pictures written out, and a token for each mark in that. A user's own marks stay bare."""
-        processor = self._source.processor
+    def _expand_images(self, problem: Problem, text: str) -> tuple[str, list[int]]:
+        """Expand each image placeholder, and return the text with a token id per placeholder in it.
+
+        Placeholders that the user's own text contains are not expanded.
+        """
+        processor = self._model_info.processor
         assert processor is not None
-        mark, templates_own = processor.mark, text
+        mark, masked_text = processor.mark, text
         if mark in repr(given := (problem.prompt, problem.tools)):
             prompt, tools = _masked(given, mark)
-            templates_own, _ = self.render(replace(problem, prompt=prompt, tools=tools))
-        places = [found.start() for found in re.finditer(re.escape(mark), templates_own)]
-        # A demonstration's earlier turns come before its later pictures.
-        pictures = problem.images[: _image_parts(problem.prompt)]
-        if len(places) != len(pictures):
+            masked_text, _ = self.render(replace(problem, prompt=prompt, tools=tools))
+        offsets = [found.start() for found in re.finditer(re.escape(mark), masked_text)]
+        # A demonstration's earlier turns come before its later images.
+        images = problem.images[: _count_images(problem.prompt)]
+        if len(offsets) != len(images):
             raise InputError(
-                f"{problem.id}: has {len(pictures)} images, but the model's chat template writes {mark} for "
-                f"{len(places)}; give one that writes it for each as model.chat_template"
+                f"{problem.id}: has {len(images)} images, but the model's chat template writes {mark} for "
+                f"{len(offsets)}; give one that writes it for each as model.chat_template"
             )
-        by_place, marks = dict(zip(places, pictures, strict=True)), []
+        by_offset, marks = dict(zip(offsets, images, strict=True)), []
 
         def write(found: re.Match[str]) -> str:
-            picture = by_place.get(found.start())
-            written, token = (mark, processor.id) if picture is None else processor.written(picture)
+            image = by_offset.get(found.start())
+            written, token = (mark, processor.id) if image is None else processor.written(image)
             marks.extend([token] * written.count(mark))
             return written
 
         return re.sub(re.escape(mark), write, text), marks
 
     def decode(self, ids: Sequence[int]) -> str:
-        spoken = list(self.without_stop(ids))
-        return self._tokenizer.decode(spoken, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Return a reply's text, without its stop token or other special tokens."""
+        reply_ids = list(self.without_stop(ids))
+        return self._tokenizer.decode(reply_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def without_stop(self, ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
 
     def encode_after(self, before: str, text: str) -> tuple[int, ...]:
-        """Text that goes on from other text. Some tokenizers would put a space before it if it stood alone."""
+        """Tokenize `text` as a continuation of `before`. On its own, some tokenizers would give it a leading space."""
 
-        def encode(some: str) -> tuple[int, ...]:
-            return tuple(self._tokenizer(some, add_special_tokens=False, verbose=False)["input_ids"])
+        def encode(part: str) -> tuple[int, ...]:
+            return tuple(self._tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"])
 
-        lead, both = encode(before[-16:]), encode(before[-16:] + text)
-        return both[len(lead) :] if both[: len(lead)] == lead else encode(text)
+        prefix, both = encode(before[-16:]), encode(before[-16:] + text)
+        return both[len(prefix) :] if both[: len(prefix)] == prefix else encode(text)
 
     def render(self, problem: Problem, may_continue: bool = True) -> tuple[str, bool]:
-        """The text that the model sees, and whether the chat template wrote it.
+        """Return the text that the model sees, and whether the chat template wrote it.
 
-        A last message from the assistant is continued, or without `may_continue` followed by a new one.
+        A final assistant message is continued. With `may_continue=False`, a new reply is started after it.
         """
-        if problem.images and self._source.processor is None:
-            raise InputError(f"{problem.id}: has an image, but {self._source.why_no_images}")
+        if problem.images and self._model_info.processor is None:
+            raise InputError(f"{problem.id}: has an image, but {self._model_info.why_no_images}")
         prompt, chat = problem.prompt, self._config.chat
         if isinstance(prompt, str):
             rendered_already = chat == "auto" and prompt.startswith(self._special)
@@ -118,12 +124,12 @@ class ChatRenderer:
         return text, True
 
     def render_finished(self, problem: Problem) -> str:
-        """A conversation that ends with the assistant's whole reply."""
+        """Render a conversation that ends with a complete assistant reply."""
         assert not isinstance(problem.prompt, str)
         return self._apply(problem, problem.prompt)
 
     def _writes_plain_content(self) -> bool:
-        """Some vision-language models' templates read only lists of parts, and silently drop a string."""
+        """Return whether the template renders string content. Some vision models' templates silently drop it."""
         probe = [{"role": "user", "content": "Plain content"}]
         try:
             return probe[0]["content"] in self._tokenizer.apply_chat_template(probe, tokenize=False)
@@ -150,13 +156,13 @@ def _in_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
-def _image_parts(prompt: str | Sequence[Message]) -> int:
+def _count_images(prompt: str | Sequence[Message]) -> int:
     contents = () if isinstance(prompt, str) else (message.get("content") for message in prompt)
     return sum(part.get("type") == "image" for parts in contents if isinstance(parts, list | tuple) for part in parts)
 
 
 def _masked(value: Any, mark: str) -> Any:
-    """With every `mark` in it replaced by other text of the same length."""
+    """Return a copy in which every `mark` is replaced by other text of the same length."""
     if isinstance(value, Mapping):
         return {_masked(key, mark): _masked(each, mark) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -169,6 +175,6 @@ def _with_fixed_date(template: str) -> str:
 
 
 def as_plain_text(messages: Sequence[Message]) -> str:
-    """For a base model: the messages' text, with a blank line between them."""
+    """Join the messages' text with blank lines, for a model without a chat template."""
     contents = [message.get("content") or "" for message in messages]
     return "\n\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)

@@ -1,4 +1,8 @@
-"""Reading and writing the tool calls in a reply."""
+"""Parsing and writing the tool calls in a reply.
+
+`read_calls` is strict, and is used for grading. `requests_in` accepts several models' formats, and is used to run
+tools.
+"""
 
 import json
 import math
@@ -12,6 +16,12 @@ from typing import Any
 MAX_CALLS = 64
 MAX_CALL_CHARACTERS = 100_000
 MAX_DEPTH = 32
+MAX_TOOL_REQUESTS = 16
+
+_MAX_JSON_OBJECTS = 256  # tried per reply, which keeps parsing linear in its length
+_OBJECT_START = re.compile(r'\{\s*"')
+_FUNCTION = re.compile(r"<function=([^>\s]{1,100})>")
+_PARAMETER = re.compile(r"<parameter=([^>\s]{1,100})>")
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ def write_calls(thought: str, calls: Iterable[ToolCall]) -> str:
 
 
 def read_calls(text: str) -> list[ToolCall]:
-    """The calls of every block outside the reasoning, so that a second block is no free second guess."""
+    """Parse every `<tool_call>` block outside the reasoning, so that a second block is not a free second guess."""
     lines = []
     for rest in without_closed_thinking(text).split("<tool_call>")[1:]:
         block, closed, _ = rest.partition("</tool_call>")
@@ -44,7 +54,7 @@ def read_calls(text: str) -> list[ToolCall]:
 
 
 def calls_made(text: str) -> list[ToolCall]:
-    """The calls in a model's output: none if any of them is malformed."""
+    """Return the calls in a model's output, or no calls if any of them is malformed."""
     try:
         return read_calls(text)
     except MalformedCalls:
@@ -52,7 +62,7 @@ def calls_made(text: str) -> list[ToolCall]:
 
 
 def without_closed_thinking(text: str) -> str:
-    """Drop the reasoning, which the chat template may have opened. If it never ends, only the format is at fault."""
+    """Remove the reasoning, which the chat template may have opened. Reasoning that is never closed is kept."""
     before, closed, after = text.partition("</think>")
     if not closed:
         return text
@@ -60,7 +70,7 @@ def without_closed_thinking(text: str) -> str:
 
 
 def same_value(left: Any, right: Any) -> bool:
-    """Equality as JSON means it: 1 is 1.0, but is not `true`."""
+    """Compare two values as JSON does: 1 equals 1.0, but not `true`."""
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(same_value(left[key], right[key]) for key in left)
     if isinstance(left, list) and isinstance(right, list):
@@ -102,14 +112,6 @@ def _within_depth(value: Any, depth: int) -> bool:
     return depth > 0 and all(_within_depth(item, depth - 1) for item in items)
 
 
-MOST_CALLS = 16
-
-_MOST_OBJECTS = 256  # that are tried in one reply, which keeps reading it linear
-_OBJECT_START = re.compile(r'\{\s*"')
-_FUNCTION = re.compile(r"<function=([^>\s]{1,100})>")
-_PARAMETER = re.compile(r"<parameter=([^>\s]{1,100})>")
-
-
 @dataclass(frozen=True, kw_only=True)
 class ToolRequest:
     name: str = ""
@@ -119,9 +121,10 @@ class ToolRequest:
 
 
 def requests_in(reply: str, tools: Collection[str]) -> list[ToolRequest]:
-    """Outside `<tool_call>` tags only a call of a known tool counts, since an answer may be JSON too."""
+    """Find the tool calls in a reply. Outside `<tool_call>` tags only known tools count, as an answer may be JSON
+    too."""
     text = without_closed_thinking(reply)[:MAX_CALL_CHARACTERS]
-    blocks = [rest.partition("</tool_call>")[0] for rest in text.split("<tool_call>")[1 : MOST_CALLS + 2]]
+    blocks = [rest.partition("</tool_call>")[0] for rest in text.split("<tool_call>")[1 : MAX_TOOL_REQUESTS + 2]]
     if not blocks:
         return [request for request in _read(text) if request.name in tools]
     unreadable = ToolRequest(fault='the call cannot be read: it needs a "name", and "arguments" in valid JSON')
@@ -135,7 +138,7 @@ def _read(text: str) -> list[ToolRequest]:
 def _as_json(text: str) -> Iterator[ToolRequest]:
     """`{"name": ..., "arguments": {...}}`, as Qwen, Hermes and Mistral write it, or with Llama's "parameters"."""
     end = 0
-    for start in islice(_OBJECT_START.finditer(text), _MOST_OBJECTS):
+    for start in islice(_OBJECT_START.finditer(text), _MAX_JSON_OBJECTS):
         if start.start() < end:
             continue
         with suppress(ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""The base class for environments."""
 
 from collections.abc import Awaitable
 from random import Random
@@ -8,32 +8,34 @@ from covey.types import Observation, Problem, Step
 
 
 class Environment:
-    """The world of one episode. The model first sees the problem's prompt, and `step` answers each of its replies.
+    """The environment of one episode. The model first sees the problem's prompt, and `step` answers each of its
+    replies.
 
     `reset`, `step` and `close` may be `async`.
     """
 
     max_turns: int = 10
-    """Unless `rollout.max_turns` is set."""
+    """The turn limit. `rollout.max_turns` overrides it."""
     instant: ClassVar[bool] = False
-    """True if it never waits and cannot hang. It then runs in the sampler's thread, with no time limit."""
+    """Set this if no method can block or hang. They then run in the sampling thread, with no time limit."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.problem = problem
         self.random = Random(seed)
-        """Its own for each episode, and the same when a run is repeated."""
+        """A random generator that is seeded per episode, and gives the same values when a run is repeated."""
 
     def reset(self) -> Observation | Awaitable[Observation | None] | None:
-        """Set up. Text that it returns is added to the prompt, and messages follow the prompt."""
+        """Set up the episode. Returned text is appended to the prompt, and returned messages follow it."""
         return None
 
     def step(self, reply: str) -> Step | Awaitable[Step]:
+        """Act on the model's reply, and return the observation and reward."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
     def close(self) -> Awaitable[None] | None:
-        """Called when the episode is over, unless the environment hangs."""
+        """Free any resources. It is called when the episode ends, unless the environment has timed out."""
         return None
 
     def expert(self) -> str:
-        """A good reply in the present state, for `covey expert`."""
+        """Return a good reply for the current state. `covey expert` uses it to write demonstrations."""
         raise NotImplementedError(f"{type(self).__name__} has no expert method")

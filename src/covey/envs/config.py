@@ -1,4 +1,4 @@
-"""The `environment` and `tools` settings: reading them, saving them, and what they make."""
+"""Validating and saving the `task.environment` and `task.tools` settings."""
 
 import inspect
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from covey.envs.base import Environment
 from covey.envs.tools import Tool
 from covey.errors import InputError
 from covey.utils import plugins
-from covey.utils import plugins as naming
 
 Named = str | Callable[..., Any]
 
@@ -18,6 +17,7 @@ ENVIRONMENT_REWARDS = ("environment", {"name": "success", "weight": 0.0})
 
 
 def environment_class(given: Named) -> type[Environment]:
+    """Load an environment class by name if needed, and check that it can be used."""
     if isinstance(given, str) and not plugins.is_plugin(given):
         raise InputError(f"should be FILE.py:CLASS or MODULE:CLASS, not {given!r}; a built-in one goes in task.name")
     found = plugins.load(given) if isinstance(given, str) else given
@@ -29,23 +29,24 @@ def environment_class(given: Named) -> type[Environment]:
 
 
 def saved(given: Named) -> str:
-    return given if isinstance(given, str) else naming.saved_name(given)
+    """Return the name under which a class or function is written to a run's config."""
+    return given if isinstance(given, str) else plugins.saved_name(given)
 
 
-def _is_left_behind(given: Any) -> bool:
-    """A run's config names objects that were given from Python, and are to be given again."""
-    return isinstance(given, str) and given.startswith(naming.NOT_IMPORTABLE)
+def _is_placeholder(given: Any) -> bool:
+    """Return whether a saved config only names an object that was passed from Python and must be passed again."""
+    return isinstance(given, str) and given.startswith(plugins.NOT_IMPORTABLE)
 
 
 def _checked_environment(given: Any) -> Any:
-    if not _is_left_behind(given := plugins.resolved(given)):
+    if not _is_placeholder(given := plugins.resolved(given)):
         environment_class(given)
     return given
 
 
 def _checked_tools(given: Any) -> Any:
     listed = [plugins.resolved(tool) for tool in (given if isinstance(given, list | tuple) else [given])]
-    names = [Tool(tool).name for tool in listed if not _is_left_behind(tool)]
+    names = [Tool(tool).name for tool in listed if not _is_placeholder(tool)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two tools are called {repeated[0]!r}")
     return listed

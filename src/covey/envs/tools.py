@@ -1,4 +1,4 @@
-"""Plain functions as tools, and the built-in ones. An episode with tools ends at the first reply that calls none."""
+"""Python functions as tools, the environment that runs them, and the built-in tools."""
 
 import inspect
 import json
@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from covey.chat.tool_calls import MOST_CALLS, ToolRequest, requests_in
+from covey.chat.tool_calls import MAX_TOOL_REQUESTS, ToolRequest, requests_in
 from covey.envs.base import Environment
 from covey.errors import InputError, RunError, unknown
 from covey.redaction import redact_text
@@ -22,12 +22,16 @@ from covey.utils.sandbox import Sandbox
 from covey.utils.settings import describe
 
 TOOLS = {"calculator": "covey.envs.tools:calculator", "python": "covey.envs.tools:python"}
-LONGEST_RESULT = 4000  # characters
+MAX_RESULT_CHARACTERS = 4000
 
+_PYTHON_TIMEOUT = 10.0  # seconds
+_CALCULATOR_DIGITS = 12
 _HOW_TO_CALL = '<tool_call>{"name": "NAME", "arguments": {...}}</tool_call>'
 
 
 class Tool:
+    """A function that the model can call, with a JSON schema built from its signature and docstring."""
+
     def __init__(self, given: str | Callable[..., Any]) -> None:
         if isinstance(given, str) and given not in TOOLS and not plugins.is_plugin(given):
             raise InputError(unknown("tool", given, TOOLS))
@@ -51,27 +55,30 @@ class Tool:
             cause = str(error).splitlines()[0]
             raise InputError(f"the arguments of {self.name} cannot be described in JSON: {cause}") from None
 
-    def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Of the types that the function names. Raises `ValidationError`."""
+    def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Convert arguments to the function's annotated types, or raise `ValidationError`."""
         return self._arguments.validate_python(arguments)
 
 
 def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Descriptions come from the docstring, and its `Args:` section if it has one."""
+    """Build an OpenAI-style function schema, with descriptions from the docstring and its `Args:` section."""
     if arguments.get("type") != "object":
         raise TypeError("each must be one that can be given by name")
     summary, *rest = re.split(r"^(?:Args|Arguments|Returns|Raises):\s*$", docstring, flags=re.MULTILINE)
     lines = re.findall(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 +.*)*)", "".join(rest), flags=re.MULTILINE)
-    about = {argument: " ".join(text.split()) for _, argument, text in lines}
+    descriptions = {argument: " ".join(text.split()) for _, argument, text in lines}
     for argument, schema in arguments["properties"].items():
         schema.pop("title", None)
-        schema.setdefault("description", about.get(argument, ""))
+        schema.setdefault("description", descriptions.get(argument, ""))
     arguments.pop("additionalProperties", None)
     return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": arguments}}
 
 
 class ToolEnv(Environment):
-    """`native` says that the chat template shows tools and their results. If not, they go in the user's messages."""
+    """Runs the tool calls in each reply. The episode ends at the first reply that calls no tool.
+
+    With `native`, the chat template shows the tools and their results. Otherwise they go in user messages.
+    """
 
     def __init__(
         self, problem: Problem, seed: int, tools: Sequence[Tool], native: bool, watchdog: Watchdog | None = None
@@ -90,8 +97,8 @@ class ToolEnv(Environment):
         requests = requests_in(reply, self._tools)
         if not requests:
             return Step(done=True)
-        if len(requests) > MOST_CALLS:
-            requests = [ToolRequest(fault=f"a reply may make at most {MOST_CALLS} calls")]
+        if len(requests) > MAX_TOOL_REQUESTS:
+            requests = [ToolRequest(fault=f"a reply may make at most {MAX_TOOL_REQUESTS} calls")]
         results = [(request.name, *self._run(request)) for request in requests]
         invalid = not all(valid for _, _, valid in results)
         if not self._native:
@@ -104,14 +111,14 @@ class ToolEnv(Environment):
         return {"role": "tool", "name": name, "content": text, "tool_call_id": f"call{self._calls:05}"}
 
     def _run(self, request: ToolRequest) -> tuple[str, bool]:
-        """The result, and whether the call was a valid one. What a tool raises is told to the model."""
+        """Return a call's result, and whether the call was valid. An exception from the tool becomes its result."""
         if request.fault or request.name not in self._tools:
             return f"Error: {request.fault or unknown('tool', request.name[:100], self._tools)}", False
         tool = self._tools[request.name]
         try:
-            arguments = tool.checked(request.arguments)
+            arguments = tool.validate(request.arguments)
         except ValidationError as error:
-            return f"Error: {describe(error)}"[:LONGEST_RESULT], False
+            return f"Error: {describe(error)}"[:MAX_RESULT_CHARACTERS], False
         fault = None
         try:
             result = tool.function(**arguments)
@@ -123,12 +130,8 @@ class ToolEnv(Environment):
         if self._watchdog is not None and not tool.is_built_in:  # a built-in raises only on bad arguments
             self._watchdog.record_tool(tool.name, self.problem.id, fault)
         text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
-        text = text[:LONGEST_RESULT] + " [cut off]" * (len(text) > LONGEST_RESULT)
+        text = text[:MAX_RESULT_CHARACTERS] + " [cut off]" * (len(text) > MAX_RESULT_CHARACTERS)
         return text.encode(errors="replace").decode(), True
-
-
-_SECONDS = 10.0
-_DIGITS = 12
 
 
 def calculator(expression: str) -> str:
@@ -141,7 +144,7 @@ def calculator(expression: str) -> str:
         raise ValueError("write only numbers, + - * / and brackets, and do not divide by zero")
     if value.denominator == 1:
         return str(value.numerator)
-    return f"{Context(prec=_DIGITS).divide(Decimal(value.numerator), Decimal(value.denominator)):f}"
+    return f"{Context(prec=_CALCULATOR_DIGITS).divide(Decimal(value.numerator), Decimal(value.denominator)):f}"
 
 
 def python(code: str) -> str:
@@ -150,9 +153,9 @@ def python(code: str) -> str:
     Args:
         code: The program.
     """
-    result = Sandbox().run(code, seconds=_SECONDS)
+    result = Sandbox().run(code, seconds=_PYTHON_TIMEOUT)
     if result.exit_code is None:
-        return f"Error: the program took more than {_SECONDS:g} seconds"
+        return f"Error: the program took more than {_PYTHON_TIMEOUT:g} seconds"
     if result.exit_code == 0:
         return result.stdout.strip() or "The program printed nothing."
     cause = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.exit_code}"

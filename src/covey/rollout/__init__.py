@@ -1,1 +1,1 @@
-"""Problems in, scored groups out."""
+"""Sampling episodes for problems, and grading them in groups."""

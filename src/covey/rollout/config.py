@@ -12,47 +12,50 @@ TopP = Annotated[float, Field(gt=0, le=1)]
 
 class RolloutConfig(Section):
     prompts: PositiveInt = 4
-    """Groups a step. For `covey sft`, examples a step."""
+    """Prompts per step, each of which gives one group. For `covey sft`, the batch size in examples."""
     group_size: PositiveInt = 8
-    """Responses a group."""
+    """Responses per prompt."""
     max_new_tokens: PositiveInt = 128
-    """A turn is cut off here, or where the model's context ends."""
+    """The token limit per turn. A turn is also truncated where the model's context ends."""
     max_prompt_tokens: PositiveInt | None = None
-    """By default the context. A longer prompt is refused before step 1, or dropped: see `task.overlong`."""
+    """The token limit per prompt, by default the model's context. `task.overlong` decides whether a longer prompt is
+    refused or dropped."""
     temperature: PositiveFloat = 1.0
-    """Log-probs are taken at it, over the whole vocabulary. Of a model's own generation config, only the stop tokens
-    are used."""
+    """The sampling temperature. Log-probs use it too, over the whole vocabulary. Only the stop tokens are taken from a
+    model's own generation config."""
     top_p: TopP = 1.0
-    """Draw only from the likeliest tokens that hold this much probability."""
+    """Sample only from the most likely tokens whose probabilities add up to this."""
     top_k: NonNegativeInt = 0
-    """Draw only from this many of the likeliest tokens. 0 is no limit."""
+    """Sample only from this many of the most likely tokens. 0 means no limit."""
     max_staleness: NonNegativeInt = 0
-    """Above 0, the next batch is sampled while this one is learnt, by weights at most so many steps old."""
+    """Above 0, the next batch is sampled during training on this one, with weights that are at most this many steps
+    old."""
 
     max_turns: PositiveInt | None = None
-    """Turns in an episode. By default the environment's own limit."""
+    """The turn limit per episode, by default the environment's own."""
     max_episode_tokens: PositiveInt | None = None
-    """An episode's prompt, replies and observations together. By default the model's context."""
+    """The token limit for an episode's prompt, replies and observations together, by default the model's context."""
     environment_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
-    """Seconds for one call of an environment."""
+    """The time limit for one call to an environment, in seconds."""
     max_environments: PositiveInt | None = None
-    """Episodes open at once. By default twice `engine.max_responses`."""
+    """How many environments may be open at once. By default twice `engine.max_responses`."""
     lockstep: bool = False
-    """Wait for every environment before sampling on, so that timing cannot change how a run rounds."""
+    """Wait for every environment before sampling continues, so that timing cannot change a run's floating-point
+    results."""
 
 
 class EvalConfig(Section):
     every: NonNegativeInt = 20
     """Steps between evaluations, besides those before the first step and after the last. 0 turns evaluation off."""
     samples: PositiveInt = 4
-    """Responses a test problem."""
+    """Responses per test problem."""
     max_new_tokens: PositiveInt | None = None
-    """By default the rollout's."""
+    """Defaults to `rollout.max_new_tokens`."""
     temperature: NonNegativeFloat | None = None
-    """By default the rollout's. 0 is greedy."""
+    """Defaults to `rollout.temperature`. 0 is greedy."""
     top_p: TopP | None = None
-    """By default the rollout's."""
+    """Defaults to `rollout.top_p`."""
     top_k: NonNegativeInt | None = None
-    """By default the rollout's."""
+    """Defaults to `rollout.top_k`."""
     guide: GuideConfig | None = None
-    """Decode with the base model beside this one. Not for training."""
+    """Guided decoding, which runs the base model together with this one. It cannot be used in training."""

@@ -19,21 +19,26 @@ from covey.tasks.demonstrations import Demonstrations
 from covey.types import Demonstration, Episode, Group, Message, Problem, Turn
 from covey.utils.distributed import Ranks
 
+_DEFAULT_CONCURRENCY = 64
+
 
 @dataclass(frozen=True)
 class TurnEncoder:
+    """Tokenizes turns whose text was edited or written, so that they can be trained on."""
+
     renderer: ChatRenderer
     transcriber: DemonstrationEncoder
 
     def turns(self, problem: Problem, opening: Sequence[Message], turns: Sequence[Turn]) -> Iterator[Turn]:
-        """Each in the context that the turns before it make. One whose context or text is new loses its log-probs."""
+        """Encode each turn in the context of those before it. A turn whose context or text changed loses its
+        log-probs."""
         if opening:
             problem = replace(problem, prompt=prompts.with_opening(problem.prompt, opening))
         conversation = Conversation(self.renderer, problem)
         for number, turn in enumerate(turns, 1):
             context, reply = conversation.ids, turn.response_ids
             if not reply or self.renderer.decode(reply) != turn.text:
-                reply = self._encoded(problem, conversation.messages, turn)
+                reply = self._encode_reply(problem, conversation.messages, turn)
             if (context, reply) == (turn.prompt_ids, turn.response_ids):
                 yield turn
             else:
@@ -41,28 +46,27 @@ class TurnEncoder:
             if number < len(turns):
                 conversation.add(turn.text, reply, turn.observation)
 
-    def _encoded(self, problem: Problem, before: Sequence[Message], turn: Turn) -> tuple[int, ...]:
-        shown = Demonstration(
+    def _encode_reply(self, problem: Problem, before: Sequence[Message], turn: Turn) -> tuple[int, ...]:
+        demonstration = Demonstration(
             problem=problem,
             messages=[*before, {"role": "assistant", "content": turn.text}],
             imitated=(len(before),),
             prefilled=before[-1]["role"] == "assistant",
         )
-        [written] = self.transcriber.turns(shown)
-        return written.response_ids[:-1] if turn.truncated else written.response_ids
+        [encoded] = self.transcriber.turns(demonstration)
+        return encoded.response_ids[:-1] if turn.truncated else encoded.response_ids
 
 
-def fits(turns: Sequence[Turn], context: int | None) -> bool:
+def _fits(turns: Sequence[Turn], context: int | None) -> bool:
     return context is None or all(len(turn.prompt_ids) + len(turn.response_ids) <= context for turn in turns)
-
-
-_AT_ONCE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Demonstrator:
+    """Builds graded episodes from reference solutions, or from an environment's expert."""
+
     columns: Mapping[str, Demonstrations]
-    """By source. One that has none is played by its expert."""
+    """The reference solutions by source. A source without any uses its environment's expert."""
     worlds: Mapping[str, EnvFactory]
     reteller: TurnEncoder
     grader: Grader
@@ -71,52 +75,54 @@ class Demonstrator:
     max_steps: int
 
     def episodes(self, starts: Sequence[tuple[Problem, int]], step: int) -> list[Episode | str]:
-        """For each problem and seed its demonstration, or why it has none."""
-        found = [play if isinstance(play, str) else self._checked(play) for play in self._plays(starts)]
-        plays = [play for play in found if isinstance(play, EpisodeState)]
-        grades = self.grader.grade(list(map(as_response, plays)), step=step, max_steps=self.max_steps, watched=False)
-        graded = (replace(episode, origin="demonstration") for episode in as_episodes(plays, grades, self.grader))
-        return [play if isinstance(play, str) else next(graded) for play in found]
+        """Return a demonstration per problem and seed, or the reason that there is none."""
+        found = [state if isinstance(state, str) else self._checked(state) for state in self._run_episodes(starts)]
+        states = [state for state in found if isinstance(state, EpisodeState)]
+        grades = self.grader.grade(list(map(as_response, states)), step=step, max_steps=self.max_steps, watched=False)
+        graded = (replace(episode, origin="demonstration") for episode in as_episodes(states, grades, self.grader))
+        return [state if isinstance(state, str) else next(graded) for state in found]
 
-    def _plays(self, starts: Sequence[tuple[Problem, int]]) -> list[EpisodeState | str]:
-        """In an environment a column's replies are played too, since only it can say what they earn."""
-        written: dict[str, Sequence[Turn]] = {}
+    def _run_episodes(self, starts: Sequence[tuple[Problem, int]]) -> list[EpisodeState | str]:
+        """Build the episodes. Written replies are replayed in their environment, since only it can give their
+        rewards."""
+        encoded: dict[str, Sequence[Turn]] = {}
         found: dict[int, EpisodeState | str] = {}
-        for place, (problem, _) in enumerate(starts):
+        for index, (problem, _) in enumerate(starts):
             try:
                 if problem.source in self.columns:
-                    written[problem.id] = self.reteller.transcriber.turns(self.columns[problem.source].of(problem))
+                    encoded[problem.id] = self.reteller.transcriber.turns(self.columns[problem.source].of(problem))
                 if problem.source not in self.worlds:
-                    found[place] = EpisodeState(problem=problem, turns=list(written[problem.id]))
+                    found[index] = EpisodeState(problem=problem, turns=list(encoded[problem.id]))
             except InputError as error:
-                found[place] = str(error)
-        expert = ExpertBackend({name: [turn.text for turn in turns] for name, turns in written.items()})
-        rest, config = [start for place, start in enumerate(starts) if place not in found], self.config
-        played = iter(
-            run_episodes(rest, self.worlds, expert, config, config.max_environments or _AT_ONCE, config.max_turns)
-        )
-        return [found[place] if place in found else next(played) for place in range(len(starts))]
+                found[index] = str(error)
+        expert = ExpertBackend({name: [turn.text for turn in turns] for name, turns in encoded.items()})
+        rest, config = [start for index, start in enumerate(starts) if index not in found], self.config
+        concurrency = config.max_environments or _DEFAULT_CONCURRENCY
+        finished = iter(run_episodes(rest, self.worlds, expert, config, concurrency, config.max_turns))
+        return [found[index] if index in found else next(finished) for index in range(len(starts))]
 
-    def _checked(self, play: EpisodeState) -> EpisodeState | str:
-        """It must be an episode that the model could have sampled."""
-        problem, most = play.problem, self.config.max_new_tokens
-        if play.fault is not None:
-            return f"{problem.id}: {play.fault.summary}"
-        if play.ending is None and len(play.turns) > 1:
-            return f"{problem.id}: the solution has {len(play.turns)} replies, but the task has one turn"
+    def _checked(self, state: EpisodeState) -> EpisodeState | str:
+        """Tokenize an episode, or return the reason that the model could not have sampled it."""
+        problem, limit = state.problem, self.config.max_new_tokens
+        if state.fault is not None:
+            return f"{problem.id}: {state.fault.summary}"
+        if state.ending is None and len(state.turns) > 1:
+            return f"{problem.id}: the solution has {len(state.turns)} replies, but the task has one turn"
         try:
-            turns = list(self.reteller.turns(problem, play.opening, play.turns))
+            turns = list(self.reteller.turns(problem, state.opening, state.turns))
         except InputError as error:
             return str(error)
-        if (longest := max(len(turn.response_ids) for turn in turns)) > most:
-            return f"{problem.id}: the solution has {longest} tokens, and rollout.max_new_tokens is {most}"
-        if not fits(turns, self.context):
+        if (longest := max(len(turn.response_ids) for turn in turns)) > limit:
+            return f"{problem.id}: the solution has {longest} tokens, and rollout.max_new_tokens is {limit}"
+        if not _fits(turns, self.context):
             return f"{problem.id}: the solution does not fit in an episode of {self.context} tokens"
-        return replace(play, turns=[replace(turn, logprobs=(), entropies=()) for turn in turns])
+        return replace(state, turns=[replace(turn, logprobs=(), entropies=()) for turn in turns])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Editor:
+    """Applies an algorithm's episode and group edits, and checks what they return."""
+
     reteller: TurnEncoder
     judge: SuccessCriterion
     context: int | None
@@ -125,34 +131,37 @@ class Editor:
     def with_demonstrations(
         self, groups: Sequence[Group], seeds: Sequence[int], step: int, ranks: Ranks
     ) -> list[Group]:
-        """Ranks share the work and each gets all, so they agree even where a reward is left to chance."""
+        """Add a demonstration to each group. Ranks split the work and share the results, so random rewards agree
+        too."""
         if (demonstrator := self.demonstrator) is None:
             return list(groups)
         own = list(zip((group.problem for group in groups), seeds, strict=True))[ranks.rank :: ranks.size]
-        shares = ranks.run_on_all(lambda: demonstrator.episodes(own, step))
-        found = (shares[place % ranks.size][place // ranks.size] for place in range(len(groups)))
+        shards = ranks.run_on_all(lambda: demonstrator.episodes(own, step))
+        found = (shards[index % ranks.size][index // ranks.size] for index in range(len(groups)))
         return [replace(g, demonstration=None if isinstance(e, str) else e) for g, e in zip(groups, found, strict=True)]
 
-    def edited(self, group: Group, each: EpisodeEdit | None, whole: GroupEdit | None) -> Group:
-        if each is not None:  # an episode whose environment failed may have no reply at all
-            group = self._with(group, [e if e.ending == "failed" else each(e) for e in group.episodes], each)
-        return group if whole is None else self._with(group, whole(group), whole)
+    def edited(self, group: Group, episode_edit: EpisodeEdit | None, group_edit: GroupEdit | None) -> Group:
+        if episode_edit is not None:  # an episode whose environment failed may have no reply at all
+            group = self._apply(
+                group, [e if e.ending == "failed" else episode_edit(e) for e in group.episodes], episode_edit
+            )
+        return group if group_edit is None else self._apply(group, group_edit(group), group_edit)
 
-    def _with(self, group: Group, given: Any, part: Part) -> Group:
+    def _apply(self, group: Group, given: Any, part: Part) -> Group:
         size = len(group.episodes)
         if not isinstance(given, list | tuple) or len(given) != size:
             raise InputError(f"algorithm: {part.name} returned {brief(given)}, not a list of {size} episodes")
         for episode in given:
             if not isinstance(episode, Episode) or not episode.turns:
                 raise InputError(f"algorithm: {part.name} returned {brief(episode)}, not a covey.Episode with turns")
-        episodes = tuple(self._settled(group, old, new) for old, new in zip(group.episodes, given, strict=True))
+        episodes = tuple(self._retokenized(group, old, new) for old, new in zip(group.episodes, given, strict=True))
         return self.judge.judged([replace(group, episodes=episodes)])[0]
 
-    def _settled(self, group: Group, old: Episode, new: Episode) -> Episode:
-        """An edit that leaves the episode too long for the context is not made."""
+    def _retokenized(self, group: Group, old: Episode, new: Episode) -> Episode:
+        """Tokenize an edited episode. If it no longer fits in the context, keep the old one."""
         if new == old or any(new is episode for episode in group.episodes):
             return new
         if new is not group.demonstration:
             turns = tuple(self.reteller.turns(group.problem, new.opening, new.turns))
             new = replace(new, turns=turns, origin="edited")
-        return new if fits(new.turns, self.context) else old
+        return new if _fits(new.turns, self.context) else old

@@ -19,7 +19,8 @@ _NUMBER = re.compile(r"-?\d++(?:[.,/]\d++)*+")
 
 
 def final_answer(text: str) -> str:
-    """A rough reading, good only for counting: the last marked answer, else tool calls, else the last number."""
+    """Extract a rough answer for counting: the last marked answer, else the tool calls or code, else the last
+    number."""
     visible = without_thinking(text)
     if marks := answer_tags(visible) or boxes(visible):
         visible = marks[-1].content
@@ -29,49 +30,52 @@ def final_answer(text: str) -> str:
 
 
 def distinct_answers(groups: Sequence[Group]) -> float:
-    """The mean over groups of distinct answers / K. With several turns, the answer is that of each."""
+    """Return the mean fraction of distinct answers per group. With several turns, an answer is that of every turn."""
     answers = ([tuple(final_answer(turn.text) for turn in e.turns) for e in group.episodes] for group in groups)
     return fmean(len(set(own)) / len(own) for own in answers)
 
 
 def reward_variety(groups: Sequence[Group]) -> dict[str, float | None]:
-    """For the groups with several weighted rewards, whichever estimator the run uses."""
-    figures: dict[str, list[float]] = {}
+    """Return how much each reward varies within groups, and how many distinct advantages result.
+
+    Only groups with several weighted rewards count. The result does not depend on the run's advantage estimator.
+    """
+    metrics: dict[str, list[float]] = {}
     for group in groups:
         weights = {name: weight for name, weight in group.reward_weights.items() if weight}
         graded = [group.counted_rewards(e) for e in group.episodes if group.total(e) is not None]
         if len(weights) < 2 or len(graded) < 2:
             continue
         table = np.array([[rewards.get(name) for name in weights] for rewards in graded], dtype=float)
-        spreads, scores = zip(*map(_spread_and_z_scores, table.T), strict=True)
+        stds, scores = zip(*map(_std_and_z_scores, table.T), strict=True)
         totals = np.array([weighted_sum(weights, rewards) for rewards in graded], dtype=float)
         factors = np.array(list(weights.values()))
-        own = {f"reward_spread/{name}": spread for name, spread in zip(weights, spreads, strict=True)}
-        own |= {f"reward_varies/{name}": float(spread > 0) for name, spread in zip(weights, spreads, strict=True)}
-        own["advantages/summed"] = _distinct(_spread_and_z_scores(totals)[1])
-        own["advantages/decoupled"] = _distinct(factors @ np.array(scores))
+        own = {f"reward_spread/{name}": std for name, std in zip(weights, stds, strict=True)}
+        own |= {f"reward_varies/{name}": float(std > 0) for name, std in zip(weights, stds, strict=True)}
+        own["advantages/summed"] = _count_distinct(_std_and_z_scores(totals)[1])
+        own["advantages/decoupled"] = _count_distinct(factors @ np.array(scores))
         for name, value in own.items():
-            figures.setdefault(name, []).append(value)
-    return {name: mean(values) for name, values in figures.items()}
+            metrics.setdefault(name, []).append(value)
+    return {name: mean(values) for name, values in metrics.items()}
 
 
-def _spread_and_z_scores(values: np.ndarray) -> tuple[float, np.ndarray]:
-    """A missing value, NaN, is left out and scores 0."""
+def _std_and_z_scores(values: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the sample standard deviation and the z-scores. A NaN is left out, and its z-score is 0."""
     size = float(np.abs(np.nan_to_num(values)).max()) or 1.0
     scaled = values / size  # the square of a huge reward would overflow
     present = scaled[~np.isnan(scaled)]
     if len(present) < 2 or np.ptp(present) <= 1e-12:
         return 0.0, np.zeros_like(values)
-    spread = float(present.std(ddof=1))
-    return min(spread * size, sys.float_info.max), np.nan_to_num((scaled - present.mean()) / spread)
+    std = float(present.std(ddof=1))
+    return min(std * size, sys.float_info.max), np.nan_to_num((scaled - present.mean()) / std)
 
 
-def _distinct(advantages: np.ndarray) -> int:
+def _count_distinct(advantages: np.ndarray) -> int:
     return 1 + int((np.diff(np.sort(advantages)) > 1e-6).sum())
 
 
 def reward_means(groups: Sequence[Group]) -> dict[str, float | None]:
-    """Each reward's mean, counting a failure as its worst value. None for a reward that gave no value at all."""
+    """Return each reward's mean, counting a failure as its worst value. It is None for a reward that gave no value."""
     names = dict.fromkeys(name for group in groups for name in group.reward_weights)
     given = {name for g in groups for e in g.episodes for name, value in e.rewards.items() if value is not None}
     return {name: reward_mean(groups, name) if name in given else None for name in names}
@@ -81,12 +85,13 @@ def reward_mean(groups: Sequence[Group], name: str) -> float | None:
     return mean((g.worst_rewards if name in e.failed else e.rewards).get(name) for g in groups for e in g.episodes)
 
 
-def rollout_metrics(rollout: Rollout, judge: SuccessCriterion, sources: Sequence[str]) -> dict[str, float | None]:
-    """Over everything that was sampled, so that a filter does not flatter them."""
-    groups = judge.judged(rollout.groups)  # a filter's rounds become one batch
+def rollout_metrics(rollout: Rollout, criterion: SuccessCriterion, sources: Sequence[str]) -> dict[str, float | None]:
+    """Return a step's sampling metrics. They include the groups that a filter dropped, so filtering does not bias
+    them."""
+    groups = criterion.judged(rollout.groups)  # a filter's rounds become one batch
     episodes = [episode for group in groups for episode in group.episodes]
     failures = Counter(failure.reward for failure in rollout.failures if failure.reward != ENVIRONMENT)
-    figures = _reward_figures(groups, judge) | {
+    metrics = _reward_metrics(groups, criterion) | {
         "entropy": mean(value for episode in episodes for turn in episode.turns for value in _entropies(turn)),
         "length/mean": mean(episode.length for episode in episodes),
         "length/max": max(episode.length for episode in episodes),
@@ -102,36 +107,37 @@ def rollout_metrics(rollout: Rollout, judge: SuccessCriterion, sources: Sequence
     }
     for source in sources if len(sources) > 1 else ():
         own = [group for group in groups if group.problem.source == source]
-        figures[f"source/{source}/groups"] = len(own)
-        figures |= {f"source/{source}/{name}": value for name, value in _reward_figures(own, judge).items()}
-    return figures
+        metrics[f"source/{source}/groups"] = len(own)
+        metrics |= {f"source/{source}/{name}": value for name, value in _reward_metrics(own, criterion).items()}
+    return metrics
 
 
 def turn_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
-    """Of the episodes that had an environment, if any had."""
-    if not (played := [episode for episode in episodes if episode.ending is not None]):
+    """Return metrics of the episodes that had an environment, or nothing if none had."""
+    if not (with_env := [episode for episode in episodes if episode.ending is not None]):
         return {}
-    whole = [episode for episode in played if episode.ending != "failed"]
+    completed = [episode for episode in with_env if episode.ending != "failed"]
     return {
-        "turns/mean": mean(len(episode.turns) for episode in whole),
-        "invalid": mean(turn.invalid for episode in whole for turn in episode.turns),
-        "out_of_turns": mean(episode.ending == "turns" for episode in whole),
-        "out_of_tokens": mean(episode.ending == "tokens" for episode in whole),
-        "environment_failures": len(played) - len(whole),
+        "turns/mean": mean(len(episode.turns) for episode in completed),
+        "invalid": mean(turn.invalid for episode in completed for turn in episode.turns),
+        "out_of_turns": mean(episode.ending == "turns" for episode in completed),
+        "out_of_tokens": mean(episode.ending == "tokens" for episode in completed),
+        "environment_failures": len(with_env) - len(completed),
     }
 
 
 def _entropies(turn: Turn) -> Iterable[float]:
-    """Where the engine gives none, −log π of the drawn tokens has the same mean."""
+    """Return per-token entropies. If the engine gives none, use −log π of the sampled tokens, which has the same
+    mean."""
     return turn.entropies or (-logprob for logprob in turn.logprobs)
 
 
-def _reward_figures(groups: Sequence[Group], judge: SuccessCriterion) -> dict[str, float | None]:
+def _reward_metrics(groups: Sequence[Group], criterion: SuccessCriterion) -> dict[str, float | None]:
     sources = dict.fromkeys(group.problem.source for group in groups)
     by_source = ([group for group in groups if group.problem.source == source] for source in sources)
-    right_or_wrong = [group for own in by_source if judge.has_accuracy(own) for group in own]
+    binary = [group for own in by_source if criterion.has_accuracy(own) for group in own]
     return {
         "reward/mean": mean(group.total(episode) for group in groups for episode in group.episodes),
         **{f"reward/{name}": value for name, value in reward_means(groups).items()},
-        "accuracy": mean(outcome for group in right_or_wrong for outcome in group.outcomes),
+        "accuracy": mean(outcome for group in binary for outcome in group.outcomes),
     }

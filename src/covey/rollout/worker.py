@@ -1,4 +1,4 @@
-"""Sampling and grading a group for each problem."""
+"""Sampling and grading a group of episodes for each problem."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,28 +20,30 @@ from covey.utils.distributed import SINGLE_PROCESS, Ranks
 if TYPE_CHECKING:
     from covey.model.policy import Policy
 
-Starts = Sequence[tuple[Problem, tuple[int, ...]]]
+_GroupStarts = Sequence[tuple[Problem, tuple[int, ...]]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
+    """The graded groups of one batch."""
+
     groups: list[Group] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     logged: dict[str, float] = field(default_factory=dict)
-    """What the reward functions logged."""
+    """The metrics that the reward functions logged."""
     grading_seconds: float = 0.0
 
     def __add__(self, other: "Rollout") -> "Rollout":
         return Rollout(
             groups=self.groups + other.groups,
             failures=self.failures + other.failures,
-            logged=_pooled([(len(each.groups), each.logged) for each in (self, other)]),
+            logged=_weighted_means([(len(each.groups), each.logged) for each in (self, other)]),
             grading_seconds=self.grading_seconds + other.grading_seconds,
         )
 
 
-class _Share(NamedTuple):
-    """What one rank sampled."""
+class _Shard(NamedTuple):
+    """The part of a batch that one rank sampled."""
 
     episodes: list[tuple[Episode, ...]]
     failures: list[Failure]
@@ -49,8 +51,8 @@ class _Share(NamedTuple):
     grading_seconds: float
 
 
-def _pooled(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """Each figure's mean over the logs that have it, by the groups behind each."""
+def _weighted_means(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
+    """Average each metric over the logs that have it, weighting each log by its number of groups."""
     groups = {name: sum(count for count, other in logs if name in other) for _, log in logs for name in log}
     return {
         name: sum(count / total * log[name] for count, log in logs if name in log) for name, total in groups.items()
@@ -59,6 +61,8 @@ def _pooled(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutWorker:
+    """Samples episodes with an engine, grades them, and collects them into groups."""
+
     engine: Engine
     renderer: ChatRenderer
     grader: Grader
@@ -68,45 +72,45 @@ class RolloutWorker:
     """For the sources whose problems have several turns."""
     config: RolloutConfig
     context: int | None
-    """The most tokens in an episode."""
+    """The token limit for an episode with an environment."""
     ranks: Ranks = SINGLE_PROCESS
 
     def use(self, policy: "Policy", version: int) -> None:
-        """Sample from the learner's weights, which are those after this many steps."""
+        """Load the policy's weights, which have taken `version` steps, unless the engine already has them."""
         if self.engine.version != version:
             self.ranks.run_on_all(lambda: self.engine.update_weights(version, policy))
 
     def sample(
         self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling, done: int | None = None
     ) -> Rollout:
-        """A group for each problem, with an episode for each of its seeds. Ranks share the work, and each gets all.
+        """Sample a group per problem, with an episode per seed. Ranks split the work, and each gets the whole result.
 
-        `done` is the `global_step` that rewards are given. By default it is the step that the weights are from.
+        `done` is the `global_step` that rewards receive. It defaults to the version of the engine's weights.
         """
         starts, ranks = list(zip(problems, seeds, strict=True)), self.ranks
         step = self.engine.version if done is None else done
-        shares = ranks.run_on_all(lambda: self._share(starts[ranks.rank :: ranks.size], sampling, step))
-        episodes = [shares[place % ranks.size].episodes[place // ranks.size] for place in range(len(problems))]
+        shards = ranks.run_on_all(lambda: self._sample_shard(starts[ranks.rank :: ranks.size], sampling, step))
+        episodes = [shards[index % ranks.size].episodes[index // ranks.size] for index in range(len(problems))]
         return Rollout(
             groups=self.judge.judged(list(map(self._group, problems, episodes))),
-            failures=[failure for share in shares for failure in share.failures],
-            logged=_pooled([(len(share.episodes), share.logged) for share in shares]),
-            grading_seconds=max(share.grading_seconds for share in shares),
+            failures=[failure for shard in shards for failure in shard.failures],
+            logged=_weighted_means([(len(shard.episodes), shard.logged) for shard in shards]),
+            grading_seconds=max(shard.grading_seconds for shard in shards),
         )
 
-    def _share(self, starts: Starts, sampling: Sampling, step: int) -> _Share:
+    def _sample_shard(self, starts: _GroupStarts, sampling: Sampling, step: int) -> _Shard:
         if not starts:
-            return _Share([], [], {}, 0.0)
-        plays = self._run_episodes([(problem, seed) for problem, seeds in starts for seed in seeds], sampling)
+            return _Shard([], [], {}, 0.0)
+        states = self._run_episodes([(problem, seed) for problem, seeds in starts for seed in seeds], sampling)
 
         started = time.perf_counter()
-        faults = {row: play.fault for row, play in enumerate(plays) if play.fault is not None}
-        responses = [as_response(play) for play in plays]
+        faults = {row: state.fault for row, state in enumerate(states) if state.fault is not None}
+        responses = [as_response(state) for state in states]
         grades = self.grader.grade(responses, step=step, max_steps=self.max_steps, broken=faults)
         seconds = time.perf_counter() - started
 
-        graded = as_episodes(list(map(self._with_a_turn, plays)), grades, self.grader)
-        return _Share([tuple(islice(graded, len(own))) for _, own in starts], grades.failures, grades.metrics, seconds)
+        graded = as_episodes(list(map(self._with_at_least_one_turn, states)), grades, self.grader)
+        return _Shard([tuple(islice(graded, len(own))) for _, own in starts], grades.failures, grades.metrics, seconds)
 
     def _run_episodes(self, starts: Sequence[tuple[Problem, int]], sampling: Sampling) -> list[EpisodeState]:
         """Run the episodes without an environment first, so that no environment's timing affects how they round."""
@@ -126,12 +130,13 @@ class RolloutWorker:
         multi_turn = iter(run(with_env, self.context, max_open))
         return [next(multi_turn if problem.source in self.worlds else single_turn) for problem, _ in starts]
 
-    def _with_a_turn(self, play: EpisodeState) -> EpisodeState:
-        """It has none if its environment failed at the start."""
-        if play.turns:
-            return play
+    def _with_at_least_one_turn(self, state: EpisodeState) -> EpisodeState:
+        """Give an empty turn to an episode whose environment failed before the first reply."""
+        if state.turns:
+            return state
         return replace(
-            play, turns=[as_turn(self.renderer.encode(play.problem), Completion(), self.renderer, self.engine.version)]
+            state,
+            turns=[as_turn(self.renderer.encode(state.problem), Completion(), self.renderer, self.engine.version)],
         )
 
     def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
@@ -139,23 +144,25 @@ class RolloutWorker:
         return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
 
 
-def as_episodes(plays: Sequence[EpisodeState], grades: Grades, grader: Grader) -> Iterator[Episode]:
-    for play, rewards, failed, notes in zip(plays, grades.rewards, grades.failed, grades.notes, strict=True):
-        turns = tuple(play.turns)
-        if play.ending not in (None, "failed"):
-            terms = grader.turn_rewards(play.problem.source, play.steps)
+def as_episodes(states: Sequence[EpisodeState], grades: Grades, grader: Grader) -> Iterator[Episode]:
+    """Combine finished episodes with their grades."""
+    for state, rewards, failed, notes in zip(states, grades.rewards, grades.failed, grades.notes, strict=True):
+        turns = tuple(state.turns)
+        if state.ending not in (None, "failed"):
+            terms = grader.turn_rewards(state.problem.source, state.steps)
             turns = tuple(replace(turn, rewards=own) for turn, own in zip(turns, terms, strict=True))
         yield Episode(
-            turns=turns, rewards=rewards, failed=failed, notes=notes, opening=play.opening, ending=play.ending
+            turns=turns, rewards=rewards, failed=failed, notes=notes, opening=state.opening, ending=state.ending
         )
 
 
-def as_response(play: EpisodeState) -> Response:
+def as_response(state: EpisodeState) -> Response:
+    """Return a finished episode in the form that rewards grade."""
     return Response(
-        problem=play.problem,
-        text=play.turns[-1].text if play.turns else "",
-        token_ids=tuple(token for turn in play.turns for token in turn.response_ids),
-        truncated=any(turn.truncated for turn in play.turns),
-        messages=play.messages if play.ending else (),
-        steps=play.steps,
+        problem=state.problem,
+        text=state.turns[-1].text if state.turns else "",
+        token_ids=tuple(token for turn in state.turns for token in turn.response_ids),
+        truncated=any(turn.truncated for turn in state.turns),
+        messages=state.messages if state.ending else (),
+        steps=state.steps,
     )
