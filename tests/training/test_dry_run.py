@@ -73,7 +73,7 @@ def test_times_are_scaled_from_the_part_that_was_tried(tiny_model, monkeypatch):
     trial = result.trial
     assert (trial.groups, trial.sampling, trial.learning, trial.evaluation) == (2 * 4, 12 / 4, 12 / 4, 12 / 4)
     assert trial.total(result.plan, trial.step) == 1 + 3 * 6 + 2 * 3
-    assert "in all 25.0 s" in words(result)
+    assert "total 25.0 s" in words(result)
 
 
 def test_equal_rewards_are_noted_and_learning_is_timed_both_with_and_without_them(tiny_model, monkeypatch):
@@ -94,7 +94,7 @@ def test_equal_rewards_are_noted_and_learning_is_timed_both_with_and_without_the
 def test_a_filter_that_keeps_nothing_uses_every_round(tiny_model):
     result = foretold(tiny_model, reward=nothing, algorithm={"preset": "dapo", "filter": {"max_rounds": 3}})
     assert (result.trial.rounds, result.trial.learning) == (3, 0)
-    assert "up to 3 rounds a step, which would be 2 passes" in words(result)
+    assert "up to 3 rounds per step, which would be 2 passes" in words(result)
 
 
 @pytest.mark.parametrize(("share", "prompts", "rounds"), [(1, 4, 1), (0.5, 1, 1 + 1 / 2 + 1 / 4), (0.5, 2, 33 / 16)])

@@ -15,17 +15,19 @@ from rich.progress import Progress as Bar
 from covey.reporting.terminal import headline
 from covey.utils.text import duration, printable
 
-_SAY_EVERY = 1.0  # seconds
-_ALWAYS_SAID = 10  # steps
+_PRINT_INTERVAL = 1.0  # seconds
+_ALWAYS_PRINTED = 10  # steps
 
 
 class Progress:
+    """Prints messages and training progress to stderr, with control characters escaped."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
         self._bar: Bar | None = None
         self._step_seconds: deque[float] = deque(maxlen=10)
         self._eval_seconds: dict[str, float] = {}
-        self._last_said = 0.0
+        self._last_printed = 0.0
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
@@ -35,6 +37,7 @@ class Progress:
 
     @contextmanager
     def live(self, done: int, total: int) -> Iterator[None]:
+        """Show a progress bar during the block, if stderr is a terminal."""
         if self._console.quiet or not sys.stderr.isatty():
             yield
             return
@@ -53,26 +56,33 @@ class Progress:
                 self._bar = None
 
     def doing(self, activity: str) -> None:
+        """Show the current activity beside the bar."""
         self._update(description=printable(activity))
 
     def stepped(self, line: Mapping[str, Any], steps: int, evaluations_left: int) -> None:
+        """Report a step's metrics and the estimated time left."""
         self._step_seconds.append(line["time/step"])
         seconds = (steps - line["step"]) * median(self._step_seconds)
         left = f"{duration(seconds + evaluations_left * sum(self._eval_seconds.values()))} left"
-        shown = [f"step {line['step']:{len(str(steps))}}/{steps}", *_figures(line), f"{line['time/step']:4.1f} s"]
+        parts = [
+            f"step {line['step']:{len(str(steps))}}/{steps}",
+            *_format_metrics(line),
+            f"{line['time/step']:4.1f} s",
+        ]
         # Steps of a tiny model come faster than anyone can read.
         now = time.monotonic()
         if (
-            now - self._last_said >= _SAY_EVERY
-            or line["step"] <= _ALWAYS_SAID
+            now - self._last_printed >= _PRINT_INTERVAL
+            or line["step"] <= _ALWAYS_PRINTED
             or line["step"] == steps
             or "held_out_loss" in line
         ):
-            self._last_said = now
-            self.say("  ".join(shown if self._bar else [*shown, left]))
+            self._last_printed = now
+            self.say("  ".join(parts if self._bar else [*parts, left]))
         self._update(completed=line["step"], left=left)
 
     def evaluated(self, line: Mapping[str, Any]) -> None:
+        """Report an evaluation's result."""
         self._eval_seconds[line["set"]] = line["time"]
         self.say(f"{line['set']} at step {line['step']}: {headline(line)}", "bold")
 
@@ -81,21 +91,21 @@ class Progress:
             self._bar.update(self._bar.task_ids[0], **fields)
 
 
-def _figures(line: Mapping[str, Any]) -> list[str]:
-    gradient = f"grad norm {_figure(line['grad_norm'], '<6.3g')}"
+def _format_metrics(line: Mapping[str, Any]) -> list[str]:
+    gradient = f"grad norm {_format_number(line['grad_norm'], '<6.3g')}"
     if "reward/mean" not in line:  # a supervised step
         held_out = [f"held-out loss {line['held_out_loss']:.3f}"] if "held_out_loss" in line else []
-        return [f"loss {_figure(line['loss'], '.3f')}", gradient, *held_out]
+        return [f"loss {_format_number(line['loss'], '.3f')}", gradient, *held_out]
     optional = {"turns/mean": "turns {:.1f}", "invalid": "invalid {:4.0%}", "critic/gate": "gate {:4.0%}"}
     return [
-        f"reward {_figure(line['reward/mean'], '.3f')}",
+        f"reward {_format_number(line['reward/mean'], '.3f')}",
         gradient,
-        f"entropy {_figure(line['entropy'], '.2f')}",
+        f"entropy {_format_number(line['entropy'], '.2f')}",
         f"length {line['length/mean']:5.1f}",
-        f"cut off {line['truncated']:4.0%}",
+        f"truncated {line['truncated']:4.0%}",
         *(form.format(line[name]) for name, form in optional.items() if line.get(name) is not None),
     ]
 
 
-def _figure(value: float | None, spec: str) -> str:
+def _format_number(value: float | None, spec: str) -> str:
     return "-" if value is None else format(value, spec if abs(value) < 1e6 else ".3g")

@@ -27,48 +27,50 @@ from covey.types import Problem, Response, Row
 from covey.utils.sandbox import Sandbox, SandboxError
 from covey.utils.seeds import derive_seeds
 
+_DEFAULT_CONCURRENCY = 64
 _TRIES = 3  # an environment that fails now and then may still be trained on
 
 
 def open_environments(
     data: TaskData, config: RolloutConfig, renderer: ChatRenderer, progress: Progress, watchdog: Watchdog
 ) -> dict[str, EnvFactory]:
-    worlds, notes = {}, set()
+    """Return a factory for each source that has environments, after checking that one of them starts."""
+    envs, notes = {}, set()
     for source, problems in _first_problems(data):
-        recipe = data.specs[source]
-        if source in worlds or not recipe.has_turns:
+        spec = data.specs[source]
+        if source in envs or not spec.has_turns:
             continue
-        make = recipe.make_environment
-        if recipe.tools:
-            native = _template_takes_tools(renderer, problems[0], recipe.tools)
-            make = partial(ToolEnv, tools=recipe.tools, native=native, watchdog=watchdog)
+        make = spec.make_environment
+        if spec.tools:
+            native = _template_takes_tools(renderer, problems[0], spec.tools)
+            make = partial(ToolEnv, tools=spec.tools, native=native, watchdog=watchdog)
             notes |= set() if native else {"The chat template does not show tools, so the prompt describes them."}
-        worlds[source] = replace(tried(make, problems, config), watchdog=watchdog)
-        _check_sandbox(recipe)
+        envs[source] = replace(_probe(make, problems, config), watchdog=watchdog)
+        _check_sandbox(spec)
     for note in notes:
         progress.say(note)
-    return worlds
+    return envs
 
 
-def tried(make: MakeEnv, problems: Sequence[Problem], config: RolloutConfig) -> EnvFactory:
-    """Open an episode, and close it before its first turn."""
-    made: list[Environment] = []
+def _probe(make: MakeEnv, problems: Sequence[Problem], config: RolloutConfig) -> EnvFactory:
+    """Reset and close an environment, and return its factory. Raise `InputError` if it starts on none of `problems`."""
+    created: list[Environment] = []
 
-    def remembering(problem: Problem, seed: int) -> Environment:
-        made.append(make(problem, seed))
-        return made[-1]
+    def make_and_keep(problem: Problem, seed: int) -> Environment:
+        created.append(make(problem, seed))
+        return created[-1]
 
     for problem in problems:
-        [play] = run_episodes(
-            [(problem, 0)], {problem.source: EnvFactory(make=remembering)}, ExpertBackend(), config, 1, max_turns=0
+        [state] = run_episodes(
+            [(problem, 0)], {problem.source: EnvFactory(make=make_and_keep)}, ExpertBackend(), config, 1, max_turns=0
         )
-        if play.fault is None:
-            most = config.max_turns or made[-1].max_turns
-            if not isinstance(most, int) or most < 1:
-                raise InputError(f"{type(made[-1]).__name__}.max_turns: should be 1 or more, not {most!r}")
-            return EnvFactory(make=make, instant=made[-1].instant, max_turns=most)
-    assert play.fault is not None
-    raise InputError(f"{problem.id}: the environment does not start: {play.fault.summary}")
+        if state.fault is None:
+            max_turns = config.max_turns or created[-1].max_turns
+            if not isinstance(max_turns, int) or max_turns < 1:
+                raise InputError(f"{type(created[-1]).__name__}.max_turns: should be 1 or more, not {max_turns!r}")
+            return EnvFactory(make=make, instant=created[-1].instant, max_turns=max_turns)
+    assert state.fault is not None
+    raise InputError(f"{problem.id}: the environment does not start: {state.fault.summary}")
 
 
 def _first_problems(data: TaskData) -> Iterator[tuple[str, list[Problem]]]:
@@ -76,8 +78,8 @@ def _first_problems(data: TaskData) -> Iterator[tuple[str, list[Problem]]]:
         yield problems.source, problems[:_TRIES]
 
 
-def _check_sandbox(recipe: DatasetSpec) -> None:
-    if any(tool.function is built_in_tools.python for tool in recipe.tools):
+def _check_sandbox(spec: DatasetSpec) -> None:
+    if any(tool.function is built_in_tools.python for tool in spec.tools):
         try:
             Sandbox().check()
         except SandboxError as error:
@@ -85,7 +87,8 @@ def _check_sandbox(recipe: DatasetSpec) -> None:
 
 
 def _template_takes_tools(renderer: ChatRenderer, problem: Problem, tools: Sequence[Tool]) -> bool:
-    """Whether it shows the tools. If it does, it must also teach calls that we can read, and show their results."""
+    """Return whether the chat template shows tools. Raise `InputError` if it does so in a format that cannot be
+    parsed."""
     question, answer, name = "a short question", "a short result", tools[0].name
     asked: list[Any] = [{"role": "user", "content": question}]
     without, text = (renderer.render(replace(problem, prompt=asked, tools=given))[0] for given in (None, problem.tools))
@@ -95,11 +98,11 @@ def _template_takes_tools(renderer: ChatRenderer, problem: Problem, tools: Seque
     call = {"type": "function", "id": result["tool_call_id"], "function": {"name": name, "arguments": {"key": "value"}}}
     called = [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
     written = renderer.render(replace(problem, prompt=called))[0]
-    shown = requests_in(written.rpartition(question)[2], [name])
+    parsed = requests_in(written.rpartition(question)[2], [name])
     # Some templates only ask for JSON, and leave it to the caller to write past calls.
-    readable = any(request.arguments == {"key": "value"} for request in shown) or '"arguments"' in text
-    said = [*asked, {"role": "assistant", "content": json.dumps(call["function"])}, result]
-    if not readable or answer not in renderer.render(replace(problem, prompt=said))[0]:
+    readable = any(request.arguments == {"key": "value"} for request in parsed) or '"arguments"' in text
+    messages = [*asked, {"role": "assistant", "content": json.dumps(call["function"])}, result]
+    if not readable or answer not in renderer.render(replace(problem, prompt=messages))[0]:
         raise InputError(
             "task.tools: the model's chat template writes tool calls or their results in a way that Covey cannot "
             "follow; give one that uses JSON or <function=...> tags as model.chat_template"
@@ -107,24 +110,24 @@ def _template_takes_tools(renderer: ChatRenderer, problem: Problem, tools: Seque
     return True
 
 
-_AT_ONCE = 64
-
-
 def expert_rows(config: Config, episodes: int) -> Iterator[Row]:
-    """On training problems only. An episode that chance spoils is kept, since its replies were still the right ones."""
+    """Yield the expert's episodes on training problems as SFT rows.
+
+    An episode that was lost by chance is kept, since its replies were still the right ones.
+    """
     progress = Progress()
     data = load_data(config.task, seed=config.seed, rewards=config.rewards, need_test=config.eval.every > 0)
-    worlds, rollout = _worlds(data, config), config.rollout
-    at_once, successes, failures = rollout.max_environments or _AT_ONCE, [], []
-    for first in range(0, episodes, at_once):
-        problems = data.take(first, min(at_once, episodes - first))
+    envs, rollout = _expert_envs(data, config), config.rollout
+    concurrency, successes, failures = rollout.max_environments or _DEFAULT_CONCURRENCY, [], []
+    for first in range(0, episodes, concurrency):
+        problems = data.take(first, min(concurrency, episodes - first))
         starts = list(zip(problems, derive_seeds(len(problems), config.seed, "expert", first), strict=True))
-        for play in run_episodes(starts, worlds, ExpertBackend(), rollout, at_once, rollout.max_turns):
-            if play.fault is None:
-                successes.append(Succeeded().score(Response(problem=play.problem, text="", steps=play.steps)) or 0)
-                yield as_row(play)
+        for state in run_episodes(starts, envs, ExpertBackend(), rollout, concurrency, rollout.max_turns):
+            if state.fault is None:
+                successes.append(Succeeded().score(Response(problem=state.problem, text="", steps=state.steps)) or 0)
+                yield _as_row(state)
             else:
-                failures.append(f"{play.problem.id}: {play.fault.summary}")
+                failures.append(f"{state.problem.id}: {state.fault.summary}")
         if not successes:
             raise RunError(f"the expert or its environment failed in every episode. The first is {failures[0]}")
     if failures:
@@ -132,18 +135,18 @@ def expert_rows(config: Config, episodes: int) -> Iterator[Row]:
     progress.say(f"Wrote {len(successes):,} episodes. The expert succeeded in {sum(successes) / len(successes):.1%}.")
 
 
-def as_row(play: EpisodeState) -> dict[str, Any]:
-    """The problem's own row, so that the same config reads it, and as its response all that was said."""
-    said = [*play.opening, *play.messages]
-    last = max(place for place, message in enumerate(said) if message["role"] == "assistant")
-    return {**map_images(play.problem.columns, as_text), "response": said[: last + 1]}
+def _as_row(state: EpisodeState) -> dict[str, Any]:
+    """Return the problem's own row, so that the same config can read it, with the conversation as its `response`."""
+    messages = [*state.opening, *state.messages]
+    last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    return {**map_images(state.problem.columns, as_text), "response": messages[: last + 1]}
 
 
-def _worlds(data: TaskData, config: Config) -> dict[str, EnvFactory]:
+def _expert_envs(data: TaskData, config: Config) -> dict[str, EnvFactory]:
     for source in data.train_sources:
         if not data.specs[source].has_turns or data.specs[source].tools:
             raise InputError("task: has no environment, and so no expert; try task.name=frozenlake")
     return {
-        source: tried(data.specs[source].make_environment, problems[:1], config.rollout)
+        source: _probe(data.specs[source].make_environment, problems[:1], config.rollout)
         for source, problems in data.training.items()
     }

@@ -1,4 +1,4 @@
-"""A plain Hugging Face model from a run or one of its checkpoints."""
+"""Exporting a run or one of its checkpoints as a plain Hugging Face model."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -17,43 +17,50 @@ from covey.training.provenance import keeps_starting_weights, pinned, refuse_oth
 
 
 def export(path: Path, folder: Path, step: int | None = None) -> None:
-    """Any adapter is merged. Only the `[model]` section is read, so none of the run's code is run."""
+    """Write the weights of `step`, by default the newest, to `folder`, with any adapter merged.
+
+    Only the `[model]` section of the run's config is read, so none of the run's code is executed.
+    """
     folder = folder.expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder; choose another")
     run, checkpoint = _locate(path, step)
-    config = _model_of(run)
-    source = read_model_info(config)
-    if not run.model_path.is_dir() and keeps_starting_weights(config, source):
-        refuse_other_start(run, source)
+    config = _model_config(run)
+    model_info = read_model_info(config)
+    if not run.model_path.is_dir() and keeps_starting_weights(config, model_info):
+        refuse_other_start(run, model_info)
     trained = read_trained(checkpoint or run.model_path)
-    ChatRenderer(config, source)  # puts a template of the user's own into the tokenizer
+    ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
 
     from covey.learner.checkpoint import load_weights
     from covey.model.loading import load_model, merge_adapter, save_model
     from covey.model.policy import Policy
 
-    model = load_model(config, source, seed=0)
+    model = load_model(config, model_info, seed=0)
     if checkpoint is not None:
         load_weights(Policy(model), checkpoint)
     try:
         with (filling if folder.exists() else new_folder)(folder) as partial:
-            save_model(merge_adapter(model) if config.lora_rank else model, source, partial)
+            save_model(merge_adapter(model) if config.lora_rank else model, model_info, partial)
             if trained is not None:
                 write_trained(partial, trained)
     except OSError as error:
         raise RunError(f"{folder}: cannot be written: {error.strerror or error}") from None
 
 
-def _model_of(run: Run) -> ModelConfig:
-    """A template is copied into the export, so a run from elsewhere must not pass off one of the user's files as it."""
+def _model_config(run: Run) -> ModelConfig:
+    """Return the config that loads the run's model.
+
+    The chat template is copied into the export, so it must lie inside the run. Otherwise a run from someone else could
+    leak one of the user's files.
+    """
     settings = run.config["model"]
     if run.model_path.is_dir():
         # The result has the architecture and tokenizer, so a full run needs nothing from outside its folder.
         settings |= {"name": str(run.model_path), "revision": None, "chat_template": None}
     elif "chat_template" in settings:
-        places = copies_of(Path(str(settings["chat_template"])), run)
-        settings["chat_template"] = [next(places), *takewhile(Path.exists, places)][-1]
+        copies = copies_of(Path(str(settings["chat_template"])), run)
+        settings["chat_template"] = [next(copies), *takewhile(Path.exists, copies)][-1]
     templates = [*run.model_path.glob("*.jinja"), *run.model_path.glob("*/*.jinja"), settings.get("chat_template")]
     for path in filter(None, templates):
         if not any(path.resolve().is_relative_to(own.resolve()) for own in (run.path, run.model_path)):
@@ -63,7 +70,7 @@ def _model_of(run: Run) -> ModelConfig:
 
 
 def _locate(path: Path, step: int | None) -> tuple[Run, Path | None]:
-    """The run, and the checkpoint to take. None stands for the weights in `model/`."""
+    """Return the run and the checkpoint to export. None stands for the weights in `model/`."""
     path = path.expanduser().absolute()
     if path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdecimal():
         path, step = path.parent.parent, int(path.name.removeprefix("step-"))

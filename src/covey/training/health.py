@@ -1,4 +1,4 @@
-"""Faults that stop a run, and warnings of its findings as they appear."""
+"""Health checks after each step, which stop a broken run early or warn of findings as they appear."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,40 +9,43 @@ from covey.run.findings import RunSettings, Watch
 from covey.run.reader import Run
 from covey.training.console import Progress
 
-_NOT_FINITE_STEPS = 3
+_MAX_NON_FINITE_STEPS = 3
 
 
 class Health:
+    """Tracks failures across steps, and reports each kind of finding once."""
+
     def __init__(self, grader: Grader, progress: Progress, run: Run) -> None:
         self._grader, self._progress = grader, progress
         self._watch = Watch(run.path, RunSettings.read(run.config, run.info))
-        self._steps = self._not_finite = self._ungraded = 0
-        self._said: set[str] = set()
+        self._steps = self._non_finite_steps = self._ungraded_steps = 0
+        self._reported: set[str] = set()
 
     def check(self, line: Mapping[str, Any], last: bool) -> str | None:
-        """Return the reason to stop, or else warn of new findings. The step and its evaluations are already logged."""
-        if fault := self._fault(line, last):
-            return fault
-        for finding in self._watch.findings(but=self._said):
-            self._said.add(finding.kind)
+        """Return a reason to stop, or else warn of new findings. Call it after the step and its evaluations are
+        logged."""
+        if reason := self._stop_reason(line, last):
+            return reason
+        for finding in self._watch.findings(but=self._reported):
+            self._reported.add(finding.kind)
             self._progress.warn(str(finding))
         return None
 
-    def _fault(self, line: Mapping[str, Any], last: bool) -> str | None:
+    def _stop_reason(self, line: Mapping[str, Any], last: bool) -> str | None:
         self._steps += 1
         refused = line.get("refused_updates")
-        self._not_finite = self._not_finite + 1 if refused else 0
+        self._non_finite_steps = self._non_finite_steps + 1 if refused else 0
         failures = line.get("reward_failures") or line.get("environment_failures")
-        self._ungraded = self._ungraded + 1 if line.get("reward/mean") is None and failures else 0
+        self._ungraded_steps = self._ungraded_steps + 1 if line.get("reward/mean") is None and failures else 0
         try:
             self._grader.raise_if_broken(last)
         except RunError as error:
             return str(error)
-        if last and self._ungraded == self._steps:
+        if last and self._ungraded_steps == self._steps:
             culprit = "a reward" if line.get("reward_failures") else "the environment"
             return f"{culprit} failed on every response of every step, so nothing was learnt; see the warnings above"
         if refused:
             self._progress.warn(f"step {line['step']}: the loss or gradient was not finite, so the update was dropped")
-            if self._not_finite >= _NOT_FINITE_STEPS or (last and self._not_finite == self._steps):
-                return f"the loss or gradient was not finite in each of the last {self._not_finite} steps"
+            if self._non_finite_steps >= _MAX_NON_FINITE_STEPS or (last and self._non_finite_steps == self._steps):
+                return f"the loss or gradient was not finite in each of the last {self._non_finite_steps} steps"
         return None

@@ -1,4 +1,4 @@
-"""Recording by content what a run depends on, and checking it when the run is resumed or read."""
+"""Recording digests of a run's code, data and starting model, and checking them when it is resumed or read."""
 
 import dis
 import functools
@@ -27,41 +27,42 @@ from covey.run.inputs import RunInputs, changed_files
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
 from covey.utils import plugins
-from covey.utils import plugins as naming
 from covey.utils.variables import refuse_changed_variables
 
 if TYPE_CHECKING:
     from covey.model.policy import Policy
 
 _CONSTANTS = (str, bytes, int, float, complex, type(None))
+_TEMPLATE = "the chat template"
 
 
 def grading_code(config: Config) -> dict[str, str]:
-    """The digests of rewards, tasks, environments, tools and any chat template, by file."""
-    found = _digests([*_named_in(config.rewards), *_named_in(config.task)])
+    """Return digests of the user's rewards, tasks, environments, tools and chat template, by file."""
+    found = _digests([*_code_references(config.rewards), *_code_references(config.task)])
     if (template := config.model.chat_template) and os.path.isfile(template):
         found[template] = digest_of(Path(template).read_bytes())
     return found
 
 
 def algorithm_code(config: Config) -> dict[str, str]:
-    """The digests of the user's parts of the algorithm, by file."""
+    """Return digests of the user's algorithm parts, by file."""
     parts = (part for _, part in config.algorithm.parts())
-    return _digests([type(part) if part.name.startswith(naming.NOT_IMPORTABLE) else part.name for part in parts])
+    return _digests([type(part) if part.name.startswith(plugins.NOT_IMPORTABLE) else part.name for part in parts])
 
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _named_in(value: Any, key: str = "") -> Iterator[Any]:
+def _code_references(value: Any, key: str = "") -> Iterator[Any]:
+    """Yield the names and callables in a config section that may refer to the user's code."""
     if isinstance(value, BaseModel | dict):
         for inner, item in value.items() if isinstance(value, dict) else value:
             if inner != "kwargs":
-                yield from _named_in(item, inner)
+                yield from _code_references(item, inner)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _named_in(item, key)
+            yield from _code_references(item, key)
     elif key in ("name", "environment", "tools") and (isinstance(value, str) or callable(value)):
         yield value
 
@@ -69,8 +70,8 @@ def _named_in(value: Any, key: str = "") -> Iterator[Any]:
 def _digests(named: list[Any]) -> dict[str, str]:
     found: dict[str, str] = {}
     for each in named:
-        name = each if isinstance(each, str) else naming.saved_name(each)
-        if name.startswith(naming.NOT_IMPORTABLE):
+        name = each if isinstance(each, str) else plugins.saved_name(each)
+        if name.startswith(plugins.NOT_IMPORTABLE):
             described = found.get(name, "") + "\n".join(_describe(each, set()))  # lambdas share a name
             found[name] = digest_of(described.encode(errors="surrogatepass"))
         else:
@@ -79,7 +80,8 @@ def _digests(named: list[Any]) -> dict[str, str]:
 
 
 def _describe(value: Any, seen: set[int]) -> Iterator[str]:
-    """An object's code, and the functions and constants that it uses. What it may change as it runs is left out."""
+    """Yield text that identifies an object's code and the functions and constants that it uses, but not mutable
+    state."""
     if isinstance(value, _CONSTANTS):
         yield repr(value)
     elif isinstance(value, tuple):
@@ -93,6 +95,7 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
 
 
 def _parts_of(value: Any) -> list[Any]:
+    """Return the objects that determine how `value` behaves."""
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, functools.partial):
@@ -104,13 +107,13 @@ def _parts_of(value: Any) -> list[Any]:
     if not (inspect.ismodule(value) or callable(value)):
         return []
     module = inspect.getmodule(value) or (None if isinstance(value, FunctionType) else inspect.getmodule(type(value)))
-    if module is not None and naming.is_importable(module):
+    if module is not None and plugins.is_importable(module):
         sources = plugins.source_files(f"{module.__name__}:_")
         wrapped = None if inspect.ismodule(value) else inspect.getattr_static(value, "__wrapped__", None)
-        own = _used_by(value) if sources and isinstance(value, FunctionType) else []
+        own = _dependencies(value) if sources and isinstance(value, FunctionType) else []
         return [*(Path(file).read_bytes() for file in sources), wrapped, *own]
     if isinstance(value, FunctionType):
-        return _used_by(value)
+        return _dependencies(value)
     if inspect.isclass(value):
         members = (
             item for name, item in vars(value).items() if callable(item) or name.isupper() or hasattr(item, "__get__")
@@ -119,8 +122,9 @@ def _parts_of(value: Any) -> list[Any]:
     return [] if inspect.ismodule(value) else [type(value), getattr(value, "__wrapped__", None)]
 
 
-def _used_by(function: FunctionType) -> list[Any]:
-    instructions = [each for code in _nested(function.__code__) for each in dis.get_instructions(code)]
+def _dependencies(function: FunctionType) -> list[Any]:
+    """Return a function's code and defaults, and the globals and closure variables that it reads but never assigns."""
+    instructions = [each for code in _nested_code(function.__code__) for each in dis.get_instructions(code)]
     assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     names = dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
     used = {name: function.__globals__.get(name) for name in names} | dict(inspect.getclosurevars(function).nonlocals)
@@ -128,15 +132,15 @@ def _used_by(function: FunctionType) -> list[Any]:
     return [function.__code__, function.__defaults__, _frozen(function.__kwdefaults__), *values]
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _nested_code(constant)
 
 
 def _frozen(value: Any) -> Any:
-    """A table of settings as constants, so that its content counts."""
+    """Convert containers to immutable ones, so that `_describe` includes their contents."""
     if isinstance(value, dict):
         return tuple((key, _frozen(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -144,10 +148,8 @@ def _frozen(value: Any) -> Any:
     return frozenset(value) if isinstance(value, set) else value
 
 
-_TEMPLATE = "the chat template"
-
-
 def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> dict[str, Any]:
+    """Return the versions, hardware and precision to record in `run.json`."""
     import torch
 
     on_gpu = policy.device.type == "cuda"
@@ -174,12 +176,13 @@ def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> d
 
 
 def refuse_other_settings(run: Run, config: Config) -> None:
+    """Raise `InputError` unless the run can be resumed with this config."""
     refuse_changed_variables(config.references)
     saved, given = flatten(run.config), flatten(as_table(with_saved_defaults(config, run.config)))
     # Format 1 took answers as written. Those that are now ambiguous load only once their decimal mark is set.
-    free = MAY_CHANGE_ON_RESUME if RunInputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
+    may_change = MAY_CHANGE_ON_RESUME if RunInputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
     # A change to the rollout shows in the evaluation's settings too, and the user is looking for the former.
-    for key in sorted(differing([saved, given], free), key=lambda key: key.startswith("eval.")):
+    for key in sorted(differing([saved, given], may_change), key=lambda key: key.startswith("eval.")):
         raise InputError(
             f"{key}: is {shown(given.get(key))}, but the run in {run.path} has {shown(saved.get(key))}; "
             f"resume with the same setting, or start a new run"
@@ -199,69 +202,70 @@ def refuse_other_data(run: Run, fingerprint: str) -> None:
         raise InputError(f"the data is not what the run in {run.path} began with; restore it, or start a new run")
 
 
-def inputs_of(config: Config, source: ModelInfo, fingerprint: str) -> RunInputs:
+def inputs_of(config: Config, model_info: ModelInfo, fingerprint: str) -> RunInputs:
+    """Return digests of the data, model and code that a run of this config would use."""
     grading = grading_code(config)
     if config.model.chat_template is None:
-        grading[_TEMPLATE] = digest_of(str(source.tokenizer.chat_template).encode())
+        grading[_TEMPLATE] = digest_of(str(model_info.tokenizer.chat_template).encode())
     return RunInputs(
-        data=fingerprint, model=source.identities(), grading_code=grading, algorithm_code=algorithm_code(config)
+        data=fingerprint, model=model_info.identities(), grading_code=grading, algorithm_code=algorithm_code(config)
     )
 
 
 def recorded_inputs(run: Run, config: Config, now: RunInputs) -> RunInputs:
-    """The run's record. For format 1 it is made from the copies in `code/`, and what has none is taken as it is now."""
+    """Return the inputs that a run recorded. For format 1, use the copies in `code/`, and `now` for the rest."""
     if (inputs := RunInputs.of(run.info)) is not None:
         return inputs
-    then = _first_copies(run, config)
+    recorded = _saved_copy_digests(run, config)
     return replace(
         now,
-        grading_code={file: then.get(file, digest) for file, digest in now.grading_code.items()},
-        algorithm_code={file: then.get(file, digest) for file, digest in now.algorithm_code.items()},
+        grading_code={file: recorded.get(file, digest) for file, digest in now.grading_code.items()},
+        algorithm_code={file: recorded.get(file, digest) for file, digest in now.algorithm_code.items()},
     )
 
 
 def edited_files(run: Run, config: Config, algorithm: bool = True) -> list[str]:
-    """The user's files that are no longer as the run last had them. Parts of the `algorithm` may be left out."""
+    """Return the user's files that have changed since the run last used them, optionally without algorithm parts."""
     now = grading_code(config) | (algorithm_code(config) if algorithm else {})
     inputs = RunInputs.of(run.info)
-    then = _first_copies(run, config) if inputs is None else inputs.algorithm_code | inputs.grading_code
-    return changed_files({file: then.get(file, digest) for file, digest in now.items()}, now)
+    recorded = _saved_copy_digests(run, config) if inputs is None else inputs.algorithm_code | inputs.grading_code
+    return changed_files({file: recorded.get(file, digest) for file, digest in now.items()}, now)
 
 
 def changed_inputs(run: Run, config: Config) -> list[str]:
-    """The user's files, and the starting model, if they are no longer as the run had them. No weights are loaded."""
+    """Return the names of the user's files and the starting model, if they have changed. No weights are loaded."""
     changed = edited_files(run, config)
     if (inputs := RunInputs.of(run.info)) and inputs.model != read_model_info(config.model).identities():
         changed.append(config.model.name)
     return changed
 
 
-def _first_copies(run: Run, config: Config) -> dict[str, str]:
+def _saved_copy_digests(run: Run, config: Config) -> dict[str, str]:
     digests, taken = {}, set()
     for file in user_files(config):
-        taken.add(copy := next(place for place in copies_of(Path(file), run) if place not in taken))
+        taken.add(copy := next(path for path in copies_of(Path(file), run) if path not in taken))
         if copy.is_file():
             digests[file] = digest_of(copy.read_bytes())
     return digests
 
 
 def pinned(model: ModelConfig, run: Run) -> ModelConfig:
-    """The run's starting model. On the hub, that is the commit that the run began from."""
+    """Pin a hub model to the commit that the run started from."""
     inputs = RunInputs.of(run.info)
     named = inputs.model.get("adapter", inputs.model["base"]) if inputs else ""
     commit = named.removeprefix(COMMIT) if named.startswith(COMMIT) else None
     return model.model_copy(update={"revision": commit}) if commit else model
 
 
-def refuse_other_start(run: Run, source: ModelInfo) -> None:
-    """Refuse unless `source`, the run's starting model, still has the weights that the run began from."""
+def refuse_other_start(run: Run, model_info: ModelInfo) -> None:
+    """Raise `InputError` unless the run's starting model still has the weights that the run started from."""
     recorded = inputs.model if (inputs := RunInputs.of(run.info)) else {}
     since = run.path / "run.json"
-    check_base_unchanged(run.path, source.base, source.revision, recorded.get("base"), since)
-    if source.adapter is not None:
-        check_base_unchanged(run.path, source.adapter, source.adapter_revision, recorded.get("adapter"), since)
+    check_base_unchanged(run.path, model_info.base, model_info.revision, recorded.get("base"), since)
+    if model_info.adapter is not None:
+        check_base_unchanged(run.path, model_info.adapter, model_info.adapter_revision, recorded.get("adapter"), since)
 
 
-def keeps_starting_weights(model: ModelConfig, source: ModelInfo) -> bool:
-    """Whether some weights are frozen, so that a checkpoint does not hold them."""
-    return bool(model.lora_rank) or (source.processor is not None and not model.train_vision)
+def keeps_starting_weights(model: ModelConfig, model_info: ModelInfo) -> bool:
+    """Return whether some weights are frozen, and so are not stored in checkpoints."""
+    return bool(model.lora_rank) or (model_info.processor is not None and not model.train_vision)

@@ -1,4 +1,4 @@
-"""What the workflows of two models share: naming them, opening them, and a place for the results."""
+"""Finding a trained model and its base from a run folder or a model name."""
 
 import os
 from contextlib import suppress
@@ -17,7 +17,7 @@ from covey.training.provenance import pinned, refuse_other_start
 
 
 def trained_model(name: str | os.PathLike[str]) -> str:
-    """A run folder stands for its result. Any other name is a model's."""
+    """Return the `model/` folder of a finished run. Any other name is returned unchanged."""
     if not holds_a_run(Path(name).expanduser()):
         return os.fspath(name)
     run = load_run(name)
@@ -31,18 +31,19 @@ def trained_model(name: str | os.PathLike[str]) -> str:
 
 
 def run_of(name: str | os.PathLike[str]) -> Run | None:
-    """The run that this is, or whose result this is."""
+    """Return the run for a run folder or its `model/` folder, and None for any other name."""
     path = Path(name).expanduser().absolute()
     folder = path.parent if path.name == "model" and path.is_dir() and not holds_a_run(path) else path
     return load_run(folder) if holds_a_run(folder) else None
 
 
 def with_eval(config: Config, **changes: Any) -> Config:
+    """Return a copy of the config with these `[eval]` settings changed."""
     return config.model_copy(update={"eval": config.eval.model_copy(update=changes)})
 
 
 def open_sources(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
-    """The config's model and, with a guide, its base. The first then has the stop tokens and the context of both."""
+    """Read the config's model and, with a guide, its base. The first then has the stop tokens and context of both."""
     tuned, guide = read_model_info(config.model), config.eval.guide
     if guide is not None and config.engine.name == "vllm":
         raise InputError(
@@ -59,6 +60,7 @@ def open_sources(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
 
 
 def refuse_to_overwrite(out: Path, *names: str) -> None:
+    """Raise `InputError` if `out` cannot be a folder, or already contains one of `names`."""
     if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
         raise InputError(f"--out: {blocker} is a file, not a folder")
     if taken := next((name for name in names if os.path.lexists(out / name)), None):

@@ -1,4 +1,4 @@
-"""The results of a dry run, and their text. Memory is in bytes, and time in seconds."""
+"""The results of a dry run, and their description. Memory is in bytes, and time is in seconds."""
 
 import textwrap
 from collections.abc import Mapping
@@ -8,23 +8,26 @@ from covey.data.images.parts import counted_marks
 from covey.types import Group
 from covey.utils.text import duration, one_line, printable
 
+_MAX_PROMPT_CHARACTERS = 4000
+_MAX_RESPONSES = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryEstimate:
-    """For the longest prompt, with every response at its token limit."""
+    """The memory needed for the longest prompt, with every response at its token limit."""
 
     device: str
     available: int
-    """With what the process already holds."""
+    """This includes what the process already holds."""
     always: Mapping[str, int]
     sampling: Mapping[str, int]
     learning: Mapping[str, int]
     """Sampling and learning take turns, so only the larger adds to the peak."""
     micro_batch_tokens: int
     lowered: bool
-    """True if "auto" chose less than its fastest size."""
+    """Whether "auto" chose a smaller micro-batch than the fastest, to save memory."""
     advice: tuple[str, ...]
-    """The settings to change if it does not fit, those of the largest parts first."""
+    """The settings to change if the run does not fit, starting with those that save the most."""
 
     @property
     def peak(self) -> int:
@@ -37,6 +40,8 @@ class MemoryEstimate:
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
+    """The batch sizes and counts that follow from the config."""
+
     steps: int
     prompts: int
     group_size: int
@@ -46,7 +51,7 @@ class RunPlan:
     epochs: int
     problems: int
     max_rounds: int | None
-    """Of sampling in a step, under a filter."""
+    """With a filter, the limit on sampling rounds per step."""
     evaluations: int
     test_problems: Mapping[str, int]
     test_samples: int
@@ -54,21 +59,21 @@ class RunPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialStep:
-    """Measured on weights that were then thrown away. Times are scaled to a whole step, and a whole evaluation."""
+    """Measurements from a trial step whose weights were discarded. Times are scaled to a whole step or evaluation."""
 
     group: Group
     groups: int
     constant_groups: int
-    """Of the groups sampled, those whose rewards were all equal."""
+    """How many of the sampled groups had equal rewards throughout."""
     truncated: float
     rounds: float
-    """The rounds of sampling that a step can expect."""
+    """The expected number of sampling rounds per step."""
     loading: float
     sampling: float
-    """With grading, over all rounds."""
+    """The time for all rounds, including grading."""
     learning: float
     full_learning: float
-    """When no group is skipped or filtered out."""
+    """The learning time when no group is skipped or filtered out."""
     evaluation: float
     peak_memory: int
 
@@ -86,9 +91,11 @@ class TrialStep:
 
 @dataclass(frozen=True, kw_only=True)
 class DryRun:
+    """Everything that a dry run found."""
+
     problem_id: str
     prompt: str
-    """As the model sees it."""
+    """The first prompt, as the model sees it."""
     prompt_tokens: int
     plan: RunPlan
     memory: MemoryEstimate
@@ -98,10 +105,6 @@ class DryRun:
 
 def is_constant(group: Group) -> bool:
     return len(set(map(group.total, group.episodes)) - {None}) < 2
-
-
-_LONGEST_PROMPT = 4000  # characters
-_MOST_RESPONSES = 16
 
 
 def describe_dry_run(result: DryRun) -> str:
@@ -130,10 +133,10 @@ def describe_shortfall(memory: MemoryEstimate) -> str:
 
 
 def _prompt(result: DryRun) -> list[str]:
-    """Behind a rule, so that no line of it passes for ours."""
-    text, half = counted_marks(result.prompt), _LONGEST_PROMPT // 2
-    if len(text) > _LONGEST_PROMPT:
-        text = f"{text[:half]}\n[… {len(text) - _LONGEST_PROMPT:,} characters …]\n{text[-half:]}"
+    """Return the prompt's lines behind a vertical rule, so that none can be mistaken for Covey's own output."""
+    text, half = counted_marks(result.prompt), _MAX_PROMPT_CHARACTERS // 2
+    if len(text) > _MAX_PROMPT_CHARACTERS:
+        text = f"{text[:half]}\n[… {len(text) - _MAX_PROMPT_CHARACTERS:,} characters …]\n{text[-half:]}"
     return [f"│ {line}" for line in printable(text).split("\n")]
 
 
@@ -153,13 +156,13 @@ def _batch(plan: RunPlan, trial: TrialStep | None) -> list[str]:
     ]
     if plan.max_rounds is not None:
         sentences.append(
-            f"The filter drops groups and samples again, in up to {_count(plan.max_rounds, 'round')} a step, "
+            f"The filter drops groups and samples again, in up to {_count(plan.max_rounds, 'round')} per step, "
             f"which would be {_passes(drawn * plan.max_rounds, plan)}."
             + ("" if trial is None else f" At the trial's rate a step needs {trial.rounds:.1f}.")
         )
     sets = ", ".join(f"{one_line(name)} ({_count(size, 'problem')})" for name, size in plan.test_problems.items())
     sentences.append(
-        f"It evaluates {plan.evaluations} times on {sets}, with {_count(plan.test_samples, 'sample')} a problem."
+        f"It evaluates {plan.evaluations} times on {sets}, with {_count(plan.test_samples, 'sample')} per problem."
         if plan.evaluations
         else "Evaluation is off (eval.every = 0)."
     )
@@ -168,12 +171,12 @@ def _batch(plan: RunPlan, trial: TrialStep | None) -> list[str]:
 
 def _group(trial: TrialStep) -> list[str]:
     group = trial.group
-    names, shown = list(group.reward_weights), group.episodes[:_MOST_RESPONSES]
+    names, shown = list(group.reward_weights), group.episodes[:_MAX_RESPONSES]
     rows = [[*map(one_line, names), "tokens", "response"]]
     for episode in shown:
         missing = {name: "failed" if name in episode.failed else "-" for name in names}
         rewards = [missing[name] if (value := episode.rewards.get(name)) is None else f"{value:.3g}" for name in names]
-        length = f"{'cut off at ' if episode.truncated else ''}{episode.length}"
+        length = f"{'truncated at ' if episode.truncated else ''}{episode.length}"
         rows.append([*rewards, length, one_line(" ⏎ ".join(turn.text for turn in episode.turns), 100)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
     lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
@@ -196,7 +199,7 @@ def _notes(plan: RunPlan, trial: TrialStep) -> list[str]:
         notes.append(f"{note}.")
     if trial.truncated:
         advice = "; raise rollout.max_new_tokens unless that is meant" if trial.truncated > 0.5 else ""
-        notes.append(f"{trial.truncated:.0%} of the trial's responses were cut off{advice}.")
+        notes.append(f"{trial.truncated:.0%} of the trial's responses were truncated{advice}.")
     return _wrapped(notes)
 
 
@@ -215,10 +218,10 @@ def _memory(memory: MemoryEstimate, trial: TrialStep | None) -> list[str]:
 
 
 def _time(plan: RunPlan, trial: TrialStep) -> list[str]:
-    lines = [f"a step         {_span(trial.step)} (sampling {_span(trial.sampling)}, learning {_span(trial.learning)})"]
+    lines = [f"per step       {_span(trial.step)} (sampling {_span(trial.sampling)}, learning {_span(trial.learning)})"]
     if plan.evaluations:
-        lines.append(f"an evaluation  {_span(trial.evaluation)}")
-    lines.append(f"in all         {_span(trial.total(plan, trial.step))}")
+        lines.append(f"per evaluation {_span(trial.evaluation)}")
+    lines.append(f"total          {_span(trial.total(plan, trial.step))}")
     if trial.full_step > 1.05 * trial.step:
         lines.append(
             f"Groups with no gradient cost no learning. With a full batch to learn from, a step takes "
