@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from covey.rewards.worker import _wait_for
+from covey.rewards.runner import _wait_for
 from covey.utils import aio
 
 
