@@ -70,7 +70,7 @@ def main() -> None:
         lacking = round(context - length) - len(task.renderer.encode(problems[0]))
         longer = [replace(p, prompt=f"{p.prompt} {words(rng, lacking)}") for p in problems]
         arms = {
-            "1 turn": (replace(sampler, worlds={}), longer, TURNS * args.reply),
+            "1 turn": (replace(sampler, envs={}), longer, TURNS * args.reply),
             f"{TURNS} turns": (sampler, problems, args.reply),
         }
         repeats = [{name: step(*arm) for name, arm in arms.items()} for _ in range(args.repeats)]

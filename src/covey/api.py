@@ -41,14 +41,14 @@ def train(
 
     Args:
         config: a TOML file, a `Config` or nested dicts. With neither this nor `data`, the quickstart.
-        data: training rows, as a list of dicts or a Hugging Face data set, in place of `task.train`.
+        data: training rows, as a list of dicts or a Hugging Face dataset, in place of `task.train`.
         test: test rows, or a dict of named sets, in place of `task.test`.
         rewards: functions, built-ins' names or `[[rewards]]` tables, in place of the config's.
         environment: a subclass of `Environment`, in place of `task.environment`.
         tools: functions or built-ins' names, in place of `task.tools`.
         on_step: called after each step with its line of `metrics.jsonl`.
         out: the run folder; by default a new one under `runs/`.
-        resume: go on from the newest checkpoint in `out`, if it has one.
+        resume: continue from the newest checkpoint in `out`, if it has one.
 
     Raises:
         InputError: a setting, file or row is wrong.
@@ -74,7 +74,7 @@ def evaluate(
     tools: Tools | None = None,
     guide: Mapping[str, Any] | None = None,
 ) -> dict[str, dict[str, Any]]:
-    """Evaluate the config's model, or a run's trained one. Returns each test set's figures, as in `evals.jsonl`.
+    """Evaluate the config's model, or a run's trained one. Returns each test set's metrics, as in `evals.jsonl`.
 
     `guide` takes the place of `eval.guide`, as in `generate`.
     """
@@ -98,7 +98,7 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
 ) -> list[list[Turn]]:
-    """Sample responses: a list for each prompt. Every call loads the model, so give it many prompts at once.
+    """Sample a list of responses per prompt. Every call loads the model, so give it many prompts at once.
 
     Args:
         model: a finished run, a model's folder, a hub name, or a config. A run or config brings its `[model]`, its
@@ -119,6 +119,7 @@ def generate(
 
 
 def _config_of(model: ConfigLike | Run) -> Config:
+    """Return the config to generate with. Nothing that could run code or call a server is taken from a run."""
     name = model.path if isinstance(model, Run) else model
     if not isinstance(name, str | os.PathLike) or os.path.isfile(name):
         return configure(name, quickstart=False)
@@ -137,6 +138,7 @@ def _config_of(model: ConfigLike | Run) -> Config:
 def _with_objects(
     config: Config, rewards: Rewards | None, environment: type[Environment] | None, tools: Tools | None
 ) -> Config:
+    """Return the config with the given Python objects in place of its own rewards, environment and tools."""
     changes: dict[str, Any] = {}
     if rewards is not None:
         changes["rewards"] = [rewards] if callable(rewards) or isinstance(rewards, str | Mapping) else list(rewards)

@@ -286,9 +286,9 @@ def test_a_critic_that_runs_out_of_memory_ends_where_one_that_does_not_does(monk
 
 def test_a_critic_leaves_less_room_for_micro_batches(monkeypatch):
     monkeypatch.setattr(learner_module, "free_memory_after_loading", lambda *_: 2**21)
-    sizes = [learner(critic={"optimizer": name}).fit.size.tokens for name in ("adamw", "sgd")]
+    sizes = [learner(critic={"optimizer": name}).budget.size.tokens for name in ("adamw", "sgd")]
     without = Learner(as_policy(tiny.model(), True)[0], covey.preset("grpo"), TrainConfig(optimizer="sgd"), 1.0, 12)
-    assert sizes[0] < sizes[1] < without.fit.size.tokens
+    assert sizes[0] < sizes[1] < without.budget.size.tokens
 
 
 def test_a_critics_update_that_is_not_finite_is_refused():

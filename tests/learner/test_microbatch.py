@@ -156,10 +156,10 @@ def with_free_memory(monkeypatch, size, **train):
 
 
 def test_auto_is_the_fastest_size_that_fits(monkeypatch):
-    sizes = [with_free_memory(monkeypatch, free).fit.size.tokens for free in (0, 2**21, 2**22, 2**30, 2**40)]
+    sizes = [with_free_memory(monkeypatch, free).budget.size.tokens for free in (0, 2**21, 2**22, 2**30, 2**40)]
     assert 0 < sizes[0] < sizes[1] < sizes[2] < sizes[3] == sizes[4] == 1152
-    assert with_free_memory(monkeypatch, 2**21, optimizer="adamw").fit.size.tokens < sizes[1]
-    assert with_free_memory(monkeypatch, 0, micro_batch_tokens=5000).fit.size.tokens == 5000
+    assert with_free_memory(monkeypatch, 2**21, optimizer="adamw").budget.size.tokens < sizes[1]
+    assert with_free_memory(monkeypatch, 0, micro_batch_tokens=5000).budget.size.tokens == 5000
 
 
 def test_a_resumed_learner_goes_on_at_the_size_that_it_backed_off_to(tmp_path):
@@ -177,10 +177,10 @@ def test_a_saved_size_holds_until_it_no_longer_fits(tmp_path, monkeypatch):
     save_learner(saved, tmp_path)
     for free, kept in {8_000_000: True, 3_600_000: True, 2_000_000: False}.items():
         resumed = with_free_memory(monkeypatch, free)
-        own = resumed.fit.size
+        own = resumed.budget.size
         load_learner(resumed, tmp_path)
-        assert own != saved.fit.size
-        assert resumed.fit.size == (saved.fit.size if kept else own)
+        assert own != saved.budget.size
+        assert resumed.budget.size == (saved.budget.size if kept else own)
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -38,7 +38,7 @@ def save_learner(learner: Learner, folder: Path) -> None:
     if learner.critic is not None:
         _save_weights(learner.critic.model.trained(), folder, CRITIC, ranks, "critic")
     parts = {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()}
-    state: dict[str, Any] = {"parts": parts, "micro_batch_ceiling": learner.fit.saved()}
+    state: dict[str, Any] = {"parts": parts, "micro_batch_ceiling": learner.budget.saved()}
     for stem, (optimizer, weights) in _optimizers(learner).items():
         state[stem] = _save_moments(dict(zip(weights, optimizer.states(), strict=True)), folder, stem, ranks)
     if ranks.is_main:
@@ -56,7 +56,7 @@ def load_learner(learner: Learner, folder: Path) -> None:
     for stem, (optimizer, weights) in _optimizers(learner).items():
         moments = _load_moments(folder, stem, learner.ranks)
         optimizer.restore(state[stem][name] | moments.get(name, {}) for name in weights)
-    learner.fit.restore(state["micro_batch_ceiling"])
+    learner.budget.restore(state["micro_batch_ceiling"])
     learner.algorithm.restore(state["parts"])
 
 

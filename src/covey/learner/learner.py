@@ -101,7 +101,7 @@ class Learner:
             self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks)
             persistent |= critic_memory(self.critic.model, self.critic.config.training(config))
         room = memory_for_microbatch(free, persistent, footprint, policy.device, ranks)
-        self.fit = MemoryBudget(footprint, config, policy.device, room)
+        self.budget = MemoryBudget(footprint, config, policy.device, room)
 
         self.scorers: list[Scorer] = [partial(_score_old_policy, algorithm, config, exact)]
         """Only those whose fields the algorithm's parts ask for in `needs`."""
@@ -167,7 +167,7 @@ class LearnerStep:
     def __init__(self, learner: Learner, groups: Sequence[Group], step: int) -> None:
         self._started = time.perf_counter()
         self._learner, self._algorithm, self._groups, self._step = learner, learner.algorithm, groups, step
-        self._runner = MicrobatchRunner(learner.policy, groups, learner.fit, learner.temperature, learner.ranks)
+        self._runner = MicrobatchRunner(learner.policy, groups, learner.budget, learner.temperature, learner.ranks)
         self._means = _new_metrics(learner)
         self._critic_metrics: dict[str, float | None] = {}
         self._noiseless_values: Tensor | None = None
@@ -240,7 +240,7 @@ class LearnerStep:
         self._refused_updates += refused
 
     def result(self, batch: Batch, advantages: Tensor) -> StepResult:
-        learner, step, size = self._learner, self._step, self._learner.fit.size
+        learner, step, size = self._learner, self._step, self._learner.budget.size
         metrics = self._means.result() | {
             "learning_rate": 0.0 if learner.is_critic_warmup(step) else learner.config.learning_rate_at(step),
             "refused_updates": self._refused_updates,

@@ -27,7 +27,7 @@ class TurnEncoder:
     """Tokenizes turns whose text was edited or written, so that they can be trained on."""
 
     renderer: ChatRenderer
-    transcriber: DemonstrationEncoder
+    demonstration_encoder: DemonstrationEncoder
 
     def turns(self, problem: Problem, opening: Sequence[Message], turns: Sequence[Turn]) -> Iterator[Turn]:
         """Encode each turn in the context of those before it. A turn whose context or text changed loses its
@@ -53,7 +53,7 @@ class TurnEncoder:
             imitated=(len(before),),
             prefilled=before[-1]["role"] == "assistant",
         )
-        [encoded] = self.transcriber.turns(demonstration)
+        [encoded] = self.demonstration_encoder.turns(demonstration)
         return encoded.response_ids[:-1] if turn.truncated else encoded.response_ids
 
 
@@ -67,8 +67,8 @@ class Demonstrator:
 
     columns: Mapping[str, Demonstrations]
     """The reference solutions by source. A source without any uses its environment's expert."""
-    worlds: Mapping[str, EnvFactory]
-    reteller: TurnEncoder
+    envs: Mapping[str, EnvFactory]
+    encoder: TurnEncoder
     grader: Grader
     config: RolloutConfig
     context: int | None
@@ -90,15 +90,17 @@ class Demonstrator:
         for index, (problem, _) in enumerate(starts):
             try:
                 if problem.source in self.columns:
-                    encoded[problem.id] = self.reteller.transcriber.turns(self.columns[problem.source].of(problem))
-                if problem.source not in self.worlds:
+                    encoded[problem.id] = self.encoder.demonstration_encoder.turns(
+                        self.columns[problem.source].of(problem)
+                    )
+                if problem.source not in self.envs:
                     found[index] = EpisodeState(problem=problem, turns=list(encoded[problem.id]))
             except InputError as error:
                 found[index] = str(error)
         expert = ExpertBackend({name: [turn.text for turn in turns] for name, turns in encoded.items()})
         rest, config = [start for index, start in enumerate(starts) if index not in found], self.config
         concurrency = config.max_environments or _DEFAULT_CONCURRENCY
-        finished = iter(run_episodes(rest, self.worlds, expert, config, concurrency, config.max_turns))
+        finished = iter(run_episodes(rest, self.envs, expert, config, concurrency, config.max_turns))
         return [found[index] if index in found else next(finished) for index in range(len(starts))]
 
     def _checked(self, state: EpisodeState) -> EpisodeState | str:
@@ -109,7 +111,7 @@ class Demonstrator:
         if state.ending is None and len(state.turns) > 1:
             return f"{problem.id}: the solution has {len(state.turns)} replies, but the task has one turn"
         try:
-            turns = list(self.reteller.turns(problem, state.opening, state.turns))
+            turns = list(self.encoder.turns(problem, state.opening, state.turns))
         except InputError as error:
             return str(error)
         if (longest := max(len(turn.response_ids) for turn in turns)) > limit:
@@ -123,8 +125,8 @@ class Demonstrator:
 class Editor:
     """Applies an algorithm's episode and group edits, and checks what they return."""
 
-    reteller: TurnEncoder
-    judge: SuccessCriterion
+    encoder: TurnEncoder
+    criterion: SuccessCriterion
     context: int | None
     demonstrator: Demonstrator | None
 
@@ -155,13 +157,13 @@ class Editor:
             if not isinstance(episode, Episode) or not episode.turns:
                 raise InputError(f"algorithm: {part.name} returned {brief(episode)}, not a covey.Episode with turns")
         episodes = tuple(self._retokenized(group, old, new) for old, new in zip(group.episodes, given, strict=True))
-        return self.judge.judged([replace(group, episodes=episodes)])[0]
+        return self.criterion.judged([replace(group, episodes=episodes)])[0]
 
     def _retokenized(self, group: Group, old: Episode, new: Episode) -> Episode:
         """Tokenize an edited episode. If it no longer fits in the context, keep the old one."""
         if new == old or any(new is episode for episode in group.episodes):
             return new
         if new is not group.demonstration:
-            turns = tuple(self.reteller.turns(group.problem, new.opening, new.turns))
+            turns = tuple(self.encoder.turns(group.problem, new.opening, new.turns))
             new = replace(new, turns=turns, origin="edited")
         return new if _fits(new.turns, self.context) else old

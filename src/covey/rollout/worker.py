@@ -66,9 +66,9 @@ class RolloutWorker:
     engine: Engine
     renderer: ChatRenderer
     grader: Grader
-    judge: SuccessCriterion
+    criterion: SuccessCriterion
     max_steps: int
-    worlds: Mapping[str, EnvFactory]
+    envs: Mapping[str, EnvFactory]
     """For the sources whose problems have several turns."""
     config: RolloutConfig
     context: int | None
@@ -92,7 +92,7 @@ class RolloutWorker:
         shards = ranks.run_on_all(lambda: self._sample_shard(starts[ranks.rank :: ranks.size], sampling, step))
         episodes = [shards[index % ranks.size].episodes[index // ranks.size] for index in range(len(problems))]
         return Rollout(
-            groups=self.judge.judged(list(map(self._group, problems, episodes))),
+            groups=self.criterion.judged(list(map(self._group, problems, episodes))),
             failures=[failure for shard in shards for failure in shard.failures],
             logged=_weighted_means([(len(shard.episodes), shard.logged) for shard in shards]),
             grading_seconds=max(shard.grading_seconds for shard in shards),
@@ -119,16 +119,16 @@ class RolloutWorker:
             if not subset:
                 return []
             backend = EngineBackend(self.engine, self.renderer, sampling, context)
-            return run_episodes(subset, self.worlds, backend, self.config, concurrency, self.config.max_turns)
+            return run_episodes(subset, self.envs, backend, self.config, concurrency, self.config.max_turns)
 
-        without_env = [start for start in starts if start[0].source not in self.worlds]
-        with_env = [start for start in starts if start[0].source in self.worlds]
+        without_env = [start for start in starts if start[0].source not in self.envs]
+        with_env = [start for start in starts if start[0].source in self.envs]
         # Where environments take time, twice a full batch keeps the model busy meanwhile.
-        instant = all(self.worlds[problem.source].instant for problem, _ in with_env)
+        instant = all(self.envs[problem.source].instant for problem, _ in with_env)
         max_open = self.config.max_environments or self.engine.max_responses * (1 if instant else 2)
         single_turn = iter(run(without_env, self.renderer.context, len(without_env)))
         multi_turn = iter(run(with_env, self.context, max_open))
-        return [next(multi_turn if problem.source in self.worlds else single_turn) for problem, _ in starts]
+        return [next(multi_turn if problem.source in self.envs else single_turn) for problem, _ in starts]
 
     def _with_at_least_one_turn(self, state: EpisodeState) -> EpisodeState:
         """Give an empty turn to an episode whose environment failed before the first reply."""

@@ -24,44 +24,11 @@ from covey.run.writer import RunWriter, holds_a_run, refuse_if_taken
 from covey.tasks.loading import TaskData
 from covey.tasks.splits import merged
 from covey.training import held_out, provenance
+from covey.training.console import Progress
 from covey.utils.distributed import Ranks
 
 if TYPE_CHECKING:
     from covey.model.policy import Policy
-    from covey.training.console import Progress
-
-
-def saved_critic(config: Config) -> Path | None:
-    """The checkpoint itself, or a run's newest. None if the critic is new, or there is none."""
-    if config.critic.start is None or not config.algorithm.needs("values"):
-        return None
-    given = Path(config.critic.start)
-    folder = given.parent.parent if given.parent.name == "checkpoints" else given
-    if not holds_a_run(folder):
-        raise InputError(f"critic.start: {given} is neither a run's folder nor one of its checkpoints")
-    run = load_run(folder)
-    checkpoint = next(reversed(run.checkpoints.values()), None) if folder == given else given
-    if checkpoint is None or not tensor_files(checkpoint, CRITIC):
-        raise InputError(f"critic.start: {given} holds no saved critic")
-    if fault := damage(checkpoint, f"{CRITIC}."):
-        raise InputError(f"critic.start: {checkpoint} is damaged: {fault}")
-    theirs = run.config["critic"].get("lora_rank", run.config["model"]["lora_rank"])
-    if theirs != (config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank):
-        raise InputError(f"critic.lora_rank: the critic in {given} has {theirs}; set that to start from it")
-    return checkpoint
-
-
-def refuse_other_critic_base(config: Config, source: ModelInfo) -> None:
-    """A critic that is an adapter gives its values only on the weights that it was trained on."""
-    rank = config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank
-    if not rank or (checkpoint := saved_critic(config)) is None:
-        return
-    inputs = RunInputs.of(load_run(checkpoint.parent.parent).info)
-    if inputs is not None and inputs.model["base"] != source.identities()["base"]:
-        raise InputError(
-            f"critic.start: the critic in {checkpoint} is an adapter on other weights than those in {source.base}; "
-            f"start from the model that its run began with, or leave critic.start out"
-        )
 
 
 RUNS = Path("runs")
@@ -70,7 +37,11 @@ RunKind = Literal["train", "sft"]
 
 
 class Destination:
-    """A new run's folder is made only once its model has loaded, so that bad input leaves nothing behind."""
+    """The folder that a run is written to, and the checks that starting or resuming there needs.
+
+    A job calls `check`, `trained_before` and `held_out`, loads its model, and trains inside `writing`. A new folder is
+    made only then, so that bad input leaves nothing behind. The folder stays locked until `stack` closes.
+    """
 
     def __init__(self, stack: ExitStack, kind: RunKind, config: Config, out: Path, resume: bool, ranks: Ranks) -> None:
         self._stack, self._kind, self._config, self._resume, self._ranks = stack, kind, config, resume, ranks
@@ -98,7 +69,7 @@ class Destination:
             saved_critic(config)
 
     def _keeping_checkpoints(self, run: Run) -> Config:
-        """The run's own `keep_checkpoints` stands unless another is given. A lower one prunes only new checkpoints."""
+        """Keep the run's own `keep_checkpoints` unless another is given. A lower one prunes only new checkpoints."""
         train, saved = self._config.train, run.config["train"]["keep_checkpoints"]
         if "keep_checkpoints" not in train.model_fields_set:
             return self._config.model_copy(update={"train": train.model_copy(update={"keep_checkpoints": saved})})
@@ -106,7 +77,7 @@ class Destination:
             self._changes["keeps_checkpoints_through"] = max(run.checkpoints)
         return self._config
 
-    def check(self, data: TaskData, source: ModelInfo, progress: "Progress") -> None:
+    def check(self, data: TaskData, model_info: ModelInfo, progress: Progress) -> None:
         """Check the data, the starting weights, the user's code, and the checkpoint that is to be resumed."""
         fingerprint = data.fingerprint
         train = self._config.train
@@ -125,20 +96,21 @@ class Destination:
             progress.say(
                 f"train.keep_checkpoints is lower. The checkpoints up to step {kept} stay until you delete them."
             )
-        inputs = self._ranks.run_on_main(lambda: provenance.inputs_of(self.config, source, fingerprint))
+        inputs = self._ranks.run_on_main(lambda: provenance.inputs_of(self.config, model_info, fingerprint))
         if self._resumed is not None and self._resumed.run.checkpoints:
-            inputs = self._resumed_inputs(self._resumed.run, inputs, source, progress)
+            inputs = self._resumed_inputs(self._resumed.run, inputs, model_info, progress)
         elif self._kind == "train":
-            refuse_other_critic_base(self.config, source)
+            _check_critic_base(self.config, model_info)
         self._changes["inputs"] = inputs.table()
 
-    def _resumed_inputs(self, run: Run, now: RunInputs, source: ModelInfo, progress: "Progress") -> RunInputs:
+    def _resumed_inputs(self, run: Run, now: RunInputs, model_info: ModelInfo, progress: Progress) -> RunInputs:
+        """Refuse changed starting weights that the run still needs, and record and warn of edits to the user's code."""
         config, done = self.config, max(run.checkpoints)
         needs = config.algorithm.needs
-        if provenance.keeps_starting_weights(config.model, source) or (
+        if provenance.keeps_starting_weights(config.model, model_info) or (
             self._kind == "train" and (needs("ref_logprobs") or (needs("values") and config.critic.lora_rank))
         ):
-            self._ranks.run_on_main(lambda: provenance.refuse_other_start(run, source))
+            self._ranks.run_on_main(lambda: provenance.refuse_other_start(run, model_info))
         before = provenance.recorded_inputs(run, config, now)
         inputs = before.followed_by(now, done)
         for edit in inputs.edits[len(before.edits) :]:
@@ -146,13 +118,13 @@ class Destination:
             progress.warn(f"{', '.join(edit.files)} changed after step {done}. The new code is used.{unpaired}")
         return inputs
 
-    def trained_before(self, data: TaskData, source: ModelInfo) -> np.ndarray:
-        """The digests of the problems that went into the weights from which training now goes on."""
+    def trained_before(self, data: TaskData, model_info: ModelInfo) -> np.ndarray:
+        """Return the digests of the problems that the starting or resumed weights were already trained on."""
         checkpoints = self._resumed.run.checkpoints if self._resumed is not None else {}
         if checkpoints and (keys := read_trained(checkpoints[max(checkpoints)])) is not None:
             return keys
         try:
-            inherited = held_out.trained_on(source, self.config)
+            inherited = held_out.trained_on(model_info, self.config)
         except InputError:
             if data.tests and not checkpoints:
                 raise
@@ -160,8 +132,8 @@ class Destination:
         # A checkpoint of format 1 has no record, so every training problem counts.
         return merged(inherited, *([data.training_keys] if checkpoints else []))
 
-    def held_out(self, data: TaskData, trained: np.ndarray, progress: "Progress") -> TaskData:
-        """`data` with the test problems that are not in `trained`. A run that has begun goes on even with none."""
+    def held_out(self, data: TaskData, trained: np.ndarray, progress: Progress) -> TaskData:
+        """Return `data` without the test problems in `trained`. A resumed run continues even if none remain."""
         try:
             data = held_out.unseen(data, trained, self.config.model.name, progress)
         except InputError as error:
@@ -175,7 +147,7 @@ class Destination:
 
     @contextmanager
     def writing(self, policy: "Policy", fingerprint: str, **info: Any) -> Iterator[RunWriter]:
-        """A run that stops early gets its report too."""
+        """Record the run's settings, yield its writer, and write its report afterwards, even if it stops early."""
         config = self._config
         writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
         info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
@@ -186,7 +158,9 @@ class Destination:
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
-            raise RunError(f"{self._path}: cannot be written: {error.strerror}. {_what_stands(writer.run)}") from None
+            raise RunError(
+                f"{self._path}: cannot be written: {error.strerror}. {_describe_saved_steps(writer.run)}"
+            ) from None
         except (RunError, Stopped):
             with suppress(InputError, RunError):  # the reason for stopping matters more
                 self._report(writer)
@@ -203,7 +177,40 @@ class Destination:
             write_report([writer.run], replaceable_name(writer.run.path / "report.html"))
 
 
-def _what_stands(run: Run) -> str:
+def saved_critic(config: Config) -> Path | None:
+    """Return the checkpoint that `critic.start` names, or its run's newest. None if no critic is to be loaded."""
+    if config.critic.start is None or not config.algorithm.needs("values"):
+        return None
+    given = Path(config.critic.start)
+    folder = given.parent.parent if given.parent.name == "checkpoints" else given
+    if not holds_a_run(folder):
+        raise InputError(f"critic.start: {given} is neither a run's folder nor one of its checkpoints")
+    run = load_run(folder)
+    checkpoint = next(reversed(run.checkpoints.values()), None) if folder == given else given
+    if checkpoint is None or not tensor_files(checkpoint, CRITIC):
+        raise InputError(f"critic.start: {given} holds no saved critic")
+    if fault := damage(checkpoint, f"{CRITIC}."):
+        raise InputError(f"critic.start: {checkpoint} is damaged: {fault}")
+    theirs = run.config["critic"].get("lora_rank", run.config["model"]["lora_rank"])
+    if theirs != (config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank):
+        raise InputError(f"critic.lora_rank: the critic in {given} has {theirs}; set that to start from it")
+    return checkpoint
+
+
+def _check_critic_base(config: Config, model_info: ModelInfo) -> None:
+    """Refuse a saved LoRA critic on other base weights than it was trained on, where its values would be wrong."""
+    rank = config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank
+    if not rank or (checkpoint := saved_critic(config)) is None:
+        return
+    inputs = RunInputs.of(load_run(checkpoint.parent.parent).info)
+    if inputs is not None and inputs.model["base"] != model_info.identities()["base"]:
+        raise InputError(
+            f"critic.start: the critic in {checkpoint} is an adapter on other weights than those in {model_info.base}; "
+            f"start from the model that its run began with, or leave critic.start out"
+        )
+
+
+def _describe_saved_steps(run: Run) -> str:
     saved, taken = max(run.checkpoints, default=0), len(run.metrics)
     if not saved:
         return "There is no checkpoint yet. Make room, and --resume starts again."
@@ -212,11 +219,11 @@ def _what_stands(run: Run) -> str:
 
 
 def new_folder_name(label: str) -> Path:
-    """With microseconds, since runs that start together name their folders long before they make them."""
+    """Return a timestamped path. It has microseconds, as runs that start together are named long before they exist."""
     return RUNS / f"{label}-{datetime.now():%Y%m%d-%H%M%S-%f}"
 
 
 def newest_run(label: str) -> Path | None:
-    """The last of the runs that `new_folder_name` named."""
+    """Return the latest run that `new_folder_name` named with this label."""
     runs = RUNS.glob(f"{glob.escape(label)}-????????-??????-??????")
     return max(filter(holds_a_run, runs), default=None)

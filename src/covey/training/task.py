@@ -60,9 +60,9 @@ class PreparedTask:
             engine=engine,
             renderer=self.renderer,
             grader=self.grader,
-            judge=self.criterion,
+            criterion=self.criterion,
             max_steps=self.max_steps,
-            worlds=self.envs,
+            envs=self.envs,
             config=self.rollout,
             context=self.max_episode_tokens,
             ranks=ranks,
@@ -125,8 +125,8 @@ def build_editor(
         need = f"algorithm.{kind}: {part.name} needs reference solutions"
         demonstrator = Demonstrator(
             columns=_solution_columns(task, response_column, need),
-            worlds=task.envs,
-            reteller=encoder,
+            envs=task.envs,
+            encoder=encoder,
             grader=task.grader,
             config=task.rollout,
             context=task.max_episode_tokens,
@@ -134,7 +134,7 @@ def build_editor(
         )
         for problems in task.data.training.values():
             _check_demonstrations(demonstrator, problems, task.criterion, need, progress)
-    return Editor(reteller=encoder, judge=task.criterion, context=task.max_episode_tokens, demonstrator=demonstrator)
+    return Editor(encoder=encoder, criterion=task.criterion, context=task.max_episode_tokens, demonstrator=demonstrator)
 
 
 def _solution_columns(task: PreparedTask, response_column: str | None, need: str) -> dict[str, Demonstrations]:
