@@ -14,7 +14,7 @@ from floor import measure_machine
 from transformers import AutoConfig
 from workloads import MODEL
 
-from covey.model.products import Packed
+from covey.kernels.cpu.onednn import Packed
 
 ROWS = (8, 16, 32)
 

@@ -1,18 +1,20 @@
 from collections import Counter
 
+import back_ends
 import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 
-from covey.engine import cache
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
-from covey.engine.protocol import Request, Sampling
-from covey.engine.sampling import draw_on_device
+from covey.engine.protocol import Request, Sampling, StopStrings
+from covey.engine.vllm.base import as_completion
 from covey.errors import RunError
-from covey.model import attention, blocks, fused, products
+from covey.kernels.cpu import CpuKernels, onednn, paged
+from covey.kernels.reference import ReferenceKernels
+from covey.model import fused, inference
 from covey.model.support import as_policy
 
 SYSTEM = (0, 9, 8, 7, 6, 5, 4)
@@ -43,8 +45,9 @@ def assert_scored_as_by(oracle, requests, groups, temperature):
 @pytest.mark.parametrize(("temperature", "most"), [(0.6, 64), (1.0, 3), (1.4, 7)])
 def test_logprobs_equal_plain_transformers(architecture, temperature, most, monkeypatch):
     """With few places, responses leave and join, and the shared prefix is reused. The cache has to grow."""
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 4)
-    monkeypatch.setattr(attention, "_CLUSTER", most)
+    back_ends.use(monkeypatch, page_size=4)
+    monkeypatch.setattr(paged, "_WORTH_SHARING", most)
+    monkeypatch.setattr(onednn, "LARGE_WEIGHT", 0)
     sampling = Sampling(max_new_tokens=14, stop_ids=STOPS, temperature=temperature)
     groups = engine(tiny.model(architecture), most=most).generate(REQUESTS, sampling)
     assert len({len(tokens) for group in tokens_of(groups) for tokens in group}) > 1
@@ -70,9 +73,8 @@ def test_fixed_shapes_draw_the_same_tokens_up_to_the_contexts_end(settings, as_o
 
 @pytest.mark.parametrize("architecture", fused.ARCHITECTURES)
 def test_without_the_cpus_private_kernels(architecture, monkeypatch):
-    """This is the code that two models run on a GPU."""
-    monkeypatch.setattr(blocks, "_has_fused_kernel", lambda: False)
-    monkeypatch.setattr(products, "_has_onednn", lambda: False)
+    """This is the code that Apple's GPUs run."""
+    back_ends.use(monkeypatch, "reference")
     groups = engine(tiny.model(architecture), most=7).generate(REQUESTS, Sampling(max_new_tokens=10, stop_ids=STOPS))
     assert_scored_as_by(tiny.model(architecture), REQUESTS, groups, 1.0)
 
@@ -90,10 +92,48 @@ def test_lora(settings, is_fused):
         model = tiny.model(attention_bias=True, mlp_bias=True)
         return get_peft_model(model, LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)).eval()
 
-    [decoder] = fused.decoders_for([as_policy(build(), fast_path=True)[0]])
-    assert isinstance(decoder, fused.FusedDecoder) == (is_fused and products._has_onednn())
-    groups = engine(build()).generate(REQUESTS, Sampling(max_new_tokens=10, stop_ids=STOPS))
+    sampler = engine(build())
+    [model] = sampler.runner._weights.models
+    assert isinstance(model.hidden, fused.FusedBody) == is_fused
+    groups = sampler.generate(REQUESTS, Sampling(max_new_tokens=10, stop_ids=STOPS))
     assert_scored_as_by(build(), REQUESTS, groups, 1.0)
+
+
+@pytest.mark.parametrize(("architecture", "merged"), [("gemma2", True), ("gpt2", True), ("llama", False)])
+def test_lora_is_merged_in_any_architecture_unless_the_model_is_too_large_to_copy(architecture, merged, monkeypatch):
+    def build():
+        lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        lora.fan_in_fan_out = architecture == "gpt2"
+        return get_peft_model(tiny.model(architecture), lora).eval()
+
+    monkeypatch.setattr(inference, "_MOST_FROZEN_BYTES", 2**32 * merged)
+    model, calls = build(), []
+    next(m for name, m in model.named_modules() if "lora_A." in name).register_forward_hook(lambda *_: calls.append(1))
+    groups = engine(model).generate(REQUESTS, Sampling(max_new_tokens=10, stop_ids=STOPS))
+    assert bool(calls) != merged
+    assert_scored_as_by(build(), REQUESTS, groups, 1.0)
+
+
+@pytest.mark.parametrize("path", ["cpu", "graphs", "plain", "vllm"])
+def test_a_response_ends_with_its_first_stop_string(path, monkeypatch):
+    """Each token is two letters here, so a string may span tokens, and end inside one."""
+
+    def text(ids):
+        return "".join("abc"[token % 3] + "xyz"[token // 3 % 3] for token in ids)
+
+    back_ends.use(monkeypatch, "graphs" if path == "graphs" else "cpu")
+    strings, request = ("xby", "zc"), Request(prompt_ids=SYSTEM, seeds=tuple(range(30)))
+    sampling = Sampling(max_new_tokens=8, stop_ids=frozenset(), stop_strings=StopStrings(strings, text))
+    [whole] = engine(tiny.model()).generate([request], Sampling(max_new_tokens=8, stop_ids=frozenset()))
+    if path == "vllm":
+        stopped = [as_completion(each.token_ids, each.logprobs, sampling, 8) for each in whole]
+    else:
+        [stopped] = engine(tiny.model(), path != "plain").generate([request], sampling)
+    for own, unstopped in zip(stopped, whole, strict=True):
+        ends = [text(unstopped.token_ids).find(s) + len(s) for s in strings if s in text(unstopped.token_ids)]
+        assert own.token_ids == unstopped.token_ids[: -(-min(ends, default=16) // 2)]
+        assert own.truncated == (not ends) and len(own.logprobs) == len(own.token_ids)
+    assert {own.truncated for own in stopped} == {True, False}
 
 
 def test_a_response_depends_on_its_seed_alone():
@@ -184,7 +224,8 @@ def test_broken_weights_are_an_error():
 
 
 @pytest.mark.parametrize("top_p", [0.3, 0.9, 0.999])
-def test_top_p_draws_what_a_full_sort_would(top_p):
+@pytest.mark.parametrize("kernels", [CpuKernels, ReferenceKernels])
+def test_top_p_draws_what_a_full_sort_would(top_p, kernels):
     """The rows run from sharp to nearly flat, so some need more than one look."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(40, 6000, generator=generator, dtype=torch.float64) * torch.linspace(0.1, 8, 40)[:, None]
@@ -193,7 +234,4 @@ def test_top_p_draws_what_a_full_sort_would(top_p):
         probabilities, order = row.sort(descending=True)
         nucleus = probabilities[: int((probabilities.cumsum(0) < top_p).sum()) + 1].cumsum(0)
         expected.append(int(order[(nucleus < (1 - uniform) * nucleus[-1]).sum()]))
-    assert (
-        draw_on_device(logits, uniforms, Sampling(max_new_tokens=1, stop_ids=STOPS, top_p=top_p))[0].tolist()
-        == expected
-    )
+    assert kernels().sample(logits, uniforms, 1.0, 0, top_p).tokens.tolist() == expected

@@ -3,6 +3,7 @@
 from collections import Counter
 from random import Random
 
+import back_ends
 import pytest
 import tiny
 import torch
@@ -10,13 +11,11 @@ from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
-from covey.engine import cache
 from covey.engine.build import build_engine, build_guided_engine
 from covey.engine.config import GATES, EngineConfig, GuideConfig
-from covey.engine.guided import Guided
+from covey.engine.guided import GuidedSampler
 from covey.engine.protocol import Request, Sampling
-from covey.engine.sampling import Draft
-from covey.model import prepacking, products
+from covey.engine.sequence import SequenceState
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info
 from covey.model.pair import Contrast, ModelPair, entropy, load_pair
@@ -41,10 +40,10 @@ def logits(probabilities, rows=1):
 
 
 def one_token(draws, base=BASE, tuned=TUNED, sampling=None, **guide):
-    drafts = [Draft(seed, 1) for seed in range(draws)]
     sampling = Sampling(max_new_tokens=1, stop_ids=frozenset(), **sampling or {})
-    Guided(GuideConfig(**guide))(drafts, [logits(base, draws), logits(tuned, draws)], sampling)
-    return [draft.completion for draft in drafts]
+    sequences = [SequenceState((), seed, 1, sampling) for seed in range(draws)]
+    GuidedSampler(GuideConfig(**guide)).sample(sequences, lambda _: [logits(base, draws), logits(tuned, draws)])
+    return [sequence.completion for sequence in sequences]
 
 
 def assert_drawn_from(completions, probabilities):
@@ -97,7 +96,7 @@ def by_the_book(base, tuned, prompt, seed, guide):
     def pick(probabilities, stream):
         return int((probabilities.cumsum(0) < (1 - stream.random()) * probabilities.sum()).sum())
 
-    first, second, tokens, fired, changed = Random(seed), Draft(seed, 0).second, [], [], []
+    first, second, tokens, fired, changed = Random(seed), SequenceState((), seed, 0, SAMPLING).second_stream, [], [], []
     while len(tokens) < SAMPLING.max_new_tokens and not SAMPLING.stop_ids.intersection(tokens):
         p, q = (model(torch.tensor([[*prompt, *tokens]])).logits[0, -1].softmax(0) for model in (base, tuned))
         token = proposed = pick(p[:SHARED], first)
@@ -128,9 +127,9 @@ def assert_by_the_book(pair, base, tuned, gate="delta", most=5):
     assert 0 < sum(len(fired) for _, fired, _ in made) < sum(len(tokens) for tokens, _, _ in made)
 
 
-@pytest.mark.parametrize("gate", GATES)
-def test_each_gate_decodes_by_the_book(gate, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 4)
+@pytest.mark.parametrize(("gate", "kernels"), [*((gate, "cpu") for gate in GATES), ("delta", "graphs")])
+def test_each_gate_decodes_by_the_book(gate, kernels, monkeypatch):
+    back_ends.use(monkeypatch, kernels, page_size=4)
     pair = ModelPair(FastPolicy(tiny.model()), FastPolicy(tiny.model(seed=1)))
     assert_by_the_book(pair, tiny.model(), tiny.model(seed=1), gate)
 
@@ -205,8 +204,9 @@ def test_an_adapter_and_its_base_hold_the_weights_once(settings, tmp_path, monke
     own = {weight.data_ptr() for name, weight in pair.tuned.named_parameters() if "lora_" not in name}
     assert own == {weight.data_ptr() for weight in pair.base.parameters()}
 
-    packed = []
-    monkeypatch.setattr(prepacking, "Packed", lambda *given: packed.append(given[0].numel()) or products.Packed(*given))
+    kernels, packed = back_ends.use(monkeypatch), []
+    pack = kernels.pack
+    kernels.pack = lambda weight, bias: packed.append(weight.numel()) or pack(weight, bias)
     assert_by_the_book(pair, AutoModelForCausalLM.from_pretrained(folder), tuned)
     assert sum(packed) < sum(weight.numel() for weight in pair.base.parameters())
 

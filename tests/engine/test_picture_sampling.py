@@ -1,26 +1,24 @@
 """Sampling after pictures, against plain transformers."""
 
+import back_ends
 import pytest
 import tiny_vision
 import torch
 from episodes import turn
 from tiny_vision import IMAGE, opened, picture, problem, problems
 
-from covey.engine import local
 from covey.engine.build import build_engine, build_guided_engine
 from covey.engine.config import EngineConfig, GuideConfig
+from covey.engine.engine import LocalEngine
 from covey.engine.protocol import Request, Sampling
-from covey.engine.sampling import Alone
-from covey.engine.static.engine import StaticEngine
+from covey.model import inference
 from covey.model.pair import ModelPair
 
 SAMPLING = Sampling(max_new_tokens=7, stop_ids=frozenset({1, 2, 3}))
 
 
-def engine_of(policy, most=64, static=False, **settings):
+def engine_of(policy, most=64, **settings):
     """It draws no image token, which transformers would take for a picture's."""
-    if static:
-        return StaticEngine([policy], Alone(IMAGE), EngineConfig(max_responses=most), 512)
     return build_engine(policy, EngineConfig(max_responses=most), 512, vocabulary=IMAGE, **settings)
 
 
@@ -55,16 +53,18 @@ def assert_exact(folder, asked, groups):
     ],
 )
 def test_logprobs(seeing_model, monkeypatch, family, kind, most):
-    monkeypatch.setattr(local, "WORTH_PACKING", 0 if kind == "fused" else 100)
+    back_ends.use(monkeypatch, "graphs" if kind == "static" else "cpu", page_size=4)
+    if kind == "unfused":
+        monkeypatch.setattr(inference, "is_llama_shaped", lambda *_: False)
     policy, renderer = opened(seeing_model(family), fast_path=kind != "plain")
-    groups = engine_of(policy, most, kind == "static").generate(requests_for(renderer, problems()), SAMPLING)
+    groups = engine_of(policy, most).generate(requests_for(renderer, problems()), SAMPLING)
     assert_exact(seeing_model(family), problems(), groups)
 
 
 def test_in_bfloat16_the_sampler_is_close_to_the_learner(seeing_model):
     policy, renderer = opened(seeing_model("qwen2_5_vl"), precision="bfloat16", train_vision=True)
     engine, requests = build_engine(policy, EngineConfig(), 512), requests_for(renderer, problems())
-    assert isinstance(engine, StaticEngine)
+    assert isinstance(engine, LocalEngine)
     turns = turns_of(requests, engine.generate(requests, SAMPLING))
     sampled = torch.tensor([logprob for each in turns for logprob in each.logprobs])
     assert (policy(turns).logprobs - sampled).abs().mean() < 0.03
@@ -113,12 +113,13 @@ def test_a_second_model_sees_the_pictures_too(seeing_model, fast_path):
         assert group[0].logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_later_turns_also_where_the_history_is_rewritten_around_a_picture(seeing_model, static):
+@pytest.mark.parametrize("kernels", ["cpu", "graphs"])
+def test_later_turns_also_where_the_history_is_rewritten_around_a_picture(seeing_model, kernels, monkeypatch):
+    back_ends.use(monkeypatch, kernels, page_size=4)
     folder = seeing_model("qwen2_5_vl")
     policy, renderer = opened(folder)
     oracle, processor = tiny_vision.load(folder), tiny_vision.processor(folder)
-    session = engine_of(policy, static=static).session(SAMPLING)
+    session = engine_of(policy).session(SAMPLING)
     wide, tall = picture(0), picture(1, 16, 40)
     episodes = [
         [problem(wide, "a"), None, problem(wide, "b"), None, problem("c", wide, "b")],

@@ -1,14 +1,13 @@
 import random
 
+import back_ends
 import pytest
 import tiny
 
-from covey.engine import cache, session
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
-from covey.model import blocks, products
-from covey.model.policy import FastPolicy
+from covey.kernels.cpu import paged
 from covey.model.support import as_policy
 
 SAMPLING = Sampling(max_new_tokens=6, stop_ids=frozenset(range(1, 9)), temperature=0.8)
@@ -60,8 +59,9 @@ def assert_exact(architecture, played):
 @pytest.mark.parametrize("architecture", [*tiny.FAST, "lfm2"])
 @pytest.mark.parametrize(("next_context", "most"), [(appended, 3), (rewritten, 64)])
 def test_every_turn_equals_plain_transformers_on_its_whole_context(architecture, next_context, most, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 2)
-    monkeypatch.setattr(session, "_PIECE", 5)
+    back_ends.use(monkeypatch, page_size=2)
+    monkeypatch.setattr(paged, "_TILE", 5)
+    monkeypatch.setattr(paged, "_WORTH_SHARING", 1)
     assert_exact(architecture, play(engine(tiny.model(architecture), most), next_context))
 
 
@@ -71,19 +71,18 @@ def test_in_fixed_shapes(architecture, next_context, most, as_on_a_gpu):
     assert as_on_a_gpu
 
 
-def test_in_fixed_shapes_a_later_turn_reuses_the_cache(as_on_a_gpu, monkeypatch):
-    opened, context = engine(tiny.model()).session(SAMPLING), PROMPTS[0]
+def test_in_fixed_shapes_a_later_turn_reuses_the_cache(as_on_a_gpu):
+    model, fed = tiny.model(), []
+    opened, context = engine(model).session(SAMPLING), PROMPTS[0]
     opened.submit(0, context, 0, 1)
     [(_, first)] = opened.advance()
-    fed, hidden = [], FastPolicy.hidden
-    monkeypatch.setattr(FastPolicy, "hidden", lambda self, t, *rest: fed.append(t.tolist()) or hidden(self, t, *rest))
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: fed.extend(inputs[0].tolist()))
     opened.submit(0, (*context, *first.token_ids, 30, 31), 0, 1)
     assert opened.advance() and fed == [[*first.token_ids, 30, 31]]
 
 
 def test_without_the_cpus_private_kernels(monkeypatch):
-    monkeypatch.setattr(blocks, "_has_fused_kernel", lambda: False)
-    monkeypatch.setattr(products, "_has_onednn", lambda: False)
+    back_ends.use(monkeypatch, "reference")
     assert_exact("mistral", play(engine(tiny.model("mistral"), 5), appended))
 
 
@@ -104,3 +103,16 @@ def test_each_token_is_computed_once():
     after_prompt = sum(len(context) + len(last.token_ids) - 1 - len(PROMPTS[e]) for e, context, last in lasts)
     distinct_prefixes = {prompt[:n] for prompt in PROMPTS for n in range(1, len(prompt) + 1)}
     assert sum(fed) == after_prompt + len(distinct_prefixes)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_turn_may_have_settings_of_its_own(fast):
+    greedy = Sampling(max_new_tokens=6, stop_ids=frozenset(), temperature=0)
+    opened, ended = engine(tiny.model(), fast=fast).session(SAMPLING), {}
+    for episode, own in enumerate([None, greedy, None]):
+        opened.submit(episode, PROMPTS[0], 7, 6, own)
+    while opened.busy:
+        ended.update(opened.advance())
+    request = Request(prompt_ids=PROMPTS[0], seeds=(7,))
+    alone = [engine(tiny.model()).generate([request], own)[0][0].token_ids for own in (SAMPLING, greedy, SAMPLING)]
+    assert [ended[episode].token_ids for episode in range(3)] == alone and alone[0] != alone[1]

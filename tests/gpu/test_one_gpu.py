@@ -20,9 +20,9 @@ import covey
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
-from covey.model import flex
+from covey.kernels.gpu import flex
+from covey.kernels.interface import Scoring
 from covey.model.activation_checkpointing import recomputing
-from covey.model.blocks import Scoring
 from covey.model.placement import Placement
 from covey.model.support import as_policy
 

@@ -3,12 +3,14 @@
 import random
 from types import SimpleNamespace
 
+import back_ends
 import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from covey.model import attention, blocks, head, products
+from covey.kernels import reference
+from covey.kernels.cpu import onednn, tree
 from covey.model.policy import FastPolicy, Policy
 from covey.model.support import FAST_ARCHITECTURES, as_policy
 
@@ -56,7 +58,7 @@ def test_every_fast_architecture_has_a_tiny_model():
 @pytest.mark.parametrize("architecture", tiny.FAST)
 @pytest.mark.parametrize("cluster", [10, 128])
 def test_fast_path(architecture, cluster, monkeypatch):
-    monkeypatch.setattr(attention, "_CLUSTER", cluster)
+    monkeypatch.setattr(tree, "_CLUSTER", cluster)
     assert isinstance(as_policy(tiny.model(architecture), fast_path=True)[0], FastPolicy)
     assert_exact(lambda: tiny.model(architecture))
 
@@ -67,25 +69,24 @@ def test_plain_path(architecture):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-@pytest.mark.parametrize(("fused", "cluster"), [(True, 0), (True, 20), (False, 0), (False, 20)])
-def test_small_tiles_and_chunks(architecture, fused, cluster, monkeypatch):
-    """Without the fused kernel, this is what a GPU runs if FlexAttention fails."""
-    monkeypatch.setattr(blocks, "_has_fused_kernel", lambda: fused)
-    monkeypatch.setattr(attention, "_TILE", 4)
-    monkeypatch.setattr(attention, "_CLUSTER", cluster)
-    monkeypatch.setattr(head, "TILE_LOGITS", 0)
-    monkeypatch.setattr(head, "_WIDTH_STEP", 7)
-    monkeypatch.setattr(head, "KEPT_LOGITS", 20 * len(tiny.PIECES))
+@pytest.mark.parametrize(("kernels", "cluster"), [("cpu", 0), ("cpu", 20), ("reference", 0)])
+def test_small_tiles_and_chunks(architecture, kernels, cluster, monkeypatch):
+    """The reference is what Apple's GPUs run, and NVIDIA's if FlexAttention fails."""
+    back_ends.use(monkeypatch, kernels, tile_logits=0)
+    monkeypatch.setattr(reference, "_TILE", 4)
+    monkeypatch.setattr(tree, "_TILE", 4)
+    monkeypatch.setattr(tree, "_CLUSTER", cluster)
+    monkeypatch.setattr("covey.kernels.logprobs._WIDTH_STEP", 7)
+    monkeypatch.setattr("covey.kernels.logprobs.KEPT_LOGITS", 20 * len(tiny.PIECES))
     assert_exact(lambda: tiny.model(architecture))
 
 
 @pytest.mark.parametrize("has_onednn", [True, False])
 def test_either_matrix_kernel(has_onednn, monkeypatch):
-    if has_onednn and not products._has_onednn():
+    if has_onednn and not onednn.is_available():
         pytest.skip("this build of torch has no oneDNN linear")
-    monkeypatch.setattr(products, "_has_onednn", lambda: has_onednn)
-    monkeypatch.setattr(products, "_default_is_slow", lambda: True)
-    monkeypatch.setattr(products, "_LARGE_WEIGHT", 0)
+    back_ends.use(monkeypatch, has_onednn=has_onednn, avoids_mkl=True)
+    monkeypatch.setattr(onednn, "LARGE_WEIGHT", 0)
     assert_exact(lambda: tiny.model("qwen2"))
 
 
@@ -109,8 +110,8 @@ def test_a_shared_prompt_is_computed_once():
 
 
 def test_logits_are_never_all_held(monkeypatch):
-    monkeypatch.setattr(head, "TILE_LOGITS", 10 * 150_000)
-    monkeypatch.setattr(head, "KEPT_LOGITS", 10 * 150_000)
+    back_ends.use(monkeypatch, tile_logits=10 * 150_000)
+    monkeypatch.setattr("covey.kernels.logprobs.KEPT_LOGITS", 10 * 150_000)
     policy = FastPolicy(tiny.model(vocab_size=150_000, hidden_size=8))
     group = [SimpleNamespace(prompt_ids=(1, 2), response_ids=tuple(range(k, k + 50))) for k in range(4)]
     with torch.profiler.profile(profile_memory=True) as profile:

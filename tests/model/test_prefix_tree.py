@@ -18,9 +18,3 @@ def test_each_token_sees_exactly_what_precedes_it_in_its_sequence(sequences):
                 k for s in tree.segments if s.start <= place < s.end for k in range(s.start, s.stop) if k <= place
             ]
             assert visible == path[: depth + 1]
-
-
-@given(sequences, st.integers(1, 3))
-def test_a_prefix_said_to_be_shared_starts_the_row(sequences, shared):
-    tree = build_tree([(9,) * shared + sequence for sequence in sequences], shared)
-    assert all(path[:shared] == list(range(shared)) for path in tree.paths)

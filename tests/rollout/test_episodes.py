@@ -95,14 +95,14 @@ def test_a_step_is_the_textbook_gradient_on_sampled_tokens_in_their_contexts(tem
 
 
 def test_the_learner_computes_an_episodes_history_once(tiny_model, tmp_path, monkeypatch):
-    passes, hidden, forward = [], policy._hidden, FastPolicy.forward
+    passes, hidden, forward = [], policy.hidden_states, FastPolicy.forward
 
     def counting(body, layout, **inputs):
         if torch.is_grad_enabled():
             passes[-1].append(inputs["input_ids"].numel())
         return hidden(body, layout, **inputs)
 
-    monkeypatch.setattr(policy, "_hidden", counting)
+    monkeypatch.setattr(policy, "hidden_states", counting)
     monkeypatch.setattr(FastPolicy, "forward", lambda self, t, *rest: passes.append([t]) or forward(self, t, *rest))
     train(tiny_model, tmp_path, train={"steps": 1}, rollout={"prompts": 1})
     [[turns, computed]] = passes

@@ -12,7 +12,7 @@ import torch
 
 import covey
 from covey.algorithm.loss import UpdateLoss
-from covey.engine import local
+from covey.engine.sampler import Sampler
 from covey.errors import RunError
 from covey.training.console import Progress
 from covey.training.dry_run import dry_run, warn_of_memory
@@ -153,7 +153,13 @@ def test_a_real_run_is_warned_and_told_what_to_lower(llama_7b, capsys, sections,
     assert f"to make it fit, {advice}" in said if advice else "fit" not in said
 
 
-def test_running_out_of_memory_while_sampling_names_the_setting(tiny_model, monkeypatch):
-    monkeypatch.setattr(local, "DecodeCache", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RunError, match=r"while sampling; lower engine\.max_responses"):
-        foretold(tiny_model)
+@pytest.mark.parametrize(
+    ("fast_path", "message"),
+    [(False, r"while sampling; lower engine\.max_responses"), (True, r"at a time; lower rollout\.max_new_tokens")],
+)
+def test_running_out_of_memory_while_sampling_names_the_setting(tiny_model, monkeypatch, fast_path, message):
+    monkeypatch.setattr(Sampler, "draw", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    settings = config(tiny_model)
+    settings = settings.model_copy(update={"model": settings.model.model_copy(update={"fast_path": fast_path})})
+    with pytest.raises(RunError, match=message):
+        dry_run(settings, data=runs.ROWS, test=runs.TEST_ROWS)

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
 from covey.algorithm.presets import PRESETS
-from covey.engine.local import LocalEngine
+from covey.engine.engine import LocalEngine
 from covey.engine.vllm.base import generate_in
 from covey.learner.learner import Learner
 

@@ -1,188 +1,237 @@
-"""The keys and values of a decoding batch, with each prompt held once for all its responses."""
+"""The paged KV cache: `BlockManager` decides which pages hold which tokens, and `KVCache` holds a model's tensors.
+
+Pages form a prefix tree. Sequences share full pages, by reference count. A page that is only partly right for a
+sequence is copied as far as it matches, so a prefix is computed once to the token, whatever the page size.
+"""
+
+from array import array
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from covey.model import blocks
-from covey.model.blocks import Scoring
+from covey.model.prefix_tree import TokenIds, common_prefix
 
-FIRST_CAPACITY = 128
-
-
-class Store:
-    """Keys and values of some sequences, [layers, 2, slots, heads, capacity, D], in the first `len(self)` slots."""
-
-    def __init__(self, like: Tensor, slots: int, capacity: int) -> None:
-        """`like` is [layers, 2, heads, tokens, D]."""
-        layers, _, heads, _, size = like.shape
-        self.data = like.new_zeros(layers, 2, slots, heads, capacity, size)
-        self.lengths: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def add(self, states: Tensor | None = None) -> None:
-        if len(self) == self.data.shape[2]:
-            self.data = torch.nn.functional.pad(self.data, (0, 0, 0, 0, 0, 0, 0, len(self)))
-        length = 0 if states is None else states.shape[3]
-        if states is not None:
-            self.reserve(length)
-            self.data[:, :, len(self), :, :length] = states
-        self.lengths.append(length)
-
-    def remove(self, slot: int) -> None:
-        """The last sequence moves into the gap."""
-        length = self.lengths.pop()
-        if slot < len(self):
-            self.data[:, :, slot, :, :length] = self.data[:, :, len(self), :, :length]
-            self.lengths[slot] = length
-
-    def reserve(self, capacity: int) -> None:
-        if capacity > self.data.shape[4]:
-            self.data = torch.nn.functional.pad(self.data, (0, 0, 0, capacity - self.data.shape[4]))
-
-    def copy_of(self, slot: int) -> Tensor:
-        return self.data[:, :, slot, :, : self.lengths[slot]].clone()
-
-    def in_use(self) -> Tensor:
-        return self.data[:, :, : len(self), :, : max(self.lengths)]
+_by_tokens = attrgetter("tokens")
 
 
-class DecodeCache:
-    """Prompts in one store and responses in another. Response i continues the prompt in slot `owners[i]`."""
-
-    def __init__(self, like: Tensor, prompts: int, responses: int, prompt_length: int, response_length: int) -> None:
-        self.prompts = Store(like, prompts, prompt_length)
-        self.responses = Store(like, responses, min(response_length, FIRST_CAPACITY))
-        self.owners: list[int] = []
-        self.keys: list[object] = []
-        """What each prompt is known by."""
-        self._lags: list[int] = []
-        self._response_length = response_length
-
-    def add(self, prompt_states: Tensor, responses: int, lag: int = 0) -> None:
-        """The prompt's `lag` is as in `FastPolicy.lag`."""
-        self.owners += [len(self.prompts)] * responses
-        self.keys.append(None)
-        self._lags.append(lag)
-        self.prompts.add(prompt_states)
-        for _ in range(responses):
-            self.responses.add()
-
-    def join(self, key: object, prompt_states: Tensor, own_states: Tensor | None = None, lag: int = 0) -> None:
-        """Add one response, which may have begun, to a prompt that may be here already."""
-        if key not in self.keys:
-            self.keys.append(key)
-            self._lags.append(lag)
-            self.prompts.add(prompt_states)
-        self.owners.append(self.keys.index(key))
-        self.responses.add(own_states)
-
-    def expect(self, length: int, growth: int) -> None:
-        """Make room for responses of this length, which may then grow by so much."""
-        self._response_length = max(self._response_length, length + growth)
-        if length > self.responses.data.shape[4]:
-            self.responses.reserve(length + max(min(growth, FIRST_CAPACITY), length // 2))
-
-    def remove(self, row: int) -> None:
-        """The last response takes its row. A prompt goes with its last response."""
-        owner = self.owners[row]
-        self.owners[row] = self.owners[-1]
-        self.owners.pop()
-        self.responses.remove(row)
-        if owner not in self.owners:
-            self.prompts.remove(owner)
-            self.keys[owner], self._lags[owner] = self.keys[-1], self._lags[-1]
-            del self.keys[-1], self._lags[-1]
-            self.owners = [owner if other == len(self.prompts) else other for other in self.owners]
-
-    def rotary(self, places: Tensor, prompts: Tensor) -> Tensor:
-        """The rotary positions of tokens at these places, after the prompts in these slots."""
-        return places - places.new_tensor(self._lags)[prompts] if any(self._lags) else places
-
-    def advance(self) -> "DecodeLayout":
-        """Make room for one more token of every response."""
-        responses = self.responses
-        responses.lengths = [length + 1 for length in responses.lengths]
-        capacity = responses.data.shape[4]
-        if max(responses.lengths) > capacity:
-            responses.reserve(min(2 * capacity, self._response_length))
-        return DecodeLayout(self)
+@dataclass(eq=False, slots=True)
+class Page:
+    id: int
+    references: int = 0
+    shared: bool = False
+    """Whether several sequences have held it at once."""
+    tokens: TokenIds = ()
+    """Those that others may reuse. Its sequence may be writing more after them."""
+    siblings: "list[Page] | None" = None
+    """The list that it is in, if it is in the tree."""
+    children: "list[Page]" = field(default_factory=list)
+    """The pages that continue it, sorted by their tokens."""
 
 
-class DecodeLayout:
-    """One new token for each response. It attends to its prompt together with its siblings, and to its own tokens."""
+class PageTable:
+    """A sequence's pages, in order."""
 
-    def __init__(self, cache: DecodeCache) -> None:
-        def tensor(values: list[int]) -> Tensor:
-            return torch.tensor(values, device=cache.prompts.data.device)
+    def __init__(self, root: list[Page], pages: list[Page]) -> None:
+        self.root, self.pages = root, pages
+        self.ids = array("q", [page.id for page in pages])
+        self.shared = 0
+        """How many of the first pages other sequences are likely to read too."""
 
-        self._prompts, self._responses = cache.prompts.in_use(), cache.responses.in_use()
-        self._shared, self._own = _by_layer(self._prompts), _by_layer(self._responses)
-        self._prompt_lengths, self._newest = tensor(cache.prompts.lengths), tensor(cache.responses.lengths) - 1
-        owners = tensor(cache.owners)
-        self._places = self._prompt_lengths[owners] + self._newest
-        self.positions = cache.rotary(self._places, owners)
-
-        # Queries meet their prompts in a grid of [prompts, most responses to one], with spare cells repeating a row.
-        siblings: list[list[int]] = [[] for _ in cache.prompts.lengths]
-        cells = []
-        for row, owner in enumerate(cache.owners):
-            cells.append((owner, len(siblings[owner])))
-            siblings[owner].append(row)
-        width = max(map(len, siblings))
-        self._grid = torch.stack([tensor(rows + rows[:1] * (width - len(rows))) for rows in siblings])
-        self._cells = tensor([owner * width + place for owner, place in cells])
-        self._route: tuple[Tensor, Tensor] | None = None
-        self._biases: dict[int | None, tuple[Tensor | None, Tensor | None]] = {}
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        _, heads, rows, size = query.shape
-        prompt_bias, own_bias = self._bias(scoring.window, heads // key.shape[1])
-        keys, values = self._own[layer]
-        newest = self._newest[:, None, None, None].expand(rows, keys.shape[1], 1, size)
-        keys.scatter_(2, newest, key.transpose(0, 2))
-        values.scatter_(2, newest, value.transpose(0, 2))
-
-        # Heads that share a key head go in as so many queries of it, so its keys are read once.
-        query = query.transpose(1, 2).reshape(rows, keys.shape[1], -1, size)
-        output, total = blocks.attend(query, keys, values, scoring, own_bias)
-        gather, scatter = self._routes(keys.shape[1], heads // keys.shape[1])
-        gridded = query.reshape(-1, size).index_select(0, gather).view(len(self._grid), keys.shape[1], -1, size)
-        shared, shared_total = blocks.attend(gridded, *self._shared[layer], scoring, prompt_bias)
-        shared = shared.reshape(-1, size).index_select(0, scatter).view(output.shape)
-        blocks.merge_into(output, total, shared, shared_total.take(scatter).view(total.shape))
-        return output.reshape(1, rows, heads, size)
-
-    def _routes(self, key_heads: int, repeats: int) -> tuple[Tensor, Tensor]:
-        """Indices from [rows, key heads, repeats] to [prompts, key heads, cells of a prompt, repeats], and back."""
-        if self._route is None:
-            (prompts, width), device = self._grid.shape, self._grid.device
-            by_row = torch.arange(len(self._cells) * key_heads * repeats, device=device).view(-1, key_heads, repeats)
-            by_cell = torch.arange(prompts * key_heads * width * repeats, device=device)
-            by_cell = by_cell.view(prompts, key_heads, width, repeats).transpose(1, 2).flatten(0, 1)
-            self._route = by_row[self._grid].transpose(1, 2).flatten(), by_cell[self._cells].flatten()
-        return self._route
-
-    def _bias(self, window: int | None, repeats: int) -> tuple[Tensor | None, Tensor | None]:
-        """Hide what lies past each sequence's end, or before the window."""
-        if window not in self._biases:
-            prompt_places = torch.arange(self._prompts.shape[4], device=self._grid.device)
-            own_distance = self._newest[:, None, None] - torch.arange(
-                self._responses.shape[4], device=self._grid.device
-            )
-            in_prompt, in_own = prompt_places >= self._prompt_lengths[:, None, None], own_distance < 0
-            if window is not None:
-                places = self._places[self._grid].repeat_interleave(repeats, 1)
-                in_prompt = in_prompt | (places[..., None] - prompt_places >= window)
-                in_own = in_own | (own_distance >= window)
-            prompt_bias, own_bias = (
-                blocks.hide(hidden, self._prompts.dtype)[:, None] if hidden.any() else None
-                for hidden in (in_prompt, in_own)
-            )
-            self._biases[window] = prompt_bias, own_bias
-        return self._biases[window]
+    def count_shared(self) -> None:
+        self.shared = next((index for index, page in enumerate(self.pages) if not page.shared), len(self.pages))
 
 
-def _by_layer(states: Tensor) -> list[tuple[Tensor, Tensor]]:
-    return list(zip(states[:, 0].unbind(), states[:, 1].unbind(), strict=True))
+class BlockManager:
+    """Hands out pages. Page 0 is never handed out: it takes the writes of a batch's padding rows.
+
+    `reserve(n)` makes room for n pages, and says whether there is any. Unused pages are evicted before a new one is
+    made, so what is found in the cache does not depend on how much memory was reserved earlier.
+    """
+
+    def __init__(self, page_size: int, reserve: Callable[[int], bool]) -> None:
+        self.page_size, self._reserve = page_size, reserve
+        self._pages: list[Page] = []
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every page, held or not."""
+        for page in self._pages:
+            page.siblings = None  # or the tree would be a cycle, which only the garbage collector frees
+        self._pages = []
+        self._roots: dict[Hashable, list[Page]] = defaultdict(list)
+        self._free: list[Page] = []
+        self._evictable: dict[Page, None] = {}  # oldest first, and so children before their parents
+        self._copies: dict[int, int] = {}
+        self._copied_from: list[Page] = []
+
+    @property
+    def pages_held(self) -> int:
+        return len(self._pages) - len(self._free) - len(self._evictable)
+
+    def allocate(self, key: Hashable, tokens: TokenIds, spare: int) -> tuple[PageTable, int] | None:
+        """Return pages for the tokens, and how many of the tokens are cached; or None unless `spare` more are left.
+
+        Only sequences with equal keys share pages. The last token never counts as cached, as it gives the logits. The
+        rest can be found at once, since a pass writes a layer's keys before it reads any.
+        """
+        size, root, siblings = self.page_size, self._roots[key], self._roots[key]
+        found: list[Page] = []
+        while True:
+            start = len(found) * size
+            page, length = _closest(siblings, tokens[start : min(start + size, len(tokens) - 1)])
+            if page is None or length < size:
+                break
+            found.append(page)
+            siblings = page.children
+        if (table := self._branch(root, found, page, length, len(tokens), spare)) is None:
+            return None
+        self._insert(table, tokens, start // size, replacing=False)
+        return table, start + length
+
+    def fork(self, table: PageTable, length: int, spare: int) -> PageTable | None:
+        """Return pages for another sequence with the same first `length` tokens."""
+        full, rest = divmod(length, self.page_size)
+        return self._branch(table.root, table.pages[:full], table.pages[full] if rest else None, rest, length, spare)
+
+    def extend(self, table: PageTable, length: int) -> bool:
+        """Give a sequence room for this many tokens, if there is any."""
+        if length <= len(table.ids) * self.page_size:
+            return True
+        if not self._has_room(missing := -(-length // self.page_size) - len(table.ids)):
+            return False
+        for _ in range(missing):
+            table.pages.append(page := self._take())
+            table.ids.append(page.id)
+        return True
+
+    def publish(self, table: PageTable, tokens: TokenIds) -> None:
+        """Let others find the tokens that a sequence has computed. It writes no more after this."""
+        self._insert(table, tokens, 0, replacing=True)
+
+    def release(self, table: PageTable) -> None:
+        self._drop(reversed(table.pages))
+
+    def take_copies(self) -> dict[int, int]:
+        """Return the slots that the next pass has to fill in each layer, after its own writes, and their sources."""
+        copies, self._copies = self._copies, {}
+        self._drop(self._copied_from)
+        self._copied_from = []
+        return copies
+
+    def _branch(
+        self, root: list[Page], shared: list[Page], source: Page | None, copied: int, length: int, spare: int
+    ) -> PageTable | None:
+        """Make a table for `length` tokens that starts with these pages, and then a copy of the source's start."""
+        held = shared if source is None else [*shared, source]
+        self._hold(held)
+        if not self._has_room(-(-length // self.page_size) - len(shared) + spare):
+            self._drop(reversed(held))
+            return None
+        for page in shared:
+            page.shared |= page.references > 1
+        self.extend(table := PageTable(root, shared), length)
+        if source is not None:
+            self._copied_from.append(source)
+            old, new, copies = source.id * self.page_size, table.ids[len(held) - 1] * self.page_size, self._copies
+            for offset in range(copied):
+                copies[new + offset] = copies.get(old + offset, old + offset)  # the source may itself be a copy
+        return table
+
+    def _insert(self, table: PageTable, tokens: TokenIds, first: int, replacing: bool) -> None:
+        """Put a table's pages in the tree. One that is there already may replace the table's own."""
+        size = self.page_size
+        for index in range(first, -(-len(tokens) // size)):
+            page, own = table.pages[index], tokens[index * size : (index + 1) * size]
+            if page.siblings is not None and len(page.tokens) == len(own):
+                continue
+            _unlink(page)
+            siblings = table.pages[index - 1].children if index else table.root
+            twin, length = _closest(siblings, own)
+            if twin is None or length < len(own):
+                page.tokens, page.siblings = own, siblings
+                insort(siblings, page, key=_by_tokens)
+            elif replacing:
+                self._hold([twin])
+                self._drop([page])
+                table.pages[index], table.ids[index] = twin, twin.id
+
+    def _has_room(self, count: int) -> bool:
+        missing = count - len(self._free) - len(self._evictable)
+        return missing <= 0 or self._reserve(1 + len(self._pages) + missing)
+
+    def _take(self) -> Page:
+        if self._free:
+            page = self._free.pop()
+        elif self._evictable:
+            del self._evictable[page := next(iter(self._evictable))]
+            _unlink(page)
+        else:
+            self._pages.append(page := Page(1 + len(self._pages)))
+        page.references, page.shared = 1, False
+        return page
+
+    def _hold(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            if not page.references:
+                del self._evictable[page]
+            page.references += 1
+
+    def _drop(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.references -= 1
+            if page.references:
+                continue
+            if page.siblings is None:
+                self._free.append(page)
+            else:
+                self._evictable[page] = None
+
+
+def _closest(siblings: list[Page], tokens: TokenIds) -> tuple[Page | None, int]:
+    """Find the page that starts with the most of these tokens, and how many. In sorted order it is a neighbour."""
+    index, best, most = bisect_left(siblings, tokens, key=_by_tokens), None, 0
+    for page in siblings[max(0, index - 1) : index + 1]:
+        if page.tokens == tokens:
+            return page, len(tokens)
+        if (length := common_prefix(page.tokens, tokens)) > most:
+            best, most = page, length
+    return best, most
+
+
+def _unlink(page: Page) -> None:
+    if page.siblings is not None:
+        del page.siblings[bisect_left(page.siblings, page.tokens, key=_by_tokens)]
+        page.siblings = None
+
+
+class KVCache:
+    """One model's keys and values. A layer's pages, [pages, page size, 2, heads, D], are shaped by its first write."""
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size, self._capacity = page_size, 0
+        self._layers: dict[int, Tensor] = {}
+
+    def grow(self, pages: int) -> None:
+        """Move to larger tensors, a layer at a time, so that little is held twice."""
+        for layer, old in self._layers.items():
+            self._layers[layer] = old.new_empty(pages, *old.shape[1:])
+            self._layers[layer][: len(old)] = old
+        self._capacity = pages
+
+    def free(self) -> None:
+        self._layers, self._capacity = {}, 0
+
+    def write(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> Tensor:
+        """Store new tokens, [T, heads, D], fill slots `copies[0]` from `copies[1]`, and return the layer's pages."""
+        if (pages := self._layers.get(layer)) is None:
+            pages = self._layers[layer] = key.new_empty(self._capacity, self._page_size, 2, *key.shape[1:])
+        flat = pages.flatten(0, 1)
+        flat.index_copy_(0, slots, torch.stack([key, value], 1))
+        if copies is not None:
+            flat.index_copy_(0, copies[0], flat.index_select(0, copies[1]))
+        return pages

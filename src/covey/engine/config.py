@@ -26,8 +26,9 @@ VLLM_TEMPERATURES = (0.01, 2.0)
 class EngineConfig(Section):
     name: Literal["local", "vllm"] = "local"
     """Covey's own sampler, or vLLM."""
-    max_responses: PositiveInt = 64
-    """How many the local engine decodes at once, while the rest wait. Raise it as far as memory allows."""
+    max_responses: PositiveInt | Literal["auto"] = "auto"
+    """The most that the local engine decodes at once, while the rest wait. Auto is 256 on a GPU's fast path, and 64
+    elsewhere. The fast path decodes fewer if memory runs short."""
 
     servers: tuple[str, ...] = ()
     """The addresses of vLLM servers. Without any, vLLM runs in this process."""
@@ -41,6 +42,9 @@ class EngineConfig(Section):
     """For vLLM in this process: its share of the GPU while it is awake."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """For vLLM in this process: arguments of `vllm.LLM`, such as `{ max_model_len = 4096 }`."""
+
+    def most_responses(self, default: int) -> int:
+        return default if self.max_responses == "auto" else self.max_responses
 
     @field_validator("servers", mode="before")
     @classmethod

@@ -2,33 +2,31 @@
 
 import torch
 
-from covey.engine.cache import FIRST_CAPACITY
 from covey.engine.config import EngineConfig
-from covey.engine.local import WORTH_PACKING, prompt_slots
-from covey.engine.prefill import PREFILL_TOKENS
-from covey.engine.static.engine import suits_static
-from covey.engine.static.session import capacity_for
+from covey.engine.fallback import MAX_ROWS
+from covey.engine.scheduler import PREFILL_TOKENS
+from covey.kernels import kernels_for
 from covey.model.footprint import ModelFootprint
-from covey.model.fused import can_fuse
+from covey.model.inference import is_packed
 from covey.model.policy import FastPolicy, Policy
 
 
 def sampling_memory(
     policy: Policy, device: torch.device, config: EngineConfig, prompts: int, samples: int, prompt: int, response: int
 ) -> dict[str, int]:
-    """Bytes, for `samples` responses to each of `prompts` prompts, if all have the lengths given."""
-    footprint = ModelFootprint.of(policy)
-    rows = min(config.max_responses, prompts * samples)
-    prefilled = min(min(prompts, -(-rows // samples)) * prompt, PREFILL_TOKENS + prompt)
-    if not isinstance(policy, FastPolicy):
-        prefilled, cached, packed = rows * prompt, rows * (prompt + response), 0
-    elif suits_static(policy):
-        cached = prefilled + rows * capacity_for(prompt + response)
-        packed = footprint.trained // 2 if policy.placement.rounds else 0
+    """Estimate the bytes for `samples` responses to each of `prompts` prompts of these lengths, with no pre-emption."""
+    footprint, kernels = ModelFootprint.of(policy), kernels_for(device)
+    rows = min(config.most_responses(kernels.max_rows if policy.shares_prefixes else MAX_ROWS), prompts * samples)
+    if isinstance(policy, FastPolicy):
+        prefilled = min(min(prompts, -(-rows // samples)) * prompt, PREFILL_TOKENS + prompt)
+        # A prompt stays until its last response ends, so there may be twice as many as a full batch needs.
+        held_prompts = min(prompts, rows, -(-2 * rows // samples))
+        full, rest = divmod(prompt, kernels.page_size)
+        cached = kernels.page_size * (held_prompts * full + rows * -(-(rest + response) // kernels.page_size))
+        numbers = sum(weight.numel() for weight in policy.parameters())
+        packed = numbers * policy.placement.precision.itemsize if is_packed(policy) else 0
     else:
-        outgrown = response // 2 if response > FIRST_CAPACITY else 0  # a cache that doubles is copied
-        cached = prompt_slots(prompts, rows, samples) * prompt + prefilled + rows * (response + outgrown)
-        packed = footprint.weights if response >= WORTH_PACKING and can_fuse(policy, device) else 0
+        prefilled, cached, packed = rows * prompt, rows * (prompt + response), 0
     return {
         "KV cache": cached * footprint.keys_and_values,
         "packed weights": packed,

@@ -1,14 +1,13 @@
 """Choosing tokens with two models: selective replacement, and extrapolation. arXiv 2603.22117."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from covey.engine.config import Gate, GuideConfig
-from covey.engine.protocol import Sampling
-from covey.engine.sampling import Draft, draw
+from covey.engine.sampler import Sampler, Settings
+from covey.engine.sequence import SequenceState
+from covey.kernels.interface import Draw
 from covey.model.pair import Contrast, entropy
 
 _UNCERTAINTIES: dict[Gate, Callable[[Contrast], Tensor]] = {
@@ -20,29 +19,35 @@ _UNCERTAINTIES: dict[Gate, Callable[[Contrast], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Guided:
-    """A `Chooser` for a base and a tuned model. Until the gate fires, a response is the base model's for that seed."""
+class GuidedSampler(Sampler):
+    """Draws from a base and a tuned model. Until the gate fires, a response is the base model's for that seed."""
 
-    guide: GuideConfig
+    reads_every_token = True
 
-    def __call__(self, drafts: Sequence[Draft], logits: Sequence[Tensor], sampling: Sampling) -> None:
+    def __init__(self, guide: GuideConfig) -> None:
+        super().__init__()
+        self._guide = guide
+
+    def draw(
+        self, logits: Sequence[Tensor], uniforms: Tensor, settings: Settings, sequences: Sequence[SequenceState]
+    ) -> Draw:
         both = Contrast.of_logits(*logits)
-        choices = draw(both.base[:, : both.vocabulary].clone(), [draft.random for draft in drafts], sampling)
-        proposed = torch.tensor([choice.token for choice in choices], device=both.base.device)
-        if fired := [row for row, fires in enumerate(self._fires(both, proposed, drafts)) if fires]:
-            beyond = both.extrapolated(proposed.new_tensor(fired), self.guide.gamma)
-            for row, choice in zip(fired, draw(beyond, [drafts[row].second for row in fired], sampling), strict=True):
-                completion = drafts[row].completion
-                completion.fired.append(len(completion.token_ids))
-                if choice.token != choices[row].token:
-                    completion.changed.append(len(completion.token_ids))
-                choices[row] = choice
-        for draft, choice in zip(drafts, choices, strict=True):
-            draft.add(choice, sampling)
+        proposed = settings.draw(both.base[:, : both.vocabulary].clone(), uniforms)
+        fired = [row for row, fires in enumerate(self._fires(both, proposed.tokens, sequences)) if fires]
+        if not fired:
+            return proposed
+        rows, chosen = proposed.tokens.new_tensor(fired), [sequences[row] for row in fired]
+        second = uniforms.new_tensor([[sequence.second_stream.random()] for sequence in chosen])
+        redrawn = Settings(chosen, rows.device).draw(both.extrapolated(rows, self._guide.gamma), second)
+        for sequence, changed in zip(chosen, (redrawn.tokens != proposed.tokens[rows]).tolist(), strict=True):
+            completion = sequence.completion
+            completion.fired.append(len(completion.token_ids))
+            if changed:
+                completion.changed.append(len(completion.token_ids))
+        return Draw(*(old.index_copy(0, rows, new) for old, new in zip(proposed, redrawn, strict=True)))
 
-    def _fires(self, both: Contrast, proposed: Tensor, drafts: Sequence[Draft]) -> list[bool]:
-        gate, tau = self.guide.gate, self.guide.tau
+    def _fires(self, both: Contrast, proposed: Tensor, sequences: Sequence[SequenceState]) -> list[bool]:
+        gate, tau = self._guide.gate, self._guide.tau
         if gate == "random":
-            return [draft.second.random() < tau for draft in drafts]
+            return [sequence.second_stream.random() < tau for sequence in sequences]
         return (both.delta(proposed) <= tau if gate == "delta" else _UNCERTAINTIES[gate](both) >= tau).tolist()

@@ -1,11 +1,30 @@
 """What an engine is asked, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from covey.model.policy import Policy
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """Strings that end a response. It keeps the token that completes one, with whatever else that token holds."""
+
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+    """From token ids to text, with special tokens."""
+
+    @cached_property
+    def _reach(self) -> int:
+        """Every token has a byte at least. One more keeps the space that some tokenizers drop from the start."""
+        return 1 + max((len(string.encode()) for string in self.strings), default=0)
+
+    def found_at_end(self, token_ids: Sequence[int]) -> bool:
+        text = self.decode(token_ids[-self._reach :])
+        return any(string in text for string in self.strings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +35,13 @@ class Sampling:
     """0 takes the likeliest token."""
     top_p: float = 1.0
     top_k: int = 0
+    stop_strings: StopStrings | None = None
+
+    def stops(self, token_ids: Sequence[int]) -> bool:
+        """Whether a response that has not stopped earlier stops at its last token."""
+        if token_ids[-1] in self.stop_ids:
+            return True
+        return self.stop_strings is not None and self.stop_strings.found_at_end(token_ids)
 
 
 def token_limit(prompt_length: int, max_new_tokens: int, context: int | None) -> int:
@@ -32,7 +58,7 @@ class Request:
 @dataclass(kw_only=True)
 class Completion:
     token_ids: list[int] = field(default_factory=list)
-    """With the stop token, if one was drawn."""
+    """With the stop token or stop string, if one was drawn."""
     logprobs: list[float] = field(default_factory=list)
     """At the temperature, over the whole vocabulary: top-p and top-k change only vLLM's."""
     entropies: list[float] = field(default_factory=list)
@@ -45,14 +71,16 @@ class Completion:
 
 
 class Session(Protocol):
-    """Samples the turns of many episodes as they come, all with the same weights."""
+    """Samples the turns of many episodes as they come. A turn may start from any prefix, of any episode."""
 
     @property
     def busy(self) -> bool:
         """Whether any turn is unfinished."""
 
-    def submit(self, episode: int, context: tuple[int, ...], seed: int, limit: int) -> None:
-        """Ask for an episode's next turn, of at most `limit` tokens."""
+    def submit(
+        self, episode: int, context: tuple[int, ...], seed: int, limit: int, sampling: Sampling | None = None
+    ) -> None:
+        """Ask for an episode's next turn, of at most `limit` tokens, with its own settings or the session's."""
 
     def advance(self) -> list[tuple[int, Completion]]:
         """Work a little, and give the turns that ended."""

@@ -15,7 +15,7 @@ class ModelConfig(Section):
     revision: str | None = None
     """A branch or commit on the hub."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    """`"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`. Auto takes CUDA, else MPS, else the CPU. MPS takes the plain path."""
+    """`"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`. Auto takes CUDA, else MPS, else the CPU."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Auto is bfloat16 on an Ampere GPU or later, and float32 elsewhere. Frozen weights are held in this type. Trained
     weights, their gradients and the optimiser are always float32, and log-probs are normalised in it."""

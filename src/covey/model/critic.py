@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.kernels.interface import widened
 from covey.model.config import ModelConfig
 from covey.model.layers import use_lean_layers
 from covey.model.loading import add_adapter, merge_adapter
-from covey.model.placement import widened
 from covey.model.policy import Continuation, Policy, padded_inputs, tree_states
 
 

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 from torch import nn
 
+from covey.kernels import kernels_for
+from covey.kernels.logprobs import KEPT_LOGITS
 from covey.model.activation_checkpointing import repeated_layers
-from covey.model.head import KEPT_LOGITS, tile_logits
 from covey.model.policy import Policy
 from covey.model.vision.encoder import text_body
 
@@ -56,7 +57,7 @@ class ModelFootprint:
             recomputed=size * (layers * hidden + 2 * hidden + inner) + activations // max(layers, 1) + in_tower,
             scratch=size * 4 * (hidden + inner),
             keys_and_values=size * layers * 2 * keys,
-            logits_at_once=_FLOAT * tile_logits(policy.device),
+            logits_at_once=_FLOAT * kernels_for(policy.device).tile_logits,
             logits=_FLOAT * _size(config, "vocab_size"),
             fast=policy.shares_prefixes,
         )

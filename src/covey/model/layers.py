@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.kernels import kernels_for
 from covey.model.placement import Placement
-from covey.model.products import add_product, product
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen2_5_VL", "Qwen3", "Gemma", "Gemma2", "Gemma3")
 _RECIPES = ContextVar("recipes", default=True)
@@ -63,15 +63,16 @@ def _is_identity(activation: Any) -> bool:
 
 def _add_to_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
     """Going straight to `weight.grad`, past autograd, saves a temporary of the weight's size and a pass over both."""
+    kernels = kernels_for(weight.device)
     if weight.grad is None:
-        weight.grad = product(grad_outputs.T, inputs.T).to(weight.dtype)
+        weight.grad = kernels.linear(grad_outputs.T, inputs.T).to(weight.dtype)
     else:
-        add_product(weight.grad, grad_outputs.T, inputs.T)
+        kernels.add_linear(weight.grad, grad_outputs.T, inputs.T)
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return product(x, module.weight, module.bias)
+        return kernels_for(x.device).linear(x, module.weight, module.bias)
     return _Linear.apply(x, module.weight, module.bias)
 
 
@@ -97,12 +98,12 @@ def _gemma_norm(module: Any, x: Tensor) -> Tensor:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if not torch.is_grad_enabled():
+        return kernels_for(x.device).rms_norm(x, weight, eps)
     if x.dtype.itemsize < 4:  # torch's kernel works in float32 inside
         weight = weight.to(x.dtype)
         normed = torch.rms_norm(x, weight.shape, weight, eps)
         return _with_recipe(normed, lambda: torch.rms_norm(x, weight.shape, weight, eps))
-    if not torch.is_grad_enabled():
-        return torch.rms_norm(x, weight.shape, weight, eps)
     scale = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
     return _with_recipe(_RmsNorm.apply(x, weight, scale), lambda: (x * scale).mul_(weight))
 
@@ -126,7 +127,7 @@ class _Linear(torch.autograd.Function):
         ctx.recipe = getattr(x, "recipe", None) if weight.requires_grad else None
         ctx.save_for_backward(x if weight.requires_grad and ctx.recipe is None else None)
         ctx.weight = weight  # itself: checkpointing would hand back a copy, with a `grad` of its own
-        return product(x, weight, bias)
+        return kernels_for(x.device).linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -136,7 +137,8 @@ class _Linear(torch.autograd.Function):
         if for_weight:
             _add_to_gradient(weight, rows, (ctx.recipe() if x is None else x).flatten(0, -2))
         ctx.recipe = None  # it holds activations, which autograd would not free
-        return product(grads[0], weight.T) if for_x else None, None, rows.sum(0) if for_bias else None
+        grad_x = kernels_for(rows.device).linear(grads[0], weight.T) if for_x else None
+        return grad_x, None, rows.sum(0) if for_bias else None
 
 
 class _RmsNorm(torch.autograd.Function):

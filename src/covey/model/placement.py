@@ -68,11 +68,6 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """In float32 at least."""
-    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
-
-
 def is_sharded(tensor: Tensor) -> bool:
     """Told without importing DTensor, which takes a second."""
     return hasattr(tensor, "to_local")

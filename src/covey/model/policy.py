@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from covey.kernels import kernels_for
+from covey.kernels.interface import Head, Scores, widened
+from covey.kernels.logprobs import logits_of
 from covey.model.attention import IMPLEMENTATION, Layout, TreeLayout
-from covey.model.head import Head, Scores
 from covey.model.layers import use_lean_layers
-from covey.model.placement import Placement, is_sharded, widened
-from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
+from covey.model.placement import Placement, is_sharded
+from covey.model.prefix_tree import TokenIds, build_tree
 from covey.model.vision.encoder import VisionEncoder, text_body
-from covey.model.vision.processors import Processor, image_placeholders, rope_delta
+from covey.model.vision.processors import Processor, rope_delta
 
 
 class Continuation(Protocol):
@@ -116,33 +118,20 @@ class FastPolicy(Policy):
         softcap = getattr(self.causal_lm.config, "final_logit_softcapping", None)
         return Head(weight=layer.weight, bias=layer.bias, softcap=softcap)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        """The last layer's states, [T, D], for a flat row of text, at these rotary positions."""
-        return _hidden(self.body, layout, input_ids=tokens[None], position_ids=positions[None])
-
-    def tree_hidden(self, tree: PrefixTree, layout: Layout, known: int = 0) -> Tensor:
-        """The same for a tree's row after its first `known` tokens. It may have pictures."""
-        return _tree_hidden(self.body, self.tower, tree, layout, self.device, known)
-
-    def is_text(self, tokens: TokenIds) -> bool:
-        """Whether `hidden` can read them."""
-        return self.tower is None or not image_placeholders(tokens)
-
-    def lag(self, prompt: TokenIds) -> int:
-        """By how much the rotary positions of what follows the prompt are less than its places."""
+    def rope_delta(self, prompt: TokenIds) -> int:
+        """Return token index minus rotary position after the prompt. It is zero without images."""
         return 0 if self.tower is None else rope_delta(prompt)
-
-    def next_logits(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        return self.head.logits(self.hidden(tokens, positions, layout))
 
     def forward(
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False, square_sums: bool = False
     ) -> Scores:
         states = tree_states(self.body, turns, self.device, self.tower)
-        return self.head.score(states, self._targets(turns), temperature, entropy, square_sums)
+        targets = self._targets(turns)
+        return kernels_for(self.device).logprobs(states, self.head, targets, temperature, entropy, square_sums)
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
-        return map(self.head.logits, tree_states(self.body, turns, self.device, self.tower).split(rows))
+        states = tree_states(self.body, turns, self.device, self.tower)
+        return (logits_of(kernels_for(self.device), part, self.head) for part in states.split(rows))
 
 
 def padded_inputs(turns: Sequence[Continuation], device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
@@ -159,22 +148,19 @@ def tree_states(
 ) -> Tensor:
     """The last layer's states just before each response token, turn after turn, with each shared prefix once."""
     tree = build_tree([_inputs(turn) for turn in turns])
-    hidden = _tree_hidden(body, tower, tree, TreeLayout(tree, device), device)
+    if tower is None:
+        tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device).split(1)
+        inputs = {"input_ids": tokens, "position_ids": positions}
+    else:
+        inputs = tower.row(tree)
+    hidden = hidden_states(body, TreeLayout(tree, device), **inputs)
     paths = zip(turns, tree.paths, strict=True)
     answering = [place for turn, path in paths for place in path[len(turn.prompt_ids) - 1 :]]
     return hidden.index_select(0, torch.tensor(answering, dtype=torch.long, device=device))
 
 
-def _tree_hidden(
-    body: Any, tower: VisionEncoder | None, tree: PrefixTree, layout: Layout, device: torch.device, known: int = 0
-) -> Tensor:
-    if tower is not None:
-        return _hidden(body, layout, **tower.row(tree, known))
-    tokens, positions = torch.tensor([tree.tokens[known:], tree.positions[known:]], device=device).split(1)
-    return _hidden(body, layout, input_ids=tokens, position_ids=positions)
-
-
-def _hidden(body: Any, layout: Layout, **inputs: Tensor) -> Tensor:
+def hidden_states(body: Any, layout: Layout, **inputs: Tensor) -> Tensor:
+    """Run transformers' code on a flat row, and return the last layer's states, [T, width]."""
     return body(**inputs, use_cache=False, layout=layout).last_hidden_state[0]
 
 

@@ -4,19 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from covey.kernels.interface import Segment
+
 TokenIds = tuple[int, ...]
 
 # A segment can cost an attention call in each layer, which is about what this many tokens cost.
 _WORTH_SHARING = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Segment:
-    """A run of tokens. Its descendants follow it in the row, up to `end`."""
-
-    start: int
-    stop: int
-    end: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +21,8 @@ class PrefixTree:
     """For each sequence, where its tokens lie in the row."""
 
 
-def build_tree(sequences: Sequence[TokenIds], shared: int = 0) -> PrefixTree:
-    """Lay the sequences out depth first, with common prefixes once.
-
-    The first `shared` tokens, which all must have in common, are sure to be at the start of the row.
-    """
+def build_tree(sequences: Sequence[TokenIds]) -> PrefixTree:
+    """Lay the sequences out depth first, with common prefixes once."""
     tokens: list[int] = []
     positions: list[int] = []
     spans: list[list[int]] = []
@@ -46,7 +36,7 @@ def build_tree(sequences: Sequence[TokenIds], shared: int = 0) -> PrefixTree:
         first = sequences[members[0]]
         common = common_prefix(first, sequences[members[-1]], depth)
         saving = (common - depth) * (len(members) - 1)
-        if common > depth and (saving >= _WORTH_SHARING or common == len(first) or depth < shared):
+        if common > depth and (saving >= _WORTH_SHARING or common == len(first)):
             span = [len(tokens), len(tokens) + common - depth, 0]
             tokens += first[depth:common]
             positions += range(depth, common)

@@ -19,8 +19,6 @@ _FAST_BEHIND_A_TOWER = ("llama", "qwen2_5_vl_text")
 
 def why_not_fast(plain: Policy) -> str | None:
     """The reason that the fast path would not be exact for this model, if there is one."""
-    if plain.device.type == "mps":
-        return "it is not made for Apple's GPUs"
     causal_lm = plain.causal_lm
     config = causal_lm.config if plain.tower is None else causal_lm.config.get_text_config()
     if config.model_type not in (FAST_ARCHITECTURES if plain.tower is None else _FAST_BEHIND_A_TOWER):

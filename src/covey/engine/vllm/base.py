@@ -30,6 +30,10 @@ def as_completion(token_ids: list[int], logprobs: list[float], sampling: Samplin
         return None
     if not all(map(isfinite, logprobs)):
         raise RunError("the model's logits in vLLM are not finite, so nothing can be sampled from it")
+    if sampling.stop_strings is not None:  # vLLM is sent only ids, so it writes on past them
+        for end in range(1, len(token_ids) + 1):
+            if sampling.stops(token_ids[:end]):
+                return Completion(token_ids=token_ids[:end], logprobs=logprobs[:end])
     return Completion(token_ids=token_ids, logprobs=logprobs, truncated=not stopped)
 
 

@@ -107,25 +107,28 @@ class _Session:
 
     def __init__(self, engine: Any, adapter: Any, sampling: Sampling) -> None:
         self._engine, self._adapter, self._sampling = engine, adapter, sampling
-        self._limits: dict[int, int] = {}
+        self._open: dict[int, tuple[Sampling, int]] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._limits)
+        return bool(self._open)
 
-    def submit(self, episode: int, context: tuple[int, ...], seed: int, limit: int) -> None:
+    def submit(
+        self, episode: int, context: tuple[int, ...], seed: int, limit: int, sampling: Sampling | None = None
+    ) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         context_length = self._engine.model_config.max_model_len
         check_context_length(
             context_length, context, limit, "vLLM", "engine.memory_share or engine.options.max_model_len"
         )
-        fields = api.sampling_fields(self._sampling, seed, limit)
+        sampling = sampling or self._sampling
+        fields = api.sampling_fields(sampling, seed, limit)
         with _as_engine_error("take a request"):
             settings = SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
             prompt = {"type": "token", "prompt_token_ids": list(context)}
             self._engine.add_request(str(episode), prompt, settings, lora_request=self._adapter)
-        self._limits[episode] = limit
+        self._open[episode] = sampling, limit
 
     def advance(self) -> list[tuple[int, Completion]]:
         with _as_engine_error("sample"):
@@ -141,7 +144,7 @@ class _Session:
             candidates[token].logprob
             for token, candidates in zip(output.token_ids, output.logprobs or (), strict=False)
         ]
-        completion = as_completion(list(output.token_ids), logprobs, self._sampling, self._limits.pop(episode))
+        completion = as_completion(list(output.token_ids), logprobs, *self._open.pop(episode))
         if completion is None:
             raise EngineError(f"vLLM broke off a response, and gave the reason {output.finish_reason!r}")
         return episode, completion

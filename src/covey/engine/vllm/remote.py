@@ -119,11 +119,13 @@ class _Session:
     def busy(self) -> bool:
         return self._open > 0
 
-    def submit(self, episode: int, context: tuple[int, ...], seed: int, limit: int) -> None:
+    def submit(
+        self, episode: int, context: tuple[int, ...], seed: int, limit: int, sampling: Sampling | None = None
+    ) -> None:
         if episode not in self._by_episode:
             round_robin = self._servers[len(self._by_prompt) % len(self._servers)]
             self._by_episode[episode] = self._by_prompt.setdefault(context, round_robin)
-        work = self._by_episode[episode].complete(self._weights, context, self._sampling, seed, limit)
+        work = self._by_episode[episode].complete(self._weights, context, sampling or self._sampling, seed, limit)
         self._open += 1
         self._background.start(work).add_done_callback(lambda future: self._ended.put((episode, future)))
 

@@ -55,10 +55,21 @@ class VisionEncoder:
         if len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)):
             self._kept = other._kept
 
-    def row(self, tree: PrefixTree, known: int = 0) -> dict[str, Tensor]:
-        """The text body's arguments in place of `input_ids`, for a tree's row after its first `known` tokens."""
-        embeddings, positions = self._inputs(tree, {}, known)
+    def row(self, tree: PrefixTree) -> dict[str, Tensor]:
+        """The text body's arguments in place of `input_ids`, for a tree's row."""
+        embeddings, positions = self._inputs(tree, {})
         return {"inputs_embeds": self._needing_gradients(embeddings[None]), "position_ids": positions.unsqueeze(-2)}
+
+    def tails(self, sequences: Sequence[TokenIds], starts: Sequence[int]) -> dict[str, Tensor]:
+        """The same for a row of each sequence's tokens from its start on."""
+        encoded: dict[Placeholder, Tensor] = {}
+        parts = [
+            self._inputs(build_tree([each]), encoded, start) for each, start in zip(sequences, starts, strict=True)
+        ]
+        embeddings, positions = zip(*parts, strict=True)
+        axes = max(each.shape[:-1] for each in positions)
+        row = torch.cat([each.expand(*axes, -1) for each in positions], -1)
+        return {"inputs_embeds": torch.cat(embeddings)[None], "position_ids": row.unsqueeze(-2)}
 
     def padded(self, sequences: Sequence[TokenIds], side: str = "right") -> dict[str, Tensor]:
         """The same for a padded batch."""

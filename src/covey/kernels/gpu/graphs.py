@@ -1,52 +1,53 @@
-"""Repeating a step as a CUDA graph, which launches its hundreds of kernels in one call."""
+"""Replaying a pass as a CUDA graph, which launches its hundreds of kernels in one call."""
 
 import warnings
-from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch import Tensor
 
-from covey.model.memory import is_out_of_memory
-
-Step = Callable[[], None]
+from covey.kernels.interface import Pass
 
 
-class Recorder:
-    """Its graphs share their memory, so none may leave a result in a tensor that it made."""
+class CudaGraphs:
+    """A `Recorder`. Where a pass cannot be recorded, it is run as it is."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._able = device, device.type == "cuda"
-        self._pool = torch.cuda.graph_pool_handle() if self._able else None
+        torch.cuda.empty_cache()  # the pools of earlier graphs stay reserved, and a capture could not release them
+        self._device, self._pool, self._able = device, torch.cuda.graph_pool_handle(), True
 
-    def run_and_record(self, step: Step) -> Step | None:
-        """Take the step once. Where graphs can be had, return one that takes it again on the same tensors."""
+    def __call__(self, forward: Pass) -> Pass:
         if not self._able:
-            step()
-            return None
+            return forward
         usual, aside = torch.cuda.current_stream(self._device), _side_stream(self._device)
         aside.wait_stream(usual)
         with torch.cuda.stream(aside):
-            step()  # libraries set themselves up for a stream at their first call, which a graph could not hold
-            again = self._record(step)
+            forward()  # libraries set themselves up for a stream at their first call, which a graph could not hold
+            replay = self._record(forward)
         usual.wait_stream(aside)
-        return again
+        return replay
 
-    def _record(self, step: Step) -> Step | None:
+    def _record(self, forward: Pass) -> Pass:
         graph = torch.cuda.CUDAGraph()
         try:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the learner may be at work meanwhile
             try:
-                step()
+                results = forward()
             finally:
                 graph.capture_end()
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if "out of memory" in str(error):
                 raise
             reason = str(error).partition("\n")[0]
             warnings.warn(f"Sampling goes without CUDA graphs, which is slower ({reason})", stacklevel=1)
             self._able = False
-            return None
-        return graph.replay
+            return forward
+
+        def replay() -> list[Tensor]:
+            graph.replay()
+            return results
+
+        return replay
 
 
 @cache

@@ -1,7 +1,7 @@
 """The plain engine: transformers' `generate` on a padded batch, which knows every architecture's cache."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
@@ -11,41 +11,61 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from covey.engine.in_process import InProcess
-from covey.engine.protocol import Completion, Request, Sampling, Session
-from covey.engine.sampling import NO_ROOM_TO_SAMPLE, Draft, drafts_for
+from covey.engine.config import EngineConfig
+from covey.engine.protocol import Completion, Request, Sampling, Session, token_limit
+from covey.engine.sampler import Sampler
+from covey.engine.sequence import SequenceState
 from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
 from covey.model.prefix_tree import TokenIds
 
+MAX_ROWS = 64
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture and version of transformers
 
 
-class PlainEngine(InProcess[Policy]):
-    """The first policy generates, and any other follows it."""
+class PlainEngine:
+    """The first policy generates, and any other follows it. The last is the learner's own, or is kept up with it."""
+
+    def __init__(self, policies: Sequence[Policy], sampler: Sampler, config: EngineConfig, context: int | None) -> None:
+        self._policies, self._sampler, self._context = policies, sampler, context
+        self.max_responses = config.most_responses(MAX_ROWS)
+        self.version = 0
+        self.exact = not policies[-1].placement.rounds
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        drafts = drafts_for(requests, sampling, self._context)
-        rows = [(request.prompt_ids, draft) for request, group in zip(requests, drafts, strict=True) for draft in group]
-        self._finish(rows, sampling)
-        return [[draft.completion for draft in group] for group in drafts]
+        groups = []
+        for request in requests:
+            limit = token_limit(len(request.prompt_ids), sampling.max_new_tokens, self._context)
+            groups.append([SequenceState(request.prompt_ids, seed, limit, sampling) for seed in request.seeds])
+        self._finish([sequence for group in groups for sequence in group])
+        return [[sequence.completion for sequence in group] for group in groups]
 
     def session(self, sampling: Sampling) -> Session:
-        return _PlainSession(lambda rows: self._finish(rows, sampling))
+        return _PlainSession(self._finish, sampling)
+
+    def update_weights(self, version: int, policy: Policy) -> None:
+        if policy is not self._policies[-1]:
+            self._policies[-1].take_weights(policy)
+        self.version = version
+
+    def rest(self) -> None:
+        """No cache outlives a call, so there is nothing to give back."""
+
+    def close(self) -> None:
+        """Nor is there anything to stop."""
 
     @torch.no_grad()
-    @explaining_out_of_memory(NO_ROOM_TO_SAMPLE)
-    def _finish(self, rows: list[tuple[TokenIds, Draft]], sampling: Sampling) -> None:
+    @explaining_out_of_memory("out of memory while sampling; lower engine.max_responses or rollout.max_new_tokens")
+    def _finish(self, sequences: Iterable[SequenceState]) -> None:
         most = self.max_responses
         # A batch runs as long as its longest limit, which would carry a prompt with less room past the context.
-        for _, same_limit in groupby(sorted(rows, key=lambda row: len(row[0])), lambda row: row[1].limit):
+        for _, same_limit in groupby(sorted(sequences, key=len), lambda sequence: sequence.limit):
             alike = list(same_limit)
             for first in range(0, len(alike), most):
-                self._decode(alike[first : first + most], sampling)
+                self._decode(alike[first : first + most])
 
-    def _decode(self, rows: list[tuple[TokenIds, Draft]], sampling: Sampling) -> None:
-        policy, drafts = self._policies[0], [draft for _, draft in rows]
-        contexts = [context for context, _ in rows]
+    def _decode(self, sequences: list[SequenceState]) -> None:
+        policy, contexts = self._policies[0], [sequence.prompt for sequence in sequences]
         prompts = list(map(policy.tensor, contexts))
         present = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         followers = [
@@ -54,17 +74,17 @@ class PlainEngine(InProcess[Policy]):
 
         def choose(so_far: Tensor, logits: Tensor) -> Tensor:
             """Draw the tokens ourselves, and leave greedy decoding no other choice."""
-            live = [row for row, draft in enumerate(drafts) if not draft.finished]
+            live = [row for row, sequence in enumerate(sequences) if not sequence.finished]
             if live:
                 every = [logits, *(follower.next_logits(so_far) for follower in followers)]
-                self._choose([drafts[row] for row in live], [each[live] for each in every], sampling)
-            chosen = policy.tensor([draft.completion.token_ids[-1] for draft in drafts])
+                self._sampler.sample([sequences[row] for row in live], lambda _: [each[live] for each in every])
+            chosen = policy.tensor([sequence.completion.token_ids[-1] for sequence in sequences])
             return torch.zeros_like(logits).scatter_(1, chosen[:, None], 1.0)
 
         def finished(*_: Any, **__: Any) -> Tensor:
-            return torch.tensor([draft.finished for draft in drafts], device=policy.device)
+            return torch.tensor([sequence.finished for sequence in sequences], device=policy.device)
 
-        with _own_generation_settings(policy.causal_lm, drafts[0].limit), policy.placement.autocast():
+        with _own_generation_settings(policy.causal_lm, sequences[0].limit), policy.placement.autocast():
             policy.causal_lm.generate(
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),
                 attention_mask=present,
@@ -110,21 +130,21 @@ class _Follower:
 class _PlainSession:
     """Computes each turn's whole context, for all the turns that are waiting."""
 
-    def __init__(self, finish: Callable[[list[tuple[TokenIds, Draft]]], None]) -> None:
-        self._finish = finish
-        self._waiting: dict[int, tuple[TokenIds, Draft]] = {}
+    def __init__(self, finish: Callable[[Iterable[SequenceState]], None], sampling: Sampling) -> None:
+        self._finish, self._sampling = finish, sampling
+        self._waiting: dict[int, SequenceState] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def submit(self, episode: int, context: TokenIds, seed: int, limit: int) -> None:
-        self._waiting[episode] = context, Draft(seed, limit)
+    def submit(self, episode: int, context: TokenIds, seed: int, limit: int, sampling: Sampling | None = None) -> None:
+        self._waiting[episode] = SequenceState(context, seed, limit, sampling or self._sampling)
 
     def advance(self) -> list[tuple[int, Completion]]:
         waiting, self._waiting = self._waiting, {}
-        self._finish(list(waiting.values()))
-        return [(episode, draft.completion) for episode, (_, draft) in waiting.items()]
+        self._finish(waiting.values())
+        return [(episode, sequence.completion) for episode, sequence in waiting.items()]
 
     def release(self, episode: int) -> None:
         """It keeps nothing between turns."""

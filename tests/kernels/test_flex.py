@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention
 
-from covey.model import flex
-from covey.model.blocks import Scoring
+from covey.kernels.gpu import flex
+from covey.kernels.interface import Scoring
 from covey.model.prefix_tree import build_tree
 
 
@@ -24,7 +24,7 @@ def test_the_block_tables_and_the_mask_give_each_token_its_ancestors(window):
     rng = random.Random(0)
     prompts = [(0,) * 140 + (prompt,) * length for prompt, length in ((1, 260), (2, 3))]
     tree = build_tree([prompt + (k,) * rng.randrange(1, 300) for prompt in prompts for k in range(3, 7)])
-    mask = flex.FlexTree(tree, torch.device("cpu")).mask(window)
+    mask = flex.FlexTree(tree.segments, torch.tensor(tree.positions)).mask(window)
     places = torch.arange(mask.seq_lengths[0])
     expected = torch.eye(len(places), dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):

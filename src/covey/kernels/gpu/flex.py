@@ -1,7 +1,7 @@
 """A prefix tree's attention as one fused kernel on a GPU, by FlexAttention."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from covey.model import blocks
-from covey.model.blocks import Scoring
-from covey.model.prefix_tree import PrefixTree, build_tree
+from covey.kernels.interface import Scoring, Segment
+from covey.kernels.reference import ReferenceKernels
 
 BLOCK = 128
 _NO_WINDOW = 2**30
@@ -20,33 +19,30 @@ _COMPILATIONS = 64
 
 
 class FlexTree:
-    """A token's descendants follow it in the row, so key k is seen by the queries from k up to `ends[k]`.
+    """A `TreeAttention`. A token's descendants follow it, so key k is seen by the queries from k up to `ends[k]`.
 
     The row is padded to whole blocks, with tokens that see only themselves.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        length = len(tree.tokens)
+    def __init__(self, segments: Sequence[Segment], positions: Tensor) -> None:
+        length, device = len(positions), positions.device
         padded = max(2, -(-length // BLOCK)) * BLOCK  # a single block would get a kernel of its own
-        ends = [segment.end for segment in tree.segments for _ in range(segment.start, segment.stop)]
+        ends = [segment.end for segment in segments for _ in range(segment.start, segment.stop)]
         self.ends = torch.tensor([*ends, *range(length + 1, padded + 1)], dtype=torch.int32, device=device)
-        self.positions = torch.tensor(tree.positions + [0] * (padded - length), dtype=torch.int32, device=device)
+        self.positions = pad(positions.int(), (0, padded - length))
         self._masks: dict[int | None, Any] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """All are [1, heads, T, D]. Where there are fewer queries than keys, they are the last."""
-        length, first = key.shape[2], key.shape[2] - query.shape[2]
-        spare = len(self.ends) - length
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        spare = len(self.ends) - len(query)
         output = _kernel()(
-            pad(query, (0, 0, first, spare)).contiguous(),  # other strides would be compiled for again
-            pad(key, (0, 0, 0, spare)).contiguous(),
-            pad(value, (0, 0, 0, spare)).contiguous(),
+            # Other strides would be compiled for again.
+            *(pad(each[None].transpose(1, 2), (0, 0, 0, spare)).contiguous() for each in (query, key, value)),
             score_mod=_capping(scoring.softcap),
             block_mask=self.mask(scoring.window),
             scale=scoring.scale,
             enable_gqa=True,
         )
-        return output[:, :, first:length]
+        return output.squeeze(0).transpose(0, 1)[: len(query)]
 
     def mask(self, window: int | None) -> Any:
         """Worked out from each block's extremes, so that no T×T table is ever made."""
@@ -98,7 +94,7 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def serves(query: Tensor, key: Tensor, scoring: Scoring) -> bool:
-    return query.is_cuda and works(query.device, query.dtype, query.shape[1], key.shape[1], key.shape[3], scoring)
+    return works(query.device, query.dtype, query.shape[1], key.shape[1], key.shape[2], scoring)
 
 
 @cache
@@ -121,16 +117,13 @@ def works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, 
 def _compare_with_plain(
     length: int, shapes: list[tuple[int, int]], device: torch.device, dtype: torch.dtype, scoring: Scoring
 ) -> None:
-    tree, random = build_tree([(0,) * length + (branch,) * length for branch in (1, 2)]), torch.Generator()
-    inputs = [torch.randn(1, heads, 3 * length, size, generator=random) for heads, size in shapes]
+    segments = [Segment(start=n * length, stop=(n + 1) * length, end=end * length) for n, end in enumerate((3, 2, 3))]
+    positions = torch.tensor([*range(2 * length), *range(length, 2 * length)], device=device)
+    random = torch.Generator()
+    inputs = [torch.randn(3 * length, heads, size, generator=random) for heads, size in shapes]
     query, key, value = (tensor.to(device, dtype).requires_grad_() for tensor in inputs)
-    path = torch.tensor(tree.paths[1], device=device)
-    distance = torch.arange(len(path), device=device)[:, None] - torch.arange(len(path), device=device)
-    bias = blocks.hide((distance < 0) | (distance >= (scoring.window or _NO_WINDOW)), torch.float32)
-    plain, _ = blocks.attend(
-        query[:, :, path].float(), key[:, :, path].float(), value[:, :, path].float(), scoring, bias
-    )
-    fused = FlexTree(tree, device).attend(query, key, value, scoring)[:, :, path].float()
+    plain = ReferenceKernels().tree_attention(segments, positions)(query.float(), key.float(), value.float(), scoring)
+    fused = FlexTree(segments, positions)(query, key, value, scoring).float()
     results = ([each, *torch.autograd.grad(each.square().sum(), (query, key, value))] for each in (fused, plain))
     for got, wanted in zip(*results, strict=True):
         if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():

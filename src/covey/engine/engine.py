@@ -1,0 +1,140 @@
+"""Covey's own engine, for every device: a scheduler, and a runner that does what it says."""
+
+from collections.abc import Sequence
+
+import torch
+
+from covey.engine.cache import BlockManager
+from covey.engine.config import EngineConfig
+from covey.engine.protocol import Completion, Request, Sampling, Session, token_limit
+from covey.engine.runner import ModelRunner
+from covey.engine.sampler import Sampler
+from covey.engine.scheduler import Prefill, Scheduler
+from covey.engine.sequence import SequenceState
+from covey.errors import RunError
+from covey.model.memory import is_out_of_memory, reclaim_memory
+from covey.model.policy import FastPolicy, Policy
+from covey.model.prefix_tree import TokenIds
+
+
+class LocalEngine:
+    """Samples from the last policy, which is the learner's own or, if `owned`, a copy that is kept up with it.
+
+    It serves one session at a time. Each starts from an empty cache, so that how a batch is rounded does not depend on
+    what was sampled before it, and a resumed run is exact.
+    """
+
+    def __init__(
+        self,
+        policies: Sequence[FastPolicy],
+        sampler: Sampler,
+        config: EngineConfig,
+        context: int | None,
+        owned: bool = False,
+    ) -> None:
+        self._policy, self._context = policies[-1], context
+        self.runner = ModelRunner(policies, sampler, context, owned)
+        kernels = self.runner.kernels
+        self.max_responses = config.most_responses(kernels.max_rows)
+        burst = 1 if sampler.reads_every_token else kernels.burst
+        self.scheduler = Scheduler(BlockManager(kernels.page_size, self.runner.reserve), self.max_responses, burst)
+        self.version = self.scheduler.cache_key = 0
+        self.exact = not self._policy.placement.rounds
+        self.sessions = 0
+        """How many have been started."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        self._start_session()
+        groups = []
+        for request in requests:
+            limit = token_limit(len(request.prompt_ids), sampling.max_new_tokens, self._context)
+            groups.append([self.add(request.prompt_ids, seed, limit, sampling).completion for seed in request.seeds])
+        while self.scheduler.busy:
+            self.step()
+        return groups
+
+    def session(self, sampling: Sampling) -> Session:
+        self._start_session()
+        return _Session(self, sampling)
+
+    def add(
+        self, prompt: TokenIds, seed: int, limit: int, sampling: Sampling, episode: int | None = None
+    ) -> SequenceState:
+        """Queue a response. It may join while others are being decoded."""
+        sequence = SequenceState(prompt, seed, limit, sampling, episode)
+        sequence.rope_delta = self._policy.rope_delta(prompt)
+        self.scheduler.add(sequence)
+        return sequence
+
+    @torch.inference_mode()
+    def step(self) -> list[SequenceState]:
+        """Run a prefill or a burst of decoding, and return the sequences that have finished."""
+        try:
+            self.runner.load_weights()
+            batch = self.scheduler.schedule()
+            if isinstance(batch, Prefill):
+                self.runner.prefill(batch)
+            else:
+                self.runner.decode(batch)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        else:
+            return self.scheduler.retire()
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        self._retry_smaller()
+        return []
+
+    def update_weights(self, version: int, policy: Policy) -> None:
+        """Responses that are under way go on with the new weights, for which their keys are computed again."""
+        if policy is not self._policy:
+            self._policy.take_weights(policy)
+        self.runner.weights_changed()
+        self.scheduler.restart()
+        self.version = self.scheduler.cache_key = version
+
+    def rest(self) -> None:
+        self.scheduler.restart()
+        self.runner.rest()
+
+    def close(self) -> None:
+        self.scheduler.restart()
+        self.runner.free()
+
+    def _start_session(self) -> None:
+        self.sessions += 1
+        self.scheduler.reset()
+
+    def _retry_smaller(self) -> None:
+        can_shrink = self.scheduler.shrink()
+        self.close()
+        reclaim_memory()
+        if not can_shrink:
+            raise RunError(
+                "out of memory while sampling, even with one response at a time; "
+                "lower rollout.max_new_tokens or rollout.max_prompt_tokens, or choose a smaller model.name"
+            )
+
+
+class _Session:
+    def __init__(self, engine: LocalEngine, sampling: Sampling) -> None:
+        self._engine, self._number, self._sampling = engine, engine.sessions, sampling
+
+    @property
+    def busy(self) -> bool:
+        return self._current().scheduler.busy
+
+    def submit(self, episode: int, context: TokenIds, seed: int, limit: int, sampling: Sampling | None = None) -> None:
+        self._current().add(context, seed, limit, sampling or self._sampling, episode)
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        finished = self._engine.step() if self.busy else []
+        return [(each.episode, each.completion) for each in finished if each.episode is not None]
+
+    def release(self, episode: int) -> None:
+        self._current().scheduler.release(episode)
+
+    def _current(self) -> LocalEngine:
+        if self._number != self._engine.sessions:
+            raise RuntimeError("this session has ended, as the engine has started another")
+        return self._engine

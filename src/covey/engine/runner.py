@@ -1,0 +1,203 @@
+"""Running the scheduler's batches on the device. The runner owns all the memory that sampling holds."""
+
+import weakref
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from covey.engine.cache import KVCache, PageTable
+from covey.engine.sampler import Sampler
+from covey.engine.scheduler import Chunk, Decode, Prefill
+from covey.kernels import kernels_for
+from covey.kernels.interface import AttentionMetadata, PagedAttention, Pass, Recorder, Scoring
+from covey.model.footprint import ModelFootprint
+from covey.model.inference import SamplingWeights
+from covey.model.memory import free_memory
+from covey.model.policy import FastPolicy
+from covey.utils.malloc import release_memory
+
+_CACHE_FRACTION = 0.7  # of the memory that is left, the rest being for activations and logits
+_KEPT_FRACTION = 0.25  # of the memory that is left, up to which graphs and their tensors stay while the learner works
+_GROWTH = 1.5
+_FEWEST_ROWS = 8  # in a graph
+_TOKEN, _LENGTH, _ROPE_DELTA, _SHARED, _PAGES = range(5)  # the columns of a decoding pass's inputs
+
+
+@dataclass(frozen=True)
+class PagedLayout:
+    """A `Layout` that stores each layer's new keys and values in the cache, and attends to the cache."""
+
+    cache: KVCache
+    attention: PagedAttention
+    slots: Tensor
+    copies: Tensor | None = None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return self.attention(query, self.cache.write(layer, key, value, self.slots, self.copies), scoring)
+
+
+class ModelRunner:
+    """Runs one model, or two in step. They have a cache each, with the same page tables."""
+
+    def __init__(self, policies: Sequence[FastPolicy], sampler: Sampler, context: int | None, owned: bool) -> None:
+        self._device, self._sampler = policies[0].device, sampler
+        self.kernels = kernels_for(self._device)
+        self._weights, self._loaded = SamplingWeights(policies, owned), False
+        self._models = [(model, KVCache(self.kernels.page_size)) for model in self._weights.models]
+        self._last_position = (context or 2**31) - 1
+        footprints = [ModelFootprint.of(policy) for policy in policies]
+        self._page_bytes = self.kernels.page_size * sum(each.keys_and_values for each in footprints)
+        self._weight_bytes = sum(each.weights for each in footprints)
+        self._capacity = self._usual_capacity = 0
+        self._full = False
+        self._graphs: dict[tuple[int, ...], tuple[Tensor, Pass]] = {}
+        self._recorder: Recorder | None = None
+        weakref.finalize(self, self._weights.free)  # the model's modules may outlive it, in cycles
+
+    def reserve(self, pages: int) -> bool:
+        """Grow the caches to this many pages at least, if memory allows."""
+        if pages > self._capacity and not self._full:
+            if (most := self._affordable_pages()) < pages:
+                release_memory()  # what the allocator keeps for reuse does not count as free
+                most = self._affordable_pages()
+            self._full = most < pages
+            if most > self._capacity:
+                self._forget_graphs()
+                wanted = self._usual_capacity if pages <= self._usual_capacity else int(_GROWTH * pages)
+                self._capacity = self._usual_capacity = min(most, wanted)
+                for _, cache in self._models:
+                    cache.grow(self._capacity)
+        return pages <= self._capacity
+
+    def load_weights(self) -> None:
+        if not self._loaded:
+            self._weights.load()
+            self._loaded = True
+
+    def weights_changed(self) -> None:
+        self._loaded = self._full = False
+
+    def rest(self) -> None:
+        """Free everything, unless that would cost the graphs and the learner has plenty without it."""
+        held = self._weight_bytes + self._capacity * self._page_bytes
+        if self._graphs and held <= _KEPT_FRACTION * (held + free_memory(self._device)):
+            return
+        usual = self._usual_capacity
+        self.free()
+        self._usual_capacity = usual  # the next batch is likely to need as much
+
+    def free(self) -> None:
+        self._forget_graphs()
+        self._weights.free()
+        for _, cache in self._models:
+            cache.free()
+        self._loaded = self._full = False
+        self._capacity = self._usual_capacity = 0
+
+    def prefill(self, batch: Prefill) -> None:
+        chunks, size = list(batch.chunks.values()), self.kernels.page_size
+        counts = [len(chunk.tokens) - chunk.start for chunk in chunks]
+        inputs = _rows([(0, len(chunk.tokens), 0, 0) for chunk in chunks], [chunk.table for chunk in chunks])
+        indices = torch.cat([torch.arange(chunk.start, len(chunk.tokens)) for chunk in chunks])
+        owners = torch.repeat_interleave(torch.tensor(counts))
+        slots = (inputs[owners, _PAGES + indices // size] * size + indices % size).to(self._device)
+        attention = self.kernels.paged_attention(self._metadata(inputs.to(self._device), counts))
+        copies = None
+        if batch.copies:
+            copies = _tensor(array("q", [*batch.copies, *batch.copies.values()])).view(2, -1).to(self._device)
+        numbers = {tokens: number for number, tokens in enumerate(batch.chunks)}
+        chunk_of = torch.tensor([numbers[sequence.tokens] for sequence in batch.sequences], device=self._device)
+        lasts = torch.tensor([end - 1 for end in accumulate(counts)], device=self._device)
+        logits = []
+        for model, cache in self._models:
+            layout = PagedLayout(cache, attention, slots, copies)
+            hidden = model.hidden(layout, **_prefill_inputs(model.policy, chunks, indices))
+            logits.append(model.logits(hidden[lasts])[chunk_of])
+        self._sampler.sample(batch.sequences, lambda _: logits)
+
+    def decode(self, batch: Decode) -> None:
+        rows, pairs = len(batch.sequences), zip(batch.sequences, batch.tables, strict=True)
+        columns = [(each.completion.token_ids[-1], len(each), each.rope_delta, table.shared) for each, table in pairs]
+        inputs, forward = self._decoding_pass(_rows(columns, batch.tables))
+
+        def next_logits(tokens: Tensor | None) -> list[Tensor]:
+            if tokens is not None:
+                inputs[:rows, _TOKEN] = tokens
+                inputs[:rows, _LENGTH] += 1
+            return [model.logits(hidden[:rows]) for model, hidden in zip(self._weights.models, forward(), strict=True)]
+
+        self._sampler.sample(batch.sequences, next_logits, batch.steps)
+
+    def _decoding_pass(self, values: Tensor) -> tuple[Tensor, Pass]:
+        """Send a pass's inputs to the device. With graphs, they are padded to one of a few fixed shapes."""
+        self._recorder = self._recorder or self.kernels.recorder(self._device)
+        if self._recorder is None:
+            inputs = values.to(self._device)
+            return inputs, partial(self._decode_once, inputs)
+        rows, columns = values.shape
+        shape = max(_FEWEST_ROWS, _round_up(rows)), _PAGES + _round_up(columns - _PAGES)
+        padded = values.new_zeros(shape)
+        padded[:, _LENGTH] = 1
+        padded[:rows, :columns] = values
+        if shape in self._graphs:
+            self._graphs[shape][0].copy_(padded)
+        else:
+            inputs = padded.to(self._device)
+            self._graphs[shape] = inputs, self._recorder(partial(self._decode_once, inputs))
+        return self._graphs[shape]
+
+    def _decode_once(self, inputs: Tensor) -> list[Tensor]:
+        """Compute each row's newest token. It reads nothing from the host, and nothing back."""
+        metadata, newest = self._metadata(inputs), inputs[:, _LENGTH] - 1
+        attention, slots = self.kernels.paged_attention(metadata), metadata.slots(newest[:, None])[:, 0]
+        # A row that ends within a burst may run past the context.
+        positions = (newest - inputs[:, _ROPE_DELTA]).clamp_(max=self._last_position)
+        row = {"input_ids": inputs[None, :, _TOKEN], "position_ids": positions[None]}
+        return [model.hidden(PagedLayout(cache, attention, slots), **row) for model, cache in self._models]
+
+    def _metadata(self, inputs: Tensor, new_tokens: list[int] | None = None) -> AttentionMetadata:
+        return AttentionMetadata(
+            page_size=self.kernels.page_size,
+            page_table=inputs[:, _PAGES:],
+            lengths=inputs[:, _LENGTH],
+            shared_pages=inputs[:, _SHARED],
+            new_tokens=new_tokens,
+        )
+
+    def _affordable_pages(self) -> int:
+        return int(_CACHE_FRACTION * (self._capacity + free_memory(self._device) / self._page_bytes))
+
+    def _forget_graphs(self) -> None:
+        self._graphs, self._recorder = {}, None
+
+
+def _prefill_inputs(policy: FastPolicy, chunks: Sequence[Chunk], indices: Tensor) -> dict[str, Tensor]:
+    if policy.tower is not None:
+        return policy.tower.tails([chunk.tokens for chunk in chunks], [chunk.start for chunk in chunks])
+    tokens = policy.tensor([token for chunk in chunks for token in chunk.tokens[chunk.start :]])
+    return {"input_ids": tokens[None], "position_ids": indices[None].to(policy.device)}
+
+
+def _rows(columns: Sequence[tuple[int, ...]], tables: Sequence[PageTable]) -> Tensor:
+    """Lay out each sequence's first columns and then its pages, on the host. Arrays convert far faster than lists."""
+    values, padding = array("q"), array("q", [0]) * max(len(table.ids) for table in tables)
+    for first, table in zip(columns, tables, strict=True):
+        values.extend(first)
+        values += table.ids
+        values += padding[len(table.ids) :]
+    return _tensor(values).view(len(tables), -1)
+
+
+def _tensor(values: "array[int]") -> Tensor:
+    return torch.frombuffer(values, dtype=torch.long)
+
+
+def _round_up(size: int) -> int:
+    """Round up to one of two sizes per doubling, which makes for few graphs, and at most a third of padding."""
+    unit = 1 << max(0, (size - 1).bit_length() - 2)
+    return -(-size // unit) * unit

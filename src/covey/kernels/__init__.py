@@ -1,0 +1,24 @@
+"""The operators that differ from device to device, behind one interface."""
+
+from functools import cache
+
+import torch
+
+from covey.kernels.cpu import CpuKernels, has_flash_attention
+from covey.kernels.gpu import GpuKernels
+from covey.kernels.interface import Kernels
+from covey.kernels.reference import ReferenceKernels
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    """Return the device's back end. It is chosen once, and never by timing, so that a resumed run rounds alike."""
+    return _choose(device.type)
+
+
+@cache
+def _choose(device_type: str) -> Kernels:
+    if device_type == "cuda":
+        return GpuKernels()
+    if device_type == "cpu" and has_flash_attention():
+        return CpuKernels()
+    return ReferenceKernels()

@@ -1,0 +1,77 @@
+"""The CPU's back end: oneDNN's products, and attention in blocks on torch's flash kernel."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from covey.kernels.cpu import onednn
+from covey.kernels.cpu.blocks import has_flash_attention
+from covey.kernels.cpu.paged import BlockedPages, silence_sparse_warning
+from covey.kernels.cpu.tree import BlockedTree
+from covey.kernels.interface import AttentionMetadata, PackedLinear, PagedAttention, Segment, TreeAttention
+from covey.kernels.reference import ReferenceKernels, draw_within
+
+__all__ = ["CpuKernels", "has_flash_attention"]
+
+_DECODING_ROWS = range(2, 129)
+_FIRST_LOOK = 256  # tokens that top-p sorts before it knows whether it needs more
+
+
+class CpuKernels(ReferenceKernels):
+    burst = 1  # a row that has ended would cost as much as any other, and there is no device to wait for
+
+    def __init__(self) -> None:
+        self.has_onednn = onednn.is_available()
+        self.avoids_mkl = self.has_onednn and onednn.mkl_is_slow()
+        self.name = "cpu-onednn" if self.has_onednn else "cpu"
+        silence_sparse_warning()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._suits_onednn(x, weight) and (self.avoids_mkl or x.numel() // x.shape[-1] in _DECODING_ROWS):
+            return onednn.linear(x, weight, bias)
+        return super().linear(x, weight, bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        if self.avoids_mkl and self._suits_onednn(x, total):
+            total += onednn.linear(x, weight)
+        else:
+            super().add_linear(total, x, weight)
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        if self._suits_onednn(weight, weight):
+            return onednn.Packed(weight, bias)
+        return super().pack(weight, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x.dtype != torch.float32:
+            return super().rms_norm(x, weight, eps)
+        # As x·weight·√n / hypot(‖x‖, √(n·eps)), which takes half as many operators as torch's.
+        size = x.shape[-1]
+        unit = x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(_scalar((size * eps) ** 0.5))
+        return torch.addcmul(_scalar(0.0), unit, weight, value=size**0.5)
+
+    def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
+        return BlockedPages(metadata)
+
+    def tree_attention(self, segments: Sequence[Segment], positions: Tensor) -> TreeAttention:
+        return BlockedTree(segments, positions)
+
+    def _suits_onednn(self, x: Tensor, matrix: Tensor) -> bool:
+        return self.has_onednn and x.dtype == matrix.dtype == torch.float32 and matrix.numel() >= onednn.LARGE_WEIGHT
+
+    def _draw_from_nucleus(
+        self, probabilities: Tensor, uniforms: Tensor, top_p: float, count: int = _FIRST_LOOK
+    ) -> Tensor:
+        """Sort only the likeliest few, and more for the rows in which those fall short of the mass."""
+        likeliest, order = probabilities.topk(min(count, probabilities.shape[1]))
+        tokens = draw_within(top_p, likeliest, order, uniforms)
+        if count < probabilities.shape[1] and (short := likeliest.sum(-1) < top_p).any():
+            tokens[short] = self._draw_from_nucleus(probabilities[short], uniforms[short], top_p, 16 * count)
+        return tokens
+
+
+@cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")

@@ -1,0 +1,171 @@
+"""What a back end provides. In shapes, T counts tokens, H query heads, K key heads, and D is a head's size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How an attention layer scores keys."""
+
+    scale: float
+    softcap: float | None = None
+    window: int | None = None
+    """A query sees this many keys, its own included."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A run of tokens in a prefix tree's row. Its descendants follow it in the row, up to `end`."""
+
+    start: int
+    stop: int
+    end: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionMetadata:
+    """Where the sequences of one pass have their keys. Their new tokens lie in one row, sequence after sequence."""
+
+    page_size: int
+    page_table: Tensor
+    """[sequences, pages]: each sequence's pages in order, padded with page 0."""
+    lengths: Tensor
+    """[sequences]: how many keys each has, with those of its new tokens. Later slots may hold anything, even NaN."""
+    shared_pages: Tensor
+    """[sequences]: a hint that other sequences may have the same first so many pages. No new token is in those."""
+    new_tokens: list[int] | None = None
+    """How many each sequence has. None means one each: a decoding pass."""
+
+    def slots(self, indices: Tensor, sequences: Tensor | slice = slice(None)) -> Tensor:
+        """Map token indices, [sequences, n], to their slots in a layer's flattened pages."""
+        pages = self.page_table[sequences].gather(1, indices // self.page_size)
+        return pages * self.page_size + indices % self.page_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """A model's output layer."""
+
+    weight: Tensor
+    bias: Tensor | None
+    softcap: float | None
+
+
+class Scores(NamedTuple):
+    """Values per token. The last two are given if asked for."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    square_sums: Tensor | None
+    """Σ π(v)² over the vocabulary, with no gradient."""
+
+
+class Draw(NamedTuple):
+    """A sampled token for each row. Log-probs and entropies are at the temperature, over the whole vocabulary."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    entropies: Tensor
+
+
+PagedAttention = Callable[[Tensor, Tensor, Scoring], Tensor]
+"""Maps queries, [T, H, D], and a layer's pages, [pages, page size, 2, K, D], to [T, H, D]. It has no gradient.
+
+The pages already hold the new tokens' keys and values.
+"""
+
+TreeAttention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+"""Maps queries, [T, H, D], and keys and values, [T, K, D], to [T, H, D]. It is differentiable."""
+
+Pass = Callable[[], list[Tensor]]
+"""A forward pass that reads its inputs from fixed tensors, and may be repeated with the same result."""
+
+Recorder = Callable[[Pass], Pass]
+"""Records a pass as a graph, and returns what replays it. A replay's results last until the next replay."""
+
+
+class PackedLinear(Protocol):
+    """A linear layer in the layout that the back end multiplies fastest. It has no gradient."""
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Return x·weightᵀ + bias + residual, for x of shape [T, inputs]."""
+
+    def wide(self, x: Tensor) -> Tensor:
+        """Return x·weightᵀ + bias in float32 at least."""
+
+    def load(self, weight: Tensor, bias: Tensor | None) -> None:
+        """Take new values, of any type. Recorded graphs stay valid."""
+
+
+class Kernels(Protocol):
+    """A back end. Only `tree_attention` and `logprobs` are differentiable."""
+
+    name: str
+    """What a run records."""
+    page_size: int
+    """Tokens per page of the KV cache."""
+    burst: int
+    """How many tokens to decode between two synchronisations with the host."""
+    max_rows: int
+    """How many responses to decode at once, unless the user says."""
+    tile_logits: int
+    """How many logits `logprobs` computes at a time."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return x·weightᵀ + bias, in x's type."""
+
+    def wide_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return the same in float32 at least. In bfloat16 a logit of 20 would be off by up to 0.06."""
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        """Add x·weightᵀ to `total`, in place."""
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        """Prepare a weight for many products. The result may share its memory."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Return x·weight / √(mean x² + eps) over the last dimension, in x's type."""
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate heads, [T, H, D], by angles, [T, 1, D]. The first half of `sin` comes negated."""
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """Return silu(gate)·up, from both side by side, [T, 2·inner]. It may overwrite them."""
+
+    def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
+        """Plan causal attention over the cache, for all the layers of one pass.
+
+        For a decoding pass, a back end with a `burst` above 1 or a recorder must read no value back to the host.
+        """
+
+    def tree_attention(self, segments: Sequence[Segment], positions: Tensor) -> TreeAttention:
+        """Plan attention in which a token sees its ancestors and itself. `positions`, [T], are depths in the tree."""
+
+    def logprobs(
+        self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool
+    ) -> Scores:
+        """Score targets, [T], from hidden states, [T, width], without holding all their logits."""
+
+    def sample(self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float) -> Draw:
+        """Draw from logits, [rows, vocabulary], by inverting uniform numbers, [rows, 1]. It overwrites the logits.
+
+        Temperature 0 is greedy, and `top_k` 0 is no limit.
+        """
+
+    def recorder(self, device: torch.device) -> Recorder | None:
+        """Start a set of graphs that share their memory. None if the back end has no graphs."""
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return the tensor in float32 at least."""
+    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Apply cap·tanh(logits / cap), in place."""
+    return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
