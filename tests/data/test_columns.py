@@ -5,7 +5,7 @@ from tasks.data_helpers import own_reward, pairs, problems_of, sums, user, write
 
 from covey.errors import InputError
 from covey.tasks.config import TaskConfig
-from covey.tasks.loading import load_responses
+from covey.tasks.responses import load_responses
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 REPLY = {"role": "assistant", "content": "7"}

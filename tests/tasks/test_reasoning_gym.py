@@ -7,7 +7,8 @@ import pytest
 from covey.errors import InputError
 from covey.rewards.reasoning_gym import READ_BY_SYMPY, ReasoningGymReward, open_dataset
 from covey.tasks.config import TaskConfig
-from covey.tasks.loading import load_data, load_responses
+from covey.tasks.loading import load_data
+from covey.tasks.responses import load_responses
 from covey.types import Problem, Response
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("reasoning_gym"), reason="needs the reasoning-gym extra")

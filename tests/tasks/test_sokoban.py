@@ -71,7 +71,7 @@ def test_solving_ends_the_turn_and_the_episode(shaped, reward):
 @pytest.mark.parametrize(("level", "reply"), [("#@$$..#", "Right"), ("#.@$#", "Right"), ("$@./   ", "Left")])
 def test_a_box_is_stopped_by_a_box_a_wall_or_the_edge(level, reply):
     env = warehouse(level)
-    assert env.picture() == env.step(reply).observation
+    assert env.render() == env.step(reply).observation
 
 
 @given(st.lists(st.lists(st.sampled_from(list(WAYS)) | st.text(), max_size=3), max_size=8))

@@ -17,6 +17,13 @@ _ROLES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 
+# The first rank that a file has is used. Columns of one rank must agree.
+USUAL_NAMES = {
+    "prompt": (("prompt",), ("question", "problem", "messages"), ("conversations",)),
+    "answer": (("reward_model.ground_truth",), ("answer", "ground_truth"), ("final_answer",), ("solution",)),
+}
+_SYSTEM = ("system", "systemprompt")
+
 
 def from_sharegpt(messages: Any) -> Any:
     """Convert a list of ShareGPT messages. Any other value is returned as it is."""
@@ -50,28 +57,20 @@ def _calls(text: Any) -> list[dict[str, Any]]:
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
 
 
-# The first rank that a file has is used. Columns of one rank must agree.
-USUAL_NAMES = {
-    "prompt": (("prompt",), ("question", "problem", "messages"), ("conversations",)),
-    "answer": (("reward_model.ground_truth",), ("answer", "ground_truth"), ("final_answer",), ("solution",)),
-}
-_SYSTEM = ("system", "systemprompt")
-
-
 def plain_name(name: Any) -> str:
-    """`Ground Truth` and `groundTruth` are `ground_truth` as other people write it."""
+    """Normalise a column name, so that `Ground Truth`, `groundTruth` and `ground_truth` are equal."""
     return re.sub(r"[\s_-]", "", str(name)).lower()
 
 
 def is_missing(value: Any) -> bool:
-    """None, blank text, or the NaN that pandas puts in a gap."""
+    """Whether a value is None, blank text, or the NaN that pandas puts in an empty cell."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and value != value)
 
 
 def lookup(row: Row, name: str) -> Any:
-    """The value of a column, or of a field inside one: `reward_model.ground_truth`."""
+    """Return the value of a column, or of a nested field such as `reward_model.ground_truth`."""
     if name in row:
         return row[name]
     value: Any = row
@@ -86,13 +85,15 @@ def column_names(rows: Iterable[Row]) -> list[str]:
 
 @dataclass(frozen=True)
 class Column:
-    """Where a file keeps its prompts, or its answers. No names means that it has none."""
+    """The columns that hold a file's prompts or its answers. `names` is empty if the file has none."""
 
     role: str
     names: tuple[str, ...]
 
     @classmethod
     def find(cls, role: str, setting: str | None, rows: Sequence[Row], names: Sequence[str]) -> Self:
+        """Choose the column that `setting` names, or else the first of the usual columns that has values."""
+
         def filled(name: str) -> bool:
             return any(not is_missing(lookup(row, name)) for row in rows)
 
@@ -110,6 +111,7 @@ class Column:
         return cls(role, tuple(empty[:1]))
 
     def value(self, row: Row) -> Any:
+        """Return the row's value, and refuse a row whose candidate columns disagree."""
         values = [(name, value) for name in self.names if not is_missing(value := self._value(row, name))]
         for name, value in values[1:]:
             if not _agree(values[0][1], value):
@@ -123,7 +125,7 @@ class Column:
         return text_of(self._value(row, self.names[0])) if self.names else ""
 
     def reply(self, row: Row) -> Any:
-        """The assistant's last words, where the prompt is a whole conversation."""
+        """Return the assistant's final message if the prompt column holds a whole conversation."""
         for name in filter(is_conversation, self.names):
             messages = messages_in(lookup(row, name))
             if without_reply(messages) is not messages:
@@ -140,7 +142,7 @@ class Column:
 
 @dataclass(frozen=True)
 class SystemColumn:
-    """Where a file keeps each row's system message. No name means that it has none."""
+    """The column that holds each row's system message. `name` is None if the file has none."""
 
     name: str | None = None
 

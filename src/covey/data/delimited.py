@@ -26,6 +26,7 @@ _VERL_OBJECTS = ("reward_model", "extra_info")
 
 
 def count_known(cells: Iterable[str], headings: Collection[str]) -> int:
+    """Count the cells that are known column names."""
     return len(set(map(plain_name, headings)).intersection(map(plain_name, cells)))
 
 
@@ -48,22 +49,22 @@ def find_header(top: Sequence[Sequence[str]], headings: Collection[str]) -> int 
     return header
 
 
-def table_from(place: str, records: Iterable[Record], delimiter: str = "") -> Table:
+def table_from(location: str, records: Iterable[Record], delimiter: str = "") -> Table:
     """Name the cells of each record after the first, which is the header. Blank records are skipped."""
     filled = [(line, cells) for line, cells in records if any(map(str.strip, cells))]
     if not filled:
-        return Table(place, [])
+        return Table(location, [])
     (header_line, header), *body = filled
     names = [name.strip() for name in header]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{place}:{header_line}: two columns are called {repeated[0]!r}")
+        raise InputError(f"{location}:{header_line}: two columns are called {repeated[0]!r}")
     # Files that were joined end to end repeat the header, perhaps after a byte-order mark.
     repeats = (header, ["\ufeff" + header[0], *header[1:]])
     body = [(line, cells) for line, cells in body if cells not in repeats]
     if body and _TOTALS.fullmatch(" ".join(body[-1][1]).strip()):
-        raise InputError(f"{place}:{body[-1][0]}: is a row of totals, which would be read as a problem; delete it")
-    rows = [_row(names, cells, delimiter, f"{place}:{line}") for line, cells in body]
-    return Table(place, rows, [line for line, _ in body], delimiter=delimiter)
+        raise InputError(f"{location}:{body[-1][0]}: is a row of totals, which would be read as a problem; delete it")
+    rows = [_row(names, cells, delimiter, f"{location}:{line}") for line, cells in body]
+    return Table(location, rows, [line for line, _ in body], delimiter=delimiter)
 
 
 def _row(names: list[str], cells: list[str], delimiter: str, where: str) -> dict[str, Any]:
@@ -89,6 +90,7 @@ def _cell(name: str, text: str, where: str) -> Any:
 
 
 def read_delimited(path: str, headings: Collection[str]) -> Table:
+    """Read a CSV or TSV file, finding its delimiter and skipping any title above the header."""
     lines = io.StringIO(read_text(path)).readlines()
     csv.field_size_limit(MAX_BYTES)
     is_csv = ".csv" in path.lower()[-7:]

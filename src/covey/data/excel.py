@@ -1,4 +1,4 @@
-"""Excel workbooks. Cells become text, as they would in a CSV file saved from the sheet."""
+"""Reads Excel workbooks. Cells become text, as they would in a CSV file saved from the sheet."""
 
 import re
 import warnings
@@ -17,7 +17,7 @@ from covey.errors import InputError
 from covey.utils.text import MAX_BYTES, unreadable
 
 MAX_CELLS = 50_000_000
-"""Per sheet, counting the empty cells to the left of a filled one."""
+"""The most cells per sheet, including the empty cells to the left of a filled one."""
 
 
 def read_workbook(path: str, headings: Collection[str]) -> Table:

@@ -1,4 +1,4 @@
-"""Checking and measuring a prompt, which is text or a list of messages."""
+"""Validates, combines and measures prompts. A prompt is text or a list of messages."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ MESSAGE_BYTES = 16
 
 
 def checked(prompt: Any) -> Prompt:
+    """Validate a prompt, and return it with its messages normalised."""
     if isinstance(prompt, str):
         return prompt
     if not isinstance(prompt, list | tuple):
@@ -27,6 +28,7 @@ def checked(prompt: Any) -> Prompt:
 
 
 def checked_message(message: Any, number: int) -> Message:
+    """Validate one message, and drop its null fields. `number` counts from 1 and appears in errors."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"message {number} should have a `role` and a `content`, not be {brief(message)}")
     if (role := role_of(message)) not in ROLES:  # chat templates skip such a message without a word
@@ -42,7 +44,7 @@ def checked_message(message: Any, number: int) -> Message:
 
 
 def role_of(message: Any) -> str | None:
-    """Whatever its letter case. None for what is not a message."""
+    """Return a message's role in lower case, or None if the value is not a message."""
     role = message.get("role") if isinstance(message, Mapping) else None
     return role.strip().lower() if isinstance(role, str) else None
 
@@ -53,7 +55,7 @@ def _has_content(message: Message) -> bool:
 
 
 def checked_tools(tools: Any) -> Sequence[Mapping[str, Any]] | None:
-    """Function schemas, given as a list or as JSON text. Anything else under that name is an ordinary column."""
+    """Return the tool schemas in a list or JSON text, or None if the value is an ordinary column."""
     if hasattr(tools, "tolist"):  # from pandas
         tools = tools.tolist()
     if isinstance(tools, str) and tools.lstrip().startswith("[") and tools.lstrip("[ \n\t").startswith("{"):
@@ -67,13 +69,14 @@ def checked_tools(tools: Any) -> Sequence[Mapping[str, Any]] | None:
 
 
 def without_reply(messages: Any) -> Any:
+    """Return a conversation without its final assistant message."""
     if isinstance(messages, list) and len(messages) > 1 and role_of(messages[-1]) == "assistant":
         return messages[:-1]
     return messages
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str) -> Prompt:
-    """A row's own system message is kept, after the setting's text: it may list the row's tools."""
+    """Put `system_prompt` first. The row's own system message follows it, since it may list tools."""
     messages = as_messages(prompt)
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": _joined(system_prompt, messages[0]["content"])}, *messages[1:]]
@@ -81,7 +84,10 @@ def with_system_prompt(prompt: Prompt, system_prompt: str) -> Prompt:
 
 
 def with_opening(prompt: Prompt, opening: Sequence[Message]) -> Prompt:
-    """Two messages of the user's that would meet are joined, since many templates refuse two in a row."""
+    """Append an environment's opening messages to a prompt.
+
+    Two adjacent user messages are merged, because many chat templates refuse them.
+    """
     *earlier, last = as_messages(prompt)
     if not last["role"] == opening[0]["role"] == "user":
         return [*earlier, last, *opening]
@@ -102,7 +108,7 @@ def as_messages(prompt: Prompt) -> list[Message]:
 
 
 def text_of(prompt: Any) -> str:
-    """The words by which two prompts are told apart. Empty for what is not a prompt."""
+    """Return a prompt's text, by which duplicates are found. It is empty if the value is not a prompt."""
     if isinstance(prompt, str):
         return prompt.strip()
     if isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) and "content" in m for m in prompt):
@@ -111,7 +117,7 @@ def text_of(prompt: Any) -> str:
 
 
 def size_of(problem: Problem) -> int:
-    """UTF-8 bytes of the prompt and its tools."""
+    """Return the size of a problem's prompt and tools in UTF-8 bytes."""
     messages = [{"content": problem.prompt}] if isinstance(problem.prompt, str) else problem.prompt
     parts = [value for message in messages for key, value in message.items() if key != "role" and value]
     parts += problem.tools or ()

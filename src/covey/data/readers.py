@@ -21,9 +21,21 @@ _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subset>[\w.+
 _WILDCARD = re.compile(r"[*?[]")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]{2,8}$")
 
+MAX_DEPTH = 100
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), "JSON"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "Excel"),
+}
+_SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx or .parquet"
+_SPLIT = re.compile(r"(?<![a-z])(?:train|test|val|dev|eval)(?=(?:ing|id|idation|set)?(?![a-z]))")
+_BLANK = re.compile(r"[\s\ufeff]*")  # files joined end to end keep their byte-order marks
+_DECODER = json.JSONDecoder()
+
 
 def resolve(location: Any) -> Any:
-    """An absolute path, or a hub name with its `hf:`."""
+    """Return a location as an absolute path or as a hub name that starts with `hf:`."""
     if isinstance(location, os.PathLike):
         return absolute(location)
     if not isinstance(location, str):
@@ -42,7 +54,7 @@ Location = Annotated[str, BeforeValidator(resolve)]
 
 
 def hub_parts(location: str) -> tuple[str, str | None, str | None]:
-    """The repository, subset and split."""
+    """Split a hub location into its repository, subset and split."""
     match = _HUB_NAME.fullmatch(location.removeprefix(HUB))
     if match is None:
         raise ValueError(f"should be written as hf:owner/name[/subset]@split, not {location!r}")
@@ -50,7 +62,7 @@ def hub_parts(location: str) -> tuple[str, str | None, str | None]:
 
 
 def short_name(location: str) -> str:
-    """A name that stays the same wherever the file is kept."""
+    """Return a name for the location that does not depend on the folder that holds it."""
     if location.startswith(HUB):
         return location.removeprefix(HUB)
     if is_glob(location):  # what comes before the first wildcard: `train` for train-*.parquet and for train/*.csv
@@ -63,23 +75,10 @@ def is_glob(path: str) -> bool:
 
 
 def _is_bare_hub_name(name: str) -> bool:
-    """A mistyped path must be reported as a missing file, and not be sent to the hub."""
+    """Whether a name without `hf:` means a hub data set. A mistyped path must not be sent to the hub."""
     if not _HUB_NAME.fullmatch(name) or _FILE_SUFFIX.search(name):
         return False
     return not os.path.exists(absolute(os.path.join(getattr(name, "folder", ""), name.partition("/")[0])))
-
-
-MAX_DEPTH = 100
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), "JSON"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
-    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
-    **dict.fromkeys((".xlsx", ".xlsm"), "Excel"),
-}
-_SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx or .parquet"
-_SPLIT = re.compile(r"(?<![a-z])(?:train|test|val|dev|eval)(?=(?:ing|id|idation|set)?(?![a-z]))")
-_BLANK = re.compile(r"[\s\ufeff]*")  # files joined end to end keep their byte-order marks
-_DECODER = json.JSONDecoder()
 
 
 def read_file(path: str, headings: Collection[str] = ()) -> Table:
@@ -142,6 +141,7 @@ def _read_one(path: str, headings: Collection[str]) -> Table:
 
 
 def read_hub(location: str, default_split: str) -> Table:
+    """Load a hub data set, using `default_split` if the location names no split."""
     try:
         import datasets
     except ImportError:
@@ -155,19 +155,19 @@ def read_hub(location: str, default_split: str) -> Table:
     return read_object(location, dataset)
 
 
-def read_object(place: str, rows: Any) -> Table:
-    """A list of dicts, a Hugging Face data set or a pandas frame."""
+def read_object(location: str, rows: Any) -> Table:
+    """Read a list of dicts, a Hugging Face data set or a pandas data frame."""
     if is_dataset(rows) and rows.format["type"] != "custom":
         from covey.data.arrow import read_dataset
 
-        return read_dataset(place, rows)
+        return read_dataset(location, rows)
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
-        return replace(table_of(place, rows.to_dict("records")), narrow_floats=_narrow_floats(rows.items()))
+        return replace(table_of(location, rows.to_dict("records")), narrow_floats=_narrow_floats(rows.items()))
     if isinstance(rows, Mapping):
-        raise InputError(f"{place}: should be a list of rows, not a mapping with the keys {brief(list(rows))}")
+        raise InputError(f"{location}: should be a list of rows, not a mapping with the keys {brief(list(rows))}")
     if not isinstance(rows, Iterable) or not hasattr(rows, "__len__"):
-        raise InputError(f"{place}: should be a list of rows or a Hugging Face data set, not {type(rows).__name__}")
-    table = table_of(place, rows)
+        raise InputError(f"{location}: should be a list of rows or a Hugging Face data set, not {type(rows).__name__}")
+    table = table_of(location, rows)
     return replace(table, narrow_floats=_narrow_floats(table.rows[0].items())) if table.rows else table
 
 

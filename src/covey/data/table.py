@@ -1,14 +1,11 @@
-"""Tables of rows that remember their file and line, and the numbers in their cells."""
+"""Tables of rows that remember the file and line that each row came from."""
 
 import bisect
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from covey.errors import InputError, brief
 from covey.types import Row
@@ -17,14 +14,14 @@ if TYPE_CHECKING:
     import pyarrow
 
 NarrowFloats = Mapping[str, "NarrowFloats | str"]
-"""By column, and within it by field, the NumPy name of a float type of fewer than 64 bits."""
+"""Maps each column or nested field that holds 16- or 32-bit floats to the NumPy name of its type."""
 
 
 class LazyRows(Sequence[Row]):
-    """Too many rows to keep as Python objects: they are checked a column at a time, and read one by one when used."""
+    """Rows that are too many to keep as Python objects. They are checked in batches, and read singly when used."""
 
     row_bytes = 0
-    """On average, where they hold images."""
+    """The mean bytes per row if the rows hold images, and otherwise 0."""
 
     def batches(self) -> Iterator["pyarrow.RecordBatch"]:
         raise NotImplementedError
@@ -35,23 +32,27 @@ class LazyRows(Sequence[Row]):
 
 @dataclass(frozen=True)
 class Table:
-    place: str
+    """The rows of one file, set of shards, hub data set or Python object."""
+
+    location: str
     """The file, hub name or argument, for messages."""
     rows: Sequence[Row]
     lines: Sequence[int] | None = None
     """The line on which each row starts, where the format has one row to a line. Otherwise rows count from 1."""
     delimiter: str | None = None
-    """Of a CSV or TSV file. It is empty for a sheet, and None for other formats."""
+    """The delimiter of a CSV or TSV file. It is empty for a sheet, and None for other formats."""
     narrow_floats: NarrowFloats = field(default_factory=dict)
     shards: Sequence[tuple[int, "Table"]] = ()
-    """Of a table that was read from several files, the index of each file's first row, and that file."""
+    """For a table read from several files, the index of each file's first row, paired with that file."""
 
     def number(self, index: int) -> int:
+        """Return the line number of a row, or its position from 1 if the format has no lines."""
         return index + 1 if self.lines is None else self.lines[index]
 
     def where(self, index: int) -> str:
+        """Return a row's file and line, for an error message."""
         file, index = self.file_of(index)
-        return f"{file.place}, row {index + 1}" if file.lines is None else f"{file.place}:{file.lines[index]}"
+        return f"{file.location}, row {index + 1}" if file.lines is None else f"{file.location}:{file.lines[index]}"
 
     def file_of(self, index: int) -> tuple["Table", int]:
         """Return the file that holds a row, and the row's index in it."""
@@ -61,17 +62,18 @@ class Table:
         return shard, index - start
 
 
-def table_of(place: str, rows: Iterable[Any], lines: Sequence[int] | None = None) -> Table:
-    table = Table(place, list(rows), lines)
+def table_of(location: str, rows: Iterable[Any], lines: Sequence[int] | None = None) -> Table:
+    """Make a table, after checking that every row is a mapping."""
+    table = Table(location, list(rows), lines)
     for index, row in enumerate(table.rows):
         if not isinstance(row, Mapping):
             raise InputError(f"{table.where(index)}: a row should be an object with named columns, not {brief(row)}")
     return table
 
 
-def with_shards(place: str, rows: Sequence[Row], files: Sequence[Table], counts: Iterable[int]) -> Table:
+def with_shards(location: str, rows: Sequence[Row], files: Sequence[Table], counts: Iterable[int]) -> Table:
     """Make one table of the rows of several files. `counts` says how many rows came from each."""
-    return Table(place, rows, shards=list(zip(accumulate(counts, initial=0), files, strict=False)))
+    return Table(location, rows, shards=list(zip(accumulate(counts, initial=0), files, strict=False)))
 
 
 @contextmanager
@@ -81,71 +83,3 @@ def located(where: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from error.__cause__
-
-
-_UNIT = r"(?P<unit>[eE][-+]?\d+|\s*[^\d,.()\[\]{}]{0,12})"
-_DECIMAL_COMMA = re.compile(
-    rf"(?P<sign>[-+−]?[$€£]?\s?)(?P<whole>\d+|\d{{1,3}}(?:[. '\u00a0\u202f]\d{{3}})+),(?P<fraction>\d+){_UNIT}"
-)
-_THOUSANDS = {mark: re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}{re.escape(mark)}\d{{3}}{_UNIT}") for mark in ",."}
-_GROUPED = re.compile(rf"[-+−]?[$€£]?\s?[1-9]\d{{0,2}}(?:\.\d{{3}})+{_UNIT}")
-_WHOLE = re.compile(rf"[-+−]?[$€£]?(?:\d+|[1-9]\d{{0,2}}(?:[., '\u00a0\u202f]\d{{3}})+){_UNIT}")
-_LONGEST_LIST = 100
-"""A longer list of floats is an embedding or the like, which nobody typed as decimals."""
-
-
-def has_decimal_commas(answers: Iterable[Any]) -> bool:
-    """Whether the answers of a file separated by semicolons may be written with decimal commas.
-
-    They may if one is like `1,5`, or if every point in them could separate thousands, as in `1.500`.
-    """
-    texts = [answer.strip() for answer in answers if isinstance(answer, str)]
-    pointed = [text for text in texts if re.search(r"\d\.\d", text)]
-    return any(map(_DECIMAL_COMMA.fullmatch, texts)) or (bool(pointed) and all(map(_GROUPED.fullmatch, pointed)))
-
-
-def find_ambiguous_comma(answers: Iterable[Any]) -> str | None:
-    """Find an answer such as `1,5` in a column where nothing shows whether it is one number or a list of two.
-
-    Any answer other than a whole number or such a pair, like `2.5`, `-1,-5` or `x+1`, shows that it is a list.
-    """
-    texts = [answer.strip() for answer in answers if isinstance(answer, str) and answer.strip()]
-    if not all(_DECIMAL_COMMA.fullmatch(text) or _WHOLE.fullmatch(text) for text in texts):
-        return None
-    return next((text for text in texts if "," in text and not _WHOLE.fullmatch(text)), None)
-
-
-def refuse_ambiguous(answer: Any) -> None:
-    """Refuse `1,500` and `1.500`, in which the mark could separate either decimals or thousands."""
-    for mark, pattern in _THOUSANDS.items():
-        if isinstance(answer, str) and pattern.fullmatch(answer.strip()):
-            raise InputError(
-                f"the answer {answer.strip()!r} is ambiguous in a file separated by semicolons, where {mark!r} may "
-                'mark decimals or thousands; set task.decimal_mark to "," or "."'
-            )
-
-
-def with_decimal_point(answer: Any) -> Any:
-    """Rewrite `1,5` as `1.5`, `1.234,5` as `1234.5` and `1.500` as `1500`, in a column that has decimal commas."""
-    if not isinstance(answer, str):
-        return answer
-    text = answer.strip()
-    if _GROUPED.fullmatch(text):
-        return text.replace(".", "")
-    if (match := _DECIMAL_COMMA.fullmatch(text)) is None:
-        return answer
-    whole = re.sub(r"\D", "", match["whole"])
-    return f"{match['sign']}{whole}.{match['fraction']}{match['unit']}"
-
-
-def shorten_floats(value: Any, narrow: NarrowFloats | str) -> Any:
-    """Replace each 16- or 32-bit float by the shortest decimal that is stored as it: 0.10000000149 by 0.1."""
-    if isinstance(value, np.ndarray | np.floating) and value.size <= _LONGEST_LIST:
-        value = value.tolist()
-    if isinstance(value, list):
-        return [shorten_floats(item, narrow) for item in value] if len(value) <= _LONGEST_LIST else value
-    if isinstance(narrow, str):
-        return float(str(np.dtype(narrow).type(value))) if isinstance(value, float) and value % 1 else value
-    if isinstance(value, Mapping):
-        return {key: shorten_floats(item, narrow[key]) if key in narrow else item for key, item in value.items()}
-    return value

@@ -1,4 +1,4 @@
-"""`task.prompt_template`: text with `{column}` fields, in which LaTeX can be written as it is."""
+"""Fills in `task.prompt_template`, whose `{column}` fields can be mixed with unescaped LaTeX."""
 
 import json
 import re
@@ -26,6 +26,8 @@ _PIECE = re.compile(
 
 
 class Template:
+    """A prompt template whose fields have been checked against a table's columns."""
+
     def __init__(self, text: str, columns: Collection[str]) -> None:
         self._text = text
         self._columns = {"prompt", *columns}
@@ -38,7 +40,7 @@ class Template:
             raise InputError("task.prompt_template: has no field such as {prompt}, so every prompt would be the same")
 
     def apply(self, prompt: Prompt | None, row: Row) -> Prompt:
-        """Of a list of messages, rewrite the last one from the user."""
+        """Fill in the template. For a list of messages, only the last user message is rewritten."""
         if prompt is None or isinstance(prompt, str):
             return self._fill({**row, "prompt": prompt})
         users = [index for index, message in enumerate(prompt) if message["role"] == "user"]
@@ -49,7 +51,7 @@ class Template:
         return messages
 
     def _rewritten(self, content: Any, row: Row) -> Any:
-        """Images keep their places in the first `{prompt}`, or else come before the text."""
+        """Rewrite one message's content. Images stay in the first `{prompt}`, or else precede the text."""
         if not isinstance(content, list):
             return self._fill({**row, "prompt": content})
         before, found, after = self._fill({**row, "prompt": _HOLE}).partition(_HOLE)

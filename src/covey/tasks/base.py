@@ -1,4 +1,4 @@
-"""What a task is."""
+"""The base class of built-in and user-defined tasks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Final, Literal
@@ -16,19 +16,19 @@ DEFAULTS_VERSION: Final = 2
 
 
 class Task(Section):
-    """A kind of problem: where its rows come from, how to read one, and how to grade it.
+    """Defines a kind of problem: where its rows come from, how to read them, and how to grade responses.
 
-    Its fields are its settings, given in the same table as its `name`.
+    A task's fields are its settings, which a config gives in the same table as its `name`.
     """
 
     model_config = ConfigDict(ignored_types=(type,))  # for `environment = MyEnvironment`
 
     rewards: ClassVar[Sequence[str | Mapping[str, Any]]] = ("math",)
-    """Used unless the config lists its own. Each is written as in `[[rewards]]`."""
+    """The rewards to use unless the config lists its own. Each is written as in `[[rewards]]`."""
     success: ClassVar[Mapping[str, Any] | None] = None
-    """What 'correct' means, written as `task.success` is."""
+    """The rule for which responses are correct, written as in `task.success`."""
     hub: ClassVar[Mapping[Split, str]] = {}
-    """Where a split comes from when the user gives no file: `hf:owner/name[/subset]@split`."""
+    """The hub data set of each split, as `hf:owner/name[/subset]@split`. It is used if the config gives no file."""
 
     _defaults_version: int = DEFAULTS_VERSION
 
@@ -37,21 +37,21 @@ class Task(Section):
         return self.success
 
     def rows(self, split: Split) -> Sequence[Row] | None:
-        """Generate a split, the same every time. None if this task does not generate it."""
+        """Generate the rows of a split deterministically, or return None if the task does not generate it."""
         return None
 
     def read_file(self, path: str, split: Split) -> Sequence[Row] | None:
-        """Read a file that the ordinary readers cannot. None leaves it to them."""
+        """Read a file in the task's own format, or return None to use the standard readers."""
         return None
 
     def convert(self, row: Row) -> Row:
-        """Turn a row as published into one with `prompt`, `answer` and, if it has any, `tools`.
+        """Convert a raw row to one with `prompt`, `answer` and, optionally, `tools`.
 
-        The result is laid over the row, and what it leaves out is found under the usual column names.
-        Raise `InputError` with the cause if the row is bad: the caller adds the file and line.
+        The result is merged over the row, and anything that it omits is found under the usual column names.
+        Raise `InputError` with the cause if the row is invalid. The caller adds the file and line.
         """
         return {}
 
     def environment(self, problem: Problem, seed: int) -> Environment:
-        """Define this, or set it to a class, to give the task several turns. It is called once for each episode."""
+        """Create the environment for one episode. Override this, or set it to a class, for a multi-turn task."""
         raise NotImplementedError

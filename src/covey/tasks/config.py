@@ -1,4 +1,4 @@
-"""The `[task]` section."""
+"""The `[task]` section of a config, with its sources and test sets."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +15,8 @@ from covey.tasks.registry import TASKS
 from covey.utils import plugins
 from covey.utils.settings import KeyProblem, Section
 
+Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1)]
+
 
 def _refuse_swallowed_backslash(text: str) -> str:
     for character, example in (("\b", r"\boxed"), ("\f", r"\frac")):
@@ -24,18 +26,17 @@ def _refuse_swallowed_backslash(text: str) -> str:
 
 
 PromptText = Annotated[str, AfterValidator(_refuse_swallowed_backslash)]
-Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1)]
 
 
 class TaskTable(Section):
-    """What every table under `[task]` may say. Keys that are not listed here are the named task's own settings."""
+    """The settings that every table under `[task]` accepts. Any other key is a setting of the named task."""
 
     model_config = ConfigDict(extra="allow")
 
     name: plugins.PluginName | None = None
     """A built-in task, or `my_task.py:MyTask`. Its own settings go in the same table."""
     prompt_column: str | None = None
-    """A column, or a field in one, such as `extra_info.question`. By default it is found by the usual names."""
+    """The prompt's column, or a nested field such as `extra_info.question`. By default, a usual name."""
     answer_column: str | None = None
     """The column or field of the answer. By default it is found by the usual names."""
     decimal_mark: Literal[".", ","] | None = None
@@ -44,18 +45,18 @@ class TaskTable(Section):
     system_column: str | None = None
     """The column of each row's system message. By default `system` or `system_prompt`. Set it to `""` for none."""
     image_column: str | None = None
-    """By default `images` or `image`. Set it to `""` where `image` means something else, such as a container's name."""
+    """The column of images, by default `images` or `image`. Set it to `""` if that column holds no images."""
     shuffle_test_images: bool | None = None
-    """True shows each test problem another's images, as a control."""
+    """Whether to give each test problem another problem's images, as a control."""
     system_prompt: PromptText | None = None
-    """Turns text into messages. A row's own system message is kept, after it."""
+    """A system message for every prompt. A row's own system message follows it."""
     prompt_template: PromptText | None = None
     """Rewrites the prompt, or its last user message: `{prompt}` is the prompt as found, and `{column}` any column."""
     success: Success | None = None
     """What counts as correct. By default the task's rule, then the built-in correctness reward, then the mean of
     your own reward functions."""
     environment: EnvironmentName | None = None
-    """`my_world.py:MyWorld`, a subclass of `covey.Environment`, which answers each reply."""
+    """A subclass of `covey.Environment`, such as `my_env.py:MyEnv`, which responds to each of the model's turns."""
     tools: ToolNames | None = None
     """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`."""
 
@@ -84,7 +85,7 @@ class TaskTable(Section):
 
     @classmethod
     def _task_settings(cls, name: str | None, given: dict[str, Any]) -> dict[str, Any]:
-        """The task's settings, checked and with their defaults."""
+        """Validate the task's own settings, and return them with their defaults filled in."""
         try:
             task = _task_class(name)
         except InputError as error:
@@ -103,13 +104,13 @@ class TestSet(TaskTable):
     __test__ = False  # not for pytest to collect
 
     path: Location | None = None
-    """Its rows. By default its task's own test split."""
+    """The file or hub data set of test rows. By default, the task's own test split."""
     rewards: Rewards | None = None
-    """In place of `[[rewards]]`, for this set."""
+    """The rewards for this test set, instead of `[[rewards]]`."""
 
 
 def _one_or_named(test: Any, _: Any) -> Any:
-    """Choose the form by the value's type, so that a fault is reported against that form alone."""
+    """Validate `test` as one location or as named sets, so that errors mention only the form that was used."""
     if not isinstance(test, Mapping):
         return TypeAdapter(Location).validate_python(test)
     if not test:
@@ -128,35 +129,37 @@ class SourceConfig(TaskTable):
     """One of several sources of training problems."""
 
     train: Location | None = None
-    """Its rows. By default its task's own."""
+    """The file or hub data set of training rows. By default, the task's own training split."""
     test: Tests | None = None
-    """Its own test rows, or a table of named sets."""
+    """This source's test rows, or a table of named test sets."""
     weight: PositiveFloat = 1.0
-    """Its share of the problems is its share of the weights."""
+    """Problems are drawn from the sources in proportion to their weights."""
     label: Annotated[str, Field(min_length=1)] | None = None
-    """Its name in the figures. By default the task's or the file's."""
+    """The source's name in metrics. By default, the name of its task or file."""
     rewards: Rewards | None = None
-    """In place of `[[rewards]]`, for this source."""
+    """The rewards for this source, instead of `[[rewards]]`."""
 
 
 class TaskConfig(TaskTable):
+    """The problems to train and evaluate on."""
+
     train: Location | None = None
     """The training rows. By default the task's own."""
     test: Tests | None = None
     """The test rows, or a table of named sets. By default the task's own, or else some rows are held out."""
     validation: Location | None = None
-    """The rows on which anything is tuned. By default the task's own."""
+    """The validation rows, on which settings are tuned. By default, the task's own."""
     response_column: str | None = None
-    """What `covey sft` imitates. By default it is found by the usual names."""
+    """The column that `covey sft` trains on. By default, it is found by the usual names."""
     fetch_images: bool | None = None
     """True downloads the images that rows give by address, one at a time, whenever the data is read. Any host that a
     row names is contacted, those on your own network too, so allow it only for data that you trust."""
     test_size: PositiveInt | None = None
-    """At most this many problems of each test and validation set. By default all, or 200 of a generated set."""
+    """The most problems per test or validation set. By default, all of a file or 200 of a generated set."""
     split_seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Picks the test problems. The run's `seed` does not, so that runs can be compared."""
+    """The seed that selects the test problems. It is separate from `seed`, so that runs share a test set."""
     shuffle: bool = True
-    """Every epoch uses each row once, in a new order. False keeps the rows' own order."""
+    """Whether to shuffle the training rows in each epoch."""
     overlong: Literal["refuse", "drop"] = "refuse"
     """What to do with a problem whose prompt is longer than `rollout.max_prompt_tokens`."""
     sources: Annotated[tuple[SourceConfig, ...], Field(min_length=1)] | None = None
@@ -178,12 +181,12 @@ class TaskConfig(TaskTable):
 
     @property
     def is_empty(self) -> bool:
-        """No task, file or source was named."""
+        """Whether the config names no task, file or source."""
         return not (self.name or self.train or self.test or self.validation or self.sources)
 
     @property
     def plugin_files(self) -> tuple[str, ...]:
-        """The users' files that hold its tasks, environments and tools, and the rewards of single sources."""
+        """The user's files that define tasks, environments, tools and per-source rewards."""
         names = [table.name for table in self._tables()]
         names += [reward.name for table in self._tables() for reward in getattr(table, "rewards", None) or ()]
         names += [saved(each) for table in self._tables() for each in (table.environment, *(table.tools or ())) if each]
@@ -191,7 +194,7 @@ class TaskConfig(TaskTable):
         return tuple(dict.fromkeys(file for file in files if file))
 
     def labelled_sources(self) -> dict[str, SourceConfig]:
-        """A source with no label is called after its task or file, with a number where that name is taken."""
+        """Return the sources by label. A default label gets a number if it is already taken."""
         given = {source.label for source in self.sources or ()}
         labelled: dict[str, SourceConfig] = {}
         for position, source in enumerate(self.sources or (), 1):
@@ -216,7 +219,7 @@ def _default_label(source: SourceConfig, outer_name: str | None) -> str:
 
 
 def _inherit_task(task: dict[str, Any], table: Any, kind: type[TaskTable]) -> Any:
-    """An inner table that changes a setting, and names no task, means the outer table's task."""
+    """Give an inner table the outer table's task if it sets task settings without naming a task."""
     if isinstance(table, dict) and not table.get("name") and table.keys() - kind.model_fields.keys():
         return task | table | {"name": task["name"]}
     return table

@@ -1,4 +1,4 @@
-"""What supervised training imitates in a row: a response, or the assistant's side of a conversation."""
+"""Extracts the targets of supervised training from a row: a response, or the assistant's turns of a conversation."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,17 +17,20 @@ from covey.tasks.problems import ProblemSet
 from covey.types import Demonstration, Message, Problem
 
 RESPONSE_COLUMNS = ("response", "completion", "messages", "conversations", "output", "solution", "answer")
-"""The first that a file has is used."""
+"""The usual response columns, in order of preference."""
 _ROWS_SEARCHED = 1000
 
 
 @dataclass(frozen=True)
 class Demonstrations:
+    """A set of problems and the column that holds their target responses."""
+
     problems: ProblemSet
     column: str
 
     @classmethod
     def find(cls, problems: ProblemSet, setting: str | None) -> Self:
+        """Choose the column that `setting` names, or else the first usual one that has values."""
         filled = filled_columns(problems)
         if setting is not None and setting not in filled:
             raise InputError(f"task.response_column: {unknown('column', setting, filled)}")
@@ -35,10 +38,12 @@ class Demonstrations:
         if column := setting or next((by_plain_name[name] for name in RESPONSE_COLUMNS if name in by_plain_name), None):
             return cls(problems, column)
         raise InputError(
-            f"{problems.table.place}: has nothing to imitate in {', '.join(RESPONSE_COLUMNS)}; set task.response_column"
+            f"{problems.table.location}: has nothing to imitate in {', '.join(RESPONSE_COLUMNS)}; "
+            "set task.response_column"
         )
 
     def of(self, problem: Problem) -> Demonstration:
+        """Return a problem's whole conversation, with the indices of the messages to train on."""
         value = _cell(problem, self.column)
         with located(problem.id):
             if is_missing(value):
@@ -75,7 +80,7 @@ class Demonstrations:
 
 
 def filled_columns(problems: ProblemSet) -> list[str]:
-    """A conversation in which the assistant says nothing is only a prompt, and does not count."""
+    """Return the columns that have values. A conversation counts only if it has an assistant message."""
 
     def is_filled(name: str, value: Any) -> bool:
         if is_conversation(name) and isinstance(value, list):
@@ -87,7 +92,7 @@ def filled_columns(problems: ProblemSet) -> list[str]:
 
 
 def size_of(shown: Demonstration) -> int:
-    """In bytes, which no tokenizer makes more tokens of."""
+    """Return a demonstration's size in bytes, which is an upper bound on its tokens."""
     with located(shown.problem.id):
         return prompts.size_of(Problem(id="", prompt=shown.messages, tools=shown.problem.tools))
 
@@ -106,7 +111,7 @@ def _replies(value: Any, column: str) -> Sequence[Message]:
 
 
 def _as_templates_expect(message: Message) -> Message:
-    """Many templates would print a list of text blocks as Python does, and quote arguments that are JSON already."""
+    """Join text parts and parse JSON arguments, which many chat templates would otherwise misprint."""
     tidy, content, calls = dict(message), message.get("content"), message.get("tool_calls")
     if isinstance(content, list) and all(isinstance(block.get("text"), str) for block in content):
         tidy["content"] = "".join(block["text"] for block in content)
@@ -129,5 +134,5 @@ def _tidy_call(call: Message) -> Message:
 
 
 def _is_imitated(message: Message) -> bool:
-    """A `weight` of 0 leaves a message out, as in OpenAI's files."""
+    """Whether a message is trained on. A `weight` of 0 excludes it, as in OpenAI's fine-tuning files."""
     return message["role"] == "assistant" and message.get("weight") != 0

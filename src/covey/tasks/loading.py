@@ -13,28 +13,30 @@ from covey.rewards.config import RewardConfig, Success
 from covey.rewards.environment import FromEnvironment
 from covey.tasks import splits
 from covey.tasks.config import TaskConfig
+from covey.tasks.detection import detect_task
 from covey.tasks.problems import ProblemSet, read_problems
-from covey.tasks.responses import load_responses
 from covey.tasks.sources import DataPlan, DataSource, TrainingSource, plan_data
-from covey.tasks.spec import DatasetSpec, detect_task
+from covey.tasks.spec import DatasetSpec
 from covey.tasks.splits import interleave, permutation, with_shuffled_images
 from covey.types import Problem
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskData:
+    """A run's validated problems, and the deterministic order in which it trains on them."""
+
     training: Mapping[str, ProblemSet]
     weights: Mapping[str, float]
     tests: Mapping[str, ProblemSet]
     validation: ProblemSet | None
     specs: Mapping[str, DatasetSpec]
-    """By `Problem.source`."""
+    """The spec of each training source and test set, by `Problem.source`."""
     seed: int
     shuffle: bool
     fingerprint: str
     warnings: tuple[str, ...]
     left_out: Mapping[str, int] = field(default_factory=dict)
-    """By test set, how many problems were left out as trained on. A set that has none left is not in `tests`."""
+    """The number of problems dropped from each test set as trained on. An emptied set is not in `tests`."""
 
     @property
     def rewards(self) -> dict[str, tuple[RewardConfig, ...]]:
@@ -54,14 +56,15 @@ class TaskData:
 
     @property
     def training_keys(self) -> np.ndarray:
+        """The sorted keys of the training problems, for finding them in test sets."""
         return splits.merged(*(keys for each in self.training.values() for keys in splits.affordable_keys(each)))
 
     def keys_of(self, ids: Collection[str]) -> np.ndarray:
-        """The keys of the training problems with these ids, in all their forms."""
+        """Return the keys, in all their forms, of the training problems with these ids."""
         return splits.merged(*(keys for each in self.training.values() for keys in splits.all_keys(each.only(ids))))
 
     def unseen(self, trained: np.ndarray) -> Self:
-        """The data without the test and validation problems that are among the `trained` keys."""
+        """Return the data without the test and validation problems whose keys are in `trained`."""
         tests = {name: problems.select(~splits.seen_in(trained, problems)) for name, problems in self.tests.items()}
         counts = {name: self.left_out.get(name, 0) + len(self.tests[name]) - len(tests[name]) for name in tests}
         validation = self.validation and self.validation.select(~splits.seen_in(trained, self.validation))
@@ -81,25 +84,25 @@ class TaskData:
         return [*self.training.values(), *self.tests.values(), *filter(None, [self.validation])]
 
     def take(self, position: int, count: int) -> list[Problem]:
-        """Part of the endless training stream. Each source goes through its own epochs, reshuffled every time."""
-        return [self.training[source][place] for source, place in self.places(position, count)]
+        """Return `count` problems of the endless training stream, from `position`. Each source has its own epochs."""
+        return [self.training[source][index] for source, index in self.places(position, count)]
 
     def places(self, position: int, count: int) -> list[tuple[str, int]]:
-        """The source of each problem that `take` gives, and its place there."""
+        """Return the source of each problem that `take` returns, and its index in that source."""
         sources = self.train_sources
         turns = islice(interleave([self.weights[source] for source in sources], position), count)
-        return [(sources[source], self._place(sources[source], turn)) for source, turn in turns]
+        return [(sources[source], self._index(sources[source], turn)) for source, turn in turns]
 
     def sample(self, count: int) -> list[Problem]:
-        """The first `count` problems that each source will give."""
+        """Return the first `count` problems that each source will supply."""
         return [
-            rows[self._place(name, turn)]
+            rows[self._index(name, turn)]
             for name, rows in self.training.items()
             for turn in range(min(count, len(rows)))
         ]
 
     def longer_than(self, size: int) -> Iterator[Problem]:
-        """Every problem whose prompt, with its tools and system prompt, takes more than `size` bytes."""
+        """Yield every problem whose prompt, with its tools and system prompt, exceeds `size` bytes."""
         for problems in self._sets:
             yield from problems.longer_than(size)
 
@@ -108,9 +111,11 @@ class TaskData:
             yield from problems.select(problems.image_counts > 0)
 
     def without(self, ids: Collection[str]) -> Self:
+        """Return the data without these problems, and refuse to empty a set."""
+
         def reduced(problems: ProblemSet) -> ProblemSet:
             if not (left := problems.without(ids)):
-                raise InputError(f"{problems.table.place}: every problem of {problems.source!r} was dropped")
+                raise InputError(f"{problems.table.location}: every problem of {problems.source!r} was dropped")
             return left
 
         return replace(
@@ -120,15 +125,12 @@ class TaskData:
             validation=None if self.validation is None else reduced(self.validation),
         )
 
-    def _place(self, source: str, turn: int) -> int:
+    def _index(self, source: str, turn: int) -> int:
         problems = self.training[source]
-        epoch, place = divmod(turn, len(problems))
+        epoch, index = divmod(turn, len(problems))
         if self.shuffle:
-            place = permutation(len(problems), self.seed, "order", self.train_sources.index(source), epoch)[place]
-        return int(place)
-
-
-__all__ = ["TaskData", "load_data", "load_responses"]
+            index = permutation(len(problems), self.seed, "order", self.train_sources.index(source), epoch)[index]
+        return int(index)
 
 
 def load_data(
@@ -157,6 +159,8 @@ def load_data(
 
 
 class _Loader:
+    """Opens the sets of a `DataPlan` one by one, and collects them into a `TaskData`."""
+
     def __init__(self, config: TaskConfig, wanted: DataPlan, seed: int) -> None:
         self._config = config
         self._seed = seed
@@ -227,7 +231,7 @@ class _Loader:
             table = origin.official_split(spec.task) or table
         problems = read_problems(table, spec, stem=self._stems[origin], source=origin.name)
         if problems.unanswered and not generated:
-            self._warnings.append(f"{table.place}: {problems.unanswered} of {len(problems)} rows have no answer")
+            self._warnings.append(f"{table.location}: {problems.unanswered} of {len(problems)} rows have no answer")
         size = self._config.test_size or (splits.DEFAULT_TEST_SIZE if generated else None)
         return problems if origin.split == "train" else splits.subsample(size, problems, self._config.split_seed)
 
@@ -236,8 +240,8 @@ class _Loader:
         train, test = splits.hold_out(problems, size, self._config.split_seed, name)
         if len(test) < (size or 10):
             self._warnings.append(
-                f"{problems.table.place}: only {len(test)} of its {len(problems)} rows could be held out for testing; "
-                "give task.test for a better estimate, or set eval.every = 0 to train on them all"
+                f"{problems.table.location}: only {len(test)} of its {len(problems)} rows could be held out for "
+                "testing; give task.test for a better estimate, or set eval.every = 0 to train on them all"
             )
         return train, test
 
@@ -253,7 +257,7 @@ class _Loader:
         return shuffled
 
     def _register(self, name: str, spec: DatasetSpec) -> None:
-        """Problems find their rewards by name, so sets that share a name must be graded alike."""
+        """Record a set's spec. Problems find their rewards by name, so sets that share one must be graded alike."""
         needy = (r for r in spec.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
         if not spec.has_turns and (reward := next(needy, None)):
             raise InputError(f"rewards: {reward.name!r} comes from an environment, and {name!r} has none")
@@ -265,6 +269,7 @@ class _Loader:
 
 
 def _overlaps(data: TaskData, left: TaskData) -> Iterator[str]:
+    """Yield a warning for each test or validation set that lost problems because they occur in training."""
     pairs = [(problems, left.tests.get(name)) for name, problems in data.tests.items()]
     for problems, kept in [*pairs, *([(data.validation, left.validation)] if data.validation else [])]:
         if seen := problems.select(~np.isin(problems.indices, kept.indices if kept else [])):

@@ -15,8 +15,7 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from covey.data import prompts
-from covey.data import table as cells
+from covey.data import numbers, prompts
 from covey.data.columns import USUAL_NAMES, Column, SystemColumn, column_names, is_missing, plain_name
 from covey.data.images import ImageRef
 from covey.data.images.column import ImageColumn
@@ -28,9 +27,11 @@ from covey.errors import InputError, brief
 from covey.tasks.spec import DatasetSpec
 from covey.types import Problem, Row
 
+_SAMPLE_BYTES = 32 * 2**20
+
 
 class RowConverter:
-    """Reads the rows of one table. Its columns are chosen once, from `sample`, so that all are read alike."""
+    """Converts the rows of one table to problems. Columns are chosen once, from `sample`, for all rows."""
 
     def __init__(
         self,
@@ -53,14 +54,14 @@ class RowConverter:
         self.prompt = Column("prompt", ())
         self.template: Template | None = None
         # A saved response can be graded without the columns that its prompt was made from.
-        with located(table.place) if need_prompt else suppress(InputError):
+        with located(table.location) if need_prompt else suppress(InputError):
             self.prompt = Column.find("prompt", spec.prompt_column, sample, self.names)
             if spec.prompt_template:
                 self.template = Template(spec.prompt_template, self.names)
-        with located(table.place):
+        with located(table.location):
             self.answer = Column.find("answer", spec.answer_column, sample, self.names)
             self.image_column = ImageColumn.of(
-                table.place, self.names, spec.image_column, spec.fetch_images, lenient=not need_prompt
+                table.location, self.names, spec.image_column, spec.fetch_images, lenient=not need_prompt
             )
             self.system = SystemColumn.find(spec.system_column, self.names)
         if self.template and spec.system_column is None and self.system.name in self.template.fields:
@@ -78,10 +79,10 @@ class RowConverter:
             return False
         answers = [row.get(name) for row in sample for name in self.answer.names]
         if ";" in delimiters:
-            return cells.has_decimal_commas(answers)
-        if text := cells.find_ambiguous_comma(answers):
+            return numbers.has_decimal_commas(answers)
+        if text := numbers.find_ambiguous_comma(answers):
             raise InputError(
-                f"{self.table.place}: the answer {text!r} could be a number with a decimal comma or a list of two; "
+                f"{self.table.location}: the answer {text!r} could be a number with a decimal comma or a list of two; "
                 'set task.decimal_mark to "," for a number, or to "." for a list'
             )
         return False
@@ -101,21 +102,21 @@ class RowConverter:
         return self.problem_and_size(index)[0]
 
     def problem_and_size(self, index: int) -> tuple[Problem, int]:
-        """The problem, and the size of its prompt in bytes."""
+        """Return the problem at a row index, and the size of its prompt in bytes."""
         row, (file, _) = self.table.rows[index], self.table.file_of(index)
         if self._narrow_floats:
-            row = cells.shorten_floats(row, file.narrow_floats)
+            row = numbers.shorten_floats(row, file.narrow_floats)
         with located(where := self.table.where(index)):
             problem = self._problem(row, f"{self.stem}:{self.table.number(index)}")
             if self._decimal_commas and (self._spec.decimal_mark or file.delimiter == ";"):
                 if not self._spec.decimal_mark:
-                    cells.refuse_ambiguous(problem.answer)
-                problem = replace(problem, answer=cells.with_decimal_point(problem.answer))
-            problem = self._image_column_beside(file.place).attach_images(problem, where)
+                    numbers.refuse_ambiguous(problem.answer)
+                problem = replace(problem, answer=numbers.with_decimal_point(problem.answer))
+            problem = self._image_column_beside(file.location).attach_images(problem, where)
             return problem, prompts.size_of(problem)
 
     def shown_columns(self, sample: Sequence[Row]) -> list[str]:
-        """The columns that may find their way into a prompt. A task is trusted not to show the answer."""
+        """Return the columns that may appear in a prompt. A task is trusted not to show the answer."""
         shown = {*self.prompt.names, "tools", *(self.template.fields if self.template else ())}
         shown |= {self.system.name} if self.system.name else set()
         if any(self._converted(row).keys() & {"prompt", "tools"} for row in sample):
@@ -157,7 +158,7 @@ class RowConverter:
         return converted
 
     def _as_chosen(self, row: Row) -> Row:
-        """The row with the columns that the user chose under the usual names, where a task will look for them."""
+        """Copy the columns that the user chose to the usual names, where a task looks for them."""
         chosen = dict(row)
         if self._spec.prompt_column:
             names = ["prompt", *(name for name in row if plain_name(name) in ("question", "problem"))]
@@ -195,6 +196,7 @@ class RowConverter:
                 raise InputError(f"{self._lack_of(self.answer)}. The {label!r} reward cannot grade this row: {fault}")
 
     def _lack_of(self, column: Column) -> str:
+        """Return the error message for a missing prompt or answer."""
         if column.names:
             return f"the {column.role} ({' or '.join(map(repr, column.names))}) is empty or missing"
         if column.role == "prompt" and {"instruction", "input"} <= set(self.names):
@@ -206,18 +208,17 @@ class RowConverter:
         )
 
 
-_SAMPLE_BYTES = 32 * 2**20
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProblemSet(Sequence[Problem]):
+    """A validated selection of one table's problems. The problems of a large table are converted on access."""
+
     table: Table
     spec: DatasetSpec
     stem: str
-    """What the ids start with."""
+    """The prefix of the problems' ids."""
     source: str
     problem_at: Callable[[int], Problem]
-    """By index in the table."""
+    """Returns the problem at a row index of the table."""
     system: SystemColumn
     digest: str
     unanswered: int
@@ -227,7 +228,7 @@ class ProblemSet(Sequence[Problem]):
     keys: np.ndarray
     """64-bit digests, equal for the same problem. Models keep them, so their definition must not change."""
     sizes: np.ndarray
-    """The bytes of the prompt's text, or more."""
+    """An upper bound on each prompt's size in bytes."""
     image_counts: np.ndarray
 
     def __len__(self) -> int:
@@ -261,16 +262,16 @@ class ProblemSet(Sequence[Problem]):
 
 @dataclass
 class _RowStats:
-    """What a `ProblemSet` keeps of each row, filled in as the rows are checked."""
+    """The per-row arrays of a `ProblemSet`, which are filled in as the rows are checked."""
 
     keys: np.ndarray
     sizes: np.ndarray
     image_counts: np.ndarray
     by_row: bool
-    """Whether a problem is known by its whole row, and not only by its prompt and images."""
+    """Whether a problem's key covers its whole row, and not only its prompt and images."""
     unanswered: int = 0
     image_digest: str = ""
-    """A digest of them all, since a file names an image by a path whose content may change."""
+    """A digest of all the images, since the file at an image's path may change."""
 
     @classmethod
     def blank(cls, size: int, by_row: bool = False) -> Self:
@@ -295,13 +296,14 @@ class _RowStats:
 
 
 def key_of(text: str) -> int:
+    """Return the 64-bit key by which duplicate problems are found."""
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
 
 def read_problems(table: Table, spec: DatasetSpec, *, stem: str, source: str) -> ProblemSet:
     """Check every row, and raise an `InputError` that names the first bad one."""
     if not len(table.rows):
-        raise InputError(f"{table.place}: has no rows")
+        raise InputError(f"{table.location}: has no rows")
     lazy = isinstance(table.rows, LazyRows)
     sampled = _sample_indices(table.rows) if isinstance(table.rows, LazyRows) else range(len(table.rows))
     sample = [table.rows[index] for index in sampled]
@@ -339,14 +341,14 @@ def read_problems(table: Table, spec: DatasetSpec, *, stem: str, source: str) ->
 
 
 def _sample_indices(rows: LazyRows) -> list[int]:
-    """Short runs of rows from all over a table, which may be sorted by kind."""
+    """Return short runs of indices from across the table, since it may be sorted by kind of problem."""
     size, runs = len(rows), min(64, max(2, _SAMPLE_BYTES // max(1, 16 * rows.row_bytes)))
     starts = np.linspace(0, max(size - 16, 0), runs, dtype=int).tolist()
     return sorted({index for start in starts for index in range(start, min(start + 16, size))})
 
 
 def _scan_rows(rows: LazyRows, converter: RowConverter, by_column: bool, by_row: bool) -> _RowStats:
-    """One row at a time, as every image or column has to be looked at."""
+    """Check a large table row by row, which is necessary if every image or column must be read."""
     found = _RowStats.blank(len(rows), by_row)
     for index in range(len(rows)):
         found.read(index, converter, by_column)
@@ -354,17 +356,21 @@ def _scan_rows(rows: LazyRows, converter: RowConverter, by_column: bool, by_row:
 
 
 def _scan_batches(rows: LazyRows, converter: RowConverter, sampled_sizes: dict[int, int], by_column: bool) -> _RowStats:
-    """With bounds on the sizes, converting only the rows that look wrong."""
-    from covey.data import arrow
+    """Check a large table in batches, converting only suspect rows. The sizes are upper bounds."""
+    from covey.data import batch_checks
 
     shown = converter.shown_columns([rows[index] for index in sampled_sizes])
     found, doubtful = _RowStats.blank(len(rows)), []
     keys, sizes = found.keys, found.sizes
     start = 0
     for batch in rows.batches():
-        texts = arrow.cleared_prompts(batch, converter.prompt, converter.answer) if by_column else [None] * len(batch)
+        texts = (
+            batch_checks.valid_prompt_texts(batch, converter.prompt, converter.answer)
+            if by_column
+            else [None] * len(batch)
+        )
         keys[start : start + len(batch)] = [key_of(text.strip()) if text else 0 for text in texts]
-        sizes[start : start + len(batch)] = arrow.column_bytes(batch, shown)
+        sizes[start : start + len(batch)] = batch_checks.column_bytes(batch, shown)
         doubtful += [index for index, text in enumerate(texts, start) if text is None]
         start += len(batch)
     sizes *= max(converter.template.fields.values()) if converter.template else 1
@@ -375,6 +381,7 @@ def _scan_batches(rows: LazyRows, converter: RowConverter, sampled_sizes: dict[i
 
 
 def digest_of_row(problem: Problem) -> str:
+    """Return a digest of a problem's answer and columns."""
     return _digest([replace(problem, prompt="", tools=None)])
 
 

@@ -1,4 +1,4 @@
-"""Saved responses: each row is a task's row plus `response`."""
+"""Loads saved responses for grading. Each row is a task's row with an extra `response` column."""
 
 import os
 import re
@@ -17,9 +17,10 @@ from covey.data.table import Table, located
 from covey.errors import InputError, brief
 from covey.rewards.config import RewardConfig
 from covey.tasks.config import TaskConfig
+from covey.tasks.detection import detect_task
 from covey.tasks.problems import RowConverter
 from covey.tasks.sources import known_headers, plan_data
-from covey.tasks.spec import DatasetSpec, detect_task
+from covey.tasks.spec import DatasetSpec
 from covey.types import Problem, Response, Row
 
 _OWN_COLUMNS = ("response", "response_ids", "truncated")
@@ -30,7 +31,7 @@ _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 def load_responses(
     config: TaskConfig, path: str, *, rewards: Sequence[RewardConfig] | None, warn: Callable[[str], None]
 ) -> tuple[list[Response], Mapping[str, tuple[RewardConfig, ...]]]:
-    """The responses in order, and the rewards by `Problem.source`. No other data is read."""
+    """Return a file's responses in order, and the rewards for each `Problem.source`. No other data is read."""
     path = os.path.normpath(path)
     spec = DatasetSpec.of(config, rewards)
     wanted = plan_data(config, spec, None, None)
@@ -47,7 +48,7 @@ def load_responses(
         indices = [index for index, its in enumerate(sources) if its == source]
         sample = [task_rows[index] for index in indices]
         with _suggest_test_sets(others if source == default else []):
-            spec = detect_task(specs[source], Table(table.place, sample), warn)
+            spec = detect_task(specs[source], Table(table.location, sample), warn)
             converter = RowConverter(
                 replace(table, rows=task_rows),
                 sample,
@@ -65,13 +66,13 @@ def load_responses(
 
 
 def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
-    """Rows of a whole prompt and a response, which belong to no task. `config` says only how to read images."""
+    """Load rows of a complete prompt and response, with no task. `config` supplies the image and system columns."""
     config = config or TaskConfig()
     table = read_file(path, known_headers(DatasetSpec.of(TaskConfig(), None)))
     rows = _rows(table)
-    with located(table.place):
+    with located(table.location):
         column = Column.find("prompt", None, rows, names := column_names(rows))
-        image_column = ImageColumn.of(table.place, names, config.image_column, bool(config.fetch_images))
+        image_column = ImageColumn.of(table.location, names, config.image_column, bool(config.fetch_images))
         system = SystemColumn.find(config.system_column, names)
     responses = []
     for index, row in enumerate(rows):
@@ -81,7 +82,7 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
             id = f"{readers.short_name(path)}:{table.number(index)}"
             prompt = system.added_to(checked(prompt), row)
             problem = Problem(id=id, prompt=prompt, columns=row, tools=checked_tools(row.get("tools")))
-            problem = image_column.beside(table.file_of(index)[0].place).attach_images(problem, table.where(index))
+            problem = image_column.beside(table.file_of(index)[0].location).attach_images(problem, table.where(index))
             responses.append(_response(row, problem))
             if isinstance(row["response"], list) and len(row["response"]) > 1:
                 raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
@@ -94,7 +95,7 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
 def _rows(table: Table) -> list[Row]:
     """Return the rows with a response's own columns under their usual names, in whatever case they were written."""
     if not len(table.rows):
-        raise InputError(f"{table.place}: has no rows")
+        raise InputError(f"{table.location}: has no rows")
     usual = {plain_name(name): name for name in _OWN_COLUMNS}
 
     def renamed(row: Row) -> Row:
@@ -105,7 +106,7 @@ def _rows(table: Table) -> list[Row]:
 
 
 def _source(table: Table, index: int, labels: list[str], default: str | None) -> str:
-    """Published rows have a `source` of their own, so one that names no set is no fault where there is a default."""
+    """Return the set whose rewards grade a row. Published rows have their own `source`, so `default` covers others."""
     row = table.rows[index]
     given = row.get("source", next((row[key] for key in row if plain_name(key) == "source"), None))
     label = given if given in labels else default
@@ -116,7 +117,7 @@ def _source(table: Table, index: int, labels: list[str], default: str | None) ->
 
 @contextmanager
 def _suggest_test_sets(test_sets: list[str]) -> Iterator[None]:
-    """A row that the training task cannot read may belong to a test set."""
+    """Add to an `InputError` the hint that the row may belong to a test set."""
     try:
         yield
     except InputError as error:
@@ -143,7 +144,7 @@ def _response(row: Row, problem: Problem) -> Response:
 
 
 def _text(response: Any) -> str:
-    """Of a list of messages, the assistant's last."""
+    """Return a response's text. For a list of messages, this is the assistant's last message."""
     if isinstance(response, str):
         return response
     messages = response if isinstance(response, list) else [response]

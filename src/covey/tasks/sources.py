@@ -1,4 +1,4 @@
-"""Which sets of rows a config asks for. Nothing is read until one is opened."""
+"""Plans which sets of rows a config needs. Nothing is read until a source is opened."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,12 +17,14 @@ from covey.tasks.spec import DatasetSpec
 
 @dataclass(frozen=True, eq=False)
 class DataSource:
+    """One split of one data set, which may be a file, a hub data set, Python rows or a task's own rows."""
+
     name: str
-    """The source or test set."""
+    """The name of the training source or test set."""
     split: Split
     spec: DatasetSpec
     given: Any = None
-    """A location, or rows from Python. None asks the task for its own split."""
+    """A location, or rows from Python. None means the task's own split."""
 
     @property
     def short_name(self) -> str:
@@ -33,11 +35,12 @@ class DataSource:
         return f"{(self.spec.task_name or '').rpartition(':')[2]}/{self.split}"
 
     def generate(self) -> Table | None:
+        """Return the rows that the task generates, or None if rows were given or it generates none."""
         rows = self.spec.task.rows(self.split) if self.given is None else None
         return None if rows is None else table_of(self.short_name, rows)
 
     def read(self) -> Table | None:
-        """None if nothing was given and the task has no such split on the hub."""
+        """Read the rows. Return None if none were given and the task has no such split on the hub."""
         if self.given is not None and not isinstance(self.given, str):
             return readers.read_object(self.short_name, self.given)
         location = self.given or _resolve_location(self.spec.task.hub.get(self.split))
@@ -59,20 +62,24 @@ class DataSource:
 
 @dataclass(frozen=True, eq=False)
 class TrainingSource:
+    """A source of training problems, with its sampling weight."""
+
     origin: DataSource
     weight: float
     test: DataSource | None
-    """Where the config gives no test set: the task's own, or else rows held out from this source."""
+    """The default test set, if the config gives none: the task's own, or else rows held out from this source."""
 
 
 @dataclass(frozen=True)
 class DataPlan:
+    """All the training, test and validation sets of a run."""
+
     training: list[TrainingSource]
     tests: list[DataSource]
     validation: DataSource
 
     def id_stems(self) -> dict[DataSource, str]:
-        """What each set's ids start with: its file's name, and the set's too where two files share a name."""
+        """Return each set's prefix for problem ids: its file name, qualified if two files share a name."""
         origins = [each.origin for each in self.training] + [each.test for each in self.training if each.test]
         origins += [*self.tests, self.validation]
         stems = {origin: origin.short_name for origin in origins}
@@ -83,6 +90,7 @@ class DataPlan:
 
 
 def plan_data(config: TaskConfig, spec: DatasetSpec, data: Any, test: Any) -> DataPlan:
+    """Plan a run's data sets. `data` and `test` are rows from Python, which replace the config's."""
     if data is not None and config.sources:
         raise InputError("data: cannot be given beside task.sources")
     shared = _test_sets(config.test if test is None else test, "test", spec)
@@ -107,6 +115,7 @@ def plan_data(config: TaskConfig, spec: DatasetSpec, data: Any, test: Any) -> Da
 
 
 def known_headers(spec: DatasetSpec) -> list[str]:
+    """Return the column names by which a header row can be told from a title above it."""
     usual = [name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank]
     return [*usual, "response", "completion", *filter(None, (spec.prompt_column, spec.answer_column))]
 

@@ -1,23 +1,19 @@
-"""How one data set is read and graded, and recognising the task of a published file."""
+"""The settings that say how one data set is read and graded."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from covey.data.columns import is_missing, plain_name
-from covey.data.table import LazyRows, Table
 from covey.envs.base import Environment
 from covey.envs.config import ENVIRONMENT_REWARDS, Named, environment_class
 from covey.envs.tools import Tool
-from covey.errors import InputError, brief
+from covey.errors import InputError
 from covey.rewards.config import RewardConfig, Success
 from covey.tasks.base import Task
 from covey.tasks.config import SourceConfig, TaskConfig, TaskTable, TestSet
 from covey.tasks.registry import TASKS
-from covey.types import Problem, Row
-from covey.utils import plugins
+from covey.types import Problem
 
 _PROMPT_SETTINGS = ("system_prompt", "prompt_template", "shuffle_test_images")
 _COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_column", "image_column")
@@ -25,6 +21,8 @@ _COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_co
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSpec:
+    """The resolved task, columns, prompt settings, rewards and environment of one source or test set."""
+
     task: Task
     task_name: str | None
     defaults_version: int
@@ -38,7 +36,7 @@ class DatasetSpec:
     system_prompt: str | None
     prompt_template: str | None
     listed_rewards: tuple[RewardConfig, ...] | None
-    """From the config. None leaves the choice to the task."""
+    """The rewards that the config lists, or None to use the task's."""
     listed_success: Success | None
     environment: Named | None = None
     tool_names: tuple[Named, ...] | None = None
@@ -52,6 +50,7 @@ class DatasetSpec:
 
     @classmethod
     def of(cls, config: TaskConfig, rewards: Sequence[RewardConfig] | None) -> Self:
+        """Build the spec of the top-level `[task]` table."""
         return cls(
             task=config.task(config.defaults_version),
             defaults_version=config.defaults_version,
@@ -65,7 +64,10 @@ class DatasetSpec:
         )
 
     def within(self, table: SourceConfig | TestSet) -> Self:
-        """An inner table inherits what it leaves out, except what made sense only for another task or reward."""
+        """Return the spec of a source or test set, which inherits the settings that it omits.
+
+        Settings that apply only to another task or reward are not inherited.
+        """
         changes = _settings_in(table, _PROMPT_SETTINGS + _COLUMN_SETTINGS)
         if table.name:
             changes |= {"task": table.task(self.defaults_version), "task_name": table.name}
@@ -95,6 +97,7 @@ class DatasetSpec:
 
     @property
     def rewards(self) -> tuple[RewardConfig, ...]:
+        """The rewards that grade this data set: the config's, or else the task's defaults."""
         if self.listed_rewards:
             return self.listed_rewards
         if self._graded_by_environment:
@@ -106,6 +109,7 @@ class DatasetSpec:
 
     @property
     def success(self) -> Success | None:
+        """The rule for correct responses, or None if it is to be derived from the rewards."""
         if self.listed_success:
             return self.listed_success
         if (default := self.task._default_success()) is None:
@@ -120,86 +124,13 @@ class DatasetSpec:
 
     @property
     def _graded_by_environment(self) -> bool:
-        """A task that names rewards of its own keeps them."""
+        """Whether there is an environment and the task names no rewards of its own."""
         return bool(self.environment or self._task_has_turns) and self.task.rewards is Task.rewards
 
     def _gives(self, rule: Success | None) -> bool:
+        """Whether the reward that a success rule refers to is among this data set's rewards."""
         return rule is not None and any(rule.reward in reward.columns for reward in self.rewards)
 
 
 def _settings_in(table: TaskTable, keys: Sequence[str], or_none: bool = False) -> dict[str, Any]:
     return {key: getattr(table, key) for key in keys if or_none or getattr(table, key) is not None}
-
-
-_MATHS = "math"
-"""Read and graded as with no task at all."""
-
-# The names that verl, ToolRL and TinyZero choose their rewards by.
-_BY_DATA_SOURCE = {
-    "toolrl": r".*rlla.*",
-    "countdown": r".*countdown.*",
-    "stdio": r"codecontests|apps|codeforces|taco",
-    _MATHS: r"openai/gsm8k|lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500"
-    r"|math|math_dapo.*|aime.*|numina_.*|hiyouga/geometry3k"
-    r"|(?i:(.*/)?(gsm8k|math|math[-_]?500|aime[-_]?\d+|amc[-_]?\d*|minerva(_?math)?|olympiad_?bench|dapo-math.*))",
-}
-_BY_COLUMNS = {"humaneval": ("entry_point", "test"), "mbpp": ("test_list",), "stdio": ("tests",)}
-_ANSWERS = {plain_name(name) for name in ("reward_model", "answer", "ground_truth", "final_answer")}
-_CODE_REWARDS = ("pass-rate", "bug")
-
-
-def detect_task(spec: DatasetSpec, table: Table, warn: Callable[[str], None]) -> DatasetSpec:
-    """The spec with the task that the rows belong to. Rows for a user's own rewards are left as they are."""
-    if spec.task_name or spec.environment or not len(table.rows):
-        return spec
-    listed = spec.listed_rewards
-    signs: dict[str, str] = {}
-    if not spec.answer_column and (not listed or any(reward.name in _CODE_REWARDS for reward in listed)):
-        rows = [table.rows[0]] if isinstance(table.rows, LazyRows) else table.rows
-        signs = {task: f"column {_BY_COLUMNS[task][0]!r}" for row in rows if (task := _task_by_columns(row))}
-    if not signs and not listed:
-        signs = _tasks_by_data_source(table, spec.defaults_version, warn)
-    if len(signs) > 1:
-        kinds = ", ".join(f"{task} ({sign})" for task, sign in signs.items())
-        raise InputError(
-            f"{table.place}: mixes kinds of problem: {kinds}. Give each kind a file of its own in task.sources, "
-            "or set task.name or [[rewards]] to grade all rows alike. "
-            'With task.name = "stdio", training takes only the code rows of PRIME\'s Parquet files'
-        )
-    task = next(iter(signs), _MATHS)
-    return spec if task == _MATHS else replace(spec, task=plugins.load(TASKS[task])())
-
-
-def _task_by_columns(row: Row) -> str | None:
-    for task, columns in _BY_COLUMNS.items():
-        if all(row.get(column) is not None for column in columns):
-            return task if _ANSWERS.isdisjoint(map(plain_name, row)) else None
-    return None
-
-
-def _tasks_by_data_source(table: Table, defaults_version: int, warn: Callable[[str], None]) -> dict[str, str]:
-    signs, unknown = {}, []
-    for source in _data_sources(table):
-        task = next((task for task, names in _BY_DATA_SOURCE.items() if re.fullmatch(names, source)), None)
-        signs[task or _MATHS] = f"data_source {brief(source)}"
-        if task is None:
-            unknown.append(source)
-    if unknown and len(signs) == 1:
-        names = ", ".join(map(brief, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
-        if defaults_version > 1:
-            raise InputError(
-                f"{table.place}: data_source {names} is unknown, so no reward can be chosen for it. "
-                'List your reward under [[rewards]], or name = "math" there if the answers are maths'
-            )
-        warn(f"{table.place}: data_source {names} is unknown, so 'math' grades it; to choose, set [[rewards]]")
-    return signs
-
-
-def _data_sources(table: Table) -> list[str]:
-    if not isinstance(table.rows, LazyRows):
-        values = (row.get("data_source") for row in table.rows)
-    elif "data_source" in table.rows[0] and isinstance(table.rows[0]["data_source"], str | None):
-        values = (value for batch in table.rows.batches() for value in batch["data_source"].unique().to_pylist())
-    else:
-        return []
-    return list(dict.fromkeys(str(value) for value in values if not is_missing(value)))

@@ -17,9 +17,15 @@ from covey.types import Problem
 
 _HALF = Fraction(1, 2)
 
+DEFAULT_TEST_SIZE = 200
+_MOST_ROWS_CONVERTED = 50_000
+_ROWS_PROBED = 16
+Images = tuple[ImageRef, ...]
+
 
 @lru_cache(maxsize=64)
 def permutation(size: int, seed: int, *purpose: str | int) -> np.ndarray:
+    """Return a read-only permutation of `range(size)` that depends only on `seed` and `purpose`."""
     digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
     # NumPy promises that this generator, unlike its newer ones, gives the same numbers in every version.
     order = np.random.RandomState(np.frombuffer(digest, "<u4")).permutation(size).astype(np.uint32)
@@ -28,28 +34,24 @@ def permutation(size: int, seed: int, *purpose: str | int) -> np.ndarray:
 
 
 def interleave(weights: Sequence[float], position: int) -> Iterator[tuple[int, int]]:
-    """From `position` on: which source comes next, and how many times it has come before.
+    """Yield, from `position` on, the index of the next source and the number of times it has come before.
 
-    A source's n-th turn falls at time (n + ½) / share. So every batch holds each source in proportion, where
-    random draws would only on average.
+    A source with a fraction f of the weight has its n-th turn at time (n + ½) / f. Every batch therefore holds the
+    sources in proportion, which random draws would do only on average.
     """
     total = sum(map(Fraction, weights))
-    shares = [Fraction(weight) / total for weight in weights]
-    time = max(position - len(shares), 0)  # at most `position` turns fall before this
-    turns = [math.ceil(time * share - _HALF) for share in shares]
+    fractions = [Fraction(weight) / total for weight in weights]
+    time = max(position - len(fractions), 0)  # at most `position` turns fall before this
+    turns = [math.ceil(time * fraction - _HALF) for fraction in fractions]
     while True:
-        source = min(range(len(shares)), key=lambda index: (turns[index] + _HALF) / shares[index])
+        source = min(range(len(fractions)), key=lambda index: (turns[index] + _HALF) / fractions[index])
         if sum(turns) >= position:
             yield source, turns[source]
         turns[source] += 1
 
 
-DEFAULT_TEST_SIZE = 200
-_MOST_ROWS_CONVERTED = 50_000
-_ROWS_PROBED = 16
-
-
 def subsample(size: int | None, problems: ProblemSet, seed: int) -> ProblemSet:
+    """Return a seeded subset of at most `size` problems, in their original order."""
     if size is None or len(problems) <= size:
         return problems
     return problems.select(np.sort(permutation(len(problems), seed, "subset")[:size]))
@@ -68,7 +70,7 @@ def hold_out(problems: ProblemSet, size: int | None, seed: int, name: str) -> tu
 
 
 def seen_in(trained: np.ndarray, test: ProblemSet) -> np.ndarray:
-    """Which of the test problems are among the `trained` keys, in any of their forms."""
+    """Return a mask of the test problems whose keys, in any of their forms, are in `trained`."""
     seen = np.zeros(len(test), bool)
     if len(trained):
         distinct = len(np.unique(test.keys))
@@ -86,17 +88,17 @@ def all_keys(problems: ProblemSet) -> list[np.ndarray]:
     if problems.spec.has_users_environment or problems.image_counts.any():
         return [problems.keys]
     whole, bare = np.zeros((2, len(problems)), np.uint64)
-    for place, problem in enumerate(problems):
+    for index, problem in enumerate(problems):
         prompt = problem.prompt
-        whole[place] = key_of(text_of(prompt))
-        bare[place] = key_of(
+        whole[index] = key_of(text_of(prompt))
+        bare[index] = key_of(
             text_of(prompt if isinstance(prompt, str) else [m for m in prompt if m["role"] != "system"])
         )
     return [problems.keys, whole, bare]
 
 
 def affordable_keys(problems: ProblemSet) -> list[np.ndarray]:
-    """`all_keys`, but only the file's for a lazily read table that is very large, or whose first rows have one form."""
+    """Return `all_keys`, or only the stored keys if a lazy table is very large or its first rows have one form."""
     if isinstance(problems.table.rows, LazyRows):
         stored, *others = all_keys(problems.select(slice(_ROWS_PROBED)))
         if len(problems) > _MOST_ROWS_CONVERTED or all(np.array_equal(stored, keys) for keys in others):
@@ -105,31 +107,28 @@ def affordable_keys(problems: ProblemSet) -> list[np.ndarray]:
 
 
 def merged(*keys: np.ndarray) -> np.ndarray:
-    """The distinct keys, sorted."""
+    """Return the distinct keys of all the arrays, sorted."""
     every = np.sort(np.concatenate([np.zeros(0, np.uint64), *keys]))
     return every[np.r_[True, every[1:] != every[:-1]][: len(every)]]
 
 
 def _isin(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`np.isin`, which takes a second for a million keys."""
+    """Compute `np.isin`, which itself takes a second for a million keys."""
     others = np.sort(others)
     return others.take(np.searchsorted(others, keys), mode="clip") == keys
 
 
-Images = tuple[ImageRef, ...]
-
-
 def with_shuffled_images(problems: ProblemSet, seed: int) -> tuple[ProblemSet, int]:
-    """Each problem gets as many images from another, never its own. Also, how many could be given none.
+    """Give each problem the images of another that has as many, and count those left unchanged.
 
-    Its columns stay as they are, so that rewards judge by the true row.
+    Columns do not change, so rewards still grade against the true row.
     """
     shown = [problem.images for problem in problems.select(problems.image_counts > 0)]
     others: dict[Images, Images] = {}
     for count in set(map(len, shown)):
         alike = list(dict.fromkeys(images for images in shown if len(images) == count))
         if len(alike) > 1:
-            ring = [alike[place] for place in permutation(len(alike), seed, "images", count)]
+            ring = [alike[index] for index in permutation(len(alike), seed, "images", count)]
             others |= zip(ring, [*ring[1:], ring[0]], strict=True)
 
     def problem_at(index: int) -> Problem:

@@ -18,7 +18,8 @@ from covey.rollout.client import as_turn
 from covey.rollout.collector import sampling_for
 from covey.rollout.metrics import reward_means
 from covey.run.reader import Run
-from covey.tasks.loading import TaskData, load_responses
+from covey.tasks.loading import TaskData
+from covey.tasks.responses import load_responses
 from covey.training import held_out
 from covey.training.console import Progress
 from covey.training.evaluator import Evaluator, fingerprint_of, report_failures

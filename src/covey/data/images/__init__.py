@@ -1,8 +1,6 @@
-"""Image references, which are decoded within size limits only when their pixels are needed.
+"""Image references, which are decoded within size limits and only when their pixels are needed.
 
-Image files, within limits, to the pixels that a viewer would show.
-
-A fault is worded to follow the image's name: "does not exist".
+Error messages here are phrased to follow the image's name, as in "does not exist".
 """
 
 import hashlib
@@ -24,16 +22,22 @@ if TYPE_CHECKING:
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
 MAX_ASPECT = 200
-"""The most that Qwen's processors take."""
+"""The largest aspect ratio, which is the limit of Qwen's processors."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-"""Pillow knows many more, and runs another program for one of them."""
+"""The formats that may be decoded. Pillow supports more, but runs an external program for one of them."""
 
 _ORIENTATION = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)
 _END_OF_JPEG = b"\xff\xd9"
 
+THUMBNAIL_SIDE = 384
+"""The longest side of a thumbnail, in pixels."""
+MOST_SHOWN = 8
+"""The most images per problem that logs and reports show."""
+
 
 def pillow() -> ModuleType:
+    """Import `PIL.Image`, or explain how to install it."""
     try:
         from PIL import Image
     except ImportError:
@@ -47,7 +51,7 @@ def check_bytes(count: int) -> None:
 
 
 def checked_size(data: bytes) -> tuple[int, int]:
-    """Width and height as shown, once the file is found to be whole. The usual formats tell without being decoded."""
+    """Check that an image file is complete, and return its displayed width and height in pixels."""
     # Pillow would warn of its own limit on pixels, which is above ours, and of odd EXIF data.
     with warnings.catch_warnings(action="ignore"), _opened(data) as image:
         size = image.size[::-1] if _orientation(image) in _SIDEWAYS else image.size
@@ -59,20 +63,20 @@ def checked_size(data: bytes) -> tuple[int, int]:
 
 
 def as_shown(data: bytes) -> "Image":
-    """Upright, in sRGB with 8 bits, and on white where it is transparent. Of an animation, the first frame."""
+    """Decode an image as a viewer would: upright, in 8-bit sRGB, on white, and only its first frame."""
     with _opened(data) as image:
         return _shown(image)
 
 
 def unread_file(image: "Image") -> str | None:
-    """The path of a PIL image that has been opened and no more, and so need not be held in memory."""
+    """Return the path of a PIL image that is opened but not yet loaded, so that it need not stay in memory."""
     path = getattr(image, "filename", None)
     is_unread = path and getattr(image, "tile", None) and image.format in FORMATS and not image.tell()
     return os.path.abspath(os.fsdecode(path)) if path and is_unread and os.path.isfile(path) else None
 
 
 def encoded(image: "Image") -> bytes:
-    """A PIL image as a file that loses nothing of how it is shown."""
+    """Encode a PIL image losslessly as PNG."""
     file = io.BytesIO()
     with _faults():
         _check_size(*image.size)
@@ -125,13 +129,13 @@ def _orientation(image: "Image") -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
     with suppress(Exception):  # a viewer ignores EXIF data that it cannot read
-        # A PNG's own method decodes the whole picture, in search of data that browsers ignore.
+        # A PNG's own method decodes the whole image, in search of data that browsers ignore.
         return int(pillow().Image.getexif(image).get(_ORIENTATION, 1))
     return 1
 
 
 def _in_rgb(image: "Image") -> "Image":
-    """A new image."""
+    """Return an RGB copy of the image, with any transparency composited on white."""
     if image.mode == "F" or image.mode.startswith("I"):
         image = _in_8_bits(image)
     if not image.has_transparency_data:
@@ -143,7 +147,7 @@ def _in_rgb(image: "Image") -> "Image":
 
 
 def _in_8_bits(image: "Image") -> "Image":
-    """Pillow's own conversion clips at 255, which turns most 16-bit pictures white and most float ones black."""
+    """Rescale a 16-bit, 32-bit or float image to 8 bits. Pillow's own conversion would clip it at 255."""
     import numpy as np
 
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
@@ -174,7 +178,7 @@ def _in_srgb(image: "Image", profile: bytes | None) -> "Image":
 
 @dataclass(frozen=True, kw_only=True)
 class ImageRef:
-    """Two are equal when their files' bytes are."""
+    """A validated image that is decoded on demand. Two references are equal if their files' bytes are."""
 
     digest: str
     """SHA-256 of the file."""
@@ -183,7 +187,7 @@ class ImageRef:
     content: bytes | str = field(compare=False, repr=False)
     """The file's bytes, or its absolute path."""
     where: str = field(default="image", compare=False)
-    """Its row, for a fault that shows only when it is decoded."""
+    """The row that the image came from, for errors that appear only when it is decoded."""
 
     @classmethod
     def of(cls, content: "bytes | str | Image", where: str = "image") -> Self:
@@ -194,7 +198,7 @@ class ImageRef:
         return cls(digest=_digest(data), size=checked_size(data), content=content, where=where)
 
     def open(self) -> "Image":
-        """In RGB, as a viewer shows it."""
+        """Decode the image to RGB, as a viewer would show it."""
         try:
             data = _bytes_of(self.content)
             if isinstance(self.content, str) and _digest(data) != self.digest:
@@ -225,18 +229,9 @@ def _bytes_of(content: bytes | str) -> bytes:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-__all__ = ["ImageRef"]
-
-
-SIDE = 384
-"""Of the longer side, at most."""
-MOST_SHOWN = 8
-"""Of one problem's images."""
-
-
-def thumbnail(picture: ImageRef) -> bytes:
-    """A WebP file."""
-    image, file = picture.open(), io.BytesIO()
-    image.thumbnail((SIDE, SIDE))
+def thumbnail(ref: ImageRef) -> bytes:
+    """Return a small copy of the image, encoded as WebP."""
+    image, file = ref.open(), io.BytesIO()
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     image.save(file, "WEBP", quality=80)
     return file.getvalue()

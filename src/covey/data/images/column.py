@@ -22,23 +22,29 @@ from covey.errors import InputError, unknown
 from covey.types import Message, Problem, Row
 
 KEYS = ("bytes", "image", "image_url", "base64", "url", "path")
-"""Of a dict that holds an image: the first that is filled. `datasets` keeps a file's old name beside its bytes."""
+"""The keys under which a dict may hold an image, in order of preference. `datasets` keeps a stale path too."""
 
 _ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 # How PNG, JPEG, GIF and WebP files begin.
 _BARE_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{30,}")
 _LONGEST_NAME = 200
 
+MAX_IMAGES = 64
+"""The most images per problem."""
+_USUAL = ("images", "image")
+"""The usual image columns. If a row has both, the first is used, as in TRL."""
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+
 
 def held_in(cell: Any) -> Any:
-    """Whatever the dicts around it. None if they are empty."""
+    """Return the image value inside any nested dicts, or None if they are empty."""
     while isinstance(cell, Mapping):
         cell = next((cell[key] for key in KEYS if cell.get(key) is not None), None)
     return cell
 
 
 def read_image(cell: Any, *, folder: str, fetch: bool, row: str, number: int) -> ImageRef:
-    """A relative path starts from `folder`. `number` counts the row's images."""
+    """Read one image from a cell. A relative path starts from `folder`, and `number` counts the row's images."""
     name = f"image {number}"
     try:
         value = held_in(cell)
@@ -61,15 +67,15 @@ def read_image(cell: Any, *, folder: str, fetch: bool, row: str, number: int) ->
         raise InputError(f"{name} cannot be read: {error}") from None
 
 
-def as_text(picture: ImageRef) -> str:
-    """For a JSON file, from which `read_picture` gives it back."""
-    if isinstance(picture.content, str):
-        return picture.content
-    return f"data:application/octet-stream;base64,{base64.b64encode(picture.content).decode()}"
+def as_text(image: ImageRef) -> str:
+    """Return a path or `data:` URI from which `read_image` can read the image again."""
+    if isinstance(image.content, str):
+        return image.content
+    return f"data:application/octet-stream;base64,{base64.b64encode(image.content).decode()}"
 
 
 def _from_text(text: str, folder: str) -> bytes | str:
-    """The bytes, an address or an absolute path."""
+    """Interpret text as an image's bytes, its URL or its absolute path."""
     if text[:5].lower() == "data:":
         kind, _, payload = text.partition(",")
         return _decoded(unquote_to_bytes(payload)) if kind.lower().endswith(";base64") else unquote_to_bytes(payload)
@@ -99,33 +105,26 @@ def _fetched(url: str, allowed: bool) -> str:
     return fetched(url)
 
 
-MAX_IMAGES = 64
-"""Of one problem."""
-_USUAL = ("images", "image")
-"""Of a row that has both, TRL takes the first."""
-_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
-
-
 @dataclass(frozen=True, kw_only=True)
 class ImageColumn:
-    """Gives the problems of one table their images."""
+    """Reads the images of one table's rows and attaches them to its problems."""
 
     column: str | None = None
     """`task.image_column`. None looks for the usual ones, and "" takes none."""
     folder: str = ""
     fetch: bool = False
     lenient: bool = False
-    """Whether a prompt may have places for images in a row that has none."""
+    """Whether a prompt may have image placeholders in a row that has no images."""
 
     @classmethod
-    def of(cls, place: str, names: Sequence[str], column: str | None, fetch: bool, lenient: bool = False) -> Self:
+    def of(cls, location: str, names: Sequence[str], column: str | None, fetch: bool, lenient: bool = False) -> Self:
         if column and column not in names and column.partition(".")[0] not in names:
             raise InputError(f"task.image_column: {unknown('column', column, names)}")
-        return cls(column=column, fetch=fetch, lenient=lenient).beside(place)
+        return cls(column=column, fetch=fetch, lenient=lenient).beside(location)
 
-    def beside(self, place: str) -> Self:
+    def beside(self, location: str) -> Self:
         """Return a copy that takes relative paths from the folder of this file."""
-        return replace(self, folder=os.path.abspath(os.path.dirname(place) if os.path.isfile(place) else ""))
+        return replace(self, folder=os.path.abspath(os.path.dirname(location) if os.path.isfile(location) else ""))
 
     def columns(self, names: Sequence[Any]) -> list[str]:
         if self.column is not None:
@@ -133,7 +132,7 @@ class ImageColumn:
         return list(_usual_among(tuple(names)))
 
     def attach_images(self, problem: Problem, where: str) -> Problem:
-        """With its images read and placed. In its image column they become `ImageRef`s."""
+        """Return the problem with its images in the prompt, and as `ImageRef`s in their column."""
         row, columns = problem.columns, self.columns(list(problem.columns))
         if not columns and isinstance(problem.prompt, str) and "<" not in problem.prompt:  # most rows, so be quick
             return problem
@@ -145,15 +144,15 @@ class ImageColumn:
             return problem
         if not given and self.lenient and not any(held_in(part) for part in _all_parts(messages) if is_image(part)):
             return problem
-        messages, places = laid_out(messages, len(given), marks=bool(columns))
-        own = [number for number, place in enumerate(places) if place is None]
+        messages, slots = laid_out(messages, len(given), marks=bool(columns))
+        own = [number for number, slot in enumerate(slots) if slot is None]
         for number, cell in zip(own, given, strict=True):
-            places[number] = cell
-        pictures = [self._read(cell, where, number, name) for number, cell in enumerate(places, 1)]
+            slots[number] = cell
+        images = [self._read(cell, where, number, name) for number, cell in enumerate(slots, 1)]
         if given:
-            listed = [pictures[number] for number in own]
+            listed = [images[number] for number in own]
             row = {**row, name: listed if len(listed) > 1 or _is_list(lookup(row, name)) else listed[0]}
-        return replace(problem, prompt=messages, images=tuple(pictures), columns=row)
+        return replace(problem, prompt=messages, images=tuple(images), columns=row)
 
     def _read(self, cell: Any, where: str, number: int, column: str) -> ImageRef:
         try:
@@ -165,16 +164,17 @@ class ImageColumn:
 
 
 def laid_out(messages: Sequence[Message], count: int, marks: bool) -> tuple[list[Message], list[Any]]:
-    """The messages as parts, and for each image part its own image, or None where one of the column's `count` goes.
+    """Split messages into text and image parts, with a placeholder for each of the column's `count` images.
 
-    Where the messages leave no place for those, they open the first from the user, as in TRL.
+    Returns the messages, and for each image part either its inline image or None for a placeholder. If the messages
+    have no placeholders, the images go at the start of the first user message, as in TRL.
     """
     contents = [as_parts(message["content"]) for message in messages]
     if marks and not any(is_image(part) and held_in(part) is None for part in chain(*contents)):
         contents = [[piece for part in parts for piece in _split_at_marks(part)] for parts in contents]
     empty = sum(is_image(part) and held_in(part) is None for part in chain(*contents))
     if count and not empty:
-        first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
         if first is None:
             raise InputError("has images, and no message from the user to put them in")
         contents[first] = [{"type": "image"}] * count + contents[first]
@@ -182,10 +182,10 @@ def laid_out(messages: Sequence[Message], count: int, marks: bool) -> tuple[list
         raise InputError(
             f"the prompt has {_some(empty, 'place')} for an image, and the row has {_some(count, 'image')}"
         )
-    places = [held_in(part) for part in chain(*contents) if is_image(part)]
-    if len(places) > MAX_IMAGES:
-        raise InputError(f"has {len(places)} images, and a problem may have {MAX_IMAGES}")
-    return [{**m, "content": list(map(_plain, parts))} for m, parts in zip(messages, contents, strict=True)], places
+    slots = [held_in(part) for part in chain(*contents) if is_image(part)]
+    if len(slots) > MAX_IMAGES:
+        raise InputError(f"has {len(slots)} images, and a problem may have {MAX_IMAGES}")
+    return [{**m, "content": list(map(_plain, parts))} for m, parts in zip(messages, contents, strict=True)], slots
 
 
 @lru_cache(maxsize=64)  # it is asked for every row
@@ -213,7 +213,7 @@ def _all_parts(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
 
 
 def _refuse_other_media(messages: Sequence[Message], row: Row) -> None:
-    """The model would be asked about something that it is never shown."""
+    """Refuse video and audio, since the model would be asked about something that it never sees."""
     kinds = [part["type"] for part in _all_parts(messages) if part.get("type") in _OTHER_MEDIA]
     for kind in ("video", "audio"):
         if _listed(row.get(f"{kind}s")) and any(f"<{kind}>" in str(message["content"]) for message in messages):
@@ -243,7 +243,7 @@ def _is_empty(cell: Any) -> bool:
 
 
 def _is_unlike_an_image(cell: Any) -> bool:
-    """Such as the name of a container's image."""
+    """Whether a cell seems to hold something else, such as the name of a container image."""
     if isinstance(cell, str):
         return not cell.startswith("data:") and not os.path.splitext(cell)[1][1:].isalpha()
     return isinstance(cell, int | float)

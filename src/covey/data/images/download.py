@@ -1,4 +1,4 @@
-"""Downloading an image, for a user who has allowed it."""
+"""Downloads the images that rows give by URL, if `task.fetch_images` allows it."""
 
 import functools
 import hashlib
@@ -12,12 +12,12 @@ from covey.data.images import check_bytes
 from covey.errors import InputError
 
 SECONDS = 30.0
-"""For one image, from the first request to the last byte."""
+"""The time limit per image, from the first request to the last byte."""
 _REDIRECTS = 5
 
 
 def fetched(url: str) -> str:
-    """The path of a copy, which lasts as long as this process, so that an address is asked only once."""
+    """Download an image once per process, and return the path of its temporary copy."""
     path = os.path.join(_folder().name, hashlib.sha256(ascii(url).encode()).hexdigest())
     if not os.path.exists(path):
         data = _in_time(url)
@@ -32,7 +32,7 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def _in_time(url: str) -> bytes:
-    """httpx times each read alone, so a server that trickles would never run out of time."""
+    """Download within `SECONDS` in total. httpx times only single reads, so a slow server would never time out."""
     pool = ThreadPoolExecutor(1)
     try:
         with httpx.Client(timeout=SECONDS, headers={"Accept-Encoding": "identity"}) as client:
@@ -46,7 +46,7 @@ def _in_time(url: str) -> bytes:
 
 
 def _download(client: httpx.Client, url: str) -> bytes:
-    """Redirects are followed here, since httpx would read their bodies with no limit."""
+    """Download within the size limit. Redirects are followed here, as httpx reads their bodies without a limit."""
     for _ in range(_REDIRECTS + 1):
         with client.stream("GET", url) as response:
             if response.next_request is not None:

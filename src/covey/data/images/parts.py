@@ -1,4 +1,4 @@
-"""A message's content, which is text or a list of text and image parts."""
+"""Helpers for a message's content, which is text or a list of text and image parts."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ def as_parts(content: Any) -> list[Mapping[str, Any]]:
 
 
 def words_in(content: Any, image: str = "") -> str:
-    """With `image` in the place of each image."""
+    """Return the text of a message's content, with `image` in place of each image."""
     if not isinstance(content, list):
         return str(content)
     return "".join(image if is_image(part) else _words(part) for part in content)
@@ -36,18 +36,20 @@ def _words(part: Any) -> str:
 
 
 def counted_marks(rendered: str) -> str:
-    """A rendered prompt for people to read: `<image>×64` in place of a token that stands 64 times for one image."""
+    """Shorten runs of an image token in a rendered prompt for display, as in `<image>×64`."""
     return _REPEATED_MARK.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", rendered)
 
 
 def images_in(cell: Any) -> list[ImageRef]:
-    """Those of a problem's column."""
+    """Return the images in one of a problem's columns."""
     if isinstance(cell, ImageRef):
         return [cell]
     return cell if isinstance(cell, list) and cell and isinstance(cell[0], ImageRef) else []
 
 
 def map_images(columns: Row, change: Callable[[ImageRef], Any]) -> Row:
+    """Return the columns with `change` applied to each image."""
+
     def changed(cell: Any) -> Any:
         return change(cell) if isinstance(cell, ImageRef) else list(map(change, images_in(cell))) or cell
 

@@ -11,27 +11,27 @@ from pydantic import BeforeValidator, Field
 from covey.tasks.base import Split, Task
 from covey.types import Row
 
+Operator = Literal["+", "-", "*", "/"]
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_HELD_OUT_TENTHS: tuple[Split, ...] = ("test", "test", "validation")
+_MAX_PAIRS = 20_000
+
 
 def as_list(setting: Any) -> Any:
     """Let a setting that takes a list be given one value."""
     return [setting] if isinstance(setting, str | int) else setting
 
 
-Operator = Literal["+", "-", "*", "/"]
 Operators = Annotated[tuple[Operator, ...], BeforeValidator(as_list), Field(min_length=1)]
-
-OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
-_HELD_OUT_TENTHS: tuple[Split, ...] = ("test", "test", "validation")
-_MAX_PAIRS = 20_000
 
 
 class Arithmetic(Task):
     """Generated questions such as "What is 47 + 38?"."""
 
     digits: Annotated[int, Field(ge=1, le=18)] = 2
-    """Of each operand; in a division, of the divisor and the quotient."""
+    """The number of digits per operand. In a division, this applies to the divisor and the quotient."""
     operators: Operators = ("+",)
-    """A division always comes out even."""
+    """The operators to use. Divisions have no remainder."""
 
     def rows(self, split: Split) -> list[Row]:
         pairs = [pair for pair in self._pairs() if split_of(pair) == split]
@@ -48,7 +48,7 @@ class Arithmetic(Task):
 
 
 def split_of(operands: Iterable[int]) -> Split:
-    """By the operands in any order, so that training on 47 + 38 gives away no test problem 38 + 47."""
+    """Assign operands to a split regardless of their order, so that 47 + 38 and 38 + 47 share one."""
     tenth = zlib.crc32(" ".join(map(str, sorted(operands))).encode()) % 10
     return _HELD_OUT_TENTHS[tenth] if tenth < len(_HELD_OUT_TENTHS) else "train"
 

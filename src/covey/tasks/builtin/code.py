@@ -50,7 +50,7 @@ class Mbpp(_CodeTask):
     }
 
     def read_file(self, path: str, split: Split) -> Sequence[Row] | None:
-        """The published file holds every split. One that lacks any of them is read whole."""
+        """Select a split of the published file by `task_id`. A file that lacks any split is read whole."""
         rows = read_file(path).rows
         splits = {name: [row for row in rows if row.get("task_id") in ids] for name, ids in _MBPP_IDS.items()}
         return splits[split] if all(splits.values()) else None
@@ -85,7 +85,7 @@ class Stdio(_CodeTask):
     hub: ClassVar[Mapping[Split, str]] = {"train": "hf:agentica-org/DeepCoder-Preview-Dataset/taco@train"}
 
     def read_file(self, path: str, split: Split) -> Sequence[Row] | None:
-        """The code problems of a file that mixes them with maths, as PRIME's do."""
+        """Select the code problems of a Parquet file that mixes them with maths, as PRIME's files do."""
         if not path.endswith(".parquet"):
             return None
         import pyarrow.parquet
@@ -132,7 +132,7 @@ def _tests_in(check: ast.FunctionDef, name: str) -> Iterator[str]:
 
 
 def _call_under_test(test: ast.Module, reference: str) -> ast.Call:
-    """The outermost call of a function that the reference defines, or failing that, of one that is not built in."""
+    """Find the outermost call of a function that the reference defines, or else of one that is not built in."""
     calls = [node for node in ast.walk(test) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
     defined = re.findall(r"^def +(\w+)", reference, re.MULTILINE)
     found = [call for call in calls if ast.unparse(call.func) in defined]
@@ -143,6 +143,7 @@ def _call_under_test(test: ast.Module, reference: str) -> ast.Call:
 
 
 def _one_result_passes_all(tests: Sequence[ast.Module]) -> bool:
+    """Whether all tests expect the same value, so that showing one would give the answer away."""
     expected = set()
     for test in tests:
         match test.body:

@@ -19,7 +19,7 @@ PROMPT = (
 )
 HELD_OUT = 512
 _PATIENCE = 5000
-"""Draws in a row that may bring nothing new before the puzzles count as used up."""
+"""Generation stops after this many consecutive draws that give no new puzzle."""
 
 
 class Countdown(Task):
@@ -37,9 +37,9 @@ class Countdown(Task):
     max_target: Annotated[int, Field(ge=10)] = 100
     """Targets run from 1 to this."""
     operators: Operators = ("+", "-", "*", "/")
-    """Those that a puzzle can be solved with. A response may use all four."""
+    """The operators that generated solutions use. A response may use all four."""
     train_size: Annotated[int, Field(ge=1, le=100_000)] = 2000
-    """Training puzzles."""
+    """The number of training puzzles."""
 
     def rows(self, split: Split) -> list[Row]:
         rng = random.Random(split)

@@ -26,9 +26,16 @@ from covey.types import Problem, Row
 LARGEST = 16
 _SHOWN = str.maketrans("SF", "__")
 
+_HASTE = 1 - 1e-9
+"""A discount on each move and turn, only large enough to prefer the quicker of two equally safe ways."""
+_ROUNDING = 1e-13
+HELD_OUT = 500
+
 
 @dataclass(frozen=True)
 class Lake:
+    """A FrozenLake map."""
+
     cells: str
     """Row after row, in Gymnasium's letters: start, frozen, hole and goal. A position is an index into it."""
     width: int
@@ -53,7 +60,7 @@ class Lake:
         return self.cells.index("S")
 
     def landing(self, position: int, move: int) -> int:
-        """Where a move that does not slip ends. Nothing leaves a hole or the goal."""
+        """Return the position after a move that does not slip. Holes and the goal are absorbing."""
         if self.cells[position] in "HG":
             return position
         if move % 2:
@@ -63,7 +70,7 @@ class Lake:
         return moved if moved // self.width == position // self.width else position
 
     def shortest_path(self) -> int | None:
-        """In moves, from the start to a goal."""
+        """Return the fewest moves from the start to a goal, or None if there is no path."""
         distances = {self.start: 0}
         queue = [self.start]
         for position in queue:
@@ -75,14 +82,14 @@ class Lake:
                     queue.append(moved)
         return None
 
-    def picture(self, position: int) -> str:
+    def render(self, position: int) -> str:
         cells = list(self.cells.translate(_SHOWN))
         cells[position] = "P"
         return render_grid(cells, self.width)
 
 
 def slips(move: int, slip: float) -> list[tuple[int, float]]:
-    """The ways that a move can go, each with its probability."""
+    """Return the directions that a move can take, each with its probability."""
     return [(move, 1 - slip), ((move - 1) % 4, slip / 2), ((move + 1) % 4, slip / 2)]
 
 
@@ -92,13 +99,8 @@ def _unspaced(given: Any) -> Any:
     return given.replace(" ", "") if isinstance(given, str) else given
 
 
-_HASTE = 1 - 1e-9
-"""A discount on each move and turn, only large enough to prefer the quicker of two equally safe ways."""
-_ROUNDING = 1e-13
-
-
 class Planner:
-    """A turn's moves are chosen together, without seeing where the earlier ones ended."""
+    """Plans by value iteration. A turn's moves are chosen together, without seeing where the earlier ones end."""
 
     def __init__(self, lake: Lake, slip: float, actions_per_turn: int) -> None:
         self._per_turn = actions_per_turn
@@ -109,7 +111,7 @@ class Planner:
         self._known: dict[tuple[int, int], np.ndarray] = {}
 
     def chances(self, turns: int, actions: int) -> np.ndarray:
-        """Of reaching the goal with the best play, from each position."""
+        """Return, for each position, the probability of reaching the goal with optimal play."""
         turns, actions = min(turns, actions), min(actions, turns * self._per_turn)
         if not turns:
             return self._goal.astype(float)
@@ -122,7 +124,7 @@ class Planner:
         return self._plans[int(np.argmax(chances >= chances.max() - _ROUNDING))]
 
     def _chances_by_plan(self, turns: int, actions: int) -> np.ndarray:
-        """Plans by positions, in the order of `_plans`."""
+        """Return the probabilities of reaching the goal, with shape (plans, positions)."""
         tables = []
         for length in range(1, min(self._per_turn, actions) + 1):
             table = np.where(self._goal, 1.0, _HASTE * self.chances(turns - 1, actions - length))[None]
@@ -133,9 +135,6 @@ class Planner:
         return np.concatenate(tables)
 
 
-HELD_OUT = 500
-
-
 class FrozenLake(GridGame):
     """Generated frozen lakes: reach the goal over several turns, and avoid the holes."""
 
@@ -143,13 +142,13 @@ class FrozenLake(GridGame):
     actions_per_turn: Annotated[int, Field(ge=1, le=5)] = 2
     max_actions: Annotated[int, Field(ge=1, le=100)] = 10
     size: Annotated[int, Field(ge=3, le=LARGEST)] = 4
-    """Cells along a side."""
+    """The number of cells per side."""
     ice: Annotated[float, Field(ge=0.3, le=1)] = 0.9
-    """The probability that a cell is no hole."""
+    """The probability that a cell is ice and not a hole."""
     slip: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The probability that a move goes sideways, half to each side. 0.6667 is Gymnasium's default."""
     train_size: Annotated[int, Field(ge=1, le=100_000)] = 4000
-    """Training maps."""
+    """The number of training maps."""
 
     def rows(self, split: Split) -> list[Row]:
         return distinct_maps(self._draw, split, self.train_size if split == "train" else HELD_OUT)
@@ -162,7 +161,7 @@ class FrozenLake(GridGame):
             raise InputError(f"the goal is {distance} moves away, and task.max_actions is {self.max_actions}")
         rules = "You are P on a frozen lake. Reach G and avoid the holes H."
         rules += " A move may slip sideways." if self.slip else ""
-        return {"prompt": self.grid_opening(rules, lake.picture(lake.start)), "map": str(lake)}
+        return {"prompt": self.grid_opening(rules, lake.render(lake.start)), "map": str(lake)}
 
     def environment(self, problem: Problem, seed: int) -> "FrozenLakeEnv":
         return FrozenLakeEnv(self, problem, seed)
@@ -193,9 +192,9 @@ class FrozenLakeEnv(GridEnvironment):
     def outcome(self) -> bool | None:
         return {"G": True, "H": False}.get(self.lake.cells[self.position])
 
-    def picture(self) -> str:
+    def render(self) -> str:
         if (won := self.outcome()) is None:
-            return self.lake.picture(self.position)
+            return self.lake.render(self.position)
         return "You reached the goal." if won else "You fell into a hole."
 
     def expert(self) -> str:

@@ -18,9 +18,17 @@ from covey.types import Problem, Row, Step
 SEPARATOR = "||"
 _TAG = re.compile(r"</?answer>|</think>", re.IGNORECASE | re.ASCII)
 
+_MAX_MISSES = 3000
+"""Generation stops after this many consecutive draws that give no new map."""
+_TENTHS: tuple[Split, ...] = ("test", "validation")
+MOVES = ("Left", "Down", "Right", "Up")
+"""A move is an index into these. The order is Gymnasium's, in which neighbours are at right angles."""
+_BY_NAME = {name.lower(): move for move, name in enumerate(MOVES)}
+_INVALID = "Invalid. Use Left, Down, Right or Up."
+
 
 def parse_actions(reply: str, most: int) -> list[str]:
-    """The first `most` actions, as `normal` spells them. They may be any text."""
+    """Return the first `most` actions of a reply, normalised. They are not checked for validity."""
     pieces = _extract_answer(reply).split(SEPARATOR, most)[:most]
     return [action for piece in pieces if (action := normalize_action(piece))]
 
@@ -30,12 +38,13 @@ def normalize_action(action: str) -> str:
 
 
 def format_reply(actions: Sequence[str], thought: str | None) -> str:
+    """Write actions as a reply, with thinking and answer tags unless `thought` is None."""
     answer = f" {SEPARATOR} ".join(actions)
     return answer if thought is None else f"<think>{thought}</think><answer>{answer}</answer>"
 
 
 def _extract_answer(reply: str) -> str:
-    """The last answer that follows the thinking, or else all that follows it."""
+    """Return the last `<answer>` after the thinking, or else all the text after the thinking."""
     thought_end, start, answer = 0, None, None
     for tag in _TAG.finditer(reply):
         match tag[0].lower():
@@ -48,12 +57,9 @@ def _extract_answer(reply: str) -> str:
     return reply[answer or slice(thought_end, None)]
 
 
-_MAX_MISSES = 3000
-"""Draws in a row that may bring nothing new before the starts count as used up."""
-_TENTHS: tuple[Split, ...] = ("test", "validation")
-
-
 class Game(Task):
+    """A multi-turn task that is graded by its environment, with a penalty for invalid turns."""
+
     rewards: ClassVar[Sequence[str | Mapping[str, Any]]] = (
         "environment",
         {"name": "invalid", "weight": -0.1},
@@ -62,11 +68,12 @@ class Game(Task):
     success: ClassVar[Mapping[str, Any] | None] = {"reward": "success"}
 
     think: bool = True
-    """False asks for the bare actions, and the expert gives them so."""
+    """Whether replies have `<think>` and `<answer>` tags. If false, they hold only the actions."""
     preamble: bool = True
-    """False leaves out the instructions, for a model that has been taught them."""
+    """Whether the prompt includes the instructions. Turn it off for a model that was trained on them."""
 
     def opening(self, rules: str, example: Sequence[str], observation: str) -> str:
+        """Return the first prompt: the rules, an example reply and the first observation."""
         if not self.preamble:
             return observation
         form = "Reply like this" if self.think else "Reply with nothing else, like this"
@@ -77,13 +84,13 @@ class Game(Task):
 
 
 def split_for(start: str) -> Split:
-    """By the start alone, so that no setting moves it to another split."""
+    """Assign a starting state to a split by its hash, so that no setting can move it to another split."""
     tenth = zlib.crc32(start.encode(errors="replace")) % 10
     return _TENTHS[tenth] if tenth < len(_TENTHS) else "train"
 
 
 def distinct_maps(draw: Callable[[random.Random, Split], str | None], split: Split, size: int) -> list[Row]:
-    """Rows of up to `size` different maps. `draw` gives None for a map that will not do."""
+    """Generate rows for up to `size` distinct maps. `draw` returns None for a rejected map."""
     rng = random.Random(split)
     maps: dict[str, None] = {}
     misses = 0
@@ -98,7 +105,7 @@ def distinct_maps(draw: Callable[[random.Random, Split], str | None], split: Spl
 
 
 def column_value(row: Row, name: str, *, required: bool = True) -> Any:
-    """A column's value, however the file spells its name."""
+    """Return a column's value, ignoring case and separators in its name."""
     value: Any = row.get(name)
     if is_missing(value):
         value = next((row[key] for key in row if plain_name(key) == plain_name(name)), None)
@@ -109,29 +116,27 @@ def column_value(row: Row, name: str, *, required: bool = True) -> Any:
     return None
 
 
-MOVES = ("Left", "Down", "Right", "Up")
-"""A move is an index into these. The order is Gymnasium's, in which neighbours are at right angles."""
-_BY_NAME = {name.lower(): move for move, name in enumerate(MOVES)}
-_INVALID = "Invalid. Use Left, Down, Right or Up."
-
-
 class GridGame(Game):
+    """A game on a grid, in which each reply makes one or more moves."""
+
     actions_per_turn: Annotated[int, Field(ge=1, le=100)] = 2
     """The most moves that one reply may make."""
     max_actions: Annotated[int, Field(ge=1, le=1000)] = 10
-    """Moves in a whole episode."""
+    """The most moves per episode."""
 
     @property
     def turns(self) -> int:
         return math.ceil(self.max_actions / self.actions_per_turn)
 
-    def grid_opening(self, rules: str, picture: str) -> str:
+    def grid_opening(self, rules: str, grid: str) -> str:
         each = "1 move" if self.actions_per_turn == 1 else f"up to {self.actions_per_turn} moves"
         rules += f" Give {each} a turn, {self.max_actions} in all: Left, Down, Right or Up."
-        return self.opening(rules, ["Up", "Left"][: self.actions_per_turn], picture)
+        return self.opening(rules, ["Up", "Left"][: self.actions_per_turn], grid)
 
 
 class GridEnvironment(Environment):
+    """Parses and counts the moves of a grid game. Subclasses define `move`, `outcome` and `render`."""
+
     max_turns = 5
     instant: ClassVar[bool] = True
 
@@ -147,10 +152,10 @@ class GridEnvironment(Environment):
         raise NotImplementedError
 
     def outcome(self) -> bool | None:
-        """Whether the game is won. None while it goes on."""
+        """Return whether the game is won, or None if it is not over."""
         raise NotImplementedError
 
-    def picture(self) -> str:
+    def render(self) -> str:
         raise NotImplementedError
 
     def step(self, reply: str) -> Step:
@@ -165,7 +170,7 @@ class GridEnvironment(Environment):
                 reward += self.move(move)
         outcome = self.outcome()
         return Step(
-            f"{_INVALID}\n{self.picture()}" if invalid else self.picture(),
+            f"{_INVALID}\n{self.render()}" if invalid else self.render(),
             reward=reward,
             done=outcome is not None or not self.actions_left,
             success=bool(outcome),
@@ -174,12 +179,12 @@ class GridEnvironment(Environment):
 
 
 def render_grid(cells: Sequence[str], width: int) -> str:
-    """With a space before every cell, each is one token, and the same one at the start of a line."""
+    """Draw a grid as text. A space precedes every cell, so that each is the same single token anywhere."""
     return "\n".join(" " + " ".join(cells[start : start + width]) for start in range(0, len(cells), width))
 
 
 def map_lines(given: Any, largest: int) -> list[str]:
-    """The rows of a map: a list, or text with line ends or `/` between them."""
+    """Return the rows of a map, which is a list or text with newlines or `/` between its rows."""
     lines = re.split(r"[/\r\n]", given) if isinstance(given, str) else given
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
         raise InputError(f"'map' should be text or a list of rows of text, not {brief(given)}")

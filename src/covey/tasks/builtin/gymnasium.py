@@ -21,9 +21,14 @@ from covey.types import Problem, Row, Step
 from covey.utils.settings import KeyProblem
 
 MAX_OBSERVATION_CHARS = 10_000
-"""In characters."""
+"""The longest observation that is shown to the model."""
 _STYLE = re.compile(r"\x1b\[([\d;]*)m")
 _COLORS = ("gray", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
+
+HELD_OUT = 200
+MAX_ACTIONS = 1000
+_PROBE_STEPS = 500
+_SUCCESS_KEYS = ("is_success", "success")
 
 
 def _make_env(id: str, kwargs: Mapping[str, Any]) -> Any:
@@ -51,7 +56,7 @@ def _render(env: Any, observation: Any) -> str:
 
 
 def _with_colors_named(text: str) -> str:
-    """`[red:S]`. FrozenLake and Taxi show where things are by colour alone."""
+    """Rewrite ANSI colours as in `[red:S]`, since FrozenLake and Taxi show positions only by colour."""
     plain, *rest = _STYLE.split(text)
     colors: list[str] = []
     for codes, piece in zip(rest[::2], rest[1::2], strict=True):
@@ -74,12 +79,6 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_as_text, value)) + "]"
     return f"{value:.4g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
-
-
-HELD_OUT = 200
-MAX_ACTIONS = 1000
-_PROBE_STEPS = 500
-_SUCCESS_KEYS = ("is_success", "success")
 
 
 @dataclass(frozen=True)
@@ -111,29 +110,29 @@ def _probe_rewards(env: Any) -> _RewardProfile:
 
 @dataclass(frozen=True)
 class _EnvInfo:
-    """What one trial of the environment showed."""
+    """The properties of an environment that are found by creating it once."""
 
     sample: Any
-    """Kept to draw the first observation of each prompt."""
+    """An instance that renders the first observation of each prompt."""
     kwargs: Mapping[str, Any]
     names: list[str]
     numbers: dict[str, int]
-    """Of the actions, by every spelling that a reply may use."""
+    """Maps every accepted spelling of an action to its number."""
 
 
 class Gymnasium(Game):
     """Any Gymnasium environment with discrete actions, chosen with `id`."""
 
     id: Annotated[str, Field(min_length=1)]
-    """As `gymnasium.make` takes it. `my_module:MyEnv-v0` imports the module that registers it."""
+    """The id for `gymnasium.make`. `my_module:MyEnv-v0` first imports the module that registers it."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """For `gymnasium.make`; any but `render_mode`."""
+    """Keyword arguments for `gymnasium.make`, except `render_mode`."""
     actions: tuple[str, ...] = ()
     """A name for each action, in order. By default they go by their numbers."""
     description: str | None = None
     """The start of the prompt. By default "You are playing", and the id."""
     train_size: Annotated[int, Field(ge=1, le=100_000)] = 1000
-    """Training seeds."""
+    """The number of training seeds."""
 
     @validator(mode="after")
     def _check_settings(self) -> Self:
@@ -198,6 +197,8 @@ class Gymnasium(Game):
 
 
 class GymnasiumEnv(Environment):
+    """Adapts one Gymnasium episode to text observations and replies."""
+
     def __init__(self, task: Gymnasium, problem: Problem, seed: int) -> None:
         super().__init__(problem, seed)
         self._id, self._env_info = task.id, task.env_info

@@ -16,9 +16,12 @@ from covey.utils.text import read_text
 
 INSTRUCTION = r"Reason step by step, and put your final answer within \boxed{}."
 
+_FOLDERS = {"train": "train", "validation": "val", "test": "test"}
+_LETTERS = ("A", "B", "C", "D")
+
 
 class Maths(Task):
-    """Copies of one data set differ in their column names, so each is looked for under several."""
+    """The base of the maths tasks. Copies of a data set name their columns differently, so several are tried."""
 
     question_columns: ClassVar[tuple[str, ...]] = ("problem", "question", "Problem", "prompt")
 
@@ -37,13 +40,13 @@ class Maths(Task):
         return text
 
     def final_answer(self, answer: Any) -> Any:
-        """Only the result of a worked solution, so that a user's own reward can compare with it."""
+        """Extract the result from a worked solution, so that a user's own reward can compare with it."""
         boxed = boxes(answer) if isinstance(answer, str) else []
         return boxed[-1].content.strip() if len(boxed) == 1 else answer
 
 
 def _answer(row: Row) -> Any:
-    """The value in the usual answer column. None leaves the choice to the caller."""
+    """Return the value in the usual answer column, or None to leave the choice to the caller."""
     column = Column.find("answer", None, [row], column_names([row]))
     # `answer` may hold the user's `answer_column`, and only the caller knows whether it beats a rival.
     has_rival = column.names != ("answer",) and not is_missing(row.get("answer"))
@@ -129,10 +132,6 @@ class DapoMath(Maths):
     hub: ClassVar[Mapping[Split, str]] = {"train": "hf:open-r1/DAPO-Math-17k-Processed/all@train"}
 
 
-_FOLDERS = {"train": "train", "validation": "val", "test": "test"}
-_LETTERS = ("A", "B", "C", "D")
-
-
 class Geometry3k(Maths):
     """Geometry3k: geometry problems with diagrams, for a vision-language model."""
 
@@ -143,7 +142,7 @@ class Geometry3k(Maths):
     }
 
     def read_file(self, path: str, split: Split) -> list[Row] | None:
-        """The authors' layout: a folder for each problem, in a folder for each split."""
+        """Read the authors' layout, which has a folder per split and a folder per problem within it."""
         folder = Path(path)
         if not folder.is_dir():
             return None
@@ -156,7 +155,7 @@ class Geometry3k(Maths):
 
 
 def _row(file: Path) -> Row:
-    """The choices are not shown, and the answer is the right one's value, so that guessing earns nothing."""
+    """Read one problem. The choices are hidden and the answer is the right one's value, so guessing earns nothing."""
     text = read_text(str(file))
     with located(str(file)):
         try:

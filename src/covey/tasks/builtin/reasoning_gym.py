@@ -25,7 +25,7 @@ INSTRUCTION = "Solve the problem. Put the final answer, and nothing else, betwee
 
 _DEAL = ("test", "validation", *["train"] * 8)
 _PATIENCE = 500
-"""Draws in a row that may fail or repeat a question before a task counts as used up."""
+"""Generation stops after this many consecutive draws that fail or repeat a question."""
 
 
 class ReasoningGym(Task):
@@ -61,7 +61,7 @@ class ReasoningGym(Task):
 
 @functools.lru_cache(maxsize=1)
 def _generate(name: str, options: str, count: int) -> list[Row]:
-    """In a process of its own: some generators iterate over sets, whose order only PYTHONHASHSEED can fix."""
+    """Generate entries in a subprocess with a fixed PYTHONHASHSEED, since some generators iterate over sets."""
     environment = {**os.environ, "PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", __name__, name, options, str(count)]
     with contextlib.closing(ProcessGuard()) as guard:

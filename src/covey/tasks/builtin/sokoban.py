@@ -32,15 +32,27 @@ SIGNS = "# .$*@+"
 _SHOWN = str.maketrans(SIGNS, "W_TBXPQ")
 _OTHER_FLOORS = str.maketrans("-_", "  ")
 
+_WALL = 0.2
+"""The probability that an inner cell is a wall."""
+MAX_STATES = 500_000
+HELD_OUT = 250
+_RULES = (
+    "You are P. Push each box B onto a target T. You cannot pull a box, push two, or enter a wall W. "
+    "X is a box on a target, and Q is you on one."
+)
+_STEP, _PLACED, _SOLVED = -0.1, 1.0, 10.0
+
 
 class State(NamedTuple):
+    """The positions of the player and the boxes, as bit masks over the cells."""
+
     player: int
     boxes: int
 
 
 @dataclass(frozen=True)
 class Room:
-    """What never moves. Each row has a spare bit at its end, so that no step wraps around."""
+    """The fixed parts of a level, as bit masks. Each row ends in a spare bit, so that no move wraps around."""
 
     width: int
     height: int
@@ -52,7 +64,7 @@ class Room:
         return cells << distance if move in (1, 2) else cells >> distance
 
     def rings(self, start: int, boxes: int = 0) -> Iterator[int]:
-        """The cells that are 0, 1, 2… steps from `start`, for a player who pushes nothing."""
+        """Yield the masks of the cells that are 0, 1, 2… steps from `start` without pushing a box."""
         ring, unseen, row = start, self.floor & ~boxes, self.width + 1
         while ring:
             yield ring
@@ -60,7 +72,7 @@ class Room:
             ring = (ring << 1 | ring >> 1 | ring << row | ring >> row) & unseen
 
     def after(self, state: State, move: int) -> State:
-        """A blocked move changes nothing."""
+        """Return the state after a move. A blocked move changes nothing."""
         ahead = self.shifted(state.player, move) & self.floor
         if not ahead & state.boxes:
             return State(ahead, state.boxes) if ahead else state
@@ -70,6 +82,8 @@ class Room:
 
 @dataclass(frozen=True)
 class Level:
+    """A room and its starting state."""
+
     room: Room
     start: State
 
@@ -98,7 +112,7 @@ class Level:
         signs, width = self._signs(self.start), self.room.width
         return "/".join([signs[start : start + width] for start in range(0, len(signs), width)])
 
-    def picture(self, state: State) -> str:
+    def render(self, state: State) -> str:
         return render_grid(self._signs(state).translate(_SHOWN), self.room.width)
 
     def _signs(self, state: State) -> str:
@@ -112,6 +126,7 @@ class Level:
 
 
 def _bits(cells: int) -> Iterator[int]:
+    """Yield each set bit of a mask."""
     while cells:
         yield (lowest := cells & -cells)
         cells ^= lowest
@@ -121,12 +136,8 @@ def opposite(move: int) -> int:
     return move ^ 2
 
 
-_WALL = 0.2
-"""The probability that an inner cell is a wall."""
-
-
 def draw_level(rng: random.Random, split: Split, size: int, boxes: int, max_actions: int) -> Level | None:
-    """None if this draw came to nothing, or belongs to another split."""
+    """Generate a level by pulling boxes off their targets. Return None if it fails or is in another split."""
     inner = range(1, size - 1)
     cells = [1 << row * (size + 1) + column for row in inner for column in inner if rng.random() >= _WALL]
     if len(cells) <= boxes:
@@ -148,7 +159,7 @@ def draw_level(rng: random.Random, split: Split, size: int, boxes: int, max_acti
 
 
 def _pulls(room: Room, state: State, left: int) -> list[tuple[State, int]]:
-    """The state after each pull that takes at most `left` moves with the walk to it, and those moves."""
+    """Return each state that one pull can reach within `left` moves, with the number of moves that it takes."""
     free = room.floor & ~state.boxes
     beside = [room.shifted(state.boxes, move) & room.shifted(free, opposite(move)) for move in range(4)]
     return [
@@ -160,23 +171,22 @@ def _pulls(room: Room, state: State, left: int) -> list[tuple[State, int]]:
     ]
 
 
-MAX_STATES = 500_000
-
-
 class Solver:
+    """Finds a shortest solution by A* search over pushes."""
+
     def __init__(self, room: Room) -> None:
         self._room = room
         self._pushes = _pushes_to_a_target(room)
         self._live = sum(self._pushes)
 
     def least_pushes(self, boxes: int) -> int | None:
-        """No solution has fewer. None if a box is seen to be stuck."""
+        """Return a lower bound on the pushes needed, or None if a box is plainly stuck."""
         if boxes & ~self._live or self._frozen(boxes):
             return None
         return sum(self._pushes[box] for box in _bits(boxes))
 
     def solve(self, start: State) -> list[int] | None:
-        """None if there is no solution."""
+        """Return the moves of a shortest solution, or None if there is none."""
         costs = {start: 0}
         parents: dict[State, tuple[State, int]] = {}
         estimates: dict[int, int | None] = {}
@@ -230,7 +240,7 @@ class Solver:
 
 
 def _pushes_to_a_target(room: Room) -> dict[int, int]:
-    """For a lone box on each cell from which it can reach one."""
+    """Map each cell from which a lone box can reach a target to the fewest pushes needed."""
     pushes: dict[int, int] = {}
     ring, unseen = room.targets, room.floor
     for count in itertools.count():
@@ -245,25 +255,17 @@ def _pushes_to_a_target(room: Room) -> dict[int, int]:
     return pushes
 
 
-HELD_OUT = 250
-_RULES = (
-    "You are P. Push each box B onto a target T. You cannot pull a box, push two, or enter a wall W. "
-    "X is a box on a target, and Q is you on one."
-)
-_STEP, _PLACED, _SOLVED = -0.1, 1.0, 10.0
-
-
 class Sokoban(GridGame):
     """Generated Sokoban levels, or Boxoban's: push the boxes onto the targets over several turns."""
 
     size: Annotated[int, Field(ge=5, le=12)] = 6
-    """Cells along a side, with the outer walls."""
+    """The number of cells per side, including the outer walls."""
     boxes: Annotated[int, Field(ge=1, le=4)] = 1
-    """More boxes need a higher `max_actions`."""
+    """The number of boxes. More boxes need a higher `max_actions`."""
     shaped: bool = True
-    """False gives 1 for solving the level and nothing else."""
+    """Whether moves and boxes are rewarded too. If false, the only reward is 1 for solving the level."""
     train_size: Annotated[int, Field(ge=1, le=100_000)] = 2000
-    """Training levels."""
+    """The number of training levels."""
 
     def rows(self, split: Split) -> list[Row]:
         return distinct_maps(self._draw, split, self.train_size if split == "train" else HELD_OUT)
@@ -284,13 +286,13 @@ class Sokoban(GridGame):
 
     def convert(self, row: Row) -> Row:
         level = self._checked(Level.read(column_value(row, "map")))
-        return {"prompt": self.grid_opening(_RULES, level.picture(level.start)), "map": str(level)}
+        return {"prompt": self.grid_opening(_RULES, level.render(level.start)), "map": str(level)}
 
     def environment(self, problem: Problem, seed: int) -> "SokobanEnv":
         return SokobanEnv(self, problem, seed)
 
     def _checked(self, level: Level) -> Level:
-        """Refuse what is plainly out of reach. To solve every level would take too long."""
+        """Refuse a level that is plainly unsolvable. Solving every level would take too long."""
         if (pushes := Solver(level.room).least_pushes(level.start.boxes)) is None:
             raise InputError("the map has a box that can never reach a target")
         if pushes > self.max_actions:
@@ -332,8 +334,8 @@ class SokobanEnv(GridEnvironment):
     def outcome(self) -> bool | None:
         return self.state.boxes == self.level.room.targets or None
 
-    def picture(self) -> str:
-        return "Solved." if self.outcome() else self.level.picture(self.state)
+    def render(self) -> str:
+        return "Solved." if self.outcome() else self.level.render(self.state)
 
     def expert(self) -> str:
         if self.state not in self._plans:
@@ -360,5 +362,5 @@ class SokobanEnv(GridEnvironment):
 
 
 def _is_row(line: str) -> bool:
-    """Any other line, such as Boxoban's `; 17` or a title, stands between levels."""
+    """Whether a line is part of a level. Other lines, such as Boxoban's `; 17` or a title, separate levels."""
     return line.lstrip(" \t-_").startswith(("#", "*"))

@@ -15,6 +15,38 @@ from covey.rewards.tool_calls import OMITTED, validate_bfcl_row
 from covey.tasks.base import Split, Task
 from covey.types import Message, Row
 
+_TOOLS = (
+    "You call tools. The tools are add(a, b), set_timer(minutes), get_weather(city, days) and pay(person, dollars)."
+)
+# Their values lie outside those generated, so that copying an example is never right.
+_EXAMPLES = (
+    ("What is 31 plus 58?", ToolCall("add", {"a": 31, "b": 58})),
+    ("Get the weather in Oslo for 3 days.", ToolCall("get_weather", {"city": "Oslo", "days": 3})),
+)
+_CITIES = """Athens Berlin Boston Cairo Chicago Delhi Denver Dublin Lagos Lima Lisbon London Madrid Miami Moscow
+Nairobi Paris Prague Rome Seattle Seoul Sydney Tokyo Toronto Vienna"""
+_PEOPLE = "Alice Anna Ben Carlos Chen David Emma Fatima Grace Ivan James Kate Leo Maria Nina Omar Paul Rosa Sam Tom"
+# The headings, tags and layout are those of ToolRL's prompts, so that a model trained on them is at home.
+_SYSTEM = """You are an assistant who can call tools to do what the user asks.
+
+**Available Tools**
+{tools}
+
+**Output Format**
+```plaintext
+<think> Your reasoning </think>
+<tool_call>
+{{"name": "the tool", "parameters": {{"a parameter": "its value"}}}}
+...
+</tool_call>
+<response> Your reply to the user </response>
+```
+
+**Important Notes**
+1. Always begin with `<think>`. Follow it with `<tool_call>` if you need tools, and with `<response>` if you do not.
+2. Make every call that the request needs in one `<tool_call>` block, each on its own line, as a JSON object with \
+"name" and "parameters". A tool that takes nothing gets an empty object."""
+
 
 class _GradedAsToolRL(Task):
     # Correctness is 0 for every response where the reference has no call, so it cannot say which are right.
@@ -54,19 +86,6 @@ class ToolCalls(_GradedAsToolRL):
         ]
 
 
-_TOOLS = (
-    "You call tools. The tools are add(a, b), set_timer(minutes), get_weather(city, days) and pay(person, dollars)."
-)
-# Their values lie outside those generated, so that copying an example is never right.
-_EXAMPLES = (
-    ("What is 31 plus 58?", ToolCall("add", {"a": 31, "b": 58})),
-    ("Get the weather in Oslo for 3 days.", ToolCall("get_weather", {"city": "Oslo", "days": 3})),
-)
-_CITIES = """Athens Berlin Boston Cairo Chicago Delhi Denver Dublin Lagos Lima Lisbon London Madrid Miami Moscow
-Nairobi Paris Prague Rome Seattle Seoul Sydney Tokyo Toronto Vienna"""
-_PEOPLE = "Alice Anna Ben Carlos Chen David Emma Fatima Grace Ivan James Kate Leo Maria Nina Omar Paul Rosa Sam Tom"
-
-
 def _requests() -> Iterator[tuple[str, ToolCall]]:
     for a, b in itertools.product(range(2, 26), repeat=2):
         yield f"What is {a} plus {b}?", ToolCall("add", {"a": a, "b": b})
@@ -94,28 +113,6 @@ def _preamble() -> Iterator[Message]:
 
 def _reference(call: ToolCall) -> str:
     return write_calls(f"I will call {call.name}.", [call])
-
-
-# The headings, tags and layout are those of ToolRL's prompts, so that a model trained on them is at home.
-_SYSTEM = """You are an assistant who can call tools to do what the user asks.
-
-**Available Tools**
-{tools}
-
-**Output Format**
-```plaintext
-<think> Your reasoning </think>
-<tool_call>
-{{"name": "the tool", "parameters": {{"a parameter": "its value"}}}}
-...
-</tool_call>
-<response> Your reply to the user </response>
-```
-
-**Important Notes**
-1. Always begin with `<think>`. Follow it with `<tool_call>` if you need tools, and with `<response>` if you do not.
-2. Make every call that the request needs in one `<tool_call>` block, each on its own line, as a JSON object with \
-"name" and "parameters". A tool that takes nothing gets an empty object."""
 
 
 class Bfcl(Task):

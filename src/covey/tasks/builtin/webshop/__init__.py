@@ -33,9 +33,9 @@ class WebShop(Game):
     instructions: Annotated[tuple[AbsolutePath, ...], BeforeValidator(as_list)] = ()
     """Instruction files; one may be given by itself. By default the instructions in the product file."""
     partial_credit: bool = False
-    """True gives WebShop's score from 0 to 1, in place of 1 for a full match."""
+    """Whether the reward is WebShop's score from 0 to 1, instead of 1 for a full match only."""
     page_size: Annotated[int, Field(ge=1, le=MAX_RESULTS)] = 10
-    """Results on a page."""
+    """The number of search results per page."""
     train_size: Annotated[int, Field(ge=1, le=1_000_000)] = 2000
     """The most training problems."""
 

@@ -20,10 +20,32 @@ from covey.utils.text import read_text
 
 MAX_RESULTS = 50
 MAX_QUERY_CHARS = 1000
-"""In characters. The rest is ignored."""
+"""Characters of a query beyond this number are ignored."""
 STOP_WORDS = frozenset("a an and are as at by for in is it of on or s that the this to with".split())  # noqa: SIM905
 _K1, _B = 0.9, 0.4
 _WORD = re.compile(r"[^\W_]+")
+
+_EACH = 25
+_COLORS = ("black", "white", "red", "blue", "green", "yellow", "grey", "purple")
+_SIZES = ("small", "medium", "large")
+_SYLLABLES = ("ba", "do", "fi", "ka", "lu", "me", "no", "pe", "ri", "so", "ta", "vu")
+# No two kinds share a word, since the reward would then take one for the other.
+_DEPARTMENTS = {
+    "clothing": (
+        ("shirt", "jacket", "sweater", "hat"),
+        "cotton, wool, slim fit, quick dry, machine washable, lightweight, striped, handmade",
+    ),
+    "kitchen": (
+        ("mug", "bowl", "kettle", "pan"),
+        "ceramic, stainless steel, dishwasher safe, non stick, insulated, stackable, heat resistant, easy grip",
+    ),
+    "travel": (
+        ("backpack", "suitcase", "tent", "umbrella"),
+        "waterproof, foldable, recycled, heavy duty, reflective, windproof, padded, compact",
+    ),
+}
+_UNPRICED = 100.0
+_AMOUNT = re.compile(r"\d[\d,]{0,15}(?:\.\d+)?")
 
 
 def words(text: str) -> list[str]:
@@ -31,6 +53,8 @@ def words(text: str) -> list[str]:
 
 
 class BM25Index:
+    """A BM25 search index over texts, which are given by key."""
+
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._keys = list(texts)
         postings: dict[str, list[int]] = defaultdict(list)
@@ -53,7 +77,7 @@ class BM25Index:
         return scores
 
     def search(self, query: str) -> list[str]:
-        """The keys of the best texts, best first."""
+        """Return the keys of the best matches, best first."""
         scores = self.scores(query)
         return [self._keys[number] for number in np.argsort(-scores, kind="stable")[:MAX_RESULTS] if scores[number]]
 
@@ -97,6 +121,8 @@ class ShoppingRequest:
 
 @dataclass(frozen=True)
 class Catalogue:
+    """A shop's products, and the instructions that were written for them."""
+
     products: Mapping[str, Product]
     """By ASIN."""
     requests: Sequence[ShoppingRequest]
@@ -112,27 +138,6 @@ class Catalogue:
 def _searched_text(product: Product) -> str:
     options = (text for name, values in product.options.items() for text in (name, *values))
     return " ".join([product.asin, product.title, product.description, *product.features, *options])
-
-
-_EACH = 25
-_COLORS = ("black", "white", "red", "blue", "green", "yellow", "grey", "purple")
-_SIZES = ("small", "medium", "large")
-_SYLLABLES = ("ba", "do", "fi", "ka", "lu", "me", "no", "pe", "ri", "so", "ta", "vu")
-# No two kinds share a word, since the reward would then take one for the other.
-_DEPARTMENTS = {
-    "clothing": (
-        ("shirt", "jacket", "sweater", "hat"),
-        "cotton, wool, slim fit, quick dry, machine washable, lightweight, striped, handmade",
-    ),
-    "kitchen": (
-        ("mug", "bowl", "kettle", "pan"),
-        "ceramic, stainless steel, dishwasher safe, non stick, insulated, stackable, heat resistant, easy grip",
-    ),
-    "travel": (
-        ("backpack", "suitcase", "tent", "umbrella"),
-        "waterproof, foldable, recycled, heavy duty, reflective, windproof, padded, compact",
-    ),
-}
 
 
 @functools.cache
@@ -167,11 +172,8 @@ def _random_product(asin: str, brand: str, department: str, kind: str, rng: rand
     )
 
 
-_UNPRICED = 100.0
-_AMOUNT = re.compile(r"\d[\d,]{0,15}(?:\.\d+)?")
-
-
 def read_catalogue(products_path: str, instruction_paths: Sequence[str]) -> Catalogue:
+    """Read WebShop's product file and any instruction files."""
     notes = {path: _read_notes(path) for path in instruction_paths}
     table = readers.read_file(products_path)
     products: dict[str, Product] = {}
@@ -198,7 +200,7 @@ def read_catalogue(products_path: str, instruction_paths: Sequence[str]) -> Cata
 
 
 def texts(record: Mapping[str, Any], key: str) -> list[str]:
-    """A list of texts, or one text, or none."""
+    """Return a field as a list of strings. It may hold a list, one string or nothing."""
     value = record.get(key)
     values = [] if value is None else [value] if isinstance(value, str) else value
     if not isinstance(values, list | tuple) or not all(isinstance(item, str | None) for item in values):
@@ -224,7 +226,7 @@ def _read_notes(path: str) -> dict[str, Any]:
 
 
 def _requests(asin: str, entry: Any) -> Iterator[ShoppingRequest]:
-    """An object holds a synthetic instruction. A list holds people's, which name their options themselves."""
+    """Yield an entry's instructions. An object is a synthetic one, and a list holds human ones with their options."""
     written = isinstance(entry, list)
     for note in entry if written else [entry]:
         if not isinstance(note, Mapping):
@@ -253,7 +255,7 @@ def _product(asin: str, record: Mapping[str, Any], attributes: Sequence[str]) ->
 
 
 def _price(asin: str, pricing: Any) -> float:
-    """From `"$9.99 - $12.99"` or `[9.99, 12.99]`. A price within a range is drawn once and for all."""
+    """Parse `"$9.99 - $12.99"` or `[9.99, 12.99]`. A price within a range is drawn with the ASIN as its seed."""
     amounts = [pricing] if isinstance(pricing, int | float) else pricing or []
     if isinstance(amounts, str):
         if re.search(r",\d\d?(?!\d)", amounts):
@@ -279,5 +281,5 @@ def _options(given: Any) -> dict[str, list[str]]:
 
 
 def _value(choice: Mapping[str, Any]) -> str:
-    """As WebShop spells it, and never with the `||` that parts actions."""
+    """Normalise an option's value as WebShop does, and remove any `||`, which separates actions."""
     return " ".join(re.sub(r"/|\|\|+", " | ", _text(choice, "value").lower()).split())

@@ -15,19 +15,25 @@ from covey.types import Row
 _ALIKE = 85
 """Two phrases match when their similarity is above this."""
 
+_MOST_CHOICES = 20
+"""The most combinations of options per instruction."""
+_FEWEST_TO_SPLIT = 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
+    """What a purchase must satisfy to match an instruction."""
+
     instruction: str
     product: Product
-    """The one that the instruction was written for. Another can match as well."""
+    """The product that the instruction was written for. Other products can match too."""
     attributes: Sequence[str]
     options: Sequence[str]
     """Each is `name: value`, or a value alone."""
     max_price: float | None
 
     def score(self, bought: Product, chosen: Collection[str]) -> float:
-        """From 0 to 1."""
+        """Return WebShop's score for a purchase, from 0 to 1."""
         met = [
             *(_has(bought, attribute) for attribute in self.attributes),
             *(any(phrases_match(value, option) for value in chosen) for option in self.options),
@@ -51,7 +57,7 @@ def similarity(first: str, second: str) -> int:
 
 
 def _ratio(first: str, second: str) -> float:
-    """The share of both texts that lies in their longest common subsequence, by the bit-vector method."""
+    """Return the fraction of both texts that is in their longest common subsequence, by the bit-vector method."""
     places: dict[str, int] = {}
     for place, character in enumerate(first):
         places[character] = places.get(character, 0) | 1 << place
@@ -79,17 +85,12 @@ def _type_match(bought: Product, wanted: Product) -> float:
 
 
 def _names(title: str) -> set[str]:
-    """In place of the nouns that WebShop has spaCy find."""
+    """Return a title's content words, which stand in for the nouns that WebShop finds with spaCy."""
     return {word for word in words(title) if word not in STOP_WORDS and not word.isdigit()}
 
 
-_MOST_CHOICES = 20
-"""Of options, for one instruction."""
-_FEWEST_TO_SPLIT = 20
-
-
 def goal_rows(catalogue: Catalogue, split: Split, size: int) -> list[Row]:
-    """An instruction's text decides its split, whatever options and price are added to it."""
+    """Generate a split's rows. An instruction's text decides its split, whatever options and price are added."""
     splits = {request.text: split_for(request.text.lower()) for request in catalogue.requests}
     if len(splits) < _FEWEST_TO_SPLIT:
         splits = dict.fromkeys(splits, "train")

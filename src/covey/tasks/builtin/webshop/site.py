@@ -12,8 +12,12 @@ _LONGEST_DETAIL = 1000
 _LONGEST_TITLE = 200
 _ACTION = re.compile(r"(search|click) ?\[(.*)\]\.?")
 
+_WORDING = re.compile(r"^find me (one )?|\b\w+: |, and price lower than .*", re.IGNORECASE)
+
 
 class Site:
+    """The state of the shop's pages during one episode."""
+
     def __init__(self, catalogue: Catalogue, page_size: int) -> None:
         self.catalogue = catalogue
         self.page_size = page_size
@@ -26,7 +30,7 @@ class Site:
         self.chosen: dict[str, str] = {}
 
     def act(self, action: str) -> bool:
-        """Whether the action, in lower case, was one that this page allows."""
+        """Apply a lower-case action, and return whether the current page allowed it."""
         if self.bought or not (match := _ACTION.fullmatch(action)) or not (argument := match[2].strip()):
             return False
         if match[1] == "search":
@@ -87,7 +91,7 @@ class Site:
             self.product = None
 
     def _choose(self, product: Product, value: str) -> bool:
-        """Where two options share a value, a second click reaches the second."""
+        """Select an option's value. If two options share the value, a second click selects the second."""
         names = [name for name, values in product.options.items() if value in values]
         if names:
             self.chosen[min(names, key=lambda name: (name in self.chosen, self.chosen.get(name) == value))] = value
@@ -102,11 +106,8 @@ def _cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
-_WORDING = re.compile(r"^find me (one )?|\b\w+: |, and price lower than .*", re.IGNORECASE)
-
-
 def next_action(site: Site, goal: Goal) -> tuple[str, str]:
-    """The action, and a reason for it."""
+    """Return the expert's next action and its reason."""
     if site.product is not None and _will_do(site.product, goal):
         if site.detail:
             return f"click[{PREVIOUS}]", "This one fits."
@@ -122,7 +123,7 @@ def next_action(site: Site, goal: Goal) -> tuple[str, str]:
 
 
 def _query(site: Site, goal: Goal) -> str:
-    """The instruction's own words where they will do, since a model can learn to write those."""
+    """Choose a search query, preferring the instruction's own words because a model can learn to write those."""
     for text in (_WORDING.sub("", goal.instruction), goal.product.title):
         query = " ".join(word for word in words(text) if word not in STOP_WORDS)
         if any(_will_do(product, goal) for product in site.catalogue.search(query)[: site.page_size]):
