@@ -12,9 +12,9 @@ from covey.engine.config import EngineConfig
 from covey.engine.footprint import sampling_memory
 from covey.learner.budget import FRAGMENTATION, MemoryBudget, microbatch_memory, persistent_memory
 from covey.learner.config import TrainConfig
+from covey.model.adapters import add_adapter
 from covey.model.config import ModelConfig
 from covey.model.footprint import ModelFootprint
-from covey.model.loading import add_adapter
 from covey.model.placement import Placement
 from covey.model.support import as_policy
 

@@ -13,8 +13,8 @@ from episodes import group, turn
 import covey
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.learner import Learner
+from covey.model.adapters import add_adapter
 from covey.model.config import ModelConfig
-from covey.model.loading import add_adapter
 from covey.model.support import as_policy
 from covey.training.loop import learn
 from covey.utils.distributed import process_group

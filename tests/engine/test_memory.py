@@ -43,7 +43,7 @@ def policy_of(architecture="llama", lora=False, **settings):
     model = tiny.model(architecture, **settings)
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
-    BFLOAT16.settle(model)
+    BFLOAT16.move_to_device(model)
     return FastPolicy(model, BFLOAT16)
 
 

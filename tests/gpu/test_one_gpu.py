@@ -45,7 +45,7 @@ def build(lora=False):
 
 def policy_of(model, precision):
     placement = Placement(DEVICE, precision)
-    placement.settle(model)
+    placement.move_to_device(model)
     return as_policy(model, True, placement)[0]
 
 

@@ -13,9 +13,9 @@ from covey.learner import learner as learner_module
 from covey.learner import microbatch as passes
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.learner import Learner
+from covey.model.adapters import add_adapter
 from covey.model.config import ModelConfig
 from covey.model.critic import Critic
-from covey.model.loading import add_adapter
 from covey.model.support import as_policy
 from covey.training.loop import learn
 

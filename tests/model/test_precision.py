@@ -28,7 +28,7 @@ def build(architecture, lora):
 
 def rounded(architecture, lora):
     model = build(architecture, lora)
-    BFLOAT16.settle(model)
+    BFLOAT16.move_to_device(model)
     return as_policy(model, True, BFLOAT16)[0]
 
 

@@ -11,7 +11,7 @@ from tiny_vision import IMAGE, opened, picture, problem, problems
 
 from covey.errors import InputError
 from covey.model.policy import FastPolicy
-from covey.model.vision import encoder as tower
+from covey.model.vision import encoder
 
 RESPONSES = [(5, 6, 7, 8, 9), (5, 6, 7, 11)]
 
@@ -106,7 +106,7 @@ def test_an_image_token_in_a_users_text_or_a_response_is_an_ordinary_token(seein
 
 def test_a_frozen_towers_embeddings_are_kept_within_a_bound(seeing_model, monkeypatch):
     policy, renderer = opened(seeing_model(), image_processor={"do_image_splitting": False})
-    monkeypatch.setattr(tower, "KEPT_BYTES", 2 * 4 * 32 * 4)  # two pictures of 4 tokens
+    monkeypatch.setattr(encoder, "EMBEDDING_CACHE_BYTES", 2 * 4 * 32 * 4)  # two pictures of 4 tokens
     with tiny_vision.counted_encodings() as encoded:
         counts = []
         for seed in (0, 1, 0, 2, 0, 1):

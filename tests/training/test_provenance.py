@@ -14,7 +14,7 @@ from saved_runs.make import ROOT, rebased
 import covey
 from covey.config.loading import configure
 from covey.errors import InputError
-from covey.model import info as identity
+from covey.model import identity
 from covey.run import files
 from covey.run.inputs import GradingEdit, differences, grading_edits
 from covey.training.provenance import grading_code

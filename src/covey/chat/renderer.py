@@ -65,7 +65,7 @@ class ChatRenderer:
         """
         processor = self._model_info.processor
         assert processor is not None
-        mark, masked_text = processor.mark, text
+        mark, masked_text = processor.image_token, text
         if mark in repr(given := (problem.prompt, problem.tools)):
             prompt, tools = _masked(given, mark)
             masked_text, _ = self.render(replace(problem, prompt=prompt, tools=tools))
@@ -81,7 +81,7 @@ class ChatRenderer:
 
         def write(found: re.Match[str]) -> str:
             image = by_offset.get(found.start())
-            written, token = (mark, processor.id) if image is None else processor.written(image)
+            written, token = (mark, processor.id) if image is None else processor.expand(image)
             marks.extend([token] * written.count(mark))
             return written
 

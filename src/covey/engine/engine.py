@@ -39,7 +39,7 @@ class LocalEngine:
         burst = 1 if sampler.reads_every_token else kernels.burst
         self.scheduler = Scheduler(BlockManager(kernels.page_size, self.runner.reserve), self.max_responses, burst)
         self.version = self.scheduler.cache_key = 0
-        self.exact = not self._policy.placement.rounds
+        self.exact = not self._policy.placement.low_precision
         self.sessions = 0
         """How many have been started."""
 

@@ -30,7 +30,7 @@ class PlainEngine:
         self._policies, self._sampler, self._context = policies, sampler, context
         self.max_responses = config.most_responses(MAX_ROWS)
         self.version = 0
-        self.exact = not policies[-1].placement.rounds
+        self.exact = not policies[-1].placement.low_precision
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         groups = []
@@ -69,7 +69,7 @@ class PlainEngine:
         prompts = list(map(policy.tensor, contexts))
         present = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         followers = [
-            _Follower(other.causal_lm, present, _with_pictures(other, contexts)) for other in self._policies[1:]
+            _Follower(other.causal_lm, present, _image_inputs(other, contexts)) for other in self._policies[1:]
         ]
 
         def choose(so_far: Tensor, logits: Tensor) -> Tensor:
@@ -88,21 +88,21 @@ class PlainEngine:
             policy.causal_lm.generate(
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),
                 attention_mask=present,
-                **_with_pictures(policy, contexts),
+                **_image_inputs(policy, contexts),
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
 
 
-def _with_pictures(policy: Policy, prompts: Sequence[TokenIds]) -> dict[str, Tensor]:
-    return {} if policy.tower is None else policy.tower.padded(prompts, "left")
+def _image_inputs(policy: Policy, prompts: Sequence[TokenIds]) -> dict[str, Tensor]:
+    return {} if policy.vision_encoder is None else policy.vision_encoder.padded(prompts, "left")
 
 
 class _Follower:
     """A second model on the rows that `generate` is writing. One that returns no cache reads them whole each time."""
 
-    def __init__(self, model: Any, present: Tensor, pictured: dict[str, Tensor]) -> None:
-        self._model, self._present, self._pictured = model, present, pictured
+    def __init__(self, model: Any, present: Tensor, image_inputs: dict[str, Tensor]) -> None:
+        self._model, self._present, self._image_inputs = model, present, image_inputs
         self._takes = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), "")
         self._cache: Any = None
@@ -117,11 +117,11 @@ class _Follower:
         }
         taken = {name: value for name, value in optional.items() if name in self._takes}
         inputs = {"input_ids": so_far[:, new]}
-        if self._pictured and self._cache is None:
-            inputs = self._pictured
-        elif self._pictured:
+        if self._image_inputs and self._cache is None:
+            inputs = self._image_inputs
+        elif self._image_inputs:
             drawn = so_far.shape[1] - self._present.shape[1]
-            inputs["position_ids"] = self._pictured["position_ids"][..., -1:] + drawn
+            inputs["position_ids"] = self._image_inputs["position_ids"][..., -1:] + drawn
         output = self._model(**taken | inputs, attention_mask=present, use_cache=True)
         self._cache = getattr(output, self._cache_name, None)
         return output.logits[:, -1]

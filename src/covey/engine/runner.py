@@ -177,8 +177,8 @@ class ModelRunner:
 
 
 def _prefill_inputs(policy: FastPolicy, chunks: Sequence[Chunk], indices: Tensor) -> dict[str, Tensor]:
-    if policy.tower is not None:
-        return policy.tower.tails([chunk.tokens for chunk in chunks], [chunk.start for chunk in chunks])
+    if policy.vision_encoder is not None:
+        return policy.vision_encoder.tails([chunk.tokens for chunk in chunks], [chunk.start for chunk in chunks])
     tokens = policy.tensor([token for chunk in chunks for token in chunk.tokens[chunk.start :]])
     return {"input_ids": tokens[None], "position_ids": indices[None].to(policy.device)}
 

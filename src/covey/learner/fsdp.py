@@ -30,8 +30,8 @@ def sharded_copy(model: Model, ranks: Ranks) -> Model:
         if isinstance(module, nn.Embedding):
             module.sparse = False  # a sparse gradient cannot be scattered
     for module in (*reversed(repeated_layers(sharded)), sharded):  # no more than one layer is ever whole on the device
-        placement.settle(module)
-        precision = mixed if placement.rounds else MixedPrecisionPolicy()
+        placement.move_to_device(module)
+        precision = mixed if placement.low_precision else MixedPrecisionPolicy()
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
     return sharded
 

@@ -1,1 +1,1 @@
-"""A transformers model as a policy: loading, LoRA, chat rendering, and the kernels of the fast path."""
+"""A transformers model as a trainable policy: loading, LoRA adapters, forward passes and memory estimates."""

@@ -1,4 +1,4 @@
-"""Activation checkpointing. transformers' own works only in training mode, which would turn dropout on."""
+"""Activation checkpointing in eval mode. transformers' version needs training mode, which would enable dropout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,28 +13,29 @@ from covey.model.vision.processors import vision_modules
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The blocks that a model is a stack of. Not a vision tower's, which a pass runs any number of times."""
-    towers = (tower for module in model.modules() for tower in vision_modules(module).values())
-    seeing = {module for tower in towers for module in tower.modules()}
+    """Return the model's transformer blocks, except a vision encoder's, which run once per image."""
+    encoders = (encoder for module in model.modules() for encoder in vision_modules(module).values())
+    vision = {module for encoder in encoders for module in encoder.modules()}
     names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     blocks = (module for module in model.modules() if names & {kind.__name__ for kind in type(module).__mro__})
-    return [block for block in blocks if block not in seeing]
+    return [block for block in blocks if block not in vision]
 
 
 def recomputing(model: nn.Module) -> AbstractContextManager[None]:
+    """Return a context in which the model's transformer blocks use activation checkpointing."""
     return recomputing_layers(repeated_layers(model))
 
 
 @contextmanager
 def recomputing_layers(layers: list[nn.Module]) -> Iterator[None]:
-    """In a pass made here a layer keeps only its input, and the backward pass runs it again."""
-    own = [vars(layer).get("forward") for layer in layers]
+    """Checkpoint these layers within the block: each keeps only its input, and reruns in the backward pass."""
+    overrides = [vars(layer).get("forward") for layer in layers]
     for layer in layers:
         layer.forward = partial(_checkpointed, layer.forward)
     try:
         yield
     finally:
-        for layer, forward in zip(layers, own, strict=True):
+        for layer, forward in zip(layers, overrides, strict=True):
             del layer.forward
             if forward is not None:
                 layer.forward = forward

@@ -1,4 +1,4 @@
-"""The `[model]` section."""
+"""The `[model]` config section."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,34 +11,34 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class ModelConfig(Section):
     name: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] = DEFAULT_MODEL
-    """A hub name or folder, of a model or a LoRA adapter. No code is run from it."""
+    """The hub name or folder of a model or a LoRA adapter. Remote code is never run."""
     revision: str | None = None
     """A branch or commit on the hub."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`. Auto takes CUDA, else MPS, else the CPU."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Auto is bfloat16 on an Ampere GPU or later, and float32 elsewhere. Frozen weights are held in this type. Trained
-    weights, their gradients and the optimiser are always float32, and log-probs are normalised in it."""
+    """The compute type, and the storage type of frozen weights. Auto is bfloat16 on Ampere or later GPUs, and float32
+    elsewhere. Trainable weights, gradients, optimiser state and the log-softmax are always float32."""
     fast_path: bool = True
-    """False takes the plain path: padded batches through transformers' own code."""
+    """Use Covey's kernels and prefix sharing. False takes the plain path: padded batches through transformers."""
 
     lora_rank: NonNegativeInt = 0
-    """0 trains every weight. If `name` is an adapter, its own rank trains it further, and 0 merges it."""
+    """The LoRA rank. 0 trains all weights. If `name` is an adapter, set its rank to continue it, or 0 to merge it."""
     lora_alpha: PositiveFloat | None = None
-    """By default twice the rank."""
+    """LoRA's scaling factor α. Defaults to twice the rank."""
     lora_targets: Literal["all-linear"] | tuple[str, ...] = "all-linear"
     """The layers that get an adapter, such as `["q_proj", "v_proj"]`."""
 
     train_vision: bool = False
-    """Train a vision-language model's tower and its projection too. Under LoRA they then get adapters."""
+    """Also train a vision-language model's vision encoder and projection. With LoRA, they get adapters."""
     image_processor: dict[str, Any] = Field(default_factory=dict)
-    """Settings of its image processor. SmolVLM: `do_image_splitting`, `size`, `max_image_size`. Qwen2.5-VL:
-    `min_pixels`, `max_pixels`."""
+    """Image processor settings. SmolVLM: `do_image_splitting`, `size`, `max_image_size`. Qwen2.5-VL: `min_pixels`,
+    `max_pixels`."""
 
     chat: Literal["auto"] | bool = "auto"
-    """Whether a prompt of plain text goes through the chat template. Under auto it does, unless it starts with a
-    special token."""
+    """Whether to apply the chat template to plain-text prompts. Auto applies it unless the prompt starts with a special
+    token."""
     chat_template: AbsolutePath | None = None
-    """A Jinja file, in place of the model's template."""
+    """A Jinja file that replaces the model's chat template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the template, such as `{ enable_thinking = false }`."""

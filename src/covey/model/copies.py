@@ -22,5 +22,5 @@ def sampling_copy(policy: Kind) -> Kind:
     for weight in twin.parameters():
         if weight.requires_grad:
             weight.data = weight.data.to(policy.device, policy.placement.precision, copy=not policy.staged)
-    twin.placement.settle(twin.requires_grad_(False))
+    twin.placement.move_to_device(twin.requires_grad_(False))
     return twin

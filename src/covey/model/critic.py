@@ -1,4 +1,4 @@
-"""A copy of a policy's body with a scalar head, which gives a value before each response token."""
+"""A value model: a copy of the policy's transformer with a scalar head."""
 
 import copy
 from collections.abc import Sequence
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from covey.kernels.interface import widened
+from covey.model.adapters import add_adapter, merge_adapter
 from covey.model.config import ModelConfig
 from covey.model.layers import use_lean_layers
-from covey.model.loading import add_adapter, merge_adapter
 from covey.model.policy import Continuation, Policy, padded_inputs, tree_states
 
 
 class Critic(nn.Module):
-    """It takes the policy's path, fast or plain. With no `lora_rank` it trains the same weights as the policy does."""
+    """Predicts a value before each response token, on the same path (fast or plain) as the policy.
+
+    With `lora_rank=None` it trains the same set of weights as the policy does.
+    """
 
     def __init__(self, policy: Policy, lora_rank: int | None = None, seed: int = 0) -> None:
         super().__init__()
@@ -34,24 +37,26 @@ class Critic(nn.Module):
             self.placement.convert(self)
 
     def trained(self) -> dict[str, nn.Parameter]:
+        """Return the trainable parameters by name."""
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def forward(self, turns: Sequence[Continuation]) -> Tensor:
-        """For all the response tokens, turn after turn: the value of everything before that token."""
+        """Return the value of the prefix before each response token, concatenated over turns: [response tokens]."""
         if self._shares_prefixes:
             states = tree_states(self.body, turns, self.placement.device)
         else:
-            inputs, answering = padded_inputs(turns, self.placement.device)
+            inputs, predicts_response = padded_inputs(turns, self.placement.device)
             with self.placement.autocast():
-                states = self.body(**inputs, use_cache=False).last_hidden_state[answering]
+                states = self.body(**inputs, use_cache=False).last_hidden_state[predicts_response]
         return widened(states) @ widened(self.weight) + self.bias
 
 
 def _copy(policy: Policy, lora_rank: int | None, seed: int) -> Any:
+    """Copy the policy's model with the given LoRA rank, merging the policy's adapter if the ranks differ."""
     adapted = hasattr(policy.model, "peft_config")
     if lora_rank in (None, getattr(policy.model.peft_config["default"], "r", None) if adapted else 0):
         frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
-        return copy.deepcopy(policy.model, frozen)  # which are then held once
+        return copy.deepcopy(policy.model, frozen)  # the memo shares frozen weights with the policy
     model = copy.deepcopy(policy.model)
     model = (merge_adapter(model) if adapted else model).requires_grad_(True)
     if not lora_rank:

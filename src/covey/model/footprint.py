@@ -1,4 +1,4 @@
-"""What a model takes in memory, worked out from its shapes. A model with no weights, on the meta device, will do."""
+"""Estimates a model's memory use from its shapes. It also works on the meta device, without weights."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,22 +16,22 @@ _FLOAT = 4
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFootprint:
-    """In bytes."""
+    """A model's memory use, in bytes."""
 
     weights: int
     trained: int
     gathered: int
-    """What a rank of a sharded model holds whole in a pass, with its gradients: the embeddings, and two layers."""
+    """What one FSDP rank holds unsharded during a pass, with gradients: the embeddings and two layers."""
     activations: int
-    """What a token keeps for the backward pass."""
+    """Activations kept for the backward pass, per token."""
     recomputed: int
-    """The same with activation checkpointing: each layer's input, and all of the layer that is being run again."""
+    """The same with activation checkpointing: each layer's input, plus one recomputed layer."""
     scratch: int
-    """What a token needs while one layer works on it."""
+    """Temporary memory within one layer, per token."""
     keys_and_values: int
-    """Of a token."""
+    """KV cache, per token."""
     logits: int
-    """Of a token."""
+    """Logits, per token."""
     logits_at_once: int
     fast: bool
 
@@ -42,19 +42,21 @@ class ModelFootprint:
         heads = _size(config, "num_attention_heads") or 1
         head = _size(config, "head_dim") or hidden // heads
         queries, keys = heads * head, (_size(config, "num_key_value_heads") or heads) * head
-        text = policy.causal_lm if policy.tower is None else text_body(policy.causal_lm)
+        text = policy.causal_lm if policy.vision_encoder is None else text_body(policy.causal_lm)
         inner, normed = _inner_width(text, config, hidden), _normed_width(text, queries, keys)
         # How many tensors are kept as wide as a norm, and as the MLP. GPT-2's GELU is written out step by step.
-        a_norm, an_mlp = (2, 5) if config.model_type == "gpt2" else (1, 2) if policy.shares_prefixes else (3, 4)
+        per_norm, per_mlp = (2, 5) if config.model_type == "gpt2" else (1, 2) if policy.shares_prefixes else (3, 4)
         placement, size = policy.placement, min(policy.placement.precision.itemsize, _FLOAT)
-        activations = size * (a_norm * normed + layers * (2 * queries + 2 * keys + an_mlp * inner))
-        in_tower = 0 if policy.tower is None else size * policy.tower.activations  # as if all were a picture's
+        activations = size * (per_norm * normed + layers * (2 * queries + 2 * keys + per_mlp * inner))
+        vision = (
+            0 if policy.vision_encoder is None else size * policy.vision_encoder.activations
+        )  # assume every token is an image token
         return cls(
             weights=sum(map(placement.bytes_of, policy.parameters())),
             trained=sum(map(placement.bytes_of, policy.trained().values())),
             gathered=_gathered(policy, size),
-            activations=activations + in_tower,
-            recomputed=size * (layers * hidden + 2 * hidden + inner) + activations // max(layers, 1) + in_tower,
+            activations=activations + vision,
+            recomputed=size * (layers * hidden + 2 * hidden + inner) + activations // max(layers, 1) + vision,
             scratch=size * 4 * (hidden + inner),
             keys_and_values=size * layers * 2 * keys,
             logits_at_once=_FLOAT * kernels_for(policy.device).tile_logits,
@@ -66,7 +68,7 @@ class ModelFootprint:
         return tokens * ((self.recomputed if recomputing else self.activations) + self.scratch)
 
     def pass_logits(self, tokens: int) -> int:
-        """The fast path keeps a bounded number, and works on a tile. The plain one has three copies of them all."""
+        """Return the bytes of logits in a pass. The fast path bounds them; the plain path holds three full copies."""
         whole = tokens * self.logits
         if self.fast:
             return min(whole, _FLOAT * KEPT_LOGITS) + 3 * min(whole, self.logits_at_once)
@@ -74,7 +76,7 @@ class ModelFootprint:
 
 
 def _gathered(policy: Policy, size: int) -> int:
-    """A gradient is computed in the pass's precision, and copied to float32 to be added up."""
+    """Return `ModelFootprint.gathered`. Gradients exist both in the compute type and as a float32 copy."""
 
     def held(module: nn.Module) -> int:
         return sum(weight.numel() * (size + (size + _FLOAT) * weight.requires_grad) for weight in module.parameters())
@@ -84,7 +86,7 @@ def _gathered(policy: Policy, size: int) -> int:
 
 
 def _size(config: Any, *names: str) -> int:
-    """The first of these settings that the architecture has, or 0. Where its layers differ, the largest."""
+    """Return the first of these config values that is set, or 0. If it differs by layer, return the largest."""
     if getattr(config, "is_heterogeneous", False):
         return max(_size(layer, *names) for layer in config.per_layer_config)
     value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
@@ -92,14 +94,14 @@ def _size(config: Any, *names: str) -> int:
 
 
 def _inner_width(model: Any, config: Any, hidden: int) -> int:
-    """Of the MLP, over all the experts that a token visits. Some architectures round their stated width up."""
+    """Return the MLP width, summed over a token's active experts. Some architectures round their config's up."""
     width = _size(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
     built = (module.in_features for module in model.modules() if isinstance(module, nn.Linear))
     return max([width * (_size(config, "num_experts_per_tok") or 1), *built])
 
 
 def _normed_width(model: Any, queries: int, keys: int) -> int:
-    """Of all the norms together. The norm of a query or key has one head's weights, and serves every head."""
+    """Return the total width of all norms. Query and key norms have one head's weights, but apply to every head."""
     by_head = {"q_norm": queries, "k_norm": keys}
     return sum(
         by_head.get(name.rpartition(".")[2], module.weight.numel())

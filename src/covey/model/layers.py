@@ -24,7 +24,7 @@ _RECIPES = ContextVar("recipes", default=True)
 
 def use_lean_layers(model: nn.Module, placement: Placement) -> None:
     forwards: dict[str, Callable[..., Tensor]] = {}
-    if placement.rounds:
+    if placement.low_precision:
         forwards |= {"LayerNorm": _layer_norm, "Conv1D": _transposed_linear}
         _round_embeddings(model, placement.precision)
     for family in _FAMILIES:

@@ -1,4 +1,4 @@
-"""How much memory there is, and what running out of it looks like."""
+"""Measures free and used memory, and recognises out-of-memory errors on any device."""
 
 import contextlib
 import gc
@@ -24,20 +24,20 @@ _CGROUP_FILES = {
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that this process can still take there. Swap does not count."""
+    """Return the bytes that this process can still allocate on the device, not counting swap."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    rooms = [psutil.virtual_memory().available, *cgroup_rooms()]
+    limits = [psutil.virtual_memory().available, *cgroup_rooms()]
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        rooms.append(limit - psutil.Process().memory_info().vms)
-    return max(0, min(rooms))
+        limits.append(limit - psutil.Process().memory_info().vms)
+    return max(0, min(limits))
 
 
 def free_memory_after_loading(weights: int, device: torch.device) -> int:
-    """What is free once this many bytes of loaded weights are the process's own.
+    """Return the free bytes once `weights` bytes of loaded weights are resident in this process.
 
-    Float32 weights are mapped from their file, and pass for free memory until the first update writes to them.
+    On CPU, float32 weights are memory-mapped and count as free until the first update writes to them.
     """
     if device.type != "cpu":
         return free_memory(device)
@@ -46,14 +46,14 @@ def free_memory_after_loading(weights: int, device: torch.device) -> int:
 
 
 def held_memory(device: torch.device) -> int:
-    """The bytes that this process and its reward workers hold there now."""
+    """Return the bytes that this process and its reward workers currently use on the device."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     return psutil.Process().memory_info().rss + _workers_memory()
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most that this process has held there since it started, and what its workers hold now."""
+    """Return this process's peak bytes on the device, plus, on CPU, what its workers currently use."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -61,7 +61,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
-    """What is left under each limit on this process's control group and its ancestors, in v1 or v2."""
+    """Yield the bytes left under each memory limit of this process's cgroup (v1 or v2) and its ancestors."""
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
@@ -73,14 +73,14 @@ def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
             for group in (own, *own.parents):
                 # A container may see only its own group, as the root; and no limit reads as "max".
                 with contextlib.suppress(OSError, ValueError):
-                    yield _room(root / "sys/fs/cgroup" / mount / group, *files)
+                    yield _cgroup_free_memory(root / "sys/fs/cgroup" / mount / group, *files)
 
 
-def _room(group: Path, limit: str, usage: str, prefix: str) -> int:
-    room = int((group / limit).read_text()) - int((group / usage).read_text())
+def _cgroup_free_memory(group: Path, limit: str, usage: str, prefix: str) -> int:
+    free = int((group / limit).read_text()) - int((group / usage).read_text())
     statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     # Cached files count as used, but the kernel drops them before it kills anything.
-    return room + sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    return free + sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
 def _workers_memory() -> int:
@@ -100,6 +100,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def explaining_out_of_memory(message: str) -> Iterator[None]:
+    """Convert an out-of-memory error in the block to a `RunError` with this message."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -109,7 +110,7 @@ def explaining_out_of_memory(message: str) -> Iterator[None]:
 
 
 def reclaim_memory() -> None:
-    """After a failed pass. Call it outside the `except` block, whose traceback holds the pass's tensors."""
+    """Free the memory of a failed pass. Call it outside the `except` block, whose traceback holds the tensors."""
     gc.collect()
     torch.cuda.empty_cache()
     release_memory()

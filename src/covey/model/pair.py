@@ -1,4 +1,4 @@
-"""A base model and a tuned one loaded together, and the contrast of their distributions (arXiv 2603.22117)."""
+"""Loads a base model and a tuned model together, and compares their token distributions (arXiv 2603.22117)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,40 +6,43 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from covey.model.adapters import load_adapter
 from covey.model.config import ModelConfig
 from covey.model.copies import on_the_same_weights
 from covey.model.info import ModelInfo
-from covey.model.loading import load_adapter, load_full_weights
+from covey.model.loading import load_full_weights
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
 from covey.model.support import why_not_fast
 
-FLOOR = -100.0  # for log-probs, as the difference of two that are −∞ is NaN
+CHUNK_LOGITS = 2**23  # of each model, held at a time
+MIN_LOGPROB = -100.0  # for log-probs, as the difference of two that are −∞ is NaN
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """Log-probs at temperature 1, [positions, vocabulary]. One model's vocabulary may be padded beyond the other's."""
+    """Two models' log-probs at temperature 1, each [positions, vocabulary]. Vocabulary padding may differ."""
 
     base: Tensor
     tuned: Tensor
 
     @classmethod
     def of_logits(cls, base: Tensor, tuned: Tensor) -> "Contrast":
-        """Overwrites both."""
+        """Build a contrast from logits, normalising both tensors in place."""
         return cls(torch.log_softmax(base, -1, out=base), torch.log_softmax(tuned, -1, out=tuned))
 
     @property
     def vocabulary(self) -> int:
-        """How many ids both models have."""
+        """The number of token ids that both models have."""
         return min(self.base.shape[1], self.tuned.shape[1])
 
     def at(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each model's log-prob of one token a position."""
-        base, tuned = (each.gather(1, tokens[:, None])[:, 0].clamp(min=FLOOR) for each in (self.base, self.tuned))
+        """Return the base and tuned log-probs of one token per position, each [positions]."""
+        base, tuned = (each.gather(1, tokens[:, None])[:, 0].clamp(min=MIN_LOGPROB) for each in (self.base, self.tuned))
         return base, tuned
 
     def delta(self, tokens: Tensor) -> Tensor:
+        """Return the tuned log-prob minus the base log-prob of one token per position."""
         base, tuned = self.at(tokens)
         return tuned - base
 
@@ -50,10 +53,10 @@ class Contrast:
         return _kl(self._shared(self.base), self._shared(self.tuned))
 
     def extrapolated(self, rows: Tensor, gamma: float) -> Tensor:
-        """Logits (1 + γ)·log p_tuned − γ·log p_base at some positions. What either model rules out stays out."""
+        """Return logits (1 + γ)·log p_tuned − γ·log p_base at `rows`, or −∞ where either model gives −∞."""
         base, tuned = self.base[rows, : self.vocabulary], self.tuned[rows, : self.vocabulary]
         ruled_out = base.isneginf() | tuned.isneginf()
-        mixed = tuned.clamp_(min=FLOOR).mul_(1 + gamma).sub_(base.clamp_(min=FLOOR), alpha=gamma)
+        mixed = tuned.clamp_(min=MIN_LOGPROB).mul_(1 + gamma).sub_(base.clamp_(min=MIN_LOGPROB), alpha=gamma)
         return mixed.masked_fill_(ruled_out, -torch.inf)
 
     def _shared(self, logprobs: Tensor) -> Tensor:
@@ -61,20 +64,18 @@ class Contrast:
 
 
 def entropy(logprobs: Tensor) -> Tensor:
+    """Return the entropy of each row of log-probs, in nats."""
     return -logprobs.exp().mul_(logprobs).nansum(-1)  # 0·(−∞) is 0 here
 
 
 def _kl(p: Tensor, q: Tensor) -> Tensor:
-    """KL(p ‖ q), which rounding could take just below 0."""
-    return p.clamp(min=FLOOR).sub_(q.clamp(min=FLOOR)).mul_(p.exp()).sum(-1).clamp_(min=0)
-
-
-CHUNK_LOGITS = 2**23  # of each model, held at a time
+    """Return KL(p ‖ q) for each row of log-probs, clamped at 0 against rounding error."""
+    return p.clamp(min=MIN_LOGPROB).sub_(q.clamp(min=MIN_LOGPROB)).mul_(p.exp()).sum(-1).clamp_(min=0)
 
 
 @dataclass(frozen=True)
 class ModelPair:
-    """Both are on the fast path, or neither is."""
+    """A base and a tuned policy. Both are on the fast path, or neither is."""
 
     base: Policy
     tuned: Policy
@@ -84,46 +85,50 @@ class ModelPair:
 
     @property
     def vocabulary(self) -> int:
-        """How many ids both models have."""
+        """The number of token ids that both models have."""
         return min(len(policy.causal_lm.get_output_embeddings().weight) for policy in (self.base, self.tuned))
 
     @torch.no_grad()
     def contrasts(self, turns: Sequence[Continuation]) -> Iterator[tuple[Contrast, Tensor]]:
-        """The distributions just before each response token, turn after turn and a few at a time, with those tokens."""
+        """Yield both models' distributions before each response token, in chunks, with the chunk's token ids."""
         rows = max(1, CHUNK_LOGITS // self.vocabulary)
         tokens = self.base.tensor([token for turn in turns for token in turn.response_ids]).split(rows)
         logits = (policy.response_logits(turns, rows) for policy in (self.base, self.tuned))
-        for own, base, tuned in zip(tokens, *logits, strict=True):
-            yield Contrast.of_logits(base, tuned), own
+        for chunk, base, tuned in zip(tokens, *logits, strict=True):
+            yield Contrast.of_logits(base, tuned), chunk
 
 
-def _only_adds(source: ModelInfo) -> bool:
-    """Whether loading its adapter leaves the full weights as they are. Saved biases and some initialisations do not."""
-    if source.adapter is None:
+def _leaves_base_unchanged(model_info: ModelInfo) -> bool:
+    """Return whether loading the adapter leaves the base weights intact. Saved biases and some inits do not."""
+    if model_info.adapter is None:
         return True
     from peft import PeftConfig, load_peft_weights
 
-    config = PeftConfig.from_pretrained(source.adapter, revision=source.adapter_revision)
+    config = PeftConfig.from_pretrained(model_info.adapter, revision=model_info.adapter_revision)
     if getattr(config, "init_lora_weights", None) not in (True, False, "gaussian"):
         return False
-    return all(".lora_" in name for name in load_peft_weights(source.adapter, "cpu", revision=source.adapter_revision))
+    return all(
+        ".lora_" in name for name in load_peft_weights(model_info.adapter, "cpu", revision=model_info.adapter_revision)
+    )
 
 
 def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[ModelPair, str | None]:
-    """The pair, and why it is on the plain path if the fast one was wanted.
+    """Load both models. Also returns the reason for using the plain path, if the fast one was requested.
 
-    Adapters are not merged, so two models on the same full weights hold those once. Both are in float32 on any
-    device, since bfloat16's rounding is as large as what training does to most tokens.
+    Adapters are not merged, so two models with the same base share its weights. Both run in float32 on every device,
+    because bfloat16's rounding error is as large as training's effect on most tokens.
     """
     device = pick_device(config.device)
     first = load_full_weights(base).to(device)
-    same_weights = (base.base, base.revision) == (tuned.base, tuned.revision) and all(map(_only_adds, (base, tuned)))
+    same_weights = (base.base, base.revision) == (tuned.base, tuned.revision) and all(
+        map(_leaves_base_unchanged, (base, tuned))
+    )
     second = on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
     models = [load_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
     reasons = (why_not_fast(Policy(model, processor=tuned.processor)) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     kind = FastPolicy if config.fast_path and reason is None else Policy
     pair = ModelPair(*(kind(model, processor=tuned.processor) for model in models))
-    if pair.base.tower is not None and pair.tuned.tower is not None:
-        pair.tuned.tower.share_if_alike(pair.base.tower)
+    if pair.base.vision_encoder is not None and pair.tuned.vision_encoder is not None:
+        pair.tuned.vision_encoder.share_cache_if_equal(pair.base.vision_encoder)
     return pair, reason

@@ -1,4 +1,4 @@
-"""Where a model computes, and in what precision."""
+"""Chooses a model's device and precision, and moves its weights there."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,33 +15,35 @@ _FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere
 
 @dataclass(frozen=True)
 class Placement:
-    """In bfloat16, a weight that is trained is still held in float32, and is rounded each time that it is used."""
+    """A device and a compute precision. In bfloat16, trainable weights stay float32 and are cast on each use."""
 
     device: torch.device
     precision: torch.dtype
 
     @property
-    def rounds(self) -> bool:
+    def low_precision(self) -> bool:
+        """Whether the compute type is narrower than float32."""
         return self.precision.itemsize < 4
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
-        return torch.float32 if self.rounds and weight.requires_grad else self.precision
+        """Return the type in which this weight is stored."""
+        return torch.float32 if self.low_precision and weight.requires_grad else self.precision
 
     def bytes_of(self, weight: Tensor) -> int:
         return weight.numel() * self.dtype_of(weight).itemsize
 
     def autocast(self) -> AbstractContextManager[object]:
-        """For running transformers' own layers. The fast path's round their weights by themselves."""
-        return torch.autocast(self.device.type, self.precision) if self.rounds else nullcontext()
+        """Return the autocast context for transformers' layers. The fast path's layers cast their own weights."""
+        return torch.autocast(self.device.type, self.precision) if self.low_precision else nullcontext()
 
     def convert(self, module: nn.Module, device: torch.device | None = None) -> None:
-        """Give each weight its type, in place. Buffers keep theirs: rotary frequencies need all their digits."""
+        """Cast each weight to its storage type, in place. Buffers are not cast: RoPE frequencies need float32."""
         for weight in module.parameters():
             if weight.is_floating_point() and not is_sharded(weight):
                 weight.data = weight.data.to(device or weight.device, self.dtype_of(weight))
 
-    def settle(self, module: nn.Module) -> None:
-        """A weight at a time, so that the device never holds one in a type that it will not keep."""
+    def move_to_device(self, module: nn.Module) -> None:
+        """Cast and move a module one weight at a time, so that the device never holds a wider copy."""
         self.convert(module, self.device)
         for owner in module.modules():
             for name, buffer in owner.named_buffers(recurse=False):
@@ -49,6 +51,7 @@ class Placement:
 
 
 def placement_for(config: ModelConfig) -> Placement:
+    """Resolve `model.device` and `model.precision`, including "auto"."""
     device = pick_device(config.device)
     if config.precision == "auto":
         native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16
@@ -57,6 +60,7 @@ def placement_for(config: ModelConfig) -> Placement:
 
 
 def pick_device(name: str) -> torch.device:
+    """Resolve a device name, and check that the device exists. "auto" prefers CUDA, then MPS, then the CPU."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         name = next(kind for kind, count in counts.items() if count and (kind != "mps" or ranks_from_env().size == 1))
@@ -69,5 +73,5 @@ def pick_device(name: str) -> torch.device:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Told without importing DTensor, which takes a second."""
+    """Return whether the tensor is a DTensor, without importing that class, which takes a second."""
     return hasattr(tensor, "to_local")

@@ -19,6 +19,8 @@ from covey.model.vision.processors import Processor, rope_delta
 
 
 class Continuation(Protocol):
+    """A prompt and its response, as token ids."""
+
     @property
     def prompt_ids(self) -> TokenIds: ...
     @property
@@ -26,21 +28,22 @@ class Continuation(Protocol):
 
 
 class Policy(nn.Module):
-    """The plain path: transformers' own forward pass on a padded batch. It serves any model, and is the tests' oracle.
+    """Scores responses with transformers' forward pass on a padded batch: the plain path.
 
-    `model` is a transformers model, or a PEFT model around one. By default it computes where and as its weights are.
-    With a `processor` it reads pictures.
+    It supports any model, and is the reference that the fast path is tested against. `model` is a transformers model,
+    optionally wrapped by PEFT. `placement` defaults to the device and type of its weights. A `processor` enables
+    images.
     """
 
     shares_prefixes = False
     staged = False
-    """True if its weights wait on the CPU, and only copies of it are run."""
+    """True if the weights stay on the CPU, and only copies of the policy are run."""
 
     def __init__(self, model: Any, placement: Placement | None = None, processor: Processor | None = None) -> None:
         super().__init__()
         self.placement = placement or Placement(model.device, model.dtype)
         self.model = model.eval()  # dropout stays off, also while learning
-        self.tower = None if processor is None else VisionEncoder(self.causal_lm, processor, self.placement)
+        self.vision_encoder = None if processor is None else VisionEncoder(self.causal_lm, processor, self.placement)
 
     @property
     def causal_lm(self) -> Any:
@@ -52,15 +55,17 @@ class Policy(nn.Module):
         return self.placement.device
 
     def trained(self) -> dict[str, nn.Parameter]:
+        """Return the trainable parameters by name."""
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights, one at a time. If they are sharded, every rank has to go through them all."""
+        """Yield the trainable weights, gathered if sharded. Every rank must consume the whole iterator."""
         weight: Any
         for name, weight in self.trained().items():
             yield name, weight.detach().full_tensor() if is_sharded(weight) else weight.detach()
 
     def take_weights(self, other: "Policy") -> None:
+        """Copy the other policy's trainable weights into this one."""
         own = dict(self.model.named_parameters())
         for name, weight in other.whole_weights():
             own[name].detach().copy_(weight)
@@ -68,7 +73,7 @@ class Policy(nn.Module):
     def forward(
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False, square_sums: bool = False
     ) -> Scores:
-        """Of all the response tokens, turn after turn."""
+        """Return log-probs, and optionally entropies and Σπ², of the response tokens, concatenated over turns."""
         logprobs = (self._logits(turns) / temperature).log_softmax(-1)
         picked = logprobs.gather(1, self._targets(turns)[:, None])[:, 0].clone()  # FSDP2 warns of a view
         return Scores(
@@ -78,15 +83,18 @@ class Policy(nn.Module):
         )
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
-        """The logits just before each response token, turn after turn, so many rows at a time. For no gradient."""
+        """Return the logits that predict each response token, in chunks of [rows, vocabulary]. For inference only."""
         return self._logits(turns).split(rows)
 
     def _logits(self, turns: Sequence[Continuation]) -> Tensor:
-        inputs, answering = padded_inputs(turns, self.device)
-        if self.tower is not None:
-            inputs = {"attention_mask": inputs["attention_mask"], **self.tower.padded(list(map(_inputs, turns)))}
+        inputs, predicts_response = padded_inputs(turns, self.device)
+        if self.vision_encoder is not None:
+            inputs = {
+                "attention_mask": inputs["attention_mask"],
+                **self.vision_encoder.padded(list(map(_inputs, turns))),
+            }
         with self.placement.autocast():
-            return widened(self.model(**inputs, use_cache=False).logits[answering])
+            return widened(self.model(**inputs, use_cache=False).logits[predicts_response])
 
     def tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
@@ -96,15 +104,17 @@ class Policy(nn.Module):
 
 
 class FastPolicy(Policy):
-    """The fast path: one flat row with each shared prefix once, and logits only where a response token is scored."""
+    """The fast path: computes each shared prefix once in one flat row, and logits only for response tokens."""
 
     shares_prefixes = True
 
     def __init__(self, model: Any, placement: Placement | None = None, processor: Processor | None = None) -> None:
         super().__init__(model, placement, processor)
-        # A tower keeps transformers' attention and, under autocast, its layers.
-        (self.causal_lm if self.tower is None else self.body).set_attn_implementation(IMPLEMENTATION)
-        use_lean_layers(self.body if self.tower is not None and self.placement.rounds else model, self.placement)
+        # The vision encoder keeps transformers' attention and, under autocast, its layers.
+        (self.causal_lm if self.vision_encoder is None else self.body).set_attn_implementation(IMPLEMENTATION)
+        use_lean_layers(
+            self.body if self.vision_encoder is not None and self.placement.low_precision else model, self.placement
+        )
         # Its gradient is then added row by row, and not built at the size of the vocabulary for each micro-batch.
         self.causal_lm.get_input_embeddings().sparse = self.device.type == "cpu"
 
@@ -119,44 +129,46 @@ class FastPolicy(Policy):
         return Head(weight=layer.weight, bias=layer.bias, softcap=softcap)
 
     def rope_delta(self, prompt: TokenIds) -> int:
-        """Return token index minus rotary position after the prompt. It is zero without images."""
-        return 0 if self.tower is None else rope_delta(prompt)
+        """Return token index minus RoPE position after the prompt. It is 0 without images."""
+        return 0 if self.vision_encoder is None else rope_delta(prompt)
 
     def forward(
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False, square_sums: bool = False
     ) -> Scores:
-        states = tree_states(self.body, turns, self.device, self.tower)
+        states = tree_states(self.body, turns, self.device, self.vision_encoder)
         targets = self._targets(turns)
         return kernels_for(self.device).logprobs(states, self.head, targets, temperature, entropy, square_sums)
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
-        states = tree_states(self.body, turns, self.device, self.tower)
+        states = tree_states(self.body, turns, self.device, self.vision_encoder)
         return (logits_of(kernels_for(self.device), part, self.head) for part in states.split(rows))
 
 
 def padded_inputs(turns: Sequence[Continuation], device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
-    """A transformers model's arguments, a row a turn, and a mask of the places just before a response token."""
+    """Return padded model inputs, one row per turn, and a mask of the positions that predict a response token."""
     inputs = [torch.tensor(_inputs(turn), device=device) for turn in turns]
-    present = pad_sequence([torch.ones_like(ids) for ids in inputs], batch_first=True)
+    attention_mask = pad_sequence([torch.ones_like(ids) for ids in inputs], batch_first=True)
     starts = torch.tensor([len(turn.prompt_ids) - 1 for turn in turns], device=device)
-    answering = present.bool() & (torch.arange(present.shape[1], device=device) >= starts[:, None])
-    return {"input_ids": pad_sequence(inputs, batch_first=True), "attention_mask": present}, answering
+    predicts_response = attention_mask.bool() & (
+        torch.arange(attention_mask.shape[1], device=device) >= starts[:, None]
+    )
+    return {"input_ids": pad_sequence(inputs, batch_first=True), "attention_mask": attention_mask}, predicts_response
 
 
 def tree_states(
-    body: Any, turns: Sequence[Continuation], device: torch.device, tower: VisionEncoder | None = None
+    body: Any, turns: Sequence[Continuation], device: torch.device, vision_encoder: VisionEncoder | None = None
 ) -> Tensor:
-    """The last layer's states just before each response token, turn after turn, with each shared prefix once."""
+    """Return the hidden states that predict each response token, [tokens, width], computing shared prefixes once."""
     tree = build_tree([_inputs(turn) for turn in turns])
-    if tower is None:
+    if vision_encoder is None:
         tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device).split(1)
         inputs = {"input_ids": tokens, "position_ids": positions}
     else:
-        inputs = tower.row(tree)
+        inputs = vision_encoder.row(tree)
     hidden = hidden_states(body, TreeLayout(tree, device), **inputs)
     paths = zip(turns, tree.paths, strict=True)
-    answering = [place for turn, path in paths for place in path[len(turn.prompt_ids) - 1 :]]
-    return hidden.index_select(0, torch.tensor(answering, dtype=torch.long, device=device))
+    predicts_response = [index for turn, path in paths for index in path[len(turn.prompt_ids) - 1 :]]
+    return hidden.index_select(0, torch.tensor(predicts_response, dtype=torch.long, device=device))
 
 
 def hidden_states(body: Any, layout: Layout, **inputs: Tensor) -> Tensor:
@@ -165,5 +177,5 @@ def hidden_states(body: Any, layout: Layout, **inputs: Tensor) -> Tensor:
 
 
 def _inputs(turn: Continuation) -> TokenIds:
-    """The last token predicts nothing, so it is not fed."""
+    """Return a turn's input ids. The last response token predicts nothing, so it is left out."""
     return turn.prompt_ids + turn.response_ids[:-1]

@@ -1,4 +1,4 @@
-"""Which path a model takes."""
+"""Decides whether a model can use the fast path, and builds its policy."""
 
 from typing import Any
 
@@ -14,14 +14,16 @@ from covey.model.vision.processors import Processor
 
 # Each is tested against plain transformers. An architecture joins by being added here and to the tests' models.
 FAST_ARCHITECTURES = ("gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
-_FAST_BEHIND_A_TOWER = ("llama", "qwen2_5_vl_text")
+_FAST_VISION_TEXT_ARCHITECTURES = ("llama", "qwen2_5_vl_text")
 
 
 def why_not_fast(plain: Policy) -> str | None:
-    """The reason that the fast path would not be exact for this model, if there is one."""
+    """Return the reason that the fast path would not be exact for this model, or None."""
     causal_lm = plain.causal_lm
-    config = causal_lm.config if plain.tower is None else causal_lm.config.get_text_config()
-    if config.model_type not in (FAST_ARCHITECTURES if plain.tower is None else _FAST_BEHIND_A_TOWER):
+    config = causal_lm.config if plain.vision_encoder is None else causal_lm.config.get_text_config()
+    if config.model_type not in (
+        FAST_ARCHITECTURES if plain.vision_encoder is None else _FAST_VISION_TEXT_ARCHITECTURES
+    ):
         return f"it does not cover the {config.model_type} architecture"
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = [rope, *(value for value in rope.values() if isinstance(value, dict))]
@@ -37,24 +39,24 @@ def why_not_fast(plain: Policy) -> str | None:
 def as_policy(
     model: Any, fast_path: bool, placement: Placement | None = None, processor: Processor | None = None
 ) -> tuple[Policy, str | None]:
-    """The policy, and why it is on the plain path if the fast one was wanted."""
+    """Wrap a model as a policy. Also returns the reason for using the plain path, if the fast one was requested."""
     plain = Policy(model, placement, processor)
     reason = why_not_fast(plain) if fast_path else None
     return (FastPolicy(model, placement, processor) if fast_path and reason is None else plain), reason
 
 
 def open_policy(
-    config: ModelConfig, source: ModelInfo, seed: int, trained: bool = True, staged: bool = False
+    config: ModelConfig, model_info: ModelInfo, seed: int, trained: bool = True, staged: bool = False
 ) -> tuple[Policy, str | None]:
-    """As `as_policy`. A `staged` one stays on the CPU, to go to its device a layer at a time when it is sharded."""
+    """Load a model and wrap it with `as_policy`. A `staged` one stays on the CPU until FSDP shards it."""
     placement = placement_for(config)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
-    model = load_model(config, source, seed, as_stored=placement.rounds)
+    model = load_model(config, model_info, seed, as_stored=placement.low_precision)
     if not trained:
         model.requires_grad_(False)
     if not staged:
-        placement.settle(model)
-    policy, reason = as_policy(model, config.fast_path, placement, source.processor)
+        placement.move_to_device(model)
+    policy, reason = as_policy(model, config.fast_path, placement, model_info.processor)
     policy.staged = staged
     return policy, reason

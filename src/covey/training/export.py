@@ -33,7 +33,8 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
     ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
 
     from covey.learner.checkpoint import load_weights
-    from covey.model.loading import load_model, merge_adapter, save_model
+    from covey.model.adapters import merge_adapter
+    from covey.model.loading import load_model, save_model
     from covey.model.policy import Policy
 
     model = load_model(config, model_info, seed=0)

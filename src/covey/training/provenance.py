@@ -22,7 +22,8 @@ from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files
 from covey.errors import InputError
 from covey.model.config import ModelConfig
-from covey.model.info import COMMIT, ModelInfo, check_base_unchanged, read_model_info
+from covey.model.identity import COMMIT, check_base_unchanged
+from covey.model.info import ModelInfo, read_model_info
 from covey.run.inputs import RunInputs, changed_files
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended

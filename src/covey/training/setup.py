@@ -185,6 +185,6 @@ def run_training(
 def _describe_model(name: str, learner: "Learner") -> str:
     policy, processes = learner.policy, learner.ranks.size
     weights = sum(weight.numel() for weight in policy.trained().values())
-    precision = " in bfloat16" if policy.placement.rounds else ""
+    precision = " in bfloat16" if policy.placement.low_precision else ""
     sharding = f" in {processes} processes" if processes > 1 else ""
     return f"{name} on {policy.device}{precision}{sharding}, training {weights:,} weights"

@@ -1,4 +1,4 @@
-"""A vision-language model's way from a prompt's pictures to its text body's inputs."""
+"""Turns prompts with images into input embeddings and positions for a vision-language model's text decoder."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
 from covey.model.vision.processors import FAMILIES, Placeholder, Processor, image_placeholders, vision_modules
 from covey.utils.distributed import ranks_from_env
 
-KEPT_BYTES = 2**29  # of a frozen tower's embeddings, in the CPU's memory
+EMBEDDING_CACHE_BYTES = 2**29  # for a frozen encoder's embeddings, in CPU memory
 
 
 def trained_vision_parameters(causal_lm: Any) -> list[nn.Parameter]:
@@ -25,43 +25,49 @@ def trained_vision_parameters(causal_lm: Any) -> list[nn.Parameter]:
 
 
 def text_body(causal_lm: Any) -> Any:
-    """What leads from embeddings to the last layer's states."""
+    """Return the text decoder, which maps input embeddings to final hidden states."""
     return causal_lm.get_decoder() if causal_lm.config.model_type in FAMILIES else causal_lm.base_model
 
 
 class VisionEncoder:
-    """Pictures are encoded one at a time, so an embedding does not depend on what else is in the batch."""
+    """Encodes images and inserts them into the text embeddings.
+
+    Images are encoded one at a time, so that an embedding does not depend on the rest of the batch.
+    """
 
     def __init__(self, causal_lm: Any, processor: Processor, placement: Placement) -> None:
         self._model, self._processor, self._placement = causal_lm, processor, placement
         self.frozen = not trained_vision_parameters(causal_lm)
-        self._kept = _Kept()
+        self._cache = _EmbeddingCache()
         for part in vision_modules(causal_lm).values():
             if hasattr(part, "embeddings"):
-                part.embeddings.register_forward_hook(_in_rows)
+                part.embeddings.register_forward_hook(_make_contiguous)
 
     @property
     def activations(self) -> int:
-        """How many numbers a picture's token keeps for the backward pass: its patches' input to each layer."""
+        """The number of values kept for the backward pass per image token: its patches' input to each layer."""
         width = self._model.config.vision_config.hidden_size
-        return 0 if self.frozen else self._processor.patches_a_token * len(self._layers()) * width
+        return 0 if self.frozen else self._processor.patches_per_token * len(self._layers()) * width
 
-    def share_if_alike(self, other: "VisionEncoder") -> None:
-        """Of two frozen towers with the same weights, only one need encode a picture."""
+    def share_cache_if_equal(self, other: "VisionEncoder") -> None:
+        """Share the other encoder's embedding cache if both have the same weights."""
         ours, theirs = (
             [weight for module in vision_modules(each._model).values() for weight in module.parameters()]
             for each in (self, other)
         )
         if len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)):
-            self._kept = other._kept
+            self._cache = other._cache
 
     def row(self, tree: PrefixTree) -> dict[str, Tensor]:
-        """The text body's arguments in place of `input_ids`, for a tree's row."""
+        """Return the decoder's `inputs_embeds` and `position_ids` for a flattened prefix tree."""
         embeddings, positions = self._inputs(tree, {})
-        return {"inputs_embeds": self._needing_gradients(embeddings[None]), "position_ids": positions.unsqueeze(-2)}
+        return {
+            "inputs_embeds": self._with_encoder_gradients(embeddings[None]),
+            "position_ids": positions.unsqueeze(-2),
+        }
 
     def tails(self, sequences: Sequence[TokenIds], starts: Sequence[int]) -> dict[str, Tensor]:
-        """The same for a row of each sequence's tokens from its start on."""
+        """Return the decoder's inputs for one flat row that holds each sequence from its start index onwards."""
         encoded: dict[Placeholder, Tensor] = {}
         parts = [
             self._inputs(build_tree([each]), encoded, start) for each, start in zip(sequences, starts, strict=True)
@@ -72,7 +78,7 @@ class VisionEncoder:
         return {"inputs_embeds": torch.cat(embeddings)[None], "position_ids": row.unsqueeze(-2)}
 
     def padded(self, sequences: Sequence[TokenIds], side: str = "right") -> dict[str, Tensor]:
-        """The same for a padded batch."""
+        """Return the decoder's inputs for a padded batch."""
         encoded: dict[Placeholder, Tensor] = {}
         embeddings, positions = zip(*(self._inputs(build_tree([each]), encoded) for each in sequences), strict=True)
         axes = max(each.shape[:-1] for each in positions)
@@ -80,42 +86,42 @@ class VisionEncoder:
         padded = pad_sequence(by_token, batch_first=True, padding_side=side)
         batch = pad_sequence(list(embeddings), batch_first=True, padding_side=side)
         return {
-            "inputs_embeds": self._needing_gradients(batch),
+            "inputs_embeds": self._with_encoder_gradients(batch),
             "position_ids": padded.movedim(-1, 0) if axes else padded,
         }
 
     def _inputs(self, tree: PrefixTree, encoded: dict[Placeholder, Tensor], known: int = 0) -> tuple[Tensor, Tensor]:
-        """Embeddings, [T, D], and rotary positions: [T], or [3, T] with a picture on a grid."""
-        device, pictures = self._placement.device, image_placeholders(tree.tokens)
+        """Return embeddings, [T, D], and RoPE positions, [T] or [3, T] with M-RoPE, from index `known` onwards."""
+        device, images = self._placement.device, image_placeholders(tree.tokens)
         embeddings = self._model.get_input_embeddings()(torch.tensor(tree.tokens, device=device))
-        if new := [(placeholder, places) for placeholder, places in pictures if places[-1] >= known]:
+        if new := [(placeholder, indices) for placeholder, indices in images if indices[-1] >= known]:
             for placeholder, _ in new:
                 if placeholder not in encoded:
                     encoded[placeholder] = self._embeddings(placeholder).to(embeddings)
-            everywhere = torch.tensor([place for _, places in new for place in places], device=device)
-            embeddings = embeddings.index_copy(0, everywhere, torch.cat([encoded[each] for each, _ in new]))
-        return embeddings[known:], _positions(tree, pictures)[..., known:].to(device)
+            all_indices = torch.tensor([index for _, indices in new for index in indices], device=device)
+            embeddings = embeddings.index_copy(0, all_indices, torch.cat([encoded[each] for each, _ in new]))
+        return embeddings[known:], _positions(tree, images)[..., known:].to(device)
 
-    def _needing_gradients(self, embeddings: Tensor) -> Tensor:
-        """Ranks add up their gradients, so one that has no picture needs zeros for a trained tower."""
+    def _with_encoder_gradients(self, embeddings: Tensor) -> Tensor:
+        """Tie the embeddings to the encoder's weights, so that a rank without images still has gradients to reduce."""
         if self.frozen or not torch.is_grad_enabled() or ranks_from_env().size == 1:
             return embeddings
         return embeddings + 0 * sum(weight.sum() for weight in trained_vision_parameters(self._model))
 
     def _embeddings(self, placeholder: Placeholder) -> Tensor:
         if self.frozen:
-            return self._kept.get(placeholder.picture.digest, lambda: self._encode(placeholder))
+            return self._cache.get(placeholder.image.digest, lambda: self._encode(placeholder))
         return self._encode(placeholder)
 
     def _encode(self, placeholder: Placeholder) -> Tensor:
-        # A tower has many patches to each token, and their activations would dwarf the text's.
+        # The encoder has many patches per token, so always checkpoint its activations.
         learning = not self.frozen and torch.is_grad_enabled()
         with self._placement.autocast(), recomputing_layers(self._layers() if learning else []):
-            encoded = torch.cat([self._encode_part(part) for part in self._processor.pixels(placeholder.picture)])
+            encoded = torch.cat([self._encode_part(part) for part in self._processor.pixels(placeholder.image)])
         if len(encoded) != placeholder.tokens:
             raise RunError(
-                f"{placeholder.picture.where} was expected to take {placeholder.tokens} tokens, "
-                f"but the model's image processor and tower made {len(encoded)}"
+                f"{placeholder.image.where} was expected to take {placeholder.tokens} tokens, "
+                f"but the model's image processor and vision encoder produced {len(encoded)}"
             )
         return encoded
 
@@ -128,27 +134,27 @@ class VisionEncoder:
         return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _in_rows(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
-    """A convolution leaves them transposed. Every layer would keep that order, and copy them for each of its norms."""
+def _make_contiguous(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
+    """Make patch embeddings contiguous. The convolution leaves them transposed, which costs a copy in every norm."""
     return patches.contiguous()
 
 
-def _positions(tree: PrefixTree, pictures: list[tuple[Placeholder, list[int]]]) -> Tensor:
-    """On a grid a token has a time, a row and a column, each counted from the picture's start. Text has three alike."""
+def _positions(tree: PrefixTree, images: list[tuple[Placeholder, list[int]]]) -> Tensor:
+    """Return RoPE positions. With M-RoPE, image tokens get (time, row, column) offsets; text has three equal axes."""
     positions = torch.tensor(tree.positions)
-    for placeholder, places in pictures:
+    for placeholder, indices in images:
         if placeholder.grid is not None:
             positions = positions.repeat(3, 1) if positions.dim() == 1 else positions
-            start, stop = places[0], places[-1] + 1
+            start, stop = indices[0], indices[-1] + 1
             cells = torch.cartesian_prod(*map(torch.arange, (1, *placeholder.grid))).T
             positions[:, start:stop] = positions[0, start] + cells
             end = next(segment.end for segment in tree.segments if start < segment.stop)
-            positions[:, stop:end] -= placeholder.lag
+            positions[:, stop:end] -= placeholder.rope_delta
     return positions
 
 
-class _Kept:
-    """The embeddings used last. Every copy of a policy shares them, so the learner finds what the sampler made."""
+class _EmbeddingCache:
+    """An LRU cache of image embeddings. Copies of a policy share it, so the learner reuses the engine's work."""
 
     def __init__(self) -> None:
         self._by_digest: dict[str, Tensor] = {}
@@ -164,6 +170,6 @@ class _Kept:
         with self._lock:
             self._bytes += found.nbytes if self._by_digest.pop(digest, None) is None else 0
             self._by_digest[digest] = found
-            while self._bytes > KEPT_BYTES:
+            while self._bytes > EMBEDDING_CACHE_BYTES:
                 self._bytes -= self._by_digest.pop(next(iter(self._by_digest))).nbytes
         return found

@@ -21,7 +21,7 @@ from covey.model.memory import free_memory, held_memory, peak_memory
 from covey.model.placement import placement_for
 from covey.model.policy import Policy
 from covey.model.support import as_policy
-from covey.model.vision.encoder import KEPT_BYTES
+from covey.model.vision.encoder import EMBEDDING_CACHE_BYTES
 from covey.rollout.collector import Collector, sampling_for
 from covey.rollout.worker import RolloutWorker
 from covey.training.console import Progress
@@ -53,8 +53,8 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
         "weights": footprint.weights,
         **persistent_memory(footprint, config.train, config.algorithm.needs("ref_logprobs")),
     }
-    if policy.tower is not None and policy.tower.frozen and device.type == "cpu":
-        always["pictures' embeddings"] = KEPT_BYTES
+    if policy.vision_encoder is not None and policy.vision_encoder.frozen and device.type == "cpu":
+        always["pictures' embeddings"] = EMBEDDING_CACHE_BYTES
     if config.algorithm.needs("values"):
         with torch.device("meta"):
             always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
@@ -64,7 +64,7 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     sampling = _with_gaps(_peak_sampling_memory(config, task, policy, device, lengths))
     if config.engine.name == "vllm":  # a server's memory is not ours, and in this process vLLM takes its share at once
         sampling = {} if config.engine.servers else {"vLLM": round(config.engine.memory_share * available)}
-    elif rollout.max_staleness and not policy.placement.rounds:
+    elif rollout.max_staleness and not policy.placement.low_precision:
         sampling["sampler's weights"] = footprint.trained
     if rollout.max_staleness:  # the two no longer take turns
         always, sampling = always | sampling, {}
