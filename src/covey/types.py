@@ -217,3 +217,8 @@ class ChatReply:
     truncated: bool = False
     refusal: str | None = None
     """Why this one request was rejected, for example because it is too long for the model."""
+
+
+def as_python(value: Any) -> Any:
+    """Convert an array, tensor or series to lists and numbers, without importing its library."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -9,7 +9,7 @@ from typing import Any, Self
 from covey.data.images.parts import words_in
 from covey.data.prompts import Prompt, as_messages, text_of, with_system_prompt, without_reply
 from covey.errors import InputError, brief, unknown
-from covey.types import Row
+from covey.types import Row, as_python
 
 _ROLES = {
     "human": "user",
@@ -136,7 +136,7 @@ class Column:
     def _value(self, row: Row, name: str) -> Any:
         value = lookup(row, name)
         if self.role != "prompt":
-            return value.tolist() if hasattr(value, "tolist") else value
+            return as_python(value)
         return without_reply(messages_in(value)) if is_conversation(name) else messages_in(value)
 
 
@@ -167,7 +167,7 @@ class SystemColumn:
 
 def messages_in(cell: Any) -> Any:
     """Turn a NumPy array into a list, and ShareGPT's messages into the usual ones."""
-    return from_sharegpt(cell.tolist() if hasattr(cell, "tolist") else cell)
+    return from_sharegpt(as_python(cell))
 
 
 def is_conversation(name: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.data.images.parts import as_parts, words_in
 from covey.errors import InputError, brief, unknown
-from covey.types import Message, Problem
+from covey.types import Message, Problem, as_python
 
 Prompt = str | Sequence[Message]
 
@@ -56,8 +56,7 @@ def _has_content(message: Message) -> bool:
 
 def checked_tools(tools: Any) -> Sequence[Mapping[str, Any]] | None:
     """Return the tool schemas in a list or JSON text, or None if the value is an ordinary column."""
-    if hasattr(tools, "tolist"):  # from pandas
-        tools = tools.tolist()
+    tools = as_python(tools)
     if isinstance(tools, str) and tools.lstrip().startswith("[") and tools.lstrip("[ \n\t").startswith("{"):
         try:
             tools = json.loads(tools)

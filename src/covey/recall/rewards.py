@@ -20,7 +20,7 @@ from covey.chat.tool_calls import read_calls, without_closed_thinking
 from covey.recall.rules import read_rules
 from covey.rewards.base import Reward
 from covey.rewards.tool_calls import ToolMatch
-from covey.types import Problem, Response
+from covey.types import Problem, Response, as_python
 from covey.utils.settings import AbsolutePath
 
 _TAG = re.compile(r"<(/?(?:think|tool_call|response))>")
@@ -208,7 +208,7 @@ def recall_rewards(reply_overlap: float | None = None) -> tuple[dict[str, Any], 
 
 def relevant_rules(problem: Problem) -> frozenset[str] | None:
     ids: Any = problem.columns.get("rules")
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    ids = as_python(ids)
     if isinstance(ids, list | tuple) and all(isinstance(id, str | int) for id in ids):
         return frozenset(map(str, ids))
     return None

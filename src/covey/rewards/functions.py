@@ -10,8 +10,8 @@ from covey.data.images import ImageRef
 from covey.data.images.parts import is_image, map_images, words_in
 from covey.errors import InputError, brief, unknown
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
-from covey.rewards.results import Fault, RewardScores, as_note, as_python, as_reward
-from covey.types import Problem, Response, Row
+from covey.rewards.results import Fault, RewardScores, as_note, as_reward
+from covey.types import Problem, Response, Row, as_python
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from covey.errors import brief
 from covey.redaction import redact_text
+from covey.types import as_python
 
 FailureKind = Literal["timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type"]
 
@@ -120,8 +121,3 @@ def as_note(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [as_note(item, depth + 1) for item in value]
     return str(value)
-
-
-def as_python(value: Any) -> Any:
-    """Turn an array, tensor or series into lists and numbers, without importing its library."""
-    return value.tolist() if hasattr(value, "tolist") else value

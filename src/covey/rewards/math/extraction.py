@@ -13,6 +13,7 @@ from covey.rewards.expressions import NUMERAL
 from covey.rewards.markup import MarkedAnswer, answer_tags, boxes, without_thinking
 from covey.rewards.math.equivalence import as_number, is_words, parts_of
 from covey.rewards.math.notation import HEADING_NUMBER, MATHS_WORDS, MAX_DEPTH, MAX_LENGTH, clean, trim, within_limits
+from covey.types import as_python
 
 ENDING = 2 * MAX_LENGTH
 _SENTENCE_END = r"(?<!\.\.)[.?](?=\s|$)|(?<!\d)!(?=\s|$)|!(?=\n|$| [A-Z][a-z ])|\n"
@@ -285,8 +286,7 @@ class UnreadableGold(ValueError):
 
 def read_gold(answer: Any) -> str:
     """The expected answer as cleaned text. The members of a list are the parts of one answer."""
-    if hasattr(answer, "tolist"):  # NumPy
-        answer = answer.tolist()
+    answer = as_python(answer)
     if isinstance(answer, list | tuple) and answer:
         return "; ".join(_read_value(part) for part in answer)
     return _read_value(answer)

@@ -13,7 +13,7 @@ from covey.data.columns import is_missing, plain_name
 from covey.envs.base import Environment
 from covey.errors import InputError, brief
 from covey.tasks.base import Split, Task
-from covey.types import Problem, Row, Step
+from covey.types import Problem, Row, Step, as_python
 
 SEPARATOR = "||"
 _TAG = re.compile(r"</?answer>|</think>", re.IGNORECASE | re.ASCII)
@@ -110,7 +110,7 @@ def column_value(row: Row, name: str, *, required: bool = True) -> Any:
     if is_missing(value):
         value = next((row[key] for key in row if plain_name(key) == plain_name(name)), None)
     if not is_missing(value):
-        return value.tolist() if hasattr(value, "tolist") else value
+        return as_python(value)
     if required:
         raise InputError(f"{name!r} is empty or missing")
     return None
