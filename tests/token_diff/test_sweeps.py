@@ -72,7 +72,7 @@ def test_the_replacement_sweep_fires_near_the_rates_asked_for(trained, tmp_path)
     assert [line["fired"] for line in rest] == pytest.approx([0.2, 0.6] * 4, abs=0.2)
     assert all(line["changed"] <= line["fired"] and line["guide"]["gamma"] == 0 for line in rest)
     assert base["avg"] < rest[1]["avg"] and tuned["fired"] == 1
-    assert "for 90% of the gain" in result.stdout and (tmp_path / "replace.html").exists()
+    assert "to recover 90% of the gain" in result.stdout and (tmp_path / "replace.html").exists()
 
 
 def test_a_sweep_judges_all_its_arms_by_one_rule(trained, tiny_model, tmp_path):

@@ -15,7 +15,6 @@ from covey.utils.text import one_line, printable, title_of, with_interval
 Line = Mapping[str, Any]
 
 _LONGEST_PATHS = 10_000  # characters
-_INTERVALS = "  Ranges are 95% confidence intervals."
 _FRACTIONS = {
     "format_adherence": "correct format",
     "over_length": "over the length limit",
@@ -38,7 +37,7 @@ def headline(line: Line) -> str:
 
 def describe_evaluation(line: Line) -> str:
     """Describe one evaluation with a table and an example response."""
-    return "\n".join([title_of(line), *_table([line]), _INTERVALS, *_examples({"response": line})])
+    return "\n".join([title_of(line), *_table([line]), *_examples({"response": line})])
 
 
 def describe_run(run: Run) -> str:
@@ -88,7 +87,7 @@ def _held_out(run: Run, supervised: bool) -> list[str]:
         before, after = own[0], own[-1]
         shown = {"after": after} if what_changed(before, after) else {"before": before, "after": after}
         sentences = filter(None, [verdict(own), cause_of_worse(run, own)])
-        text += [title_of(after), *_table(list(shown.values()), list(shown)), _INTERVALS]
+        text += [title_of(after), *_table(list(shown.values()), list(shown))]
         text += [*(f"  {sentence}" for sentence in sentences), *_examples(shown), ""]
     if losses := [line for line in run.metrics if line.get("held_out_loss") is not None] if supervised else []:
         last, best = losses[-1], min(losses, key=lambda line: line["held_out_loss"])

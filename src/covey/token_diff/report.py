@@ -52,15 +52,15 @@ _DELTA = (
 )
 _COLUMNS = (
     '"Fired" is the percentage of positions at which the gate fired, and "changed" the percentage at which that gave '
-    "a different token. Ranges are 95% confidence intervals."
+    "a different token."
 )
 _REPLACEMENT = (
     "The base model writes each response, and the tuned model takes over for one token wherever a gate (a rule with "
     f"threshold τ) fires. {_COLUMNS}"
 )
 _EXTRAPOLATION = (
-    "Wherever a gate (a rule with threshold τ) fires, the token is sampled from beyond the tuned model, by γ times "
-    f"the change that training made to the log-probs. {_COLUMNS}"
+    "The base model writes each response. Wherever a gate (a rule with threshold τ) fires, the token is sampled from "
+    f"the tuned model's log-probs plus γ times the change that training made to them. {_COLUMNS}"
 )
 
 
@@ -77,7 +77,11 @@ def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None
         Section("Statistics", [PageTable(title="", columns=headings, rows=rows)]),
     ]
     write_page(
-        Page(title="Which tokens training changed", subtitle=f"{diff.tuned} against {diff.base}", sections=sections),
+        Page(
+            title="Which tokens training changed",
+            subtitle=f"Tuned model: {diff.tuned} · Base model: {diff.base}",
+            sections=sections,
+        ),
         path,
     )
 
@@ -192,7 +196,10 @@ def write_replacement(sweeps: Sequence[Replacement], base: str, tuned: str, path
         return [Verdict(text=sweep.verdict(), subject=title_of(sweep.base)), Note(_REPLACEMENT), charts, *tables]
 
     sections = [Section(sweep.base["set"], blocks(sweep)) for sweep in sweeps]
-    write_page(Page(title="Selective replacement", subtitle=f"{tuned} against {base}", sections=sections), path)
+    write_page(
+        Page(title="Selective replacement", subtitle=f"Tuned model: {tuned} · Base model: {base}", sections=sections),
+        path,
+    )
 
 
 def write_extrapolation(sweeps: Sequence[Extrapolation], base: str, tuned: str, path: Path) -> None:
@@ -202,7 +209,9 @@ def write_extrapolation(sweeps: Sequence[Extrapolation], base: str, tuned: str, 
 
     sections = [Section(sweep.arms[0]["set"], blocks(sweep)) for sweep in sweeps]
     sections.append(Section("Search for γ and τ", [Charts([_search(sweeps[0].grid)]), _table(sweeps[0].grid_table())]))
-    write_page(Page(title="Extrapolation", subtitle=f"{tuned} against {base}", sections=sections), path)
+    write_page(
+        Page(title="Extrapolation", subtitle=f"Tuned model: {tuned} · Base model: {base}", sections=sections), path
+    )
 
 
 def _table(rows: Sequence[Sequence[str]]) -> PageTable:

@@ -1,5 +1,11 @@
-// Draws the charts that charts.py describes. Titles and legends are our own HTML, which a keyboard can reach.
+// Draws the charts that components.py describes. Titles and legends are our own HTML, which a keyboard can reach.
 "use strict";
+
+/** A log axis from below 1% to 100%, in powers of ten. Left to itself, a narrow axis may have no tick at all. */
+function logPercentRange(chart) {
+  const values = chart.series.flatMap((series) => series.y).filter((value) => value > 0);
+  return [Math.log10(Math.min(0.01, ...values) / 2), 0.05];
+}
 
 (() => {
   const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
@@ -215,7 +221,8 @@
       exponentformat: "e",
       minexponent: 4,
       nticks: 6,
-      ...(chart.log_y && { type: "log", dtick: 1, autorangeoptions: { include: chart.percent ? [0.005, 1] : [] } }),
+      ...(chart.log_y && { type: "log", dtick: 1 }),
+      ...(chart.log_y && chart.percent && { autorange: false, range: logPercentRange(chart) }),
     };
     const font = { family: getComputedStyle(document.body).fontFamily, size: 11, color: covey.themed("muted") };
     return {
