@@ -64,7 +64,7 @@ def test_a_comparison_grows_and_reuses_its_runs(project, monkeypatch):
     assert control.evals[0]["scores"] == alone.evals[0]["scores"]
     assert all(line["reward/mean"] == line["reward/random-reward"] for line in control.metrics)
 
-    monkeypatch.setattr("covey.training.setup.open_sources", None)
+    monkeypatch.setattr("covey.training.setup.read_models", None)
     shutil.rmtree("out/rloo/seed-1/model")  # to save space, and no reason to train it again
     assert compare("run.toml", *PRESETS, "--seeds", 2, "--control") == grown
     assert compare("out/grpo", "out/rloo", "out/random-reward")["verdict"] == grown["verdict"]

@@ -24,8 +24,6 @@ class ChatRenderer:
     def __init__(self, config: ModelConfig, model_info: ModelInfo) -> None:
         self._tokenizer, self._stop_ids = model_info.tokenizer, model_info.stop_ids
         self._config, self._model_info = config, model_info
-        self.context = model_info.context
-        """The model's context length in tokens, if it has one."""
         if config.chat_template is not None:
             self._tokenizer.chat_template = read_text(config.chat_template)
         self._has_template = bool(self._tokenizer.chat_template)
@@ -34,6 +32,11 @@ class ChatRenderer:
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = (*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special))
         self._needs_parts = model_info.processor is not None and self._has_template and not self._writes_plain_content()
+
+    @property
+    def context(self) -> int | None:
+        """The model's context length in tokens, if it has one."""
+        return self._model_info.context
 
     def encode(self, problem: Problem) -> tuple[int, ...]:
         """Return the token ids of a problem's prompt."""

@@ -21,11 +21,11 @@ from covey.types import Group
 from covey.utils import plugins
 
 INCOMPLETE = np.zeros(1, np.uint64)
-"""In a record, this says that the model also learnt from problems that are not known."""
+"""A digest that marks a record as incomplete: the model was also trained on problems that are not known."""
 
 
-class History:
-    """The problems that have gone into a model in training: those of earlier runs, and this run's as they come."""
+class TrainedProblems:
+    """The digests of the problems that a model has been trained on, in earlier runs and so far in this one."""
 
     def __init__(self, data: TaskData, before: np.ndarray) -> None:
         self._data, self._keys = data, before
@@ -41,7 +41,7 @@ class History:
 
 
 def planned_tests(config: Config, data: TaskData) -> TaskData:
-    """`data` with the test sets that a new run of `config` would be evaluated on."""
+    """Return `data` with the test sets that a new run of `config` would be evaluated on."""
     data = unseen(data, trained_on(read_model_info(config.model), config), config.model.name, Progress(quiet=True))
     refuse_if_none_remain(data)
     return data
@@ -50,12 +50,12 @@ def planned_tests(config: Config, data: TaskData) -> TaskData:
 def unseen(data: TaskData, trained: np.ndarray, model: str, progress: Progress) -> TaskData:
     """Leave out the test problems whose digests are in `trained`, and say how many those are."""
     if data.tests and INCOMPLETE[0] in trained[:1]:
-        raise _unknown(model, "neither has the model that it was trained from")
-    left = data.unseen(trained)
+        raise _unknown_history(model, "neither has the model that it was trained from")
+    remaining = data.unseen(trained)
     for name, problems in data.tests.items():
-        if count := len(problems) - len(left.tests.get(name, ())):
+        if count := len(problems) - len(remaining.tests.get(name, ())):
             progress.warn(f"{model} was trained on {count} of the {len(problems)} problems of {name!r}: left out")
-    return left
+    return remaining
 
 
 def refuse_if_none_remain(data: TaskData, training: bool = False) -> None:
@@ -66,31 +66,33 @@ def refuse_if_none_remain(data: TaskData, training: bool = False) -> None:
         )
 
 
-def trained_on(source: ModelInfo, config: Config) -> np.ndarray:
-    """Digests of the problems that a model was trained on by Covey, in its own run and in those before it."""
+def trained_on(model_info: ModelInfo, config: Config) -> np.ndarray:
+    """Return digests of the problems that Covey trained a model on, in its own run and in those before it."""
     # An adapter that Covey did not train has no record, but the model under it may have one.
-    has_record = read_trained(source.name) is not None or note_of(source.name)
-    return _of_folder(source.name if has_record else source.base, config, ())
+    has_record = read_trained(model_info.name) is not None or note_of(model_info.name)
+    return _folder_digests(model_info.name if has_record else model_info.base, config, ())
 
 
-def _of_folder(name: str, config: Config, later: tuple[str, ...]) -> np.ndarray:
+def _folder_digests(name: str, config: Config, visited: tuple[str, ...]) -> np.ndarray:
     if (keys := read_trained(name)) is not None:
         return keys
-    if name in later or not note_of(name):
+    if name in visited or not note_of(name):
         return merged()
     run = run_of(name)
     if run is None and (Path(name).parent / "warm-start").is_dir():  # `covey lab` copies its result
         run = run_of(Path(name).parent / "warm-start")
     if run is None:
-        raise _unknown(name, "its run folder is gone")
-    return merged(_of_format_1(run, config), _of_folder(run.config["model"]["name"], config, (*later, name)))
+        raise _unknown_history(name, "its run folder is gone")
+    return merged(
+        _format_1_digests(run, config), _folder_digests(run.config["model"]["name"], config, (*visited, name))
+    )
 
 
-def _of_format_1(run: Run, config: Config) -> np.ndarray:
+def _format_1_digests(run: Run, config: Config) -> np.ndarray:
     """Format 1 kept only a fingerprint. If the run's data still has it, all its training rows count as trained on."""
     saved = run.config
     if not _code_in(saved["task"]) <= _code_in(config.task.model_dump(mode="json")):
-        raise _unknown(run.model_path, "reading its data again would run code that this config does not name")
+        raise _unknown_history(run.model_path, "reading its data again would run code that this config does not name")
     try:
         data = load_data(
             TaskConfig.read(saved["task"] | {"defaults_version": defaults_version(saved["task"])}, "task"),
@@ -99,20 +101,20 @@ def _of_format_1(run: Run, config: Config) -> np.ndarray:
             need_test=saved["eval"]["every"] > 0,
         )
     except InputError as error:
-        raise _unknown(run.model_path, f"its data cannot be read ({error})") from None
+        raise _unknown_history(run.model_path, f"its data cannot be read ({error})") from None
     if data.fingerprint != run.info["data_fingerprint"]:
-        raise _unknown(run.model_path, "its data has changed since")
+        raise _unknown_history(run.model_path, "its data has changed since")
     return data.training_keys
 
 
 def _rewards_of(run: Run) -> list[RewardConfig]:
-    """They decide which columns are read. None of their code is loaded."""
+    """Return a run's reward settings, which determine the columns that are read. None of their code is loaded."""
     listed = run.config.get("rewards", []) if run.info["kind"] == "train" else ["length"]
     return [RewardConfig.read(reward) for reward in listed]
 
 
 def _code_in(table: object, key: str = "") -> set[str]:
-    """The tasks, environments and tools of the user's own that a `[task]` table names."""
+    """Return the user's own tasks, environments and tools that a `[task]` table names."""
     if isinstance(table, dict):
         return {name for inner, value in table.items() if inner != "rewards" for name in _code_in(value, inner)}
     if isinstance(table, list):
@@ -121,7 +123,7 @@ def _code_in(table: object, key: str = "") -> set[str]:
     return {str(table)} if named else set()
 
 
-def _unknown(model: str | Path, reason: str) -> InputError:
+def _unknown_history(model: str | Path, reason: str) -> InputError:
     return InputError(
         f"{model} has no full record of the problems that it was trained on, and {reason}, so no test set can be "
         f"called held out; restore the run's data, or, if you know that the test problems are new to it, use a copy "

@@ -17,7 +17,7 @@ from covey.run.writer import RunWriter
 from covey.training.batches import BatchSource
 from covey.training.console import Progress
 from covey.training.episode_log import log_episodes
-from covey.training.held_out import History
+from covey.training.held_out import TrainedProblems
 from covey.training.schedule import Schedule
 from covey.types import Group
 
@@ -31,7 +31,7 @@ class Checkpointer:
         writer: RunWriter,
         learner: Learner,
         batches: BatchSource,
-        history: History,
+        history: TrainedProblems,
         model_info: ModelInfo,
         is_adapter: bool,
         keep: int,

@@ -15,7 +15,7 @@ from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.dry_run import warn_of_memory
 from covey.training.evaluator import Evaluator, RunEvaluator
-from covey.training.held_out import History
+from covey.training.held_out import TrainedProblems
 from covey.training.setup import build_learner, run_training, set_up
 from covey.training.task import PreparedTask
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
@@ -66,7 +66,7 @@ def train(
                 learner=learner,
                 evaluator=RunEvaluator(Evaluator(task, config.eval, config.seed, progress), worker, writer.run),
                 grader=task.grader,
-                history=History(task.data, trained),
+                history=TrainedProblems(task.data, trained),
                 model_info=loader.info,
                 writer=writer,
                 summary=_summary(config, task, learner),

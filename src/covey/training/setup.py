@@ -24,11 +24,11 @@ from covey.training.destination import saved_critic
 from covey.training.environments import open_environments
 from covey.training.evaluator import RunEvaluator
 from covey.training.health import Health
-from covey.training.held_out import History
+from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths
-from covey.training.trained_model import open_sources
+from covey.training.trained_model import read_models
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def _load_problems(config: Config, training: bool, data: Any, test: Any, validat
 
 def build_loader(config: Config, progress: Progress, ranks: Ranks = SINGLE_PROCESS) -> ModelLoader:
     """Return a loader for the config's model and, with `eval.guide`, its base. No weights are read yet."""
-    info, base_info = open_sources(config)
+    info, base_info = read_models(config)
     return ModelLoader(config.model, config.engine, info, base_info, config.seed, progress, ranks)
 
 
@@ -149,7 +149,7 @@ def run_training(
     learner: "Learner",
     evaluator: RunEvaluator | None,
     grader: Grader,
-    history: History,
+    history: TrainedProblems,
     model_info: ModelInfo,
     writer: RunWriter,
     summary: Mapping[str, str],

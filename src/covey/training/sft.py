@@ -22,7 +22,7 @@ from covey.tasks.splits import merged
 from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.evaluator import Evaluator, RunEvaluator
-from covey.training.held_out import History
+from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.setup import run_training, schedule_of, set_up
@@ -84,7 +84,7 @@ def sft(
                 learner=learner,
                 evaluator=evaluator,
                 grader=Grader({}) if task is None else task.grader,
-                history=History(dataset.data, trained),
+                history=TrainedProblems(dataset.data, trained),
                 model_info=info,
                 writer=writer,
                 summary=_summary(dataset, config.train.steps, config.rollout.prompts),

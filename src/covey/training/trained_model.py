@@ -42,7 +42,7 @@ def with_eval(config: Config, **changes: Any) -> Config:
     return config.model_copy(update={"eval": config.eval.model_copy(update=changes)})
 
 
-def open_sources(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
+def read_models(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
     """Read the config's model and, with a guide, its base. The first then has the stop tokens and context of both."""
     tuned, guide = read_model_info(config.model), config.eval.guide
     if guide is not None and config.engine.name == "vllm":
