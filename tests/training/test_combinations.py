@@ -92,10 +92,10 @@ class Replay:
     def __init__(self, sampler):
         self.sampler, self.engine, self.ranks, self.rollouts = sampler, sampler.engine, sampler.ranks, {}
 
-    def sample(self, problems, seeds, sampling):
+    def sample(self, problems, seeds, sampling, done):
         for problem, own in zip(problems, seeds, strict=True):
             if problem.id not in self.rollouts:
-                self.rollouts[problem.id] = self.sampler.sample([problem], [own], sampling)
+                self.rollouts[problem.id] = self.sampler.sample([problem], [own], sampling, done)
         return sum((self.rollouts[problem.id] for problem in problems[1:]), self.rollouts[problems[0].id])
 
 
