@@ -72,7 +72,9 @@ def refusal(*arguments):
 @pytest.fixture(scope="module")
 def finished(project):
     out = project.parent / "finished"
-    return out, trained(project, "eval.every=100", "--out", out)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(recall_table, "_TOKEN_LIMITS", (64,))  # the blank model would write until its context is full
+        yield out, trained(project, "eval.every=100", "--out", out)
 
 
 def test_a_policy_and_conversations_give_a_model_that_needs_no_policy(finished):

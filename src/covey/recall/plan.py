@@ -112,7 +112,7 @@ STAGES = ("rules", "warm-start", "rl")
 SETTINGS = "recall.toml"
 MARK = ".covey-recall"
 
-_TASK_KEYS = ("system_prompt", "success", "test_size", "split_seed", "shuffle", "overlong")
+_TASK_KEYS = ("system_prompt", "success", "test_size", "split_seed", "shuffle", "overlong", "defaults_version")
 
 
 @dataclass(frozen=True)
