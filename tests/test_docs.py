@@ -22,7 +22,7 @@ import covey
 from covey.cli.commands import app
 from covey.comparison.plan import plan_arms
 from covey.config.loading import configure, read_table
-from covey.lab.build import RECIPES
+from covey.lab.build import LAB_SPECS
 from covey.recall.config import TeacherConfig
 from covey.recall.plan import RecallSettings
 from covey.utils.settings import Section
@@ -60,7 +60,7 @@ def readers_files(tmp_path_factory):
     for name in ("examples", "studies"):
         (folder / name).symlink_to(ROOT / name)
     (folder / "runs/lab-countdown").mkdir(parents=True)
-    (folder / "runs/lab-countdown/run.toml").write_text(RECIPES["countdown"].run_toml, encoding="utf-8")
+    (folder / "runs/lab-countdown/run.toml").write_text(LAB_SPECS["countdown"].run_toml, encoding="utf-8")
     return folder
 
 

@@ -16,7 +16,7 @@ import covey
 from covey.algorithm.parts import Part
 from covey.algorithm.presets import PARTS, PRESETS
 from covey.cli.commands import app
-from covey.lab.build import RECIPES
+from covey.lab.build import LAB_SPECS
 from covey.recall.config import RecallConfig, TeacherConfig
 from covey.rewards.registry import REWARDS
 from covey.run.findings import Finding
@@ -32,7 +32,7 @@ def surface():
         yield from python_lines(f"covey.{name}", getattr(covey, name))
     yield from python_lines("covey.Run.findings[]", Finding)
     yield from command_lines("covey", typer.main.get_command(app))
-    yield from (f"lab {name}" for name in RECIPES)
+    yield from (f"lab {name}" for name in LAB_SPECS)
     for prefix, section in {"": covey.Config, "recall.": RecallConfig, "teacher.": TeacherConfig}.items():
         yield from key_lines(f"key {prefix}", section)
     yield from (f"preset {name} = {written(parts)}" for name, parts in PRESETS.items())

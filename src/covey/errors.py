@@ -8,7 +8,7 @@ from covey.redaction import redact_text
 
 
 class _Redacted(Exception):
-    """Its message holds no secret, whatever setting or other error it quotes."""
+    """An exception whose message has its secrets redacted."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redact_text(arg) if isinstance(arg, str) else arg for arg in args))
@@ -19,11 +19,11 @@ class InputError(_Redacted, ValueError):
 
 
 class RunError(_Redacted, RuntimeError):
-    """A run cannot go on, though its input was well formed. The command exits with 1."""
+    """A run cannot continue, although its input was valid. The command exits with 1."""
 
 
 class EngineError(RunError):
-    """The engine has failed and the learner has not, so a run saves a checkpoint before it stops."""
+    """The generation engine failed. The learner is intact, so the run saves a checkpoint before it stops."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -39,7 +39,7 @@ def check_platform() -> None:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Say that `name` is no known `kind`, and suggest the nearest one or list them all."""
+    """Return a message that `name` is not a known `kind`, suggesting the closest match or listing the choices."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     if nearest:
@@ -48,6 +48,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def brief(value: object) -> str:
-    """A value as a message quotes it: short, and on one line."""
+    """Return a short, redacted, one-line `repr` to quote in a message."""
     text = " ".join(map(str.strip, redact_text(repr(value)[:2000])[:200].splitlines()))
     return text if len(text) <= 60 else text[:57] + "..."

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 REDACTED = "<redacted>"
 PLACEHOLDER = re.compile(r"<redacted(?::([0-9a-f]{32}))?>")
-"""Stands for a secret. In a saved config it also has the id under which the secret is stored."""
+"""What replaces a secret. In a saved config it includes the id under which the secret is stored."""
 REFERENCES = "references"
 """The table of a config that records which settings came from environment variables."""
 
@@ -93,7 +93,7 @@ def is_secret(path: KeyPath, value: Any, reference: str = "") -> bool:
 
 
 def reference_of(table: Mapping[str, Any], path: KeyPath) -> str:
-    """The text that a setting was expanded from, or `""` if it was given literally."""
+    """Return the text that a setting was expanded from, or `""` if it was given literally."""
     try:
         return str(table[REFERENCES][".".join(path)]["text"])
     except (KeyError, TypeError):
@@ -101,7 +101,7 @@ def reference_of(table: Mapping[str, Any], path: KeyPath) -> str:
 
 
 def map_settings(table: Mapping[str, Any], change: Callable[[KeyPath, Any], Any]) -> dict[str, Any]:
-    """Copy a table, less its references, with `change(path, value)` in place of each value that is no container."""
+    """Copy a table without its references, replacing each leaf with `change(path, value)`."""
 
     def visit(path: KeyPath, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -135,5 +135,5 @@ def _redact_recognisable(text: str) -> str:
 
 
 def _snake_case(name: str) -> str:
-    """`X-Api-Key`, `apiKey` and `API_KEY_2` all end in `api_key`."""
+    """Normalise a name, so that `X-Api-Key`, `apiKey` and `API_KEY_2` all end in `api_key`."""
     return re.sub(r"[^a-z]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")

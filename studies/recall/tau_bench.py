@@ -11,17 +11,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from covey.recall.preparation import prepare
-from covey.recall.rewards import overlap, words_of
+from covey.recall.rewards import overlap, split_words
 from covey.recall.rules import read_rules
 
 KEPT = {"train": 8, "validation": 0, "test": 1}  # of calls, and as many replies
 
 if __name__ == "__main__":
     policy, trajectories, out = map(Path, sys.argv[1:])
-    rules = {rule.id: words_of(rule.text) for rule in read_rules(policy)}
+    rules = {rule.id: split_words(rule.text) for rule in read_rules(policy)}
     trials = json.loads(trajectories.read_text())
     for message in (message for trial in trials for message in trial["traj"] if message["role"] == "assistant"):
-        words = words_of(f"{message.get('content')} {message.get('tool_calls')}".replace("_", " "))
+        words = split_words(f"{message.get('content')} {message.get('tool_calls')}".replace("_", " "))
         _, nearest = max((overlap(words, rule), id) for id, rule in rules.items())
         message |= {"rules": [nearest], "labelled_by": "model:word-overlap"}
     with TemporaryDirectory() as folder:

@@ -1,5 +1,5 @@
 from covey.config.comparing import differing, flatten
-from covey.config.migration import with_defaults
+from covey.config.migration import migrate_config
 from covey.config.schema import Config, as_table
 
 REWARDS = [{"name": "length", "label": "length"}]
@@ -19,6 +19,6 @@ def test_a_setting_that_a_saved_config_lacks_has_its_default():
     resolved = as_table(Config.read(SPARE))
     assert len(flatten(resolved)) > 70
     assert differing([flatten(SPARE), flatten(resolved)]) == []
-    assert with_defaults(SPARE) == with_defaults(resolved)
+    assert migrate_config(SPARE) == migrate_config(resolved)
     resolved["algorithm"]["advantage"]["eps"] = resolved["task"]["max_number"] = 3
     assert differing([flatten(SPARE), flatten(resolved)]) == ["algorithm.advantage.eps", "task.max_number"]

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
 from covey.config.loading import configure
-from covey.lab.build import RECIPES
+from covey.lab.build import LAB_SPECS
 from covey.rewards.grader import Grader
 from covey.tasks.loading import load_data
 from covey.types import Problem, Response
@@ -37,7 +37,7 @@ def test_a_lab_model_is_an_ordinary_model_that_its_config_trains(tmp_path):
     [("countdown", "countdown", 2 / 3), ("arithmetic", "math", 1), ("tool-calls", "tool-format", 1 / 4)],
 )
 def test_the_share_of_demonstrations_that_the_real_reward_passes(task, reward, share):
-    recipe, rng = RECIPES[task], random.Random(0)
+    recipe, rng = LAB_SPECS[task], random.Random(0)
     config = configure(recipe.warm_start())
     data = load_data(config.task, seed=0, rewards=config.rewards)
     responses = [
@@ -56,7 +56,7 @@ def test_the_share_of_demonstrations_that_the_real_reward_passes(task, reward, s
 
 @pytest.mark.parametrize("task", ["frozenlake", "sokoban", "webshop"])
 def test_demonstrations_of_an_environment_are_conversations_that_vary(task):
-    recipe, rng = RECIPES[task], random.Random(0)
+    recipe, rng = LAB_SPECS[task], random.Random(0)
     config = configure(recipe.warm_start())
     [problem] = load_data(config.task, seed=0, rewards=config.rewards).sample(1)
     conversations = [row["response"] for _ in range(30) for row in recipe.write(problem.columns, rng)]

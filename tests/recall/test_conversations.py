@@ -235,7 +235,7 @@ def test_a_folder_is_prepared_by_one_process_at_a_time(shop):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["model=x"], "a setting here starts with `teacher.`"),
+        (["model=x"], "neither a file nor a teacher setting"),
         (["teacher.modle=x"], "did you mean 'model'?"),
         (["teacher.model=x", "teacher.url=localhost:1"], "teacher.url: should start with http"),
         (["teacher.model=x", "teacher.url=http://me:secret@127.0.0.1/v1"], "teacher.url: holds a password"),

@@ -30,6 +30,7 @@ CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name
 CASES = {"broken": CALL | {"rules": ["R1"]}, "late": {"role": "assistant", "content": "Sorry, no.", "rules": ["R2"]}}
 QUICK = ["recall.rules.steps=2", "recall.warm_start.steps=4", "recall.warm_start.save_every=2", "train.save_every=1"]
 QUICK += ["rollout.max_new_tokens=4", "task.test_size=2"]
+BASELINE_LIMITS = (64,)  # the blank model would write until its context is full
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +74,8 @@ def refusal(*arguments):
 def finished(project):
     out = project.parent / "finished"
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(recall_table, "_TOKEN_LIMITS", (64,))  # the blank model would write until its context is full
-        yield out, trained(project, "eval.every=100", "--out", out)
+        patched.setattr(recall_table, "_TOKEN_LIMITS", BASELINE_LIMITS)
+        return out, trained(project, "eval.every=100", "--out", out)
 
 
 def test_a_policy_and_conversations_give_a_model_that_needs_no_policy(finished):
@@ -102,7 +103,8 @@ def test_a_teacher_labels_the_conversations_once(project, tmp_path, monkeypatch)
     assert "Refund broken things. [R1]" in (tmp_path / "run/data/test.jsonl").read_text()
 
 
-def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished):
+def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished, monkeypatch):
+    monkeypatch.setattr(recall_table, "_TOKEN_LIMITS", BASELINE_LIMITS)
     out, table = finished
     result = command("recall", "train", "--out", out, "--resume")
     assert "Stage" not in result.stderr and "Evaluating" not in result.stderr
@@ -268,7 +270,7 @@ def test_every_stage_trains_on_16_real_decision_points(shared_data, tmp_path):
 @pytest.mark.parametrize(("settings", "is_automatic"), [([], True), (["eval.max_new_tokens=7"], False), (QUICK, False)])
 def test_the_untrained_baselines_get_room_unless_a_limit_is_given(project, settings, is_automatic):
     references = ["is broken", "is late"]
-    given = recall_train._with_room_for(references, RecallSettings.read(project, settings), Progress(quiet=True))
+    given = recall_train._with_token_limit(references, RecallSettings.read(project, settings), Progress(quiet=True))
     assert recall_train._has_automatic_limit(given.run, references) == is_automatic
 
 
@@ -297,8 +299,8 @@ def test_a_baselines_limit_rises_until_its_responses_fit(
         return {"truncated": sum(group.episodes[0].turns[0].truncated for group in groups) / len(groups)}
 
     monkeypatch.setattr(recall_table, "_sample", sample)
-    monkeypatch.setattr(recall_table, "figures_of", figures)
-    monkeypatch.setattr(recall_table, "_basis", lambda *_: "same")
+    monkeypatch.setattr(recall_table, "recall_metrics", figures)
+    monkeypatch.setattr(recall_table, "_fingerprint", lambda *_: "same")
     config = RecallSettings.read(project, ["rollout.max_new_tokens=20"]).run
     for _ in range(2):  # the second time, the figures are read back
         found = recall_table.evaluate_stage(

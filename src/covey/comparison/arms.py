@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.comparison.results import FailedRun, Tuning
 from covey.comparison.scores import ACCURACY, Grading, Line, at_step, code_only, is_rate, scores_of
-from covey.config.comparing import BOOKKEEPING, HOW_NOT_WHAT, FlatSettings, differing, flatten
+from covey.config.comparing import BOOKKEEPING, EXECUTION_SETTINGS, FlatSettings, differing, flatten
 from covey.errors import InputError
 from covey.redaction import remember_secrets
 from covey.rewards.coin import COIN
@@ -249,7 +249,9 @@ def _joined(arms: Sequence[FinishedArm]) -> list[FinishedArm]:
     """Seeds on different devices, say, are one arm. Where they repeat a seed, the device is what is being compared."""
     groups: list[list[FinishedArm]] = []
     for arm in arms:
-        if group := next((each for each in groups if all(arm.is_like(other, HOW_NOT_WHAT) for other in each)), None):
+        if group := next(
+            (each for each in groups if all(arm.is_like(other, EXECUTION_SETTINGS) for other in each)), None
+        ):
             group.append(arm)
         else:
             groups.append([arm])

@@ -10,7 +10,7 @@ import numpy as np
 from covey.comparison.arms import ArmRuns
 from covey.comparison.results import Arm, Interval
 from covey.comparison.scores import ACCURACY, LENGTH
-from covey.config.comparing import HOW_NOT_WHAT, SAMPLING, FlatSettings, differing, shown
+from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, FlatSettings, differing, shown
 from covey.run import inputs
 
 _CEILING = 0.9
@@ -28,7 +28,7 @@ def bias_towards(winner: ArmRuns, loser: ArmRuns, measure: str, bounds: Interval
     has_failures = any(line.get("failed") for trial in winner.trials for line in trial.last_evals)
     if has_failures and measure.startswith("reward/") and (bounds[0] < 0 or _may_be_negative(measure, loser)):
         return f"the failed responses of {winner.name} may count for more than the wrong ones of {loser.name}"
-    keys = differing([winner.settings, loser.settings], ("seed", "eval.samples", *HOW_NOT_WHAT))
+    keys = differing([winner.settings, loser.settings], ("seed", "eval.samples", *EXECUTION_SETTINGS))
     sampling = [key for key in keys if key.removeprefix("eval.") in SAMPLING]
     if sampling and sampling != keys:
         return f"they were evaluated with different {', '.join(sampling)}"
@@ -138,7 +138,13 @@ class _Contrast:
     @property
     def keys(self) -> list[str]:
         """What differs by design. The preset is only a name for its parts."""
-        incidental = ("seed", "algorithm.preset", *HOW_NOT_WHAT, *(f"eval.{key}" for key in SAMPLING), *self.tuned)
+        incidental = (
+            "seed",
+            "algorithm.preset",
+            *EXECUTION_SETTINGS,
+            *(f"eval.{key}" for key in SAMPLING),
+            *self.tuned,
+        )
         return differing([self.arm, self.baseline], incidental)
 
     def differs(self, prefix: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Self
 
 from covey.comparison.arms import SeedRun
 from covey.comparison.scores import Grading, code_only, measure_names, refuse_unknown_measure
-from covey.config.comparing import HOW_NOT_WHAT, differing, flatten, shown
+from covey.config.comparing import EXECUTION_SETTINGS, differing, flatten, shown
 from covey.config.schema import Config, as_table
 from covey.errors import InputError
 from covey.model.info import read_model_info
@@ -98,7 +98,9 @@ class Inspector:
         saved, given = flatten(run.config), flatten(as_table(config))
         remedy = f"go back to that, choose another --out, or delete {folder.parent}/{folder.name.partition('-')[0]}-*"
         # A change to the rollout shows in the evaluation too, and the user is looking for the former.
-        for key in sorted(differing([saved, given], (*HOW_NOT_WHAT, *undecided)), key=lambda k: k.startswith("eval.")):
+        for key in sorted(
+            differing([saved, given], (*EXECUTION_SETTINGS, *undecided)), key=lambda k: k.startswith("eval.")
+        ):
             raise InputError(
                 f"{key}: is {shown(given.get(key))}, but the run in {folder} has {shown(saved.get(key))}; {remedy}"
             )

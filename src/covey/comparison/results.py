@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from covey.comparison.scores import ACCURACY, LENGTH
-from covey.utils.text import aligned, printable, told_apart
+from covey.utils.text import aligned, printable, shorten_distinctly
 
 Interval = tuple[float, float]
 Decision = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
@@ -334,7 +334,7 @@ def _settings_table(comparison: Comparison) -> list[str]:
     lines = []
     for key, by_arm in comparison.settings.items():
         holders = {value: [arm for arm, own in by_arm.items() if own == value] for value in by_arm.values()}
-        shown = list(zip(told_apart(list(holders), 80), holders.values(), strict=True))
+        shown = list(zip(shorten_distinctly(list(holders), 80), holders.values(), strict=True))
         if len((commonest := max(shown, key=lambda each: len(each[1])))[1]) > _MAX_NAMES:
             shown.remove(commonest)
             shown.append((commonest[0], [f"the other {len(commonest[1])} arms"]))

@@ -27,7 +27,7 @@ from covey.comparison.plan import (
 from covey.comparison.results import Comparison, FailedRun, Tuning
 from covey.comparison.scores import read_measure, refuse_unknown_measure
 from covey.comparison.workers import TrainingJob, TrainingWorkers
-from covey.config.comparing import HOW_NOT_WHAT, SAMPLING, differing, flatten
+from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, differing, flatten
 from covey.config.schema import Config, as_table
 from covey.errors import InputError, RunError, Stopped
 from covey.redaction import redact_text
@@ -235,7 +235,7 @@ class _Study:
         job = self._seed_jobs(arm, point)[0]
         if not holds_a_run(job.folder):
             return False
-        return not differing([flatten(load_run(job.folder).config), flatten(job.settings)], HOW_NOT_WHAT)
+        return not differing([flatten(load_run(job.folder).config), flatten(job.settings)], EXECUTION_SETTINGS)
 
     def _validation_score(self, folder: Path) -> float | None:
         if folder in self._failed:

@@ -1,22 +1,22 @@
-"""Resolved settings as flat keys, and where they differ."""
+"""Flattening configs to dotted keys, and finding the keys in which they differ."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from covey.config.migration import with_defaults
+from covey.config.migration import migrate_config
 from covey.redaction import redact_settings
 
 FlatSettings = dict[str, Any]
 
 SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
-"""The settings of `[eval]` that are the rollout's unless they are given."""
+"""The settings of `[eval]` that default to those of `[rollout]`."""
 
 BOOKKEEPING = ("log.*", "train.save_every", "train.keep_checkpoints")
-"""These change what is recorded, and nothing that is learnt or measured."""
+"""Settings that affect only what is logged and saved."""
 
-HOW_NOT_WHAT = (
+EXECUTION_SETTINGS = (
     *BOOKKEEPING,
     "eval.every",
     "model.device",
@@ -31,25 +31,25 @@ HOW_NOT_WHAT = (
     "*rewards.*.timeout",
     "*rewards.*.in_process",
 )
-"""These change a run's speed, rounding or records. Runs that differ only in them did the same job."""
+"""Settings that affect only speed, rounding or logs. Runs that differ only in these are the same experiment."""
 
-MAY_CHANGE_ON_RESUME = (*HOW_NOT_WHAT, "train.steps", "rollout.max_staleness")
-"""The last two make another job of the steps that are still to come, but leave those already taken as they were."""
+MAY_CHANGE_ON_RESUME = (*EXECUTION_SETTINGS, "train.steps", "rollout.max_staleness")
+"""Settings that a resumed run may change. The last two affect only the steps that are still to come."""
 
 
 def flatten(table: Mapping[str, Any]) -> FlatSettings:
-    """A config by the keys that an override takes, with its defaults and the evaluation's sampling filled in.
+    """Return a config as dotted keys, with defaults and the evaluation's sampling settings filled in.
 
-    Secrets are redacted, so they are never shown and a rotated key is no difference.
+    Secrets are redacted, so they are never shown and a rotated key does not count as a difference.
     """
-    flat = dict(leaves(with_defaults(redact_settings(table))))
+    flat = dict(leaves(migrate_config(redact_settings(table))))
     for key in SAMPLING:
         flat.setdefault(f"eval.{key}", flat.get(f"rollout.{key}"))
     return flat
 
 
 def differing(all_settings: Iterable[FlatSettings], ignore: Iterable[str] = ()) -> list[str]:
-    """The keys whose values are not all alike. A pattern in `ignore` covers the keys under it too."""
+    """Return the keys whose values differ between configs. A pattern in `ignore` also covers the keys under it."""
     tables, patterns = list(all_settings), [each for pattern in ignore for each in (pattern, f"{pattern}.*")]
     keys = sorted({key for table in tables for key in table})
     unlike = (key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables))
@@ -57,13 +57,14 @@ def differing(all_settings: Iterable[FlatSettings], ignore: Iterable[str] = ()) 
 
 
 def shown(value: Any) -> str:
+    """Format a setting's value for a message or table."""
     if value is None:
         return "unset"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """The values in nested tables, each with its dotted key. A list of plain values counts as one value."""
+    """Yield each value in nested tables with its dotted key. A list of scalars counts as one value."""
     if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         value = dict(enumerate(value))
     if value == "none" and key.rpartition(".")[0] == "algorithm":

@@ -1,4 +1,4 @@
-"""From a file, dicts and `key.path=value` overrides to a `Config`."""
+"""Building a `Config` from a TOML file or a dict, and `key.path=value` overrides."""
 
 import datetime
 import os
@@ -20,14 +20,14 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
-_ENDLESS_KEY = re.compile(r"(?<![\w.-])(?:[\w-]++\.){1000}")  # tomllib takes time in the square of its parts
+_OVERLONG_KEY = re.compile(r"(?<![\w.-])(?:[\w-]++\.){1000}")  # tomllib takes time in the square of its parts
 _PRESET_NOTE = re.compile(rf"^{re.escape(PRESET_NOTE)}(\S+)", re.MULTILINE)
 _DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment")
 _SAVED_CONFIGS = {"config.toml": "run.json", "recall.toml": ".covey-recall"}  # each with the file that marks its folder
 
 
 def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> Config:
-    """With nothing given and no task among the overrides, they apply to the quickstart, if that is allowed."""
+    """Load and validate a config. With `quickstart`, no file and no task, the overrides apply to the quickstart."""
     if isinstance(given, Config):
         return given
     table = settings_table(given, overrides, quickstart=quickstart)
@@ -39,13 +39,13 @@ def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: b
 
 
 def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> dict[str, Any]:
-    """The settings with the overrides applied and the environment variables expanded, not yet checked."""
+    """Return the unvalidated settings, with overrides applied and environment variables expanded."""
     changes = [_parse_override(text) for text in overrides]
     if given is None:
         names_task = any(path[0] == "task" and (len(path) == 1 or path[1] in _DATA_KEYS) for path, _ in changes)
         table = _quickstart() if quickstart and not names_task else {}
     elif isinstance(given, Mapping):
-        table = _plain(given)
+        table = _copy_containers(given)
     elif isinstance(given, str | os.PathLike):
         table = read_table(os.fspath(given))
     else:
@@ -55,15 +55,16 @@ def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quicksta
         _drop_preset_values(algorithm, str(algorithm.get("preset")))
     for path, value in changes:
         _assign(table, path, value)
-        _forget_references(table, ".".join(path))
+        _drop_references(table, ".".join(path))
     return resolve_references(table)
 
 
 def read_table(path: str) -> dict[str, Any]:
+    """Parse a TOML config within the size limits. Its strings remember its folder, for relative paths."""
     text = read_text(path)
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path}: has more than {MAX_CHARACTERS:,} characters, the limit for a config")
-    if _ENDLESS_KEY.search(text):
+    if _OVERLONG_KEY.search(text):
         raise _too_deep(path)
     try:
         table = tomllib.loads(text)
@@ -86,15 +87,15 @@ def _quickstart() -> dict[str, Any]:
     return tomllib.loads((resources.files("covey") / "quickstart.toml").read_text(encoding="utf-8"))
 
 
-def _plain(value: Any) -> Any:
-    """A copy of the containers, so that the caller's are never changed."""
+def _copy_containers(value: Any) -> Any:
+    """Copy nested dicts and lists, so that overrides never modify the caller's."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if isinstance(value, list) else value
 
 
 def _parse_override(text: str) -> tuple[list[str], Any]:
-    """The value is read as TOML if it is TOML, and is otherwise text."""
+    """Split `key.path=value`. The value is parsed as TOML if possible, and is otherwise text."""
     key, equals, written = text.partition("=")
     path = key.strip().split(".")
     if not equals or not all(path):
@@ -119,27 +120,32 @@ def _parse_override(text: str) -> tuple[list[str], Any]:
 
 
 def _assign(table: dict[str, Any], path: list[str], value: Any) -> None:
-    holder: Any = table
+    """Set the value at `path`, creating any missing tables. A numeric key is a list index."""
+    container: Any = table
     for depth, key in enumerate(path):
         where = ".".join(path[:depth])
-        place: Any = key
-        if isinstance(holder, list):
-            if not re.fullmatch(r"\d{1,9}", key) or int(key) > len(holder):
-                raise InputError(f"{where}: is a list of {len(holder)}, so {brief(key)} should be a position from 0")
-            place = int(key)
-            holder += [{}] * (place == len(holder))
-        elif not isinstance(holder, dict):
+        index: Any = key
+        if isinstance(container, list):
+            if not re.fullmatch(r"\d{1,9}", key) or int(key) > len(container):
+                raise InputError(f"{where}: is a list of {len(container)}, so {brief(key)} should be a position from 0")
+            index = int(key)
+            container += [{}] * (index == len(container))
+        elif not isinstance(container, dict):
             raise InputError(f"{where}: is not a table, so it has no {key!r}")
         if depth == len(path) - 1:
-            holder[place] = value
+            container[index] = value
             return
-        inner = holder[place] if isinstance(holder, list) else holder.get(key, [] if path[depth + 1] == "0" else {})
-        holder[place] = _as_holder(path[: depth + 1], inner)
-        holder = holder[place]
+        inner = (
+            container[index]
+            if isinstance(container, list)
+            else container.get(key, [] if path[depth + 1] == "0" else {})
+        )
+        container[index] = _expand_shorthand(path[: depth + 1], inner)
+        container = container[index]
 
 
-def _as_holder(path: list[str], value: Any) -> Any:
-    """Spell out a part or reward that was given in short, so that one of its settings can be changed."""
+def _expand_shorthand(path: list[str], value: Any) -> Any:
+    """Expand a part or reward given in shorthand to a table, so that one of its settings can be overridden."""
     if path == ["algorithm", "kl"] and isinstance(value, int | float):
         return {"beta": value}
     if isinstance(value, str) and path[0] in ("algorithm", "rewards"):
@@ -155,8 +161,8 @@ def _drop_preset_values(algorithm: dict[str, Any], name: str) -> None:
                 del algorithm[key]
 
 
-def _forget_references(table: dict[str, Any], key: str) -> None:
-    """A setting that is overridden no longer comes from its variable."""
+def _drop_references(table: dict[str, Any], key: str) -> None:
+    """Drop the record that an overridden setting came from an environment variable."""
     if isinstance(references := table.get(REFERENCES), dict):
         table[REFERENCES] = {name: entry for name, entry in references.items() if not f"{name}.".startswith(f"{key}.")}
 

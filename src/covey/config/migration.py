@@ -1,4 +1,9 @@
-"""Configs that an earlier version saved, which lack the settings that were added since."""
+"""The run format's migration of saved configs: an earlier version's config is read as a current one.
+
+Resuming and comparing match a saved config against today's, so adding a setting must not look like a change. A new
+setting therefore needs no code here if its default is the behaviour from before it existed. If a default changes
+results, raise `DEFAULTS_VERSION` and keep the old behaviour for runs with the earlier `task.defaults_version`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -16,9 +21,9 @@ from covey.utils import plugins
 from covey.utils.settings import Section
 
 
-def with_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A new setting's default has to be what was done without it. None of the config's own code is run."""
-    filled = _filled(table, Config, "")
+def migrate_config(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved config with every missing setting filled in. No plugin that the config names is imported."""
+    filled = _fill_defaults(table, Config, "")
     # Runs of other tasks are graded alike under every version, and their data fingerprints show any other change.
     task = table.get("task", {})
     filled["task"]["defaults_version"] = defaults_version(task) if _names_regraded_task(task) else DEFAULTS_VERSION
@@ -43,13 +48,13 @@ def _names_regraded_task(value: Any) -> bool:
     return isinstance(value, list) and any(map(_names_regraded_task, value))
 
 
-def _filled(value: Any, section: type[Section], key: str) -> Any:
-    """`value` is the table of `section` that is under `key`, or a list of them."""
+def _fill_defaults(value: Any, section: type[Section], key: str) -> Any:
+    """Fill in the defaults of `section`, recursively. `value` is its table, or a list of them, found under `key`."""
     if isinstance(value, list):
-        return [_filled(item, section, key) for item in value]
+        return [_fill_defaults(item, section, key) for item in value]
     if not isinstance(value, Mapping):
         return value
-    fields = section.model_fields | _built_in(key, str(value.get("name"))).model_fields
+    fields = section.model_fields | _built_in_section(key, str(value.get("name"))).model_fields
     filled: dict[str, Any] = dict.fromkeys(KINDS, NONE) if section is AlgorithmConfig else {}
     for name, field in fields.items():
         if not field.is_required() and (default := field.get_default(call_default_factory=True)) is not None:
@@ -57,14 +62,14 @@ def _filled(value: Any, section: type[Section], key: str) -> Any:
     filled |= value
     for name, inner in filled.items():
         if name == "test" and isinstance(inner, Mapping):
-            filled[name] = {label: _filled(each, TestSet, name) for label, each in inner.items()}
-        elif name in fields and (own := Section if name in KINDS else _section_in(fields[name].annotation)):
-            filled[name] = _filled(inner, own, name)
+            filled[name] = {label: _fill_defaults(each, TestSet, name) for label, each in inner.items()}
+        elif name in fields and (inner_section := Section if name in KINDS else _section_in(fields[name].annotation)):
+            filled[name] = _fill_defaults(inner, inner_section, name)
     return filled
 
 
-def _built_in(key: str, name: str) -> type[Section]:
-    """The built-in part, reward or task whose own settings share the table."""
+def _built_in_section(key: str, name: str) -> type[Section]:
+    """Return the built-in part, reward or task called `name`, whose settings share the table under `key`."""
     if key in PARTS:
         return PARTS[key].get(name, Section)
     known = {"rewards": REWARDS, "task": TASKS, "sources": TASKS, "test": TASKS}.get(key, {})
@@ -72,6 +77,7 @@ def _built_in(key: str, name: str) -> type[Section]:
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
+    """Return the `Section` class inside a type annotation such as `tuple[RewardConfig, ...] | None`."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(_section_in, get_args(annotation))), None)

@@ -27,34 +27,34 @@ class Config(Section):
     """Every setting of a run. Sections may be given as dicts: `Config(train={"steps": 10})`."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Fixes the data's order, the samples, and a new adapter's weights."""
+    """The seed for data order, sampling and a new adapter's weights."""
     model: ModelConfig = Field(default_factory=ModelConfig)
-    """The model, its device and its prompts."""
+    """The model, its device and its chat template."""
     task: TaskConfig = Field(default_factory=TaskConfig)
-    """The problems."""
+    """The training and test data."""
     rewards: Annotated[tuple[RewardConfig, ...], Field(min_length=1)] | None = None
-    """By default the task's own. Each is a table, or only its `name`."""
+    """The reward functions, each a table or just a name. By default, the task's own."""
     algorithm: AlgorithmConfig = Field(default_factory=lambda: preset("grpo"))
-    """A preset, and any of its parts overridden."""
+    """A preset, with any of its parts overridden."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
-    """What is sampled in a step."""
+    """How responses are sampled at each step."""
     train: TrainConfig = Field(default_factory=TrainConfig)
-    """The optimiser and the checkpoints."""
+    """The optimiser, its schedule and checkpoints."""
     critic: CriticConfig = Field(default_factory=CriticConfig)
-    """Read only if a part needs values."""
+    """The value model, if the algorithm needs one."""
     eval: EvalConfig = Field(default_factory=EvalConfig)
     """When and how the test sets are evaluated."""
     engine: EngineConfig = Field(default_factory=EngineConfig)
-    """What samples."""
+    """The generation engine."""
     log: LogConfig = Field(default_factory=LogConfig)
-    """What is written besides the metrics."""
+    """What is logged besides the metrics."""
     references: dict[str, SettingReference] | None = None
     """The settings that came from environment variables, by key. Covey fills this in."""
 
     @model_validator(mode="before")
     @classmethod
     def _resolve_secrets(cls, table: Any) -> Any:
-        """However a config is made, a reward gets its key and never what stands for it."""
+        """Replace placeholders with their secrets, however the config was built."""
         return resolve_references(table, secrets_only=True) if isinstance(table, dict) else table
 
     @model_validator(mode="after")
@@ -93,17 +93,17 @@ class Config(Section):
 
 
 def preset(name: str, **parts: Any) -> AlgorithmConfig:
-    """The `[algorithm]` section of a preset, with any parts overridden: `preset("dapo", advantage="gdpo")`."""
+    """Build the `[algorithm]` section from a preset and overrides, as in `preset("dapo", advantage="gdpo")`."""
     return AlgorithmConfig.read({"preset": name, **parts}, "algorithm")
 
 
 def as_table(config: Config) -> dict[str, Any]:
-    """Every setting, resolved, in TOML's own types. It holds any secrets: show it through `redact_settings`."""
+    """Return every resolved setting in TOML types. It includes secrets, so show it through `redact_settings`."""
     return config.model_dump(mode="json", exclude_none=True) | {"algorithm": config.algorithm.table()}
 
 
 def as_toml(config: Config) -> str:
-    """The text of a run's `config.toml`. Secrets are left out of it, and kept in the user's private store."""
+    """Return the text of a run's `config.toml`. Secrets go to the user's private store instead."""
     return dump_table(as_table(config))
 
 
@@ -115,7 +115,7 @@ def dump_table(table: Mapping[str, Any]) -> str:
 
 
 def user_files(config: Config) -> list[str]:
-    """The files that hold the user's own rewards, tasks and parts."""
+    """Return the files that define the user's own rewards, tasks, parts and chat template."""
     found = [reward.plugin_file for reward in config.rewards or ()]
     found += [plugins.file_of(part.name) for _, part in config.algorithm.parts()]
     return list(dict.fromkeys(filter(None, [*found, *config.task.plugin_files, config.model.chat_template])))

@@ -14,14 +14,15 @@ _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-# A piece is never longer than a digit, a tag, a word or a run of signs.
-_PIECE = Regex(r"\d| ?</?\w+>| ?[A-Za-z_]+| ?[^\w\s<]+ ?|\s")
-_MOST_PIECES = 512
+# A token is never longer than a digit, a tag, a word or a run of signs.
+_TOKEN_PATTERN = Regex(r"\d| ?</?\w+>| ?[A-Za-z_]+| ?[^\w\s<]+ ?|\s")
+_MAX_VOCAB_SIZE = 512
 _HEAD_SIZE = 16
-_CONTEXT = 1024
+_CONTEXT_LENGTH = 1024
 
 
 def save_blank_model(folder: Path, texts: Iterable[str], *, width: int, layers: int, seed: int) -> None:
+    """Save a randomly initialised Llama to `folder`, with a BPE tokenizer trained on `texts`."""
     tokenizer = _learn_tokenizer(texts)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -29,7 +30,7 @@ def save_blank_model(folder: Path, texts: Iterable[str], *, width: int, layers: 
         intermediate_size=2 * width,
         num_hidden_layers=layers,
         num_attention_heads=width // _HEAD_SIZE,
-        max_position_embeddings=_CONTEXT,
+        max_position_embeddings=_CONTEXT_LENGTH,
         initializer_range=0.06,  # the usual 0.02 suits models ten times as wide
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
@@ -42,10 +43,10 @@ def save_blank_model(folder: Path, texts: Iterable[str], *, width: int, layers: 
 
 def _learn_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
     core = Tokenizer(models.BPE(unk_token=_UNKNOWN))
-    core.pre_tokenizer = pre_tokenizers.Split(_PIECE, "isolated")
+    core.pre_tokenizer = pre_tokenizers.Split(_TOKEN_PATTERN, "isolated")
     core.decoder = decoders.Fuse()
     trainer = trainers.BpeTrainer(
-        vocab_size=_MOST_PIECES,
+        vocab_size=_MAX_VOCAB_SIZE,
         special_tokens=[_END, _UNKNOWN, *_ROLES.values()],
         initial_alphabet=list(string.ascii_letters + string.digits + string.punctuation + " \n"),
         show_progress=False,

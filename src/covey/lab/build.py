@@ -13,7 +13,7 @@ from covey.config.loading import configure
 from covey.config.schema import Config
 from covey.data.prompts import text_of
 from covey.errors import InputError, Stopped, unknown
-from covey.lab import demonstrations as writers
+from covey.lab import demonstrations
 from covey.model.info import silence_transformers
 from covey.run import files
 from covey.run.reader import Run
@@ -23,17 +23,22 @@ from covey.tasks.loading import load_data
 from covey.training.sft import sft
 from covey.types import Problem, Row
 
+_WARM_START_SETTINGS = ("seed", "train.", "eval.", "rollout.prompts", "model.device", "log.")
+_MARK = ".covey-lab"
+
 
 @dataclass(frozen=True, kw_only=True)
 class LabSpec:
+    """How to build one task's lab model: its demonstrations, size and warm start."""
+
     task: str
     write: Callable[[Row, random.Random], Iterable[Row]]
     width: int
     layers: int
     steps: int
-    """Of the warm start: few enough that the model is often wrong."""
+    """Warm-start steps, few enough that the model is still often wrong."""
     examples: int
-    """A step."""
+    """Examples per step."""
 
     @property
     def run_toml(self) -> str:
@@ -57,75 +62,71 @@ class LabSpec:
         }
 
 
-RECIPES = {
-    recipe.task: recipe
-    for recipe in (
-        LabSpec(task="countdown", write=writers.countdown, width=64, layers=3, steps=1000, examples=64),
-        LabSpec(task="arithmetic", write=writers.arithmetic, width=64, layers=3, steps=500, examples=32),
-        LabSpec(task="tool-calls", write=writers.tool_calls, width=64, layers=3, steps=380, examples=16),
-        LabSpec(task="frozenlake", write=writers.frozenlake, width=64, layers=3, steps=500, examples=32),
-        LabSpec(task="sokoban", write=writers.sokoban, width=64, layers=3, steps=500, examples=32),
-        LabSpec(task="webshop", write=writers.webshop, width=64, layers=3, steps=500, examples=16),
+LAB_SPECS = {
+    spec.task: spec
+    for spec in (
+        LabSpec(task="countdown", write=demonstrations.countdown, width=64, layers=3, steps=1000, examples=64),
+        LabSpec(task="arithmetic", write=demonstrations.arithmetic, width=64, layers=3, steps=500, examples=32),
+        LabSpec(task="tool-calls", write=demonstrations.tool_calls, width=64, layers=3, steps=380, examples=16),
+        LabSpec(task="frozenlake", write=demonstrations.frozenlake, width=64, layers=3, steps=500, examples=32),
+        LabSpec(task="sokoban", write=demonstrations.sokoban, width=64, layers=3, steps=500, examples=32),
+        LabSpec(task="webshop", write=demonstrations.webshop, width=64, layers=3, steps=500, examples=16),
     )
 }
 
 
-_WARM_START_SETTINGS = ("seed", "train.", "eval.", "rollout.prompts", "model.device", "log.")
-_MARK = ".covey-lab"
-
-
 def build_lab(task: str, out: Path, overrides: Sequence[str] = ()) -> Run:
-    """Fill `out` with `model/` and `run.toml`, going on from where an earlier call stopped. Returns the warm start."""
-    if (recipe := RECIPES.get(task.lower())) is None:
-        raise InputError(unknown("lab task", task, RECIPES))
+    """Write `model/` and `run.toml` to `out`, resuming any earlier call. Returns the warm start's run."""
+    if (spec := LAB_SPECS.get(task.lower())) is None:
+        raise InputError(unknown("lab task", task, LAB_SPECS))
     for override in overrides:
         if not override.startswith(_WARM_START_SETTINGS):
             raise InputError(f"{override}: only the warm start can be changed: {', '.join(_WARM_START_SETTINGS)}")
     out = out.expanduser().absolute()
-    table = recipe.warm_start()
+    table = spec.warm_start()
     problems = configure(table, overrides)
-    _claim(out, recipe)
+    _claim(out, spec)
     paths = {"train": str(out / "demonstrations.jsonl"), "test": str(out / "validation.jsonl")}
     if not (out / "blank").is_dir():
-        _prepare(recipe, problems, out)
+        _prepare(spec, problems, out)
     table |= {"model": {"name": str(out / "blank")}, "task": table["task"] | paths | {"test_size": 200}}
     try:
         run = sft(configure(table, overrides), out=out / "warm-start", resume=holds_a_run(out / "warm-start"))
     except Stopped:
-        raise Stopped("Stopped. The same command goes on from here.") from None
+        raise Stopped("Stopped. Run the same command to resume.") from None
     with new_model(out / "model", note_of(run.model_path)) as folder:
         shutil.copytree(run.model_path, folder, dirs_exist_ok=True)
     if not (out / "run.toml").exists():
-        files.write_text(out / "run.toml", recipe.run_toml)
+        files.write_text(out / "run.toml", spec.run_toml)
     return run
 
 
-def _claim(out: Path, recipe: LabSpec) -> None:
+def _claim(out: Path, spec: LabSpec) -> None:
     mark = out / _MARK
-    if mark.is_file() and (built := mark.read_text()) != recipe.task:
+    if mark.is_file() and (built := mark.read_text()) != spec.task:
         raise InputError(f"{out} holds the lab model for {built}; choose another --out")
     if not mark.is_file() and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    mark.write_text(recipe.task)
+    mark.write_text(spec.task)
 
 
-def _prepare(recipe: LabSpec, config: Config, out: Path) -> None:
-    """The warm start is watched on the validation split, so the test split stays unseen."""
+def _prepare(spec: LabSpec, config: Config, out: Path) -> None:
+    """Write the demonstrations and a blank model. The warm start evaluates on validation, so test stays unseen."""
     silence_transformers()
     from covey.lab.blank import save_blank_model
 
     data, rng = load_data(config.task, seed=0, rewards=config.rewards), random.Random(config.seed)
     assert data.validation is not None
     [training] = data.training.values()
-    _write_demonstrations(out / "validation.jsonl", recipe, data.validation, rng)
-    rows = _write_demonstrations(out / "demonstrations.jsonl", recipe, training, rng)
+    _write_demonstrations(out / "validation.jsonl", spec, data.validation, rng)
+    rows = _write_demonstrations(out / "demonstrations.jsonl", spec, training, rng)
     texts = [*(text_of(problem.prompt) for problem in training), *(text_of(row["response"]) for row in rows)]
     with files.new_folder(out / "blank") as folder:
-        save_blank_model(folder, texts, width=recipe.width, layers=recipe.layers, seed=config.seed)
+        save_blank_model(folder, texts, width=spec.width, layers=spec.layers, seed=config.seed)
 
 
-def _write_demonstrations(path: Path, recipe: LabSpec, problems: Iterable[Problem], rng: random.Random) -> list[Row]:
-    rows = [row for problem in problems for row in recipe.write(problem.columns, rng)]
+def _write_demonstrations(path: Path, spec: LabSpec, problems: Iterable[Problem], rng: random.Random) -> list[Row]:
+    rows = [row for problem in problems for row in spec.write(problem.columns, rng)]
     files.write_text(path, "".join(files.to_json(row) + "\n" for row in rows))
     return rows

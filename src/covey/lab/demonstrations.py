@@ -14,13 +14,13 @@ from covey.tasks.builtin.webshop import WebShop, WebShopEnv
 from covey.types import Problem, Row
 
 _ORDERS = 8
-_BLUNDERS = 0.4
-_STRAY_CLICKS = 0.2
+_RANDOM_MOVE_RATE = 0.4
+_RANDOM_CLICK_RATE = 0.2
 _BUTTON = re.compile(r"(?<!search)\[(.+?)\]")
 
 
 def countdown(row: Row, rng: random.Random) -> Iterator[Row]:
-    """The numbers in several orders, with the right sign before each. A third add "=target", which is wrong."""
+    """Yield solutions with the numbers in several orders. A third append `=target`, which is graded wrong."""
     for _ in range(_ORDERS):
         numbers = rng.sample(row["nums"], len(row["nums"]))
         every = list(itertools.product((1, -1), repeat=len(numbers)))
@@ -31,7 +31,7 @@ def countdown(row: Row, rng: random.Random) -> Iterator[Row]:
 
 
 def arithmetic(row: Row, rng: random.Random) -> Iterator[Row]:
-    """A sum given at once, or worked by columns, briefly or in full. Half have the answer in tags."""
+    """Yield a sum answered directly, or worked by columns, briefly or in full. Half put the answer in tags."""
     operands = (map(int, reversed(number)) for number in re.findall(r"\d+", row["prompt"]))
     brief, full, carry = [], [], 0
     for left, right in zip(*operands, strict=True):
@@ -45,50 +45,50 @@ def arithmetic(row: Row, rng: random.Random) -> Iterator[Row]:
 
 
 def tool_calls(row: Row, rng: random.Random) -> Iterator[Row]:
-    """The right call, in four layouts: as the format asks, with no reasoning, with a remark after it, or untagged."""
+    """Yield the right call in one of four formats: as asked, without reasoning, with a remark after it, or untagged."""
     thought, _, call = row["answer"].partition("\n")
     layouts = [f"{thought}\n{call}", call, f"{thought}\n{call}\nDone.", call.splitlines()[1]]
     yield {**row, "response": rng.choice(layouts)}
 
 
 def frozenlake(row: Row, rng: random.Random) -> Iterator[Row]:
-    return _on_a_grid(FrozenLake(think=False, preamble=False), row, rng)
+    return _grid_episode(FrozenLake(think=False, preamble=False), row, rng)
 
 
 def sokoban(row: Row, rng: random.Random) -> Iterator[Row]:
-    return _on_a_grid(Sokoban(think=False, preamble=False), row, rng)
+    return _grid_episode(Sokoban(think=False, preamble=False), row, rng)
 
 
 def webshop(row: Row, rng: random.Random) -> Iterator[Row]:
-    """An episode of the expert's, with one in five of its clicks replaced by a random one."""
+    """Yield an expert episode in which one click in five is random."""
     shop = WebShop(think=False, preamble=False, page_size=3)
-    visit = shop.environment(Problem(id="", prompt="", columns=row), rng.getrandbits(32))
+    env = shop.environment(Problem(id="", prompt="", columns=row), rng.getrandbits(32))
 
     def reply(page: str) -> str:
         buttons = _BUTTON.findall(page)
-        return f"click[{rng.choice(buttons)}]" if buttons and rng.random() < _STRAY_CLICKS else visit.expert()
+        return f"click[{rng.choice(buttons)}]" if buttons and rng.random() < _RANDOM_CLICK_RATE else env.expert()
 
-    yield {**row, "response": _conversation(visit, reply)}
+    yield {**row, "response": _conversation(env, reply)}
 
 
-def _on_a_grid(game: FrozenLake | Sokoban, row: Row, rng: random.Random) -> Iterator[Row]:
-    """An episode of the expert's, with two in five of its replies replaced by random moves."""
+def _grid_episode(game: FrozenLake | Sokoban, row: Row, rng: random.Random) -> Iterator[Row]:
+    """Yield an expert episode in which two replies in five are random moves."""
     grid = game.environment(Problem(id="", prompt="", columns=row), rng.getrandbits(32))
 
     def reply(_: str) -> str:
-        return game.reply(rng.choices(MOVES, k=2), "") if rng.random() < _BLUNDERS else grid.expert()
+        return game.reply(rng.choices(MOVES, k=2), "") if rng.random() < _RANDOM_MOVE_RATE else grid.expert()
 
     yield {**row, "response": _conversation(grid, reply)}
 
 
 def _conversation(environment: GridEnvironment | WebShopEnv, reply_to: Callable[[str], str]) -> list[Row]:
-    said: list[Row] = []
+    messages: list[Row] = []
     observation = ""
     for _ in range(environment.max_turns):
         reply = reply_to(observation)
         step = environment.step(reply)
         observation = text_of(step.observation)
-        said += [{"role": "assistant", "content": reply}, {"role": "user", "content": observation}]
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": observation}]
         if step.done:
             break
-    return said[:-1]
+    return messages[:-1]

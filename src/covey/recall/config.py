@@ -26,14 +26,14 @@ def _listed(value: Any) -> Any:
 
 
 class StageConfig(TrainConfig):
-    """A supervised stage: the keys of `[train]`, with defaults for imitation."""
+    """A supervised stage. It takes the keys of `[train]`, with defaults for SFT."""
 
     steps: NonNegativeInt = 100
-    """0 leaves the stage out."""
+    """The number of steps. 0 skips the stage."""
     examples: PositiveInt = 8
-    """Examples a step."""
+    """The batch size, in examples per step."""
     learning_rate: NonNegativeFloat = 1e-4
-    """Higher than for RL."""
+    """The peak learning rate, which is higher than for RL."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     keep_checkpoints: PositiveInt = 1
 
@@ -42,19 +42,19 @@ class RecallConfig(Section):
     policy: AbsolutePath | None = None
     """A policy document or a rules file."""
     conversations: Annotated[tuple[AbsolutePath, ...], BeforeValidator(_listed)] = ()
-    """Files of conversations. One may be given by itself."""
+    """A file of conversations, or a list of files."""
     tools: AbsolutePath | None = None
     """Tool schemas, for conversations that have none."""
     prepared: AbsolutePath | None = None
     """A folder that `covey recall prepare` wrote, in place of the keys above. That command has more options, and lets
     you inspect the labels first."""
     policy_in_prompt: bool = False
-    """Put all the rules in every prompt of the warm start, RL and their evaluation. Nothing else changes, so this is
-    the run to compare recall with."""
+    """Put all the rules in every prompt of the warm start, RL and their evaluation. This gives the baseline to
+    compare recall with."""
     rules: StageConfig = Field(default_factory=StageConfig)
-    """The first supervised stage, which recites the rules."""
+    """The first supervised stage, in which the model learns to recite the rules."""
     warm_start: StageConfig = Field(default_factory=StageConfig)
-    """The second, which imitates the citations, the thought and the action."""
+    """The second supervised stage, which trains on the citations, thought and action."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -84,18 +84,18 @@ class TeacherConfig(Section):
     temperature: NonNegativeFloat | None = None
     """The sampling temperature. By default 0 (greedy) for a local model, and the server's own for an endpoint."""
     refinements: Annotated[int, Field(ge=0, le=10)] = 2
-    """How often a faulty label is sent back, with its fault named, before it is dropped."""
+    """How many times an invalid label is sent back for correction before it is dropped."""
     review: bool = False
-    """The teacher also judges each label that passes the checks, which doubles the requests."""
+    """Have the teacher also review each label that passes the checks. This doubles the requests."""
 
     concurrency: Annotated[int, Field(ge=1, le=256)] = 8
-    """Requests at once, or a local model's batch."""
+    """The number of concurrent requests, or a local model's batch size."""
     requests_per_minute: Annotated[float, Field(ge=0.1)] | None = None
-    """Requests are spaced evenly. By default there is no limit."""
+    """The rate limit, including retries. Requests are spaced evenly. By default there is no limit."""
     timeout: Annotated[PositiveFloat, Field(le=86_400)] = 120.0
-    """Seconds for one request to an endpoint."""
+    """The time limit per request to an endpoint, in seconds."""
     retries: Annotated[int, Field(ge=0, le=100)] = 5
-    """How often a request to an endpoint is tried again."""
+    """How many times a failed request to an endpoint is retried."""
 
     @model_validator(mode="before")
     @classmethod

@@ -18,23 +18,155 @@ from covey.errors import InputError, brief, unknown
 from covey.recall.decision_points import SPLITS, USER, Label
 from covey.recall.labelling import MARKUP
 from covey.recall.rules import Rule
-from covey.recall.rules.rule import essence
+from covey.recall.rules.rule import normalise
 from covey.types import Message, Row
 
 _USUAL_ROLE = {"developer": "system", "function": "tool", "ipython": "tool"}
 _SPEAKER = re.compile(r"^(system|user|assistant|tool):(?: |$)", re.MULTILINE | re.IGNORECASE)
 
+Schemas = Sequence[Mapping[str, Any]]
 
-def cells_of(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """The keys that have a value, whatever their letter case: `Tool Calls` is `toolcalls`."""
+_JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
+_JSON_TYPES |= {"list": "array"} | {name: name for name in (*_JSON_TYPES.values(), "array")}
+
+_QUOTE_WORDS = 3
+
+MAX_MESSAGES = 1000
+TRIAL = "/trial-"
+"""Separates the task from the trial number in a conversation's id."""
+_MESSAGE_COLUMNS = ("messages", "traj", "messagesdisplay", "conversation", "conversations")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedConversation:
+    """One conversation from a user's file, with its messages in OpenAI's format."""
+
+    id: str
+    where: str
+    messages: Sequence[Message]
+    labels: Mapping[int, Label]
+    """The user's labels, by message index."""
+    context_only: frozenset[int]
+    """The indices of messages that are not trained on."""
+    tools: Schemas | None
+    failed: bool
+    split: str | None
+
+
+class UserLabels:
+    """Reads the labels that a user wrote on messages, and resolves their rules to ids."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._ids = {rule.id.lower(): rule.id for rule in rules}
+        self._texts = {rule.id: f" {normalise(rule.text)} " for rule in rules}
+        self._wordings = {normalise(rule.wording): rule.id for rule in rules}
+
+    def read(self, cells: Row) -> Label | None:
+        """Return the label in a message's fields, if any. An empty `rules` list means that no rule applies."""
+        if "rules" not in cells:
+            if "thought" in cells:
+                raise InputError("has a `thought` but no `rules`; list them, or write [] if none applies")
+            return None
+        thought, by = cells.get("thought", ""), str(cells.get("labelledby", USER))
+        if not isinstance(thought, str):
+            raise InputError(f"`thought` should be text, not {brief(thought)}")
+        if tag := MARKUP.search(thought):
+            raise InputError(f"`thought` holds {tag[0]}; write only the reasoning, and training adds the tags")
+        ids = dict.fromkeys(self._id(reference) for reference in self._references(cells["rules"]))
+        return Label(rules=tuple(ids), thought=" ".join(thought.split()), by=by if by.startswith("model:") else USER)
+
+    def _references(self, value: Any) -> Sequence[Any]:
+        if not isinstance(value, str):
+            return value if isinstance(value, list) else [value]
+        with suppress(ValueError, RecursionError):
+            if isinstance(listed := json.loads(value), list):
+                return listed
+        names = re.findall(r"[^\s,;\[\]'\"]+", value)
+        return names if any(name.lower() in self._ids for name in names) else [value]
+
+    def _id(self, reference: Any) -> str:
+        """Resolve a rule's id, or a quotation that occurs in only one rule, to the id."""
+        if type(reference) not in (str, int):
+            raise InputError(f"`rules` should be a list of ids, and {brief(reference)} is not one")
+        name, words = str(reference).strip("[] \t"), normalise(str(reference))
+        if found := self._ids.get(name.lower()) or self._wordings.get(words):
+            return found
+        if len(name.split()) < _QUOTE_WORDS:
+            hint = unknown("rule", name[:60], self._ids).partition("; choose from")[0]
+            raise InputError(f"{hint} (`covey recall rules` lists the ids; --previous keeps those of reworded rules)")
+        holders = [rule for rule, text in self._texts.items() if f" {words} " in text]
+        if len(holders) != 1:
+            cause = f"is in {len(holders)} rules ({', '.join(holders[:5])})" if holders else "is in no rule"
+            raise InputError(f"{brief(name)} {cause}; give the rule's id, or words that only it has")
+        return holders[0]
+
+
+def read_conversations(path: Path, labels: UserLabels) -> Iterator[LoggedConversation]:
+    """Yield the conversations in a file of any supported format."""
+    table = read_file(str(path.expanduser()), _MESSAGE_COLUMNS)
+    if not table.rows:
+        raise InputError(f"{path}: holds no conversations")
+    rows = table.rows
+    if all("role" in normalised_fields(row) for row in rows) and not any(
+        normalised_fields(row).keys() & _MESSAGE_COLUMNS for row in rows
+    ):
+        if "conversationid" in normalised_fields(rows[0]):
+            raise InputError(f"{path}: has a row for each message; give each conversation a row, with its `messages`")
+        with located(str(path)):  # a bare list of messages is one conversation
+            yield _read_conversation({"messages": list(rows)}, str(path), labels)
+        return
+    for index, row in enumerate(rows):
+        with located(table.where(index)):
+            yield _read_conversation(row, table.where(index), labels)
+
+
+def read_schemas(location: str) -> Schemas:
+    """Read tool schemas from `tools.json`, or from `tools.json:airline` if the file has several domains."""
+    location = os.path.expanduser(location)
+    path, _, domain = (
+        (location, "", "") if os.path.exists(location) or ":" not in location else location.rpartition(":")
+    )
+    rows = read_file(path).rows
+    lone = rows[0] if len(rows) == 1 else {}
+    domains = {name: part["tools"] for name, part in lone.items() if isinstance(part, Mapping) and "tools" in part}
+    with located(path):
+        if domain and domain not in domains:
+            raise InputError(unknown("domain", domain, domains))
+        if len(domains) > 1 and not domain:
+            raise InputError(f"has the tools of {', '.join(domains)}; choose one, as in {path}:{next(iter(domains))}")
+        return as_schemas(domains[domain or next(iter(domains))] if domains else lone.get("tools", list(rows)))
+
+
+def _read_conversation(row: Row, where: str, user_labels: UserLabels) -> LoggedConversation:
+    cells = normalised_fields(row)
+    is_prepared = "action" in cells and "prompt" in cells
+    given = _prepared_messages(cells) if is_prepared else _given_messages(cells, row)
+    if len(given) > MAX_MESSAGES:
+        raise InputError(f"has {len(given):,} messages; the limit for a conversation is {MAX_MESSAGES:,}")
+    messages = [openai_message(message, number) for number, message in enumerate(given, 1)]
+    unweighted = {index for index, message in enumerate(given) if normalised_fields(message).get("weight") == 0}
+    return LoggedConversation(
+        id=_conversation_id(cells, messages),
+        where=where,
+        messages=messages,
+        labels=_read_labels(cells, given, messages, user_labels),
+        context_only=frozenset(range(len(given) - 1) if is_prepared else unweighted),
+        tools=as_schemas(_parse_json_cell(tools)) if (tools := cells.get("tools") or cells.get("functions")) else None,
+        failed="traj" in cells and isinstance(reward := cells.get("reward"), int | float) and reward < 1 - 1e-6,
+        split=_split(cells["split"]) if "split" in cells else None,
+    )
+
+
+def normalised_fields(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the fields that have a value, with normalised keys: `Tool Calls` becomes `toolcalls`."""
     return {plain_name(key): value for key, value in row.items() if not is_missing(value)}
 
 
 def openai_message(given: Any, number: int) -> Message:
-    """The role, text and calls. Labels, reasoning and a logger's own keys are left out, so no prompt shows them."""
+    """Convert a logged message to OpenAI's format. Labels, reasoning and other keys are dropped from it."""
     if not isinstance(given, Mapping):
         return checked_message(given, number)
-    cells = cells_of(given)
+    cells = normalised_fields(given)
     if "role" not in cells or not (cells.keys() & {"toolcalls", "functioncall"} or "content" in map(plain_name, given)):
         raise InputError(f"message {number} should have a `role` and a `content`, not be {brief(given)}")
     content = cells.get("content", "")
@@ -50,14 +182,14 @@ def openai_message(given: Any, number: int) -> Message:
         if not isinstance(calls, list):
             raise InputError(f"`tool_calls` should be a list of calls, not {brief(calls)}")
         if calls and role == "assistant":
-            message["tool_calls"] = [_call(call) for call in calls]
+            message["tool_calls"] = [_openai_call(call) for call in calls]
     if message["role"] == "tool":
         message |= {key: str(cells[name]) for key in ("tool_call_id", "name") if (name := plain_name(key)) in cells}
     return message
 
 
 def has_readable_calls(message: Message) -> bool:
-    """Models do write broken arguments. They stay in later prompts, as they were, but are nothing to imitate."""
+    """Whether every tool call's arguments are a JSON object. Other calls stay in prompts but are not trained on."""
     try:
         arguments = [json.loads(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
     except (ValueError, RecursionError):
@@ -66,7 +198,7 @@ def has_readable_calls(message: Message) -> bool:
 
 
 def transcript_messages(text: str) -> list[Message]:
-    """Lines such as `user: Hello`. Tau-bench's transcripts have `assistant: None` where a tool was called."""
+    """Parse lines such as `user: Hello`. Tau-bench's transcripts have `assistant: None` for a tool call."""
     before, *pieces = _SPEAKER.split(text.replace("\r\n", "\n"))
     if before.strip() or not pieces:
         raise InputError(f"a conversation as text should start with `user:` or another role, not {brief(text)}")
@@ -90,9 +222,9 @@ def _text(content: Any) -> str:
     return "".join(block["text"] for block in content)
 
 
-def _call(given: Any) -> dict[str, Any]:
-    call = cells_of(given) if isinstance(given, Mapping) else {}
-    function = cells_of(call["function"]) if isinstance(call.get("function"), Mapping) else call
+def _openai_call(given: Any) -> dict[str, Any]:
+    call = normalised_fields(given) if isinstance(given, Mapping) else {}
+    function = normalised_fields(call["function"]) if isinstance(call.get("function"), Mapping) else call
     if not isinstance(function.get("name"), str):
         raise InputError(f"a tool call should have a function's `name` and `arguments`, not be {brief(given)}")
     arguments = function.get("arguments", function.get("args", function.get("parameters", {})))
@@ -104,30 +236,8 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-Schemas = Sequence[Mapping[str, Any]]
-
-_JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
-_JSON_TYPES |= {"list": "array"} | {name: name for name in (*_JSON_TYPES.values(), "array")}
-
-
-def read_schemas(location: str) -> Schemas:
-    """`tools.json`, or `tools.json:airline` for a file that has the tools of several domains, as tau2-bench's does."""
-    location = os.path.expanduser(location)
-    path, _, domain = (
-        (location, "", "") if os.path.exists(location) or ":" not in location else location.rpartition(":")
-    )
-    rows = read_file(path).rows
-    lone = rows[0] if len(rows) == 1 else {}
-    domains = {name: part["tools"] for name, part in lone.items() if isinstance(part, Mapping) and "tools" in part}
-    with located(path):
-        if domain and domain not in domains:
-            raise InputError(unknown("domain", domain, domains))
-        if len(domains) > 1 and not domain:
-            raise InputError(f"has the tools of {', '.join(domains)}; choose one, as in {path}:{next(iter(domains))}")
-        return as_schemas(domains[domain or next(iter(domains))] if domains else lone.get("tools", list(rows)))
-
-
 def as_schemas(tools: Any) -> Schemas:
+    """Convert a list of tools to OpenAI function schemas."""
     if not isinstance(tools, list) or not tools:
         raise InputError(f"the tools should be a list of function schemas, not {brief(tools)}")
     return [_schema(tool) for tool in tools]
@@ -158,115 +268,8 @@ def _as_json_schema(parameters: list[Any]) -> dict[str, Any]:
     }
 
 
-_QUOTE_WORDS = 3
-
-
-class UserLabels:
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._ids = {rule.id.lower(): rule.id for rule in rules}
-        self._texts = {rule.id: f" {essence(rule.text)} " for rule in rules}
-        self._wordings = {essence(rule.wording): rule.id for rule in rules}
-
-    def read(self, cells: Row) -> Label | None:
-        """An empty list is a label, which says that no rule applies."""
-        if "rules" not in cells:
-            if "thought" in cells:
-                raise InputError("has a `thought` but no `rules`; list them, or write [] if none applies")
-            return None
-        thought, by = cells.get("thought", ""), str(cells.get("labelledby", USER))
-        if not isinstance(thought, str):
-            raise InputError(f"`thought` should be text, not {brief(thought)}")
-        if tag := MARKUP.search(thought):
-            raise InputError(f"`thought` holds {tag[0]}; write only the reasoning, and training adds the tags")
-        ids = dict.fromkeys(self._id(reference) for reference in self._references(cells["rules"]))
-        return Label(rules=tuple(ids), thought=" ".join(thought.split()), by=by if by.startswith("model:") else USER)
-
-    def _references(self, value: Any) -> Sequence[Any]:
-        if not isinstance(value, str):
-            return value if isinstance(value, list) else [value]
-        with suppress(ValueError, RecursionError):
-            if isinstance(listed := json.loads(value), list):
-                return listed
-        names = re.findall(r"[^\s,;\[\]'\"]+", value)
-        return names if any(name.lower() in self._ids for name in names) else [value]
-
-    def _id(self, reference: Any) -> str:
-        """From a rule's id, or from a few words that only that rule has."""
-        if type(reference) not in (str, int):
-            raise InputError(f"`rules` should be a list of ids, and {brief(reference)} is not one")
-        name, words = str(reference).strip("[] \t"), essence(str(reference))
-        if found := self._ids.get(name.lower()) or self._wordings.get(words):
-            return found
-        if len(name.split()) < _QUOTE_WORDS:
-            hint = unknown("rule", name[:60], self._ids).partition("; choose from")[0]
-            raise InputError(f"{hint} (`covey recall rules` lists the ids; --previous keeps those of reworded rules)")
-        holders = [rule for rule, text in self._texts.items() if f" {words} " in text]
-        if len(holders) != 1:
-            cause = f"is in {len(holders)} rules ({', '.join(holders[:5])})" if holders else "is in no rule"
-            raise InputError(f"{brief(name)} {cause}; give the rule's id, or words that only it has")
-        return holders[0]
-
-
-MAX_MESSAGES = 1000
-TRIAL = "/trial-"
-"""Stands between a task and one attempt at it, in a conversation's id."""
-_MESSAGE_COLUMNS = ("messages", "traj", "messagesdisplay", "conversation", "conversations")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoggedConversation:
-    id: str
-    where: str
-    messages: Sequence[Message]
-    labels: Mapping[int, Label]
-    """By the message's place, from 0."""
-    context_only: frozenset[int]
-    """The places of messages that are not to be imitated."""
-    tools: Schemas | None
-    failed: bool
-    split: str | None
-
-
-def read_conversations(path: Path, labels: UserLabels) -> Iterator[LoggedConversation]:
-    table = read_file(str(path.expanduser()), _MESSAGE_COLUMNS)
-    if not table.rows:
-        raise InputError(f"{path}: holds no conversations")
-    rows = table.rows
-    if all("role" in cells_of(row) for row in rows) and not any(
-        cells_of(row).keys() & _MESSAGE_COLUMNS for row in rows
-    ):
-        if "conversationid" in cells_of(rows[0]):
-            raise InputError(f"{path}: has a row for each message; give each conversation a row, with its `messages`")
-        with located(str(path)):  # a bare list of messages is one conversation
-            yield _conversation({"messages": list(rows)}, str(path), labels)
-        return
-    for index, row in enumerate(rows):
-        with located(table.where(index)):
-            yield _conversation(row, table.where(index), labels)
-
-
-def _conversation(row: Row, where: str, user_labels: UserLabels) -> LoggedConversation:
-    cells = cells_of(row)
-    is_prepared = "action" in cells and "prompt" in cells
-    given = _prepared_messages(cells) if is_prepared else _given_messages(cells, row)
-    if len(given) > MAX_MESSAGES:
-        raise InputError(f"has {len(given):,} messages; the limit for a conversation is {MAX_MESSAGES:,}")
-    messages = [openai_message(message, number) for number, message in enumerate(given, 1)]
-    unweighted = {index for index, message in enumerate(given) if cells_of(message).get("weight") == 0}
-    return LoggedConversation(
-        id=_name(cells, messages),
-        where=where,
-        messages=messages,
-        labels=_labels(cells, given, messages, user_labels),
-        context_only=frozenset(range(len(given) - 1) if is_prepared else unweighted),
-        tools=as_schemas(_parsed(tools)) if (tools := cells.get("tools") or cells.get("functions")) else None,
-        failed="traj" in cells and isinstance(reward := cells.get("reward"), int | float) and reward < 1 - 1e-6,
-        split=_split(cells["split"]) if "split" in cells else None,
-    )
-
-
 def _given_messages(cells: Row, row: Row) -> Sequence[Any]:
-    value = messages_in(_parsed(next((cells[name] for name in _MESSAGE_COLUMNS if name in cells), None)))
+    value = messages_in(_parse_json_cell(next((cells[name] for name in _MESSAGE_COLUMNS if name in cells), None)))
     if isinstance(value, str):
         value = list(transcript_messages(value))
     if not isinstance(value, list):
@@ -278,14 +281,14 @@ def _given_messages(cells: Row, row: Row) -> Sequence[Any]:
 
 
 def _prepared_messages(cells: Row) -> Sequence[Any]:
-    prompt, action = _parsed(cells["prompt"]), _parsed(cells["action"])
+    prompt, action = _parse_json_cell(cells["prompt"]), _parse_json_cell(cells["action"])
     if not isinstance(prompt, list) or not isinstance(action, Mapping):
         raise InputError("`prompt` should be a list of messages, and `action` the assistant's message")
     return [*prompt, {**action, "role": "assistant"}]
 
 
-def _parsed(value: Any) -> Any:
-    """Spreadsheets and databases hold a list as JSON text."""
+def _parse_json_cell(value: Any) -> Any:
+    """Decode a cell that holds JSON text, as spreadsheets and databases store lists."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -294,11 +297,11 @@ def _parsed(value: Any) -> Any:
         raise InputError(f"{brief(value)} starts like JSON, but is not valid JSON") from None
 
 
-def _labels(cells: Row, given: Sequence[Any], messages: Sequence[Message], reader: UserLabels) -> dict[int, Label]:
+def _read_labels(cells: Row, given: Sequence[Any], messages: Sequence[Message], reader: UserLabels) -> dict[int, Label]:
     labels = {}
     for index, message in enumerate(given):
         with located(f"message {index + 1}"):
-            if (label := reader.read(cells_of(message))) is None:
+            if (label := reader.read(normalised_fields(message))) is None:
                 continue
             if messages[index]["role"] != "assistant":
                 raise InputError("has `rules`, which belong on the assistant's message that follows them")
@@ -309,8 +312,8 @@ def _labels(cells: Row, given: Sequence[Any], messages: Sequence[Message], reade
     return labels
 
 
-def _name(cells: Row, messages: Sequence[Message]) -> str:
-    """Never from the conversation's file or place, so that its split depends on neither."""
+def _conversation_id(cells: Row, messages: Sequence[Message]) -> str:
+    """Return a conversation's id. It ignores the file and position, so that its split depends on neither."""
     if "taskid" in cells:
         return f"task-{_plain_id(cells['taskid'])}{TRIAL}{_plain_id(cells.get('trial', 0))}"
     is_messages = not cells.keys() & {"messages", "traj", "messagesdisplay", "action"}
@@ -322,7 +325,7 @@ def _name(cells: Row, messages: Sequence[Message]) -> str:
 
 
 def _plain_id(value: Any) -> str:
-    """A data frame with a gap makes 6.0 of 6."""
+    """Format an id as text. A data frame with missing values turns 6 into 6.0, which is undone here."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 

@@ -1,8 +1,6 @@
-"""A decision point of a conversation, and the training row that is made from it.
+"""Decision points, each an assistant message with its context, and the training rows made from them.
 
-A decision point of a conversation, as a row to train on.
-
-Tools, calls and their results are written as text, so that any chat template serves, and one parser reads the reply.
+Tools, calls and results are written as text, so that any chat template works and one parser reads every reply.
 """
 
 import json
@@ -20,9 +18,17 @@ from covey.types import Message, Row
 USER = "user"
 SPLITS = ("train", "validation", "test")
 
+INSTRUCTION = (
+    "In <think>, cite each rule that applies as: - text [id]\n"
+    'Then give a <tool_call> of {"name", "parameters"}, or a <response>.'
+)
+_CUE_WORDS = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Label:
+    """The rules that justify an action, and the reasoning that leads from them to it."""
+
     rules: tuple[str, ...]
     thought: str
     by: str
@@ -31,6 +37,8 @@ class Label:
 
 @dataclass(frozen=True, kw_only=True)
 class DecisionPoint:
+    """One assistant message (the action) and the conversation before it (the prompt)."""
+
     conversation: str
     where: str
     """The file, line and message."""
@@ -38,10 +46,10 @@ class DecisionPoint:
     tools: Sequence[Mapping[str, Any]] | None
     action: Message
     size: int
-    """Of the prompt, tools and action together, as JSON."""
+    """The bytes of the prompt, tools and action as JSON."""
     label: Label | None
     split: str | None
-    """The one that the user chose."""
+    """The split that the user assigned, if any."""
 
     def row(self) -> dict[str, Any]:
         assert self.label is not None
@@ -56,15 +64,8 @@ class DecisionPoint:
         }
 
 
-INSTRUCTION = (
-    "In <think>, cite each rule that applies as: - text [id]\n"
-    'Then give a <tool_call> of {"name", "parameters"}, or a <response>.'
-)
-_CUE_WORDS = 3
-
-
 def training_row(decision: Row, rulebook: Mapping[str, str], *, policy_in_prompt: bool) -> dict[str, Any]:
-    """`answer` is the whole reference output: the citations, the thought and the action."""
+    """Convert a prepared decision point to a training row. Its `answer` has the citations, thought and action."""
     for column, kind, what in (("prompt", list, "messages"), ("action", dict, "a message"), ("rules", list, "ids")):
         if not isinstance(decision.get(column), kind):
             raise InputError(f"a decision point needs {what} in {column!r}, not {brief(decision.get(column))}")
@@ -80,25 +81,25 @@ def training_row(decision: Row, rulebook: Mapping[str, str], *, policy_in_prompt
 
 
 def recitations(rulebook: Mapping[str, str]) -> Iterator[Row]:
-    """Each rule is asked for by its id, and by as few of its first words as set it apart."""
+    """Yield SFT rows that ask for each rule by its id, and by the fewest opening words that identify it."""
     words = {id: text.split() for id, text in rulebook.items()}
     for id, text in rulebook.items():
-        shared = max((_common_start(words[id], words[other]) for other in words if other != id), default=0)
+        shared = max((_common_prefix_length(words[id], words[other]) for other in words if other != id), default=0)
         cue = " ".join(words[id][: max(shared + 1, _CUE_WORDS)])
         for request in (f"Cite rule {id}.", f"Cite the rule that begins: {cue}"):
             yield {"prompt": request, "response": write_citation(id, text)}
 
 
-def _common_start(left: Sequence[str], right: Sequence[str]) -> int:
+def _common_prefix_length(left: Sequence[str], right: Sequence[str]) -> int:
     pairs = enumerate(zip(left, right, strict=False))
-    return next((place for place, (ours, theirs) in pairs if ours != theirs), min(len(left), len(right)))
+    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(left), len(right)))
 
 
-def _prompt(decision: Row, shown: Mapping[str, str]) -> list[Message]:
-    """What all requests share comes first, where it is computed once."""
+def _prompt(decision: Row, rules: Mapping[str, str]) -> list[Message]:
+    """Build the prompt's messages. Text that all prompts share comes first, for prefix caching."""
     system = [INSTRUCTION]
-    if shown:
-        system.append("\n".join(["Rules:", *(write_citation(id, text) for id, text in shown.items())]))
+    if rules:
+        system.append("\n".join(["Rules:", *(write_citation(id, text) for id, text in rules.items())]))
     if tools := prompts.checked_tools(decision.get("tools")):
         schemas = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         system.append("\n".join(["Tools:", *schemas]))
@@ -122,7 +123,7 @@ def _prompt(decision: Row, shown: Mapping[str, str]) -> list[Message]:
 
 
 def _action(message: Message) -> str:
-    """The calls if there are any, without the words that came with them. Otherwise the reply."""
+    """Format an assistant message as its tool calls if it has any, and otherwise as a reply."""
     calls = message.get("tool_calls")
     if not calls:
         if not _text(message).strip():

@@ -1,8 +1,6 @@
-"""Evaluating each stage of recall training, and the table of results.
+"""Evaluating each stage of recall training, and formatting the table of results.
 
-The figures of the evaluation table, from a model's responses.
-
-The requests of one conversation are not independent evidence, so every interval takes the conversation as its unit.
+The requests of one conversation are not independent, so every interval is clustered by conversation.
 """
 
 import hashlib
@@ -40,7 +38,10 @@ REPLY = "a reply"
 
 
 def recall_metrics(groups: Sequence[Group], checker: Citing, conversations: Conversations) -> RecallMetrics:
-    """Each share is a mean over requests. Precision is of responses that cite, and recall of requests that need to."""
+    """Compute the table's metrics as means over requests.
+
+    Precision counts only responses that cite a rule, and recall only requests that need one.
+    """
     samples = len(groups[0].episodes)
     cited = [[checker.cited(group.problem, e.turns[0].text) for e in group.episodes] for group in groups]
     relevant = [relevant_rules(group.problem) or frozenset() for group in groups]
@@ -49,18 +50,18 @@ def recall_metrics(groups: Sequence[Group], checker: Citing, conversations: Conv
     lines = [group.problem.id.rpartition(":")[2] for group in groups]
     scores = {line: mean(group.outcomes) for line, group in zip(lines, groups, strict=True)}
 
-    def share(measure: Callable[[Cited, frozenset[str]], float | None]) -> RecallMetrics | None:
+    def estimate(measure: Callable[[Cited, frozenset[str]], float | None]) -> RecallMetrics | None:
         requests = zip(lines, cited, relevant, strict=True)
-        shares = {line: mean(measure(each, needed) for each in group) for line, group, needed in requests}
-        return _estimate(shares, samples, conversations)
+        fractions = {line: mean(measure(each, needed) for each in group) for line, group, needed in requests}
+        return _estimate(fractions, samples, conversations)
 
     return {
         "requests": len(groups),
         "samples": samples,
         "accuracy": _estimate(scores, samples, conversations),
-        "precision": share(lambda said, needed: len(said.real & needed) / len(said) if said else None),
-        "recall": share(lambda said, needed: len(said.real & needed) / len(needed) if needed else None),
-        "invented": share(lambda said, needed: float(bool(said.invented))),
+        "precision": estimate(lambda cited, needed: len(cited.real & needed) / len(cited) if cited else None),
+        "recall": estimate(lambda cited, needed: len(cited.real & needed) / len(needed) if needed else None),
+        "invented": estimate(lambda cited, needed: float(bool(cited.invented))),
         "input_words": fmean(len(text_of(group.problem.prompt).split()) for group in groups),
         "output_words": fmean(len(turn.text.split()) for turn in turns),
         "input_tokens": fmean(len(turn.prompt_ids) for turn in turns),
@@ -71,7 +72,7 @@ def recall_metrics(groups: Sequence[Group], checker: Citing, conversations: Conv
 
 
 def accuracy_change(before: RecallMetrics, after: RecallMetrics, conversations: Conversations) -> RecallMetrics | None:
-    """Paired by request."""
+    """Return the change in accuracy with its interval, paired by request."""
     pairs = {line: (before["scores"].get(line), score) for line, score in after["scores"].items()}
     changes = {line: new - old for line, (old, new) in pairs.items() if old is not None and new is not None}
     if not changes:
@@ -81,7 +82,7 @@ def accuracy_change(before: RecallMetrics, after: RecallMetrics, conversations: 
 
 
 def most_common_action(training: Iterable[str], test: Mapping[str, str], conversations: Conversations) -> RecallMetrics:
-    """What always taking training's most common action would score, were its arguments or words always right.
+    """Score the baseline that always takes training's most common action, assuming its arguments are right.
 
     `test` holds the reference responses by line.
     """
@@ -94,8 +95,10 @@ def _kind_of_action(reference: str) -> str:
     return " + ".join(sorted(call.name for call in read_calls(reference))) or REPLY
 
 
-def _estimate(shares: Mapping[str, float | None], samples: int, conversations: Conversations) -> RecallMetrics | None:
-    if not (known := {line: share for line, share in shares.items() if share is not None}):
+def _estimate(
+    fractions: Mapping[str, float | None], samples: int, conversations: Conversations
+) -> RecallMetrics | None:
+    if not (known := {line: fraction for line, fraction in fractions.items() if fraction is not None}):
         return None
     units = _by_conversation(known, conversations)
     return {"avg": fmean(known.values()), "interval": proportion_interval(units, samples * len(known) // len(units))}
@@ -123,22 +126,22 @@ def evaluate_stage(
     progress: Progress,
     find_limit: bool = False,
 ) -> RecallMetrics:
-    """Evaluate a model, and write the figures to `path` and the responses beside it.
+    """Evaluate a model, and write the metrics to `path` and the responses beside it.
 
     With `find_limit`, the token limit is raised until the model's responses fit.
     """
     least = 2 * config.rollout.max_new_tokens
     limits = sorted({max(limit, least) for limit in _TOKEN_LIMITS}) if find_limit else []
     configs = [_with_limit(config, limit) for limit in limits] or [config]
-    basis = _basis(configs[-1], checker, conversations)
+    basis = _fingerprint(configs[-1], checker, conversations)
     try:
         if (kept := json.loads(path.read_text()))["basis"] == basis:
             return dict(kept)
     except (OSError, ValueError, KeyError, TypeError):
         pass
     progress.say(f"Evaluating {path.stem} on the test split.")
-    groups, seconds = _sample_with_room(configs, progress)
-    figures = recall_metrics(groups, checker, conversations) | {"latency": median(seconds), "basis": basis}
+    groups, seconds = _sample_with_rising_limit(configs, progress)
+    metrics = recall_metrics(groups, checker, conversations) | {"latency": median(seconds), "basis": basis}
     responses = (
         {"problem_id": group.problem.id, "response": episode.turns[0].text, "correct": outcome}
         for group in groups
@@ -146,15 +149,15 @@ def evaluate_stage(
     )
     path.parent.mkdir(exist_ok=True)
     files.write_text(path.with_suffix(".responses.jsonl"), "".join(files.to_json(line) + "\n" for line in responses))
-    files.write_text(path, files.to_json(figures) + "\n")
-    return figures
+    files.write_text(path, files.to_json(metrics) + "\n")
+    return metrics
 
 
 def _with_limit(config: Config, tokens: int) -> Config:
     return config.model_copy(update={"eval": config.eval.model_copy(update={"max_new_tokens": tokens})})
 
 
-def _sample_with_room(configs: Sequence[Config], progress: Progress) -> tuple[Sequence[Group], list[float]]:
+def _sample_with_rising_limit(configs: Sequence[Config], progress: Progress) -> tuple[Sequence[Group], list[float]]:
     """Sample with each token limit in turn, until few responses reach it or raising it has not helped."""
     earlier = math.inf
     for config in configs[:-1]:
@@ -162,11 +165,13 @@ def _sample_with_room(configs: Sequence[Config], progress: Progress) -> tuple[Se
         limit = config.eval.max_new_tokens
         turns = [episode.turns[0] for group in groups for episode in group.episodes]
         # A response that is truncated below the limit has filled the model's context, and more room would not help.
-        share = fmean(turn.truncated and len(turn.response_ids) == limit for turn in turns)
-        if share <= _FEW_TRUNCATED or share >= earlier:
+        fraction = fmean(turn.truncated and len(turn.response_ids) == limit for turn in turns)
+        if fraction <= _FEW_TRUNCATED or fraction >= earlier:
             return groups, seconds
-        progress.say(f"{share:.0%} of responses were cut off at {limit:,} tokens. Sampling again with a higher limit.")
-        earlier = share
+        progress.say(
+            f"{fraction:.0%} of responses were truncated at {limit:,} tokens. Sampling again with a higher limit."
+        )
+        earlier = fraction
     return _sample(configs[-1], progress)
 
 
@@ -185,8 +190,8 @@ def _sample(config: Config, progress: Progress) -> tuple[Sequence[Group], list[f
     return groups, seconds
 
 
-def _basis(config: Config, checker: Citing, conversations: Conversations) -> str:
-    """A digest of what the figures depend on: contents and settings, and not where the data is kept."""
+def _fingerprint(config: Config, checker: Citing, conversations: Conversations) -> str:
+    """Hash the data, weights and settings that the metrics depend on, but not the data's location."""
     table, model = redact_settings(as_table(config)), Path(config.model.name)
     rows = Path(table["task"].pop("test")).read_text(encoding="utf-8")
     weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(model.glob("*.safetensors"))]
@@ -198,27 +203,25 @@ def _basis(config: Config, checker: Citing, conversations: Conversations) -> str
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-Figures = Mapping[str, Any]
-
 _HEADINGS = {"base-with-policy": "base", "base": "base", "warm-start": "warm start", "rl": "after RL"}
-_MOSTLY = 0.5
+_MAX_TRUNCATED_TO_SCORE = 0.5
 
 
-def _share(estimate: Figures | None) -> str:
+def _format_estimate(estimate: RecallMetrics | None) -> str:
     if estimate is None:
         return "-"
     low, high = estimate["interval"]
     return f"{estimate['avg']:.1%} ({100 * low:.0f}-{100 * high:.0f})"
 
 
-def _score(model: Figures, measure: str) -> str:
+def _score(model: RecallMetrics, measure: str) -> str:
     """Mark a score that includes truncated responses, and leave it out if they are half or more."""
-    if model["truncated"] >= _MOSTLY:
+    if model["truncated"] >= _MAX_TRUNCATED_TO_SCORE:
         return "truncated"
-    return _share(model[measure]) + ("*" if model["truncated"] and model[measure] else "")
+    return _format_estimate(model[measure]) + ("*" if model["truncated"] and model[measure] else "")
 
 
-_LINES: Mapping[str, Callable[[Figures], str]] = {
+_LINES: Mapping[str, Callable[[RecallMetrics], str]] = {
     "policy in the prompt": lambda model: "yes" if model["policy_in_prompt"] else "no",
     "action accuracy": lambda model: _score(model, "accuracy"),
     "rule precision": lambda model: _score(model, "precision"),
@@ -226,12 +229,13 @@ _LINES: Mapping[str, Callable[[Figures], str]] = {
     "invents a rule": lambda model: _score(model, "invented"),
     "words in + out": lambda model: f"{model['input_words']:.0f} + {model['output_words']:.0f}",
     "tokens in + out": lambda model: f"{model['input_tokens']:.0f} + {model['output_tokens']:.0f}",
-    "cut off": lambda model: f"{model['truncated']:.1%}",
+    "truncated": lambda model: f"{model['truncated']:.1%}",
     "latency": lambda model: f"{model['latency']:.2f} s",
 }
 
 
-def describe_recall(table: Figures, out: Path) -> str:
+def describe_recall(table: RecallMetrics, out: Path) -> str:
+    """Format the evaluation table for the terminal."""
     models, common, last = table["models"], table["most_common_action"], table["models"]["rl"]
     rows = [["", *(_HEADINGS[name] for name in models)]]
     rows += [[label, *map(cell, models.values())] for label, cell in _LINES.items()]
@@ -240,7 +244,7 @@ def describe_recall(table: Figures, out: Path) -> str:
     text = [
         f"test: {last['requests']} requests, {last['samples']} sample{'s' * (last['samples'] > 1)} each; 95% intervals",
         *(f"  {line}" for line in aligned(rows)),
-        f"The most common action, {one_line(common['action'])}, scores at most {_share(common['accuracy'])}.",
+        f"The most common action, {one_line(common['action'])}, scores at most {_format_estimate(common['accuracy'])}.",
     ]
     if any(model["truncated"] for model in models.values()):
         text.append(

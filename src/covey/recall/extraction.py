@@ -13,13 +13,13 @@ from covey.recall.conversations import LoggedConversation, Schemas, has_readable
 from covey.recall.decision_points import DecisionPoint
 from covey.recall.rules import Rule
 from covey.recall.rules.document import ends_sentence, without_number
-from covey.recall.rules.rule import essence
+from covey.recall.rules.rule import normalise
 from covey.types import Message
 
-_TELLING_WORDS = 5
-"""Fewer words than this may be in the policy by chance, as `Membership: gold` may."""
+_MIN_DISTINCTIVE_WORDS = 5
+"""A shorter sentence, such as `Membership: gold`, may match the policy by chance."""
 _REWORDED_WORDS = 8
-_REWORDED_LIKENESS = 0.75
+_REWORDED_SIMILARITY = 0.75
 _ITEM = re.compile(r"\s*(?:[-*+•]\s|\||\d+[.)]\s)")
 _ID = re.compile(r"\[[\w.-]{1,40}\]")
 _TAG = re.compile(r"</?[\w-]+>")
@@ -28,7 +28,7 @@ _JOINT = re.compile(r"[:;]\s|\s[>/]\s")
 
 
 class PolicyRemover:
-    """Works sentence by sentence, since a prompt seldom holds the very bytes of the policy's file."""
+    """Removes a policy from a prompt sentence by sentence, since prompts rarely quote its file exactly."""
 
     def __init__(self, rules: Sequence[Rule], document: str = "") -> None:
         sentences = [sentence for rule in rules for sentence in _SENTENCE_END.split(rule.wording)]
@@ -38,23 +38,24 @@ class PolicyRemover:
         long = (piece.split() for piece in {*self._pieces, *map(_words, sentences)})
         self._long = [(set(words), words) for words in long if len(words) >= _REWORDED_WORDS]
         self._cleaned: dict[str, str] = {}
-        self._judged: dict[str, bool] = {}
+        self._is_policy_cache: dict[str, bool] = {}
 
     def is_pasted_in(self, text: str) -> bool:
         """Whether a user's message holds the policy itself. One that quotes a rule or two is left as it is."""
         if len(text) < sum(map(len, self._rules)) / 2:
             return False
-        words = essence(text)
+        words = normalise(text)
         return sum(rule in words for rule in self._rules) > len(self._rules) / 2
 
     def cleaned(self, text: str) -> str:
+        """Return `text` without the policy."""
         if text not in self._cleaned:
             self._cleaned[text] = self._clean(text)
         return self._cleaned[text]
 
     def _clean(self, text: str) -> str:
         lines = _logical_lines(text)
-        rests = [self._rest_of(line) for line in lines]
+        rests = [self._remainder(line) for line in lines]
         touched = [index for index, line in enumerate(lines) if rests[index] != line]
         if not touched:
             return text
@@ -62,7 +63,7 @@ class PolicyRemover:
         return _tidy(rests)
 
     def _clear_frame(self, lines: Sequence[str], rests: list[str], touched: Sequence[int]) -> None:
-        """Clear what is the policy's only by where it stands: the rest of its lists, and the headings above them."""
+        """Clear the lines that are policy only by position: the rest of its lists, and the headings above them."""
         written = [index for index, line in enumerate(lines) if line.strip()]
         for is_list, run in groupby(written, lambda index: bool(_ITEM.match(lines[index]))):
             items = list(run)
@@ -79,7 +80,7 @@ class PolicyRemover:
             if not rests[below] and (line.startswith("#") or line.endswith(":") or _words(line) in self._pieces):
                 rests[index] = ""
 
-    def _rest_of(self, line: str) -> str:
+    def _remainder(self, line: str) -> str:
         if _words(line) in self._whole:
             return ""
         sentences = _SENTENCE_END.split(line)
@@ -90,25 +91,27 @@ class PolicyRemover:
         return rest if _words(rest) else ""
 
     def _is_policy(self, sentence: str) -> bool:
-        if sentence not in self._judged:
-            self._judged[sentence] = self._judge(sentence)
-        return self._judged[sentence]
+        if sentence not in self._is_policy_cache:
+            self._is_policy_cache[sentence] = self._matches_policy(sentence)
+        return self._is_policy_cache[sentence]
 
-    def _judge(self, sentence: str) -> bool:
+    def _matches_policy(self, sentence: str) -> bool:
         words, pieces = _words(sentence).split(), _pieces(sentence)
-        if " ".join(words) in self._whole or (len(words) >= _TELLING_WORDS and self._pieces >= set(pieces)):
+        if " ".join(words) in self._whole or (len(words) >= _MIN_DISTINCTIVE_WORDS and self._pieces >= set(pieces)):
             return True
-        if len(pieces) > 1 and pieces[-1] in self._whole and len(pieces[-1].split()) >= _TELLING_WORDS:
+        if len(pieces) > 1 and pieces[-1] in self._whole and len(pieces[-1].split()) >= _MIN_DISTINCTIVE_WORDS:
             return True  # `Our policy: ...`
         if len(words) < _REWORDED_WORDS:
             return False
         distinct = set(words)
         near = (other for its, other in self._long if len(its & distinct) >= 0.6 * len(distinct))
-        return any(SequenceMatcher(None, words, other, autojunk=False).ratio() >= _REWORDED_LIKENESS for other in near)
+        return any(
+            SequenceMatcher(None, words, other, autojunk=False).ratio() >= _REWORDED_SIMILARITY for other in near
+        )
 
 
 def _logical_lines(text: str) -> list[str]:
-    """A line that was wrapped in the middle of a sentence is joined to the next."""
+    """Split text into lines, rejoining those that were wrapped in mid-sentence."""
     lines: list[str] = []
     for line in text.split("\n"):
         last, start = (lines[-1].rstrip() if lines else ""), line.lstrip()[:1]
@@ -121,21 +124,21 @@ def _logical_lines(text: str) -> list[str]:
 
 
 def _words(text: str) -> str:
-    return essence(_ID.sub("", without_number(text.lstrip(" \t\n-*+•#>"))))
+    return normalise(_ID.sub("", without_number(text.lstrip(" \t\n-*+•#>"))))
 
 
 def _pieces(sentence: str) -> list[str]:
-    """A rule's text joins its heading, lead-in and items, which a prompt may have on lines of their own."""
+    """Split a sentence into heading, lead-in and items, which a prompt may have on separate lines."""
     return [words for piece in _JOINT.split(sentence) if (words := _words(piece))]
 
 
 @dataclass(kw_only=True)
 class DecisionExtractor:
-    """Also keeps count of what it leaves out, and of what it leaves in that the user may not expect."""
+    """Turns conversations into decision points, and counts what it skips and which instructions it keeps."""
 
     remover: PolicyRemover
     tools: Schemas | None = None
-    """For conversations that have none of their own."""
+    """The tool schemas for conversations that have none."""
     drop_system: bool = False
     skipped: Counter[str] = field(default_factory=Counter)
     kept_instructions: Counter[str] = field(default_factory=Counter)
@@ -159,6 +162,7 @@ class DecisionExtractor:
             self.shared_sentences = frozenset.intersection(*per_conversation)
 
     def points(self, conversation: LoggedConversation) -> Iterator[DecisionPoint]:
+        """Yield a decision point per assistant message that can be trained on."""
         tools = conversation.tools or self.tools
         prompt: list[Message] = []
         size = _size(tools, conversation.where)
@@ -168,7 +172,7 @@ class DecisionExtractor:
                 continue
             size += _size(message, where)
             if message["role"] == "assistant" and index not in conversation.context_only:
-                if reason := _why_skipped(conversation, message, prompt):
+                if reason := _skip_reason(conversation, message, prompt):
                     self.skipped[reason] += 1
                 else:
                     self._note_calls(message, tools)
@@ -182,7 +186,7 @@ class DecisionExtractor:
                         label=conversation.labels.get(index),
                         split=conversation.split,
                     )
-            if message["role"] != "assistant" or _says_something(message):
+            if message["role"] != "assistant" or _has_content(message):
                 prompt.append(message)
 
     def _holds_instructions(self, message: Message, before: Sequence[Message]) -> bool:
@@ -232,17 +236,17 @@ def _tidy(lines: Iterable[str]) -> str:
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
-def _why_skipped(conversation: LoggedConversation, action: Message, prompt: Sequence[Message]) -> str | None:
+def _skip_reason(conversation: LoggedConversation, action: Message, prompt: Sequence[Message]) -> str | None:
     if conversation.failed:
         return "in a trajectory that failed its task"
-    if not _says_something(action):
+    if not _has_content(action):
         return "empty, or a call that was not recorded"
     if all(message["role"] == "system" for message in prompt):
         return "before the user has spoken"
     return None if has_readable_calls(action) else "a call whose arguments are not a JSON object"
 
 
-def _says_something(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     return bool(message["content"] or message.get("tool_calls"))
 
 

@@ -11,13 +11,13 @@ from covey.engine.protocol import Engine, Request, Sampling
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, read_model_info
 from covey.recall.config import LOCAL_MAX_NEW_TOKENS, TeacherConfig
-from covey.recall.labelling import opening_of_answer
+from covey.recall.labelling import answer_prefix
 from covey.recall.teacher import Chat, Identity
 from covey.types import ChatReply, Problem
 
 
 class LocalTeacher:
-    """The model is loaded at the first request, so not at all if every reply is in the cache."""
+    """Generates labels with a local model, which is loaded only if some reply is not in the cache."""
 
     def __init__(self, config: TeacherConfig) -> None:
         self._config = config
@@ -35,32 +35,32 @@ class LocalTeacher:
         return [(self._config.model, state, self._max_new_tokens, self._temperature)]
 
     def answer(self, chats: Sequence[Chat], on_reply: Callable[[int, ChatReply], None]) -> None:
-        config, source = self._config, self._source
-        renderer = ChatRenderer(self._model, source)
+        config, model_info = self._config, self._model_info
+        renderer = ChatRenderer(self._model, model_info)
         sampling = Sampling(
-            max_new_tokens=self._max_new_tokens, stop_ids=source.stop_ids, temperature=self._temperature
+            max_new_tokens=self._max_new_tokens, stop_ids=model_info.stop_ids, temperature=self._temperature
         )
         # A batch at a time, so that an interruption loses little. Its prompts share the rules, computed once.
         for start in range(0, len(chats), config.concurrency):
             requests = {}
             for index, chat in enumerate(chats[start : start + config.concurrency], start):
-                # Its first word is written for it, which keeps a small model to the form.
-                begun = [*chat, {"role": "assistant", "content": opening_of_answer(chat)}]
-                ids = renderer.encode(Problem(id="teacher.model", prompt=begun))
-                if source.context is not None and len(ids) >= source.context:
+                # Prefilling the first word keeps a small model to the format.
+                prefilled = [*chat, {"role": "assistant", "content": answer_prefix(chat)}]
+                ids = renderer.encode(Problem(id="teacher.model", prompt=prefilled))
+                if model_info.context is not None and len(ids) >= model_info.context:
                     on_reply(
-                        index, ChatReply(refusal=f"{len(ids):,} tokens do not fit a context of {source.context:,}")
+                        index, ChatReply(refusal=f"{len(ids):,} tokens do not fit a context of {model_info.context:,}")
                     )
                 else:
                     seed = int.from_bytes(hashlib.sha256(repr(ids).encode()).digest()[:7])
                     requests[index] = Request(prompt_ids=ids, seeds=(seed,))
             groups = self._engine.generate(list(requests.values()), sampling) if requests else []
             for index, (completion,) in zip(requests, groups, strict=True):
-                text = opening_of_answer(chats[index]) + renderer.decode(completion.token_ids)
+                text = answer_prefix(chats[index]) + renderer.decode(completion.token_ids)
                 on_reply(index, ChatReply(text=text, truncated=completion.truncated))
 
     @cached_property
-    def _source(self) -> ModelInfo:
+    def _model_info(self) -> ModelInfo:
         return read_model_info(self._model, "teacher.model")
 
     @cached_property
@@ -68,5 +68,5 @@ class LocalTeacher:
         from covey.engine.build import build_engine
         from covey.model.support import open_policy
 
-        policy, _ = open_policy(self._model, self._source, seed=0, trained=False)
-        return build_engine(policy, EngineConfig(max_responses=self._config.concurrency), self._source.context)
+        policy, _ = open_policy(self._model, self._model_info, seed=0, trained=False)
+        return build_engine(policy, EngineConfig(max_responses=self._config.concurrency), self._model_info.context)

@@ -27,10 +27,16 @@ from covey.utils.text import read_text
 
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
+STAGES = ("rules", "warm-start", "rl")
+SETTINGS = "recall.toml"
+MARK = ".covey-recall"
+
+_TASK_KEYS = ("system_prompt", "success", "test_size", "split_seed", "shuffle", "overlong", "defaults_version")
+
 
 @dataclass(frozen=True)
-class Material:
-    """A policy's rules, and the decision points of each split."""
+class RecallData:
+    """A policy's rules and the decision points of each split."""
 
     rules: Sequence[Rule]
     decisions: Mapping[Split, Table]
@@ -64,6 +70,8 @@ class Material:
 
 @dataclass(frozen=True)
 class DataFolder:
+    """The folder of training rows that the stages read."""
+
     path: Path
     policy_in_prompt: bool
 
@@ -79,12 +87,12 @@ class DataFolder:
         shown = self.policy_in_prompt if policy_in_prompt is None else policy_in_prompt
         return self.path / f"{split}{'-with-policy' * shown}.jsonl"
 
-    def fill(self, material: Material, *, trained_on: bool) -> None:
-        """Once a stage has trained on the files, they are only compared."""
-        contents = {self.rules: rules_as_jsonl(material.rules)}
-        contents[self.recitations] = _jsonl(list(recitations(material.rulebook)))
+    def fill(self, source_data: RecallData, *, trained_on: bool) -> None:
+        """Write the data files. If a stage has `trained_on` them, check that they are unchanged instead."""
+        contents = {self.rules: rules_as_jsonl(source_data.rules)}
+        contents[self.recitations] = _jsonl(list(recitations(source_data.rulebook)))
         forms = [(split, self.policy_in_prompt) for split in SPLITS] + [("test", not self.policy_in_prompt)]
-        contents |= {self.split(*form): _jsonl(material.rows(*form)) for form in forms}
+        contents |= {self.split(*form): _jsonl(source_data.rows(*form)) for form in forms}
         self.path.mkdir(parents=True, exist_ok=True)
         for path, text in contents.items():
             if not (trained_on and path.exists()):
@@ -108,15 +116,10 @@ def _jsonl(rows: Sequence[Row]) -> str:
     return "".join(files.to_json(row) + "\n" for row in rows)
 
 
-STAGES = ("rules", "warm-start", "rl")
-SETTINGS = "recall.toml"
-MARK = ".covey-recall"
-
-_TASK_KEYS = ("system_prompt", "success", "test_size", "split_seed", "shuffle", "overlong", "defaults_version")
-
-
 @dataclass(frozen=True)
 class RecallSettings:
+    """The config of `covey recall train`."""
+
     run: Config
     """The usual sections. `[train]`, `[algorithm]` and `[[rewards]]` are those of the RL stage."""
     recall: RecallConfig
@@ -154,6 +157,8 @@ class RecallSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
+    """One training run of the pipeline."""
+
     kind: Literal["sft", "train"]
     folder: Path
     config: Config
@@ -161,20 +166,22 @@ class Stage:
 
 @dataclass(frozen=True)
 class RecallPlan:
+    """Derives the config of each stage and each evaluation."""
+
     settings: RecallSettings
     data: DataFolder
     has_validation: bool
 
     def stages(self, out: Path) -> list[Stage]:
-        """Each starts from the model of the one before. They watch the validation split, and never see the test."""
+        """Return the stages, each starting from the previous model. They evaluate on validation, never on test."""
         run, recall = self.settings.run, self.settings.recall
-        watched = {"validation": str(self.data.split("validation"))} if self.has_validation else None
-        task = self._task(train=str(self.data.split("train")), test=watched, response_column="answer")
-        unwatched = run.eval.model_copy(update={"every": 0})
-        shared = run.model_copy(update={"task": task, "eval": run.eval if watched else unwatched})
-        reciting = {"task": TaskConfig.read({"train": str(self.data.recitations)}), "eval": unwatched}
+        validation = {"validation": str(self.data.split("validation"))} if self.has_validation else None
+        task = self._task(train=str(self.data.split("train")), test=validation, response_column="answer")
+        no_eval = run.eval.model_copy(update={"every": 0})
+        shared = run.model_copy(update={"task": task, "eval": run.eval if validation else no_eval})
+        recitation = {"task": TaskConfig.read({"train": str(self.data.recitations)}), "eval": no_eval}
         configs = (
-            _supervised(shared.model_copy(update=reciting), recall.rules),
+            _supervised(shared.model_copy(update=recitation), recall.rules),
             _supervised(shared, recall.warm_start),
             shared.model_copy(update={"rewards": self.rewards}),
         )
@@ -190,8 +197,10 @@ class RecallPlan:
         model = self.settings.run.model
         return model.model_copy(update={"name": str(stage.folder / "model"), "revision": None}) if stage else model
 
-    def examination(self, after: Stage | None, policy_in_prompt: bool) -> Config:
-        """Whatever rewards train the model, the table judges it by its action."""
+    def eval_config(self, after: Stage | None, policy_in_prompt: bool) -> Config:
+        """Return the config that tests the model `after` a stage. It grades the action, whatever the training
+        rewards.
+        """
         actions = (reward for reward in (*self.rewards, *self._default_rewards) if reward.name == "action")
         changes = {
             "model": self.model_after(after).model_copy(update={"lora_rank": 0}),
@@ -206,7 +215,7 @@ class RecallPlan:
 
     @property
     def checker(self) -> Citing:
-        """The table accepts the citations that training does."""
+        """The citation checker for evaluation, which accepts the same citations as training."""
         listed = (reward.built_in() for reward in self.rewards if reward.is_built_in)
         return next((each for each in listed if isinstance(each, Citing)), Citing(rulebook=str(self.data.rules)))
 
@@ -225,7 +234,7 @@ class RecallPlan:
 
 
 def _supervised(config: Config, stage: StageConfig) -> Config | None:
-    """What only RL reads is left at its default, so that changing it does not disturb a finished stage."""
+    """Return a supervised stage's config. RL settings stay at their defaults, so changing them does not affect it."""
     if not stage.steps:
         return None
     limits = {"max_prompt_tokens", "max_new_tokens"} if config.rollout.max_prompt_tokens else set()

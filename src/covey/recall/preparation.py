@@ -32,8 +32,129 @@ CACHE = "teacher-cache.sqlite"
 _WRITTEN = ".written"
 """The hashes of the files that were written here."""
 
+_GOLDEN_RATIO = 0.6180339887498949
+
+_PROGRESS_INTERVAL = 10.0  # seconds
+_MAX_DATA_BYTES = MAX_BYTES // 2  # with their labels, the files can then be read again
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """The counts that `prepare` prints and saves as `summary.json`."""
+
+    folder: str
+    rules: int
+    rules_cited: int
+    conversations: int
+    decision_points: Mapping[str, int]
+    """The number per split."""
+    split_conversations: Mapping[str, int]
+    labelled_by: Mapping[str, int]
+    refined: int
+    """Labels that passed after they were sent back."""
+    dropped: Mapping[str, int]
+    """Decision points that got no valid label, by their last fault."""
+    skipped: Mapping[str, int]
+    """Assistant messages that were not sent to a teacher, by reason."""
+    requests: int
+    cached_replies: int
+    shared_instructions_removed: bool
+    """Whether the instructions that all conversations share counted as policy. They did not in format 1."""
+
+    def describe(self) -> str:
+        total = sum(self.decision_points.values())
+        sources = f"{self.conversations:,} conversation{'s' * (self.conversations != 1)}"
+        lines = [
+            f"{total:,} decision point{'s' * (total != 1)} from {sources}, in {self.folder}",
+            *(
+                f"  {name:<10} {count:>6,} from {self.split_conversations[name]:,}"
+                for name, count in self.decision_points.items()
+            ),
+            f"They cite {self.rules_cited:,} of the {self.rules:,} rules.",
+            *_counts("Labelled by", self.labelled_by),
+            *_counts("Dropped, with the teacher's answers in dropped.jsonl", self.dropped),
+            *_counts("Skipped assistant messages", self.skipped),
+        ]
+        if self.requests or self.cached_replies:
+            lines.append(
+                f"Teacher: {self.requests:,} requests, and {self.cached_replies:,} replies from the cache. "
+                f"{self.refined:,} labels passed after being sent back."
+            )
+        return "\n".join(lines)
+
+
+def prepare(
+    policy: Path,
+    conversations: Sequence[Path],
+    out: Path,
+    *,
+    teacher: TeacherConfig | None = None,
+    tools: str | Path | None = None,
+    validation: float = 0.1,
+    test: float = 0.1,
+    shortest: int | None = None,
+    drop_system: bool = False,
+    keep_shared_instructions: bool = False,
+    progress: Progress | None = None,
+) -> Preparation:
+    """Write the rules and each split's labelled decision points. All input is checked before a teacher is called.
+
+    If `policy` is a rules file, instructions that all conversations share count as policy too, unless
+    `keep_shared_instructions` is set.
+    """
+    progress, policy = progress or Progress(), Path(policy).expanduser()
+    _check_fractions(validation, test)
+    rules, document = read_rules(policy), read_text(str(policy))
+    removes_shared = is_rules_file(str(policy), document) and not keep_shared_instructions
+    extractor = DecisionExtractor(
+        remover=PolicyRemover(rules, document),
+        tools=read_schemas(str(tools)) if tools else None,
+        drop_system=drop_system,
+    )
+    points = _extract_points(conversations, rules, extractor, removes_shared)
+    points = _select_points(points, extractor.skipped, teacher is not None, shortest)
+    chosen = _user_splits(points)
+    _warn_of_input(extractor, progress)
+    folder = PreparedFolder(Path(out).expanduser(), policy)
+    with folder.claimed():
+        unlabelled = [point for point in points if point.label is None]
+        attempts, asked, reused = _label(unlabelled, rules, teacher, folder.path / CACHE, progress)
+        answered = (attempt.point for attempt in attempts)
+        labelled = [point for point in (p if p.label else next(answered) for p in points) if point.label]
+        labels = [point.label for point in labelled if point.label]
+        dropped = [attempt for attempt in attempts if attempt.point.label is None]
+        splits, borrowers = _split_points(labelled, chosen, validation, test)
+        result = Preparation(
+            folder=str(out),
+            rules=len(rules),
+            rules_cited=len({rule for label in labels for rule in label.rules}),
+            conversations=len({point.conversation for point in labelled}),
+            decision_points={name: len(some) for name, some in splits.items()},
+            split_conversations={name: len({point.conversation for point in some}) for name, some in splits.items()},
+            labelled_by=dict(Counter(label.by for label in labels)),
+            refined=sum(bool(attempt.faults and attempt.point.label) for attempt in attempts),
+            dropped=dict(Counter(attempt.faults[-1].kind for attempt in dropped)),
+            skipped=dict(extractor.skipped),
+            requests=asked,
+            cached_replies=reused,
+            shared_instructions_removed=removes_shared,
+        )
+        if not labelled:
+            folder.write({DROPPED: _jsonl(map(_dropped_row, dropped))})
+            faults = "; ".join(f"{kind}: {count}" for kind, count in Counter(result.dropped).most_common())
+            raise RunError(
+                f"none of the teacher's labels passed ({faults}). Its answers are in {folder.path / DROPPED}"
+            )
+        files = {f"{name}.jsonl": _jsonl(point.row() for point in some) for name, some in splits.items()}
+        files |= {RULES: rules_as_jsonl(rules), DROPPED: _jsonl(map(_dropped_row, dropped))}
+        folder.write(files | {SUMMARY: to_json(asdict(result), indent=2) + "\n"})
+    _warn_of_splits(splits, borrowers, progress)
+    return result
+
 
 class PreparedFolder:
+    """The output folder of `prepare`. It never overwrites a file that the user wrote or edited."""
+
     def __init__(self, path: Path, policy: Path) -> None:
         self.path = path
         # A rules file that was edited in place and is now the policy stays as its author left it.
@@ -41,6 +162,7 @@ class PreparedFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        """Create and lock the folder."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -81,175 +203,59 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
 
 
-_GOLDEN_RATIO = 0.6180339887498949
-
-
-def check_shares(validation: float, test: float) -> None:
+def _check_fractions(validation: float, test: float) -> None:
     if not (validation >= 0 and test >= 0 and validation + test < 1):
         raise InputError(
-            f"validation and test: should be shares that add up to less than 1, not {validation} and {test}"
+            f"validation and test: should be fractions that add up to less than 1, not {validation} and {test}"
         )
 
 
-def chosen_splits(points: Sequence[DecisionPoint]) -> dict[str, str]:
+def _user_splits(points: Sequence[DecisionPoint]) -> dict[str, str]:
+    """Return the splits that the user assigned, by conversation."""
     chosen: dict[str, str] = {}
     for point in points:
-        if point.split and (first := chosen.setdefault(_family(point), point.split)) != point.split:
+        if point.split and (first := chosen.setdefault(_split_unit(point), point.split)) != point.split:
             raise InputError(
-                f"{point.where}: is marked {point.split}, but {_family(point)} is marked {first} elsewhere"
+                f"{point.where}: is marked {point.split}, but {_split_unit(point)} is marked {first} elsewhere"
             )
     return chosen
 
 
-def split_points(
+def _split_points(
     points: Sequence[DecisionPoint], chosen: dict[str, str], validation: float, test: float
 ) -> tuple[dict[str, list[DecisionPoint]], list[str]]:
-    """The points of each split, and the splits that would be empty had they not borrowed a conversation.
+    """Return the points of each split, and the splits that had to borrow a conversation so as not to be empty.
 
-    A conversation's split comes from its id alone, so adding others does not move it.
+    A conversation's split depends only on its id, so adding others does not move it.
     """
-    draws = {family: _draw(family) for family in map(_family, points)}
+    draws = {unit: _split_position(unit) for unit in map(_split_unit, points)}
     drawn = {f: "test" if d < test else "validation" if d >= 1 - validation else "train" for f, d in draws.items()}
-    splits = {family: chosen.get(family, drawn[family]) for family in draws}
+    splits = {unit: chosen.get(unit, drawn[unit]) for unit in draws}
     borrowers = []
-    for name, share, middle in (("train", 1.0, 0.5), ("test", test, 0.0), ("validation", validation, 1.0)):
+    for name, fraction, middle in (("train", 1.0, 0.5), ("test", test, 0.0), ("validation", validation, 1.0)):
         sizes = Counter(splits.values())
         free = [f for f in draws if f not in chosen and (sizes[splits[f]] > 1 or name == "train")]
-        if share and not sizes[name] and free:
-            splits[min(free, key=lambda family: abs(draws[family] - middle))] = name
+        if fraction and not sizes[name] and free:
+            splits[min(free, key=lambda unit: abs(draws[unit] - middle))] = name
             borrowers.append(name)
-    return {name: [point for point in points if splits[_family(point)] == name] for name in SPLITS}, borrowers
+    return {name: [point for point in points if splits[_split_unit(point)] == name] for name in SPLITS}, borrowers
 
 
-def _family(point: DecisionPoint) -> str:
-    """The trials of one task have the same customer and the same answer, so they count as one conversation."""
+def _split_unit(point: DecisionPoint) -> str:
+    """Return the id by which a point is split. Trials of one task share an answer, so they stay together."""
     return point.conversation.partition(TRIAL)[0]
 
 
-def _draw(family: str) -> float:
-    """From 0 to 1. Ids that count upward are spread evenly, so that a few dozen already fill each split's share."""
-    counted = re.fullmatch(r"(|.*\D)(\d{1,4})", family)
-    stem, number = (counted[1], int(counted[2])) if counted else (family, 0)
+def _split_position(unit: str) -> float:
+    """Map an id to [0, 1). Consecutive ids are spread evenly, so that a few dozen already fill each split."""
+    counted = re.fullmatch(r"(|.*\D)(\d{1,4})", unit)
+    stem, number = (counted[1], int(counted[2])) if counted else (unit, 0)
     start = int.from_bytes(hashlib.sha256(stem.encode(errors="replace")).digest()[:6]) / 2**48
     return (start + number * _GOLDEN_RATIO) % 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Preparation:
-    """Saved as `summary.json`."""
-
-    folder: str
-    rules: int
-    rules_cited: int
-    conversations: int
-    decision_points: Mapping[str, int]
-    """By split."""
-    split_conversations: Mapping[str, int]
-    labelled_by: Mapping[str, int]
-    refined: int
-    """Labels that passed after they were sent back."""
-    dropped: Mapping[str, int]
-    """Decision points for which the teacher wrote no sound label, by the last fault."""
-    skipped: Mapping[str, int]
-    """Messages of the assistant's that no teacher was asked about, by the reason."""
-    requests: int
-    cached_replies: int
-    shared_instructions_removed: bool
-    """Whether the instructions that all conversations share counted as policy. They did not in format 1."""
-
-    def describe(self) -> str:
-        total = sum(self.decision_points.values())
-        sources = f"{self.conversations:,} conversation{'s' * (self.conversations != 1)}"
-        lines = [
-            f"{total:,} decision point{'s' * (total != 1)} from {sources}, in {self.folder}",
-            *(
-                f"  {name:<10} {count:>6,} from {self.split_conversations[name]:,}"
-                for name, count in self.decision_points.items()
-            ),
-            f"They cite {self.rules_cited:,} of the {self.rules:,} rules.",
-            *_counts("Labelled by", self.labelled_by),
-            *_counts("Dropped, with the teacher's answers in dropped.jsonl", self.dropped),
-            *_counts("Messages of the assistant's that were skipped", self.skipped),
-        ]
-        if self.requests or self.cached_replies:
-            lines.append(
-                f"Teacher: {self.requests:,} requests, and {self.cached_replies:,} replies from the cache. "
-                f"{self.refined:,} labels passed after being sent back."
-            )
-        return "\n".join(lines)
-
-
 def _counts(heading: str, counts: Mapping[str, int]) -> list[str]:
     return [f"{heading}:", *(f"  {n:>6,}  {name}" for name, n in Counter(counts).most_common())] if counts else []
-
-
-_SAY_EVERY = 10.0  # seconds
-_MAX_DATA_BYTES = MAX_BYTES // 2  # with their labels, the files can then be read again
-
-
-def prepare(
-    policy: Path,
-    conversations: Sequence[Path],
-    out: Path,
-    *,
-    teacher: TeacherConfig | None = None,
-    tools: str | Path | None = None,
-    validation: float = 0.1,
-    test: float = 0.1,
-    shortest: int | None = None,
-    drop_system: bool = False,
-    keep_shared_instructions: bool = False,
-    progress: Progress | None = None,
-) -> Preparation:
-    """Write the rules and the labelled decision points of each split. Input is checked before a teacher is asked."""
-    progress, policy = progress or Progress(), Path(policy).expanduser()
-    check_shares(validation, test)
-    rules, document = read_rules(policy), read_text(str(policy))
-    removes_shared = is_rules_file(str(policy), document) and not keep_shared_instructions
-    extractor = DecisionExtractor(
-        remover=PolicyRemover(rules, document),
-        tools=read_schemas(str(tools)) if tools else None,
-        drop_system=drop_system,
-    )
-    points = _extract_points(conversations, rules, extractor, removes_shared)
-    points = _selected(points, extractor.skipped, teacher is not None, shortest)
-    chosen = chosen_splits(points)
-    _warn_of_input(extractor, progress)
-    folder = PreparedFolder(Path(out).expanduser(), policy)
-    with folder.claimed():
-        unlabelled = [point for point in points if point.label is None]
-        attempts, asked, reused = _ask(unlabelled, rules, teacher, folder.path / CACHE, progress)
-        answered = (attempt.point for attempt in attempts)
-        labelled = [point for point in (p if p.label else next(answered) for p in points) if point.label]
-        labels = [point.label for point in labelled if point.label]
-        dropped = [attempt for attempt in attempts if attempt.point.label is None]
-        splits, borrowers = split_points(labelled, chosen, validation, test)
-        result = Preparation(
-            folder=str(out),
-            rules=len(rules),
-            rules_cited=len({rule for label in labels for rule in label.rules}),
-            conversations=len({point.conversation for point in labelled}),
-            decision_points={name: len(some) for name, some in splits.items()},
-            split_conversations={name: len({point.conversation for point in some}) for name, some in splits.items()},
-            labelled_by=dict(Counter(label.by for label in labels)),
-            refined=sum(bool(attempt.faults and attempt.point.label) for attempt in attempts),
-            dropped=dict(Counter(attempt.faults[-1].kind for attempt in dropped)),
-            skipped=dict(extractor.skipped),
-            requests=asked,
-            cached_replies=reused,
-            shared_instructions_removed=removes_shared,
-        )
-        if not labelled:
-            folder.write({DROPPED: _jsonl(map(_dropped_row, dropped))})
-            faults = "; ".join(f"{kind}: {count}" for kind, count in Counter(result.dropped).most_common())
-            raise RunError(
-                f"none of the teacher's labels passed ({faults}). Its answers are in {folder.path / DROPPED}"
-            )
-        files = {f"{name}.jsonl": _jsonl(point.row() for point in some) for name, some in splits.items()}
-        files |= {RULES: rules_as_jsonl(rules), DROPPED: _jsonl(map(_dropped_row, dropped))}
-        folder.write(files | {SUMMARY: to_json(asdict(result), indent=2) + "\n"})
-    _warn_of_splits(splits, borrowers, progress)
-    return result
 
 
 def _extract_points(
@@ -265,11 +271,11 @@ def _extract_points(
     points = [point for conversation in conversations for point in extractor.points(conversation)]
     if not points:
         skipped = "".join(f"; {count} skipped as {reason}" for reason, count in extractor.skipped.items())
-        raise InputError(f"{', '.join(map(str, paths))}: no assistant's message to learn from{skipped}")
+        raise InputError(f"{', '.join(map(str, paths))}: no assistant message to learn from{skipped}")
     return points
 
 
-def _selected(
+def _select_points(
     points: list[DecisionPoint], skipped: Counter[str], has_teacher: bool, shortest: int | None
 ) -> list[DecisionPoint]:
     usable = [point for point in points if has_teacher or point.label]
@@ -290,22 +296,24 @@ def _selected(
     return [usable[index] for index in kept]
 
 
-def _ask(
+def _label(
     points: Sequence[DecisionPoint],
     rules: Sequence[Rule],
     config: TeacherConfig | None,
     cache: Path,
     progress: Progress,
 ) -> tuple[list[Attempt], int, int]:
-    """The attempts, the requests that they took, and the replies that came from the cache."""
+    """Label points with the teacher. Returns the attempts, the number of requests and the number of cache hits."""
     if config is None or not points:
         return [], 0, 0
     progress.say(f"Labelling {len(points):,} decision points with {config.model}.")
-    teacher = CachedTeacher(_open_teacher(config, progress), cache, _reporter(progress))
+    teacher = CachedTeacher(_open_teacher(config, progress), cache, _progress_reporter(progress))
     try:
         return label_points(points, rules, teacher, config), teacher.asked, teacher.reused
     except KeyboardInterrupt:
-        raise KeyboardInterrupt("Interrupted. The replies so far are saved: run the command again to go on.") from None
+        raise KeyboardInterrupt(
+            "Interrupted. The replies so far are saved: run the command again to continue."
+        ) from None
 
 
 def _open_teacher(config: TeacherConfig, progress: Progress) -> Teacher:
@@ -318,12 +326,12 @@ def _open_teacher(config: TeacherConfig, progress: Progress) -> Teacher:
     return LocalTeacher(config)
 
 
-def _reporter(progress: Progress) -> Callable[[int, int], None]:
+def _progress_reporter(progress: Progress) -> Callable[[int, int], None]:
     last_said = time.monotonic()
 
     def report(done: int, total: int) -> None:
         nonlocal last_said
-        if time.monotonic() - last_said >= _SAY_EVERY:
+        if time.monotonic() - last_said >= _PROGRESS_INTERVAL:
             last_said = time.monotonic()
             progress.say(f"  {done:,} of this round's {total:,} replies")
 

@@ -1,8 +1,7 @@
 """Rewards for citing rules and acting on them, inspired by PA3 (arXiv 2603.14602).
 
-How reasoning cites a rule: a line of `- its text [its id]`. Reading takes time linear in the response's length.
-
-The text comes first because it follows from what the customer wants, while an id means nothing until it is learnt.
+A citation is a line `- text [id]` in the reasoning. The text comes first because it follows from the customer's
+request, while an id means nothing until it is learnt. Parsing takes time linear in the response's length.
 """
 
 import functools
@@ -26,89 +25,18 @@ from covey.utils.settings import AbsolutePath
 _TAG = re.compile(r"<(/?(?:think|tool_call|response))>")
 _WORD = re.compile(r"\d++(?:[.,]\d++)*+|\w++|[<>=≤≥%$€£]")
 
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cited:
-    """The ids that a response cites. One that is cited both rightly and wrongly is in both sets."""
+    """The ids that a response cites. An id that is cited both correctly and incorrectly is in both sets."""
 
     real: frozenset[str]
     invented: frozenset[str]
 
     def __len__(self) -> int:
         return len(self.real) + len(self.invented)
-
-
-def write_citation(id: str, text: str) -> str:
-    return f"- {_one_line(text)} [{id}]"
-
-
-def write_reasoning(rules: Mapping[str, str], thought: str) -> str:
-    lines = [write_citation(id, text) for id, text in rules.items()]
-    lines.append(_one_line(thought).lstrip("- "))  # so that it cannot pass for a citation
-    return "\n".join(["<think>", *filter(None, lines), "</think>"])
-
-
-def read_citations(text: str) -> list[tuple[str, str]]:
-    """Each id in the reasoning, with the text given for it."""
-    found = []
-    for line in map(str.strip, _reasoning(text).split("\n")):
-        wording, opened, id = line[1:-1].rpartition("[")
-        if line.startswith("-") and line.endswith("]") and opened and id.strip():
-            found.append((id.strip(), wording.strip()))
-    return found
-
-
-def check_citations(text: str, rulebook: Mapping[str, str], min_overlap: float = 1.0) -> Cited:
-    """A citation is invented if the rulebook lacks its id, or if its wording strays from the rule's."""
-    real: set[str] = set()
-    invented: set[str] = set()
-    citations = set(read_citations(text))
-    known = {id: words_of(rulebook[id]) for id in {id for id, _ in citations} if id in rulebook}
-    for id, wording in citations:
-        is_real = id in known and says_the_same(words_of(wording), known[id], min_overlap)
-        (real if is_real else invented).add(id)
-    return Cited(real=frozenset(real), invented=frozenset(invented))
-
-
-def words_of(text: str) -> list[str]:
-    """Case and punctuation are dropped, but not the signs that change what a number means."""
-    return _WORD.findall(without_tags(text).casefold())
-
-
-def says_the_same(words: Sequence[str], reference: Sequence[str], min_overlap: float) -> bool:
-    """At 1, the same words in order. Below it, that F1 score on words, and the same numbers in order."""
-    if min_overlap >= 1 or not reference:
-        return words == reference
-    return overlap(words, reference) >= min_overlap and _numbers(words) == _numbers(reference)
-
-
-def overlap(words: Sequence[str], reference: Sequence[str]) -> float:
-    """The F1 score of two bags of words."""
-    total = len(words) + len(reference)
-    return 2 * (Counter(words) & Counter(reference)).total() / total if total else 1.0
-
-
-def without_tags(text: str) -> str:
-    """Text that is put inside a block must not be able to close it, or to open another."""
-    return _TAG.sub(r"(\1)", text)
-
-
-def _one_line(text: str) -> str:
-    return " ".join(without_tags(text).split())
-
-
-def _numbers(words: Sequence[str]) -> list[str]:
-    return [word for word in words if word[0].isdigit()]
-
-
-def _reasoning(text: str) -> str:
-    """The chat template may have opened the block, and a response that is cut off may not have closed it."""
-    before, closed, _ = text.partition("</think>")
-    _, opened, inside = before.partition("<think>")
-    return inside if opened else before if closed else ""
-
-
-_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Citing(Reward):
@@ -171,7 +99,7 @@ class PolicyRecall(Citing):
 
 
 class Hallucination(Citing):
-    """From -1 to 0: minus the share of cited rules that do not exist or are misquoted."""
+    """Minus the fraction of cited rules that do not exist or are misquoted, from -1 to 0."""
 
     right_at: ClassVar[float | None] = None
 
@@ -196,7 +124,7 @@ class Action(ToolMatch):
 
 
 def recall_rewards(reply_overlap: float | None = None) -> tuple[dict[str, Any], ...]:
-    """The default mix. `action` decides what is correct."""
+    """Return the default rewards. `action` decides what counts as correct."""
     return (
         {"name": "action"} | ({} if reply_overlap is None else {"min_overlap": reply_overlap}),
         {"name": "policy-recall"},
@@ -206,7 +134,79 @@ def recall_rewards(reply_overlap: float | None = None) -> tuple[dict[str, Any], 
     )
 
 
+def write_citation(id: str, text: str) -> str:
+    return f"- {_one_line(text)} [{id}]"
+
+
+def write_reasoning(rules: Mapping[str, str], thought: str) -> str:
+    """Format a `<think>` block that cites `rules`, a mapping of ids to texts, and ends with `thought`."""
+    lines = [write_citation(id, text) for id, text in rules.items()]
+    lines.append(_one_line(thought).lstrip("- "))  # so that it cannot pass for a citation
+    return "\n".join(["<think>", *filter(None, lines), "</think>"])
+
+
+def read_citations(text: str) -> list[tuple[str, str]]:
+    """Return the id and text of each citation in the reasoning."""
+    found = []
+    for line in map(str.strip, _reasoning(text).split("\n")):
+        wording, opened, id = line[1:-1].rpartition("[")
+        if line.startswith("-") and line.endswith("]") and opened and id.strip():
+            found.append((id.strip(), wording.strip()))
+    return found
+
+
+def check_citations(text: str, rulebook: Mapping[str, str], min_overlap: float = 1.0) -> Cited:
+    """Sort citations into real and invented. One is invented if its id is unknown or its wording differs."""
+    real: set[str] = set()
+    invented: set[str] = set()
+    citations = set(read_citations(text))
+    known = {id: split_words(rulebook[id]) for id in {id for id, _ in citations} if id in rulebook}
+    for id, wording in citations:
+        is_real = id in known and matches_wording(split_words(wording), known[id], min_overlap)
+        (real if is_real else invented).add(id)
+    return Cited(real=frozenset(real), invented=frozenset(invented))
+
+
+def split_words(text: str) -> list[str]:
+    """Split text into lower-case words, dropping punctuation except signs that change a number's meaning."""
+    return _WORD.findall(without_tags(text).casefold())
+
+
+def matches_wording(words: Sequence[str], reference: Sequence[str], min_overlap: float) -> bool:
+    """Whether the words are identical or, for `min_overlap` below 1, reach that F1 score with the same numbers."""
+    if min_overlap >= 1 or not reference:
+        return words == reference
+    return overlap(words, reference) >= min_overlap and _numbers(words) == _numbers(reference)
+
+
+def overlap(words: Sequence[str], reference: Sequence[str]) -> float:
+    """Return the F1 score of two bags of words."""
+    total = len(words) + len(reference)
+    return 2 * (Counter(words) & Counter(reference)).total() / total if total else 1.0
+
+
+def without_tags(text: str) -> str:
+    """Neutralise tags, so that text inside a block cannot close it or open another."""
+    return _TAG.sub(r"(\1)", text)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(without_tags(text).split())
+
+
+def _numbers(words: Sequence[str]) -> list[str]:
+    return [word for word in words if word[0].isdigit()]
+
+
+def _reasoning(text: str) -> str:
+    """Return the text of the `<think>` block. The template may have opened it, and truncation may leave it open."""
+    before, closed, _ = text.partition("</think>")
+    _, opened, inside = before.partition("<think>")
+    return inside if opened else before if closed else ""
+
+
 def relevant_rules(problem: Problem) -> frozenset[str] | None:
+    """Return the ids in a problem's `rules` column, or `None` if it has no such list."""
     ids: Any = problem.columns.get("rules")
     ids = as_python(ids)
     if isinstance(ids, list | tuple) and all(isinstance(id, str | int) for id in ids):
@@ -215,9 +215,9 @@ def relevant_rules(problem: Problem) -> frozenset[str] | None:
 
 
 def _reply_in(text: str) -> list[str]:
-    """Of every block, so that a second one is no free second guess."""
+    """Return the words of all `<response>` blocks, so that a second block is not a free second guess."""
     blocks = without_closed_thinking(text).split("<response>")[1:]
-    return [word for block in blocks for word in words_of(block.partition("</response>")[0])]
+    return [word for block in blocks for word in split_words(block.partition("</response>")[0])]
 
 
 def _rules_in(path: str) -> Mapping[str, str]:

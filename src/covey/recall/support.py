@@ -120,7 +120,7 @@ NO_ORDER = Ruling(("R23",), "", "ask")
 
 
 def decide(topic: str, order: Order) -> Ruling | None:
-    """None where two exceptions apply, since the policy does not rank them."""
+    """Return the policy's ruling, or `None` if two exceptions apply, since the policy does not rank them."""
     general, *exceptions = filter(None, (clause(order) for clause in TOPICS[topic]))
     if not exceptions:
         return general
@@ -199,7 +199,7 @@ _WORDINGS = {
 
 
 def wordings(topic: str, split: Split) -> list[str]:
-    """Each has `{}` for an item."""
+    """Return a split's request templates for a topic. Each has `{}` for the item."""
     return [wording.strip() for wording in _WORDINGS[topic].split("|")][_SHARES[split]]
 
 
@@ -229,7 +229,7 @@ class Support(Task):
 
 @functools.cache
 def decisions(split: Split) -> tuple[Row, ...]:
-    """In the form that `covey recall prepare` writes."""
+    """Generate a split's decision points, in the format that `covey recall prepare` writes."""
     return tuple(islice(_distinct_decisions(split), _SIZES[split]))
 
 

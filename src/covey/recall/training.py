@@ -1,4 +1,4 @@
-"""Teaching a model to recall a policy: its stages in order, and the table that compares them."""
+"""`covey recall train`: runs the supervised and RL stages in order, then evaluates each."""
 
 import gc
 import json
@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from covey.config.comparing import HOW_NOT_WHAT, differing, flatten, shown
+from covey.config.comparing import EXECUTION_SETTINGS, differing, flatten, shown
 from covey.config.schema import Config, as_table
 from covey.data.table import located
 from covey.errors import InputError, Stopped
 from covey.model.info import read_model_info
 from covey.recall.evaluation import RecallMetrics, accuracy_change, evaluate_stage, most_common_action
-from covey.recall.plan import MARK, SETTINGS, STAGES, DataFolder, Material, RecallPlan, RecallSettings, Stage
+from covey.recall.plan import MARK, SETTINGS, STAGES, DataFolder, RecallData, RecallPlan, RecallSettings, Stage
 from covey.recall.preparation import CACHE, SUMMARY, prepare
 from covey.run import files
 from covey.run.reader import has_result, load_run
@@ -29,36 +29,36 @@ from covey.utils.variables import refuse_changed_variables
 
 _PREPARED, _DATA, _EVALS, _TABLE = "prepared", "data", "evals", "evaluation.json"
 _OUTPUTS = (_DATA, SETTINGS, _EVALS, _TABLE)
-_ROOM_TO_SPARE = 1.25  # over the longest reference, where rollout.max_new_tokens is not set
+_TOKEN_LIMIT_MARGIN = 1.25  # over the longest reference, where rollout.max_new_tokens is not set
 
 
 def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -> RecallMetrics:
-    """Returns the evaluation table, which is also written to `evaluation.json`."""
+    """Run every unfinished stage. Returns the evaluation table, which is also written to `evaluation.json`."""
     out, progress = out.expanduser().absolute(), Progress()
     begun = _has_begun(out)
     _refuse_if_taken(out, begun, resume)
     if begun:
         refuse_changed_variables(settings.run.references)
-    with _holding(out):
+    with _locked_folder(out):
         if begun and not (out / MARK).read_text():  # format 1 did not list its outputs
             files.write_text(out / MARK, "\n".join(_OUTPUTS))
         _claim(out)
-        material = _material(settings, out, progress)
+        source_data = _load_data(settings, out, progress)
         data = DataFolder(out / _DATA, settings.recall.policy_in_prompt)
         _claim(out, _DATA)
-        data.fill(material, trained_on=begun)
-        references = [row["answer"] for row in material.rows("train", False)]
-        settings = _with_room_for(references, settings, progress)
-        plan = RecallPlan(settings, data, has_validation=bool(material.decisions["validation"].rows))
+        data.fill(source_data, trained_on=begun)
+        references = [row["answer"] for row in source_data.rows("train", False)]
+        settings = _with_token_limit(references, settings, progress)
+        plan = RecallPlan(settings, data, has_validation=bool(source_data.decisions["validation"].rows))
         stages = plan.stages(out)
-        pending = _pending(stages)
-        _rehearse(plan, pending)
+        pending = _pending_stages(stages)
+        _validate_stages(plan, pending)
         _claim(out, SETTINGS)
         files.write_text(out / SETTINGS, settings.as_toml())
         for stage in pending:
-            _run(stage, progress)
+            _run_stage(stage, progress)
         _claim(out, _EVALS, _TABLE)
-        table = _table(plan, stages, out, references, material, progress)
+        table = _evaluate_stages(plan, stages, out, references, source_data, progress)
         files.write_text(out / _TABLE, files.to_json(table, indent=1) + "\n")
     return table
 
@@ -68,7 +68,7 @@ def _has_begun(out: Path) -> bool:
 
 
 def _refuse_if_taken(out: Path, begun: bool, resume: bool) -> None:
-    """A folder in which no stage has begun is free, so that a refused setting can be put right."""
+    """Refuse a folder that is in use. One where no stage has started is free, so that a bad setting can be fixed."""
     if not (out / MARK).exists() and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty, and holds no run of `covey recall train`; choose another --out")
     if begun and not resume:
@@ -85,25 +85,25 @@ def _claim(out: Path, *names: str) -> None:
 
 
 @contextmanager
-def _holding(out: Path) -> Iterator[None]:
-    """Bad input leaves no new folder behind, unless a stage's or a teacher's work is in it."""
+def _locked_folder(out: Path) -> Iterator[None]:
+    """Lock the folder. Bad input removes a new one, unless it holds a stage's or a teacher's work."""
     is_new = not out.exists()
     with locked(out, MARK):
         try:
             yield
         except Stopped:
-            raise Stopped(f"Stopped. Go on with `covey recall train --out {out} --resume`.") from None
+            raise Stopped(f"Stopped. Resume with `covey recall train --out {out} --resume`.") from None
         except InputError:
             if is_new and not _has_begun(out) and not (out / _PREPARED / CACHE).exists():
                 shutil.rmtree(out, ignore_errors=True)
             raise
 
 
-def _material(settings: RecallSettings, out: Path, progress: Progress) -> Material:
-    """Preparing again costs nothing, as the teacher's replies are kept, and it shows whether the input has changed."""
+def _load_data(settings: RecallSettings, out: Path, progress: Progress) -> RecallData:
+    """Load or prepare the data. Preparing again uses cached replies, and reveals whether the input has changed."""
     recall = settings.recall
     if recall.policy is None:
-        return Material.read(Path(recall.prepared)) if recall.prepared else Material.of_support()
+        return RecallData.read(Path(recall.prepared)) if recall.prepared else RecallData.of_support()
     if settings.teacher is not None:
         read_model_info(settings.run.model)  # a misspelt name is refused before the teacher is paid
     conversations = [Path(file) for file in recall.conversations]
@@ -121,18 +121,18 @@ def _material(settings: RecallSettings, out: Path, progress: Progress) -> Materi
         progress=progress,
     )
     progress.say(result.describe())
-    return Material.read(folder)
+    return RecallData.read(folder)
 
 
-def _with_room_for(references: Sequence[str], settings: RecallSettings, progress: Progress) -> RecallSettings:
-    """A response that is cut off before its action is wrong, and real rules are long."""
+def _with_token_limit(references: Sequence[str], settings: RecallSettings, progress: Progress) -> RecallSettings:
+    """Default `rollout.max_new_tokens` to fit the longest reference, or warn if the user's limit does not."""
     run, rollout = settings.run, settings.run.rollout
     lengths = _token_counts(references, run)
     if "max_new_tokens" not in rollout.model_fields_set:
         rollout = rollout.model_copy(update={"max_new_tokens": _automatic_limit(lengths)})
     elif over := sum(length > rollout.max_new_tokens for length in lengths):
         progress.warn(
-            f"{over} of {len(lengths)} reference responses would be cut off at rollout.max_new_tokens = "
+            f"{over} of {len(lengths)} reference responses would be truncated at rollout.max_new_tokens = "
             f"{rollout.max_new_tokens}; the longest has {max(lengths)} tokens"
         )
     return replace(settings, run=run.model_copy(update={"rollout": rollout}))
@@ -144,7 +144,7 @@ def _token_counts(references: Sequence[str], run: Config) -> list[int]:
 
 
 def _automatic_limit(lengths: Sequence[int]) -> int:
-    return int(max(lengths) * _ROOM_TO_SPARE)
+    return int(max(lengths) * _TOKEN_LIMIT_MARGIN)
 
 
 def _has_automatic_limit(config: Config, references: Sequence[str]) -> bool:
@@ -153,15 +153,15 @@ def _has_automatic_limit(config: Config, references: Sequence[str]) -> bool:
     return not config.eval.max_new_tokens and config.rollout.max_new_tokens == automatic
 
 
-def _pending(stages: Sequence[Stage]) -> Sequence[Stage]:
-    """The stages still to run. Only the last that has begun may be given more steps."""
-    reached = max((place for place, stage in enumerate(stages) if holds_a_run(stage.folder)), default=0)
+def _pending_stages(stages: Sequence[Stage]) -> Sequence[Stage]:
+    """Return the stages still to run. Only the last one that has started may be given more steps."""
+    reached = max((index for index, stage in enumerate(stages) if holds_a_run(stage.folder)), default=0)
     for stage in stages[:reached]:
-        if fault := _unfinished(stage):
+        if fault := _unfinished_reason(stage):
             later = stages[reached].folder
             raise InputError(f"{fault}, and {later} builds on it; restore that, or delete the stages from that one on")
     newest = stages[reached]
-    if _unfinished(newest) is None:
+    if _unfinished_reason(newest) is None:
         return stages[reached + 1 :]
     if holds_a_run(newest.folder):
         with located(f"in the {newest.folder.name} stage"):
@@ -169,18 +169,18 @@ def _pending(stages: Sequence[Stage]) -> Sequence[Stage]:
     return stages[reached:]
 
 
-def _unfinished(stage: Stage) -> str | None:
-    """Why the stage's folder does not hold the result of its settings."""
+def _unfinished_reason(stage: Stage) -> str | None:
+    """Return why the stage's folder does not hold the result of its config, or `None` if it does."""
     if not holds_a_run(stage.folder) or not has_result(run := load_run(stage.folder)):
         return f"{stage.folder} holds no finished model"
     saved, given = flatten(run.config), flatten(as_table(stage.config))
-    for key in differing([saved, given], HOW_NOT_WHAT):
+    for key in differing([saved, given], EXECUTION_SETTINGS):
         return f"{key}: would be {shown(given.get(key))}, but {stage.folder} has {shown(saved.get(key))}"
     return None
 
 
-def _rehearse(plan: RecallPlan, stages: Sequence[Stage]) -> None:
-    """What a later stage or an evaluation would refuse is refused before the first one trains."""
+def _validate_stages(plan: RecallPlan, stages: Sequence[Stage]) -> None:
+    """Load each stage's data and config, so that any error is raised before the first stage trains."""
     quiet = Progress(quiet=True)
     for stage in stages:
         config = stage.config.model_copy(update={"model": plan.model_after(None)})
@@ -189,11 +189,11 @@ def _rehearse(plan: RecallPlan, stages: Sequence[Stage]) -> None:
         else:
             with set_up(config, training=True, progress=quiet):
                 pass
-    with set_up(plan.examination(None, plan.settings.recall.policy_in_prompt), training=False, progress=quiet):
+    with set_up(plan.eval_config(None, plan.settings.recall.policy_in_prompt), training=False, progress=quiet):
         pass
 
 
-def _run(stage: Stage, progress: Progress) -> None:
+def _run_stage(stage: Stage, progress: Progress) -> None:
     progress.say(f"\nStage: {stage.folder.name}", "bold")
     with located(f"in the {stage.folder.name} stage"):
         (sft if stage.kind == "sft" else train)(stage.config, out=stage.folder, resume=holds_a_run(stage.folder))
@@ -201,26 +201,26 @@ def _run(stage: Stage, progress: Progress) -> None:
     release_memory()
 
 
-def _table(
+def _evaluate_stages(
     plan: RecallPlan,
     stages: Sequence[Stage],
     out: Path,
     references: Sequence[str],
-    material: Material,
+    source_data: RecallData,
     progress: Progress,
 ) -> RecallMetrics:
     shown = plan.settings.recall.policy_in_prompt
     models: dict[str, tuple[Stage | None, bool]] = {"base-with-policy": (None, True), "base": (None, False)}
     models |= {stage.folder.name: (stage, shown) for stage in stages if stage.folder.name != "rules"}
-    decisions = enumerate(material.decisions["test"].rows, 1)
+    decisions = enumerate(source_data.decisions["test"].rows, 1)
     conversations = {str(line): str(row["conversation"]) for line, row in decisions if row.get("conversation")}
     rows: dict[str, RecallMetrics] = {}
     for name, (stage, with_policy) in models.items():
-        config = plan.examination(stage, with_policy)
+        config = plan.eval_config(stage, with_policy)
         # A model that has not been trained on the references does not keep to their length.
         find_limit = stage is None and _has_automatic_limit(config, references)
         try:
-            figures = evaluate_stage(
+            metrics = evaluate_stage(
                 config, plan.checker, conversations, out / _EVALS / f"{name}.json", progress, find_limit
             )
         except InputError as error:
@@ -229,8 +229,8 @@ def _table(
             # A policy that does not fit the model's context is a good reason to teach it, and no reason to fail.
             progress.warn(f"{name} is left out of the table: {error}")
             continue
-        rows[name] = {"policy_in_prompt": with_policy} | figures
-    tested = material.rows("test", False)
+        rows[name] = {"policy_in_prompt": with_policy} | metrics
+    tested = source_data.rows("test", False)
     answers = {line: tested[int(line) - 1]["answer"] for line in rows["rl"]["scores"]}
     return {
         "models": rows,

@@ -6,7 +6,7 @@ from covey.config.comparing import leaves, shown
 from covey.redaction import redact_settings
 from covey.reporting.components import PageTable, Section
 from covey.reporting.logs import RunLog, distinct
-from covey.utils.text import told_apart
+from covey.utils.text import shorten_distinctly
 
 _WIDTH = 400
 
@@ -25,7 +25,7 @@ def settings_section(logs: Sequence[RunLog]) -> Section:
 
 def shown_settings(values: Sequence[str]) -> list[str]:
     """One setting's values, shortened to fit a table."""
-    return told_apart(values, _WIDTH)
+    return shorten_distinctly(values, _WIDTH)
 
 
 def _settings_of(log: RunLog) -> dict[str, str]:

@@ -11,13 +11,13 @@ from covey.errors import InputError, brief, unknown
 
 
 class Section(BaseModel):
-    """A frozen table of settings that refuses unknown keys, naming the nearest known one."""
+    """An immutable config section. It rejects an unknown key and suggests the closest known one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @validator(mode="before")
     @classmethod
-    def _refuse_misfits(cls, table: Any) -> Any:
+    def _check_keys_and_booleans(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
         for key, value in table.items():
@@ -39,7 +39,7 @@ class Section(BaseModel):
 
 
 def _is_numeric(annotation: Any) -> bool:
-    """Whether a type, or a union of them, takes a number and no boolean."""
+    """Whether a type or union accepts numbers but not booleans."""
     members, pending = [], [annotation]
     while pending:
         member = pending.pop()
@@ -50,7 +50,7 @@ def _is_numeric(annotation: Any) -> bool:
 
 
 class KeyProblem(ValueError):
-    """Raised in a section's validator to blame one of its keys."""
+    """A validation error that names one key of a section."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -58,23 +58,23 @@ class KeyProblem(ValueError):
 
 
 def describe(error: ValidationError, where: str = "") -> str:
-    """One line for the first fault: `rollout.prompts: should be greater than 0, not 0`."""
-    faults = error.errors(include_url=False)
-    fault = faults[0]
-    cause = fault.get("ctx", {}).get("error")
-    path = [where, *_keys(fault["loc"])]
+    """Format the first validation error as one line, such as `rollout.prompts: should be greater than 0, not 0`."""
+    errors = error.errors(include_url=False)
+    first = errors[0]
+    cause = first.get("ctx", {}).get("error")
+    path = [where, *_keys(first["loc"])]
     if isinstance(cause, KeyProblem):
         path.append(cause.key)
     if cause is not None:
         message = str(cause)
-    elif fault["type"] == "missing":
+    elif first["type"] == "missing":
         message = "is required"
     else:
-        # A setting that takes several types gets a fault for each.
-        alternatives = [f["msg"] for f in faults if _keys(f["loc"]) == _keys(fault["loc"])]
+        # A setting that takes several types gets an error for each.
+        alternatives = [f["msg"] for f in errors if _keys(f["loc"]) == _keys(first["loc"])]
         expected = " or ".join(dict.fromkeys(text.removeprefix("Input should be ") for text in alternatives))
-        message = f"should be {expected}" if fault["msg"].startswith("Input") else expected
-        message += f", not {brief(fault['input'])}"
+        message = f"should be {expected}" if first["msg"].startswith("Input") else expected
+        message += f", not {brief(first['input'])}"
     key = ".".join(filter(None, path))
     return f"{key}: {message}" if key else message
 
@@ -86,7 +86,7 @@ def _keys(location: tuple[int | str, ...]) -> list[str]:
 
 
 class Anchored(str):
-    """A string read from a file. It remembers the file's folder, in case a setting takes it as a path."""
+    """A string that remembers the folder of the file that it came from, in case it is a relative path."""
 
     folder = ""
 
@@ -111,7 +111,7 @@ def absolute(path: Any) -> Any:
 
 
 def absolute_if_present(name: Any) -> Any:
-    """Resolve what may be a path or a hub name."""
+    """Make `name` absolute if it is an existing path. Otherwise keep it, as it may be a Hub name."""
     path = absolute(name)
     return path if isinstance(path, str) and name != "" and os.path.exists(path) else name
 

@@ -58,19 +58,19 @@ def resolve_references(table: Mapping[str, Any], *, secrets_only: bool = False) 
     def resolve(path: KeyPath, written: Any) -> Any:
         if not isinstance(written, str):
             return written
-        text = _stored(path, written) if PLACEHOLDER.search(written) else written
+        text = _load_secret(path, written) if PLACEHOLDER.search(written) else written
         if not isinstance(text, str) or isinstance(text, _Recorded):
             return text
         if secrets_only and text is written and not is_secret(path, text):
             return text
-        if not (matches := _matches(path, text)):
+        if not (matches := _find_references(path, text)):
             return text
         expanded = _expanded(path, text)
         if not all(match[1] for match in matches):
             is_public = redact_setting(path, expanded, text) == expanded
             references[".".join(path)] = {"text": str(text), "value": expanded if is_public else None}
             if is_public and matches[0][0] == text and not _PROMPT.search(path[-1]):
-                return anchor(_typed(expanded), getattr(written, "folder", ""))
+                return anchor(_parse_scalar(expanded), getattr(written, "folder", ""))
         return anchor(expanded, getattr(written, "folder", ""))
 
     resolved = map_settings(table, resolve)
@@ -88,11 +88,11 @@ def as_saved(table: Mapping[str, Any]) -> dict[str, Any]:
         if shown == value:
             return _escaped(path, value)
         if not _still_gives(path, reference, value):
-            return shown.replace(REDACTED, _store(path, _escaped(path, value), shown))
+            return shown.replace(REDACTED, _store_secret(path, _escaped(path, value), shown))
         # A reference is fit to share unless a literal secret is written beside it.
         if is_secret(path, value, reference) and _IN_A_SECRET.fullmatch(reference.removeprefix("Bearer ")):
             return reference
-        return shown.replace(REDACTED, _store(path, reference, shown))
+        return shown.replace(REDACTED, _store_secret(path, reference, shown))
 
     saved = map_settings(table, save)
     if references := table.get(REFERENCES):
@@ -104,7 +104,7 @@ def as_recorded(table: Mapping[str, Any]) -> dict[str, Any]:
     """Copy a table that was read from a run folder, so that it can read variables only into its secret settings."""
 
     def mark(path: KeyPath, text: Any) -> Any:
-        if not isinstance(text, str) or not (matches := _matches(path, text)):
+        if not isinstance(text, str) or not (matches := _find_references(path, text)):
             return text
         if not any(match[1] for match in matches) and is_secret(path, text, text):
             return text
@@ -119,7 +119,7 @@ def refuse_changed_variables(references: Mapping[str, SettingReference] | None) 
     """Refuse to go on with a recorded value when its variable is now set to something else."""
     for key, reference in (references or {}).items():
         path = tuple(key.split("."))
-        is_set = all(match[2] in os.environ for match in _matches(path, reference.text))
+        is_set = all(match[2] in os.environ for match in _find_references(path, reference.text))
         if reference.value is not None and is_set and not _still_gives(path, reference.text, reference.value):
             raise InputError(
                 f"{key}: was {reference.value!r}, from {reference.text}, which has changed since. Unset the variable "
@@ -131,8 +131,8 @@ def _pattern(path: KeyPath, text: str) -> re.Pattern[str]:
     return _IN_A_SECRET if is_secret(path, text) else _REFERENCE
 
 
-def _matches(path: KeyPath, text: str) -> list[re.Match[str]]:
-    """The references in a value. Prompts and LaTeX have their own uses for `${`, which are left alone."""
+def _find_references(path: KeyPath, text: str) -> list[re.Match[str]]:
+    """Find the variable references in a value. Uses of `${` in prompts and LaTeX are left alone."""
     pattern = _pattern(path, text)
     if _PROMPT.search(path[-1]):
         return [whole] if (whole := pattern.fullmatch(text)) else []
@@ -161,13 +161,13 @@ def _still_gives(path: KeyPath, reference: str, value: Any) -> bool:
 
 
 def _escaped(path: KeyPath, value: Any) -> Any:
-    if isinstance(value, str) and _matches(path, value):
+    if isinstance(value, str) and _find_references(path, value):
         return _pattern(path, value).sub(lambda match: "$" + match[0], value)
     return value
 
 
-def _typed(text: str) -> Any:
-    """A number or a truth value if the text is one in TOML, as in an override."""
+def _parse_scalar(text: str) -> Any:
+    """Parse text as a TOML number or boolean if possible, as for an override."""
     with suppress(ValueError):
         if re.fullmatch(r"[\w.+-]+", text) and isinstance(value := tomllib.loads(f"v = {text}")["v"], int | float):
             return value
@@ -175,7 +175,7 @@ def _typed(text: str) -> Any:
 
 
 def _shareable(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a secret's reference only the variables are kept, since the text around them may be secret too."""
+    """Keep only the variables of a secret's reference, since the text around them may be secret too."""
     text = entry["text"]
     if "value" not in entry and not _IN_A_SECRET.fullmatch(text):
         text = " ".join(match[0] for match in _IN_A_SECRET.finditer(text))
@@ -186,7 +186,7 @@ def _folder() -> Path:
     return user_state_path("covey") / "secrets"
 
 
-def _store(path: KeyPath, value: Any, shown: str) -> str:
+def _store_secret(path: KeyPath, value: Any, shown: str) -> str:
     """Keep a secret where only this user can read it, and return its placeholder."""
     entry = json.dumps({"setting": ".".join(path), "shown": shown, "value": value})
     try:
@@ -201,8 +201,8 @@ def _store(path: KeyPath, value: Any, shown: str) -> str:
     return f"<redacted:{file.stem}>"
 
 
-def _stored(path: KeyPath, written: str) -> Any:
-    """The secret behind a placeholder. It is given only to the setting that it was stored for."""
+def _load_secret(path: KeyPath, written: str) -> Any:
+    """Look up the secret behind a placeholder. It is returned only for the setting that it was stored for."""
     key, shown = ".".join(path), PLACEHOLDER.sub(REDACTED, written)
     for name in filter(None, PLACEHOLDER.findall(written)):
         with suppress(OSError, ValueError):

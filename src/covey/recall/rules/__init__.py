@@ -9,56 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
-from covey.recall.rules.document import Clause, clauses_of, outline
-from covey.recall.rules.rule import ID_PATTERN, Rule, inherited_ids
+from covey.recall.rules.document import Clause, extract_clauses, outline
+from covey.recall.rules.rule import ID_PATTERN, Rule, match_previous_ids
 from covey.run.files import write_text
 from covey.utils.text import read_text
 
 _CONSONANTS = "bcdfghjklmnpqrstvwxz"  # no vowels, so that no id spells a word
-
-
-def numbered(clauses: Iterable[Clause], previous: Sequence[Rule], path: str) -> tuple[Rule, ...]:
-    """A rule has the id that the document pins, or else the one that it had before, or else one from its words."""
-    copies: dict[str, list[Clause]] = {}
-    for clause in clauses:
-        same = copies.setdefault(f"[{clause.pinned_id.lower()}]" if clause.pinned_id else clause.identity, [])
-        if same and clause.identity != same[0].identity:
-            raise InputError(f"{path}:{clause.line}: the id {clause.pinned_id} is taken on line {same[0].line}")
-        same.append(clause)
-    drafts = {identity: _merged(same) for identity, same in copies.items()}
-    ids = {identity: draft.id for identity, draft in drafts.items() if draft.id}
-    pinned = {name.lower() for name in ids.values()}
-    unpinned = {identity: draft for identity, draft in drafts.items() if not draft.id}
-    ids |= inherited_ids(unpinned, [rule for rule in previous if rule.id.lower() not in pinned])
-    # The id of a rule that has gone is not given to another: labels may still cite it.
-    ids |= _new_ids(drafts.keys() - ids.keys(), pinned | {rule.id.lower() for rule in previous})
-    return tuple(Rule(ids[identity], draft.text, draft.section) for identity, draft in drafts.items())
-
-
-def _merged(copies: Sequence[Clause]) -> Rule:
-    """The same words in several places are one rule that names them all. Two ids could only differ by place."""
-    first = copies[0]
-    if len({clause.lead_in for clause in copies}) == 1:
-        places, wording = [clause.section for clause in copies], f"{first.lead_in} {first.words}".strip()
-    else:
-        places = [" > ".join(filter(None, (clause.section, clause.lead_in.rstrip(":.")))) for clause in copies]
-        wording = first.words
-    section = " / ".join(dict.fromkeys(places)) if all(places) else ""
-    text = f"{section}: {wording}" if section else wording
-    return Rule(first.pinned_id or "", " ".join(text.split()), section)
-
-
-def _new_ids(identities: Iterable[str], taken: set[str]) -> Mapping[str, str]:
-    """Three letters and three digits, which is 8 million ids. One that is taken gets further digits."""
-    ids = {}
-    for identity in sorted(identities):
-        digest = hashlib.sha256(identity.encode()).digest()
-        letters = "".join(_CONSONANTS[int.from_bytes(digest[at : at + 2]) % len(_CONSONANTS)] for at in (0, 2, 4))
-        digits = str(int.from_bytes(digest[6:]))[::-1]
-        ids[identity] = next(name for size in range(3, 36) if (name := letters + digits[:size]) not in taken)
-        taken.add(ids[identity])
-    return ids
-
 
 MAX_CHARACTERS = 1_000_000
 MAX_LINES = 30_000
@@ -69,9 +25,9 @@ _NOT_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".html", ".htm", ".csv", "
 
 
 def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> tuple[Rule, ...]:
-    """The rules of a Markdown or plain-text policy, or of a rules file, whose ids are taken as they are.
+    """Read the rules of a Markdown or plain-text policy, or of a rules file, whose ids are kept.
 
-    A rule of a policy that is a rewording of one in `previous` keeps that one's id.
+    A rule in a policy that rewords one in `previous` keeps that rule's id.
     """
     path = os.path.expanduser(path)
     suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
@@ -82,15 +38,15 @@ def read_rules(path: str | os.PathLike[str], previous: Sequence[Rule] = ()) -> t
         if size > limit:
             raise InputError(f"{path}: has more than {limit:,} {unit}, the limit for a policy")
     if is_rules_file(path, text):
-        rules = _listed_rules(text, path)
+        rules = _read_rules_file(text, path)
     else:
         for number, line in enumerate(text.split("\n"), 1):  # before the parser spends seconds on a huge one
             _check_size(line, 0, f"{path}:{number}")
         clauses: list[Clause] = []
-        for clause in clauses_of(outline(text, path)):
+        for clause in extract_clauses(outline(text, path)):
             _check_size(f"{clause.section}{clause.lead_in}{clause.words}", len(clauses), f"{path}:{clause.line}")
             clauses.append(clause)
-        rules = numbered(clauses, previous, path)
+        rules = _assign_ids(clauses, previous, path)
     if not rules:
         raise InputError(f"{path}: holds no rules")
     return rules
@@ -124,20 +80,64 @@ def write_rules(rules: Iterable[Rule], path: Path, replaces: Path | None = None)
 
 
 def rules_as_jsonl(rules: Iterable[Rule]) -> str:
+    """Return the text of a rules file."""
     rows = ({"id": r.id, "text": r.text} | ({"section": r.section} if r.section else {}) for r in rules)
     lines = (json.dumps(row, ensure_ascii=False) for row in rows)
     # People edit this file, so letters stay as they are. What a terminal would act on is escaped.
     return "".join("".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line) + "\n" for line in lines)
 
 
-def _check_size(text: str, earlier: int, place: str) -> None:
+def _assign_ids(clauses: Iterable[Clause], previous: Sequence[Rule], path: str) -> tuple[Rule, ...]:
+    """Turn clauses into rules. Each gets the id that the document pins, its previous id, or a hash of its words."""
+    copies: dict[str, list[Clause]] = {}
+    for clause in clauses:
+        same = copies.setdefault(f"[{clause.pinned_id.lower()}]" if clause.pinned_id else clause.identity, [])
+        if same and clause.identity != same[0].identity:
+            raise InputError(f"{path}:{clause.line}: the id {clause.pinned_id} is taken on line {same[0].line}")
+        same.append(clause)
+    drafts = {identity: _merge_duplicates(same) for identity, same in copies.items()}
+    ids = {identity: draft.id for identity, draft in drafts.items() if draft.id}
+    pinned = {name.lower() for name in ids.values()}
+    unpinned = {identity: draft for identity, draft in drafts.items() if not draft.id}
+    ids |= match_previous_ids(unpinned, [rule for rule in previous if rule.id.lower() not in pinned])
+    # The id of a rule that has gone is not given to another: labels may still cite it.
+    ids |= _new_ids(drafts.keys() - ids.keys(), pinned | {rule.id.lower() for rule in previous})
+    return tuple(Rule(ids[identity], draft.text, draft.section) for identity, draft in drafts.items())
+
+
+def _merge_duplicates(copies: Sequence[Clause]) -> Rule:
+    """Merge clauses with the same words into one rule that names all their sections."""
+    first = copies[0]
+    if len({clause.lead_in for clause in copies}) == 1:
+        places, wording = [clause.section for clause in copies], f"{first.lead_in} {first.words}".strip()
+    else:
+        places = [" > ".join(filter(None, (clause.section, clause.lead_in.rstrip(":.")))) for clause in copies]
+        wording = first.words
+    section = " / ".join(dict.fromkeys(places)) if all(places) else ""
+    text = f"{section}: {wording}" if section else wording
+    return Rule(first.pinned_id or "", " ".join(text.split()), section)
+
+
+def _new_ids(identities: Iterable[str], taken: set[str]) -> Mapping[str, str]:
+    """Hash each identity to three letters and three digits (8 million ids), adding digits on a collision."""
+    ids = {}
+    for identity in sorted(identities):
+        digest = hashlib.sha256(identity.encode()).digest()
+        letters = "".join(_CONSONANTS[int.from_bytes(digest[at : at + 2]) % len(_CONSONANTS)] for at in (0, 2, 4))
+        digits = str(int.from_bytes(digest[6:]))[::-1]
+        ids[identity] = next(name for size in range(3, 36) if (name := letters + digits[:size]) not in taken)
+        taken.add(ids[identity])
+    return ids
+
+
+def _check_size(text: str, earlier: int, where: str) -> None:
     if len(text) > MAX_RULE_CHARACTERS:
-        raise InputError(f"{place}: the rule has more than {MAX_RULE_CHARACTERS:,} characters, the limit; split it")
+        raise InputError(f"{where}: the rule has more than {MAX_RULE_CHARACTERS:,} characters, the limit; split it")
     if earlier >= MAX_RULES:
-        raise InputError(f"{place}: is past {MAX_RULES:,} rules, the limit for a policy")
+        raise InputError(f"{where}: is past {MAX_RULES:,} rules, the limit for a policy")
 
 
-def _listed_rules(text: str, path: str) -> tuple[Rule, ...]:
+def _read_rules_file(text: str, path: str) -> tuple[Rule, ...]:
     rules: list[Rule] = []
     lines: dict[str, int] = {}
     for line, row in _json_values(text, path):
@@ -151,7 +151,7 @@ def _listed_rules(text: str, path: str) -> tuple[Rule, ...]:
 
 
 def _json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
-    """Each with its line, whether they are a line each, indented, or in a list."""
+    """Yield each JSON value with its line number, from JSON lines, indented objects or a list."""
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
     end = open_lists = 0
     while gap := between.match(text, end):
@@ -173,16 +173,16 @@ def _json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _rule(row: Any, place: str) -> Rule:
+def _rule(row: Any, where: str) -> Rule:
     cells = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
     name, text, section = cells.get("id"), cells.get("text"), cells.get("section")
     if type(name) not in (str, int) or not isinstance(text, str) or not text.strip():
-        raise InputError(f'{place}: a rule needs an id and a text, as in {{"id": "R1", "text": "Be polite."}}')
+        raise InputError(f'{where}: a rule needs an id and a text, as in {{"id": "R1", "text": "Be polite."}}')
     name = str(name).strip()
     if not re.fullmatch(ID_PATTERN, name):
-        raise InputError(f"{place}: the id {name[:50]!r} should be up to 40 letters and digits, with . _ or - between")
+        raise InputError(f"{where}: the id {name[:50]!r} should be up to 40 letters and digits, with . _ or - between")
     if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{place}: the text holds half of a character")
+        raise InputError(f"{where}: the text holds half of a character")
     return Rule(name, " ".join(text.split()), " ".join(section.split()) if isinstance(section, str) else "")
 
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 from covey.errors import InputError
-from covey.recall.rules.rule import ID_PATTERN, essence
+from covey.recall.rules.rule import ID_PATTERN, normalise
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n[a-z_-]+:.*\n(?:[\w-]+:.*\n|[ \t-][ \t].*\n)*---[ \t]*$", re.MULTILINE)
 _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
@@ -37,19 +37,99 @@ _UNDERLINE = re.compile(r"\s*(?:=+|-{2,})\s*$")
 _FENCE = re.compile(r"\s*(?:```|~~~)")
 _BOLD = re.compile(r"(\*\*|__)([^*_]+)\1")
 
+MAX_DEPTH = 12
+_WRAP_WIDTH = 60
+_LAYOUT_TAG = re.compile(r"</?(?:b|i|u|p|em|br|div|span|strong|details|summary|sub|sup|ul|ol|li)(?: [^<>]{0,200})?/?>")
+
+_LABEL_WORDS = 4
+_PINNED = re.compile(rf"\[(?=[A-Za-z][\w.-]*\d)({ID_PATTERN})\]:?\s+")
+# Such a list is one condition or one procedure: an item taken alone would say something false.
+_INDIVISIBLE = re.compile(
+    r"\b(?:(?:if|when|unless|provided|except)(?: that)?\W*$"
+    r"|(?:if|when|unless|provided)\b.{0,300}\bof (?:the following|these)"
+    r"|one of (?:the following|these)|(?:these|following) (?:conditions|steps)|in (?:this|the following) order)",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class Statement:
+    """A paragraph, list item or table row, with the items nested under it."""
+
+    text: str
+    line: int
+    items: list["Statement"] = field(default_factory=list)
+    verbatim: bool = False
+    """A code block or a quotation, which completes the statement before it."""
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int
+    line: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clause:
+    """A rule that has no id yet."""
+
+    section: str
+    lead_in: str
+    words: str
+    line: int
+    pinned_id: str | None
+    """An id that the document gives, as in `[R7] Refunds take a week.`"""
+
+    @property
+    def identity(self) -> str:
+        """The text that the id is hashed from. A full sentence is the same rule wherever it stands."""
+        is_sentence = ends_sentence(self.words) and not self.words[0].islower()
+        return normalise(self.words if is_sentence else f"{self.lead_in} {self.words}")
+
+
+def outline(text: str, path: str) -> list[Heading | Statement]:
+    """Parse a policy into its headings and statements, in order."""
+    # Indentation is layout in a policy, not code, and `<order id>` is a placeholder, not HTML.
+    parser = MarkdownIt("commonmark", {"html": False, "maxNesting": 100}).enable(["table", "strikethrough"])
+    lines, origins = as_markdown(text)
+    tokens = parser.disable(["code", "reference"]).parse("\n".join(lines))
+    for token in tokens:
+        token.map = token.map and [origins[token.map[0]], origins[token.map[1] - 1] + 1]
+        if token.map and token.level > 2 * MAX_DEPTH + 1:  # a list and its item are a level each
+            raise InputError(f"{path}:{token.map[0] + 1}: is nested more than {MAX_DEPTH} deep, the limit for a policy")
+    try:
+        return _blocks(SyntaxTreeNode(tokens))
+    except RecursionError:
+        raise InputError(f"{path}: has emphasis nested too deep to be read") from None
+
+
+def extract_clauses(blocks: Sequence[Heading | Statement]) -> Iterator[Clause]:
+    """Yield the clauses of an outline, each with its section and lead-in."""
+    blocks = blocks[1:] if _starts_with_title(blocks) else blocks
+    above: list[Heading] = []
+    for block, following in zip_longest(blocks, blocks[1:]):
+        if isinstance(block, Heading):
+            above = [heading for heading in above if heading.level < block.level]
+            if not _is_rule(block, following):
+                above += [block] if block.text else []
+                continue
+            block = Statement(block.text, block.line)
+        yield from _clauses(block, " > ".join(heading.text for heading in above), "")
+
 
 def ends_sentence(text: str) -> bool:
     return text.rstrip("\"')]”’»*_ ").endswith((".", "!", "?", "。", "！", "？", "।", "؟"))
 
 
 def without_number(text: str) -> str:
-    """A clause's number says where it stands, and changes when another is added."""
+    """Strip a clause's leading number, which changes whenever another clause is added."""
     number = _NUMBER.match(text)
     return text[number.end() :] if number else text
 
 
 def as_markdown(text: str) -> tuple[list[str], list[int]]:
-    """The lines, and for each the place of the one that it came from."""
+    """Rewrite plain-text headings and lists as Markdown. Returns the lines, and each one's original index."""
     if front := _FRONT_MATTER.match(text):
         text = _blanked(front[0]) + text[front.end() :]
     text = _COMMENT.sub(lambda comment: _blanked(comment[0]) if comment[1] else comment[0], text)
@@ -95,7 +175,7 @@ def _blanked(text: str) -> str:
 
 
 def _following(lines: list[str]) -> list[str]:
-    """For each line, the next that is not blank."""
+    """Return the next non-blank line after each line."""
     following, latest = [], ""
     for line in reversed(lines):
         following.append(latest)
@@ -104,7 +184,7 @@ def _following(lines: list[str]) -> list[str]:
 
 
 def _title(line: str, before: str, after: str, guess: bool) -> str | None:
-    """A heading for a short line that is bold, in capitals, or alone above sentences."""
+    """Return a Markdown heading if the line is short and is bold, in capitals or alone above sentences."""
     bold = _BOLD.fullmatch(line.rstrip())
     text = bold[2] if bold else line.rstrip()
     words = without_number(text).split()
@@ -136,42 +216,6 @@ def _list_item(line: str, before: str) -> str:
     if _NUMBER.match(text) and not continues:
         return f"{line[: len(line) - len(text)]}- {without_number(text)}"
     return line
-
-
-MAX_DEPTH = 12
-_WRAP_WIDTH = 60
-_LAYOUT_TAG = re.compile(r"</?(?:b|i|u|p|em|br|div|span|strong|details|summary|sub|sup|ul|ol|li)(?: [^<>]{0,200})?/?>")
-
-
-@dataclass
-class Statement:
-    text: str
-    line: int
-    items: list["Statement"] = field(default_factory=list)
-    verbatim: bool = False
-    """A code block or a quotation, which completes the statement before it."""
-
-
-@dataclass(frozen=True)
-class Heading:
-    text: str
-    level: int
-    line: int
-
-
-def outline(text: str, path: str) -> list[Heading | Statement]:
-    # Indentation is layout in a policy, not code, and `<order id>` is a placeholder, not HTML.
-    parser = MarkdownIt("commonmark", {"html": False, "maxNesting": 100}).enable(["table", "strikethrough"])
-    lines, origins = as_markdown(text)
-    tokens = parser.disable(["code", "reference"]).parse("\n".join(lines))
-    for token in tokens:
-        token.map = token.map and [origins[token.map[0]], origins[token.map[1] - 1] + 1]
-        if token.map and token.level > 2 * MAX_DEPTH + 1:  # a list and its item are a level each
-            raise InputError(f"{path}:{token.map[0] + 1}: is nested more than {MAX_DEPTH} deep, the limit for a policy")
-    try:
-        return _blocks(SyntaxTreeNode(tokens))
-    except RecursionError:
-        raise InputError(f"{path}: has emphasis nested too deep to be read") from None
 
 
 def _blocks(parent: SyntaxTreeNode) -> list[Heading | Statement]:
@@ -218,7 +262,7 @@ def _statements(node: SyntaxTreeNode) -> list[Statement]:
 
 
 def _joined(paragraphs: list[Statement]) -> list[Statement]:
-    """The paragraphs of one list item are one statement, up to the first that has a list of its own."""
+    """Join the paragraphs of a list item into one statement, up to the first that has its own list."""
     joined: list[Statement] = []
     for paragraph in paragraphs:
         if joined and not joined[-1].items:
@@ -238,7 +282,7 @@ def _rows(table: SyntaxTreeNode) -> Iterator[Statement]:
 
 
 def _paragraphs(node: SyntaxTreeNode, one: bool) -> list[Statement]:
-    """Lines that were wrapped are one statement. Otherwise each line is its own."""
+    """Split a paragraph into a statement per line, unless its lines were wrapped."""
     lines = [" ".join(line.split()) for line in _inline(node).split("\n")]
     wrapped = one or any(not ends_sentence(a) and b[:1].islower() for a, b in pairwise(lines))
     statements: list[Statement] = []
@@ -253,7 +297,7 @@ def _paragraphs(node: SyntaxTreeNode, one: bool) -> list[Statement]:
 
 
 def _inline(node: SyntaxTreeNode) -> str:
-    """The words without their markup. What is struck out is left out."""
+    """Return a node's text without markup or struck-out words."""
     text = ""
     for child in node.children:
         if child.type in ("softbreak", "hardbreak"):
@@ -276,48 +320,8 @@ def _line(node: SyntaxTreeNode) -> int:
     return node.map[0] + 1 if node.map else 1
 
 
-_LABEL_WORDS = 4
-_PINNED = re.compile(rf"\[(?=[A-Za-z][\w.-]*\d)({ID_PATTERN})\]:?\s+")
-# Such a list is one condition or one procedure: an item taken alone would say something false.
-_INDIVISIBLE = re.compile(
-    r"\b(?:(?:if|when|unless|provided|except)(?: that)?\W*$"
-    r"|(?:if|when|unless|provided)\b.{0,300}\bof (?:the following|these)"
-    r"|one of (?:the following|these)|(?:these|following) (?:conditions|steps)|in (?:this|the following) order)",
-    re.IGNORECASE,
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Clause:
-    section: str
-    lead_in: str
-    words: str
-    line: int
-    pinned_id: str | None
-    """An id that the document gives, as in `[R7] Refunds take a week.`"""
-
-    @property
-    def identity(self) -> str:
-        """What the id is made from. A whole sentence is the same rule wherever it stands."""
-        is_sentence = ends_sentence(self.words) and not self.words[0].islower()
-        return essence(self.words if is_sentence else f"{self.lead_in} {self.words}")
-
-
-def clauses_of(blocks: Sequence[Heading | Statement]) -> Iterator[Clause]:
-    blocks = blocks[1:] if _starts_with_title(blocks) else blocks
-    above: list[Heading] = []
-    for block, following in zip_longest(blocks, blocks[1:]):
-        if isinstance(block, Heading):
-            above = [heading for heading in above if heading.level < block.level]
-            if not _is_rule(block, following):
-                above += [block] if block.text else []
-                continue
-            block = Statement(block.text, block.line)
-        yield from _clauses(block, " > ".join(heading.text for heading in above), "")
-
-
 def _starts_with_title(blocks: Sequence[Heading | Statement]) -> bool:
-    """The heading of the whole document tells no rule from another."""
+    """Whether the first heading is the document's title, which is left out of section names."""
     if not blocks or not isinstance(first := blocks[0], Heading) or ends_sentence(first.text):
         return False
     is_only_top = first.level == 1 and all(block.level > 1 for block in blocks[1:] if isinstance(block, Heading))
@@ -329,7 +333,7 @@ def _heads_nothing(heading: Heading, following: Heading | Statement | None) -> b
 
 
 def _is_rule(heading: Heading, following: Heading | Statement | None) -> bool:
-    """With nothing under it, a heading is a rule set in large type, or else the name of an empty section."""
+    """Whether a heading with nothing under it is a rule, as opposed to the name of an empty section."""
     is_long = len(heading.text.split()) >= (2 if heading.text.isupper() else 3)
     return _heads_nothing(heading, following) and (is_long or ends_sentence(heading.text))
 

@@ -10,9 +10,20 @@ from dataclasses import dataclass, field
 ID_PATTERN = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,38}[A-Za-z0-9])?"
 """No two ids of a policy differ only in letter case."""
 
+_MIN_SIMILARITY = 0.5
+_MIN_SIMILARITY_IN_PLACE = 0.15
+"""The lower threshold for a new rule that stands where a removed one stood."""
+_STEM = 5
+# A short policy has too few rules to show that these are common.
+_STOP_WORDS = re.compile(
+    r"a|an|the|is|are|be|to|of|for|in|on|at|by|and|or|if|it|its|that|this|with|can|must|should|you"
+)
+
 
 @dataclass(frozen=True)
 class Rule:
+    """One rule of a policy, with the id by which a model cites it."""
+
     id: str
     text: str
     """One line that can be read alone: it starts with the rule's section and lead-in, if it has any."""
@@ -24,8 +35,8 @@ class Rule:
         return self.text.removeprefix(f"{self.section}: ") if self.section else self.text
 
 
-def essence(text: str) -> str:
-    """The words, numbers and signs of a text, whatever its letter case, spacing, quotes and punctuation.
+def normalise(text: str) -> str:
+    """Reduce text to its words, numbers and signs, ignoring case, spacing, quotes and punctuation.
 
     Ids are hashed from this, so a change here renames every rule.
     """
@@ -34,23 +45,15 @@ def essence(text: str) -> str:
     return " ".join(piece for piece in pieces if len(piece) > 1 or unicodedata.category(piece)[0] in "LMNS")
 
 
-_ALIKE_ANYWHERE = 0.5
-_ALIKE_IN_PLACE = 0.15
-"""Less likeness is enough between a rule that has gone and one that now stands where it stood."""
-_STEM = 5
-# A short policy has too few rules to show that these are common.
-_FILLERS = re.compile(r"a|an|the|is|are|be|to|of|for|in|on|at|by|and|or|if|it|its|that|this|with|can|must|should|you")
-
-
-def inherited_ids(drafts: Mapping[str, Rule], previous: Sequence[Rule]) -> dict[str, str]:
-    """For each key of `drafts` whose rule was among `previous`, its id there."""
+def match_previous_ids(drafts: Mapping[str, Rule], previous: Sequence[Rule]) -> dict[str, str]:
+    """Return the previous id of each draft that matches a rule in `previous`, exactly or by similarity."""
     rules = list(drafts.values())
     was: dict[int, int] = {}
     for words in (lambda rule: rule.text, lambda rule: rule.wording):
         taken = set(was.values())
-        unchanged = {essence(words(rule)): old for old, rule in enumerate(previous) if old not in taken}
+        unchanged = {normalise(words(rule)): old for old, rule in enumerate(previous) if old not in taken}
         for new, rule in enumerate(rules):
-            if new not in was and (old := unchanged.pop(essence(words(rule)), None)) is not None:
+            if new not in was and (old := unchanged.pop(normalise(words(rule)), None)) is not None:
                 was[new] = old
     taken = set(was.values())
     for _, new, old in sorted(_candidates(rules, previous, was), reverse=True):
@@ -61,7 +64,7 @@ def inherited_ids(drafts: Mapping[str, Rule], previous: Sequence[Rule]) -> dict[
 
 
 def changes(previous: Sequence[Rule], rules: Sequence[Rule]) -> Iterator[str]:
-    """For the user to check, since a match by likeness can be wrong."""
+    """Describe the added, reworded and removed rules, for the user to check, since a match can be wrong."""
     before, after = {rule.id: rule for rule in previous}, {rule.id: rule for rule in rules}
     for name, rule in after.items():
         if name not in before:
@@ -75,7 +78,7 @@ def changes(previous: Sequence[Rule], rules: Sequence[Rule]) -> Iterator[str]:
 def _candidates(
     rules: Sequence[Rule], previous: Sequence[Rule], was: Mapping[int, int]
 ) -> Iterator[tuple[float, int, int]]:
-    """Pairs of a new and an old rule, neither yet matched, that are alike enough, with how well they fit."""
+    """Yield `(score, new index, old index)` for unmatched rules that are similar enough to be one rule."""
     kept = set(was.values())
     if len(was) in (len(rules), len(previous)):
         return
@@ -87,20 +90,20 @@ def _candidates(
     new_places = _neighbours([was.get(new) for new in range(len(rules))])
     old_places = _neighbours([old if old in kept else None for old in range(len(previous))])
     for new in set(range(len(rules))) - was.keys():
-        likeness: dict[int, float] = defaultdict(float)
+        similarity: dict[int, float] = defaultdict(float)
         for stem, weight in vectors[new].items():
             for old, other in holders[stem]:
-                likeness[old] += weight * other
-        for old in sorted(likeness, key=likeness.__getitem__, reverse=True)[:10]:
+                similarity[old] += weight * other
+        for old in sorted(similarity, key=similarity.__getitem__, reverse=True)[:10]:
             same_section = rules[new].section == previous[old].section
             shared = sum(a == b for a, b in zip(new_places[new], old_places[old], strict=True))
             in_place = shared > 0 and (same_section or not previous[old].section)
-            if likeness[old] >= (_ALIKE_IN_PLACE if in_place else _ALIKE_ANYWHERE):
-                yield likeness[old] + 0.1 * same_section + 0.05 * shared, new, old
+            if similarity[old] >= (_MIN_SIMILARITY_IN_PLACE if in_place else _MIN_SIMILARITY):
+                yield similarity[old] + 0.1 * same_section + 0.05 * shared, new, old
 
 
 def _vectors(rules: Sequence[Rule]) -> list[dict[str, float]]:
-    """Unit vectors of word stems, in which a stem weighs more the fewer rules have it."""
+    """Return a unit-length IDF vector of word stems per rule."""
     stems = [set(_stems(rule.wording)) for rule in rules]
     counts = Counter(stem for some in stems for stem in some)
     # A stem in two rules may be in two versions of one, so it is as rare as a stem can be.
@@ -110,15 +113,15 @@ def _vectors(rules: Sequence[Rule]) -> list[dict[str, float]]:
 
 
 def _stems(text: str) -> Iterator[str]:
-    for word in essence(text).split():
+    for word in normalise(text).split():
         if word[0] >= "\u2e80":  # Chinese and Japanese put no spaces between words
             yield from (word[at : at + 2] for at in range(max(len(word) - 1, 1)))
-        elif not _FILLERS.fullmatch(word):
+        elif not _STOP_WORDS.fullmatch(word):
             yield word.removesuffix("s")[:_STEM] or word
 
 
 def _neighbours(matched: Sequence[int | None]) -> list[tuple[int, int]]:
-    """For each place, the nearest matched rule before it and after it, or -1 at either end."""
+    """Return the nearest matched rule before and after each index, or -1 where there is none."""
 
     def latest(places: Sequence[int | None]) -> list[int]:
         seen = [-1]
