@@ -175,7 +175,8 @@ def test_one_question_about_other_pictures_is_another_problem():
 def test_shuffling_gives_each_test_problem_as_many_images_of_another():
     levels = [[1], [1], [2], [3], [4, 5], [6, 7], [1, 2, 3]]
     rows = [{"prompt": f"Q{n}", "images": list(map(png, each)), "answer": n} for n, each in enumerate(levels)]
-    plain, mixed = (load({"shuffle_test_images": on}, data=rows, test=rows) for on in (False, True))
+    train = [row | {"prompt": f"Train {row['prompt']}"} for row in rows]
+    plain, mixed = (load({"shuffle_test_images": on}, data=train, test=rows) for on in (False, True))
     before, after = list(plain.tests["test"]), list(mixed.tests["test"])
     assert [old.images == new.images for old, new in zip(before, after, strict=True)] == [False] * 6 + [True]
     assert {p.images for p in after} == {p.images for p in before}
@@ -207,7 +208,7 @@ def test_saved_responses_keep_their_images(folder, monkeypatch, capsys):
         "    shown = image[0], images[0][0], prompts[0][0]['content'][0]['image']\n"
         "    return [sum(each.getpixel((0, 0))[0] for each in shown)]\n"
     )
-    (folder / "run.toml").write_text('[[rewards]]\nname = "mine.py:level"\n')
+    (folder / "run.toml").write_text('[[rewards]]\nname = "mine.py:level"\ninput_format = "messages"\n')
     monkeypatch.setattr(sys, "argv", ["covey", "score", str(folder / "run.toml"), "--responses", path])
     with suppress(SystemExit):
         main()
