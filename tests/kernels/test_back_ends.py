@@ -157,7 +157,7 @@ def test_logprobs(kernels):
 
 
 @back_ends
-@pytest.mark.parametrize("vocabulary", [11, 5003])
+@pytest.mark.parametrize("vocabulary", [11, 4096, 5003])
 def test_sampling_inverts_the_distribution_and_never_draws_an_impossible_token(kernels, vocabulary):
     logits = 3 * torch.randn(50, vocabulary, dtype=torch.float64) + 20
     logits[:, ::2] = -torch.inf
@@ -167,3 +167,9 @@ def test_sampling_inverts_the_distribution_and_never_draws_an_impossible_token(k
     assert tokens[:48].tolist() == (expected.probs.cumsum(-1) < 1 - uniforms).sum(-1)[:48].tolist()
     assert (tokens % 2 == 1).all()
     torch.testing.assert_close([logprobs, entropies], [expected.log_prob(tokens), expected.entropy()])
+
+
+@back_ends
+def test_logits_that_are_not_finite_give_a_logprob_that_is_not(kernels):
+    draw = kernels.sample(torch.full((2, 5003), torch.nan), torch.rand(2, 1), 1.0, 0, 1.0)
+    assert draw.logprobs.isnan().all() and (draw.tokens < 5003).all()

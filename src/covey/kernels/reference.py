@@ -102,12 +102,15 @@ class ReferenceKernels(Kernels):
         elif top_p < 1:
             tokens = self._draw_from_nucleus(probabilities, uniforms, top_p)
         else:
-            tokens = _invert(probabilities, uniforms)
+            tokens = self._draw_from_all(probabilities, uniforms)
         picked = logprobs.gather(1, tokens)[:, 0]
         return Draw(tokens[:, 0], picked, -probabilities.mul_(logprobs).nansum(-1))  # 0·(−∞) is 0 here
 
     def recorder(self, device: torch.device) -> Recorder | None:
         return None
+
+    def _draw_from_all(self, probabilities: Tensor, uniforms: Tensor) -> Tensor:
+        return invert(probabilities, uniforms)
 
     def _draw_from_nucleus(self, probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
         likeliest, order = probabilities.sort(descending=True)
@@ -194,10 +197,10 @@ def _tree_attention(
 def draw_within(mass: Tensor | float, likeliest: Tensor, order: Tensor, uniforms: Tensor) -> Tensor:
     """Draw from the fewest of the sorted tokens that hold this much probability."""
     kept = likeliest.where(likeliest.cumsum(-1) - likeliest < mass, 0.0)
-    return order.gather(1, _invert(kept, uniforms))
+    return order.gather(1, invert(kept, uniforms))
 
 
-def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
+def invert(weights: Tensor, uniforms: Tensor) -> Tensor:
     """Find the first index at which the running sum reaches a fraction 1 − u of the total. Its weight is never 0."""
     cumulative = weights.cumsum(-1)
     goal = (1 - uniforms).clamp(min=2**-25) * cumulative[:, -1:]

@@ -11,11 +11,12 @@ from covey.kernels.cpu.blocks import has_flash_attention
 from covey.kernels.cpu.paged import BlockedPages, silence_sparse_warning
 from covey.kernels.cpu.tree import BlockedTree
 from covey.kernels.interface import AttentionMetadata, PackedLinear, PagedAttention, Segment, TreeAttention
-from covey.kernels.reference import ReferenceKernels, draw_within
+from covey.kernels.reference import ReferenceKernels, draw_within, invert
 
 __all__ = ["CpuKernels", "has_flash_attention"]
 
 _DECODING_ROWS = range(2, 129)
+_RUN = 256  # tokens whose probabilities are summed before a draw looks at any one of them
 _FIRST_LOOK = 256  # tokens that top-p sorts before it knows whether it needs more
 
 
@@ -60,6 +61,21 @@ class CpuKernels(ReferenceKernels):
 
     def _suits_onednn(self, x: Tensor, matrix: Tensor) -> bool:
         return self.has_onednn and x.dtype == matrix.dtype == torch.float32 and matrix.numel() >= onednn.LARGE_WEIGHT
+
+    def _draw_from_all(self, probabilities: Tensor, uniforms: Tensor) -> Tensor:
+        """Draw a run of tokens and then one within it, as a running sum is ten times slower than a plain one."""
+        vocabulary = probabilities.shape[1]
+        if vocabulary < 16 * _RUN:
+            return invert(probabilities, uniforms)
+        whole = vocabulary - vocabulary % _RUN
+        runs = probabilities[:, :whole].unflatten(1, (-1, _RUN)).sum(-1)
+        runs = torch.cat([runs, probabilities[:, whole:].sum(-1, keepdim=True)], 1).double()
+        run, ends = invert(runs, uniforms), runs.cumsum(-1)
+        # How far the goal lies from the run's end is again a uniform number.
+        within = (ends.gather(1, run) - (1 - uniforms) * ends[:, -1:]) / runs.gather(1, run)
+        tokens = run * _RUN + torch.arange(_RUN)
+        weights = probabilities.gather(1, tokens.clamp(max=vocabulary - 1)).where(tokens < vocabulary, 0.0)
+        return tokens.gather(1, invert(weights, within.clamp_(0, 1).to(weights.dtype))).clamp_(max=vocabulary - 1)
 
     def _draw_from_nucleus(
         self, probabilities: Tensor, uniforms: Tensor, top_p: float, count: int = _FIRST_LOOK
