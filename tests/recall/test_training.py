@@ -30,7 +30,7 @@ CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name
 CASES = {"broken": CALL | {"rules": ["R1"]}, "late": {"role": "assistant", "content": "Sorry, no.", "rules": ["R2"]}}
 QUICK = ["recall.rules.steps=2", "recall.warm_start.steps=4", "recall.warm_start.save_every=2", "train.save_every=1"]
 QUICK += ["rollout.max_new_tokens=4", "task.test_size=2"]
-BASELINE_LIMITS = (64,)  # the blank model would write until its context is full
+BASELINE_LIMITS = (160,)  # the blank model would write until its context is full
 
 
 @pytest.fixture(scope="module")
