@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 from covey.chat.tool_calls import ToolCall, read_calls, write_calls
-from covey.rewards.tool_calls import BfclReward as Reward
+from covey.rewards.bfcl import BfclReward as Reward
 from covey.tasks.builtin.tool_calls import Bfcl as Task
 from covey.types import Problem, Response, Row
 

@@ -30,7 +30,8 @@ from covey.recall.conversations import UserLabels
 from covey.recall.extraction import PolicyRemover
 from covey.recall.rules import Rule, read_rules
 from covey.rewards import reasoning_gym
-from covey.rewards.code.suites import extract_code, read_suite
+from covey.rewards.code.extraction import extract_code
+from covey.rewards.code.suites import read_suite
 from covey.rewards.config import RewardConfig
 from covey.rewards.countdown import read_puzzle
 from covey.rewards.expressions import sanitize_formula

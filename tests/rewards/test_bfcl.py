@@ -1,7 +1,7 @@
 import pytest
 
 from covey.chat.tool_calls import ToolCall, write_calls
-from covey.rewards.tool_calls import BfclReward
+from covey.rewards.bfcl import BfclReward
 from covey.types import Problem, Response
 
 INTEGER, FLOAT, STRING, DICT = ({"type": name} for name in ("integer", "float", "string", "dict"))

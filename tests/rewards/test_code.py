@@ -10,7 +10,7 @@ from sandboxing import needs_sandbox
 from covey.errors import InputError, RunError
 from covey.rewards.code import Bug, PassRate, harness
 from covey.rewards.code.execution import same_output
-from covey.rewards.code.suites import extract_code
+from covey.rewards.code.extraction import extract_code
 from covey.types import Problem, Response
 from covey.utils.sandbox import Sandbox, SandboxError
 

@@ -1,1 +1,1 @@
-"""Graders, and the worker processes that run them. Nothing here imports torch."""
+"""Reward functions, and the grader that runs them in worker processes. Nothing here imports torch."""

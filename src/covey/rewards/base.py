@@ -1,4 +1,4 @@
-"""What a built-in reward is."""
+"""The base class of the built-in rewards. To add one, subclass `Reward` and list it in `registry.REWARDS`."""
 
 from typing import ClassVar
 
@@ -7,34 +7,35 @@ from covey.utils.settings import Section
 
 
 class Reward(Section):
-    """A built-in reward: its fields are its settings, and its docstring's first line is what `covey list` shows.
+    """A built-in reward. Its fields are its settings, and `covey list` shows the first line of its docstring.
 
-    The module that defines one is imported when the config is read, so it imports slow libraries only when used.
+    The module that defines a reward is imported when the config is read, so it should import slow libraries lazily.
     """
 
     right_at: ClassVar[float | None] = 1.0
-    """The value at which a response is right. None for a reward that is not right or wrong."""
+    """The lowest value that counts as correct, or None if the reward does not measure correctness."""
     runs_inline: ClassVar[bool] = False
-    """True if `score` is quick on any input and runs nothing untrusted, so that it needs no worker."""
+    """True if `score` is fast on any input and runs no untrusted code, so it needs no worker."""
 
     @property
     def needs_token_ids(self) -> bool:
+        """Whether `score` reads `Response.token_ids`."""
         return False
 
     def time_limit(self, problem: Problem) -> float:
-        """Seconds that one response may take before its worker is killed, unless the user sets `timeout`."""
+        """Return the default timeout for one response, in seconds. The `timeout` setting overrides it."""
         return 10.0
 
     def check(self) -> None:
-        """Raise `InputError` if this reward cannot work on this machine. Called before a model loads."""
+        """Raise `InputError` if this reward cannot work on this machine. It is called before the model loads."""
 
     def prepare(self) -> None:
-        """Do slow imports. Called once in each worker, outside the time limit."""
+        """Import slow libraries. It is called once per worker, and does not count towards the timeout."""
 
     def validate_problem(self, problem: Problem) -> str | None:
-        """Why no response to this problem can be graded, such as an unreadable answer. Called before training."""
+        """Return the reason why a problem cannot be graded, such as an unreadable answer, or None if it can be."""
         return None
 
     def score(self, response: Response) -> float | None:
-        """None if the reward does not apply, or `validate_problem` objects. An exception counts as a failure, never as 0."""
+        """Return the reward, or None if it does not apply to the problem. An exception is a failure, never a 0."""
         raise NotImplementedError

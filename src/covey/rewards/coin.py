@@ -1,4 +1,4 @@
-"""A reward that says nothing of the response, for a control."""
+"""A random reward, for control runs. Saved configs name it by its import path, so it must stay in this module."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ COIN = "covey.rewards.coin:random"
 
 
 def random(prompts: Sequence[Any], completions: Sequence[Any], trainer_state: TrainerState) -> list[float]:
-    """A fair coin for each response.
+    """Return 0 or 1 for each response, with equal probability.
 
-    It is a hash, so a run repeats and resumes exactly. The step and the place in the batch are in it, so that equal
-    responses get independent flips and no text can be learnt to win.
+    The value is a hash, so a run repeats and resumes exactly. The hash covers the step and the index in the batch, so
+    identical responses get independent values and the model cannot learn a winning text.
     """
     keys = (ascii((trainer_state.global_step, *row)) for row in enumerate(zip(prompts, completions, strict=True)))
     return [float(hashlib.sha256(key.encode()).digest()[0] & 1) for key in keys]

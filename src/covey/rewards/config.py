@@ -1,4 +1,4 @@
-"""The `[[rewards]]` tables of a config, and which rewards grade each source."""
+"""The `[[rewards]]` tables of a config, and the list of rewards that grades each source."""
 
 import os
 import tomllib
@@ -14,15 +14,14 @@ from covey.rewards import registry
 from covey.rewards.base import Reward
 from covey.rewards.results import Fault
 from covey.utils import plugins
-from covey.utils import plugins as naming
 from covey.utils.settings import KeyProblem, Section
 
 VERL_FUNCTION = "compute_score"
-"""What a bare `file.py` names."""
+"""The function that is loaded when a reward names only a file, as in verl."""
 
 
 class Threshold(Section):
-    """Met when the reward logged as `reward` is `at_least` this much."""
+    """A condition that is met when a reward is at least a given value."""
 
     reward: str
     """The name that the reward is logged under."""
@@ -31,37 +30,37 @@ class Threshold(Section):
 
 
 class Success(Threshold):
-    """What 'correct' means."""
+    """The rule that decides whether a response is correct."""
 
     mean: bool = False
-    """The reward is not right or wrong, and is judged by its mean."""
+    """Report the mean of the reward instead of an accuracy, for a reward that is not right or wrong."""
 
 
 class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a **kwargs of its own
-    """One reward: a built-in, whose own settings go in the same table, or a user's function."""
+    """One reward, which is either built in or your own function."""
 
     model_config = ConfigDict(extra="allow")
 
     name: str | Callable[..., Any]
-    """A built-in, whose own settings go in the same table; `file.py:name` or `module:name`; or `file.py` for its
-    `compute_score`. In Python, also any callable."""
+    """The name of a built-in reward, whose settings go in the same table, or a function as `file.py:name` or
+    `module:name`. A bare `file.py` means its `compute_score`. In Python, it can also be any callable."""
     label: str = ""
-    """The name in logs, `only_if` and `task.success`. By default the built-in's or the function's; lambdas are
-    `lambda`, `lambda_2` and so on."""
+    """The name in logs, `only_if` and `task.success`. It defaults to the name of the reward or function. Lambdas are
+    named `lambda`, `lambda_2` and so on."""
     weight: float = 1.0
-    """Applied by the advantage estimator. Logs hold the unweighted value."""
+    """The weight that the advantage estimator gives this reward. Logs hold the unweighted value."""
     only_if: Threshold | None = None
-    """The reward is 0 unless this is met, and missing where the other reward is. Conditions may chain."""
+    """A condition on another reward. This reward is 0 if it is not met, and missing if the other reward is missing."""
     timeout: PositiveFloat | None = None
-    """Seconds for one call: a response, or the whole batch for a function that takes one. The default depends on the
-    reward."""
+    """The time limit in seconds per call, which covers one response, or the whole batch for a batch function. The
+    default depends on the reward."""
     in_process: bool = False
-    """Run in the training process, with no time limit: for a function that holds a model, a client or a counter."""
+    """Run in the training process, with no timeout. Use it for a function that holds a model or shares state."""
     kwargs: dict[str, Any] | None = None
-    """More arguments for your function, as verl's `reward_kwargs`."""
+    """Extra keyword arguments for your function, like verl's `reward_kwargs`."""
     keys: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a dict result that are each a reward, in place of `score`, as verl's `gdpo_reward_keys`. They share
-    this table's `weight` and `only_if`; list the function twice to set them apart."""
+    this table's `weight` and `only_if`; to weight them differently, list the function twice."""
     input_format: Literal["text", "messages"] | None = None
     """Whether a function in TRL's form gets its `prompts` and `completions` as text or as lists of messages. By
     default each has the form of its row's prompt, whatever system prompt, tools or images are added to it."""
@@ -72,7 +71,7 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names of the rewards that this table gives."""
+        """The names under which this table's rewards are logged."""
         return self.keys or (self.label,)
 
     @property
@@ -80,6 +79,7 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
         return plugins.file_of(self._saved_name(self.name))
 
     def built_in(self) -> Reward:
+        """Return the built-in reward with this table's settings."""
         assert isinstance(self.name, str)
         return registry.built_in(self.name).read(self.model_extra)
 
@@ -104,7 +104,8 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
 
     @field_validator("kwargs")
     @classmethod
-    def _as_saved(cls, kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+    def _round_trip_toml(cls, kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Return the values as a saved config gives them back, so that a resumed run passes the same ones."""
         try:
             return tomllib.loads(tomli_w.dumps(kwargs)) if kwargs else None
         except TypeError:
@@ -124,7 +125,7 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
 
     @field_serializer("name", when_used="json")
     def _saved_name(self, name: str | Callable[..., Any]) -> str:
-        return name if isinstance(name, str) else naming.saved_name(name)
+        return name if isinstance(name, str) else plugins.saved_name(name)
 
 
 def _is_built_in(name: object) -> bool:
@@ -145,20 +146,20 @@ def _checked_name(name: Any) -> Any:
         if name not in registry.REWARDS:
             raise KeyProblem("name", unknown("reward", name, registry.REWARDS))
         return name
-    place, attribute = plugins.split(name)
-    if not place or not (attribute or name == place):
+    location, attribute = plugins.split(name)
+    if not location or not (attribute or name == location):
         raise KeyProblem("name", f"should be FILE.py:NAME or MODULE:NAME, not {name!r}")
     return plugins.resolved(name)
 
 
 def _default_label(name: str | Callable[..., Any]) -> str:
     if not isinstance(name, str):
-        return naming.short_name(name)
+        return plugins.short_name(name)
     return str(name) if _is_built_in(name) else plugins.split(name)[1] or VERL_FUNCTION
 
 
 class RewardPlan:
-    """The rewards of one source."""
+    """The rewards of one source, with the `only_if` conditions between them."""
 
     def __init__(self, configs: Sequence[RewardConfig]) -> None:
         if not configs:
@@ -170,10 +171,10 @@ class RewardPlan:
                 if column in self.by_column:
                     raise InputError(f"rewards: two are logged as {column!r}; give one of them a label")
                 self.by_column[column] = config
-        self._order = self._conditions_first()
+        self._order = self._dependency_order()
 
-    def conditioned(self, values: Mapping[str, float | Fault | None]) -> dict[str, float | None]:
-        """Apply each `only_if`. A missing reward stays missing, so a failure never passes for a 0."""
+    def apply_conditions(self, values: Mapping[str, float | Fault | None]) -> dict[str, float | None]:
+        """Apply each `only_if` to one response's rewards. A missing or failed reward becomes None, never 0."""
         listed = ((column, values[column]) for column in self.by_column)
         rewards = {column: None if isinstance(value, Fault) else value for column, value in listed}
         for column in self._order:
@@ -186,6 +187,7 @@ class RewardPlan:
         return rewards
 
     def failed(self, values: Mapping[str, float | Fault | None]) -> frozenset[str]:
+        """Return the rewards that failed, and those whose `only_if` depends on one that failed."""
         failed = {column for column in self.by_column if isinstance(values[column], Fault)}
         for column in self._order:
             condition = self.by_column[column].only_if
@@ -193,19 +195,19 @@ class RewardPlan:
                 failed.add(column)
         return frozenset(failed)
 
-    def _conditions_first(self) -> list[str]:
-        depends = {column: [config.only_if.reward] for column, config in self.by_column.items() if config.only_if}
-        for column, (other,) in depends.items():
+    def _dependency_order(self) -> list[str]:
+        dependencies = {column: [config.only_if.reward] for column, config in self.by_column.items() if config.only_if}
+        for column, (other,) in dependencies.items():
             if other not in self.by_column:
                 raise InputError(f"rewards: only_if of {column!r}: {unknown('reward', other, self.by_column)}")
         try:
-            return list(TopologicalSorter(depends).static_order())
+            return list(TopologicalSorter(dependencies).static_order())
         except CycleError as error:
             raise InputError(f"rewards: only_if goes in a circle: {' -> '.join(error.args[1])}") from None
 
 
 def plan_rewards(rewards: Mapping[str, Sequence[RewardConfig]]) -> dict[str, RewardPlan]:
-    """Each source's lineup. Unlabelled lambdas become `lambda`, `lambda_2` and so on, alike in every source."""
+    """Return each source's plan. Unlabelled lambdas become `lambda`, `lambda_2` and so on, across all sources."""
     lambdas: list[object] = []
 
     def numbered(config: RewardConfig) -> RewardConfig:

@@ -11,12 +11,14 @@ from covey.rewards.expressions import NUMERAL, evaluate
 from covey.rewards.markup import answer_tags, question_of
 from covey.types import Problem, Response, Row
 
-WRONG = 0.1
+_WRONG_ANSWER_REWARD = 0.1
 
 _SIGNS = str.maketrans("×÷−", "*/-")
 
 
 class Puzzle(NamedTuple):
+    """The numbers to combine, and the target to reach."""
+
     numbers: tuple[int, ...]
     target: int
 
@@ -50,11 +52,11 @@ class CountdownReward(Reward):
         if puzzle.is_solved_by(tags[-1].content):
             return 1.0
         examples = [tag.content.strip() for tag in answer_tags(question_of(problem))]
-        return 0.0 if tags[-1].content.strip() in examples else WRONG
+        return 0.0 if tags[-1].content.strip() in examples else _WRONG_ANSWER_REWARD
 
 
 def read_puzzle(row: Row, answer: Any = None) -> Puzzle:
-    """From a row's own columns, or from the table that verl's files hold as the answer."""
+    """Read a puzzle from a row's columns, or from the table that verl's files hold as the answer."""
     columns = {**row, **answer} if isinstance(answer, Mapping) else {"answer": answer, **row}
     numbers = next((columns[key] for key in ("nums", "numbers", "input") if columns.get(key) is not None), None)
     target = next((columns[key] for key in ("target", "output", "answer") if columns.get(key) is not None), None)

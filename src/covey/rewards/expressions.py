@@ -1,4 +1,4 @@
-"""Evaluating and checking formulas in untrusted text without running any code."""
+"""Evaluates and checks formulas in untrusted text without running any code."""
 
 import ast
 import re
@@ -7,12 +7,20 @@ from fractions import Fraction
 MAX_LENGTH = 1000
 MAX_DEPTH = 50
 
+MAX_CHARACTERS = 2000
+MAX_MAGNITUDE = 1e100
+
 NUMERAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _TOKEN = re.compile(rf"{NUMERAL.pattern}|\S")
 
 
+_ALPHABET = re.compile(r"[A-Za-z0-9+\-*/(). ]+")
+_GROWING = {"exp", "sinh", "cosh"}
+_FUNCTIONS = _GROWING | {"sin", "cos", "tan", "sec", "csc", "cot", "asin", "acos", "atan", "log", "ln", "sqrt", "Abs"}
+
+
 def evaluate(expression: str) -> Fraction | None:
-    """The value, or None if the expression is malformed, divides by zero or is past the limits."""
+    """Return the exact value of an arithmetic expression, or None if it is invalid, too long or too deep."""
     if len(expression) > MAX_LENGTH:
         return None
     parser = _Parser(expression)
@@ -23,7 +31,25 @@ def evaluate(expression: str) -> Fraction | None:
     return None if parser.unread else value
 
 
+def sanitize_formula(text: str) -> str | None:
+    """Rewrite a formula so that it is safe to give to SymPy, or return None if it is not.
+
+    It may hold only numbers, single letters, `+ - * / **` and known functions, and its value must be of modest size.
+    """
+    text = " ".join(text.split())
+    if len(text) > MAX_CHARACTERS or not _ALPHABET.fullmatch(text):
+        return None
+    try:
+        tree = ast.parse(text, mode="eval").body
+        _magnitude(tree)
+        return ast.unparse(tree)
+    except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
+        return None
+
+
 class _Parser:
+    """A recursive-descent parser for + - * / and brackets."""
+
     def __init__(self, expression: str) -> None:
         self.unread: list[str] = _TOKEN.findall(expression)[::-1]
 
@@ -60,31 +86,10 @@ class _Parser:
         return Fraction(self.unread.pop())
 
 
-MAX_CHARACTERS = 2000
-MAX_MAGNITUDE = 1e100
-
-_ALPHABET = re.compile(r"[A-Za-z0-9+\-*/(). ]+")
-_GROWING = {"exp", "sinh", "cosh"}
-_FUNCTIONS = _GROWING | {"sin", "cos", "tan", "sec", "csc", "cot", "asin", "acos", "atan", "log", "ln", "sqrt", "Abs"}
-
-
-def sanitize_formula(text: str) -> str | None:
-    """The formula, written out afresh. None unless it has only numbers, letters, `+ - * / **` and known functions."""
-    text = " ".join(text.split())
-    if len(text) > MAX_CHARACTERS or not _ALPHABET.fullmatch(text):
-        return None
-    try:
-        tree = ast.parse(text, mode="eval").body
-        _magnitude(tree)
-        return ast.unparse(tree)
-    except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
-        return None
-
-
 def _magnitude(node: ast.expr) -> float:
-    """Roughly the largest number that working the formula out could need, with 2 for each letter.
+    """Estimate the largest number needed to evaluate a formula, taking each letter as 2.
 
-    Nothing is allowed to shrink it, as the digits of 1/9**9**9 cost as much as those of 9**9**9.
+    No operation shrinks the estimate, since the digits of 1/9**9**9 cost as much as those of 9**9**9.
     """
     match node:
         case ast.Constant(value=int(number) | float(number)) if not isinstance(number, bool):

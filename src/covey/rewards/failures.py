@@ -1,7 +1,7 @@
-"""Turn faults into reported failures, and tell a broken reward, environment or tool from one that rejects bad input.
+"""Detects a broken reward, environment or tool, as opposed to one that only rejects bad input.
 
-A reward such as `int(text)` raises on most answers of an untrained model, and is not broken. So exceptions count
-against a reward only in a long unbroken series. Timeouts and crashes cost time, and count much sooner.
+A reward such as `int(text)` raises on most answers of an untrained model without being broken. So exceptions count
+against a reward only in a long streak. Timeouts and crashes cost time, so they count much sooner.
 """
 
 import threading
@@ -31,13 +31,9 @@ WARN_AFTER_SECONDS = 60.0
 Warn = Callable[[str], None]
 
 
-def _is_costly(fault: Fault) -> bool:
-    return fault.kind in ("timeout", "crash", "memory")
-
-
 @dataclass
-class _Series:
-    """The failures since the last call that worked."""
+class _Streak:
+    """Counts the failures since the last call that worked."""
 
     has_worked: bool = False
     failures: int = 0
@@ -45,31 +41,31 @@ class _Series:
 
 
 class Watchdog:
-    """Sees each call as it ends, so that it can warn, or stop the command, in the middle of a batch."""
+    """Tracks each call as it ends, so that it can warn or abort in the middle of a batch."""
 
     def __init__(self, warn: Warn | None = None) -> None:
         self._warn = warn
-        self._series: dict[str, _Series] = defaultdict(_Series)
-        self._said: set[tuple[str, bool]] = set()
+        self._streaks: dict[str, _Streak] = defaultdict(_Streak)
+        self._warned: set[tuple[str, bool]] = set()
         self._first_step: int | None = None
         self._may_stop = True
         self._lock = threading.Lock()  # each episode calls its tools from a thread of its own
 
-    def at_step(self, step: int) -> None:
-        """Once there is an update to lose, stopping is left to `FailureLog`, which lets a checkpoint be saved."""
+    def set_step(self, step: int) -> None:
+        """Note the current step. After the first, only `FailureLog` aborts, so that a checkpoint is saved."""
         if self._first_step is None:
             self._first_step = step
         self._may_stop &= step == self._first_step
 
     @contextmanager
-    def awaiting(self, rewards: Sequence[str]) -> Iterator[None]:
-        """Warn if grading goes on for long with no result from one of these rewards.
+    def warn_if_silent(self, rewards: Sequence[str]) -> Iterator[None]:
+        """Warn if the block runs for long before one of these rewards has given its first result.
 
-        Counting timeouts is too slow for a function that takes a batch, and one that runs in process has none.
+        Counting timeouts would take too long for a batch function, and an in-process function has no timeout.
         """
 
         def warn() -> None:
-            if silent := " or ".join(name for name in map(culprit, rewards) if name not in self._series):
+            if silent := " or ".join(name for name in map(culprit, rewards) if name not in self._streaks):
                 text = f"grading has taken {WARN_AFTER_SECONDS:g} s with no result from {silent}; it may be hanging"
                 self._warn_once(("no result", True), text)
 
@@ -81,69 +77,69 @@ class Watchdog:
             timer.cancel()
 
     def record(self, reward: str, problem_id: str, fault: Fault | None) -> None:
-        """Note how a reward, or `ENVIRONMENT`, did on one response. Raise `RunError` if it clearly cannot work."""
+        """Record how a reward, or `ENVIRONMENT`, did on one response. Raise `RunError` if it clearly cannot work."""
         name = culprit(reward)
-        series = self._extended(name, fault)
+        streak = self._update_streak(name, fault)
         if fault is None:
             return
         if (
             self._may_stop
-            and not series.has_worked
-            and (series.costly >= MAX_TIMEOUTS or series.failures >= MAX_ERRORS)
+            and not streak.has_worked
+            and (streak.costly >= MAX_TIMEOUTS or streak.failures >= MAX_ERRORS)
         ):
             raise RunError(
-                f"{name} has never worked: it failed on each of its first {series.failures} responses. "
+                f"{name} has never worked: it failed on each of its first {streak.failures} responses. "
                 f"On {problem_id} ({fault.kind}): {fault.detail}"
             )
-        if series.costly >= WARN_AFTER or (series.failures >= WARN_AFTER and not series.has_worked):
+        if streak.costly >= WARN_AFTER or (streak.failures >= WARN_AFTER and not streak.has_worked):
             self._warn_once(
                 (name, _is_costly(fault)),
-                f"{name} has failed on {series.failures} responses in a row. "
+                f"{name} has failed on {streak.failures} responses in a row. "
                 f"On {problem_id} ({fault.kind}): {fault.summary}",
             )
 
     def record_tool(self, tool: str, problem_id: str, fault: Fault | None) -> None:
-        """Note how one call of a tool went. A tool's errors never stop a command, since the model can act on them."""
+        """Record how one tool call went. Tool errors never abort a run, since the model can react to them."""
         name = f"tool {tool!r}"
-        series = self._extended(name, fault)
+        streak = self._update_streak(name, fault)
         if fault is None:
             return
         cause = f"and the model was given the error as the result. On {problem_id}: {fault.summary}"
-        if series.failures >= WARN_AFTER_TOOL_ERRORS:
-            self._warn_once((name, True), f"{name} has failed on {series.failures} calls in a row, {cause}")
-        elif not series.has_worked:
+        if streak.failures >= WARN_AFTER_TOOL_ERRORS:
+            self._warn_once((name, True), f"{name} has failed on {streak.failures} calls in a row, {cause}")
+        elif not streak.has_worked:
             self._warn_once((name, False), f"{name} failed on its first call, {cause}")
 
-    def _extended(self, name: str, fault: Fault | None) -> _Series:
+    def _update_streak(self, name: str, fault: Fault | None) -> _Streak:
         with self._lock:
-            old = self._series[name]
+            old = self._streaks[name]
             if fault is None:
-                new = _Series(has_worked=True)
+                new = _Streak(has_worked=True)
             else:
-                new = _Series(old.has_worked, old.failures + 1, old.costly + _is_costly(fault))
-            self._series[name] = new
+                new = _Streak(old.has_worked, old.failures + 1, old.costly + _is_costly(fault))
+            self._streaks[name] = new
         return new
 
     def _warn_once(self, key: tuple[str, bool], text: str) -> None:
         with self._lock:
-            if self._warn is not None and key not in self._said:
-                self._said.add(key)
+            if self._warn is not None and key not in self._warned:
+                self._warned.add(key)
                 self._warn(text)
 
 
 @dataclass
-class _History:
-    """How one reward has done on one source's batches."""
+class _BatchHistory:
+    """Tracks how one reward has done on one source's batches."""
 
     last: Failure | None = None
     has_worked: bool = False
-    is_selective: bool = False
+    is_intermittent: bool = False
     """Whether it has failed on some responses and then, or in the same batch, worked on others."""
     costly_batches: int = 0
-    """The latest batches in which most responses timed out or crashed, or lost their environment."""
-    lost_batches: int = 0
-    """The latest batches in which every response failed."""
-    lost_responses: int = 0
+    """The number of consecutive batches in which most responses timed out or crashed, or lost their environment."""
+    failed_batches: int = 0
+    """The number of consecutive batches in which every response failed."""
+    failed_responses: int = 0
 
     def add(self, failures: Sequence[Failure], responses: int) -> None:
         self.last = failures[0] if failures else self.last
@@ -153,30 +149,30 @@ class _History:
         else:
             self.costly_batches = 0
         if len(failures) == responses:
-            self.lost_batches += 1
-            self.lost_responses += responses
+            self.failed_batches += 1
+            self.failed_responses += responses
         else:
-            self.has_worked, self.is_selective = True, self.last is not None
-            self.lost_batches = self.lost_responses = 0
+            self.has_worked, self.is_intermittent = True, self.last is not None
+            self.failed_batches = self.failed_responses = 0
 
-    def verdict(self) -> str | None:
-        """How it has failed, if that shows it to be broken."""
+    def diagnosis(self) -> str | None:
+        """Describe the failures if they show that the reward is broken, and otherwise return None."""
         if self.costly_batches >= BROKEN_AFTER:
             return f"failed on most responses in each of the last {self.costly_batches} batches"
-        was_flawless = self.has_worked and not self.is_selective
-        if self.lost_batches >= BROKEN_AFTER and (was_flawless or self.lost_responses >= MAX_ERRORS):
-            return f"failed on every response in each of the last {self.lost_batches} batches"
+        was_flawless = self.has_worked and not self.is_intermittent
+        if self.failed_batches >= BROKEN_AFTER and (was_flawless or self.failed_responses >= MAX_ERRORS):
+            return f"failed on every response in each of the last {self.failed_batches} batches"
         return None
 
 
 class FailureLog:
-    """Sees whole batches. Sources are counted apart, so that a healthy test set does not hide a broken training set."""
+    """Tracks failures per batch and source, so that a healthy test set does not hide a broken training set."""
 
     def __init__(self) -> None:
-        self._histories: dict[tuple[str, str], _History] = defaultdict(_History)
+        self._histories: dict[tuple[str, str], _BatchHistory] = defaultdict(_BatchHistory)
 
     def record(self, responses: Sequence[Response], values: Sequence[Mapping[str, object]]) -> list[Failure]:
-        """The failures among one batch's values."""
+        """Record one batch, given its rewards by name for each response, and return its failures."""
         failures: dict[tuple[str, str], list[Failure]] = defaultdict(list)
         counts: Counter[tuple[str, str]] = Counter()
         for response, row in zip(responses, values, strict=True):
@@ -192,13 +188,17 @@ class FailureLog:
         return [failure for key in counts for failure in failures[key]]
 
     def raise_if_broken(self, last: bool = False) -> None:
-        """After the `last` batch, it is enough that a reward has not worked on a single response."""
+        """Raise `RunError` for a reward that keeps failing or, after the `last` batch, one that never worked."""
         working = {reward for (_, reward), history in self._histories.items() if history.has_worked}
         for (_, reward), history in self._histories.items():
-            verdict = history.verdict()
-            if verdict is None and last and reward not in working:
-                verdict = "failed on every response of every step"
-            if verdict is not None and (failure := history.last) is not None:
+            diagnosis = history.diagnosis()
+            if diagnosis is None and last and reward not in working:
+                diagnosis = "failed on every response of every step"
+            if diagnosis is not None and (failure := history.last) is not None:
                 raise RunError(
-                    f"{culprit(reward)} {verdict}. On {failure.problem_id} ({failure.kind}): {failure.detail}"
+                    f"{culprit(reward)} {diagnosis}. On {failure.problem_id} ({failure.kind}): {failure.detail}"
                 )
+
+
+def _is_costly(fault: Fault) -> bool:
+    return fault.kind in ("timeout", "crash", "memory")

@@ -16,7 +16,7 @@ class Format(Reward):
     """1 if the response has the format of `style`, or matches `pattern`, else 0."""
 
     style: Literal["boxed", "answer", "think-answer", "hashes"] = "boxed"
-    """A layout that is built in, in place of `pattern`."""
+    """The built-in format to require, if `pattern` is not set."""
     pattern: str | None = None
     """A regular expression to search the response for, in which `.` also matches a line break."""
 
@@ -76,7 +76,7 @@ class Length(Reward):
     runs_inline: ClassVar[bool] = True
 
     max_tokens: PositiveInt | None = None
-    """The stop token counts. Without it, every response that is not cut off gets 1."""
+    """The limit, including the stop token. If it is not set, every response that is not truncated gets 1."""
 
     @property
     def needs_token_ids(self) -> bool:

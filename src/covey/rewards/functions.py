@@ -1,4 +1,4 @@
-"""Users' reward functions, called as TRL and verl call them."""
+"""Calls users' reward functions with the arguments that TRL or verl would pass."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class RewardContext:
-    """What a call is told besides its responses."""
+    """The information that a reward call gets besides its responses."""
 
     state: TrainerState
     columns: tuple[str, ...]
@@ -37,7 +37,7 @@ class RewardContext:
 
 @dataclass(frozen=True, kw_only=True)
 class RewardNeeds:
-    """What the grader must know of a function that only a worker has imported."""
+    """Describes a reward's signature to the grader, since only a worker may have imported the function."""
 
     whole_batch: bool = False
     token_ids: bool = False
@@ -45,28 +45,36 @@ class RewardNeeds:
 
 
 class UserFunction:
+    """Wraps a user's reward function, whose parameter names show whether it follows TRL or verl.
+
+    `wait_for` runs the awaitable that an async function returns.
+    """
+
     def __init__(self, config: RewardConfig, function: Any, wait_for: Callable[[Awaitable[Any]], Any]) -> None:
         self._config, self._function, self._wait_for = config, function, wait_for
         self._kwargs = config.kwargs or {}
         parameters = _parameters(function)
-        self._named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._parameter_names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self._takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._convention = self._find_convention()
         self._whole_batch = self._convention != VERL_ARGUMENTS
-        required = [p.name for p in parameters if p.name in self._named and p.default is p.empty]
-        self._lacking = tuple(name for name in required if name not in (*self._convention, *self._kwargs))
+        required = [p.name for p in parameters if p.name in self._parameter_names and p.default is p.empty]
+        self._required_columns = tuple(name for name in required if name not in (*self._convention, *self._kwargs))
         self._check_arguments()
 
     def describe(self) -> RewardNeeds:
         return RewardNeeds(
-            whole_batch=self._whole_batch, token_ids="completion_ids" in self._named, columns=self._lacking
+            whole_batch=self._whole_batch,
+            token_ids="completion_ids" in self._parameter_names,
+            columns=self._required_columns,
         )
 
     def score(self, responses: Sequence[Response], context: RewardContext) -> RewardScores:
+        """Call the function once on the responses, and convert what it returns."""
         scores = RewardScores([], [{} for _ in responses])
         arguments = self._arguments(responses, context, scores) | self._kwargs
-        if not self._takes_any:
-            arguments = {name: value for name, value in arguments.items() if name in self._named}
+        if not self._takes_kwargs:
+            arguments = {name: value for name, value in arguments.items() if name in self._parameter_names}
         returned = self._function(**arguments)
         if inspect.isawaitable(returned):
             returned = self._wait_for(returned)
@@ -74,25 +82,25 @@ class UserFunction:
         if isinstance(results, Fault):
             return RewardScores.failed(results, self._config.columns, len(responses))
         for result, notes in zip(results, scores.notes, strict=True):
-            scores.values.append(self._rewards_in(result))
-            logged = self._notes_in(result)
+            scores.values.append(self._read_rewards(result))
+            logged = self._read_notes(result)
             notes.update(logged)
             for name, value in logged.items():
                 _log_metric(scores, name, value)
         return scores
 
     def _find_convention(self) -> tuple[str, ...]:
-        if "solution_strs" in self._named:
+        if "solution_strs" in self._parameter_names:
             return VERL_BATCH_ARGUMENTS
-        if "solution_str" in self._named:
+        if "solution_str" in self._parameter_names:
             return VERL_ARGUMENTS
-        if any(name in self._named for name in TRL_ARGUMENTS):
+        if any(name in self._parameter_names for name in TRL_ARGUMENTS):
             return TRL_ARGUMENTS
-        if self._takes_any:
+        if self._takes_kwargs:
             named_for_verl = VERL_FUNCTION in (self._config.label, getattr(self._function, "__name__", None))
             return VERL_ARGUMENTS if named_for_verl else TRL_ARGUMENTS
         raise InputError(
-            f"takes ({', '.join(self._named)}), but is called by keyword, as TRL's f(completions, **kwargs) "
+            f"takes ({', '.join(self._parameter_names)}), but is called by keyword, as TRL's f(completions, **kwargs) "
             f"or verl's {VERL_FUNCTION}({', '.join(VERL_ARGUMENTS)})"
         )
 
@@ -100,13 +108,13 @@ class UserFunction:
         for name in self._kwargs:
             if name in self._convention:
                 raise InputError(f"kwargs: {name!r} is an argument that Covey passes")
-            if name not in self._named and not self._takes_any:
-                raise InputError(f"kwargs: {unknown('argument', name, self._named)}")
+            if name not in self._parameter_names and not self._takes_kwargs:
+                raise InputError(f"kwargs: {unknown('argument', name, self._parameter_names)}")
         if self._config.input_format == "messages" and self._convention != TRL_ARGUMENTS:
             raise InputError("input_format: a function in verl's form always gets text; take `completions` instead")
-        if self._lacking and self._convention != TRL_ARGUMENTS:
+        if self._required_columns and self._convention != TRL_ARGUMENTS:
             passed = ", ".join(self._convention)
-            raise InputError(f"requires {self._lacking[0]!r}, which is neither in kwargs nor one of {passed}")
+            raise InputError(f"requires {self._required_columns[0]!r}, which is neither in kwargs nor one of {passed}")
 
     def _arguments(self, responses: Sequence[Response], context: RewardContext, scores: RewardScores) -> dict[str, Any]:
         if self._convention == TRL_ARGUMENTS:
@@ -115,17 +123,17 @@ class UserFunction:
         values = map(list, zip(*samples, strict=True)) if self._whole_batch else samples[0]
         return dict(zip(self._convention, values, strict=True))
 
-    def _rewards_in(self, result: Any) -> dict[str, float | Fault | None]:
+    def _read_rewards(self, result: Any) -> dict[str, float | Fault | None]:
         config = self._config
         if isinstance(result, Mapping):
             keys = zip(config.columns, config.keys or ("score",), strict=True)
-            return {column: _reward_under(key, result) for column, key in keys}
+            return {column: _read_reward(key, result) for column, key in keys}
         if config.keys and result is not None:
             fault = Fault("wrong-type", f"returned {brief(result)}, not a dict with the keys listed")
             return dict.fromkeys(config.keys, fault)
         return dict.fromkeys(config.columns, as_reward(result))
 
-    def _notes_in(self, result: Any) -> dict[str, Any]:
+    def _read_notes(self, result: Any) -> dict[str, Any]:
         if not isinstance(result, Mapping):
             return {}
         rewards = self._config.keys or ("score",)
@@ -133,7 +141,7 @@ class UserFunction:
 
 
 def columns_of(problem: Problem) -> Row:
-    """What a TRL function can ask for by name: the row's columns, and `answer` whatever the row calls it."""
+    """Return the columns that a TRL function can take by name, including `answer` whatever the row calls it."""
     columns = problem.columns if problem.answer is None else {"answer": problem.answer, **problem.columns}
     return {"images": list(problem.images), **columns} if problem.images else columns
 
@@ -164,14 +172,14 @@ def _trl_arguments(
     def as_text(problem: Problem) -> bool:
         return input_format == "text" if input_format else problem.from_text or isinstance(problem.prompt, str)
 
-    opened = cache(ImageRef.open)  # once for a whole group
+    open_image = cache(ImageRef.open)  # once for a whole group
     problems = [response.problem for response in responses]
-    rows = [map_images(columns_of(p), opened) if p.images else columns_of(p) for p in problems]
+    rows = [map_images(columns_of(p), open_image) if p.images else columns_of(p) for p in problems]
     names = dict.fromkeys([*context.columns, *(name for row in rows for name in row)])
     columns = [name for name in names if isinstance(name, str) and name not in ("prompt", "completion")]
     return {
         **{name: [row.get(name) for row in rows] for name in columns},
-        "prompts": [_prompt_text(p) if as_text(p) else _prompt_messages(p, opened) for p in problems],
+        "prompts": [_prompt_text(p) if as_text(p) else _prompt_messages(p, open_image) for p in problems],
         "completions": [r.text if as_text(r.problem) else _as_messages(r) for r in responses],
         "completion_ids": [None if response.token_ids is None else list(response.token_ids) for response in responses],
         "trainer_state": context.state,
@@ -181,17 +189,17 @@ def _trl_arguments(
 
 
 def _prompt_text(problem: Problem) -> str:
-    """The prompt, or the words of its last user message. For a row of text, that is the row's own prompt."""
+    """Return the prompt if it is text, and otherwise the text of its last user message."""
     if isinstance(problem.prompt, str):
         return problem.prompt
     return next((words_in(m["content"]) for m in reversed(problem.prompt) if m["role"] == "user"), "")
 
 
-def _prompt_messages(problem: Problem, opened: Callable[[ImageRef], Any]) -> list[dict[str, Any]]:
-    """A copy, in which each image part holds its PIL image."""
+def _prompt_messages(problem: Problem, open_image: Callable[[ImageRef], Any]) -> list[dict[str, Any]]:
+    """Return a copy of the prompt as messages, in which each image part holds its PIL image."""
     if isinstance(problem.prompt, str):
         return [{"role": "user", "content": problem.prompt}]
-    messages, images = [dict(message) for message in problem.prompt], map(opened, problem.images)
+    messages, images = [dict(message) for message in problem.prompt], map(open_image, problem.images)
     for message in messages if problem.images else ():
         if isinstance(parts := message["content"], list):
             message["content"] = [{**part, "image": next(images)} if is_image(part) else dict(part) for part in parts]
@@ -203,7 +211,7 @@ def _as_messages(response: Response) -> list[dict[str, Any]]:
 
 
 def _verl_sample(response: Response) -> tuple[Any, ...]:
-    """The values of `VERL_ARGUMENTS`."""
+    """Return the values of `VERL_ARGUMENTS` for one response."""
     problem = response.problem
     reward_model, extra_info = problem.columns.get("reward_model"), problem.columns.get("extra_info")
     truth = reward_model.get("ground_truth", problem.answer) if isinstance(reward_model, Mapping) else problem.answer
@@ -222,7 +230,7 @@ def _as_list(returned: Any, count: int) -> list[Any] | Fault:
     return results
 
 
-def _reward_under(key: str, result: Mapping[Any, Any]) -> float | Fault | None:
+def _read_reward(key: str, result: Mapping[Any, Any]) -> float | Fault | None:
     if key not in result:
         return Fault("wrong-type", f"returned a dict with no {key!r}, only {brief(list(result))}")
     return as_reward(result[key])

@@ -1,4 +1,4 @@
-"""Find the echoed prompt, thinking, boxes and answer tags in a response, in time linear in its length."""
+"""Finds the echoed prompt, thinking, boxes and answer tags in a response, in time linear in its length."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _BOX_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox|framebox)\s*+\{)|\\boxed (?P<b
 
 
 class MarkedAnswer(NamedTuple):
-    """An answer, and where it stands in the text, with its markup."""
+    """An answer in a text. `start` and `end` are character offsets that include its markup."""
 
     start: int
     end: int
@@ -20,7 +20,7 @@ class MarkedAnswer(NamedTuple):
 
 
 def question_of(problem: Problem) -> str:
-    """The prompt, or the text of its last user message."""
+    """Return the prompt if it is text, and otherwise the text of its last user message."""
     if isinstance(problem.prompt, str):
         return problem.prompt
     asked = [message.get("content") or "" for message in problem.prompt if message.get("role") == "user"]
@@ -30,12 +30,12 @@ def question_of(problem: Problem) -> str:
 
 
 def without_echo(text: str, question: str) -> str:
-    """Drop copies of the question, whose examples of the format would pass for answers."""
+    """Remove copies of the question, since its examples of the format would be mistaken for answers."""
     return text.replace(question.strip(), "\n") if len(question.split(maxsplit=3)) >= 3 else text
 
 
 def without_thinking(text: str) -> str:
-    """Drop `<think>` blocks, also one that is never closed or that the chat template opened."""
+    """Remove `<think>` blocks, including one that is never closed or that the chat template opened."""
     kept: list[str] = []
     thinking = False
     for piece in _THINK_TAG.split(text):
@@ -51,12 +51,12 @@ def without_thinking(text: str) -> str:
 
 
 def answer_tags(text: str) -> list[MarkedAnswer]:
-    """Each `<answer>…</answer>` that is not empty."""
+    """Return each `<answer>…</answer>` that is not empty."""
     return [MarkedAnswer(*tag.span(), tag[1]) for tag in _ANSWER_TAG.finditer(text) if tag[1].strip()]
 
 
 def boxes(text: str) -> list[MarkedAnswer]:
-    r"""Each `\boxed{…}` that is closed, not empty and not inside another."""
+    r"""Return each `\boxed{…}` that is closed, not empty and not inside another."""
     spans: list[tuple[int, int, slice]] = []
     opened: list[tuple[int, int] | None] = []
     for token in _BOX_TOKEN.finditer(text):

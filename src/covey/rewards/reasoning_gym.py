@@ -1,8 +1,7 @@
-"""Grading with reasoning-gym's scorers, and with our own where its scorer calls `eval` or pays for a wrong answer.
+"""Grades with reasoning-gym's scorers, replacing those that would `eval` the answer or reward a wrong one.
 
-Grades with reasoning-gym's scorers, apart from those that would run the answer or that pay for a wrong one.
-
-A problem is an entry: its answer, and the columns `question`, `metadata` and, if any were set, `options`.
+A problem holds one entry of the library: its answer, and the columns `question`, `metadata` and, if any were set,
+`options`.
 """
 
 import copy
@@ -22,73 +21,6 @@ from covey.rewards.expressions import NUMERAL, evaluate, sanitize_formula
 from covey.rewards.markup import answer_tags, without_thinking
 from covey.types import Problem, Response, Row
 
-ScoringRule = Callable[[str, str, Row], bool]
-"""From the answer, the reference and the entry's metadata."""
-
-_NUMBER = re.compile(r"[-+]?(?:\d{1,60}/[1-9]\d{0,60}|(?:\d{1,60}(?:\.\d{0,60})?|\.\d{1,60})(?:[eE][-+]?\d{1,2})?)")
-
-
-def _exact(answer: str, reference: str, metadata: Row) -> bool:
-    return answer == reference
-
-
-def _any_case(answer: str, reference: str, metadata: Row) -> bool:
-    return answer.replace(" ", "").lower() == reference.replace(" ", "").lower()
-
-
-def _any_valid_board(answer: str, reference: str, metadata: Row) -> bool:
-    return answer in metadata["valid_answers"]
-
-
-def _same_integer(answer: str, reference: str, metadata: Row) -> bool:
-    try:
-        return int(answer, 0) == int(reference, 0)
-    except ValueError:
-        return False
-
-
-def _same_quantity(answer: str, reference: str, metadata: Row) -> bool:
-    """One number, with any words or unit around it."""
-    numbers = _numbers(answer.replace(",", "").replace("$", ""))
-    return len(numbers) == 1 and numbers == _numbers(reference)
-
-
-def _same_probability(answer: str, reference: str, metadata: Row) -> bool:
-    return bool(_NUMBER.fullmatch(answer)) and abs(Fraction(answer) - Fraction(reference)) <= Fraction(1, 10_000)
-
-
-def _same_numbers(answer: str, reference: str, metadata: Row) -> bool:
-    return not _NUMBER.sub("", answer).strip("[]'\", \n") and _numbers(answer) == _numbers(reference)
-
-
-def _numbers(text: str) -> list[Fraction]:
-    return [Fraction(number) for number in _NUMBER.findall(text)]
-
-
-def _reaches_target(answer: str, reference: str, metadata: Row) -> bool:
-    uses_each_once = sorted(NUMERAL.findall(answer)) == sorted(map(str, metadata["numbers"]))
-    return uses_each_once and evaluate(answer) == metadata.get("target", 24)
-
-
-OWN_RULES: dict[str, ScoringRule] = {
-    # These use `eval` on the answer, but only to give part marks.
-    "binary_matrix": _exact,
-    "spiral_matrix": _exact,
-    "string_insertion": _exact,
-    "n_queens": _any_valid_board,
-    # These hand it to SymPy's `eval`. Also, puzzle24 takes any four numbers and rounds 24.5 down.
-    "countdown": _reaches_target,
-    "puzzle24": _reaches_target,
-    # These use `eval` on the row. Also, number_sorting takes NaN, and any number within 1 of the right one.
-    "bitwise_arithmetic": _same_integer,
-    "number_sorting": _same_numbers,
-    "coin_flip": _same_probability,  # takes any prefix of the digits, such as 0
-    "figlet_font": _any_case,  # takes any ten right letters
-    "game_of_life_halting": _any_case,  # takes any text at all
-    "gsm_symbolic": _same_quantity,  # takes the first of many numbers, and drops its sign
-}
-
-
 MAX_ANSWER_CHARACTERS = 100_000
 
 REFUSED = {
@@ -105,6 +37,11 @@ _EVALUATORS = {"eval", "exec", "parse_expr", "sympify"}
 _EMPTY_TAGS = re.compile(r"<answer>\s*+</answer>")
 _LEAD_IN = re.compile(r"\banswer(?: to [a-z ]{1,60}?)?(?: is\b:?|:)", re.IGNORECASE)
 _NOT_A_NUMBER = re.compile(r"(?<![a-z])nanj?(?![a-z])", re.IGNORECASE)
+
+
+ScoringRule = Callable[[str, str, Row], bool]
+"""Decides whether an answer is correct, given the reference answer and the entry's metadata."""
+_NUMBER = re.compile(r"[-+]?(?:\d{1,60}/[1-9]\d{0,60}|(?:\d{1,60}(?:\.\d{0,60})?|\.\d{1,60})(?:[eE][-+]?\d{1,2})?)")
 
 
 class ReasoningGymReward(Reward):
@@ -136,14 +73,14 @@ class ReasoningGymReward(Reward):
         if problem.columns.get("answer") == "":  # as when every token of an `ab` program cancels
             visible = without_thinking(response.text)
             return float(_EMPTY_TAGS.search(visible) is not None and not answer_tags(visible))
-        answer = final_answer(response.text, response.truncated)
+        answer = _final_answer(response.text, response.truncated)
         return float(answer is not None and _is_right(answer, problem))
 
 
-def final_answer(text: str, truncated: bool = False) -> str | None:
-    """What the `<answer>` tags after the reasoning hold. None if they hold different answers.
+def _final_answer(text: str, truncated: bool = False) -> str | None:
+    """Return the content of the `<answer>` tags after the reasoning, or None if they disagree.
 
-    With no tags, in a response that was not cut off: all that follows 'the answer is', or else the whole of it.
+    In a complete response without tags, the answer is what follows 'the answer is', or else the whole text.
     """
     visible = without_thinking(text)
     answers = {tag.content.strip() for tag in answer_tags(visible)}
@@ -191,7 +128,7 @@ def _dataset_of(problem: Problem) -> Any:
 
 
 def open_dataset(name: str, options: Mapping[str, Any]) -> Any:
-    """The library's generator and scorer for a task. Index it: iterating shares one cursor."""
+    """Return the library's generator and scorer for a task. Index it, since all iterators share one cursor."""
     if not isinstance(options, Mapping):
         raise InputError("options: should be a table")
     return _open_dataset(name, json.dumps(dict(options), sort_keys=True, default=str))
@@ -210,15 +147,15 @@ def _open_dataset(name: str, options: str) -> Any:
     # For a task that a later release, or the user, has added.
     if _EVALUATORS & set(dataset_type.score_answer.__code__.co_names) and name not in {*OWN_RULES, *READ_BY_SYMPY}:
         raise InputError(f"dataset: {name!r} is not supported: its scorer would run the model's output as code")
-    settings = _checked(json.loads(options), config_type)
+    settings = _validate_options(json.loads(options), config_type)
     try:
         return create_dataset(name, seed=1, **settings)
     except Exception as error:
         raise InputError(f"options: {name} refuses them: {error or type(error).__name__}") from None
 
 
-def _checked(options: dict[str, Any], config_type: Any) -> dict[str, Any]:
-    """The library checks neither names nor types, so an option is held to the type of its default."""
+def _validate_options(options: dict[str, Any], config_type: Any) -> dict[str, Any]:
+    """Check each option against the type of its default, since the library checks neither names nor types."""
     defaults = {field.name: field.default for field in dataclasses.fields(config_type)}
     known = defaults.keys() - {"seed", "size"}
     for key, value in options.items():
@@ -231,3 +168,64 @@ def _checked(options: dict[str, Any], config_type: Any) -> dict[str, Any]:
         key: tuple(value) if isinstance(value, list) and isinstance(defaults[key], tuple) else value
         for key, value in options.items()
     }
+
+
+def _exact(answer: str, reference: str, metadata: Row) -> bool:
+    return answer == reference
+
+
+def _any_case(answer: str, reference: str, metadata: Row) -> bool:
+    return answer.replace(" ", "").lower() == reference.replace(" ", "").lower()
+
+
+def _any_valid_board(answer: str, reference: str, metadata: Row) -> bool:
+    return answer in metadata["valid_answers"]
+
+
+def _same_integer(answer: str, reference: str, metadata: Row) -> bool:
+    try:
+        return int(answer, 0) == int(reference, 0)
+    except ValueError:
+        return False
+
+
+def _same_quantity(answer: str, reference: str, metadata: Row) -> bool:
+    """Compare a single number, ignoring any words or unit around it."""
+    numbers = _numbers(answer.replace(",", "").replace("$", ""))
+    return len(numbers) == 1 and numbers == _numbers(reference)
+
+
+def _same_probability(answer: str, reference: str, metadata: Row) -> bool:
+    return bool(_NUMBER.fullmatch(answer)) and abs(Fraction(answer) - Fraction(reference)) <= Fraction(1, 10_000)
+
+
+def _same_numbers(answer: str, reference: str, metadata: Row) -> bool:
+    return not _NUMBER.sub("", answer).strip("[]'\", \n") and _numbers(answer) == _numbers(reference)
+
+
+def _numbers(text: str) -> list[Fraction]:
+    return [Fraction(number) for number in _NUMBER.findall(text)]
+
+
+def _reaches_target(answer: str, reference: str, metadata: Row) -> bool:
+    uses_each_once = sorted(NUMERAL.findall(answer)) == sorted(map(str, metadata["numbers"]))
+    return uses_each_once and evaluate(answer) == metadata.get("target", 24)
+
+
+OWN_RULES: dict[str, ScoringRule] = {
+    # These use `eval` on the answer, but only to give part marks.
+    "binary_matrix": _exact,
+    "spiral_matrix": _exact,
+    "string_insertion": _exact,
+    "n_queens": _any_valid_board,
+    # These hand it to SymPy's `eval`. Also, puzzle24 takes any four numbers and rounds 24.5 down.
+    "countdown": _reaches_target,
+    "puzzle24": _reaches_target,
+    # These use `eval` on the row. Also, number_sorting takes NaN, and any number within 1 of the right one.
+    "bitwise_arithmetic": _same_integer,
+    "number_sorting": _same_numbers,
+    "coin_flip": _same_probability,  # takes any prefix of the digits, such as 0
+    "figlet_font": _any_case,  # takes any ten right letters
+    "game_of_life_halting": _any_case,  # takes any text at all
+    "gsm_symbolic": _same_quantity,  # takes the first of many numbers, and drops its sign
+}

@@ -1,4 +1,4 @@
-"""The built-in rewards by name. Each is imported only when it is asked for."""
+"""Maps the name of each built-in reward to its class, which is imported on first use."""
 
 from covey.rewards.base import Reward
 from covey.utils import plugins
@@ -11,7 +11,7 @@ REWARDS = {
     "tool-format": "covey.rewards.tool_calls:ToolFormat",
     "tool-correctness": "covey.rewards.tool_calls:ToolCorrectness",
     "tool-match": "covey.rewards.tool_calls:ToolMatch",
-    "bfcl": "covey.rewards.tool_calls:BfclReward",
+    "bfcl": "covey.rewards.bfcl:BfclReward",
     "policy-recall": "covey.recall.rewards:PolicyRecall",
     "hallucination": "covey.recall.rewards:Hallucination",
     "action": "covey.recall.rewards:Action",
@@ -25,4 +25,5 @@ REWARDS = {
 
 
 def built_in(name: str) -> type[Reward]:
+    """Import and return the class of a built-in reward."""
     return plugins.load(REWARDS[name])

@@ -1,4 +1,4 @@
-"""What grading gives back, and how whatever a reward returned is read into it."""
+"""The results of grading, and the conversion of what a reward function returns."""
 
 import math
 import traceback
@@ -13,7 +13,7 @@ from covey.types import as_python
 FailureKind = Literal["timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type"]
 
 ENVIRONMENT = ""
-"""Stands for a reward's name in the failure of an environment."""
+"""The value of `Failure.reward` when the environment failed."""
 
 _MAX_NOTE_DEPTH = 16
 _NO_SIGNALS = (
@@ -25,14 +25,15 @@ _NO_SIGNALS = (
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a call gave no number."""
+    """The reason why a call gave no usable value."""
 
     kind: FailureKind
     detail: str
-    """One line, and under it the traceback if there is one."""
+    """A one-line summary, followed by the traceback if there is one."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
+        """Describe an exception, with secrets redacted."""
         summary = " ".join(redact_text(f"{type(error).__name__}: {error}"[:10_000])[:300].split())
         if isinstance(error, ValueError) and "signal only works in main thread" in summary:
             summary += _NO_SIGNALS
@@ -45,7 +46,7 @@ class Fault:
 
 @dataclass(frozen=True, kw_only=True)
 class Failure(Fault):
-    """A reward that is missing from one response, and why."""
+    """A `Fault` of one reward on one response."""
 
     reward: str
     problem_id: str
@@ -60,7 +61,7 @@ class Failure(Fault):
 
 @dataclass(frozen=True)
 class RewardScores:
-    """What one call gave for each of its responses."""
+    """The result of one call of a reward. `values` and `notes` have one item per response."""
 
     values: list[dict[str, float | Fault | None]]
     notes: list[dict[str, Any]]
@@ -68,13 +69,16 @@ class RewardScores:
 
     @classmethod
     def failed(cls, fault: Fault, columns: tuple[str, ...], count: int) -> Self:
+        """Return scores in which all `count` responses have the same fault."""
         return cls([dict.fromkeys(columns, fault) for _ in range(count)], [{} for _ in range(count)])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grades:
+    """The rewards of a batch of responses."""
+
     rewards: list[dict[str, float | None]]
-    """For each response, its source's rewards: conditioned, unweighted, and None where missing."""
+    """For each response, its unweighted rewards after `only_if`, with None for a missing one."""
     failed: list[frozenset[str]]
     """For each response, the rewards that are missing because they failed, or their condition did."""
     notes: list[dict[str, Any]]
@@ -85,12 +89,12 @@ class Grades:
 
 
 def culprit(reward: str) -> str:
-    """What a message calls a reward, or `ENVIRONMENT`."""
+    """Return the words by which messages refer to a reward, or to `ENVIRONMENT`."""
     return "the environment" if reward == ENVIRONMENT else f"reward {reward!r}"
 
 
 def as_reward(value: Any) -> float | Fault | None:
-    """A finite float from any kind of number, or what is wrong with it."""
+    """Convert any kind of number to a finite float. None stays None, and anything else becomes a `Fault`."""
     value = as_python(value)
     if value is None:
         return None
@@ -106,7 +110,7 @@ def as_reward(value: Any) -> float | Fault | None:
 
 
 def as_note(value: Any, depth: int = 0) -> Any:
-    """The value in JSON's own types, so that the training process needs none of the user's classes to read it."""
+    """Convert a value to JSON types, so that the training process can read it without the user's classes."""
     value = as_python(value)
     if value is None or isinstance(value, bool):
         return value

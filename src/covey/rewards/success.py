@@ -1,4 +1,4 @@
-"""What counts as correct for each source of problems. It follows from the config alone."""
+"""Decides which responses count as correct, from the config alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,9 +27,9 @@ _CORRECTNESS = (
 class _Rule:
     success: Success
     weights: Mapping[str, float]
-    """Of the rewards whose sum is judged."""
-    own_function: bool = False
-    """True if one function of the user's decides, and the config does not say which of its values are right."""
+    """The weights of the rewards whose sum decides the outcome."""
+    is_user_function: bool = False
+    """True if a single user function decides, and the config does not say which of its values are correct."""
 
 
 class SuccessCriterion:
@@ -40,9 +40,9 @@ class SuccessCriterion:
     `length` and `format` decide only if there is nothing else.
     """
 
-    def __init__(self, stated: Mapping[str, Success | None], grader: Grader) -> None:
+    def __init__(self, configured: Mapping[str, Success | None], grader: Grader) -> None:
         self._rules: dict[str, _Rule] = {}
-        for source, rule in stated.items():
+        for source, rule in configured.items():
             rewards = grader.plan(source).by_column
             if rule is not None and rule.reward not in rewards:
                 raise InputError(f"task.success.reward: {unknown('reward', rule.reward, list(rewards))}")
@@ -53,16 +53,16 @@ class SuccessCriterion:
 
     def may_have_accuracy(self, source: str) -> bool:
         """Whether the outcomes are right or wrong, or come from a user's function whose values may be."""
-        return not self.rule(source).mean or self._rules[source].own_function
+        return not self.rule(source).mean or self._rules[source].is_user_function
 
     def has_accuracy(self, groups: Sequence[Group]) -> bool:
-        """Whether the mean outcome of these groups is a share of correct responses. Training never asks this."""
+        """Whether the mean outcome of these groups is a fraction of correct responses. Only reports depend on it."""
         return all(
             self.may_have_accuracy(group.problem.source) and set(group.outcomes) <= {0, 1, None} for group in groups
         )
 
     def outcome(self, source: str, rewards: Mapping[str, float | None]) -> float | None:
-        """The outcome of a response whose rewards did not fail. None if no deciding reward applies."""
+        """Return the outcome of a response whose rewards did not fail, or None if no deciding reward applies."""
         rule = self._rules[source]
         value = weighted_sum(rule.weights, rewards)
         return value if value is None or rule.success.mean else float(value >= rule.success.at_least)
@@ -72,7 +72,7 @@ class SuccessCriterion:
         return not episode.failed.isdisjoint(self._rules[source].weights)
 
     def judged(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups of one batch with their outcomes. A response that could not be judged gets the worst."""
+        """Return one batch's groups with their outcomes filled in. A response whose reward failed gets the worst."""
         sources = {group.problem.source for group in groups}
         worst = {name: self.worst_outcome(name, [g for g in groups if g.problem.source == name]) for name in sources}
 
@@ -84,7 +84,7 @@ class SuccessCriterion:
         return with_worst_rewards([replace(g, outcomes=outcomes(g.problem.source, g.episodes)) for g in groups])
 
     def worst_outcome(self, source: str, groups: Sequence[Group]) -> float | None:
-        """0, or the lowest outcome in the groups if that is lower. None for a mean with no value to give its scale."""
+        """Return 0, or the lowest outcome in the groups if that is lower. It is None for a mean with no values."""
         if not self.rule(source).mean:
             return 0.0
         seen = [self.outcome(source, e.rewards) for g in groups for e in g.episodes if not self.failed_on(source, e)]
@@ -92,10 +92,11 @@ class SuccessCriterion:
         return min((min(0.0, outcome) for outcome in seen if outcome is not None), default=None)
 
     def describe(self, source: str) -> str:
+        """Describe a source's rule in words, for the console."""
         rule = self.rule(source)
         if not rule.mean:
             return f"a response is correct when {rule.reward!r} is at least {rule.at_least:g}"
-        if self._rules[source].own_function:
+        if self._rules[source].is_user_function:
             return f"judged by the mean of {rule.reward!r}, which is the accuracy if its values are all 0 or 1"
         return f"judged by the mean of {rule.reward!r}; task.success can say which responses are correct"
 
@@ -113,10 +114,10 @@ def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
         return _Rule(Success(reward=_formula(weights), mean=True), weights)
     right_at = reward.built_in().right_at if reward.is_built_in else None
     success = Success(reward=name, at_least=right_at or 1.0, mean=right_at is None)
-    return _Rule(success, {name: 1.0}, own_function=not reward.is_built_in)
+    return _Rule(success, {name: 1.0}, is_user_function=not reward.is_built_in)
 
 
 def _formula(weights: Mapping[str, float]) -> str:
-    """The name of a weighted sum. It shows the weights, so that runs with other weights have another rule."""
+    """Return the name of a weighted sum. It shows the weights, so that other weights make another rule."""
     terms = (name if weight == 1 else f"{weight:g} × {name}" for name, weight in weights.items())
     return f"({' + '.join(terms).replace('+ -', '- ')})"

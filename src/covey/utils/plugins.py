@@ -1,4 +1,4 @@
-"""Loading a user's reward, task or algorithm part from `file.py:name` or `package.module:name`, and naming one."""
+"""Loads a user's reward, task or algorithm part from `file.py:name` or `package.module:name`."""
 
 import ast
 import functools
@@ -22,16 +22,98 @@ from covey.errors import InputError, unknown
 from covey.utils.settings import absolute
 
 NOT_IMPORTABLE = "<python>"
-"""Stands in a saved config where the file or module of a callable would, if it has none."""
+"""Replaces the file or module in the saved name of a callable that cannot be imported."""
+
+
+_loaded_as: dict[str, str] = {}
+"""The module name under which each file was last loaded."""
+
+
+def is_plugin(name: str) -> bool:
+    """Whether a name refers to a file or module, as opposed to a built-in."""
+    return ":" in name or name.endswith(".py")
+
+
+def split(name: str) -> tuple[str, str]:
+    """Split a name into its file or module and its attribute, which is empty if none was given."""
+    if name.endswith(".py"):
+        return name, ""
+    location, _, attribute = name.rpartition(":")
+    return location, attribute
+
+
+def file_of(name: str) -> str | None:
+    """Return the file that a name refers to, or None for a module or a built-in."""
+    location = split(name)[0]
+    return location if location.endswith(".py") else None
+
+
+def resolved(name: Any) -> Any:
+    """Normalise a name: lower-case a built-in's, and make the file of a plugin's absolute."""
+    if isinstance(name, str) and not is_plugin(name):
+        return name.lower()
+    if not isinstance(name, str) or file_of(name) is None:
+        return name
+    file, attribute = split(name)
+    path = absolute(os.path.join(getattr(name, "folder", ""), os.path.expanduser(file)))
+    return f"{path}:{attribute}" if attribute else path
+
+
+PluginName = Annotated[str, BeforeValidator(resolved)]
+"""A built-in's name, or a plugin's with its file resolved."""
+
+
+def load(name: str, default: str = "") -> Any:
+    """Import and return the named object. `default` is the attribute to take from a bare `file.py`."""
+    location, attribute = split(name)
+    attribute = attribute or default
+    if location == NOT_IMPORTABLE:
+        raise InputError(f"{attribute} was given from Python, and has no file to be loaded from; pass it again")
+    if not attribute:
+        raise InputError(f"{name}: say what to take from the file, as {os.path.basename(name)}:NAME")
+    if location.endswith(".py") and not os.path.isfile(location):
+        raise InputError(f"{location}: no such file")
+    try:
+        module = _import_file(location) if location.endswith(".py") else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{_error_location(error, location)}: cannot be imported: {type(error).__name__}: {error}"
+        ) from error
+    if not hasattr(module, attribute):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{location}: {unknown('name', attribute, public)}")
+    return getattr(module, attribute)
+
+
+def source_files(name: str) -> list[str]:
+    """List a plugin's own file, and then the user's files that it imports, directly or through one another.
+
+    The import statements are read and nothing is run, so a module that is imported by a computed name is not found.
+    Installed packages are left out.
+    """
+    location = split(name)[0]
+    if location.endswith(".py"):
+        chain = [Path(absolute(location))] if os.path.isfile(location) else []
+    else:
+        chain = _files_of_module(location, plugin_folder=None)
+    if not chain:
+        return []
+    own, found, pending = chain[-1], set(chain), list(chain)
+    while pending:
+        new = set(_files_imported_by(pending.pop(), plugin_folder=own.parent)) - found
+        found |= new
+        pending += new
+    return [str(file) for file in (own, *sorted(found - {own}))]
 
 
 def short_name(function: Callable[..., Any]) -> str:
+    """Return a callable's name, looking through `functools.partial`."""
     function = _without_partial(function)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
 def saved_name(function: Callable[..., Any]) -> str:
-    """`file.py:name` or `module:name` if that would load this very callable, and otherwise a placeholder."""
+    """Return the `file.py:name` or `module:name` that loads this callable, or a placeholder if none does."""
     name, module = short_name(function), module_of(function)
     if module is None or getattr(module, name, None) is not function or not is_importable(module):
         return f"{NOT_IMPORTABLE}:{name}"
@@ -43,6 +125,7 @@ def saved_name(function: Callable[..., Any]) -> str:
 
 
 def module_of(function: Callable[..., Any]) -> ModuleType | None:
+    """Return the module that defines a callable, looking through `functools.partial`."""
     return inspect.getmodule(_without_partial(function))
 
 
@@ -67,83 +150,6 @@ def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-_loaded_as: dict[str, str] = {}
-"""The module name under which each file was last loaded."""
-
-
-def is_plugin(name: str) -> bool:
-    return ":" in name or name.endswith(".py")
-
-
-def split(name: str) -> tuple[str, str]:
-    """The file or module, and the name in it, which is empty if none was given."""
-    if name.endswith(".py"):
-        return name, ""
-    place, _, attribute = name.rpartition(":")
-    return place, attribute
-
-
-def file_of(name: str) -> str | None:
-    place = split(name)[0]
-    return place if place.endswith(".py") else None
-
-
-def resolved(name: Any) -> Any:
-    """A built-in's name in lower case, and a plugin's with its file's absolute path."""
-    if isinstance(name, str) and not is_plugin(name):
-        return name.lower()
-    if not isinstance(name, str) or file_of(name) is None:
-        return name
-    file, attribute = split(name)
-    path = absolute(os.path.join(getattr(name, "folder", ""), os.path.expanduser(file)))
-    return f"{path}:{attribute}" if attribute else path
-
-
-PluginName = Annotated[str, BeforeValidator(resolved)]
-"""A built-in's name, or a plugin's with its file resolved."""
-
-
-def load(name: str, default: str = "") -> Any:
-    """Import the object named. `default` is the one to take from a bare `file.py`."""
-    place, attribute = split(name)
-    attribute = attribute or default
-    if place == NOT_IMPORTABLE:
-        raise InputError(f"{attribute} was given from Python, and has no file to be loaded from; pass it again")
-    if not attribute:
-        raise InputError(f"{name}: say what to take from the file, as {os.path.basename(name)}:NAME")
-    if place.endswith(".py") and not os.path.isfile(place):
-        raise InputError(f"{place}: no such file")
-    try:
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{_where(error, place)}: cannot be imported: {type(error).__name__}: {error}") from error
-    if not hasattr(module, attribute):
-        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{place}: {unknown('name', attribute, public)}")
-    return getattr(module, attribute)
-
-
-def source_files(name: str) -> list[str]:
-    """List a plugin's own file, and then the user's files that it imports, directly or through one another.
-
-    The import statements are read and nothing is run, so a module that is imported by a computed name is not found.
-    Installed packages are left out.
-    """
-    place = split(name)[0]
-    if place.endswith(".py"):
-        chain = [Path(absolute(place))] if os.path.isfile(place) else []
-    else:
-        chain = _files_of_module(place, beside=None)
-    if not chain:
-        return []
-    own, found, pending = chain[-1], set(chain), list(chain)
-    while pending:
-        new = set(_files_imported_by(pending.pop(), beside=own.parent)) - found
-        found |= new
-        pending += new
-    return [str(file) for file in (own, *sorted(found - {own}))]
-
-
 def _import_file(path: str) -> ModuleType:
     file, sources = Path(absolute(path)), source_files(path)
     # Keyed by content too, so that files edited between two runs in one notebook are read again.
@@ -151,7 +157,7 @@ def _import_file(path: str) -> ModuleType:
     key = "covey_plugin_" + hashlib.sha256(ascii(contents).encode()).hexdigest()[:16]
     if key not in sys.modules:
         if _loaded_as.get(path, key) != key:
-            _forget([source for source in sources[1:] if Path(source).is_relative_to(file.parent)])
+            _unload([source for source in sources[1:] if Path(source).is_relative_to(file.parent)])
         _loaded_as[path] = key
         module = sys.modules[key] = ModuleType(key)
         module.__file__ = path
@@ -167,7 +173,7 @@ def _import_file(path: str) -> ModuleType:
     return sys.modules[key]
 
 
-def _forget(files: Sequence[str]) -> None:
+def _unload(files: Sequence[str]) -> None:
     """Make the next import of these files read them again."""
     for name, module in list(sys.modules.items()):
         if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in files:
@@ -181,7 +187,7 @@ def _add_to_path(folder: Path) -> None:
 
 
 def _package_root(file: Path) -> Path | None:
-    """The top folder of the package that a file's relative imports refer to. None if it has no relative imports."""
+    """Return the top folder of the package that a file's relative imports refer to, or None if it has none."""
     levels = max((node.level for node in _imports_in(file) if isinstance(node, ast.ImportFrom)), default=0)
     if not levels:
         return None
@@ -212,7 +218,7 @@ def _imports_in(file: Path) -> list[ast.Import | ast.ImportFrom]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
-def _files_imported_by(file: Path, beside: Path) -> Iterator[Path]:
+def _files_imported_by(file: Path, plugin_folder: Path) -> Iterator[Path]:
     if root := _package_root(file):
         yield from _files_along(root, ["", *file.parent.relative_to(root).parts])
     for node in _imports_in(file):
@@ -222,11 +228,11 @@ def _files_imported_by(file: Path, beside: Path) -> Iterator[Path]:
             if isinstance(node, ast.ImportFrom) and node.level:
                 yield from _files_along(file.parents[: node.level][-1], name.split("."))
             else:
-                yield from _files_of_module(name, beside)
+                yield from _files_of_module(name, plugin_folder)
 
 
-def _files_of_module(name: str, beside: Path | None) -> list[Path]:
-    """The user's files that importing a module runs: each package's `__init__.py`, and then the module's own."""
+def _files_of_module(name: str, plugin_folder: Path | None) -> list[Path]:
+    """Return the user's files that importing a module runs: each package's `__init__.py`, then the module."""
     parts = name.split(".")
     if parts[0] in ("covey", "__main__") or not parts[0].isidentifier():
         return []
@@ -234,18 +240,22 @@ def _files_of_module(name: str, beside: Path | None) -> list[Path]:
         spec = importlib.util.find_spec(parts[0])
     except ValueError:  # it was made in memory
         return []
-    if spec is None and beside is not None:
+    if spec is None and plugin_folder is not None:
         # Loading the plugin would put its folder on the path, and the folder that holds its package.
-        inside = [parent.parent for parent in (beside, *beside.parents) if (parent / "__init__.py").is_file()]
-        return next(filter(None, (_files_along(folder, parts) for folder in (beside, *inside[-1:]))), [])
+        inside = [
+            parent.parent for parent in (plugin_folder, *plugin_folder.parents) if (parent / "__init__.py").is_file()
+        ]
+        return next(filter(None, (_files_along(folder, parts) for folder in (plugin_folder, *inside[-1:]))), [])
     if spec is None or not (spec.submodule_search_locations or spec.has_location):
         return []
-    places = [Path(absolute(place)) for place in spec.submodule_search_locations or [spec.origin or ""]]
-    return [file for place in places if not _is_installed(place) for file in _files_along(place.parent, parts)]
+    locations = [Path(absolute(location)) for location in spec.submodule_search_locations or [spec.origin or ""]]
+    return [
+        file for location in locations if not _is_installed(location) for file in _files_along(location.parent, parts)
+    ]
 
 
 def _files_along(folder: Path, parts: Sequence[str]) -> list[Path]:
-    """The files of the packages and the module that a dotted name passes through, starting from a folder."""
+    """Return the files of the packages and module along a dotted name, starting from a folder."""
     files = []
     for part in parts:
         package, module = folder / part / "__init__.py", folder / f"{part}.py"
@@ -257,11 +267,11 @@ def _files_along(folder: Path, parts: Sequence[str]) -> list[Path]:
     return files
 
 
-def _is_installed(place: Path) -> bool:
-    in_library = place.is_relative_to(sysconfig.get_path("stdlib"))
-    return in_library or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+def _is_installed(location: Path) -> bool:
+    in_library = location.is_relative_to(sysconfig.get_path("stdlib"))
+    return in_library or not {"site-packages", "dist-packages"}.isdisjoint(location.parts)
 
 
-def _where(error: BaseException, place: str) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
-    return f"{place}:{lines[-1]}" if lines else place
+def _error_location(error: BaseException, location: str) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == location]
+    return f"{location}:{lines[-1]}" if lines else location

@@ -23,11 +23,11 @@ _grade_once = functools.lru_cache(maxsize=2)(grade)
 
 class _CodeReward(Reward):
     seconds_per_test: Annotated[float, Field(gt=0, le=3600)] = 10.0
-    """Wall-clock time."""
+    """The wall-clock time limit per test."""
     memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 1024
-    """The program's address space."""
+    """The limit on the program's address space, in MB."""
     unsafe: bool = False
-    """Run the model's code with no sandbox, as you, with your files and your network. It can then also cheat."""
+    """Run the model's code without a sandbox. It can then use your files and network, and cheat on the tests."""
 
     def time_limit(self, problem: Problem) -> float:
         try:
@@ -68,7 +68,7 @@ class _CodeReward(Reward):
 
 
 class PassRate(_CodeReward):
-    """The share of the problem's tests that the response's Python code passes."""
+    """The fraction of the problem's tests that the response's Python code passes."""
 
     def score(self, response: Response) -> float | None:
         outcome = self._outcome(response)
@@ -87,6 +87,7 @@ class Bug(_CodeReward):
 
 
 def _suite_of(problem: Problem) -> Suite:
+    """Read a problem's tests. Raise `InputError` if they are unreadable or the prompt gives them all away."""
     suite = read_suite(problem.answer)
     if isinstance(suite, StdioSuite):
         shown = _whole_lines(question_of(problem))
@@ -96,9 +97,6 @@ def _suite_of(problem: Problem) -> Suite:
 
 
 def _whole_lines(text: str) -> str:
-    """In a form that is found only in whole lines of another, so that the 1 in a sentence is not a test's output."""
+    """Normalise text so that a substring test matches only whole lines, and not a 1 within a sentence."""
     lines = (_LABEL.sub("", " ".join(line.split())) for line in text.splitlines())
     return "\n" + "".join(f"{line}\n" for line in lines if line)
-
-
-__all__ = ["Bug", "PassRate"]

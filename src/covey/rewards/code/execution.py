@@ -1,4 +1,4 @@
-"""Run a response's code against a suite. Expected values never enter the sandbox that holds that code."""
+"""Runs a response's code against a test suite. Expected values never enter the sandbox that holds that code."""
 
 import math
 import re
@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import IO
 
 from covey.errors import RunError
+from covey.rewards.code.extraction import extract_code
 from covey.rewards.code.harness import LOADED, LOST, PASSED, RAISED, READY, WRONG
-from covey.rewards.code.suites import FunctionSuite, StdioSuite, Suite, extract_code
+from covey.rewards.code.suites import FunctionSuite, StdioSuite, Suite
 from covey.utils.sandbox import Sandbox
 
 MAX_TIMEOUTS = 2
-"""After this many, the remaining tests count as failed without being run."""
+"""After this many timeouts, the remaining tests count as failed without being run."""
 
 _TIMED_OUT, _SILENT = "timed out", "silent"
 _SETUP_SECONDS = 30.0
@@ -29,25 +30,28 @@ Verdicts = Generator[str, None, None]
 
 @dataclass(frozen=True, kw_only=True)
 class TestOutcome:
+    """The fraction of tests passed, and whether the code was missing, raised an error or timed out."""
+
     pass_rate: float
     has_bug: bool
 
 
 def grade(text: str, suite: Suite, sandbox: Sandbox, seconds: float) -> TestOutcome:
+    """Extract the code from a response and run every test on it, with a limit of `seconds` per test."""
     code = extract_code(text) if isinstance(suite, StdioSuite) else extract_code(text, suite.name, suite.starter)
     if code is None:
         return TestOutcome(pass_rate=0.0, has_bug=True)
     if isinstance(suite, StdioSuite):
-        verdicts = _until_too_slow(_run_program(code, suite, sandbox, seconds))
+        verdicts = _collect_verdicts(_run_program(code, suite, sandbox, seconds))
     else:
-        verdicts = _until_too_slow(_run_function(code, suite, sandbox, seconds))
+        verdicts = _collect_verdicts(_run_function(code, suite, sandbox, seconds))
     # A program that never prints is missing code, or an empty one would be the shortest way to have no bug.
     has_bug = bool({RAISED, LOST, _TIMED_OUT} & set(verdicts)) or set(verdicts) == {_SILENT}
     return TestOutcome(pass_rate=verdicts.count(PASSED) / len(suite.tests), has_bug=has_bug)
 
 
 def same_output(printed: str, expected: str) -> bool:
-    """Word by word. Where a decimal fraction is expected, a number within 1e-6 of it will do."""
+    """Compare outputs word by word. An expected decimal fraction matches any number within 1e-6 of it."""
     wanted = expected.split()
     words = printed.split(maxsplit=len(wanted))
     return len(words) == len(wanted) and all(map(_same_word, words, wanted))
@@ -62,7 +66,8 @@ def _same_word(word: str, wanted: str) -> bool:
         return False
 
 
-def _until_too_slow(pending: Verdicts) -> list[str]:
+def _collect_verdicts(pending: Verdicts) -> list[str]:
+    """Run tests until all are done or `MAX_TIMEOUTS` have timed out."""
     verdicts = []
     with closing(pending):
         for verdict in pending:
@@ -86,22 +91,24 @@ def _run_program(code: str, suite: StdioSuite, sandbox: Sandbox, seconds: float)
 
 
 def _run_function(code: str, suite: FunctionSuite, sandbox: Sandbox, seconds: float) -> Verdicts:
-    """A test that hangs or kills the solution's process costs only itself: the rest get a new process."""
+    """Yield each test's verdict. After a test hangs or kills the solution's process, the rest get a new one."""
     remaining = suite.tests
     while remaining:
-        with _judged(code, replace(suite, tests=remaining), sandbox) as judge:
-            if judge.next_line(_SETUP_SECONDS) != READY:
+        with _start_tests(code, replace(suite, tests=remaining), sandbox) as reader:
+            if reader.next_line(_SETUP_SECONDS) != READY:
                 raise RunError("the problem's tests did not finish their setup")
-            if (loaded := judge.next_line(seconds)) != LOADED:
+            if (loaded := reader.next_line(seconds)) != LOADED:
                 yield loaded
                 return
             verdict = None
             while remaining and verdict not in (LOST, _TIMED_OUT):
-                verdict, remaining = judge.next_line(seconds), remaining[1:]
+                verdict, remaining = reader.next_line(seconds), remaining[1:]
                 yield verdict
 
 
-class _Judge:
+class _VerdictReader:
+    """Reads the lines that `harness.judge` prints."""
+
     def __init__(self, output: socket.socket, errors: IO[bytes]) -> None:
         self._output = output
         self._errors = errors
@@ -124,7 +131,7 @@ class _Judge:
 
 
 @contextmanager
-def _judged(code: str, suite: FunctionSuite, sandbox: Sandbox) -> Iterator[_Judge]:
+def _start_tests(code: str, suite: FunctionSuite, sandbox: Sandbox) -> Iterator[_VerdictReader]:
     """Start the tests and the solution in a sandbox each, joined by a socket."""
     judge = f"{_HARNESS}\njudge{suite.name, suite.starter, suite.setup, suite.tests!r}"
     solution = f"{_HARNESS}\nserve{suite.name, suite.starter, code, suite.fixtures!r}"
@@ -135,4 +142,4 @@ def _judged(code: str, suite: FunctionSuite, sandbox: Sandbox) -> Iterator[_Judg
         with judge_output, judge_end, solution_end:  # our copies must close, or no end would see the other exit
             stack.enter_context(sandbox.start(judge, stdin=judge_end, stdout=judge_output, stderr=errors))
             stack.enter_context(sandbox.start(solution, stdin=solution_end))
-        yield _Judge(ours, errors)
+        yield _VerdictReader(ours, errors)

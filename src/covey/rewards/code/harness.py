@@ -10,7 +10,7 @@ import math
 import os
 import sys
 
-# `typing` is slow to import for a program started once a response.
+# `typing` is slow to import for a program started once per response.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -24,11 +24,14 @@ _MAPPINGS = (dict, collections.Counter, collections.OrderedDict)
 
 
 class NotPlain(Exception):
-    pass
+    """Raised for a value that is not plain data, and so cannot pass between the sandboxes."""
 
 
 def encode(value: "Any") -> "Any":
-    """As JSON, with `[kind, content]` for what JSON lacks. A subclass passes as its base unless it redefines `==`."""
+    """Convert a value to JSON types, with `[kind, content]` for those that JSON lacks.
+
+    A subclass is encoded as its base class, unless it redefines `==`.
+    """
 
     def is_a(kind: type) -> bool:
         return isinstance(value, kind) and type(value).__eq__ is kind.__eq__
@@ -67,8 +70,8 @@ def decode(data: "Any") -> "Any":
     return _COLLECTIONS[kind](map(decode, content))
 
 
-class Channel:
-    """Lines of JSON over the socket that came as stdin, which is then empty."""
+class JsonChannel:
+    """Exchanges lines of JSON over the socket that was passed as stdin, and replaces stdin with an empty file."""
 
     def __init__(self) -> None:
         descriptor = os.dup(0)
@@ -85,7 +88,8 @@ class Channel:
 
 
 def serve(name: str, starter: str, code: str, fixtures: str) -> None:
-    channel = Channel()
+    """Load the model's code, and answer the judge's calls of the function `name`."""
+    channel = JsonChannel()
     module = sys.modules["solution"] = type(sys)("solution")
     scope = vars(module)
     exec(starter, scope)
@@ -133,7 +137,7 @@ class Proxy:
     """Stands for the model's function in the tests."""
 
     def __init__(self) -> None:
-        self._channel = Channel()
+        self._channel = JsonChannel()
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self._ask("values", encode((args, kwargs)))
@@ -145,7 +149,7 @@ class Proxy:
             return False
 
     def call_with_source(self, arguments: str) -> object:
-        """For arguments that are not plain data, such as instances of a class that the solution defines."""
+        """Call the function with arguments given as source code, such as instances of a class that it defines."""
         return self._ask("source", f"_pack({arguments})")
 
     def _ask(self, kind: str, request: object) -> object:
@@ -161,6 +165,7 @@ class Proxy:
 
 
 def judge(name: str, starter: str, setup: str, tests: tuple[str, ...]) -> None:
+    """Run the tests against a `Proxy` of the model's function, and print one verdict per test."""
     verdicts, sys.stdout = sys.stdout, sys.stderr
     if any("random" in source for source in (setup, *tests)):
         import random
@@ -189,7 +194,7 @@ def _verdict(test: str, scope: dict[str, object]) -> str:
 
 
 def equals_json(value: "Any", expected: "Any") -> bool:
-    """Equality with a value that was stored as JSON, which has no tuples and only text for keys."""
+    """Compare a value with one that was stored as JSON, which has no tuples and only text for keys."""
     if isinstance(expected, list):
         same_size = isinstance(value, list | tuple) and len(value) == len(expected)
         return same_size and all(map(equals_json, value, expected))

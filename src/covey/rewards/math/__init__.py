@@ -1,4 +1,8 @@
-"""The `math` reward: find the final answer (`marked`, else `prose`) and test its `equivalence` to the `gold`."""
+"""The `math` reward, which compares a response's final answer with the gold (reference) answer.
+
+`extraction` finds both answers, `notation` normalises them, and `equivalence` compares them. Only formulas reach
+`symbolic`, which uses SymPy.
+"""
 
 from covey.rewards.base import Reward
 from covey.rewards.markup import question_of, without_echo, without_thinking
@@ -39,5 +43,5 @@ def _final_answer(response: Response, question: str, gold: str) -> str:
     if parts > 1 and len(boxed := every_box(text)) == parts and all(len(parts_of(box)) == 1 for box in boxed):
         return "; ".join(boxed)
     words = is_words(gold)
-    marked = marked_answer(text, words=words, cut_off=response.truncated)
-    return unmarked_answer(text, question, words=words, cut_off=response.truncated) if marked is None else marked
+    marked = marked_answer(text, words=words, truncated=response.truncated)
+    return unmarked_answer(text, question, words=words, truncated=response.truncated) if marked is None else marked

@@ -1,4 +1,4 @@
-"""Deciding whether two cleaned answers are equal."""
+"""Decides whether two cleaned answers are equivalent."""
 
 import re
 from fractions import Fraction
@@ -43,15 +43,6 @@ _NAME = re.compile(
 )
 
 
-def is_name(text: str) -> bool:
-    return bool(_NAME.fullmatch(text))
-
-
-def spelling(name: str) -> str:
-    """Drop what does not tell names apart, so that `V_{1}` is `V_1`."""
-    return re.sub(r" |(?<=_)\{(\w)\}", r"\1", name)
-
-
 _SEPARATOR = r"[,;]|\b(?:and|or)\b"
 _EQUALS = r"(?<![<>!])="
 _RELATION = r"[=<>]|\\(?:in|approx|[lg]eq?(?:slant)?|neq?)(?![a-z])"
@@ -66,17 +57,22 @@ _TERM = r"(?:0(?:\^0)*|0!|\\?sqrt(?:\[0\])?0|\\[dt]?binom00|\\log(?:_0)?0)"
 _WORKED_OUT = re.compile(rf"-?(?:{_TERM}(?:/{_TERM})?|\\frac-?{_TERM}{_TERM}|0\^-?{_RATIO}|\\sqrt{_RATIO})")
 
 
+_OPERAND = r"(?<![\d,.])(\d++(?:,\d{3})*+(?:\.\d++)?)"
+_DIVISION = re.compile(rf"{_OPERAND}\)? ?(?:/|divided by) ?\(?-?{_OPERAND}")
+
+
 def is_words(answer: str) -> bool:
-    """True for `yes`, `New York`, `Apollo 11` or `(B)`."""
+    """Whether an answer is words, such as `yes`, `New York`, `Apollo 11` or `(B)`."""
     return bool(_WORDS.fullmatch(answer) or _NUMBERED_NAME.fullmatch(answer)) and as_number(answer) is None
 
 
 def as_number(answer: str) -> Number | None:
+    """Read an answer as a number, with or without units. Return None if it is not one."""
     return read_number(answer) or read_number(without_units(answer))
 
 
 def parts_of(answer: str) -> list[str]:
-    """The members of a list. A comma within a number, as in `x = 1,000`, does not make one."""
+    """Split a list into its items. A comma within a number, as in `x = 1,000`, does not split it."""
     if as_number(answer):
         return [answer]
     ungrouped = re.sub(rf"(?<![\d,.(\[]){GROUPED}(?!,?\d|[)\]])", lambda number: number[0].replace(",", ""), answer)
@@ -84,7 +80,10 @@ def parts_of(answer: str) -> list[str]:
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    """The members of a list may come in any order, unless order stands in for names. None may be missing or extra."""
+    """Whether an answer equals the gold answer.
+
+    The items of a list may come in any order, unless their order stands in for names. None may be missing or extra.
+    """
     gold = _without_name(gold, answer)
     if (same := _same_coordinates(gold, answer)) is not None:
         return same
@@ -98,11 +97,23 @@ def equivalent(gold: str, answer: str) -> bool:
         expected, given = _both_signs(expected), _both_signs(given)
     if len(expected) == 1 or len(given) == 1:
         return bool(expected and given) and all(_same(one, other) for one in expected for other in given)
-    return len(expected) == len(given) and _pair_off(expected, given)
+    return len(expected) == len(given) and _match_one_to_one(expected, given)
 
 
-def compared_values(gold: str, answer: str) -> list[tuple[str, str]]:
-    """What `equivalent` sets side by side for a gold of one part. A gold of several comes back whole."""
+def restates(answer: str, question: str, gold: str) -> bool:
+    """Whether an answer only copies the question's expression instead of evaluating it.
+
+    It checks the value that would be compared, so that a name, a unit or another `=` cannot disguise the copy.
+    """
+    return any(
+        check(given, question[-4 * MAX_LENGTH :], expected)
+        for expected, given in _compared_values(gold, answer)
+        for check in (_copies_formula, _copies_division)
+    )
+
+
+def _compared_values(gold: str, answer: str) -> list[tuple[str, str]]:
+    """Return the pairs that `equivalent` would compare. A gold answer with several parts is returned whole."""
     gold = _without_name(gold, answer)
     if len(parts_of(_unbraced(gold))) > 1:
         return [(gold, answer)]
@@ -110,18 +121,27 @@ def compared_values(gold: str, answer: str) -> list[tuple[str, str]]:
     return [(expected, without_units(given)) for expected, given in pairs]
 
 
+def _is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+def _normalise_name(name: str) -> str:
+    """Remove spaces and needless braces from a name, so that `V_{1}` equals `V_1`."""
+    return re.sub(r" |(?<=_)\{(\w)\}", r"\1", name)
+
+
 def _names(parts: list[str]) -> set[str]:
-    """The x and y of `x = 2, y = 3`."""
+    """Return the names that are assigned, such as x and y in `x = 2, y = 3`."""
     sides = (split(part, _EQUALS) for part in parts)
-    return {spelling(side[0]) for side in sides if len(side) > 1 and is_name(side[0])}
+    return {_normalise_name(side[0]) for side in sides if len(side) > 1 and _is_name(side[0])}
 
 
 def _without_name(gold: str, answer: str) -> str:
-    r"""For a bare answer, the value of a gold that is named with no equals sign: `x \in [1, 2]`, `A(1, 2)`."""
+    r"""Strip the name from a gold such as `x \in [1, 2]` or `A(1, 2)`, if the answer is a bare value."""
     if re.search(_RELATION, answer):
         return gold
     sides = split(gold, r"\\(?:in|approx)(?![a-z])")
-    if len(sides) == 2 and is_name(sides[0]) and not re.search(_RELATION, sides[1]):
+    if len(sides) == 2 and _is_name(sides[0]) and not re.search(_RELATION, sides[1]):
         return sides[1]
     point = re.fullmatch(r"[A-Z]'? ?(\(.*\))", gold)
     return point[1] if point and _members(point[1]) and _members(answer) else gold
@@ -142,19 +162,19 @@ def _same_coordinates(gold: str, answer: str) -> bool | None:
 
 
 def _assignments(answer: str) -> dict[str, str]:
-    """The values by name in `x = 5, y = 8` or `(x, y) = (5, 8)`. Empty unless there are several, all named apart."""
+    """Return the values by name in `x = 5, y = 8` or `(x, y) = (5, 8)`. It is empty unless all names differ."""
     pairs = [split(part, _EQUALS) for part in parts_of(answer)]
     if re.search(r"\bor\b", answer) or any(len(pair) != 2 for pair in pairs):
         return {}
     if len(pairs) == 1:
         names, values = (_members(side) if side[0] + side[-1] == "()" else [] for side in pairs[0])
         pairs = [list(pair) for pair in zip(names, values, strict=True)] if len(names) == len(values) else []
-    named = {spelling(name): value for name, value in pairs if is_name(name)}
+    named = {_normalise_name(name): value for name, value in pairs if _is_name(name)}
     return named if len(named) == len(pairs) else {}
 
 
 def _unbraced(answer: str) -> str:
-    """A set is a list."""
+    """Remove the braces of a set, so that it is compared as a list."""
     members = answer[2:-2]
     return members if answer == rf"\{{{members}\}}" and members.strip() and r"\{" not in members else answer
 
@@ -163,7 +183,7 @@ def _both_signs(parts: list[str]) -> list[str]:
     return [part.replace(r"\pm", sign) for part in parts for sign in ("+-" if r"\pm" in part else "+")]
 
 
-def _pair_off(expected: list[str], given: list[str]) -> bool:
+def _match_one_to_one(expected: list[str], given: list[str]) -> bool:
     unpaired = list(given)
     for gold in expected:
         match = gold if gold in unpaired else next((part for part in unpaired if _same(gold, part)), None)
@@ -175,10 +195,10 @@ def _pair_off(expected: list[str], given: list[str]) -> bool:
 
 def _same(gold: str, answer: str) -> bool:
     gold, answer = trim(gold), trim(answer)
-    if squeezed(gold) == squeezed(answer):
+    if _squeeze(gold) == _squeeze(answer):
         return True
     gold, answer = _sides_to_compare(gold, answer)
-    if ":" in gold and squeezed(gold) == squeezed(answer):  # a ratio of any number of terms
+    if ":" in gold and _squeeze(gold) == _squeeze(answer):  # a ratio of any number of terms
         return True
     if is_words(gold):
         return _same_words(gold, answer)
@@ -195,8 +215,8 @@ def _same(gold: str, answer: str) -> bool:
     return _same_formula(gold, answer)
 
 
-def squeezed(text: str) -> str:
-    """Without spaces, except those that keep two numbers apart."""
+def _squeeze(text: str) -> str:
+    """Remove spaces, except those that separate two numbers."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
@@ -214,8 +234,8 @@ def _sides_to_compare(gold: str, answer: str) -> tuple[str, str]:
         result = answer_sides[-1]
     if len(gold_sides) == 1:
         return gold, result
-    named = is_name(gold_sides[0]) or as_number(gold_sides[0]) or expressions.evaluate(gold_sides[0])
-    if named and (len(answer_sides) == 1 or spelling(gold_sides[0]) == spelling(answer_sides[0])):
+    named = _is_name(gold_sides[0]) or as_number(gold_sides[0]) or expressions.evaluate(gold_sides[0])
+    if named and (len(answer_sides) == 1 or _normalise_name(gold_sides[0]) == _normalise_name(answer_sides[0])):
         return gold_sides[-1], result
     return gold, answer
 
@@ -225,15 +245,15 @@ def _same_words(gold: str, answer: str) -> bool:
     choice = re.match(r"\(?([A-Z])[).:] (?!.*\b[A-Z]\b)", answer)
     if choice and len(gold.strip("()")) == 1:
         answer = choice[1]
-    return _spelling(gold) == _spelling(answer)
+    return _normalise_words(gold) == _normalise_words(answer)
 
 
-def _spelling(words: str) -> str:
+def _normalise_words(words: str) -> str:
     return re.sub(r"^the |[ .'’()!*]|(?<=\w\w)-", "", words.casefold())
 
 
 def _same_time(gold: str, answer: str) -> bool:
-    """Times and ratios, which math-verify would divide out: 9:24 is not 3:8."""
+    """Compare times and ratios, which math-verify would divide out: 9:24 is not 3:8."""
     expected, given = _CLOCK.fullmatch(gold), _CLOCK.fullmatch(answer)
     if not (expected and given):
         return False
@@ -250,7 +270,7 @@ def _is_worked_out(answer: str) -> bool:
 
 
 def _same_formula(gold: str, answer: str) -> bool:
-    if squeezed(gold) == squeezed(answer):
+    if _squeeze(gold) == _squeeze(answer):
         return True
     expected, given = _members(gold), _members(answer)
     if expected and given:  # tuples and intervals
@@ -272,23 +292,10 @@ def _members(answer: str) -> list[str]:
     return members if len(members) > 1 else []
 
 
-_OPERAND = r"(?<![\d,.])(\d++(?:,\d{3})*+(?:\.\d++)?)"
-_DIVISION = re.compile(rf"{_OPERAND}\)? ?(?:/|divided by) ?\(?-?{_OPERAND}")
-
-
-def restates(answer: str, question: str, gold: str) -> bool:
-    """Judges the value that would be compared, so that no name, unit or further `=` disguises it."""
-    return any(
-        check(given, question[-4 * MAX_LENGTH :], expected)
-        for expected, given in compared_values(gold, answer)
-        for check in (_copies_formula, _copies_division)
-    )
-
-
 def _copies_formula(answer: str, question: str, gold: str) -> bool:
     if is_words(answer) or as_number(answer) or not re.search(r"[+*^!\\]|\w ?-", answer):
         return False
-    return squeezed(answer) not in squeezed(gold) and squeezed(answer) in squeezed(clean(question))
+    return _squeeze(answer) not in _squeeze(gold) and _squeeze(answer) in _squeeze(clean(question))
 
 
 def _copies_division(answer: str, question: str, gold: str) -> bool:

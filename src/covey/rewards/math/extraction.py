@@ -1,4 +1,8 @@
-"""Extracting the final answer from a response or from a data set's solution."""
+"""Extracts the final answer from a response or from a data set's solution.
+
+Throughout, `words` means that the gold answer is words, such as `yes`, and `truncated` that the response hit the token
+limit.
+"""
 
 import math
 import re
@@ -15,7 +19,11 @@ from covey.rewards.math.equivalence import as_number, is_words, parts_of
 from covey.rewards.math.notation import HEADING_NUMBER, MATHS_WORDS, MAX_DEPTH, MAX_LENGTH, clean, trim, within_limits
 from covey.types import as_python
 
-ENDING = 2 * MAX_LENGTH
+MAX_REVISIONS = 3
+MAX_MARKS = 64
+MAX_WORDS = 12
+
+_TAIL_LENGTH = 2 * MAX_LENGTH
 _SENTENCE_END = r"(?<!\.\.)[.?](?=\s|$)|(?<!\d)!(?=\s|$)|!(?=\n|$| [A-Z][a-z ])|\n"
 _CLAUSE_END = re.compile(rf"{_SENTENCE_END}|,? (?=(?:because|since|which|so)\b)")
 _PROSE = (
@@ -28,32 +36,90 @@ _ASIDE = re.compile(
     r"|(?<=\d) is the (?:answer|result|sum|total)\b.*"
 )
 _PREPOSITION = re.compile(r"\b(?:in|for|after|every|than|out of|at|over|during)(?: the| all)? *$")
-HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might)(?: also)? be)\b", re.IGNORECASE)
-CORRECTION = re.compile(
+_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might)(?: also)? be)\b", re.IGNORECASE)
+_CORRECTION = re.compile(
     r"\b(?:wait|actually|mistake|wrong|error|incorrect|correct(?:ion|ed|ing)|sorry|oops|instead|no[,.]|"
     r"re-?(?:check|calculat|comput|consider|do))",
     re.IGNORECASE,
 )
 
 
-def unmarked_answer(text: str, question: str, *, words: bool = False, cut_off: bool = False) -> str:
-    """The last value that the text states, or "". Questions, and sentences copied from `question`, state nothing."""
-    ending = clean((finished(text) if cut_off else text)[-ENDING:])
-    asked = _tokens(clean(question[-ENDING:]))
-    sentences = [sentence for sentence in _sentences(ending) if not _repeats(sentence, asked)]
+_LABEL = (
+    rf"(?<!#)####(?!#|{HEADING_NUMBER})|(?m:^A:)|"
+    r"(?i:\banswer(?: to [^\n.:=]{1,60}?)?\**(?: is\b:?| would be\b| ?[:=]))"
+)
+# The rest of a clause that names a mistake labels nothing: "a common wrong answer is 16".
+_MISTAKE = r"(?i:\b(?:mistake|wrong|error|incorrect)(?:(?!\b(?:and|but|so)\b)[^-–—.,;:!#\n])*+)"
+_VALUE_LABEL = re.compile(rf"{_MISTAKE}|(?P<label>{_LABEL})")
+_BOX_LABEL = re.compile(rf"{_MISTAKE}|(?P<label>(?!####[ *]*+\w)(?:{_LABEL})|(?i:\b(?:final|answer)[ *]*+[:\n]))")
+_OR_ANOTHER = re.compile(
+    r"(?:[\s$,.]|\\[)\]])*+or (?:maybe |perhaps )?\$?(-?\d++)(?![.,]?\d| ?[%/\\:^])", re.IGNORECASE
+)
+_PROGRESS = re.compile(
+    r"\b(?:so|then|thus|hence|therefore|final|finally|total|step)\b|\d ?[-+*/=] ?\d|^ ?= ?$", re.IGNORECASE
+)
+_NO_VALUE = re.compile(r"NaN|nan|NULL|N/A|n/a|#N/A|#NAME\?|#(?:DIV/0|NULL|NUM|REF|VALUE)!")
+
+
+class UnreadableGold(ValueError):
+    """Raised for a gold answer that no response could match."""
+
+
+def read_gold(answer: Any) -> str:
+    """Return the gold answer as cleaned text. The items of a list are the parts of one answer."""
+    answer = as_python(answer)
+    if isinstance(answer, list | tuple) and answer:
+        return "; ".join(_read_value(part) for part in answer)
+    return _read_value(answer)
+
+
+def marked_answer(text: str, *, words: bool = False, truncated: bool = False) -> str | None:
+    """Return the answer in tags, in a box or after a label such as `####`.
+
+    The result is None if nothing is marked, and "" if the marked answer is unusable or was revised too often.
+    """
+    if tags := answer_tags(text):
+        return _last_group(text, [tag._replace(content=_read_tag(tag.content, words)) for tag in tags[-MAX_MARKS:]])
+    boxed = boxes(text)[-MAX_MARKS:]
+    if not boxed:
+        return _labelled_answer(_without_last_clause(text) if truncated else text, words)
+    after = text[boxed[-1].end :]
+    if (correction := _CORRECTION.search(after)) and not truncated:
+        revised = _labelled_answer(after[correction.start() :], words)
+        if revised is not None:
+            return revised
+    answer = _last_group(text, [box._replace(content=_cleaned(box.content)) for box in _without_steps(text, boxed)])
+    # Between integers only: 1/3 "or 0.33" is no second guess.
+    another = _OR_ANOTHER.match(after) if answer.lstrip("-").isdigit() else None
+    return f"{answer}; {another[1]}" if another else answer
+
+
+def every_box(text: str) -> list[str]:
+    """Return the distinct boxed answers, which may be the parts of one answer, unless one corrects another."""
+    boxed = boxes(text)[-MAX_MARKS:]
+    if not boxed or _CORRECTION.search(text, boxed[0].end, boxed[-1].start):
+        return []
+    return list(dict.fromkeys(_cleaned(box.content) for box in boxed))
+
+
+def unmarked_answer(text: str, question: str, *, words: bool = False, truncated: bool = False) -> str:
+    """Return the last value that the text states, or "". Questions and sentences copied from `question` are skipped."""
+    ending = clean((_without_last_clause(text) if truncated else text)[-_TAIL_LENGTH:])
+    question_tokens = _tokens(clean(question[-_TAIL_LENGTH:]))
+    sentences = [sentence for sentence in _sentences(ending) if not _repeats_question(sentence, question_tokens)]
     if words:
         return _stated_words(sentences)
-    statement = "\n".join(_conclusions(sentences, asked) if cut_off else sentences)
+    statement = "\n".join(_conclusions(sentences, question_tokens) if truncated else sentences)
     statement = _ASIDE.sub("", statement)
     values = _values(statement)
-    while len(values) > 1 and _is_circumstance(statement, values[-2], values[-1], asked):
+    while len(values) > 1 and _is_trailing_detail(statement, values[-2], values[-1], question_tokens):
         values.pop()
     return _last_value(statement, values) if values else ""
 
 
-def opening_value(text: str) -> str:
-    """The value that follows a label directly. Where working follows instead, its end is the answer."""
-    if as_number(clause := opening_words(text)) and not HEDGE.search(text[len(clause) :][:30]):
+def _opening_value(text: str) -> str:
+    """Return the value at the start of the text after a label, or "" if a calculation starts there instead."""
+    if as_number(clause := _opening_words(text)) and not _HEDGE.search(text[len(clause) :][:30]):
         return clause
     text = re.sub(r"^(?:about|approximately|exactly|simply|indeed|equal to) ", "", text)
     values = _values(text)
@@ -69,12 +135,13 @@ def opening_value(text: str) -> str:
     return "; ".join(listed)
 
 
-def opening_words(text: str) -> str:
+def _opening_words(text: str) -> str:
+    """Return the first clause of the text."""
     return trim(re.split(rf"{_CLAUSE_END.pattern}|(?i:(?<=\byes)|(?<=\bno)), (?!or\b|no\b|yes\b)", text)[0])
 
 
-def finished(text: str) -> str:
-    """Without the clause in which the text was cut off."""
+def _without_last_clause(text: str) -> str:
+    """Remove the unfinished clause at the end of a truncated text."""
     return text[: max((end.end() for end in _CLAUSE_END.finditer(text)), default=0)]
 
 
@@ -91,7 +158,7 @@ def _last_value(text: str, values: Sequence[MarkedAnswer]) -> str:
 
 
 def _values(text: str) -> list[MarkedAnswer]:
-    """The stretches of mathematics between the words of a cleaned text."""
+    """Return the spans of mathematics between the words of a cleaned text."""
     edges = [0, *(edge for gap in _NOT_MATHS.finditer(text) for edge in gap.span()), len(text)]
     stretches = (
         MarkedAnswer(start, end, _unwrapped(text[start:end]))
@@ -101,25 +168,25 @@ def _values(text: str) -> list[MarkedAnswer]:
 
 
 def _unwrapped(stretch: str) -> str:
-    """Without emphasis, or a bracket whose partner is in the prose."""
+    """Remove emphasis, and any bracket whose partner is in the prose."""
     stretch = trim(trim(stretch).strip("*_#"))
     unclosed = sum(map(stretch.count, "([{")) - sum(map(stretch.count, ")]}"))
     return trim(stretch.strip("({") if unclosed > 0 else stretch.strip(")}") if unclosed < 0 else stretch)
 
 
-def _is_circumstance(text: str, before: MarkedAnswer, value: MarkedAnswer, asked: str) -> bool:
+def _is_trailing_detail(text: str, before: MarkedAnswer, value: MarkedAnswer, question_tokens: str) -> bool:
     """Whether a number of the question only trails the result, as in `She runs 50 miles in 7 hours`."""
     between = text[before.end : value.start]
-    in_one_clause = not (_CLAUSE_END.search(between) or HEDGE.search(between) or "," in between)
-    return in_one_clause and bool(_PREPOSITION.search(between)) and _tokens(value.content) in asked
+    in_one_clause = not (_CLAUSE_END.search(between) or _HEDGE.search(between) or "," in between)
+    return in_one_clause and bool(_PREPOSITION.search(between)) and _tokens(value.content) in question_tokens
 
 
 def _are_listed(text: str, before: MarkedAnswer, value: MarkedAnswer) -> bool:
     """Whether two neighbouring values are offered side by side: `3 or 4`, or one sentence repeated with each."""
     between = text[before.end : value.start]
-    if CORRECTION.search(between) or len(between) > 80:
+    if _CORRECTION.search(between) or len(between) > 80:
         return False
-    if HEDGE.search(between) and len(between) <= 30:
+    if _HEDGE.search(between) and len(between) <= 30:
         return "=" in before.content or not ("=" in value.content and _is_calculation(value.content))
     if between.isalpha() and text.startswith(",", value.start) and text.startswith(between, value.end):
         return True  # 3 apples, 4 apples
@@ -147,14 +214,14 @@ def _tokens(text: str) -> str:
     return " ".join(["", *re.findall(r"\w+|[-+*/=^]", text.casefold()), ""])
 
 
-def _repeats(sentence: str, asked: str) -> bool:
+def _repeats_question(sentence: str, question_tokens: str) -> bool:
     tokens = _tokens(sentence)
-    return sentence.endswith("?") or (len(tokens.split()) >= 3 and tokens in asked)
+    return sentence.endswith("?") or (len(tokens.split()) >= 3 and tokens in question_tokens)
 
 
-def _conclusions(sentences: Sequence[str], asked: str) -> list[str]:
-    """The sentences of a cut-off text that answer the whole question, as opposed to a step of it."""
-    given = set(NUMERAL.findall(asked))
+def _conclusions(sentences: Sequence[str], question_tokens: str) -> list[str]:
+    """Return the sentences of a truncated text that answer the whole question, and not just one step."""
+    given = set(NUMERAL.findall(question_tokens))
     numbered = [(sentence, found) for sentence in sentences if (found := NUMERAL.findall(_tokens(sentence)))]
     restating = [sentence for sentence, found in numbered if given and given <= set(found[:-1])]
     opening = [sentence for sentence, found in numbered[:1] if len(found) == 1 and found[0] not in given]
@@ -163,83 +230,41 @@ def _conclusions(sentences: Sequence[str], asked: str) -> list[str]:
 
 
 def _stated_words(sentences: Sequence[str]) -> str:
-    """A bare `Paris`, the end of `The capital is Paris`, or the start of `Yes, it is`."""
+    """Find an answer in words: a bare `Paris`, the end of `The capital is Paris` or the start of `Yes, it is`."""
     if not sentences:
         return ""
     short = [trim(sentence) for sentence in sentences if len(sentence.split()) <= 2]
     if len(short) == len(sentences):
         return "; ".join(short)
-    opening = opening_words(sentences[0])
+    opening = _opening_words(sentences[0])
     if is_words(opening) and len(opening.split()) == 1:
         return opening
     sides = re.split(r"\b(?:is|are|was|were|get)\b:? |(?<=\b[Ii]t)['’]s ", sentences[-1])
     names_first = sides[-1].startswith("the ") and not re.match(r"(?:The|It|This|That)\b", sides[0])
-    return opening_words(sides[0] if names_first else sides[-1])
-
-
-MAX_REVISIONS = 3
-MAX_MARKS = 64
-_LABEL = (
-    rf"(?<!#)####(?!#|{HEADING_NUMBER})|(?m:^A:)|"
-    r"(?i:\banswer(?: to [^\n.:=]{1,60}?)?\**(?: is\b:?| would be\b| ?[:=]))"
-)
-# The rest of a clause that names a mistake labels nothing: "a common wrong answer is 16".
-_MISTAKE = r"(?i:\b(?:mistake|wrong|error|incorrect)(?:(?!\b(?:and|but|so)\b)[^-–—.,;:!#\n])*+)"
-_VALUE_LABEL = re.compile(rf"{_MISTAKE}|(?P<label>{_LABEL})")
-_BOX_LABEL = re.compile(rf"{_MISTAKE}|(?P<label>(?!####[ *]*+\w)(?:{_LABEL})|(?i:\b(?:final|answer)[ *]*+[:\n]))")
-_OR_ANOTHER = re.compile(
-    r"(?:[\s$,.]|\\[)\]])*+or (?:maybe |perhaps )?\$?(-?\d++)(?![.,]?\d| ?[%/\\:^])", re.IGNORECASE
-)
-_PROGRESS = re.compile(
-    r"\b(?:so|then|thus|hence|therefore|final|finally|total|step)\b|\d ?[-+*/=] ?\d|^ ?= ?$", re.IGNORECASE
-)
-
-
-def marked_answer(text: str, *, words: bool = False, cut_off: bool = False) -> str | None:
-    """The answer in tags, in a box or after a label such as `####`. None if there is none, and "" if it is void."""
-    if tags := answer_tags(text):
-        return _last_group(text, [tag._replace(content=_tagged(tag.content, words)) for tag in tags[-MAX_MARKS:]])
-    boxed = boxes(text)[-MAX_MARKS:]
-    if not boxed:
-        return _labelled(finished(text) if cut_off else text, words)
-    after = text[boxed[-1].end :]
-    if (correction := CORRECTION.search(after)) and not cut_off:
-        revised = _labelled(after[correction.start() :], words)
-        if revised is not None:
-            return revised
-    answer = _last_group(text, [box._replace(content=_cleaned(box.content)) for box in _without_steps(text, boxed)])
-    # Between integers only: 1/3 "or 0.33" is no second guess.
-    another = _OR_ANOTHER.match(after) if answer.lstrip("-").isdigit() else None
-    return f"{answer}; {another[1]}" if another else answer
-
-
-def every_box(text: str) -> list[str]:
-    """The different boxed answers, unless one corrects another. Each may be one part of the answer."""
-    boxed = boxes(text)[-MAX_MARKS:]
-    if not boxed or CORRECTION.search(text, boxed[0].end, boxed[-1].start):
-        return []
-    return list(dict.fromkeys(_cleaned(box.content) for box in boxed))
+    return _opening_words(sides[0] if names_first else sides[-1])
 
 
 def _without_steps(text: str, boxed: Sequence[MarkedAnswer]) -> list[MarkedAnswer]:
-    """Once a box is labelled as the answer, the earlier ones without a label were steps."""
+    """Drop the unlabelled boxes that come before one labelled as the answer, since they are intermediate steps."""
     starts = [0, *(box.end for box in boxed)]
-    labelled = [_announces(text[start : box.start][-ENDING:]) for start, box in zip(starts, boxed, strict=False)]
-    return [box for place, box in enumerate(boxed) if labelled[place] or not any(labelled[place:])]
+    labelled = [
+        _has_answer_label(text[start : box.start][-_TAIL_LENGTH:]) for start, box in zip(starts, boxed, strict=False)
+    ]
+    return [box for index, box in enumerate(boxed) if labelled[index] or not any(labelled[index:])]
 
 
-def _announces(lead_in: str) -> bool:
+def _has_answer_label(lead_in: str) -> bool:
     """Whether the text before a box has a label, and no hedge from that label's sentence on."""
     labels = [found.start() for found in _BOX_LABEL.finditer(lead_in) if found["label"]]
-    return bool(labels) and not HEDGE.search(lead_in, max(lead_in.rfind(end, 0, labels[-1]) for end in ".\n") + 1)
+    return bool(labels) and not _HEDGE.search(lead_in, max(lead_in.rfind(end, 0, labels[-1]) for end in ".\n") + 1)
 
 
 def _cleaned(answer: str) -> str:
     return trim(clean(answer)) if within_limits(answer) else ""
 
 
-def _tagged(content: str, words: bool) -> str:
-    """Tags may hold a bare answer, or sentences that end in one."""
+def _read_tag(content: str, words: bool) -> str:
+    """Return the answer inside a tag, which may hold a bare answer or sentences that end in one."""
     marked = marked_answer(content, words=words)
     if marked is not None:
         return marked
@@ -248,48 +273,32 @@ def _tagged(content: str, words: bool) -> str:
     return unmarked_answer(content, "", words=words) if is_prose and "\\begin" not in bare else bare
 
 
-def _labelled(text: str, words: bool) -> str | None:
+def _labelled_answer(text: str, words: bool) -> str | None:
     labels = [found for found in _VALUE_LABEL.finditer(text) if found["label"]][-MAX_MARKS:]
     limits = [*(label.start() for label in labels[1:]), len(text)]
     marks = []
     for label, limit in zip(labels, limits, strict=False):
-        rest = clean(text[label.end() : min(limit, label.end() + ENDING)].lstrip("*: \n"))
-        if answer := opening_words(rest) if words else opening_value(rest):
+        rest = clean(text[label.end() : min(limit, label.end() + _TAIL_LENGTH)].lstrip("*: \n"))
+        if answer := _opening_words(rest) if words else _opening_value(rest):
             marks.append(MarkedAnswer(label.start(), label.end(), answer))
     return _last_group(text, marks) if marks else None
 
 
 def _last_group(text: str, marks: Sequence[MarkedAnswer]) -> str:
-    """The last mark, with those listed beside it. Earlier ones are steps or corrected mistakes, if they are few."""
+    """Return the last answer and any listed beside it, or "" if over `MAX_REVISIONS` others came before."""
     first = len(marks) - 1
-    while first and _lists(text[marks[first - 1].end : marks[first].start]):
+    while first and _keeps_both(text[marks[first - 1].end : marks[first].start]):
         first -= 1
     group = dict.fromkeys(mark.content for mark in marks[first:])
     superseded = {mark.content for mark in marks[:first]} - set(group)
     return "" if "" in group or len(superseded) > MAX_REVISIONS else "; ".join(group)
 
 
-def _lists(between: str) -> bool:
+def _keeps_both(between: str) -> bool:
     """Whether the text between two answers leaves both standing."""
-    if CORRECTION.search(between):
+    if _CORRECTION.search(between):
         return False
-    return bool(HEDGE.search(between[-40:])) or (len(between) <= 80 and not _PROGRESS.search(between))
-
-
-MAX_WORDS = 12
-_NO_VALUE = re.compile(r"NaN|nan|NULL|N/A|n/a|#N/A|#NAME\?|#(?:DIV/0|NULL|NUM|REF|VALUE)!")
-
-
-class UnreadableGold(ValueError):
-    """No response could match this answer."""
-
-
-def read_gold(answer: Any) -> str:
-    """The expected answer as cleaned text. The members of a list are the parts of one answer."""
-    answer = as_python(answer)
-    if isinstance(answer, list | tuple) and answer:
-        return "; ".join(_read_value(part) for part in answer)
-    return _read_value(answer)
+    return bool(_HEDGE.search(between[-40:])) or (len(between) <= 80 and not _PROGRESS.search(between))
 
 
 def _read_value(answer: Any) -> str:

@@ -1,4 +1,4 @@
-"""Normalising how an answer is written, and reading its numbers and units exactly."""
+"""Normalises how an answer is written, and reads its numbers and units exactly."""
 
 import math
 import re
@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-_SIGNS = {
+MAX_LENGTH = 1000
+MAX_DEPTH = 20
+
+_UNIT_SYMBOLS = {
     "length": {
         "millimeter": "mm",
         "centimeter": "cm",
@@ -23,27 +26,10 @@ _SIGNS = {
     "time": {"second": "s", "minute": "min", "hour": "h", "day": "", "week": "", "month": "", "year": "yr"},
     "volume": {"milliliter": "mL", "liter": "L", "quart": "qt", "gallon": "gal"},
 }
-_QUANTITY = {name: quantity for quantity, units in _SIGNS.items() for name in units}
-_NAMES = {sign: name for units in _SIGNS.values() for name, sign in units.items() if sign}
-_NAMES |= {"ml": "milliliter", "hr": "hour", "sec": "second", "feet": "foot", "inches": "inch"}
+_QUANTITY = {name: quantity for quantity, units in _UNIT_SYMBOLS.items() for name in units}
+_UNIT_NAMES = {sign: name for units in _UNIT_SYMBOLS.values() for name, sign in units.items() if sign}
+_UNIT_NAMES |= {"ml": "milliliter", "hr": "hour", "sec": "second", "feet": "foot", "inches": "inch"}
 _FIRST_WORD = re.compile(r"[\d}] ?(?:(?:square|cubic|sq\.?) )?([A-Za-z]+)(?!.*(?<!\^\{)(?<!\^\{-)\d)")
-
-
-def spelled_out(sign: str) -> str:
-    """A word for a unit's sign, which cannot be mistaken for a variable as the sign can."""
-    return _NAMES.get(sign, "units")
-
-
-def units_conflict(gold: str, answer: str) -> bool:
-    """Whether two numbers have different units of one quantity. A missing or unknown unit conflicts with none."""
-    one, other = _unit(gold), _unit(answer)
-    return one != other and one in _QUANTITY and _QUANTITY[one] == _QUANTITY.get(other)
-
-
-def _unit(number: str) -> str:
-    word = found[1] if (found := _FIRST_WORD.search(number)) else ""
-    singular = word.lower().removesuffix("s").replace("tre", "ter")
-    return _NAMES.get(word) or _NAMES.get(singular, singular)
 
 
 GROUPED = r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?,0\d(?:,\d\d)*,\d{3})(?!\d)"
@@ -54,99 +40,23 @@ _REPEATING = r"(\d*)\.(\d*) ?(?:\\(?:overline|bar|dot) ?\{?(\d+)\}?|\((\d+)\))"
 LITERAL = re.compile(rf"{_REPEATING}|{_DECIMAL}")
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-SCALE = rf"(?i:(?:{'|'.join(_SCALES)})s?)"
+_SCALE = rf"(?i:(?:{'|'.join(_SCALES)})s?)"
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen"
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORDS = {word: value for value, word in enumerate(_SMALL.split())} | {
-    tens + (f"-{unit}" if ones else ""): 20 + 10 * place + ones
-    for place, tens in enumerate(_TENS.split())
+    tens + (f"-{unit}" if ones else ""): 20 + 10 * index + ones
+    for index, tens in enumerate(_TENS.split())
     for ones, unit in enumerate(_SMALL.split()[:10])
 }
-SPELLED = rf"(?:{'|'.join(f'{_SMALL} {_TENS}'.split())})"
+_SPELLED = rf"(?:{'|'.join(f'{_SMALL} {_TENS}'.split())})"
 
-
-@dataclass(frozen=True)
-class Number:
-    value: Fraction
-    percent: bool = False
-    base: int | None = None
-    """The subscript of `204_5`. The value is then the digits as they stand."""
-    slack: float = 0.0
-    """The rounding error of a decimal that is a printed float, such as 0.30000000000000004."""
-
-    def equals(self, other: "Number") -> bool:
-        """A percent sign or a base may be left out, since the question usually states it: 50% is 50, and 0.5."""
-        if self.base and other.base and self.base != other.base:
-            return False
-        if other.percent and not self.percent:
-            return other.equals(self)
-        readings = [self.value, self.value / 100] if self.percent and not other.percent else [self.value]
-        slack = 0.0 if self.slack and other.slack else self.slack + other.slack
-        return any(abs(value - other.value) <= slack for value in readings)
-
-
-def read_number(text: str) -> Number | None:
-    """The number that the whole of a cleaned text spells, if it is one."""
-    if text.endswith("%"):
-        number = read_number(text.rstrip("% "))
-        return replace(number, percent=True) if number else None
-    if based := re.fullmatch(r"(-?\d+) ?_ ?\{?(\d+)\}?", text):
-        return Number(Fraction(based[1]), base=int(based[2]))
-    try:
-        value = _signed(text)
-    except ZeroDivisionError:
-        return None
-    return None if value is None else Number(value, slack=_float_error(text))
-
-
-def _float_error(text: str) -> float:
-    mantissa = re.fullmatch(r"-?(\d+\.\d*[1-9])(?:e[-+]\d+)?", text)
-    if mantissa and len(mantissa[1].replace(".", "").lstrip("0")) >= 15 and repr(float(text)) == text:
-        return 2 * math.ulp(float(text))
-    return 0.0
-
-
-def _signed(text: str) -> Fraction | None:
-    text = text.strip()
-    if text[:1] + text[-1:] in ("()", "{}") and "," not in text:
-        text = text[1:-1].strip()
-    value = _unsigned(text[1:].lstrip() if text.startswith(("+", "-")) else text)
-    return -value if value and text.startswith("-") else value
-
-
-def _unsigned(text: str) -> Fraction | None:
-    if re.fullmatch(_DECIMAL, text):
-        return Fraction(text.replace(",", ""))
-    if repeating := re.fullmatch(_REPEATING, text):
-        whole, fixed, cycle = repeating[1], repeating[2], repeating[3] or repeating[4]
-        return (int(whole + fixed or 0) + Fraction(int(cycle), 10 ** len(cycle) - 1)) / 10 ** len(fixed)
-    if dotted := re.fullmatch(r"(\d*\.\d*?)(\d{1,6}?)\2{2,} ?\.\.\.", text):
-        return _unsigned(f"{dotted[1]}({dotted[2]})")
-    if mixed := re.fullmatch(r"(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (?:and )?(\d+)/(\d+))", text):
-        part = Fraction(int(mixed[2] or mixed[4]), int(mixed[3] or mixed[5]))
-        return int(mixed[1]) + part if part < 1 else None  # 47 38/1 is a sum
-    if ratio := re.fullmatch(r"\\frac ?\{([^{}]+)\} ?\{([^{}]+)\}", text) or re.fullmatch(r"([^/]+)/([^/]+)", text):
-        if any(re.search(r"[/*]|\d \d", side) for side in ratio.groups()):
-            return None
-        top, bottom = _signed(ratio[1]), _signed(ratio[2])
-        return None if top is None or bottom is None else top / bottom
-    if scientific := re.fullmatch(rf"(?:({_DECIMAL}) ?\* ?)?10 ?\^ ?[{{(] ?([-+]?\d{{1,4}}) ?[}})]", text):
-        return Fraction((scientific[1] or "1").replace(",", "")) * Fraction(10) ** int(scientific[2])
-    if scaled := re.fullmatch(rf"({_DECIMAL}) ?({SCALE})", text, re.ASCII):
-        return Fraction(scaled[1].replace(",", "")) * _SCALES[scaled[2].lower().removesuffix("s")]
-    spelled = _WORDS.get(text.lower().replace(" ", "-"))
-    return None if spelled is None else Fraction(spelled)
-
-
-MAX_LENGTH = 1000
-MAX_DEPTH = 20
 
 MATHS_WORDS = (
     r"(?:(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z\\])|csc)h?|log|ln|exp|sqrt|squared|cubed|factorial|"
-    rf"{SCALE}|abcd?|a[bc]|bc|mn|pqr?|[x-z]{{2,3}})\b"
+    rf"{_SCALE}|abcd?|a[bc]|bc|mn|pqr?|[x-z]{{2,3}})\b"
 )
 """Words, and the usual products of variables, that change the value beside them: neither prose nor units."""
 HEADING_NUMBER = r" \**\d++(?:\) |[.:] (?=[A-Z*]))"
@@ -188,7 +98,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (_DEGREE, ""),
     (
         rf"(?<=[\d}}]) ?{_TEXT}\{{ ?([A-Za-df-hj-z]|(?i:(?![ap]m|or|to|pi)[a-z]{{2}}))\}}",
-        lambda m: f" {spelled_out(m[1])}",
+        lambda m: f" {_unit_name(m[1])}",
     ),
     (rf"{_TEXT}\{{((?:[^{{}}]|\{{[^{{}}]*+\}})*+)\}}", r" \1 "),
     (rf"{_TEXT}\{{((?:[^{{}}]|\{{[^{{}}]*+\}})*+)\}}", r" \1 "),  # again, for one inside another
@@ -215,7 +125,7 @@ _SHORT_WORD = rf"{_UNIT_SIGN}|(?i:in|of|to|us|sq|cu|fl|mi|yd|yr|ms|nm|qt|cc|[ap]
 _TWO_VARIABLES = rf"(?!{_SHORT_WORD})(?:[a-z]{{2}}|[A-Z]{{2}})\b"
 _UNIT_WORD = rf"(?:a |[A-Za-z]-)?(?!{MATHS_WORDS}|{_TWO_VARIABLES}){_WORD}"
 _POWER = r"(?: ?\^\{-?\d\})?"
-_MORE_UNITS = rf"{_POWER}(?: ?[ /*-] ?(?:(?:and (?!{SPELLED}\b))?{_WORD}|[a-z]\b(?<=[amsght])){_POWER})*+"
+_MORE_UNITS = rf"{_POWER}(?: ?[ /*-] ?(?:(?:and (?!{_SPELLED}\b))?{_WORD}|[a-z]\b(?<=[amsght])){_POWER})*+"
 _UNIT_OF_A_NUMBER = rf"(?<=\d)(?:{_UNIT_SIGN}| [mgsLJVWKCF]\b|[-/](?=[a-z]{{4}}|day){_UNIT_WORD})"
 _UNITS = re.compile(rf"(?:(?<=[\w}})%]) {_UNIT_WORD}|{_UNIT_OF_A_NUMBER}){_MORE_UNITS}$")
 _VARIABLE = re.compile(r"(?<![\\a-z])(?!e[-+]?\d)[a-z]{1,2}(?![a-z])", re.IGNORECASE)
@@ -223,7 +133,7 @@ _BRACKET = r"(?P<open>[(\[{]|\\langle|\\begin)|(?P<close>[)\]}]|\\rangle|\\end)"
 
 
 def clean(text: str) -> str:
-    """Drop what is only typesetting, and spell each operation in one way. Lines are kept."""
+    """Remove typesetting, and write each operation in one standard way. Line breaks are kept."""
     if not text.isascii():
         for unicode_pattern, replacement in _UNICODE:
             text = re.sub(unicode_pattern, replacement, text)
@@ -240,7 +150,7 @@ def trim(answer: str) -> str:
 
 
 def without_units(answer: str) -> str:
-    """`15 cm^{2}` → `15`. In a formula with variables, a few more letters are variables too: `n + 2 m`."""
+    """Remove trailing units, as in `15 cm^{2}`. In a formula such as `n + 2 m`, short ones count as variables."""
     bare = _UNITS.sub("", answer)
     return answer if _VARIABLE.search(bare) and not re.search(r"\w{4}|[ckm]m|ft", answer[len(bare) :]) else bare
 
@@ -257,6 +167,7 @@ def split(answer: str, separator: str) -> list[str]:
 
 
 def within_limits(answer: str) -> bool:
+    """Whether an answer is short and shallow enough to be parsed safely."""
     if len(answer) > MAX_LENGTH:
         return False
     depth = 0
@@ -265,3 +176,95 @@ def within_limits(answer: str) -> bool:
         if depth > MAX_DEPTH:
             return False
     return True
+
+
+@dataclass(frozen=True)
+class Number:
+    """An exact number, with the notation that affects how it is compared."""
+
+    value: Fraction
+    percent: bool = False
+    base: int | None = None
+    """The subscript of `204_5`. The value is then the digits as they stand."""
+    tolerance: float = 0.0
+    """The rounding error of a decimal that is a printed float, such as 0.30000000000000004."""
+
+    def equals(self, other: "Number") -> bool:
+        """Compare two numbers. A percent sign or base may be left out, so 50% equals both 50 and 0.5."""
+        if self.base and other.base and self.base != other.base:
+            return False
+        if other.percent and not self.percent:
+            return other.equals(self)
+        readings = [self.value, self.value / 100] if self.percent and not other.percent else [self.value]
+        tolerance = 0.0 if self.tolerance and other.tolerance else self.tolerance + other.tolerance
+        return any(abs(value - other.value) <= tolerance for value in readings)
+
+
+def read_number(text: str) -> Number | None:
+    """Parse the whole of a cleaned text as a number, or return None."""
+    if text.endswith("%"):
+        number = read_number(text.rstrip("% "))
+        return replace(number, percent=True) if number else None
+    if based := re.fullmatch(r"(-?\d+) ?_ ?\{?(\d+)\}?", text):
+        return Number(Fraction(based[1]), base=int(based[2]))
+    try:
+        value = _signed(text)
+    except ZeroDivisionError:
+        return None
+    return None if value is None else Number(value, tolerance=_float_error(text))
+
+
+def units_conflict(gold: str, answer: str) -> bool:
+    """Whether two numbers have different units of one quantity. A missing or unknown unit conflicts with none."""
+    one, other = _unit(gold), _unit(answer)
+    return one != other and one in _QUANTITY and _QUANTITY[one] == _QUANTITY.get(other)
+
+
+def _unit(number: str) -> str:
+    word = found[1] if (found := _FIRST_WORD.search(number)) else ""
+    singular = word.lower().removesuffix("s").replace("tre", "ter")
+    return _UNIT_NAMES.get(word) or _UNIT_NAMES.get(singular, singular)
+
+
+def _unit_name(sign: str) -> str:
+    """Return a unit's full name, which unlike its symbol cannot be mistaken for a variable."""
+    return _UNIT_NAMES.get(sign, "units")
+
+
+def _float_error(text: str) -> float:
+    mantissa = re.fullmatch(r"-?(\d+\.\d*[1-9])(?:e[-+]\d+)?", text)
+    if mantissa and len(mantissa[1].replace(".", "").lstrip("0")) >= 15 and repr(float(text)) == text:
+        return 2 * math.ulp(float(text))
+    return 0.0
+
+
+def _signed(text: str) -> Fraction | None:
+    text = text.strip()
+    if text[:1] + text[-1:] in ("()", "{}") and "," not in text:
+        text = text[1:-1].strip()
+    value = _unsigned(text[1:].lstrip() if text.startswith(("+", "-")) else text)
+    return -value if value and text.startswith("-") else value
+
+
+def _unsigned(text: str) -> Fraction | None:
+    if re.fullmatch(_DECIMAL, text):
+        return Fraction(text.replace(",", ""))
+    if repeating := re.fullmatch(_REPEATING, text):
+        whole, fixed, cycle = repeating[1], repeating[2], repeating[3] or repeating[4]
+        return (int(whole + fixed or 0) + Fraction(int(cycle), 10 ** len(cycle) - 1)) / 10 ** len(fixed)
+    if dotted := re.fullmatch(r"(\d*\.\d*?)(\d{1,6}?)\2{2,} ?\.\.\.", text):
+        return _unsigned(f"{dotted[1]}({dotted[2]})")
+    if mixed := re.fullmatch(r"(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (?:and )?(\d+)/(\d+))", text):
+        part = Fraction(int(mixed[2] or mixed[4]), int(mixed[3] or mixed[5]))
+        return int(mixed[1]) + part if part < 1 else None  # 47 38/1 is a sum
+    if ratio := re.fullmatch(r"\\frac ?\{([^{}]+)\} ?\{([^{}]+)\}", text) or re.fullmatch(r"([^/]+)/([^/]+)", text):
+        if any(re.search(r"[/*]|\d \d", side) for side in ratio.groups()):
+            return None
+        top, bottom = _signed(ratio[1]), _signed(ratio[2])
+        return None if top is None or bottom is None else top / bottom
+    if scientific := re.fullmatch(rf"(?:({_DECIMAL}) ?\* ?)?10 ?\^ ?[{{(] ?([-+]?\d{{1,4}}) ?[}})]", text):
+        return Fraction((scientific[1] or "1").replace(",", "")) * Fraction(10) ** int(scientific[2])
+    if scaled := re.fullmatch(rf"({_DECIMAL}) ?({_SCALE})", text, re.ASCII):
+        return Fraction(scaled[1].replace(",", "")) * _SCALES[scaled[2].lower().removesuffix("s")]
+    spelled = _WORDS.get(text.lower().replace(" ", "-"))
+    return None if spelled is None else Fraction(spelled)

@@ -1,4 +1,4 @@
-"""Compare expressions through math-verify, guarding its rounding. Importing this module takes about a second."""
+"""Compares formulas with math-verify, but without its rounding. Importing this module takes about a second."""
 
 import re
 import threading
@@ -12,7 +12,7 @@ from sympy.core.evalf import PrecisionExhausted
 
 from covey.rewards.math.notation import LITERAL, read_number
 
-SECONDS = 5
+TIMEOUT_SECONDS = 5
 MAX_DIGITS = 100_000
 MAX_ARGUMENT = 100_000
 
@@ -24,29 +24,29 @@ _LATEX = math_verify.LatexExtractionConfig(
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    """Raises where it cannot tell, since the answer could be right."""
-    twins = _capital_twins(gold) | _capital_twins(answer)
+    """Whether two LaTeX formulas are equal. It raises if it cannot tell, since the answer could be right."""
+    capitals = _ambiguous_capitals(gold) | _ambiguous_capitals(answer)
     try:
         if _has_huge_argument(answer) and not _has_huge_argument(gold):
             return False
-        expected, given = (_parse(_set_apart(latex, twins)) for latex in (gold, answer))
+        expected, given = (_parse(_subscript_capitals(latex, capitals)) for latex in (gold, answer))
         return expected is not None and given is not None and _equivalent(expected, given)
     except TimeoutException:
-        raise TimeoutError(f"math-verify took over {SECONDS} s to compare {answer!r} with {gold!r}") from None
+        raise TimeoutError(f"math-verify took over {TIMEOUT_SECONDS} s to compare {answer!r} with {gold!r}") from None
 
 
-def _capital_twins(latex: str) -> set[str]:
-    """The capitals that also occur in lower case, as in 2R + r. math-verify ignores case."""
+def _ambiguous_capitals(latex: str) -> set[str]:
+    """Return the capitals that also occur in lower case, as in 2R + r, because math-verify ignores case."""
     letters = set(re.sub(r"\\[a-zA-Z]+|[a-z]{3,}", "", latex))
     return {letter for letter in letters if letter.isupper() and letter.lower() in letters}
 
 
-def _set_apart(latex: str, capitals: set[str]) -> str:
+def _subscript_capitals(latex: str, capitals: set[str]) -> str:
     return re.sub(r"\\[a-zA-Z]+|[A-Z](?!_)", lambda m: f"{m[0]}_{{99}}" if m[0] in capitals else m[0], latex)
 
 
 def _has_huge_argument(latex: str) -> bool:
-    """Sizes up exponents and binomials from the inside out, since the parser works some of them out as it reads."""
+    """Whether an exponent or binomial is too large to parse, since the parser evaluates some of them."""
     opened = []
     for brace in re.finditer(r"(\^|\\[dt]?binom)? ?\{|\}", latex):
         if brace[0] != "}":
@@ -59,9 +59,9 @@ def _has_huge_argument(latex: str) -> bool:
     return False
 
 
-def _alarm() -> Any:
-    """math-verify's time limit is a signal, which only the main thread can take."""
-    return SECONDS if threading.current_thread() is threading.main_thread() else None
+def _timeout() -> Any:
+    """Return math-verify's timeout, or None outside the main thread, where its signal cannot be handled."""
+    return TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
 @lru_cache(maxsize=1024)
@@ -71,14 +71,14 @@ def _parse(latex: str) -> Any:
         [_LATEX],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
-        parsing_timeout=_alarm(),
+        parsing_timeout=_timeout(),
         raise_on_error=True,
     )
     return found[0] if found else None
 
 
 def _as_fraction(literal: re.Match[str]) -> str:
-    """math-verify rounds decimals to six places, and takes `1e3` for a product with Euler's number."""
+    """Rewrite a decimal exactly, since math-verify rounds to six places and reads the e of `1e3` as Euler's number."""
     if "," in literal[0]:  # a thousands mark only in a lone number, and those never come here
         return ", ".join(LITERAL.sub(_as_fraction, part) for part in literal[0].split(","))
     number = read_number(literal[0])
@@ -106,11 +106,13 @@ def _equivalent(gold: Any, answer: Any) -> bool:
         # One point can show that two formulas differ, but not that they agree.
         if vanishes is False or (vanishes and not point):
             return vanishes
-    return math_verify.verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=_alarm(), raise_on_error=True)
+    return math_verify.verify(
+        gold, answer, allow_set_relation_comp=True, timeout_seconds=_timeout(), raise_on_error=True
+    )
 
 
 def _same_equation(gold: Any, answer: Any) -> bool:
-    """Each is given as left side minus right. math-verify would solve both, which can take for ever."""
+    """Compare equations given as left side minus right. math-verify would solve both, which may never end."""
     if _equivalent(gold, answer) or _equivalent(gold, -answer):
         return True
     expected, given = (sympy.together(side.doit()).as_numer_denom()[0] for side in (gold, answer))
@@ -150,7 +152,7 @@ def _size(value: Any, point: dict[Any, Any]) -> Any:
 
 
 def _too_large(value: Any, point: dict[Any, Any]) -> bool:
-    """Looks from the leaves up, so that each size is estimated from parts already known to be small."""
+    """Whether a formula is too large to evaluate. Sizes are estimated from the leaves up, so each is cheap."""
     if isinstance(value, sympy.MatrixBase):
         return any(_too_large(entry, point) for entry in value)
 

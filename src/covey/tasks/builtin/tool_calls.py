@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from covey.chat.tool_calls import ToolCall, write_calls
 from covey.data.readers import read_file
 from covey.errors import InputError
-from covey.rewards.tool_calls import OMITTED, validate_bfcl_row
+from covey.rewards.bfcl import OMITTED, validate_bfcl_row
 from covey.tasks.base import Split, Task
 from covey.types import Message, Row
 

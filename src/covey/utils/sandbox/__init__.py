@@ -1,4 +1,4 @@
-"""Running untrusted Python in a sandbox, with limits on time, memory and output."""
+"""Runs untrusted Python in a sandbox, with limits on time, memory and output."""
 
 import marshal
 import os
@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from covey.errors import RunError
-from covey.utils.sandbox import bubblewrap
-from covey.utils.sandbox import bubblewrap as seccomp
+from covey.utils.sandbox import bubblewrap, seccomp
 
 __all__ = ["Sandbox", "SandboxError", "SandboxResult"]
 
@@ -41,21 +40,23 @@ class SandboxError(RunError):
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxResult:
+    """The exit code and output of a sandboxed program."""
+
     exit_code: int | None
-    """128 + n after signal n. None if time ran out."""
+    """The exit code, which is 128 + N after signal N, or None after a timeout."""
     stdout: str
     stderr: str
 
 
-class Process:
-    """A program that has started."""
+class SandboxProcess:
+    """A running sandboxed program."""
 
     def __init__(self, popen: subprocess.Popen[bytes], control: socket.socket) -> None:
         self._popen = popen
         self._control = control
 
     def wait(self, seconds: float) -> int | None:
-        """The exit code, or None if it is still running after `seconds`."""
+        """Return the exit code, or None if the program is still running after `seconds`."""
         self._control.settimeout(seconds)
         try:
             self._control.recv(1)  # closes on exit, which Popen.wait would only poll for
@@ -78,26 +79,31 @@ class Sandbox:
 
     memory_mb: int = 1024
     output_mb: int = 16
-    """For stdout, stderr and each scratch file. Writing more ends the program."""
+    """The size limit of stdout, stderr and each scratch file. Writing more ends the program."""
     scratch_mb: int = 64
     threads: int = 32
     unsafe: bool = False
     """Run as an ordinary process of this user. Only time, output and (on Linux) memory are limited."""
 
     def run(self, source: str, stdin: str = "", *, seconds: float) -> SandboxResult:
+        """Run a program until it exits or `seconds` have passed."""
         # Files, not pipes: nothing can block, the limit on file size caps output, and `os.fstat(0)` gives a size.
-        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-            given.write(stdin.encode(errors="replace"))
-            given.seek(0)
-            with self.start(source, stdin=given, stdout=out, stderr=errors) as process:
+        with (
+            tempfile.TemporaryFile() as input_file,
+            tempfile.TemporaryFile() as out,
+            tempfile.TemporaryFile() as errors,
+        ):
+            input_file.write(stdin.encode(errors="replace"))
+            input_file.seek(0)
+            with self.start(source, stdin=input_file, stdout=out, stderr=errors) as process:
                 exit_code = process.wait(seconds)
             return SandboxResult(exit_code=exit_code, stdout=_text(out), stderr=_text(errors))
 
     @contextmanager
     def start(
         self, source: str, *, stdin: Stream, stdout: Stream | None = None, stderr: IO[bytes] | None = None
-    ) -> Iterator[Process]:
-        """Start a program to talk to. It has no time limit, and is killed when the block ends."""
+    ) -> Iterator[SandboxProcess]:
+        """Start a program on the given streams. It has no time limit, and is killed when the block ends."""
         with ExitStack() as stack:
             stderr = stderr or stack.enter_context(tempfile.TemporaryFile())
             streams = {"stdin": stdin, "stdout": stdout or subprocess.DEVNULL, "stderr": stderr}
@@ -115,14 +121,14 @@ class Sandbox:
             cause = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.exit_code}"
             raise SandboxError(f"Python does not run in the sandbox: {cause}")
 
-    def _launch(self, source: str, streams: dict[str, Any], stack: ExitStack) -> Process:
+    def _launch(self, source: str, streams: dict[str, Any], stack: ExitStack) -> SandboxProcess:
         leave_root = not self.unsafe and sys.platform == "linux" and bubblewrap.must_leave_root()
-        with ExitStack() as far_ends:
-            control, control_fd = _channel(stack, far_ends)
+        with ExitStack() as child_ends:
+            control, control_fd = _channel(stack, child_ends)
             command, descriptors = self._wrapper(), [control_fd]
             if leave_root:
-                report, report_fd = _channel(stack, far_ends)
-                resume, resume_fd = _channel(stack, far_ends)
+                report, report_fd = _channel(stack, child_ends)
+                resume, resume_fd = _channel(stack, child_ends)
                 command += bubblewrap.leave_root_options(report_fd, resume_fd)
                 descriptors += [report_fd, resume_fd]
             command += [bubblewrap.interpreter(), *_PYTHON_OPTIONS, "-c", _LAUNCHER, *map(str, descriptors)]
@@ -130,7 +136,7 @@ class Sandbox:
             popen = subprocess.Popen(
                 command, env=_ENVIRONMENT, cwd=folder, pass_fds=descriptors, start_new_session=True, **streams
             )
-        process = Process(popen, control)
+        process = SandboxProcess(popen, control)
         stack.callback(process.stop)
         if leave_root:
             bubblewrap.map_nobody(report, resume)
@@ -155,15 +161,15 @@ class Sandbox:
             limits["RLIMIT_AS"] = self.memory_mb * _MB
         if not self.unsafe:
             limits["RLIMIT_NPROC"] = self.threads
-        calls = b"" if self.unsafe else seccomp.program(platform.machine())
-        return marshal.dumps({"source": source, "user": user, "limits": limits, "filter": calls})
+        syscall_filter = b"" if self.unsafe else seccomp.program(platform.machine())
+        return marshal.dumps({"source": source, "user": user, "limits": limits, "filter": syscall_filter})
 
 
-def _channel(near_ends: ExitStack, far_ends: ExitStack) -> tuple[socket.socket, int]:
-    """Our end of a new connection, and the descriptor of the other."""
-    near, far = socket.socketpair()
-    near.settimeout(_START_SECONDS)
-    return near_ends.enter_context(near), far_ends.enter_context(far).fileno()
+def _channel(parent_ends: ExitStack, child_ends: ExitStack) -> tuple[socket.socket, int]:
+    """Create a socket pair, and return our end and the descriptor of the child's."""
+    parent, child = socket.socketpair()
+    parent.settimeout(_START_SECONDS)
+    return parent_ends.enter_context(parent), child_ends.enter_context(child).fileno()
 
 
 def _text(file: IO[bytes]) -> str:

@@ -5,7 +5,7 @@ The parent is process 1, whose exit ends all that is in the sandbox. It exits wh
 socket closes, as it does however the trainer dies.
 """
 
-import _signal as signal  # `signal` imports `enum`, which is slow for a program started once a test
+import _signal as signal  # `signal` imports `enum`, which is slow for a program started once per test
 import marshal
 import os
 import resource
@@ -16,19 +16,19 @@ _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 
 
 def main() -> None:
-    control, *spent = map(int, sys.argv[1:])
+    control, *unused = map(int, sys.argv[1:])
     del sys.argv[1:]
     with open(control, "rb", closefd=False) as file:
         job = marshal.loads(file.read(int(file.readline())))
     if child := os.fork():
         supervise(child, control)
     if job["user"] is not None:
-        become(job["user"])
+        switch_user(job["user"])
     if job["filter"]:
-        install(job["filter"])
-    limit(job["limits"])
+        install_filter(job["filter"])
+    set_limits(job["limits"])
     os.write(control, b"ready")
-    for descriptor in (control, *spent):
+    for descriptor in (control, *unused):
         os.closerange(descriptor, descriptor + 1)  # `close`, but silent if bubblewrap has closed it
     run(job["source"])
 
@@ -53,13 +53,13 @@ def supervise(child: int, control: int) -> None:
         os._exit(1)
 
 
-def become(user: int) -> None:
+def switch_user(user: int) -> None:
     os.setgroups([])
     os.setgid(user)
     os.setuid(user)
 
 
-def install(seccomp_filter: bytes) -> None:
+def install_filter(seccomp_filter: bytes) -> None:
     import ctypes
 
     class Program(ctypes.Structure):
@@ -71,7 +71,7 @@ def install(seccomp_filter: bytes) -> None:
         raise OSError(ctypes.get_errno(), "the kernel refused the seccomp filter")
 
 
-def limit(limits: dict[str, int]) -> None:
+def set_limits(limits: dict[str, int]) -> None:
     for name, wanted in limits.items():
         kind = getattr(resource, name)
         ceiling = resource.getrlimit(kind)[1]
