@@ -76,3 +76,11 @@ def test_it_may_be_given_a_decimal_mark_once(run):
     assert resumed.exit_code == 0, resumed.stderr
     refused = command("train", "--out", run.path, "--resume", "train.steps=4", "task.decimal_mark=,")
     assert refused.exit_code == 2 and "task.decimal_mark: is ," in refused.stderr
+
+
+@pytest.mark.parametrize(("version", "run"), [(1, "lora")], indirect=True)
+def test_it_keeps_its_task_defaults(run):
+    for steps in (3, 4):
+        resumed = command("train", "--out", run.path, "--resume", f"train.steps={steps}")
+        assert resumed.exit_code == 0, resumed.stderr
+        assert covey.load_run(run.path).config["task"]["defaults_version"] == 1

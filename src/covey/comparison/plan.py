@@ -301,10 +301,10 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
     for source, name in zip(task.get("sources") or [task], data.train_sources, strict=True):
         (table if source is task else source)["rewards"] = muted(name)
         source |= stated(name)
-        if (recipe := data.training[name].spec).task_name is None and type(recipe.task) is not Task:
+        if (spec := data.training[name].spec).task_name is None and type(spec.task) is not Task:
             # It was recognised by its rows, which happens only while no rewards are listed.
             source["name"] = next(
-                known for known, import_path in TASKS.items() if plugins.load(import_path) is type(recipe.task)
+                known for known, import_path in TASKS.items() if plugins.load(import_path) is type(spec.task)
             )
     if isinstance(keep := table["algorithm"]["filter"], dict) and keep["name"] == "dynamic":
         keep["by"] = "rewards"  # by accuracy, the real reward would still choose what is trained on
