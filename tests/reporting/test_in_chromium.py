@@ -69,7 +69,7 @@ def test_groups_are_browsed_by_keyboard(browser, plain):
     assert browser.texts(".response pre")[0] == "response 2 of step 39"
     assert browser.texts(".response:first-child b") == ["+1.5", "1", "0.5"]
     browser.find("[name=search]").send_keys("STEP 17")
-    assert browser.texts("output") == ["step 17 · 1 of 1"]
+    assert browser.texts("output") == ["step 17 · group 1 of 1"]
     browser.find("[name=search]").send_keys("0")
     assert browser.texts("output, .response") == ["No group matches"]
 
@@ -157,7 +157,7 @@ def test_an_episode_is_replayed_turn_by_turn(browser, agent):
     assert shown(".turn-figures > *") == ["this turn:", "right 1", "advantage +2.5", "value 0.75"]
     browser.find("[name=previous-turn]").click()
     assert browser.texts(".player output") == ["turn 2 of 3", "turn 1 of 2", "turn 1 of 1"]
-    tags = ["right", "wrong", "invalid action", "out of turns", "wrong", "out of tokens", "environment failed"]
+    tags = ["right", "wrong", "invalid action", "hit the turn limit", "wrong", "hit the token limit", "environment failed"]
     assert browser.texts(".tag") == tags
     assert "baseline critic" in shown("footer > *")
     rows = "const range = new Range(); range.selectNodeContents(document.querySelector('.answered pre'));"
