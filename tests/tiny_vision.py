@@ -38,7 +38,7 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "initiali
 def _architecture(family):
     if family == "qwen2_5_vl":
         rope = {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [1, 2, 1]}
-        # A window goes by a token's place, which after a picture is not its rotary position.
+        # A window goes by a token's place, which after an image is not its rotary position.
         layers = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
         tower = {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "window_size": 16, "fullatt_block_indexes": [1]}
         ids = {"vision_start_token_id": IMAGE + 1, "vision_end_token_id": IMAGE + 2, "video_token_id": IMAGE + 3}
@@ -74,7 +74,7 @@ def save(folder, family):
     return str(folder)
 
 
-def picture(seed, width=24, height=16):
+def random_image(seed, width=24, height=16):
     return ImageRef.of(Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)))
 
 
@@ -86,8 +86,8 @@ def problem(*content):
 
 
 def problems():
-    """The same ids with another picture, one picture after different texts, several pictures, and none."""
-    first, second, tall = picture(0), picture(1), picture(2, 16, 40)
+    """The same ids with another image, one image after different texts, several images, and none."""
+    first, second, tall = random_image(0), random_image(1), random_image(2, 16, 40)
     contents = [(first, "what is it"), (second, "what is it"), ("and", first), (first, tall, "or", first), ("1+1=",)]
     return [problem(*content) for content in contents]
 

@@ -69,7 +69,7 @@ def with_pictures(ranks):
         )  # transformers saves only on the first rank
         policy, renderer = tiny_vision.opened(folder, train_vision=True)
         ranks.gather("loaded")
-    asked = tiny_vision.problem(tiny_vision.picture(0), tiny_vision.picture(1)), tiny_vision.problem("1+1=")
+    asked = tiny_vision.problem(tiny_vision.random_image(0), tiny_vision.random_image(1)), tiny_vision.problem("1+1=")
     turns = [[turn(renderer.encode(each), [5 + k, 9], ()) for k in range(4)] for each in asked]
     return policy, [group({"right": [1, 0, 0, 1]}, own, [1]) for own in turns]
 

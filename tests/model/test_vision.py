@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import tiny_vision
 import torch
-from tiny_vision import IMAGE, opened, picture, problem, problems
+from tiny_vision import IMAGE, opened, problem, problems, random_image
 
 from covey.errors import InputError
 from covey.model.policy import FastPolicy
@@ -72,15 +72,15 @@ def test_the_saved_processor_gives_the_ids_that_were_trained_on(seeing_model, tm
     source.architecture.save_pretrained(tmp_path)
     theirs, (_, reopened) = tiny_vision.processor(tmp_path), tiny_vision.reader(str(tmp_path))
     for size in [(1, 1), (3, 90), (16, 16), (17, 16), (33, 17), (31, 64), (100, 41)]:
-        asked = problem("a", picture(0, *size), "b")
+        asked = problem("a", random_image(0, *size), "b")
         ids = list(map(int, renderer.encode(asked)))
         assert ids == tiny_vision.inputs(theirs, asked)["input_ids"][0].tolist()
         assert renderer.encode(asked) == reopened.encode(asked)
 
 
-def test_equal_ids_with_another_picture_are_another_prompt(seeing_model):
+def test_equal_ids_with_another_image_are_another_prompt(seeing_model):
     _, renderer = tiny_vision.reader(seeing_model())
-    first, again, other = (renderer.encode(problem(picture(seed), "a")) for seed in (0, 0, 1))
+    first, again, other = (renderer.encode(problem(random_image(seed), "a")) for seed in (0, 0, 1))
     assert list(map(int, first)) == list(map(int, other))
     assert len({first, again, other, pickle.loads(pickle.dumps(first)), copy.deepcopy(other)}) == 2
     assert first != tuple(map(int, first))
@@ -89,7 +89,7 @@ def test_equal_ids_with_another_picture_are_another_prompt(seeing_model):
 def test_an_image_token_in_a_users_text_or_a_response_is_an_ordinary_token(seeing_model):
     folder = seeing_model()
     policy, renderer = opened(folder)
-    asked, response = problem("<image>", picture(0), "a"), (IMAGE, 5, 6)
+    asked, response = problem("<image>", random_image(0), "a"), (IMAGE, 5, 6)
     ids = renderer.encode(asked)
     actual = policy([SimpleNamespace(prompt_ids=ids, response_ids=response)]).logprobs
 
@@ -100,17 +100,17 @@ def test_an_image_token_in_a_users_text_or_a_response_is_an_ordinary_token(seein
         embeddings[IMAGE],
         oracle.lm_head.weight.data[[stand_in, IMAGE]],
     )
-    inputs = tiny_vision.inputs(tiny_vision.processor(folder), problem("<end_of_utterance>", picture(0), "a"))
+    inputs = tiny_vision.inputs(tiny_vision.processor(folder), problem("<end_of_utterance>", random_image(0), "a"))
     torch.testing.assert_close(actual, tiny_vision.logprobs(oracle, inputs, (stand_in, 5, 6)), atol=1e-4, rtol=0)
 
 
-def test_a_frozen_towers_embeddings_are_kept_within_a_bound(seeing_model, monkeypatch):
+def test_a_frozen_encoders_embeddings_are_kept_within_a_bound(seeing_model, monkeypatch):
     policy, renderer = opened(seeing_model(), image_processor={"do_image_splitting": False})
     monkeypatch.setattr(encoder, "EMBEDDING_CACHE_BYTES", 2 * 4 * 32 * 4)  # two pictures of 4 tokens
     with tiny_vision.counted_encodings() as encoded:
         counts = []
         for seed in (0, 1, 0, 2, 0, 1):
-            policy(turns_of(renderer, [problem(picture(seed), "a")]))
+            policy(turns_of(renderer, [problem(random_image(seed), "a")]))
             counts.append(len(encoded))
     assert counts == [1, 2, 2, 3, 3, 4]
 

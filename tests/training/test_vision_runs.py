@@ -8,12 +8,12 @@ import tiny_vision
 import torch
 from peft import AutoPeftModel
 from runs import command, config, same_weights, weights, write_project
-from tiny_vision import picture, problem
+from tiny_vision import problem, random_image
 
 import covey
 from covey.errors import InputError
 
-ASKED = [problem(picture(0), "what"), problem(picture(1), "what"), problem("1+1=")]
+ASKED = [problem(random_image(0), "what"), problem(random_image(1), "what"), problem("1+1=")]
 COIN = "def coin(completion_ids, **_):\n    return [sum(ids) % 2 for ids in completion_ids]\n"
 REWARDS = {"rewards": [{"name": "mine.py:coin", "in_process": True}]}
 
@@ -23,7 +23,7 @@ def project(folder, model, **sections):
     (folder / "mine.py").write_text(COIN)
     rows = [{"prompt": "what", "image": f"{seed}.png"} for seed in (0, 1)] + [{"prompt": "1+1="}]
     for seed in (0, 1):
-        picture(seed).open().save(folder / f"{seed}.png")
+        random_image(seed).open().save(folder / f"{seed}.png")
     for name in ("train", "test"):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row | {"response": "it"}) + "\n" for row in rows))
     return path
@@ -66,7 +66,7 @@ def test_an_adapter_is_trained_evaluated_exported_and_compared(seeing_model, tmp
         assert (scores(model, folder, ids) - before).tolist() == pytest.approx(delta, abs=1e-4)
 
 
-def test_a_run_that_trains_the_tower_resumes_exactly(seeing_model, tmp_path):
+def test_a_run_that_trains_the_encoder_resumes_exactly(seeing_model, tmp_path):
     base = seeing_model("qwen2_5_vl")
     path, given = project(tmp_path, base), ["model.train_vision=true", "rollout.prompts=3"]
     succeeding("train", path, *given, "train.steps=2", "--out", tmp_path / "whole")
@@ -105,7 +105,7 @@ def test_what_cannot_work_is_refused_before_the_weights_load(
 ):
     monkeypatch.setattr("covey.model.support.load_model", lambda *_, **__: pytest.fail("it was loaded"))
     data = tmp_path / "rows.jsonl"
-    picture(0).open().save(tmp_path / "0.png")
+    random_image(0).open().save(tmp_path / "0.png")
     data.write_text('{"prompt": "a"}\n{"prompt": "a", "image": "0.png"}\n')
     table = config(seeing_model() if seeing else tiny_model, task={"train": str(data)}, rewards=["length"])
     for name, settings in sections.items():

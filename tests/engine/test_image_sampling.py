@@ -5,7 +5,7 @@ import pytest
 import tiny_vision
 import torch
 from episodes import turn
-from tiny_vision import IMAGE, opened, picture, problem, problems
+from tiny_vision import IMAGE, opened, problem, problems, random_image
 
 from covey.engine.build import build_engine, build_guided_engine
 from covey.engine.config import EngineConfig, GuideConfig
@@ -18,7 +18,7 @@ SAMPLING = Sampling(max_new_tokens=7, stop_ids=frozenset({1, 2, 3}))
 
 
 def engine_of(policy, most=64, **settings):
-    """It draws no image token, which transformers would take for a picture's."""
+    """It draws no image token, which transformers would take for an image's."""
     return build_engine(policy, EngineConfig(max_responses=most), 512, vocabulary=IMAGE, **settings)
 
 
@@ -70,9 +70,9 @@ def test_in_bfloat16_the_sampler_is_close_to_the_learner(seeing_model):
     assert (policy(turns).logprobs - sampled).abs().mean() < 0.03
 
 
-def test_a_picture_that_all_prompts_share_is_encoded_once_over_several_prefills(seeing_model):
+def test_an_image_that_all_prompts_share_is_encoded_once_over_several_prefills(seeing_model):
     policy, renderer = opened(seeing_model("qwen2_5_vl"), train_vision=True)
-    asked = [problem(picture(0), text) for text in ("a", "bc", "def")]
+    asked = [problem(random_image(0), text) for text in ("a", "bc", "def")]
     with tiny_vision.counted_encodings() as encoded:
         groups = engine_of(policy, 2).generate(requests_for(renderer, asked), SAMPLING)
     assert len(encoded) == 1
@@ -83,10 +83,10 @@ def test_a_picture_that_all_prompts_share_is_encoded_once_over_several_prefills(
 
 @pytest.mark.parametrize("fast_path", [True, False])
 @pytest.mark.parametrize(("train_vision", "counts"), [(False, [2, 2, 2]), (True, [2, 4, 4])])
-def test_how_often_a_picture_is_encoded(seeing_model, fast_path, train_vision, counts):
+def test_how_often_an_image_is_encoded(seeing_model, fast_path, train_vision, counts):
     """After sampling, the forward pass and the backward one, with three groups that have two pictures."""
     policy, renderer = opened(seeing_model("qwen2_5_vl"), fast_path=fast_path, train_vision=train_vision)
-    asked = [problem(picture(0), "a"), problem(picture(1), "a"), problem("b", picture(0))]
+    asked = [problem(random_image(0), "a"), problem(random_image(1), "a"), problem("b", random_image(0))]
     requests, found = requests_for(renderer, asked), []
     with tiny_vision.counted_encodings() as encoded:
         groups = engine_of(policy, apart=True).generate(requests, SAMPLING)
@@ -98,7 +98,7 @@ def test_how_often_a_picture_is_encoded(seeing_model, fast_path, train_vision, c
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
-def test_a_second_model_sees_the_pictures_too(seeing_model, fast_path):
+def test_a_second_model_sees_the_images_too(seeing_model, fast_path):
     """The gate always fires, so each token is drawn from the second model."""
     folder = seeing_model("qwen2_5_vl")
     (base, renderer), (tuned, _) = (opened(folder, fast_path=fast_path) for _ in range(2))
@@ -114,13 +114,13 @@ def test_a_second_model_sees_the_pictures_too(seeing_model, fast_path):
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "graphs"])
-def test_later_turns_also_where_the_history_is_rewritten_around_a_picture(seeing_model, kernels, monkeypatch):
+def test_later_turns_also_where_the_history_is_rewritten_around_an_image(seeing_model, kernels, monkeypatch):
     back_ends.use(monkeypatch, kernels, page_size=4)
     folder = seeing_model("qwen2_5_vl")
     policy, renderer = opened(folder)
     oracle, processor = tiny_vision.load(folder), tiny_vision.processor(folder)
     session = engine_of(policy).session(SAMPLING)
-    wide, tall = picture(0), picture(1, 16, 40)
+    wide, tall = random_image(0), random_image(1, 16, 40)
     episodes = [
         [problem(wide, "a"), None, problem(wide, "b"), None, problem("c", wide, "b")],
         [problem("a"), None, problem("a", tall), None, problem("a", tall, "b", wide)],
