@@ -102,7 +102,7 @@ def test_hapo_without_solutions_is_refused_before_a_run_is_made(train, tmp_path,
     ("algorithm", "message"),
     [
         ({"curriculum": lambda pool: [0, 9]}, r"returned \[0, 9\], not 2 indices from 0 to 8"),
-        ({"curriculum": lambda pool: pool.problems[:2]}, "not 2 places"),
+        ({"curriculum": lambda pool: pool.problems[:2]}, "not 2 indices"),
         ({"group_edit": lambda group: group.episodes[1:]}, "not a list of 4 episodes"),
         ({"episode_edit": lambda episode: replace(episode, turns=())}, "not a covey.Episode with turns"),
     ],

@@ -23,9 +23,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
 from covey.algorithm.presets import PRESETS
-from covey.engine.engine import LocalEngine
-from covey.engine.vllm.base import generate_in
 from covey.learner.learner import Learner
+from covey.rollout.client import EngineBackend
 
 IDS = torch.tensor([[0, 5, 6, 7, 8]])
 
@@ -160,8 +159,9 @@ def test_rows_with_one_text_stay_apart_whatever_order_their_responses_end_in(tra
         assert [episode["rewards"]["above"] for episode in own] == pytest.approx((floor + shares).tolist())
         assert [episode["advantage"] for episode in own] == pytest.approx((shares - shares.mean()).tolist(), abs=1e-6)
 
-    # A session gives responses back as they end, the last row first, and vLLM's are gathered by this function.
-    monkeypatch.setattr(LocalEngine, "generate", lambda own, asked, how: generate_in(own.session(how), asked, how, 128))
+    # An engine may finish responses in any order.
+    advance = EngineBackend.advance
+    monkeypatch.setattr(EngineBackend, "advance", lambda backend: advance(backend)[::-1])
     assert train("b", **settings).episodes == episodes
 
 
