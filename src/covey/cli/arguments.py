@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from covey.config.loading import configure
+from covey.config.schema import Config
 from covey.errors import InputError
-from covey.run.reader import load_run
-from covey.run.writer import holds_a_run
-from covey.training.destination import new_folder_name, newest_run
 
 
 def split(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
@@ -18,17 +17,34 @@ def split(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
     return Path(first), rest
 
 
-def locate_run(
-    file: Path | None, out: Path | None, resume: bool, unnamed: str = "run"
-) -> tuple[Path | dict[str, Any] | None, Path]:
-    """Return the config's source and the run folder. A run resumed without a file uses its saved config."""
+def configure_run(
+    arguments: list[str] | None, out: Path | None, resume: bool, *, default_name: str = "run", quickstart: bool = True
+) -> tuple[Config, Path]:
+    """Return a training command's config and run folder. A run resumed without a file uses its saved config."""
+    file, overrides = split(arguments)
+    source, out, name = _locate_run(file, out, resume, default_name) if file or resume else (None, out, default_name)
+    config = configure(source, overrides, quickstart=quickstart)
+    from covey.training.destination import new_folder_name  # slow, so only once the config is valid
+
+    return config, out or new_folder_name(name)
+
+
+def _locate_run(
+    file: Path | None, out: Path | None, resume: bool, default_name: str
+) -> tuple[Path | dict[str, Any] | None, Path | None, str]:
+    """Return the config's source, the run folder if it is known, and the name for a new folder."""
+    from covey.run.reader import load_run
+    from covey.run.writer import holds_a_run
+
     if file is not None and file.is_dir():
         file = load_run(file).path / "config.toml"
     is_saved_config = file is not None and file.name == "config.toml" and holds_a_run(file.parent)
-    label = unnamed if file is None or is_saved_config else file.stem
+    name = default_name if file is None or is_saved_config else file.stem
     if not resume:
-        return file, out or new_folder_name(label)
-    out = out or (file.parent if file is not None and is_saved_config else newest_run(label))
+        return file, out, name
+    from covey.training.destination import newest_run
+
+    out = out or (file.parent if file is not None and is_saved_config else newest_run(name))
     if out is None:
-        raise InputError(f"--resume: there is no run called runs/{label}-*; name its folder with --out")
-    return (load_run(out).config if file is None and holds_a_run(out) else file), out
+        raise InputError(f"--resume: there is no run called runs/{name}-*; name its folder with --out")
+    return (load_run(out).config if file is None and holds_a_run(out) else file), out, name

@@ -66,13 +66,10 @@ def train(
 ) -> None:
     """Train a model with RL. With no config file or task, runs a short quickstart."""
     with exit_on_error():
-        from covey.cli.arguments import locate_run, split
-        from covey.config.loading import configure
+        from covey.cli.arguments import configure_run
 
-        file, overrides = split(settings)
         resume = resume or was_restarted()
-        given, out = locate_run(file, out, resume)
-        config = configure(given, overrides)
+        config, out = configure_run(settings, out, resume)
         if dry_run:
             _refuse_several_processes("train --dry-run")
             from covey.training.dry_run import dry_run as run_dry
@@ -96,13 +93,10 @@ def train(
 def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> None:
     """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
     with exit_on_error():
-        from covey.cli.arguments import locate_run, split
-        from covey.config.loading import configure
+        from covey.cli.arguments import configure_run
 
-        file, overrides = split(settings)
         resume = resume or was_restarted()
-        given, out = locate_run(file, out, resume, unnamed="sft")
-        config = configure(given, overrides, quickstart=False)
+        config, out = configure_run(settings, out, resume, default_name="sft", quickstart=False)
 
         from covey.reporting.terminal import describe_run
         from covey.training.sft import sft
