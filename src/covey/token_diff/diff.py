@@ -40,7 +40,9 @@ def diff_samples(config: Config, run: Run | None, out: Path, most_problems: int)
         groups = []
         for name, policy in (("base", pair.base), ("tuned", pair.tuned)):
             evaluator.progress.say(f"Sampling the {name} model: {size_of_test(len(problems), config.eval.samples)}.")
-            groups.append(evaluator.sample(evaluator.task.worker(loader.engine_for(policy, pair.vocabulary)), problems))
+            engine = loader.engine_for(policy, pair.vocabulary)
+            groups.append(evaluator.sample(evaluator.task.worker(engine), problems))
+            engine.close()
         judged = evaluator.task.criterion.judged(
             [*groups[0], *groups[1]]
         )  # so a failed response beats neither model's wrong ones

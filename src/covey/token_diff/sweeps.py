@@ -49,6 +49,7 @@ class _Sweep:
     def _measure(self, arm: str, name: str, engine: Engine, guide: GuideConfig | None) -> Line:
         evaluator = self.evaluator.with_settings(guide=guide)
         line: dict[str, Any] = {"arm": arm, **evaluator.evaluate_or_raise(evaluator.task.worker(engine), name)}
+        engine.close()  # each arm has its own, with a cache and packed weights
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with open(self.log, "a", encoding="utf-8") as file:
             print(to_json(line), file=file)
@@ -81,7 +82,9 @@ def _base_samples(sweep: _Sweep, name: str) -> list[ScoredText]:
     """One a problem, to set thresholds by. Whether they are right plays no part."""
     evaluator, pair = sweep.evaluator.with_settings(samples=1), sweep.pair
     problems = list(evaluator.task.data.tests[name])[:_CALIBRATION_PROBLEMS]
-    groups = evaluator.sample(evaluator.task.worker(sweep.loader.engine_for(pair.base, pair.vocabulary)), problems)
+    engine = sweep.loader.engine_for(pair.base, pair.vocabulary)
+    groups = evaluator.sample(evaluator.task.worker(engine), problems)
+    engine.close()
     speller = TokenDecoder(sweep.loader.info.tokenizer)
     texts = [text for group in groups for text in texts_of(group, "base", speller)]
     return [replace(scored, base_top=(), tuned_top=()) for scored in score_texts(pair, texts, speller)]
