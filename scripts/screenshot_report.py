@@ -1,6 +1,10 @@
-"""Take the README's picture of a report: python scripts/screenshot_report.py RUN [docs/images/report.png]
+"""Take the README's image of a report: python scripts/screenshot_report.py RUN [docs/images/report.png]
 
-Needs chromium and chromedriver on PATH. The picture is the verdict, six of the charts and one group of responses.
+Needs chromium and chromedriver on PATH. The image shows the verdict, five of the charts and one group of responses.
+The README's run was made with:
+
+    covey lab countdown
+    covey train runs/lab-countdown/run.toml train.steps=30 eval.every=10 eval.samples=4 --out runs/lab-countdown-grpo
 """
 
 import io
@@ -19,7 +23,7 @@ from reporting.browser import Browser
 # The whole page is too tall, so these are taken out of it.
 LEFT_OUT = (
     "#evaluation .chart:nth-child(n + 4), #within-groups, #other-metrics, #settings, body > footer, "
-    "section:not(#verdict) .note, #training .chart:not(:has([aria-label*='Reward:'], [aria-label*=Entropy]))"
+    "section:not(#verdict, #responses) .note, .note + .note:not(#verdict *), #training .chart:not(:has([aria-label*='Reward:'], [aria-label*=Entropy]))"
 )
 REDRAW = "return Promise.all([...document.querySelectorAll('.plot')].map(Plotly.Plots.resize)).then(() => 0)"
 SHOW_THE_MOST_VARIED_GROUP = """
@@ -42,8 +46,8 @@ def main(run: str, out: str = "docs/images/report.png") -> None:
         browser.run("document.activeElement.blur()")
         browser.resize(WIDTH, browser.run("return document.body.offsetHeight"), SCALE)
         browser.run(REDRAW)
-        picture = Image.open(io.BytesIO(browser.driver.get_screenshot_as_png())).convert("RGB")
-    picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1, dither=Image.Dither.NONE).save(out, optimize=True)
+        image = Image.open(io.BytesIO(browser.driver.get_screenshot_as_png())).convert("RGB")
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1, dither=Image.Dither.NONE).save(out, optimize=True)
 
 
 if __name__ == "__main__":

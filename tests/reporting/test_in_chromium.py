@@ -157,7 +157,15 @@ def test_an_episode_is_replayed_turn_by_turn(browser, agent):
     assert shown(".turn-figures > *") == ["this turn:", "right 1", "advantage +2.5", "value 0.75"]
     browser.find("[name=previous-turn]").click()
     assert browser.texts(".player output") == ["turn 2 of 3", "turn 1 of 2", "turn 1 of 1"]
-    tags = ["right", "wrong", "invalid action", "hit the turn limit", "wrong", "hit the token limit", "environment failed"]
+    tags = [
+        "right",
+        "wrong",
+        "invalid action",
+        "hit the turn limit",
+        "wrong",
+        "hit the token limit",
+        "environment failed",
+    ]
     assert browser.texts(".tag") == tags
     assert "baseline critic" in shown("footer > *")
     rows = "const range = new Range(); range.selectNodeContents(document.querySelector('.answered pre'));"
