@@ -48,7 +48,7 @@ def serving(respond=stand_in):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-            if body is None and self.command == "POST":  # the client hung up before it sent the body
+            if body is None and int(self.headers.get("Content-Length", 0)):  # the client hung up before the body
                 return
             request = SimpleNamespace(path=self.path, headers=self.headers, body=body, time=time.monotonic())
             with lock:
