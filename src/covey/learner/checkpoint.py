@@ -42,9 +42,8 @@ def save_learner(learner: Learner, folder: Path) -> None:
     for stem, (optimizer, weights) in _optimizers(learner).items():
         state[stem] = _save_moments(dict(zip(weights, optimizer.states(), strict=True)), folder, stem, ranks)
     if ranks.is_main:
-        (folder / _STATE_FILE).write_bytes(
-            _pickled(state)
-        )  # torch.save to a path gives an unclear error on a full disk
+        # torch.save to a path gives an unclear error on a full disk.
+        (folder / _STATE_FILE).write_bytes(_pickled(state))
 
 
 def load_learner(learner: Learner, folder: Path) -> None:
