@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -54,8 +54,8 @@ class StepResult:
     advantages: list[list[float | ByTurn]]
     """By group and episode: one number or, from a per-token estimator, one per token."""
     metrics: dict[str, float | None]
-    seconds: float = 0.0
-    critic_seconds: float | None = None
+    seconds: float = field(default=0.0, compare=False)
+    critic_seconds: float | None = field(default=None, compare=False)
     """The part of `seconds` that went to the critic. None without one."""
     warnings: tuple[str, ...] = ()
     values: list[list[ByTurn | None]] | None = None
