@@ -85,6 +85,7 @@ def test_entropy_collapses_at_a_high_learning_rate(train, capsys):
     run = train(
         weighted(never, 0),
         starts_with_a_digit,
+        task={"success": {"reward": "never"}},
         rollout={"max_new_tokens": 1, "group_size": 8},
         train={"steps": 20, "learning_rate": 0.1},
     )
