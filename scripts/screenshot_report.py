@@ -23,7 +23,8 @@ from reporting.browser import Browser
 # The whole page is too tall, so these are taken out of it.
 LEFT_OUT = (
     "#evaluation .chart:nth-child(n + 4), #within-groups, #other-metrics, #settings, body > footer, "
-    "section:not(#verdict, #responses) .note, .note + .note:not(#verdict *), #training .chart:not(:has([aria-label*='Reward:'], [aria-label*=Entropy]))"
+    "section:not(#verdict, #responses) .note, .note + .note:not(#verdict *), "
+    "#training .chart:not(:has([aria-label*='Reward:'], [aria-label*=Entropy]))"
 )
 REDRAW = "return Promise.all([...document.querySelectorAll('.plot')].map(Plotly.Plots.resize)).then(() => 0)"
 SHOW_THE_MOST_VARIED_GROUP = """
