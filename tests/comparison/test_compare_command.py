@@ -97,7 +97,7 @@ def test_an_interrupted_comparison_goes_on_from_its_checkpoint(project, monkeypa
 
     monkeypatch.setattr(RolloutBatches, "next", interrupted_twice)
     for taken in ([1], [1, 2]):  # the second time in a run's last step
-        assert "The same command goes on" in compare(*arguments, status=1)
+        assert "To resume, run the same command" in compare(*arguments, status=1)
         assert steps == taken
     assert compare(*arguments)["settings"] == {}
     assert steps == [1, 2, 1, 2]

@@ -106,8 +106,8 @@ def estimate(scores: np.ndarray, bounds: Interval = _UNBOUNDED) -> Estimate:
 def held_out(scores: np.ndarray, *, trained: bool, bounds: Interval, samples: int | None) -> Estimate:
     """Estimate an arm's mean at one step from its [seeds, problems] scores.
 
-    If the scores are fractions of correct responses, `samples` is their number per problem in one run. The interval then
-    covers Wilson's, which does not shrink to a point near 0 or 1.
+    If the scores are fractions of correct responses, `samples` is their number per problem in one run. The interval
+    then covers Wilson's, which does not shrink to a point near 0 or 1.
     """
     means = scores.mean(0).tolist()
     wilson = estimates.proportion_interval(means, len(scores) * samples) if samples else None
