@@ -1,5 +1,7 @@
 """Whole runs whose rewards raise, are huge or read the step."""
 
+import sys
+
 import pytest
 import runs
 
@@ -90,7 +92,7 @@ def test_an_error_before_an_update_saves_the_last_step_and_resumes_exactly(tiny_
 
 def test_a_failing_reward_is_named_while_its_first_batch_is_being_graded(tiny_model, tmp_path, capsys):
     def down(solution_str, **_):
-        print("called")
+        print("called", file=sys.stderr)
         raise ConnectionError("the judge is down")
 
     with pytest.raises(covey.RunError):
