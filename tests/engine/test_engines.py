@@ -71,7 +71,7 @@ def test_fixed_shapes_draw_the_same_tokens_up_to_the_contexts_end(settings, as_o
     assert [c.truncated for group in fixed for c in group] == [c.truncated for group in plain for c in group]
 
 
-@pytest.mark.parametrize("architecture", fused.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
 def test_without_the_cpus_private_kernels(architecture, monkeypatch):
     """This is the code that Apple's GPUs run."""
     back_ends.use(monkeypatch, "reference")

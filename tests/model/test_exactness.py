@@ -11,8 +11,9 @@ from peft import LoraConfig, get_peft_model
 
 from covey.kernels import reference
 from covey.kernels.cpu import onednn, tree
+from covey.model.families import all_families
 from covey.model.policy import FastPolicy, Policy
-from covey.model.support import FAST_ARCHITECTURES, as_policy
+from covey.model.support import as_policy
 
 
 def turns():
@@ -51,8 +52,8 @@ def assert_exact(build, policy_class=FastPolicy, temperature=0.7):
     torch.testing.assert_close(got, wanted, atol=2e-5 * largest, rtol=0)
 
 
-def test_every_fast_architecture_has_a_tiny_model():
-    assert set(FAST_ARCHITECTURES) == set(tiny.FAST)
+def test_every_fast_family_has_a_tiny_model():
+    assert [each.name for each in all_families() if each.fast and not set(each.model_types) & set(tiny.FAST)] == []
 
 
 @pytest.mark.parametrize("architecture", tiny.FAST)

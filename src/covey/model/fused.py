@@ -12,12 +12,11 @@ from torch import Tensor
 
 from covey.kernels.interface import Kernels, Scoring
 from covey.model.attention import Layout
-
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+from covey.model.families import family_of
 
 
 def is_llama_shaped(body: Any, can_pack: Callable[[Any], bool]) -> bool:
-    if body.config.model_type not in (*ARCHITECTURES, "qwen2_5_vl_text") or body.config.hidden_act != "silu":
+    if not family_of(body.config).fused or body.config.hidden_act != "silu":
         return False
     modules = dict(body.named_modules())
     wrapped = any(hasattr(module, "modules_to_save") for module in modules.values())

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from covey.kernels import kernels_for
+from covey.model.families import all_families
 from covey.model.placement import Placement
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen2_5_VL", "Qwen3", "Gemma", "Gemma2", "Gemma3")
 _RECIPES = ContextVar("recipes", default=True)
 
 
@@ -27,9 +27,9 @@ def use_lean_layers(model: nn.Module, placement: Placement) -> None:
     if placement.low_precision:
         forwards |= {"LayerNorm": _layer_norm, "Conv1D": _transposed_linear}
         _round_embeddings(model, placement.precision)
-    for family in _FAMILIES:
-        forwards[f"{family}RMSNorm"] = _gemma_norm if family.startswith("Gemma") else _norm
-        forwards[f"{family}MLP"] = _gated_mlp
+    for family in all_families():
+        forwards |= dict.fromkeys(family.norms, _norm) | dict.fromkeys(family.offset_norms, _offset_norm)
+        forwards |= dict.fromkeys(family.gated_mlps, _gated_mlp)
     for module in model.modules():
         forward = _linear if type(module) is nn.Linear else forwards.get(type(module).__name__)
         # The identity would hand back its input, which the gate then overwrites.
@@ -93,7 +93,7 @@ def _norm(module: Any, x: Tensor) -> Tensor:
     return _rms_norm(x, module.weight, module.variance_epsilon)
 
 
-def _gemma_norm(module: Any, x: Tensor) -> Tensor:
+def _offset_norm(module: Any, x: Tensor) -> Tensor:
     return _rms_norm(x, 1 + module.weight, module.eps)
 
 

@@ -6,24 +6,19 @@ import torch
 from torch import nn
 
 from covey.model.config import ModelConfig
+from covey.model.families import UNLISTED, family_of
 from covey.model.info import ModelInfo
 from covey.model.loading import load_model
 from covey.model.placement import Placement, placement_for
 from covey.model.policy import FastPolicy, Policy
 from covey.model.vision.processors import Processor
 
-# Each is tested against plain transformers. An architecture joins by being added here and to the tests' models.
-FAST_ARCHITECTURES = ("gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
-_FAST_VISION_TEXT_ARCHITECTURES = ("llama", "qwen2_5_vl_text")
-
 
 def why_not_fast(plain: Policy) -> str | None:
     """Return the reason that the fast path would not be exact for this model, or None."""
     causal_lm = plain.causal_lm
-    config = causal_lm.config if plain.vision_encoder is None else causal_lm.config.get_text_config()
-    if config.model_type not in (
-        FAST_ARCHITECTURES if plain.vision_encoder is None else _FAST_VISION_TEXT_ARCHITECTURES
-    ):
+    config, family = causal_lm.config.get_text_config(), family_of(causal_lm.config)
+    if family is UNLISTED or not family.fast:
         return f"it does not cover the {config.model_type} architecture"
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = [rope, *(value for value in rope.values() if isinstance(value, dict))]

@@ -1,0 +1,25 @@
+"""What a model family declares about itself. Everything else is read from transformers' config and modules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Architectures that Covey treats alike. The defaults describe a dense model that no file lists."""
+
+    name: str
+    model_types: tuple[str, ...] = ()
+    """transformers' names for the architectures. A multimodal model has one, and its text model another."""
+
+    fast: bool = True
+    """Whether the family may take the fast path."""
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
+    """The entries of the config's `layer_types` that the fast path computes exactly."""
+    fused: bool = False
+    """Whether the layers are shaped like Llama's, so that `FusedBody` can sample from them."""
+    norms: tuple[str, ...] = ()
+    """The names of the classes that compute x·weight / rms(x). These and the next two get leaner forward passes."""
+    offset_norms: tuple[str, ...] = ()
+    """The names of the classes that compute x·(1 + weight) / rms(x)."""
+    gated_mlps: tuple[str, ...] = ()
+    """The names of the classes that compute down_proj(act_fn(gate_proj(x))·up_proj(x))."""

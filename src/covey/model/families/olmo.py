@@ -1,0 +1,9 @@
+"""OLMo 1 to 3, and OLMoE."""
+
+from covey.model.families.family import Family
+
+FAMILY = Family(
+    name="OLMo",
+    model_types=("olmo", "olmo2", "olmo3", "olmoe"),
+    fast=False,
+)

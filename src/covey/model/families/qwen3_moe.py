@@ -1,0 +1,9 @@
+"""Qwen3 with routed experts."""
+
+from covey.model.families.family import Family
+
+FAMILY = Family(
+    name="Qwen3-MoE",
+    model_types=("qwen3_moe",),
+    fast=False,
+)
