@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +18,8 @@ class Scoring:
     softcap: float | None = None
     window: int | None = None
     """A query sees this many keys, its own included."""
+    sinks: Tensor | None = None
+    """[H]: a logit per head that joins the softmax, neither scaled nor capped, and has no value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,23 @@ class AttentionMetadata:
         """Map token indices, [sequences, n], to their slots in a layer's flattened pages."""
         pages = self.page_table[sequences].gather(1, indices // self.page_size)
         return pages * self.page_size + indices % self.page_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Groups:
+    """S rows, sorted by which of E experts each goes to."""
+
+    experts: Tensor
+    """[S]: each row's expert, in ascending order."""
+    ends: Tensor
+    """[E], int32: where each expert's rows end."""
+    capacity: int | None = None
+    """Set in a decoding pass: no expert has more rows than this. See `Kernels.grouped_matmul`."""
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """How many rows each expert has. It is read back to the host."""
+        return [stop - start for start, stop in pairwise([0, *self.ends.tolist()])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +123,16 @@ class PackedLinear(Protocol):
         """Take new values, of any type. Recorded graphs stay valid."""
 
 
+class PackedExperts(Protocol):
+    """A weight per expert, in the layout that the back end multiplies fastest. It has no gradient."""
+
+    def __call__(self, x: Tensor, groups: Groups) -> Tensor:
+        """Return what `Kernels.grouped_matmul` does."""
+
+    def load(self, weight: Tensor) -> None:
+        """Take new values, of any type. Recorded graphs stay valid."""
+
+
 class Kernels(Protocol):
     """A back end. Only `tree_attention` and `logprobs` are differentiable."""
 
@@ -127,6 +158,18 @@ class Kernels(Protocol):
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         """Prepare a weight for many products. The result may share its memory."""
+
+    def grouped_matmul(self, x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        """Multiply each row, [S, inputs], by its expert's weight, [E, outputs, inputs], of any strides, in x's type.
+
+        If `groups` has a capacity, a back end with a `burst` above 1 or a recorder must read nothing back to the host.
+        """
+
+    def add_grouped_gradient(self, total: Tensor, grad_outputs: Tensor, x: Tensor, groups: Groups) -> None:
+        """Add each expert's grad_outputsᵀ·x to its part of `total`, [E, outputs, inputs], in place."""
+
+    def pack_experts(self, weight: Tensor) -> PackedExperts:
+        """Prepare weights, [E, outputs, inputs], for many grouped products. The result may share their memory."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Return x·weight / √(mean x² + eps) over the last dimension, in x's type."""

@@ -13,8 +13,10 @@ from covey.kernels import logprobs
 from covey.kernels.interface import (
     AttentionMetadata,
     Draw,
+    Groups,
     Head,
     Kernels,
+    PackedExperts,
     PackedLinear,
     PagedAttention,
     Recorder,
@@ -56,6 +58,24 @@ class ReferenceKernels(Kernels):
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         return PlainLinear(self, weight, bias)
+
+    def grouped_matmul(self, x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        if groups.capacity is None or self.burst == 1:
+            parts = zip(x.split_with_sizes(groups.sizes), weight, strict=True)
+            return torch.cat([self.linear(rows, matrix) for rows, matrix in parts if len(rows)])
+        # Padding every expert to the capacity fixes all shapes, and still reads each weight only once.
+        ranks = torch.arange(len(x), device=x.device) - torch.searchsorted(groups.experts, groups.experts)
+        cells = groups.experts * groups.capacity + ranks
+        padded = x.new_zeros(len(weight) * groups.capacity, x.shape[1]).index_copy_(0, cells, x)
+        return (padded.unflatten(0, (len(weight), -1)) @ weight.to(x.dtype).mT).flatten(0, 1).index_select(0, cells)
+
+    def add_grouped_gradient(self, total: Tensor, grad_outputs: Tensor, x: Tensor, groups: Groups) -> None:
+        for matrix, grads, rows in zip(total, grad_outputs.split(groups.sizes), x.split(groups.sizes), strict=True):
+            if len(rows):
+                self.add_linear(matrix, grads.T, rows.T)
+
+    def pack_experts(self, weight: Tensor) -> PackedExperts:
+        return PlainExperts(self, weight)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
@@ -136,6 +156,20 @@ class PlainLinear:
                 own.copy_(new)
 
 
+class PlainExperts:
+    """A `PackedExperts` that keeps the weights as they are."""
+
+    def __init__(self, kernels: Kernels, weight: Tensor) -> None:
+        self._kernels, self._weight = kernels, weight
+
+    def __call__(self, x: Tensor, groups: Groups) -> Tensor:
+        return self._kernels.grouped_matmul(x, self._weight, groups)
+
+    def load(self, weight: Tensor) -> None:
+        if self._weight.data_ptr() != weight.data_ptr():
+            self._weight.copy_(weight)
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, distance: Tensor, scoring: Scoring) -> Tensor:
     """Attend from queries, [B, Q, H, D], to keys and values, [B, S, K, D].
 
@@ -147,12 +181,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, distance: Tensor, scoring:
     query = query.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
     visible = visible[:, None, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
-    if scoring.softcap is None:
+    if scoring.softcap is None and scoring.sinks is None:
         with sdpa_kernel(_SDPA_KERNELS):
             output = functional.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale)
     else:
-        scores = (widened(query) @ widened(key).mT * (scoring.scale / scoring.softcap)).tanh() * scoring.softcap
-        output = scores.where(visible, -torch.inf).softmax(-1).to(value.dtype) @ value
+        scores = widened(query) @ widened(key).mT * scoring.scale
+        if scoring.softcap is not None:
+            scores = (scores / scoring.softcap).tanh() * scoring.softcap
+        scores = scores.where(visible, -torch.inf)
+        if scoring.sinks is not None:
+            sinks = scoring.sinks.to(scores.dtype).view(-1, repeats).repeat(1, query.shape[2] // repeats)
+            scores = torch.cat([scores, sinks[..., None].expand(len(scores), -1, -1, -1)], -1)
+        output = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
     return output.unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
 
 

@@ -10,7 +10,14 @@ from covey.kernels.cpu import onednn
 from covey.kernels.cpu.blocks import has_flash_attention
 from covey.kernels.cpu.paged import BlockedPages, silence_sparse_warning
 from covey.kernels.cpu.tree import BlockedTree
-from covey.kernels.interface import AttentionMetadata, PackedLinear, PagedAttention, Segment, TreeAttention
+from covey.kernels.interface import (
+    AttentionMetadata,
+    PackedExperts,
+    PackedLinear,
+    PagedAttention,
+    Segment,
+    TreeAttention,
+)
 from covey.kernels.reference import ReferenceKernels, draw_within, invert
 
 __all__ = ["CpuKernels", "has_flash_attention"]
@@ -44,6 +51,9 @@ class CpuKernels(ReferenceKernels):
         if self._suits_onednn(weight, weight):
             return onednn.Packed(weight, bias)
         return super().pack(weight, bias)
+
+    def pack_experts(self, weight: Tensor) -> PackedExperts:
+        return onednn.PackedGroups(weight) if self._suits_onednn(weight, weight[0]) else super().pack_experts(weight)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dtype != torch.float32:

@@ -136,6 +136,9 @@ class BlockedPages:
         if len(plan.scatter) > 1:
             own, shared = torch.cat(lses).take(plan.scatter).unbind()
             blocks.merge_into(output, own, every.index_select(0, plan.scatter[1]), shared)
+        if scoring.sinks is not None:
+            lse = torch.cat(lses).take(plan.scatter).logsumexp(0).view(query.shape[:2])
+            output.mul_(lse.sub_(scoring.sinks).sigmoid_().view(-1, 1))
         return output.view(query.shape).to(query.dtype)
 
     def _plan(self, heads: int, pages: Tensor, scoring: Scoring) -> _Plan:

@@ -35,7 +35,7 @@ class BlockedTree:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         by_head = (widened(each)[None].transpose(1, 2) for each in (query, key, value))  # blocks merge in float32
-        return _TreeAttention.apply(*by_head, self, scoring).transpose(1, 2).squeeze(0).to(value.dtype)
+        return _TreeAttention.apply(*by_head, scoring.sinks, self, scoring).transpose(1, 2).squeeze(0).to(value.dtype)
 
     def plan(self, query: Tensor, scoring: Scoring) -> Iterator[tuple[slice, slice, Tensor | None, bool]]:
         """Each block's queries, keys, bias and whether it is causal. Causal blocks come first."""
@@ -93,7 +93,9 @@ class _TreeAttention(torch.autograd.Function):
     """Keeps only the inputs, the output and one log-sum-exp per query for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: BlockedTree, scoring: Scoring) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tree: BlockedTree, scoring: Scoring
+    ) -> Tensor:
         _, heads, length, _ = query.shape
         output = query.new_empty(1, length, heads, value.shape[-1]).transpose(1, 2)
         lse = query.new_empty(1, length, heads).transpose(1, 2)
@@ -106,13 +108,16 @@ class _TreeAttention(torch.autograd.Function):
                 so_far = lse[:, :, queries]
                 blocks.merge_into(output[:, :, queries], so_far, part, part_lse)
                 so_far.copy_(so_far.logaddexp(part_lse))
-        ctx.save_for_backward(query, key, value, output, lse)
+        if sinks is not None:  # a sink is one more block, whose output is zero
+            output.mul_((lse - sinks[:, None]).sigmoid_()[..., None])
+            lse.copy_(lse.logaddexp(sinks[:, None].to(lse.dtype)))
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
         ctx.tree, ctx.scoring = tree, scoring
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, lse = ctx.saved_tensors
+        query, key, value, sinks, output, lse = ctx.saved_tensors
         grad_query, grad_key, grad_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
         for queries, keys, bias, causal in ctx.tree.plan(query, ctx.scoring):
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
@@ -121,4 +126,7 @@ class _TreeAttention(torch.autograd.Function):
             grad_query[:, :, queries].add_(parts[0])
             grad_key[:, :, keys].add_(parts[1])
             grad_value[:, :, keys].add_(parts[2])
-        return grad_query, grad_key, grad_value, None, None
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks[:, None] - lse).exp() * (grads[0] * output).sum(-1)).sum((0, 2))
+        return grad_query, grad_key, grad_value, grad_sinks, None, None
