@@ -37,6 +37,7 @@ class GraphKernels(ReferenceKernels):
     """Decodes in bursts of replayed graphs. `recorded` lists them."""
 
     burst = 16
+    kept_fraction = 0.25
 
     def __init__(self):
         self.recorded = []

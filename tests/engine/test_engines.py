@@ -14,7 +14,7 @@ from covey.engine.vllm.base import as_completion
 from covey.errors import RunError
 from covey.kernels.cpu import CpuKernels, onednn, paged
 from covey.kernels.reference import ReferenceKernels
-from covey.model import fused, inference
+from covey.model import fused
 from covey.model.support import as_policy
 
 SYSTEM = (0, 9, 8, 7, 6, 5, 4)
@@ -106,7 +106,7 @@ def test_lora_is_merged_in_any_architecture_unless_the_model_is_too_large_to_cop
         lora.fan_in_fan_out = architecture == "gpt2"
         return get_peft_model(tiny.model(architecture), lora).eval()
 
-    monkeypatch.setattr(inference, "_MOST_FROZEN_BYTES", 2**32 * merged)
+    monkeypatch.setattr(ReferenceKernels, "most_copied_bytes", 2**32 * merged)
     model, calls = build(), []
     next(m for name, m in model.named_modules() if "lora_A." in name).register_forward_hook(lambda *_: calls.append(1))
     groups = engine(model).generate(REQUESTS, Sampling(max_new_tokens=10, stop_ids=STOPS))

@@ -24,7 +24,7 @@ def test_the_block_tables_and_the_mask_give_each_token_its_ancestors(window):
     rng = random.Random(0)
     prompts = [(0,) * 140 + (prompt,) * length for prompt, length in ((1, 260), (2, 3))]
     tree = build_tree([prompt + (k,) * rng.randrange(1, 300) for prompt in prompts for k in range(3, 7)])
-    mask = flex.FlexTree(tree.segments, torch.tensor(tree.positions)).mask(window)
+    mask = flex.FlexTree(tree.segments, torch.tensor(tree.positions), 2**16).mask(window)
     places = torch.arange(mask.seq_lengths[0])
     expected = torch.eye(len(places), dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):
@@ -43,10 +43,10 @@ def test_a_kernel_is_trusted_only_if_it_agrees_with_plain_attention(monkeypatch)
     def works(kernel):
         monkeypatch.setattr(flex, "_kernel", lambda: kernel)
         return flex.works.__wrapped__(
-            torch.device("cpu"), torch.float32, 2, 1, 16, Scoring(scale=0.3, softcap=2.0, window=99)
+            torch.device("cpu"), torch.float32, (2, 1, 16), Scoring(scale=0.3, softcap=2.0, window=99), False, 2**16
         )
 
-    def by_the_book(query, key, value, score_mod, block_mask, scale, enable_gqa):
+    def by_the_book(query, key, value, score_mod, block_mask, scale, **_):
         places = torch.arange(query.shape[2])
         scores = score_mod(scale * query @ key.mT, 0, 0, 0, 0)
         return scores.where(block_mask.mask_mod(0, 0, places[:, None], places), -torch.inf).softmax(-1) @ value

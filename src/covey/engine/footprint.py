@@ -7,7 +7,7 @@ from covey.engine.fallback import MAX_ROWS
 from covey.engine.scheduler import PREFILL_TOKENS
 from covey.kernels import kernels_for
 from covey.model.footprint import ModelFootprint
-from covey.model.inference import is_packed
+from covey.model.inference import packed_bytes
 from covey.model.policy import FastPolicy, Policy
 
 
@@ -23,8 +23,7 @@ def sampling_memory(
         held_prompts = min(prompts, rows, -(-2 * rows // samples))
         full, rest = divmod(prompt, kernels.page_size)
         cached = kernels.page_size * (held_prompts * full + rows * -(-(rest + response) // kernels.page_size))
-        numbers = sum(weight.numel() for weight in policy.parameters())
-        packed = numbers * policy.placement.precision.itemsize if is_packed(policy) else 0
+        packed = packed_bytes(policy)
     else:
         prefilled, cached, packed = rows * prompt, rows * (prompt + response), 0
     return {

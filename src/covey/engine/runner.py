@@ -16,13 +16,12 @@ from covey.engine.scheduler import Chunk, Decode, Prefill
 from covey.kernels import kernels_for
 from covey.kernels.interface import AttentionMetadata, PagedAttention, Pass, Recorder, Scoring
 from covey.model.footprint import ModelFootprint
-from covey.model.inference import SamplingWeights
+from covey.model.inference import SamplingWeights, packed_bytes
 from covey.model.memory import free_memory
 from covey.model.policy import FastPolicy
 from covey.utils.malloc import release_memory
 
 _CACHE_FRACTION = 0.7  # of the memory that is left, the rest being for activations and logits
-_KEPT_FRACTION = 0.25  # of the memory that is left, up to which graphs and their tensors stay while the learner works
 _GROWTH = 1.5
 _FEWEST_ROWS = 8  # in a graph
 _TOKEN, _LENGTH, _ROPE_DELTA, _SHARED, _PAGES = range(5)  # the columns of a decoding pass's inputs
@@ -52,8 +51,10 @@ class ModelRunner:
         self._last_position = (context or 2**31) - 1
         footprints = [ModelFootprint.of(policy) for policy in policies]
         self._page_bytes = self.kernels.page_size * sum(each.keys_and_values for each in footprints)
-        self._weight_bytes = sum(each.weights for each in footprints)
-        self._capacity = self._usual_capacity = 0
+        self._weight_bytes = sum(map(packed_bytes, policies))
+        self.allowance: int | None = None
+        """The most bytes that `rest` may keep, if a learner's budget sets a limit."""
+        self._capacity = self._usual_capacity = self._most_needed = 0
         self._full = False
         self._graphs: dict[tuple[int, ...], tuple[Tensor, Pass]] = {}
         self._recorder: Recorder | None = None
@@ -61,6 +62,7 @@ class ModelRunner:
 
     def reserve(self, pages: int) -> bool:
         """Grow the caches to this many pages at least, if memory allows."""
+        self._most_needed = max(self._most_needed, pages)
         if pages > self._capacity and not self._full:
             if (most := self._affordable_pages()) < pages:
                 release_memory()  # what the allocator keeps for reuse does not count as free
@@ -83,13 +85,15 @@ class ModelRunner:
         self._loaded = self._full = False
 
     def rest(self) -> None:
-        """Free everything, unless that would cost the graphs and the learner has plenty without it."""
+        """Free everything, unless that would cost the graphs and the learner can spare their tensors."""
         held = self._weight_bytes + self._capacity * self._page_bytes
-        if self._graphs and held <= _KEPT_FRACTION * (held + free_memory(self._device)):
-            return
-        usual = self._usual_capacity
-        self.free()
-        self._usual_capacity = usual  # the next batch is likely to need as much
+        most = self.kernels.kept_fraction * (held + free_memory(self._device)) if self._graphs else 0
+        needed, self._most_needed = self._most_needed, 0
+        if held > most or (self.allowance is not None and held > self.allowance):
+            # The next batch is likely to need as much as this one. A large evaluation must not set the size for good.
+            usual = min(self._usual_capacity, int(_GROWTH * needed)) if needed else self._usual_capacity
+            self.free()
+            self._usual_capacity = usual
 
     def free(self) -> None:
         self._forget_graphs()

@@ -6,19 +6,20 @@ import torch
 
 from covey.kernels.cpu import CpuKernels, has_flash_attention
 from covey.kernels.gpu import GpuKernels
+from covey.kernels.gpu.card import Card
 from covey.kernels.interface import Kernels
 from covey.kernels.reference import ReferenceKernels
 
 
 def kernels_for(device: torch.device) -> Kernels:
     """Return the device's back end. It is chosen once, and never by timing, so that a resumed run rounds alike."""
-    return _choose(device.type)
+    return _choose(device)
 
 
 @cache
-def _choose(device_type: str) -> Kernels:
-    if device_type == "cuda":
-        return GpuKernels()
-    if device_type == "cpu" and has_flash_attention():
+def _choose(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        return GpuKernels(Card.of(device))
+    if device.type == "cpu" and has_flash_attention():
         return CpuKernels()
     return ReferenceKernels()

@@ -114,7 +114,7 @@ class PackedLinear(Protocol):
     """A linear layer in the layout that the back end multiplies fastest. It has no gradient."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Return x·weightᵀ + bias + residual, for x of shape [T, inputs]."""
+        """Return x·weightᵀ + bias + residual, for x of shape [T, inputs]. It may overwrite the residual."""
 
     def wide(self, x: Tensor) -> Tensor:
         """Return x·weightᵀ + bias in float32 at least."""
@@ -146,6 +146,10 @@ class Kernels(Protocol):
     """How many responses to decode at once, unless the user says."""
     tile_logits: int
     """How many logits `logprobs` computes at a time."""
+    most_copied_bytes: int
+    """The largest frozen model that sampling copies, in order to merge its adapter and join its projections."""
+    kept_fraction: float
+    """How much of the spare memory the engine may keep while the learner works, so that its graphs stay valid."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return x·weightᵀ + bias, in x's type."""

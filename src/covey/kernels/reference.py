@@ -38,6 +38,8 @@ class ReferenceKernels(Kernels):
     burst = 8
     max_rows = 64
     tile_logits = 2**21  # which stay in a processor's cache
+    most_copied_bytes = 2**32
+    kept_fraction = 0.0
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight.dtype != x.dtype:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from covey.errors import RunError
+from covey.kernels import kernels_for
 from covey.learner.config import TrainConfig
 from covey.model.critic import Critic
 from covey.model.footprint import ModelFootprint
@@ -16,6 +17,7 @@ from covey.utils.distributed import Ranks
 _GROUP_OVERSHOOT = 2
 # On a CPU, matrix products are at full speed well below this size, and more tokens only take more memory.
 _FASTEST_TOKENS = {"cpu": 1152, "other": 16384}
+_AMPLE_TOKENS = 8192  # the engine may keep memory between steps only if a micro-batch of this size still fits
 _MIN_TOKENS = 128  # below this a pass is slow, and small beside the weights
 _MAX_TOKENS = 2**20
 _USABLE_FRACTION = 0.8  # of free memory; the rest covers estimation error and other processes
@@ -88,10 +90,14 @@ class MemoryBudget:
     """
 
     def __init__(self, footprint: ModelFootprint, config: TrainConfig, device: torch.device, available: int) -> None:
-        self._footprint, self._available, self._setting = footprint, available, config.micro_batch_tokens
+        self._footprint, self._setting = footprint, config.micro_batch_tokens
         self._fastest = _FASTEST_TOKENS.get(device.type, _FASTEST_TOKENS["other"])
         self._checkpointing = config.activation_checkpointing
-        self._ceiling = self._tokens_that_fit(_USABLE_FRACTION * available)
+        spare = available - self._needed(_AMPLE_TOKENS if self._setting == "auto" else self._setting) / _USABLE_FRACTION
+        self.for_sampling = int(max(0, min(kernels_for(device).kept_fraction * available, spare)))
+        """The bytes set aside for what the engine keeps between steps: its weights, its cache and its graphs."""
+        self._available = available - self.for_sampling
+        self._ceiling = self._tokens_that_fit(_USABLE_FRACTION * self._available)
 
     @property
     def size(self) -> MicrobatchSize:
@@ -144,9 +150,8 @@ class MemoryBudget:
             self._ceiling = saved
 
     def _tokens_that_fit(self, available: float) -> int:
-        def needed(tokens: int) -> float:
-            return (1 + FRAGMENTATION) * sum(
-                microbatch_memory(self._footprint, tokens, self._checkpointing is True).values()
-            )
+        return max(_MIN_TOKENS, bisect_right(range(1, _MAX_TOKENS + 1), available, key=self._needed))
 
-        return max(_MIN_TOKENS, bisect_right(range(1, _MAX_TOKENS + 1), available, key=needed))
+    def _needed(self, tokens: int) -> float:
+        parts = microbatch_memory(self._footprint, tokens, self._checkpointing is True)
+        return (1 + FRAGMENTATION) * sum(parts.values())

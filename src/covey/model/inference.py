@@ -20,8 +20,6 @@ from covey.model.fused import FusedBody, is_llama_shaped
 from covey.model.placement import Placement
 from covey.model.policy import FastPolicy, hidden_states
 
-_MOST_FROZEN_BYTES = 2**32  # that are copied; beside an optimiser's state, a copy of trained weights matters little
-
 
 class Projection(nn.Module):
     """Linear layers that read the same input, as one packed product."""
@@ -144,7 +142,13 @@ class SamplingModel:
 def is_packed(policy: FastPolicy) -> bool:
     """Whether sampling may copy its weights. A large frozen model is run as it is, with its adapter unmerged."""
     frozen = (weight for weight in policy.parameters() if not weight.requires_grad)
-    return sum(map(policy.placement.bytes_of, frozen)) <= _MOST_FROZEN_BYTES
+    return sum(map(policy.placement.bytes_of, frozen)) <= kernels_for(policy.device).most_copied_bytes
+
+
+def packed_bytes(policy: FastPolicy) -> int:
+    """Return an upper bound on the bytes of the policy's packed weights."""
+    numbers = sum(weight.numel() for weight in policy.parameters())
+    return numbers * policy.placement.precision.itemsize if is_packed(policy) else 0
 
 
 def _with_projections(body: nn.Module, project: Callable[..., Projection]) -> nn.Module:

@@ -99,6 +99,14 @@ class ModelLoader:
         """Return an engine for the model alone or, with a guide, for it and its base."""
         return self.load(trainable=False)[1] if guide is None else self.guided_engine(self.load_pair(), guide)
 
+    @staticmethod
+    def limit_kept_memory(engine: Engine, allowance: int) -> None:
+        """Let the engine keep at most this many bytes while it rests. Only the local engine keeps any."""
+        from covey.engine.engine import LocalEngine
+
+        if isinstance(engine, LocalEngine):
+            engine.runner.allowance = allowance
+
     def close(self) -> None:
         self._engines.close()
 

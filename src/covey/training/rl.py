@@ -60,6 +60,7 @@ def train(
             queue = stack.enter_context(closing(RolloutQueue(collector, worker, config.train.steps)))
             exact, resuming = engine.exact and not overlapping, bool(writer.run.checkpoints)
             learner = build_learner(config, policy, exact=exact, resuming=resuming, ranks=ranks)
+            loader.limit_kept_memory(engine, learner.budget.for_sampling)
             run_training(
                 config,
                 batches=RolloutBatches(queue, task, progress),

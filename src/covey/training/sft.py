@@ -76,6 +76,7 @@ def sft(
             learner = Learner(policy, imitation, config.train, temperature=1.0, max_length=1, ranks=ranks)
             evaluator = None
             if task is not None and engine is not None:
+                loader.limit_kept_memory(engine, learner.budget.for_sampling)
                 accuracy = Evaluator(task, config.eval, config.seed, progress)
                 evaluator = RunEvaluator(accuracy, task.worker(engine, ranks), writer.run)
             run_training(

@@ -72,6 +72,8 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     groups = -(-rollout.prompts // config.train.updates)
     tokens = budget.size.largest(*lengths, rollout.group_size, groups, policy.shares_prefixes)
     learning = _with_gaps(microbatch_memory(footprint, tokens, budget.recomputes(tokens)))
+    if config.engine.name != "vllm" and policy.shares_prefixes:
+        learning["kept for sampling"] = min(budget.for_sampling, _total(sampling))
     return MemoryEstimate(
         device=str(device),
         available=available,
@@ -199,6 +201,7 @@ class _TrialSteps:
             "critic": config.critic.model_copy(update={"learning_rate": 0.0, "warmup_steps": 0}),
         }
         self._learner = build_learner(config.model_copy(update=frozen), policy, exact=worker.engine.exact)
+        ModelLoader.limit_kept_memory(worker.engine, self._learner.budget.for_sampling)
         self.algorithm = self._learner.algorithm
 
     def sample(self, step: int) -> tuple[list[Group], float]:
