@@ -196,7 +196,7 @@ def _gate(gate_up, output, INNER: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> Draw:
-    """Draw from the whole vocabulary at a temperature above 0. It reads the logits once, and one block of them again."""
+    """Draw from the whole vocabulary at a temperature above 0. It reads all but one block of logits once."""
     logits, (rows, vocabulary) = logits.contiguous(), logits.shape
     blocks = triton.cdiv(vocabulary, _LOGIT_BLOCK)
     sums = logits.new_empty(rows, 3, blocks)
