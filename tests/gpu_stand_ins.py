@@ -40,7 +40,9 @@ def _scores(query, key, scale, causal, left=None):
     return scores.masked_fill(((behind < 0) & causal) | (behind > (len(key) if left is None else left)), -torch.inf)
 
 
-def _flash_forward(query, key, value, query_starts, key_starts, most_queries, most_keys, dropout, causal, debug, **named):
+def _flash_forward(
+    query, key, value, query_starts, key_starts, most_queries, most_keys, dropout, causal, debug, **named
+):
     table, used = named.get("block_table"), named.get("seqused_k")
     _check([query, key, value], [query_starts, key_starts, table, used])
     assert query_starts[-1] == len(query) and not dropout and not debug

@@ -218,7 +218,8 @@ def test_products():
 
 @needs_flash
 @pytest.mark.parametrize(
-    "triton", [pytest.param(False, marks=needs_block_table, id="flash"), pytest.param(True, marks=needs_triton, id="triton")]
+    "triton",
+    [pytest.param(False, marks=needs_block_table, id="flash"), pytest.param(True, marks=needs_triton, id="triton")],
 )
 def test_the_engine_and_the_learner_agree_with_transformers(triton, monkeypatch):
     kernels = GpuKernels(replace(CARD, has_triton=triton, has_block_table=not triton))

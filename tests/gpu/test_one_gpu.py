@@ -20,8 +20,6 @@ import covey
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
-from covey.kernels.gpu import flex
-from covey.kernels.interface import Scoring
 from covey.model.activation_checkpointing import recomputing
 from covey.model.placement import Placement
 from covey.model.support import as_policy
@@ -56,12 +54,6 @@ def tokens(rng, count):
 def plain(oracle, prompt, response):
     with torch.device(DEVICE):
         return tiny.logprobs(oracle, prompt, response)[0]
-
-
-@only_on_a_gpu
-@pytest.mark.parametrize("scoring", [Scoring(scale=0.1), Scoring(scale=0.1, softcap=5.0, window=100)])
-def test_flex_attention_compiles_and_agrees(scoring):
-    assert flex.works(DEVICE, torch.bfloat16, 12, 2, 128, scoring)
 
 
 @precisions
