@@ -35,6 +35,11 @@ def gradients(model, logprobs):
         ("qwen2_5_vl", True, 0, True),
         ("idefics3", False, 2, False),
         ("qwen2_5_vl", False, 2, True),
+        ("qwen3_vl", False, 0, True),
+        ("qwen3_5", False, 2, False),
+        ("gemma3", False, 0, False),
+        ("gemma4", False, 2, False),
+        ("gemma4_bidirectional", False, 0, False),
     ],
 )
 def test_logprobs_and_gradients(seeing_model, family, fast_path, lora_rank, train_vision):
@@ -64,6 +69,9 @@ def test_logprobs_and_gradients(seeing_model, family, fast_path, lora_rank, trai
         ("smolvlm", {}),
         ("qwen2_5_vl", {}),
         ("qwen2_5_vl", {"max_pixels": 256}),
+        ("qwen3_5", {}),
+        ("gemma3", {}),
+        ("gemma4", {"max_soft_tokens": 140}),
     ],
 )
 def test_the_saved_processor_gives_the_ids_that_were_trained_on(seeing_model, tmp_path, family, settings):

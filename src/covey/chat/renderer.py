@@ -31,7 +31,7 @@ class ChatRenderer:
             raise InputError(f"model.chat: {config.name} has no chat template; give one as model.chat_template")
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = (*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special))
-        self._needs_parts = model_info.processor is not None and self._has_template and not self._writes_plain_content()
+        self._needs_parts = model_info.multimodal and self._has_template and not self._writes_plain_content()
 
     @property
     def context(self) -> int | None:
@@ -68,7 +68,7 @@ class ChatRenderer:
         """
         processor = self._model_info.processor
         assert processor is not None
-        mark, masked_text = processor.image_token, text
+        mark, masked_text = processor.mark, text
         if mark in repr(given := (problem.prompt, problem.tools)):
             prompt, tools = _masked(given, mark)
             masked_text, _ = self.render(replace(problem, prompt=prompt, tools=tools))
@@ -85,7 +85,7 @@ class ChatRenderer:
         def write(found: re.Match[str]) -> str:
             image = by_offset.get(found.start())
             written, token = (mark, processor.id) if image is None else processor.expand(image)
-            marks.extend([token] * written.count(mark))
+            marks.extend([token] * written.count(processor.image_token))
             return written
 
         return re.sub(re.escape(mark), write, text), marks

@@ -36,9 +36,14 @@ def defaults_version(task: Mapping[str, Any]) -> int:
 
 
 def with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
-    """Return `config` with the task defaults that a saved run began with, so that the run resumes unchanged."""
+    """Return `config` with the defaults that a saved run began with, so that the run resumes unchanged."""
     task = config.task.model_copy(update={"defaults_version": defaults_version(saved["task"])})
-    return config.model_copy(update={"task": task})
+    model = config.model
+    if (
+        model.lora_targets == "auto" and saved.get("model", {}).get("lora_targets") == "all-linear"
+    ):  # format 1's default
+        model = model.model_copy(update={"lora_targets": "all-linear"})
+    return config.model_copy(update={"task": task, "model": model})
 
 
 def _names_regraded_task(value: Any) -> bool:

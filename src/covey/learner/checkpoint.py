@@ -54,7 +54,8 @@ def load_learner(learner: Learner, folder: Path) -> None:
     state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
     for stem, (optimizer, weights) in _optimizers(learner).items():
         moments = _load_moments(folder, stem, learner.ranks)
-        optimizer.restore(state[stem][name] | moments.get(name, {}) for name in weights)
+        states = {_in_any_class(name): scalars | moments.get(name, {}) for name, scalars in state[stem].items()}
+        optimizer.restore(states[_in_any_class(name)] for name in weights)
     learner.budget.restore(state["micro_batch_ceiling"])
     learner.algorithm.restore(state["parts"])
 
@@ -70,10 +71,10 @@ def warm_start_critic(learner: Learner, folder: Path) -> None:
     weights = learner.critic.model.trained()
     try:
         with _open_shards(folder, CRITIC) as saved:
-            shapes = saved.shapes()
+            shapes = {_in_any_class(name): shape for name, shape in saved.shapes().items()}
     except InputError as error:
         raise InputError(f"critic.start: {error}") from None
-    if shapes != {name: list(weight.shape) for name, weight in weights.items()}:
+    if shapes != {_in_any_class(name): list(weight.shape) for name, weight in weights.items()}:
         raise InputError(f"critic.start: the critic in {folder} was made from a model or an adapter of another shape")
     _load_weights(weights, folder, CRITIC, learner.ranks)
 
@@ -96,8 +97,16 @@ def _save_weights(weights: dict[str, nn.Parameter], folder: Path, stem: str, ran
 
 def _load_weights(weights: dict[str, nn.Parameter], folder: Path, stem: str, ranks: Ranks) -> None:
     with _open_shards(folder, stem) as saved:
+        names = {_in_any_class(name): name for name in saved.shapes()}
         for name, weight in weights.items():
-            local(weight).copy_(saved.read(name, local_rows(len(weight), ranks)))
+            if (saved_name := names.get(_in_any_class(name))) is None:
+                raise InputError(f"{folder} does not fit this model: its {stem} have no {name}")
+            local(weight).copy_(saved.read(saved_name, local_rows(len(weight), ranks)))
+
+
+def _in_any_class(name: str) -> str:
+    """Return a weight's name in the text-only class, in which format 1 trained some multimodal models."""
+    return name.replace("language_model.", "")
 
 
 def _save_moments(states: _OptimizerState, folder: Path, stem: str, ranks: Ranks) -> _OptimizerState:

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from covey.model.layers import without_recipes
-from covey.model.vision.processors import vision_modules
+from covey.model.vision.towers import towers
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
     """Return the model's transformer blocks, except a vision encoder's, which run once per image."""
-    encoders = (encoder for module in model.modules() for encoder in vision_modules(module).values())
+    encoders = (encoder for module in model.modules() for encoder in towers(module).values())
     vision = {module for encoder in encoders for module in encoder.modules()}
     names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     blocks = (module for module in model.modules() if names & {kind.__name__ for kind in type(module).__mro__})

@@ -26,14 +26,15 @@ class ModelConfig(Section):
     """The LoRA rank. 0 trains all weights. If `name` is an adapter, set its rank to continue it, or 0 to merge it."""
     lora_alpha: PositiveFloat | None = None
     """LoRA's scaling factor α. Defaults to twice the rank."""
-    lora_targets: Literal["all-linear"] | tuple[str, ...] = "all-linear"
-    """The layers that get an adapter, such as `["q_proj", "v_proj"]`."""
+    lora_targets: Literal["auto", "all-linear"] | tuple[str, ...] = "auto"
+    """The layers that get an adapter, such as `["q_proj", "v_proj", "experts.down_proj"]`. Auto takes the linear layers
+    and the routed experts, but not routers. `"all-linear"` leaves the choice to PEFT."""
 
     train_vision: bool = False
     """Also train a vision-language model's vision encoder and projection. With LoRA, they get adapters."""
     image_processor: dict[str, Any] = Field(default_factory=dict)
-    """Image processor settings. SmolVLM: `do_image_splitting`, `size`, `max_image_size`. Qwen2.5-VL: `min_pixels`,
-    `max_pixels`."""
+    """Image processor settings. SmolVLM: `do_image_splitting`, `size`, `max_image_size`. Qwen: `min_pixels`,
+    `max_pixels`. Gemma 4: `max_soft_tokens`."""
 
     chat: Literal["auto"] | bool = "auto"
     """Whether to apply the chat template to plain-text prompts. Auto applies it unless the prompt starts with a special

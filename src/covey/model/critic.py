@@ -12,6 +12,7 @@ from covey.model.adapters import add_adapter, merge_adapter
 from covey.model.config import ModelConfig
 from covey.model.layers import use_lean_layers
 from covey.model.policy import Continuation, Policy, padded_inputs, tree_states
+from covey.model.vision.towers import text_body
 
 
 class Critic(nn.Module):
@@ -24,7 +25,8 @@ class Critic(nn.Module):
         super().__init__()
         self._shares_prefixes, self.placement = policy.shares_prefixes, policy.placement
         causal_lm = Policy(_copy(policy, lora_rank, seed)).causal_lm
-        self.body = causal_lm.get_decoder() if causal_lm.base_model is causal_lm else causal_lm.base_model
+        body = text_body(causal_lm)
+        self.body = causal_lm.get_decoder() if body is causal_lm else body
         if self._shares_prefixes:
             use_lean_layers(self.body, self.placement)
         output = causal_lm.get_output_embeddings().weight

@@ -9,7 +9,7 @@ from covey.kernels import kernels_for
 from covey.kernels.logprobs import KEPT_LOGITS
 from covey.model.activation_checkpointing import repeated_layers
 from covey.model.policy import Policy
-from covey.model.vision.encoder import text_body
+from covey.model.vision.towers import text_body
 
 _FLOAT = 4
 

@@ -3,15 +3,14 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import check_base_unchanged, weights_identity
-from covey.model.vision.processors import FAMILIES, Processor, open_processor
+from covey.model.vision.processors import FAMILIES, PROCESSOR_FILES, Processor, open_processor
 from covey.run.result import note_of
 
 
@@ -30,7 +29,11 @@ class ModelInfo:
     adapter_revision: str | None
     tokenizer: Any
     processor: Processor | None
-    """The image processor of a vision-language model."""
+    """The image processor of a vision-language model, unless the job has only text."""
+    processor_files: Mapping[str, Any] = field(default_factory=dict)
+    """The contents of a multimodal model's processor files, by name."""
+    processor_fault: str | None = None
+    """Why the image processor could not be loaded. It matters only to a job with images."""
     architecture: Any
     """The transformers config."""
     stop_ids: frozenset[int]
@@ -41,6 +44,15 @@ class ModelInfo:
     def name(self) -> str:
         return self.adapter or self.base
 
+    @property
+    def multimodal(self) -> bool:
+        """Whether the checkpoint has towers for images or audio beside its text model."""
+        return is_multimodal(self.architecture)
+
+    def for_job(self, config: ModelConfig, images: bool) -> "ModelInfo":
+        """Return the info for a job with or without images. Without, the model is loaded with its towers set aside."""
+        return self if images or config.train_vision or config.image_processor else replace(self, processor=None)
+
     def identities(self) -> dict[str, str]:
         """Return the `weights_identity` of the base model and of any adapter."""
         adapter = {"adapter": weights_identity(self.adapter, self.adapter_revision)} if self.adapter else {}
@@ -50,15 +62,31 @@ class ModelInfo:
     def why_no_images(self) -> str:
         """The reason that this model cannot take images, for error messages."""
         kind = self.architecture.model_type
-        if hasattr(self.architecture, "vision_config"):
+        if self.processor_fault is not None:
+            return self.processor_fault
+        if self.multimodal:
             return f"Covey cannot give images to the {kind} architecture, only to {', '.join(FAMILIES)}"
         return f"{self.name} reads only text; set model.name to a vision-language model"
 
     def save(self, folder: Path) -> None:
-        """Save the tokenizer and any image processor to a model folder."""
+        """Save the tokenizer and any processor to a model folder."""
         self.tokenizer.save_pretrained(folder)
+        for name, content in self.processor_files.items():
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         if self.processor is not None:
             self.processor.save(folder)
+
+
+def is_multimodal(architecture: Any) -> bool:
+    """Return whether a transformers config describes a text model with towers, and not the text model alone."""
+    if architecture is None or architecture.get_text_config() is architecture or architecture.is_encoder_decoder:
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    if (whole := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(architecture.model_type)) is None:
+        return False
+    # Some checkpoints keep the whole model's config, but name the text-only class and hold only its weights.
+    return not any(name != whole and name.endswith("ForCausalLM") for name in architecture.architectures or ())
 
 
 def read_model_info(config: ModelConfig, key: str = "model.name") -> ModelInfo:
@@ -101,7 +129,10 @@ def paired_model_info(tuned: ModelInfo, base: ModelInfo) -> ModelInfo:
             f"they have {len(theirs):,} and {len(ours):,} tokens, and {piece!r} is {ids}"
         )
     kinds = base.architecture.model_type, tuned.architecture.model_type
-    if (base.processor or tuned.processor) and kinds[0] != kinds[1]:
+    text_kinds = {each.architecture.get_text_config().model_type for each in (base, tuned)}
+    if base.multimodal != tuned.multimodal and len(text_kinds) == 1:  # one is the other's text model
+        tuned = replace(tuned, processor=None, processor_fault=f"{base.name} or {tuned.name} reads only text")
+    elif (base.processor or tuned.processor) and kinds[0] != kinds[1]:
         raise InputError(
             f"{base.name} is a {kinds[0]} model and {tuned.name} a {kinds[1]} one, so they encode images differently"
         )
@@ -130,15 +161,21 @@ def _read(key: str, name: str, revision: str | None, image_settings: Mapping[str
     tokenizer = AutoTokenizer.from_pretrained(repo, revision=repo_revision, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no tokenizer files")
-    processor = None
-    if architecture.model_type in FAMILIES:
+    processor, fault, files = None, None, {}
+    if is_multimodal(architecture):
         # An older processor keeps its template apart, and the tokenizer's may not handle images.
         legacy = _read_json(repo, "chat_template.json", repo_revision) or {}
         tokenizer.chat_template = legacy.get("chat_template", tokenizer.chat_template)
         if adapter and not any(_read_json(name, f"{kind}processor_config.json", revision) for kind in ("pre", "")):
             repo, repo_revision = base, base_revision
-        read = partial(_read_json, repo, revision=repo_revision)
-        processor = open_processor(key, repo, repo_revision, architecture, tokenizer, image_settings, read)
+        files = {file: content for file in PROCESSOR_FILES if (content := _read_json(repo, file, repo_revision))}
+        try:
+            if architecture.model_type in FAMILIES:
+                processor = open_processor(key, repo, repo_revision, architecture, tokenizer, image_settings, files)
+        except (InputError, OSError, ValueError) as error:
+            if image_settings:
+                raise
+            fault = f"its image processor cannot be loaded: {str(error).splitlines()[0].removeprefix(f'{key}: ')}"
 
     generation = _read_json(base, "generation_config.json", base_revision) or {}
     eos_ids = [generation.get("eos_token_id"), getattr(architecture.get_text_config(), "eos_token_id", None)]
@@ -154,6 +191,8 @@ def _read(key: str, name: str, revision: str | None, image_settings: Mapping[str
         adapter_revision=revision if adapter else None,
         tokenizer=tokenizer,
         processor=processor,
+        processor_files=files,
+        processor_fault=fault,
         architecture=architecture,
         stop_ids=frozenset(stop_ids),
         context=getattr(architecture.get_text_config(), "max_position_embeddings", None),

@@ -1,4 +1,4 @@
-"""Loads and saves transformers models."""
+"""Loads and saves transformers models, in the class and with the keys of their checkpoints."""
 
 import copy
 import pickle
@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from covey.errors import InputError
 from covey.model.adapters import add_adapter, continue_adapter
+from covey.model.carried import STALE_BUFFERS, carry_skipped, save_carried, set_aside
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
 from covey.model.vision.encoder import trained_vision_parameters
-from covey.model.vision.processors import vision_modules
+from covey.model.vision.towers import towers, vision_modules
 
 
 def load_model(config: ModelConfig, model_info: ModelInfo, seed: int, as_stored: bool = False) -> Any:
@@ -31,25 +32,47 @@ def load_model(config: ModelConfig, model_info: ModelInfo, seed: int, as_stored:
             model = continue_adapter(model, config, model_info)
         elif config.lora_rank:
             model = add_adapter(model, config, model_info.revision)
-    return _apply_train_vision(model, config)
+    return without_unused_towers(_apply_train_vision(model, config), model_info, unchanged=not merging)
 
 
 def load_full_weights(model_info: ModelInfo, as_stored: bool = False) -> Any:
-    """Load the base model on the CPU, without any adapter."""
+    """Load the base model on the CPU, without any adapter. Every weight must load."""
     # Of transformers' kernels, only the eager one applies an attention soft cap.
     capped = getattr(model_info.architecture.get_text_config(), "attn_logit_softcapping", None)
     try:
-        return _auto_class(model_info).from_pretrained(
+        model, report = _auto_class(model_info).from_pretrained(
             model_info.base,
             revision=model_info.revision,
             dtype="auto" if as_stored else torch.float32,
             attn_implementation="eager" if capped else None,
             trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise _unloadable(model_info, error) from None
     except pickle.UnpicklingError:
         raise _unloadable(model_info, ValueError("its weights are a pickle that holds more than tensors")) from None
+    _refuse_partial_load(model, report, model_info)
+    carry_skipped(model, model_info)
+    return model
+
+
+def without_unused_towers(model: Any, model_info: ModelInfo, unchanged: bool = True) -> Any:
+    """Set aside the towers that the job never runs: all of them if it has no images. `save_model` puts them back.
+
+    `unchanged` says that their weights are still the checkpoint's. A tower that holds part of an adapter stays.
+    """
+    causal_lm = _causal_lm(model)
+    used = {} if model_info.processor is None else vision_modules(causal_lm)
+    unused = [
+        name
+        for name, tower in towers(causal_lm).items()
+        if name not in used
+        and not any(hasattr(each, "base_layer") or hasattr(each, "modules_to_save") for each in tower.modules())
+    ]
+    set_aside(causal_lm, unused, model_info if unchanged else None)
+    return model
 
 
 def empty_model(config: ModelConfig, model_info: ModelInfo) -> Any:
@@ -61,9 +84,8 @@ def empty_model(config: ModelConfig, model_info: ModelInfo) -> Any:
             )
         except (ValueError, ImportError, RuntimeError) as error:
             raise _unloadable(model_info, error) from None
-        return _apply_train_vision(
-            add_adapter(model, config, model_info.revision) if config.lora_rank else model, config
-        )
+        adapted = add_adapter(model, config, model_info.revision) if config.lora_rank else model
+    return without_unused_towers(_apply_train_vision(adapted, config), model_info, unchanged=False)
 
 
 def save_model(model: Any, model_info: ModelInfo, folder: Path) -> None:
@@ -75,16 +97,19 @@ def save_model(model: Any, model_info: ModelInfo, folder: Path) -> None:
         except ValueError:  # transformers loads, but will not save, sampling settings without `do_sample`
             settings.do_sample = True
     model.save_pretrained(folder)
+    if _causal_lm(model) is model:
+        save_carried(model, folder)
     model_info.save(folder)
 
 
 def _apply_train_vision(model: Any, config: ModelConfig) -> Any:
-    """Freeze the vision encoder or, with `train_vision`, check that it has trainable weights."""
-    causal_lm = model.get_base_model() if hasattr(model, "peft_config") else model
-    if not config.train_vision:
-        for module in vision_modules(causal_lm).values():
-            module.requires_grad_(False)
-    elif not trained_vision_parameters(causal_lm):
+    """Freeze the towers. With `train_vision`, leave the vision encoder and check that it has trainable weights."""
+    causal_lm = _causal_lm(model)
+    trained = vision_modules(causal_lm) if config.train_vision else {}
+    for name, tower in towers(causal_lm).items():
+        if name not in trained:
+            tower.requires_grad_(False)
+    if config.train_vision and not trained_vision_parameters(causal_lm):
         raise InputError(
             "model.train_vision: the adapter has no layer in the vision encoder; name some in model.lora_targets, "
             "or, to continue from a saved adapter, set model.lora_rank = 0"
@@ -92,8 +117,28 @@ def _apply_train_vision(model: Any, config: ModelConfig) -> Any:
     return model
 
 
+def _refuse_partial_load(model: Any, report: dict[str, Any], model_info: ModelInfo) -> None:
+    """Raise an `InputError` where transformers would only warn, and train from random weights or without some."""
+    kind = type(model).__name__
+    faults = {
+        f"it lacks weights that {kind} needs": report["missing_keys"],
+        "it has weights whose shapes do not fit its config": [key for key, *_ in report["mismatched_keys"]],
+        f"it has weights that {kind} has no place for": [
+            key for key in report["unexpected_keys"] if not STALE_BUFFERS.search(key)
+        ],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+            raise _unloadable(model_info, ValueError(f"{fault}: {', '.join(sorted(keys)[:3])}{more}"))
+
+
+def _causal_lm(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def _auto_class(model_info: ModelInfo) -> Any:
-    return AutoModelForCausalLM if model_info.processor is None else AutoModelForImageTextToText
+    return AutoModelForImageTextToText if model_info.multimodal else AutoModelForCausalLM
 
 
 def _unloadable(model_info: ModelInfo, error: Exception) -> InputError:

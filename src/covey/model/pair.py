@@ -10,7 +10,7 @@ from covey.model.adapters import load_adapter
 from covey.model.config import ModelConfig
 from covey.model.copies import on_the_same_weights
 from covey.model.info import ModelInfo
-from covey.model.loading import load_full_weights
+from covey.model.loading import load_full_weights, without_unused_towers
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
 from covey.model.support import why_not_fast
@@ -125,6 +125,8 @@ def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[M
     )
     second = on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
     models = [load_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
+    for model in models:
+        without_unused_towers(model, tuned, unchanged=False)
     reasons = (why_not_fast(Policy(model, processor=tuned.processor)) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     kind = FastPolicy if config.fast_path and reason is None else Policy

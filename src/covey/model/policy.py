@@ -11,11 +11,13 @@ from covey.kernels import kernels_for
 from covey.kernels.interface import Head, Scores, widened
 from covey.kernels.logprobs import logits_of
 from covey.model.attention import IMPLEMENTATION, Layout, TreeLayout
+from covey.model.info import is_multimodal
 from covey.model.layers import use_lean_layers
 from covey.model.placement import Placement, is_sharded
 from covey.model.prefix_tree import TokenIds, build_tree
-from covey.model.vision.encoder import VisionEncoder, text_body
+from covey.model.vision.encoder import VisionEncoder
 from covey.model.vision.processors import Processor, rope_delta
+from covey.model.vision.towers import text_body
 
 
 class Continuation(Protocol):
@@ -111,7 +113,7 @@ class FastPolicy(Policy):
     def __init__(self, model: Any, placement: Placement | None = None, processor: Processor | None = None) -> None:
         super().__init__(model, placement, processor)
         # The vision encoder keeps transformers' attention and, under autocast, its layers.
-        (self.causal_lm if self.vision_encoder is None else self.body).set_attn_implementation(IMPLEMENTATION)
+        (self.body if is_multimodal(self.causal_lm.config) else self.causal_lm).set_attn_implementation(IMPLEMENTATION)
         use_lean_layers(
             self.body if self.vision_encoder is not None and self.placement.low_precision else model, self.placement
         )
@@ -125,7 +127,7 @@ class FastPolicy(Policy):
     @property
     def head(self) -> Head:
         layer = self.causal_lm.get_output_embeddings()
-        softcap = getattr(self.causal_lm.config, "final_logit_softcapping", None)
+        softcap = getattr(self.causal_lm.config.get_text_config(), "final_logit_softcapping", None)
         return Head(weight=layer.weight, bias=layer.bias, softcap=softcap)
 
     def rope_delta(self, prompt: TokenIds) -> int:

@@ -61,7 +61,7 @@ def diff_texts(config: Config, out: Path, path: str) -> Diff:
     """No task is read, and nothing is graded."""
     refuse_to_overwrite(out, TOKENS, PAGE)
     responses, progress = load_texts(path, config.task), Progress()
-    loader = build_loader(config, progress)
+    loader = build_loader(config, progress, images=any(response.problem.images for response in responses))
     tuned, base = loader.info, loader.base_info
     assert base is not None
     renderer, speller = ChatRenderer(config.model, tuned), TokenDecoder(tuned.tokenizer)

@@ -64,7 +64,7 @@ class Destination:
                 )
             provenance.refuse_other_settings(run, config)
             self._config = with_saved_defaults(self._keeping_checkpoints(run), run.config)
-            self.config = self._config.model_copy(update={"model": provenance.pinned(config.model, run)})
+            self.config = self._config.model_copy(update={"model": provenance.pinned(self._config.model, run)})
         elif kind == "train":
             saved_critic(config)
 

@@ -151,7 +151,7 @@ def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
     problems = [
         _problem(f"prompts[{index}]", prompt, config.task.system_prompt) for index, prompt in enumerate(prompts)
     ]
-    loader = build_loader(config, progress)
+    loader = build_loader(config, progress, images=any(problem.images for problem in problems))
     info = loader.info
     renderer = ChatRenderer(config.model, info)
     requests = [

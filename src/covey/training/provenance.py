@@ -269,4 +269,5 @@ def refuse_other_start(run: Run, model_info: ModelInfo) -> None:
 
 def keeps_starting_weights(model: ModelConfig, model_info: ModelInfo) -> bool:
     """Return whether some weights are frozen, and so are not stored in checkpoints."""
-    return bool(model.lora_rank) or (model_info.processor is not None and not model.train_vision)
+    has_audio = getattr(model_info.architecture, "audio_config", None) is not None
+    return bool(model.lora_rank) or (model_info.multimodal and (has_audio or not model.train_vision))

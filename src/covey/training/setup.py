@@ -62,11 +62,11 @@ def set_up(
     with Grader(problems.rewards, warn=progress.warn) as grader:
         criterion = SuccessCriterion(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
-        with closing(build_loader(config, progress, ranks)) as loader:
+        with closing(build_loader(config, progress, ranks, images=any(problems.with_images()))) as loader:
             info = loader.info
             if training and info.processor is not None and config.algorithm.needs("values"):
                 raise InputError(
-                    f"algorithm: {info.name} is a vision-language model, and a critic cannot be made of one; "
+                    f"algorithm: a critic cannot be made of {info.name} for a task with images; "
                     f"choose a preset with no critic, such as grpo"
                 )
             loader.prepare_engine()
@@ -115,9 +115,12 @@ def _load_problems(config: Config, training: bool, data: Any, test: Any, validat
     return replace(problems, tests={"validation": problems.validation}, left_out={})
 
 
-def build_loader(config: Config, progress: Progress, ranks: Ranks = SINGLE_PROCESS) -> ModelLoader:
+def build_loader(
+    config: Config, progress: Progress, ranks: Ranks = SINGLE_PROCESS, *, images: bool = True
+) -> ModelLoader:
     """Return a loader for the config's model and, with `eval.guide`, its base. No weights are read yet."""
     info, base_info = read_models(config)
+    info = info.for_job(config.model, images)
     return ModelLoader(config.model, config.engine, info, base_info, config.seed, progress, ranks)
 
 

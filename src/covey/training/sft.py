@@ -113,7 +113,7 @@ class SFTDataset:
         column = config.task.response_column
         self._training = {name: Demonstrations.find(problems, column) for name, problems in self.data.training.items()}
         self._tests = dict(self._tests_with_responses())
-        self.model_info = info = read_model_info(config.model)
+        self.model_info = info = read_model_info(config.model).for_job(config.model, any(self.data.with_images()))
         self._encoder = DemonstrationEncoder(ChatRenderer(config.model, info), info)
         self._cache: dict[str, tuple[Turn, ...]] = {}
         self._cache_room = _CACHED_TOKENS

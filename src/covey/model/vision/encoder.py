@@ -13,7 +13,8 @@ from covey.errors import RunError
 from covey.model.activation_checkpointing import recomputing_layers
 from covey.model.placement import Placement
 from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
-from covey.model.vision.processors import FAMILIES, Placeholder, Processor, image_placeholders, vision_modules
+from covey.model.vision.processors import Placeholder, Processor, image_placeholders
+from covey.model.vision.towers import text_body, vision_modules
 from covey.utils.distributed import ranks_from_env
 
 EMBEDDING_CACHE_BYTES = 2**29  # for a frozen encoder's embeddings, in CPU memory
@@ -22,11 +23,6 @@ EMBEDDING_CACHE_BYTES = 2**29  # for a frozen encoder's embeddings, in CPU memor
 def trained_vision_parameters(causal_lm: Any) -> list[nn.Parameter]:
     weights = (weight for module in vision_modules(causal_lm).values() for weight in module.parameters())
     return [weight for weight in weights if weight.requires_grad]
-
-
-def text_body(causal_lm: Any) -> Any:
-    """Return the text decoder, which maps input embeddings to final hidden states."""
-    return causal_lm.get_decoder() if causal_lm.config.model_type in FAMILIES else causal_lm.base_model
 
 
 class VisionEncoder:
@@ -42,6 +38,16 @@ class VisionEncoder:
         for part in vision_modules(causal_lm).values():
             if hasattr(part, "embeddings"):
                 part.embeddings.register_forward_hook(_make_contiguous)
+        self._deepstack = len(getattr(causal_lm.config.vision_config, "deepstack_visual_indexes", None) or ())
+        if self._deepstack and hasattr(text_body(causal_lm), "_deepstack_process"):
+            text_body(causal_lm).register_forward_pre_hook(_split_deepstack, with_kwargs=True)
+        else:
+            self._deepstack = 0
+
+    @property
+    def bidirectional(self) -> bool:
+        """Whether an image's tokens also attend to its later ones."""
+        return self._processor.token_types is not None
 
     @property
     def activations(self) -> int:
@@ -64,6 +70,7 @@ class VisionEncoder:
         return {
             "inputs_embeds": self._with_encoder_gradients(embeddings[None]),
             "position_ids": positions.unsqueeze(-2),
+            **self._per_layer_inputs([tree.tokens]),
         }
 
     def tails(self, sequences: Sequence[TokenIds], starts: Sequence[int]) -> dict[str, Tensor]:
@@ -74,8 +81,13 @@ class VisionEncoder:
         ]
         embeddings, positions = zip(*parts, strict=True)
         axes = max(each.shape[:-1] for each in positions)
+        tokens = [token for each, start in zip(sequences, starts, strict=True) for token in each[start:]]
         row = torch.cat([each.expand(*axes, -1) for each in positions], -1)
-        return {"inputs_embeds": torch.cat(embeddings)[None], "position_ids": row.unsqueeze(-2)}
+        return {
+            "inputs_embeds": torch.cat(embeddings)[None],
+            "position_ids": row.unsqueeze(-2),
+            **self._per_layer_inputs([tokens]),
+        }
 
     def padded(self, sequences: Sequence[TokenIds], side: str = "right") -> dict[str, Tensor]:
         """Return the decoder's inputs for a padded batch."""
@@ -85,15 +97,36 @@ class VisionEncoder:
         by_token = [each.expand(*axes, -1).movedim(-1, 0) for each in positions]
         padded = pad_sequence(by_token, batch_first=True, padding_side=side)
         batch = pad_sequence(list(embeddings), batch_first=True, padding_side=side)
-        return {
+        inputs = {
             "inputs_embeds": self._with_encoder_gradients(batch),
             "position_ids": padded.movedim(-1, 0) if axes else padded,
+            **self._per_layer_inputs(sequences, side),
         }
+        if (name := self._processor.token_types) is not None:
+            inputs[name] = self._batch([[type(token) is Placeholder for token in each] for each in sequences], side)
+        return inputs
+
+    def _per_layer_inputs(self, rows: Sequence[Sequence[int]], side: str = "right") -> dict[str, Tensor]:
+        """Return Gemma 4's per-layer embeddings, which are looked up by id. An image's tokens count as padding."""
+        body = text_body(self._model)
+        if not getattr(body.config, "hidden_size_per_layer_input", 0):
+            return {}
+        ids = [[body.config.pad_token_id if type(token) is Placeholder else token for token in row] for row in rows]
+        return {"per_layer_inputs": body.get_per_layer_inputs(self._batch(ids, side), None)}
+
+    def _batch(self, rows: Sequence[Sequence[int]], side: str) -> Tensor:
+        tensors = [torch.tensor(row, dtype=torch.long, device=self._placement.device) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_side=side)
 
     def _inputs(self, tree: PrefixTree, encoded: dict[Placeholder, Tensor], known: int = 0) -> tuple[Tensor, Tensor]:
-        """Return embeddings, [T, D], and RoPE positions, [T] or [3, T] with M-RoPE, from index `known` onwards."""
+        """Return embeddings, [T, D], and RoPE positions, [T] or [3, T] with M-RoPE, from index `known` onwards.
+
+        Qwen3-VL's deepstack features follow each embedding as further columns, which are zero for text.
+        """
         device, images = self._placement.device, image_placeholders(tree.tokens)
         embeddings = self._model.get_input_embeddings()(torch.tensor(tree.tokens, device=device))
+        if self._deepstack:
+            embeddings = nn.functional.pad(embeddings, (0, self._deepstack * embeddings.shape[1]))
         if new := [(placeholder, indices) for placeholder, indices in images if indices[-1] >= known]:
             for placeholder, _ in new:
                 if placeholder not in encoded:
@@ -127,11 +160,29 @@ class VisionEncoder:
 
     def _encode_part(self, pixels: dict[str, Tensor]) -> Tensor:
         inputs = {name: tensor.to(self._placement.device) for name, tensor in pixels.items()}
-        return torch.cat(list(self._model.get_image_features(**inputs, return_dict=True).pooler_output))
+        output = self._model.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *(output.deepstack_features if self._deepstack else ())]
+        return torch.cat([torch.cat(list(level)) for level in levels], -1)
 
     def _layers(self) -> list[nn.Module]:
         modules = (module for part in vision_modules(self._model).values() for module in part.modules())
         return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _split_deepstack(decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Hand the decoder the deepstack features that follow its embeddings, to add to its first layers' outputs.
+
+    As columns of the embeddings, they pass unchanged through padding, `generate` and the model around the decoder.
+    """
+    joined, width = kwargs.get("inputs_embeds"), decoder.config.hidden_size
+    if joined is None or joined.shape[-1] == width:
+        return args, kwargs
+    embeddings, *features = joined.split(width, -1)
+    return args, kwargs | {
+        "inputs_embeds": embeddings.contiguous(),
+        "visual_pos_masks": torch.ones_like(joined[..., 0], dtype=torch.bool),
+        "deepstack_visual_embeds": [each.flatten(0, 1) for each in features],
+    }
 
 
 def _make_contiguous(_: nn.Module, __: Any, patches: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from covey.data.images import ImageRef
 from covey.errors import InputError, unknown
 
 _SETTINGS_FILE, _VIDEO_FILE = "processor_config.json", "video_preprocessor_config.json"
+PROCESSOR_FILES = (_SETTINGS_FILE, _VIDEO_FILE, "preprocessor_config.json")
 _KEY = "model.image_processor"
 
 
@@ -85,20 +86,20 @@ class Processor(ABC):
 
     settings: ClassVar[tuple[str, ...]]
     """The image processor's arguments that a user may set."""
-    vision_encoder: ClassVar[tuple[str, ...]]
-    """The names of the modules that map pixels to embeddings."""
+    token_types: str | None = None
+    """If an image's tokens attend to each other in both directions, the model's argument that marks them."""
 
     def __init__(self, image_processor: Any, architecture: Any, tokenizer: Any, files: Mapping[str, Any]) -> None:
         self._image_processor, self._architecture, self._files = image_processor, architecture, dict(files)
         self.id: int = architecture.image_token_id
-        self.image_token: str = tokenizer.convert_ids_to_tokens(self.id)
+        self.image_token = _spelling(tokenizer, self.id)
+        """The token whose embeddings an image's replace."""
+        self.mark = self.image_token
         """What a chat template writes for an image."""
-        if self.image_token is None:
-            raise ValueError("its tokenizer has no image token")
 
     @abstractmethod
     def expand(self, image: ImageRef) -> tuple[str, Placeholder]:
-        """Return the text that replaces the image's `image_token`, and its placeholder, without decoding pixels."""
+        """Return the text that replaces the image's `mark`, and its placeholder, without decoding pixels."""
 
     @abstractmethod
     def pixels(self, image: ImageRef) -> list[dict[str, Any]]:
@@ -128,7 +129,6 @@ class _TiledProcessor(Processor):
     """SmolVLM's layout: labelled square tiles, followed by the whole image as one more tile."""
 
     settings = ("do_image_splitting", "size", "max_image_size")
-    vision_encoder = ("model.vision_model", "model.connector")
     _FENCE = "<fake_token_around_image>"
 
     def __init__(self, image_processor: Any, architecture: Any, tokenizer: Any, files: Mapping[str, Any]) -> None:
@@ -177,10 +177,9 @@ class _TiledProcessor(Processor):
 
 
 class _GridProcessor(Processor):
-    """Qwen2.5-VL's layout: a grid of tokens at about the image's own resolution."""
+    """Qwen's layout: a grid of tokens at about the image's own resolution."""
 
     settings = ("min_pixels", "max_pixels")
-    vision_encoder = ("model.visual",)
 
     def __init__(self, image_processor: Any, architecture: Any, tokenizer: Any, files: Mapping[str, Any]) -> None:
         super().__init__(image_processor, architecture, tokenizer, files)
@@ -204,19 +203,74 @@ class _GridProcessor(Processor):
         return self._image_processor.merge_size**2
 
 
+class _Gemma3Processor(Processor):
+    """Gemma 3's layout: the image as one square of a fixed number of tokens."""
+
+    settings = ()
+    token_types = "token_type_ids"
+
+    def __init__(self, image_processor: Any, architecture: Any, tokenizer: Any, files: Mapping[str, Any]) -> None:
+        super().__init__(image_processor, architecture, tokenizer, files)
+        self.mark, self._end = (
+            _spelling(tokenizer, id) for id in (architecture.boi_token_id, architecture.eoi_token_id)
+        )
+
+    def expand(self, image: ImageRef) -> tuple[str, Placeholder]:
+        tokens = self._architecture.mm_tokens_per_image
+        return f"\n\n{self.mark}{self.image_token * tokens}{self._end}\n\n", Placeholder.of(
+            self.id, image, tokens, None
+        )
+
+    def pixels(self, image: ImageRef) -> list[dict[str, Any]]:
+        processed = self._image_processor([image.open()], do_pan_and_scan=False, return_tensors="pt")
+        return [{"pixel_values": processed["pixel_values"]}]
+
+    @property
+    def patches_per_token(self) -> int:
+        tower = self._architecture.vision_config
+        return (tower.image_size // tower.patch_size) ** 2 // self._architecture.mm_tokens_per_image
+
+
+class _Gemma4Processor(Processor):
+    """Gemma 4's layout: the image in its own shape, scaled to a budget of tokens."""
+
+    settings = ("max_soft_tokens",)
+
+    def __init__(self, image_processor: Any, architecture: Any, tokenizer: Any, files: Mapping[str, Any]) -> None:
+        super().__init__(image_processor, architecture, tokenizer, files)
+        self._ends = [_spelling(tokenizer, id) for id in (architecture.boi_token_id, architecture.eoi_token_id)]
+        if architecture.text_config.use_bidirectional_attention == "vision":
+            self.token_types = "mm_token_type_ids"
+
+    def expand(self, image: ImageRef) -> tuple[str, Placeholder]:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        patch, pooling = self._image_processor.patch_size, self._image_processor.pooling_kernel_size
+        patches = self._image_processor.max_soft_tokens * pooling**2
+        height, width = get_aspect_ratio_preserving_size(image.size[1], image.size[0], patch, patches, pooling)
+        tokens = height * width // (patch * pooling) ** 2
+        return (self.image_token * tokens).join(self._ends), Placeholder.of(self.id, image, tokens, None)
+
+    def pixels(self, image: ImageRef) -> list[dict[str, Any]]:
+        processed = self._image_processor([image.open()], return_tensors="pt")
+        return [{name: processed[name] for name in ("pixel_values", "image_position_ids")}]
+
+    @property
+    def patches_per_token(self) -> int:
+        return self._image_processor.pooling_kernel_size**2
+
+
 FAMILIES: dict[str, type[Processor]] = {
     "idefics3": _TiledProcessor,
     "smolvlm": _TiledProcessor,
     "qwen2_5_vl": _GridProcessor,
+    "qwen3_vl": _GridProcessor,
+    "qwen3_vl_moe": _GridProcessor,
+    "qwen3_5": _GridProcessor,
+    "qwen3_5_moe": _GridProcessor,
+    "gemma3": _Gemma3Processor,
+    "gemma4": _Gemma4Processor,
 }
-
-
-def vision_modules(causal_lm: Any) -> dict[str, Any]:
-    """Return the vision encoder and its projection by name, or an empty dict for any other model or module."""
-    family = FAMILIES.get(getattr(getattr(causal_lm, "config", None), "model_type", ""))
-    if family is None or "lm_head" not in causal_lm._modules:
-        return {}
-    return {name: causal_lm.get_submodule(name) for name in family.vision_encoder}
 
 
 def open_processor(
@@ -226,7 +280,7 @@ def open_processor(
     architecture: Any,
     tokenizer: Any,
     settings: Mapping[str, Any],
-    read_json: Callable[[str], dict[str, Any] | None],
+    files: Mapping[str, Any],
 ) -> Processor:
     """Load the image processor of a vision-language model, with the user's `settings` applied."""
     from transformers import AutoImageProcessor
@@ -245,8 +299,14 @@ def open_processor(
         )
     except (ValueError, TypeError) as error:
         raise InputError(f"{_KEY if settings else key}: {str(error).splitlines()[0]}") from None
-    files = {name: content for name in (_SETTINGS_FILE, _VIDEO_FILE) if (content := read_json(name))}
-    return family(image_processor, architecture, tokenizer, files)
+    own = {name: files[name] for name in (_SETTINGS_FILE, _VIDEO_FILE) if name in files}
+    return family(image_processor, architecture, tokenizer, own)
+
+
+def _spelling(tokenizer: Any, id: int) -> str:
+    if (token := tokenizer.convert_ids_to_tokens(id)) is None:
+        raise ValueError("its tokenizer has no image token")
+    return token
 
 
 def _longest_edge(image_processor: Any, setting: str) -> int:
