@@ -26,6 +26,8 @@ def why_not_fast(plain: Policy) -> str | None:
         return "this model's rotary embeddings change with the length of the batch"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "this model's attention is not causal"
+    if plain.vision_encoder is not None and plain.vision_encoder.bidirectional:
+        return "the tokens of this model's images attend to each other in both directions"
     if type(causal_lm.get_output_embeddings()) is not nn.Linear:
         return "the output layer is adapted or quantised"
     return None
