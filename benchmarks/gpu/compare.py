@@ -2,8 +2,9 @@
 
     .venv/bin/python benchmarks/gpu/compare.py
 
-Covey's own engine is set beside transformers' `generate` with a padded update. If vllm and trl are installed, Covey
-with vLLM is also set beside TRL with vLLM, each in one process. `--device cpu --size tiny` tries the code anywhere.
+Covey's sampling is compared with the card's memory bandwidth, its learning with the card's matrix rate, and its step
+with transformers' `generate` and a padded update. If vllm and trl are installed, Covey with vLLM is also compared with
+TRL with vLLM, each in one process. `--device cpu --size tiny` tries the code anywhere.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import limits
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,7 +26,7 @@ sys.path.append(str(ROOT / "tests"))
 import real_sizes  # noqa: E402
 
 STEP = ROOT / "benchmarks/step"
-COLD_STEPS, WARM_STEPS = 2, 3  # the first two compile kernels
+STEPS = 4
 VLLM_SHARE = 0.3
 
 
@@ -44,74 +46,99 @@ def sides(args: argparse.Namespace) -> dict[str, tuple[str, dict]]:
     }
     return {
         "covey": ("run_covey.py", {"covey": {"model": model, "engine": {"max_responses": 8 * args.prompts}}}),
-        "transformers": ("run_plain.py", {}),
+        "transformers": ("run_plain.py", {"steps": 2}),
         "covey + vllm": ("run_covey.py", {"covey": {"model": model, "engine": in_vllm}}),
         "trl + vllm": ("run_trl.py", {"trl": trl}),
     }
 
 
-def measure(script: str, job: dict, folder: Path) -> dict[str, float]:
-    """Medians of the warm steps, in a process of the side's own."""
+def measure(script: str, job: dict, folder: Path) -> dict:
+    """Return the medians of the warm steps, which run in a process of the side's own."""
     result = folder / "result.json"
     ran = subprocess.run(
         [sys.executable, STEP / script, result], input=json.dumps(job), capture_output=True, text=True, check=False
     )
     if ran.returncode:
         sys.exit(f"{script} failed:\n{ran.stderr[-3000:]}")
-    for line in ran.stderr.splitlines():
-        if "which is slower" in line:  # a fast path has fallen back
-            print(line)
-    steps = json.loads(result.read_text())["steps"][-WARM_STEPS:]
-    return {key: statistics.median(step[key] for step in steps) for key in ("step", "sample", "learn", "tokens")}
+    fallbacks = [line for line in ran.stderr.splitlines() if "which is slower" in line]
+    steps = json.loads(result.read_text())["steps"]
+    warm = steps[len(steps) // 2 :]  # the others compile kernels and record graphs
+    found = {key: statistics.median(step[key] for step in warm) for key in ("step", "sample", "learn", "tokens")}
+    found |= {"every_step": [step["step"] for step in steps], "fallbacks": fallbacks}
+    if "groups" in steps[0]:
+        for key, count in (("bytes", limits.sampling_bytes), ("flops", limits.learning_flops)):
+            found[key] = statistics.median(count(*real_sizes.SIZES[job["size"]], step["groups"]) for step in warm)
+    return found
 
 
 def job_for(args: argparse.Namespace, folder: Path) -> dict:
-    rng, steps = random.Random(0), COLD_STEPS + WARM_STEPS
-    texts = ["".join(rng.choices(string.ascii_letters, k=args.prompt_tokens)) for _ in range(steps * args.prompts)]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(string.ascii_letters, k=args.prompt_tokens)) for _ in range(STEPS * args.prompts)]
     return {
         "model": real_sizes.save(args.size, args.device, folder / "model"),
+        "size": args.size,
         "device": args.device,
         "prompts": [[{"role": "user", "content": text}] for text in texts],
         "prompts_per_step": args.prompts,
         "max_new_tokens": args.new_tokens,
         "micro_batch": args.micro_batch,
-        "steps": steps,
+        "steps": STEPS,
+        "unsaved": True,
     }
+
+
+def targets(card: dict, found: dict[str, dict]) -> dict[str, dict]:
+    """Return the targets that the sides measured so far can show."""
+    ours = found["covey"]
+    slowdown = ours["sample"] * card["bytes_per_second"] / ours["bytes"]
+    rate = ours["flops"] / ours["learn"] / card["flops_per_second"]
+    shown = {
+        "sampling time over what bandwidth allows": {"value": slowdown, "target": 1.5, "met": slowdown <= 1.5},
+        "learning speed over the card's matrix rate": {"value": rate, "target": 0.4, "met": rate >= 0.4},
+    }
+    for one, other, target in (("covey", "transformers", 5), ("covey + vllm", "trl + vllm", 1)):
+        if other in found:
+            speedup = found[other]["step"] / found[one]["step"]
+            fair = abs(found[one]["tokens"] / found[other]["tokens"] - 1) <= 0.1
+            name = f"speed of {one} over {other}" + " (unfair, as the token counts differ)" * (not fair)
+            shown[name] = {"value": speedup, "target": target, "met": fair and speedup >= target}
+    return shown
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", choices=real_sizes.SIZES, default="1.5B")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--prompts", type=int, default=8, help="groups of 8 a step")
+    parser.add_argument("--prompts", type=int, default=8, help="groups of 8 per step")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=1024)
     parser.add_argument("--micro-batch", type=int, default=4, help="responses in a pass of transformers' or TRL's")
     parser.add_argument("--trl-sleeps", action="store_true", help="TRL puts vLLM to sleep while it learns")
+    parser.add_argument("--no-vllm", action="store_true", help="leave out the two sides with vLLM")
+    parser.add_argument("--out", type=Path, help="a JSON file, which is written again after each side")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
-        print("Skipped: torch finds no CUDA device.")
-        return
+        sys.exit("torch finds no CUDA device. To try the code itself, pass --device cpu --size tiny.")
 
-    pairs = [("covey", "transformers", 3), ("covey + vllm", "trl + vllm", 1)]
-    if not (find_spec("vllm") and find_spec("trl")):
-        print("Left out: the two sides with vLLM, which need `pip install vllm trl`.")
-        pairs.pop()
-    device = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
-    print(f"{device}; torch {torch.__version__}; {args.size}; {args.prompts} × 8 responses of {args.new_tokens} tokens")
+    with_vllm = not args.no_vllm and find_spec("vllm") and find_spec("trl")
+    card, found = limits.measure_card(torch.device(args.device)), {}
+    workload = f"{args.size}; {args.prompts} × 8 responses of {args.new_tokens} tokens"
+    rates = f"{card['bytes_per_second'] / 1e9:,.0f} GB/s and {card['flops_per_second'] / 1e12:.3g} TFLOP/s"
+    print(f"{card['name']}, measured at {rates}; torch {torch.__version__}; {workload}")
     print(f"{'':14}{'step s':>8}{'sample s':>10}{'learn s':>9}{'tokens':>8}")
     with tempfile.TemporaryDirectory() as folder:
         job = job_for(args, Path(folder))
         torch.cuda.empty_cache()
-        for ours, theirs, target in pairs:
-            found = {}
-            for name in (ours, theirs):
-                script, own = sides(args)[name]
-                found[name] = measure(script, job | own, Path(folder))
-                print("{:14}{step:8.2f}{sample:10.2f}{learn:9.2f}{tokens:8.0f}".format(name, **found[name]), flush=True)
-            print(f"  {found[theirs]['step'] / found[ours]['step']:.2f}x as fast; the target is over {target}x")
-            if abs(found[ours]["tokens"] / found[theirs]["tokens"] - 1) > 0.1:
-                print("  The token counts differ by more than 10%: this is not a fair comparison.")
+        for name, (script, own) in sides(args).items():
+            if "vllm" in name and not with_vllm:
+                continue
+            found[name] = side = measure(script, job | own, Path(folder))
+            print("{:14}{step:8.2f}{sample:10.2f}{learn:9.2f}{tokens:8.0f}".format(name, **side), *side["fallbacks"])
+            if args.out:
+                results = {"card": card, "workload": workload, "sides": found, "targets": targets(card, found)}
+                args.out.write_text(json.dumps(results))
+    for name, each in targets(card, found).items():
+        print(f"{name}: {each['value']:.2f}; the target of {each['target']} is {'met' if each['met'] else 'missed'}")
 
 
 if __name__ == "__main__":

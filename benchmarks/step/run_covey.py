@@ -1,5 +1,6 @@
 """Time Covey's GRPO steps. Reads a job as JSON on stdin, and writes the result to the path given."""
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -19,6 +20,15 @@ def groups_by_step(run: covey.Run) -> dict[int, list[dict]]:
     return {step: list(groups.values()) for step, groups in steps.items()}
 
 
+class Measured(Exception):
+    """Ends a run before it saves its weights, which takes long for a large model."""
+
+
+def stop_when_measured(line: dict) -> None:
+    if job.get("unsaved") and line["step"] == job["steps"]:
+        raise Measured
+
+
 job = json.load(sys.stdin)
 group_size = job.get("group_size", GROUP_SIZE)
 model = (
@@ -30,14 +40,16 @@ config = {
     "model": model | {"device": "cpu"},
     "task": {"shuffle": False},
     "rollout": {"prompts": job["prompts_per_step"], "group_size": group_size, "max_new_tokens": job["max_new_tokens"]},
-    "train": {"steps": job["steps"], "learning_rate": LEARNING_RATE, "save_every": 0},
+    "train": {"steps": job["steps"] + job.get("unsaved", 0), "learning_rate": LEARNING_RATE, "save_every": 0},
     "eval": {"every": 0},
     "log": {"episodes": job["prompts_per_step"] * group_size, "report": False},
 }
 for section, settings in job.get("covey", {}).items():
     config[section] = config.get(section, {}) | settings
 with tempfile.TemporaryDirectory() as folder:
-    run = covey.train(config, data=rows_of(job), rewards=[text_hash], out=Path(folder, "run"))
+    with contextlib.suppress(Measured):
+        covey.train(config, data=rows_of(job), rewards=[text_hash], on_step=stop_when_measured, out=Path(folder, "run"))
+    run = covey.load_run(Path(folder, "run"))
     groups = groups_by_step(run)
     steps = [
         {

@@ -3,6 +3,7 @@
 They skip without a CUDA device. With COVEY_TEST_DEVICE=cpu they run on a tiny model, which checks the tests themselves.
 """
 
+import gc
 import math
 import os
 import random
@@ -20,6 +21,7 @@ import covey
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
+from covey.kernels.gpu.graphs import CudaGraphs
 from covey.model.activation_checkpointing import recomputing
 from covey.model.placement import Placement
 from covey.model.support import as_policy
@@ -32,7 +34,9 @@ pytestmark = [
     pytest.mark.filterwarnings("error:.*which is slower"),  # no fast path may fall back
 ]
 only_on_a_gpu = pytest.mark.skipif(not ON_GPU, reason="a CPU has no such path")
-precisions = pytest.mark.parametrize(("precision", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+precisions = pytest.mark.parametrize(
+    ("precision", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
+)
 
 
 def build(lora=False):
@@ -111,6 +115,30 @@ def test_sixteen_thousand_tokens_take_less_memory_than_their_logits_would():
     assert all(weight.grad.isfinite().all() for weight in policy.trained().values())
 
 
+@only_on_a_gpu
+def test_graphs_are_recorded_once_and_memory_stays_flat(monkeypatch):
+    recorded, record = [], CudaGraphs.__call__
+    monkeypatch.setattr(CudaGraphs, "__call__", lambda *inputs: recorded.append(1) or record(*inputs))
+    policy, held = policy_of(build(), torch.bfloat16), []
+    engine = build_engine(policy, EngineConfig(), 32_768)
+    monkeypatch.setattr(engine.runner.kernels, "kept_fraction", 1.0)  # on a small card too
+    gc.disable()
+    try:
+        for step in range(1, 13):
+            engine.generate(
+                [Request(prompt_ids=(5, 6), seeds=(0, 1))], Sampling(max_new_tokens=9, stop_ids=frozenset())
+            )
+            if step > 6:  # as when the learner needs the memory
+                engine.runner.allowance = 0
+            engine.rest()
+            engine.update_weights(step, policy)
+            held.append((len(recorded), torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    finally:
+        gc.enable()
+    assert held[2] == held[5] and held[5][0] == 1
+    assert held[11][1] == held[8][1] < held[5][1] and held[11][2] <= held[8][2] + 2**25
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
@@ -124,9 +152,9 @@ def project(tmp_path_factory):
     ]
 
 
-def assert_trained(out, steps):
+def assert_trained(out, steps, precision="bfloat16"):
     run = covey.load_run(out)
-    assert len(run.metrics) == steps and run.info["precision"] == "bfloat16"
+    assert len(run.metrics) == steps and run.info["precision"] == precision
     assert all(0 < line["sampler_gap"] < 0.1 and 0 < line["grad_norm"] < math.inf for line in run.metrics)
 
 
@@ -138,6 +166,20 @@ def test_a_run_with_a_critic_and_a_reference_resumes(project, setting, tmp_path)
         )
         assert result.exit_code == 0, result.stderr
     assert_trained(tmp_path, 3)
+
+
+@pytest.mark.parametrize(
+    ("precision", "settings"),
+    [("float16", []), ("bfloat16", ["model.quantize=nf4", "train.optimizer=adamw-8bit"])],
+    ids=["float16", "qlora"],
+)
+def test_the_settings_for_small_cards_train(project, precision, settings, tmp_path):
+    if settings:
+        pytest.importorskip("bitsandbytes")
+    settings = [*settings, f"model.precision={precision}", "model.lora_rank=8", "algorithm.preset=grpo"]
+    result = runs.command("train", project[0], f"model.device={DEVICE.type}", *settings, "--out", tmp_path)
+    assert result.exit_code == 0 and "which is slower" not in result.stderr, result.stderr
+    assert_trained(tmp_path, 2, precision)
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
