@@ -1,10 +1,11 @@
 """Tiny random models, and a tokenizer of single characters."""
 
+import copy
 import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 BOS, EOS, END = 0, 1, 2
 PIECES = ["<s>", "</s>", "<end>", "<unk>", *string.digits, *string.ascii_lowercase, *" +=?:\n"]
@@ -39,17 +40,85 @@ FAST = {
     "gemma3_text": _COMMON | _MIXED | {"query_pre_attn_scalar": 11},
     "gpt2": _GPT2 | {"initializer_range": 0.2, "scale_attn_by_inverse_layer_idx": True},
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": len(PIECES),
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4_EXPERTS = {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+}
+_MINISTRAL_ROPE = {  # its queries are scaled from position 8 on
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.5,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+
+# These run only in the test of every family, which keeps the suite short.
+OTHER_FAST = {
+    "qwen3_moe": _COMMON | _EXPERTS | {"num_experts": 5, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "mixtral": _COMMON | {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
+    "glm4": _COMMON,
+    "glm4_moe": _COMMON | _EXPERTS | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1},
+    "gpt_oss": _COMMON | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "gemma3": {
+        "text_config": FAST["gemma3_text"],
+        "vision_config": _TOWER | {"image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "gemma4": {"text_config": _COMMON | _GEMMA4, "vision_config": _TOWER | {"position_embedding_size": 8}},
+    "gemma4_text": _COMMON | _GEMMA4 | _GEMMA4_EXPERTS,
+    "mistral3": {
+        "text_config": _COMMON | {"model_type": "ministral3", "rope_parameters": _MINISTRAL_ROPE},
+        "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8},
+    },
+    "qwen3_vl": {
+        "text_config": _COMMON | _MROPE,
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+    },
+    "phi": _COMMON,
+    "phi3": _COMMON | {"sliding_window": 6, "partial_rotary_factor": 0.5},
+    "olmo": _COMMON | {"clip_qkv": 1.0},
+    "olmo2": _COMMON,
+    "olmo3": _COMMON | _MIXED,
+    "olmoe": _COMMON | {"num_experts": 4, "num_experts_per_tok": 2},
+    "smollm3": _COMMON | {"no_rope_layers": [1, 0]},
+}
 PLAIN = {
-    "mixtral": _COMMON | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "granitemoe": _COMMON | {"num_local_experts": 3, "num_experts_per_tok": 2},
     "lfm2": _COMMON | {"layer_types": ["conv", "full_attention"]},  # a hybrid of convolutions and attention
 }
 
 
+def config(architecture, **settings):
+    known = (FAST | OTHER_FAST | PLAIN).get(architecture, _COMMON)
+    return AutoConfig.for_model(architecture, **copy.deepcopy(known | _TOKENS | settings))
+
+
 def model(architecture="llama", seed=0, **settings):
     """With transformers' eager attention, which is its reference."""
-    config = AutoConfig.for_model(architecture, **(FAST | PLAIN)[architecture] | _TOKENS | settings)
+    shape = config(architecture, **settings)
+    kind = AutoModelForImageTextToText if hasattr(shape, "vision_config") else AutoModelForCausalLM
     torch.manual_seed(seed)
-    made = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    made = kind.from_config(shape, attn_implementation="eager").eval()
     for weight in made.parameters():
         if weight.dim() == 1:  # norms and biases start as ones and zeros, which would hide their faults
             weight.data += 0.1 * torch.randn_like(weight)

@@ -114,6 +114,9 @@ class Turn:
     """With a guide, the response indices at which the base model's token was resampled."""
     changed: tuple[int, ...] = ()
     """The indices in `fired` at which resampling gave a different token."""
+    routes: tuple[bytes, ...] = field(default=(), repr=False)
+    """The experts that the sampler chose, if it recorded them. Joined, the parts are an int16 array, [tokens − 1,
+    expert layers, experts per token], over the prompt and the response."""
 
 
 @dataclass(frozen=True, kw_only=True)

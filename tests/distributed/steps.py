@@ -31,7 +31,7 @@ CASES = {
     },
     "one-group": {"groups": 1},
     "nothing-to-learn": {"groups": 1, "equal_rewards": True},
-    "plain-path": {"architecture": "mixtral", "preset": "ppo"},
+    "plain-path": {"architecture": "granitemoe", "preset": "ppo"},
     "gpt2": {"architecture": "gpt2", "parts": {"objective": {"name": "gspo", "aggregation": "constant-length"}}},
     "gemma2": {"architecture": "gemma2", "parts": {"objective": {"name": "tpo", "score": "mean"}}},
     "trained-tower": {"pictures": True},

@@ -141,7 +141,7 @@ def test_each_gate_decodes_by_the_book(gate, kernels, monkeypatch):
         ({"vocab_size": 64}, {"seed": 1, "hidden_size": 48}, FastPolicy, "delta"),
         ({}, {"vocab_size": 64, "seed": 1}, FastPolicy, "kl-mean"),
         ({"vocab_size": 64}, {"architecture": "gpt2"}, Policy, "delta"),
-        ({}, {"architecture": "mixtral", "seed": 1}, Policy, "delta"),
+        ({}, {"architecture": "granitemoe", "seed": 1}, Policy, "delta"),
         ({}, {"architecture": "lfm2", "seed": 1}, Policy, "delta"),
     ],
 )

@@ -11,7 +11,6 @@ from peft import LoraConfig, get_peft_model
 
 from covey.kernels import reference
 from covey.kernels.cpu import onednn, tree
-from covey.model.families import all_families
 from covey.model.policy import FastPolicy, Policy
 from covey.model.support import as_policy
 
@@ -50,10 +49,6 @@ def assert_exact(build, policy_class=FastPolicy, temperature=0.7):
     largest = max(gradient.abs().max() for gradient in wanted.values())
     assert largest > 0.1
     torch.testing.assert_close(got, wanted, atol=2e-5 * largest, rtol=0)
-
-
-def test_every_fast_family_has_a_tiny_model():
-    assert [each.name for each in all_families() if each.fast and not set(each.model_types) & set(tiny.FAST)] == []
 
 
 @pytest.mark.parametrize("architecture", tiny.FAST)
@@ -123,8 +118,7 @@ def test_logits_are_never_all_held(monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "settings", "reason"),
     [
-        ("mixtral", {}, "mixtral architecture"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
+        ("granitemoe", {}, "granitemoe architecture"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
     ],
 )

@@ -17,7 +17,7 @@ from covey.model.support import as_policy
 BFLOAT16 = Placement(torch.device("cpu"), torch.bfloat16)
 PROMPT = (0, *range(5, 15))
 TURNS = [SimpleNamespace(prompt_ids=PROMPT, response_ids=tuple(range(first, first + 9))) for first in (4, 20, 30)]
-CASES = [("qwen2", False), ("gemma2", False), ("gpt2", False), ("qwen3", True), ("mixtral", False)]
+CASES = [("qwen2", False), ("gemma2", False), ("gpt2", False), ("qwen3", True), ("granitemoe", False)]
 
 
 def build(architecture, lora):

@@ -226,6 +226,10 @@ class KVCache:
     def free(self) -> None:
         self._layers, self._capacity = {}, 0
 
+    def read(self, layer: int, table: PageTable, length: int) -> Tensor:
+        """Return a layer's keys for a sequence's first tokens, [length, heads, D]."""
+        return self._layers[layer][table.ids.tolist(), :, 0].flatten(0, 1)[:length]
+
     def write(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> Tensor:
         """Store new tokens, [T, heads, D], fill slots `copies[0]` from `copies[1]`, and return the layer's pages."""
         if (pages := self._layers.get(layer)) is None:

@@ -29,6 +29,9 @@ class EngineConfig(Section):
     max_responses: PositiveInt | Literal["auto"] = "auto"
     """The most that the local engine decodes at once, while the rest wait. Auto is 256 on a GPU's fast path, and 64
     elsewhere. The fast path decodes fewer if memory runs short."""
+    replay_routing: Literal["auto"] | bool = "auto"
+    """For a mixture of experts on the local engine's fast path: make the learner use the experts that the sampler
+    chose. Auto does so below float32, where rounding makes their choices differ."""
 
     servers: tuple[str, ...] = ()
     """The addresses of vLLM servers. Without any, vLLM runs in this process."""

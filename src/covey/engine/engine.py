@@ -15,6 +15,7 @@ from covey.errors import RunError
 from covey.model.memory import is_out_of_memory, reclaim_memory
 from covey.model.policy import FastPolicy, Policy
 from covey.model.prefix_tree import TokenIds
+from covey.model.rope import rope_switch
 
 
 class LocalEngine:
@@ -33,11 +34,15 @@ class LocalEngine:
         owned: bool = False,
     ) -> None:
         self._policy, self._context = policies[-1], context
-        self.runner = ModelRunner(policies, sampler, context, owned)
+        replay = self._policy.placement.low_precision if config.replay_routing == "auto" else config.replay_routing
+        self.runner = ModelRunner(policies, sampler, context, owned, records_routes=replay)
         kernels = self.runner.kernels
         self.max_responses = config.most_responses(kernels.max_rows)
         burst = 1 if sampler.reads_every_token else kernels.burst
-        self.scheduler = Scheduler(BlockManager(kernels.page_size, self.runner.reserve), self.max_responses, burst)
+        switch = rope_switch(self._policy.causal_lm.config)
+        self.scheduler = Scheduler(
+            BlockManager(kernels.page_size, self.runner.reserve), self.max_responses, burst, switch
+        )
         self.version = self.scheduler.cache_key = 0
         self.exact = not self._policy.placement.low_precision
         self.sessions = 0
@@ -80,6 +85,7 @@ class LocalEngine:
             if not is_out_of_memory(error):
                 raise
         else:
+            self.runner.read_routes(self.scheduler.running)
             return self.scheduler.retire()
         # Outside the handler, whose traceback holds the failed pass's tensors.
         self._retry_smaller()

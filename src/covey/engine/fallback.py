@@ -18,6 +18,7 @@ from covey.engine.sequence import SequenceState
 from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
 from covey.model.prefix_tree import TokenIds
+from covey.model.rope import is_shifted_by_padding, rope_switch
 
 MAX_ROWS = 64
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture and version of transformers
@@ -29,6 +30,8 @@ class PlainEngine:
     def __init__(self, policies: Sequence[Policy], sampler: Sampler, config: EngineConfig, context: int | None) -> None:
         self._policies, self._sampler, self._context = policies, sampler, context
         self.max_responses = config.most_responses(MAX_ROWS)
+        architecture = policies[-1].causal_lm.config
+        self._switch, self._may_pad = rope_switch(architecture), not is_shifted_by_padding(architecture)
         self.version = 0
         self.exact = not policies[-1].placement.low_precision
 
@@ -57,15 +60,26 @@ class PlainEngine:
     @torch.no_grad()
     @explaining_out_of_memory("out of memory while sampling; lower engine.max_responses or rollout.max_new_tokens")
     def _finish(self, sequences: Iterable[SequenceState]) -> None:
-        most = self.max_responses
+        pending = list(sequences)
+        while pending:
+            for _, same_kind in groupby(sorted(pending, key=len), self._kind):
+                alike = list(same_kind)
+                for first in range(0, len(alike), self.max_responses):
+                    self._decode(alike[first : first + self.max_responses])
+            pending = [sequence for sequence in pending if not sequence.finished]
+
+    def _kind(self, sequence: SequenceState) -> tuple[int, bool, int]:
+        """Only sequences of one kind share a batch, so that none changes another's result."""
         # A batch runs as long as its longest limit, which would carry a prompt with less room past the context.
-        for _, same_limit in groupby(sorted(sequences, key=len), lambda sequence: sequence.limit):
-            alike = list(same_limit)
-            for first in range(0, len(alike), most):
-                self._decode(alike[first : first + most])
+        is_long = self._switch is not None and len(sequence) > self._switch
+        return sequence.limit - len(sequence.completion.token_ids), is_long, 0 if self._may_pad else len(sequence)
 
     def _decode(self, sequences: list[SequenceState]) -> None:
-        policy, contexts = self._policies[0], [sequence.prompt for sequence in sequences]
+        """Decode until all have finished, or until one outgrows LongRoPE's short factors and needs new keys."""
+        policy, contexts = self._policies[0], [sequence.tokens for sequence in sequences]
+        steps, longest = self._kind(sequences[0])[0], max(map(len, contexts))
+        if self._switch is not None and longest <= self._switch:
+            steps = min(steps, self._switch + 1 - longest)
         prompts = list(map(policy.tensor, contexts))
         present = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         followers = [
@@ -84,7 +98,7 @@ class PlainEngine:
         def finished(*_: Any, **__: Any) -> Tensor:
             return torch.tensor([sequence.finished for sequence in sequences], device=policy.device)
 
-        with _own_generation_settings(policy.causal_lm, sequences[0].limit), policy.placement.autocast():
+        with _own_generation_settings(policy.causal_lm, steps), policy.placement.autocast():
             policy.causal_lm.generate(
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),
                 attention_mask=present,

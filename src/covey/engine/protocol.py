@@ -68,6 +68,8 @@ class Completion:
     """With a guide, the places where the token was drawn anew. The two figures above are then of that draw."""
     changed: list[int] = field(default_factory=list)
     """Those of them where another token came out."""
+    routes: tuple[bytes, ...] = ()
+    """See `Turn.routes`."""
 
 
 class Session(Protocol):

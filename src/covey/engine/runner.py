@@ -2,7 +2,7 @@
 
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -13,15 +13,20 @@ from torch import Tensor
 from covey.engine.cache import KVCache, PageTable
 from covey.engine.sampler import Sampler
 from covey.engine.scheduler import Chunk, Decode, Prefill
+from covey.engine.sequence import SequenceState
 from covey.kernels import kernels_for
 from covey.kernels.interface import AttentionMetadata, PagedAttention, Pass, Recorder, Scoring
+from covey.model.experts import ROUTE_TYPE, Routing, count_routers, routed
 from covey.model.footprint import ModelFootprint
-from covey.model.inference import SamplingWeights, packed_bytes
+from covey.model.inference import SamplingModel, SamplingWeights, packed_bytes
 from covey.model.memory import free_memory
 from covey.model.policy import FastPolicy
+from covey.model.rope import context_lengths
 from covey.utils.malloc import release_memory
 
 _CACHE_FRACTION = 0.7  # of the memory that is left, the rest being for activations and logits
+_ROUTES = -1  # the layer of the cache that holds the routers' choices
+_ROUTE_PART = 64  # tokens
 _GROWTH = 1.5
 _FEWEST_ROWS = 8  # in a graph
 _TOKEN, _LENGTH, _ROPE_DELTA, _SHARED, _PAGES = range(5)  # the columns of a decoding pass's inputs
@@ -43,11 +48,20 @@ class PagedLayout:
 class ModelRunner:
     """Runs one model, or two in step. They have a cache each, with the same page tables."""
 
-    def __init__(self, policies: Sequence[FastPolicy], sampler: Sampler, context: int | None, owned: bool) -> None:
+    def __init__(
+        self,
+        policies: Sequence[FastPolicy],
+        sampler: Sampler,
+        context: int | None,
+        owned: bool,
+        records_routes: bool = False,
+    ) -> None:
         self._device, self._sampler = policies[0].device, sampler
         self.kernels = kernels_for(self._device)
         self._weights, self._loaded = SamplingWeights(policies, owned), False
         self._models = [(model, KVCache(self.kernels.page_size)) for model in self._weights.models]
+        self._records_routes = records_routes and count_routers(policies[-1]) > 0
+        self._route_parts: dict[bytes, bytes] = {}
         self._last_position = (context or 2**31) - 1
         footprints = [ModelFootprint.of(policy) for policy in policies]
         self._page_bytes = self.kernels.page_size * sum(each.keys_and_values for each in footprints)
@@ -82,10 +96,12 @@ class ModelRunner:
             self._loaded = True
 
     def weights_changed(self) -> None:
+        self._route_parts = {}
         self._loaded = self._full = False
 
     def rest(self) -> None:
         """Free everything, unless that would cost the graphs and the learner can spare their tensors."""
+        self._route_parts = {}
         held = self._weight_bytes + self._capacity * self._page_bytes
         most = self.kernels.kept_fraction * (held + free_memory(self._device)) if self._graphs else 0
         needed, self._most_needed = self._most_needed, 0
@@ -96,6 +112,7 @@ class ModelRunner:
             self._usual_capacity = usual
 
     def free(self) -> None:
+        self._route_parts = {}
         self._forget_graphs()
         self._weights.free()
         for _, cache in self._models:
@@ -117,10 +134,10 @@ class ModelRunner:
         numbers = {tokens: number for number, tokens in enumerate(batch.chunks)}
         chunk_of = torch.tensor([numbers[sequence.tokens] for sequence in batch.sequences], device=self._device)
         lasts = torch.tensor([end - 1 for end in accumulate(counts)], device=self._device)
-        logits = []
+        lengths, logits = inputs[owners, _LENGTH].to(self._device), []
         for model, cache in self._models:
             layout = PagedLayout(cache, attention, slots, copies)
-            hidden = model.hidden(layout, **_prefill_inputs(model.policy, chunks, indices))
+            hidden = self._run(model, layout, lengths, _prefill_inputs(model.policy, chunks, indices))
             logits.append(model.logits(hidden[lasts])[chunk_of])
         self._sampler.sample(batch.sequences, lambda _: logits)
 
@@ -136,6 +153,15 @@ class ModelRunner:
             return [model.logits(hidden[:rows]) for model, hidden in zip(self._weights.models, forward(), strict=True)]
 
         self._sampler.sample(batch.sequences, next_logits, batch.steps)
+
+    def read_routes(self, running: Mapping[SequenceState, PageTable]) -> None:
+        """Give each finished sequence the experts that its tokens went to, if those are recorded."""
+        for sequence, table in running.items() if self._records_routes else ():
+            if sequence.finished:
+                routes = self._models[-1][1].read(_ROUTES, table, len(sequence) - 1).cpu()
+                # Equal parts are held once, so the responses to a prompt share the memory of its routes.
+                parts = (part.numpy().tobytes() for part in routes.split(_ROUTE_PART))
+                sequence.completion.routes = tuple(self._route_parts.setdefault(part, part) for part in parts)
 
     def _decoding_pass(self, values: Tensor) -> tuple[Tensor, Pass]:
         """Send a pass's inputs to the device. With graphs, they are padded to one of a few fixed shapes."""
@@ -162,7 +188,22 @@ class ModelRunner:
         # A row that ends within a burst may run past the context.
         positions = (newest - inputs[:, _ROPE_DELTA]).clamp_(max=self._last_position)
         row = {"input_ids": inputs[None, :, _TOKEN], "position_ids": positions[None]}
-        return [model.hidden(PagedLayout(cache, attention, slots), **row) for model, cache in self._models]
+        return [
+            self._run(model, PagedLayout(cache, attention, slots), metadata.lengths, row, decoding=True)
+            for model, cache in self._models
+        ]
+
+    def _run(
+        self, model: SamplingModel, layout: PagedLayout, lengths: Tensor, row: dict[str, Tensor], decoding: bool = False
+    ) -> Tensor:
+        """Return a pass's hidden states. `lengths`, [T], are those of the tokens' sequences."""
+        routing = Routing(decoding=decoding, recorded=[] if self._records_routes else None)
+        with routed(routing), context_lengths(lengths[None]):
+            hidden = model.hidden(layout, **row)
+        if routing.recorded:  # stored like a layer's keys, they are shared and copied along with those
+            routes = torch.stack(routing.recorded, 1).to(ROUTE_TYPE)
+            layout.cache.write(_ROUTES, routes, routes, layout.slots, layout.copies)
+        return hidden
 
     def _metadata(self, inputs: Tensor, new_tokens: list[int] | None = None) -> AttentionMetadata:
         return AttentionMetadata(

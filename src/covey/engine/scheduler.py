@@ -1,5 +1,6 @@
 """Continuous batching: which sequences the next pass takes, and which pages they hold."""
 
+import sys
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -48,9 +49,13 @@ class Scheduler:
 
     When pages run short, it gives up the histories of episodes that are between turns, then admits no more, and then
     pre-empts the newest sequences, which are computed again later from whatever is still cached.
+
+    A context longer than `switch` has other keys from its first token on (see `rope_switch`). So it shares no pages
+    with a shorter one, and a sequence that grows past that length is computed again.
     """
 
-    def __init__(self, blocks: BlockManager, max_rows: int, burst: int) -> None:
+    def __init__(self, blocks: BlockManager, max_rows: int, burst: int, switch: int | None = None) -> None:
+        self._switch = switch or sys.maxsize
         self.blocks, self._row_limit, self._burst = blocks, max_rows, burst
         self.cache_key: Hashable = None
         """Names the weights. Sequences admitted under different keys share no pages."""
@@ -78,6 +83,8 @@ class Scheduler:
 
     def schedule(self) -> Prefill | Decode:
         """Plan the next pass. Raises `MemoryError` if not even one sequence fits."""
+        for sequence in [each for each in self.running if len(each) == self._switch + 1]:
+            self._preempt(sequence)
         if self._worth_admitting() and (prefill := self._admit()).sequences:
             return prefill
         steps = self._burst_length()
@@ -141,7 +148,7 @@ class Scheduler:
         spare = len(self.running)  # a page for each to grow into, or the next step would pre-empt this one
         if tokens in prefill.chunks:
             return self.blocks.fork(prefill.chunks[tokens].table, len(tokens), spare)
-        if (allocated := self.blocks.allocate(self.cache_key, tokens, spare)) is None:
+        if (allocated := self.blocks.allocate((self.cache_key, len(tokens) > self._switch), tokens, spare)) is None:
             return None
         table, cached = allocated
         prefill.chunks[tokens] = Chunk(tokens, cached, table)
@@ -160,21 +167,22 @@ class Scheduler:
             return 1
         done = [len(sequence.completion.token_ids) for sequence in self.running]
         wanted = max(sequence.limit - count for sequence, count in zip(self.running, done, strict=True))
-        return min(wanted, self._burst, max(_SHORTEST_BURST, *done))
+        to_switch = (self._switch + 1 - len(sequence) for sequence in self.running if len(sequence) <= self._switch)
+        return min(wanted, self._burst, *to_switch, max(_SHORTEST_BURST, *done))
 
     def _make_room(self, steps: int) -> None:
         for sequence, table in list(self.running.items()):
             while sequence in self.running and not self.blocks.extend(table, len(sequence) - 1 + steps):
                 if not self._drop_a_history():
-                    self._preempt_newest()
+                    self._preempt(next(reversed(self.running)))
 
     def _drop_a_history(self) -> bool:
         oldest = next(iter(self._histories), None)
         self.release(oldest)
         return oldest is not None
 
-    def _preempt_newest(self) -> None:
-        sequence, table = self.running.popitem()
+    def _preempt(self, sequence: SequenceState) -> None:
+        table = self.running.pop(sequence)
         self.blocks.publish(table, sequence.tokens[:-1])
         self.blocks.release(table)
         self.waiting.appendleft(sequence)

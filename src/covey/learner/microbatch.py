@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import chain, groupby, zip_longest
 from typing import Any, TypeVar
 
@@ -73,8 +74,13 @@ class MicrobatchRunner:
             self.backed_off = True
 
     def logprobs(self, batch: Batch) -> Tensor:
-        """Return the policy's log-probs for the batch, [G, K, T], without gradients."""
-        return self.tabulate(lambda rows: self._score(rows)[0], batch.mask)
+        """Return the batch's log-probs, [G, K, T], without gradients. The weights in place choose their own experts."""
+
+        def forward(rows: list[int]) -> Tensor:
+            turns = [replace(turn, routes=()) for turn in self.turns(rows)]
+            return self.padded(self._policy(turns, self._temperature).logprobs, rows)
+
+        return self.tabulate(forward, batch.mask)
 
     def token_statistics(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs, entropies and Σπ², stacked as [3, G, K, T], without gradients."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,6 @@ def recomputing_layers(layers: list[nn.Module]) -> Iterator[None]:
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(
-        without_recipes()(partial(forward, **kwargs)), *args, use_reentrant=False, preserve_rng_state=False
-    )
+    # The backward pass reruns the layer in the same context, so that it replays the same routing.
+    rerun = partial(copy_context().run, without_recipes()(forward), **kwargs)
+    return checkpoint(rerun, *args, use_reentrant=False, preserve_rng_state=False)

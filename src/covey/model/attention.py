@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from covey.kernels import kernels_for
 from covey.kernels.interface import Scoring
+from covey.model.families import family_of
 from covey.model.prefix_tree import PrefixTree
 
 IMPLEMENTATION = "covey"
@@ -30,6 +31,15 @@ class TreeLayout:
         return self._attend(query, key, value, scoring)
 
 
+def use_layouts(body: Any) -> None:
+    """Make a text model's attention go through the `Layout` that each pass is given."""
+    body.set_attn_implementation(IMPLEMENTATION)
+    if (key_layer := family_of(body.config).key_layer) is not None:
+        # A layer that reuses another's keys hands them over again, so it can share that layer's pages.
+        for index, layer in enumerate(body.layers):
+            layer.self_attn.key_layer = key_layer(body.config, index)
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -41,11 +51,12 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(scale=scale, softcap=softcap, window=sliding_window)
-    layer: Any = module.layer_idx
+    scoring = Scoring(scale=scale, softcap=softcap, window=sliding_window, sinks=s_aux)
+    layer: Any = getattr(module, "key_layer", module.layer_idx)
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     return layout.attend(layer, query, key, value, scoring)[None], None
 

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from covey.kernels.interface import widened
 from covey.model.adapters import add_adapter, merge_adapter
 from covey.model.config import ModelConfig
+from covey.model.experts import use_grouped_experts
 from covey.model.layers import use_lean_layers
-from covey.model.policy import Continuation, Policy, padded_inputs, tree_states
+from covey.model.policy import Continuation, Policy, cut_at_switch, padded_inputs, tree_states
+from covey.model.rope import context_lengths
 from covey.model.vision.towers import text_body
 
 
@@ -29,6 +31,7 @@ class Critic(nn.Module):
         self.body = causal_lm.get_decoder() if body is causal_lm else body
         if self._shares_prefixes:
             use_lean_layers(self.body, self.placement)
+            use_grouped_experts(self.body, self.placement)
         output = causal_lm.get_output_embeddings().weight
         # Random weights would give values as large as the hidden states, which are far larger than a reward.
         self.weight = nn.Parameter(output.new_zeros(output.shape[1]))
@@ -47,8 +50,8 @@ class Critic(nn.Module):
         if self._shares_prefixes:
             states = tree_states(self.body, turns, self.placement.device)
         else:
-            inputs, predicts_response = padded_inputs(turns, self.placement.device)
-            with self.placement.autocast():
+            inputs, predicts_response = padded_inputs(cut_at_switch(turns, self.body.config), self.placement.device)
+            with self.placement.autocast(), context_lengths(inputs["attention_mask"].sum(1, keepdim=True)):
                 states = self.body(**inputs, use_cache=False).last_hidden_state[predicts_response]
         return widened(states) @ widened(self.weight) + self.bias
 

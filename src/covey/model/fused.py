@@ -14,6 +14,8 @@ from covey.kernels.interface import Kernels, Scoring
 from covey.model.attention import Layout
 from covey.model.families import family_of
 
+_WINDOWED = ("mistral", "mixtral")  # their attention reads its window from the config
+
 
 def is_llama_shaped(body: Any, can_pack: Callable[[Any], bool]) -> bool:
     if not family_of(body.config).fused or body.config.hidden_act != "silu":
@@ -33,17 +35,22 @@ class _Layer:
     scoring: Scoring
     output: Any
     mlp_norm: Any
-    gate_up: Any
-    down: Any
+    gate_up: Any = None
+    down: Any = None
+    experts: Any = None
+    """A mixture of experts, in place of `gate_up` and `down`."""
 
 
 class FusedBody:
-    """Stands in for a text body. `project` joins linear layers into one, whose `packed` is a `PackedLinear`."""
+    """Stands in for a text body. `project` joins linear layers into one, whose `packed` is a `PackedLinear`.
 
-    def __init__(self, body: Any, kernels: Kernels, project: Callable[..., Any]) -> None:
+    `pack` copies any other module, with projections in place of its linear layers and experts.
+    """
+
+    def __init__(self, body: Any, kernels: Kernels, project: Callable[..., Any], pack: Callable[[Any], Any]) -> None:
         self._body, self._kernels = body, kernels
         self._heads, self._key_heads = body.config.num_attention_heads, body.config.num_key_value_heads
-        self._layers = [_fuse(layer, body.config, project) for layer in body.layers]
+        self._layers = [_fuse(layer, body.config, project, pack) for layer in body.layers]
 
     def __call__(
         self, layout: Layout, position_ids: Tensor, input_ids: Tensor | None = None, inputs_embeds: Tensor | None = None
@@ -60,6 +67,9 @@ class FusedBody:
                 qk = torch.cat([norm(qk[:, :heads], layer.qk_norms[0]), norm(qk[:, heads:], layer.qk_norms[1])], 1)
             query, key = kernels.rotary(qk, cos, sin).split_with_sizes((heads, key_heads), 1)
             x = layer.output.packed(layout.attend(index, query, key, value, layer.scoring).flatten(1), x)
+            if layer.experts is not None:
+                x = x + layer.experts(norm(x, layer.mlp_norm)[None])[0]
+                continue
             x = layer.down.packed(kernels.gate(layer.gate_up.packed(norm(x, layer.mlp_norm))), x)
         return norm(x, self._body.norm)
 
@@ -67,9 +77,13 @@ class FusedBody:
         return self._kernels.rms_norm(x, module.weight, module.variance_epsilon)
 
 
-def _fuse(layer: Any, config: Any, project: Callable[..., Any]) -> _Layer:
+def _fuse(layer: Any, config: Any, project: Callable[..., Any], pack: Callable[[Any], Any]) -> _Layer:
     attention, mlp = layer.self_attn, layer.mlp
-    window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
+    window = getattr(attention, "sliding_window", config.sliding_window if config.model_type in _WINDOWED else None)
+    if hasattr(mlp, "experts"):
+        feed_forward = {"experts": pack(mlp)}
+    else:
+        feed_forward = {"gate_up": project(mlp.gate_proj, mlp.up_proj), "down": project(mlp.down_proj)}
     return _Layer(
         attention_norm=layer.input_layernorm,
         qkv=project(attention.q_proj, attention.k_proj, attention.v_proj),
@@ -77,6 +91,5 @@ def _fuse(layer: Any, config: Any, project: Callable[..., Any]) -> _Layer:
         scoring=Scoring(scale=attention.scaling, window=window),
         output=project(attention.o_proj),
         mlp_norm=layer.post_attention_layernorm,
-        gate_up=project(mlp.gate_proj, mlp.up_proj),
-        down=project(mlp.down_proj),
+        **feed_forward,
     )

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from covey.kernels import kernels_for
 from covey.kernels.interface import PackedLinear, soft_capped, widened
 from covey.kernels.logprobs import logits_of
+from covey.model.experts import is_experts, is_router, merged_weight, run_experts, weight_names
 from covey.model.fused import FusedBody, is_llama_shaped
 from covey.model.placement import Placement
 from covey.model.policy import FastPolicy, hidden_states
@@ -77,6 +78,22 @@ class _LowRank:
         return self._base(x, residual).addmm_(x @ self.down, self.up)
 
 
+class _Experts(Projection):
+    """A layer's routed experts, as two packed grouped products."""
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
+        return run_experts(self._layers[0], self.packed, x, chosen, weights)
+
+    def load(self) -> None:
+        (module,), kernels = self._layers, kernels_for(self._placement.device)
+        weights = (merged_weight(module, name).detach() for name in weight_names(module))
+        if self.packed is None:
+            self.packed = [kernels.pack_experts(weight.to(self._placement.precision)) for weight in weights]
+        else:
+            for packed, weight in zip(self.packed, weights, strict=True):
+                packed.load(weight)
+
+
 class SamplingWeights:
     """The packed weights of the models that decode together.
 
@@ -100,7 +117,9 @@ class SamplingWeights:
         for projection in self._projections:
             projection.packed = None
 
-    def _project(self, placement: Placement, *layers: Any) -> Projection:
+    def _project(self, placement: Placement, *layers: Any) -> Any:
+        if is_experts(layers[0]):  # two models that share their experts run them as they are
+            return self._keep(_Experts(layers, placement)) if self._merging else layers[0]
         if self._merging:
             return self._keep(Projection(layers, placement))
         bases = [getattr(layer, "base_layer", layer) for layer in layers]
@@ -128,7 +147,7 @@ class SamplingModel:
             return
         self._head = project(policy.causal_lm.get_output_embeddings())
         if is_llama_shaped(policy.body, _can_pack):
-            self.hidden = FusedBody(policy.body, self._kernels, project)
+            self.hidden = FusedBody(policy.body, self._kernels, project, partial(_with_projections, project=project))
         else:
             self.hidden = partial(hidden_states, _with_projections(policy.body, project))
 
@@ -157,9 +176,14 @@ def _with_projections(body: nn.Module, project: Callable[..., Projection]) -> nn
     pending = [body]
     while pending:
         module = pending.pop()
-        if _can_pack(module):
+        if _can_pack(module) or is_experts(module):
             replacements[id(module)] = project(module)
-        elif hasattr(module, "base_layer") or hasattr(module, "modules_to_save") or not any(module.children()):
+        elif (
+            is_router(module)
+            or hasattr(module, "base_layer")
+            or hasattr(module, "modules_to_save")
+            or not any(module.children())
+        ):
             replacements[id(module)] = module
         else:
             pending += module.children()

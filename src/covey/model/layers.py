@@ -32,6 +32,8 @@ def use_lean_layers(model: nn.Module, placement: Placement) -> None:
         forwards |= dict.fromkeys(family.gated_mlps, _gated_mlp)
     for module in model.modules():
         forward = _linear if type(module) is nn.Linear else forwards.get(type(module).__name__)
+        if forward is None and placement.low_precision and type(module).__name__.endswith("Norm"):
+            forward = _other_norm
         # The identity would hand back its input, which the gate then overwrites.
         if forward is not None and not (forward is _gated_mlp and _is_identity(module.act_fn)):
             module.forward = partial(forward, module)
@@ -90,7 +92,14 @@ def _layer_norm(module: Any, x: Tensor) -> Tensor:
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
+    if not hasattr(module, "weight"):  # Gemma 4 has some without one
+        return _other_norm(module, x)
     return _rms_norm(x, module.weight, module.variance_epsilon)
+
+
+def _other_norm(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A trained weight is float32, and would otherwise widen everything after it."""
+    return type(module).forward(module, x, *args, **kwargs).to(x.dtype)
 
 
 def _offset_norm(module: Any, x: Tensor) -> Tensor:
@@ -103,19 +112,20 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.dtype.itemsize < 4:  # torch's kernel works in float32 inside
         weight = weight.to(x.dtype)
         normed = torch.rms_norm(x, weight.shape, weight, eps)
-        return _with_recipe(normed, lambda: torch.rms_norm(x, weight.shape, weight, eps))
+        return with_recipe(normed, lambda: torch.rms_norm(x, weight.shape, weight, eps))
     scale = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-    return _with_recipe(_RmsNorm.apply(x, weight, scale), lambda: (x * scale).mul_(weight))
+    return with_recipe(_RmsNorm.apply(x, weight, scale), lambda: (x * scale).mul_(weight))
 
 
 def _gated_mlp(module: Any, x: Tensor) -> Tensor:
     gate, up, activation = module.gate_proj(x), module.up_proj(x), module.act_fn
     if not torch.is_grad_enabled():
         return module.down_proj(activation(gate).mul_(up))
-    return module.down_proj(_with_recipe(_Gate.apply(gate, up, activation), lambda: activation(gate).mul_(up)))
+    return module.down_proj(with_recipe(_Gate.apply(gate, up, activation), lambda: activation(gate).mul_(up)))
 
 
-def _with_recipe(tensor: Any, recipe: Callable[[], Tensor]) -> Tensor:
+def with_recipe(tensor: Any, recipe: Callable[[], Tensor]) -> Tensor:
+    """Attach a way to compute the tensor again, which a linear layer then keeps in its place."""
     if tensor.requires_grad and _RECIPES.get():
         tensor.recipe = cache(recipe)  # several layers may read it
     return tensor

@@ -9,11 +9,11 @@ from torch import Tensor
 from covey.model.adapters import load_adapter
 from covey.model.config import ModelConfig
 from covey.model.copies import on_the_same_weights
+from covey.model.coverage import why_not_fast
 from covey.model.info import ModelInfo
 from covey.model.loading import load_full_weights, without_unused_towers
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
-from covey.model.support import why_not_fast
 
 CHUNK_LOGITS = 2**23  # of each model, held at a time
 MIN_LOGPROB = -100.0  # for log-probs, as the difference of two that are −∞ is NaN

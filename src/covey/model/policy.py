@@ -1,7 +1,7 @@
 """A causal language model that scores responses, on the plain path or the fast one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 from covey.kernels import kernels_for
 from covey.kernels.interface import Head, Scores, widened
 from covey.kernels.logprobs import logits_of
-from covey.model.attention import IMPLEMENTATION, Layout, TreeLayout
-from covey.model.info import is_multimodal
+from covey.model.attention import Layout, TreeLayout, use_layouts
+from covey.model.experts import ROUTE_TYPE, Routing, count_routers, routed, use_grouped_experts
 from covey.model.layers import use_lean_layers
 from covey.model.placement import Placement, is_sharded
-from covey.model.prefix_tree import TokenIds, build_tree
+from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
+from covey.model.rope import context_lengths, rope_switch, use_rowwise_rope
 from covey.model.vision.encoder import VisionEncoder
 from covey.model.vision.processors import Processor, rope_delta
 from covey.model.vision.towers import text_body
@@ -27,6 +28,11 @@ class Continuation(Protocol):
     def prompt_ids(self) -> TokenIds: ...
     @property
     def response_ids(self) -> TokenIds: ...
+
+
+class _Piece(NamedTuple):
+    prompt_ids: TokenIds
+    response_ids: TokenIds
 
 
 class Policy(nn.Module):
@@ -45,6 +51,7 @@ class Policy(nn.Module):
         super().__init__()
         self.placement = placement or Placement(model.device, model.dtype)
         self.model = model.eval()  # dropout stays off, also while learning
+        use_rowwise_rope(self.causal_lm)
         self.vision_encoder = None if processor is None else VisionEncoder(self.causal_lm, processor, self.placement)
 
     @property
@@ -89,13 +96,14 @@ class Policy(nn.Module):
         return self._logits(turns).split(rows)
 
     def _logits(self, turns: Sequence[Continuation]) -> Tensor:
+        turns = cut_at_switch(turns, self.causal_lm.config)
         inputs, predicts_response = padded_inputs(turns, self.device)
         if self.vision_encoder is not None:
             inputs = {
                 "attention_mask": inputs["attention_mask"],
                 **self.vision_encoder.padded(list(map(_inputs, turns))),
             }
-        with self.placement.autocast():
+        with self.placement.autocast(), context_lengths(inputs["attention_mask"].sum(1, keepdim=True)):
             return widened(self.model(**inputs, use_cache=False).logits[predicts_response])
 
     def tensor(self, values: Sequence[int]) -> Tensor:
@@ -113,7 +121,8 @@ class FastPolicy(Policy):
     def __init__(self, model: Any, placement: Placement | None = None, processor: Processor | None = None) -> None:
         super().__init__(model, placement, processor)
         # The vision encoder keeps transformers' attention and, under autocast, its layers.
-        (self.body if is_multimodal(self.causal_lm.config) else self.causal_lm).set_attn_implementation(IMPLEMENTATION)
+        use_layouts(self.body)
+        use_grouped_experts(self.body, self.placement)
         use_lean_layers(
             self.body if self.vision_encoder is not None and self.placement.low_precision else model, self.placement
         )
@@ -137,13 +146,27 @@ class FastPolicy(Policy):
     def forward(
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False, square_sums: bool = False
     ) -> Scores:
-        states = tree_states(self.body, turns, self.device, self.vision_encoder)
+        states = tree_states(self.body, turns, self.device, self.vision_encoder, replay=True)
         targets = self._targets(turns)
         return kernels_for(self.device).logprobs(states, self.head, targets, temperature, entropy, square_sums)
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
         states = tree_states(self.body, turns, self.device, self.vision_encoder)
         return (logits_of(kernels_for(self.device), part, self.head) for part in states.split(rows))
+
+
+def cut_at_switch(turns: Sequence[Continuation], config: Any) -> Sequence[Continuation]:
+    """Cut each turn in two where its context outgrows LongRoPE's short factors. The tokens keep their order."""
+    if (switch := rope_switch(config)) is None:
+        return turns
+    pieces: list[Continuation] = []
+    for turn in turns:
+        prompt, response = turn.prompt_ids, turn.response_ids
+        if 0 < (short := switch + 1 - len(prompt)) < len(response):
+            pieces += [_Piece(prompt, response[:short]), _Piece(prompt + response[:short], response[short:])]
+        else:
+            pieces.append(turn)
+    return pieces
 
 
 def padded_inputs(turns: Sequence[Continuation], device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
@@ -158,16 +181,27 @@ def padded_inputs(turns: Sequence[Continuation], device: torch.device) -> tuple[
 
 
 def tree_states(
-    body: Any, turns: Sequence[Continuation], device: torch.device, vision_encoder: VisionEncoder | None = None
+    body: Any,
+    turns: Sequence[Continuation],
+    device: torch.device,
+    vision_encoder: VisionEncoder | None = None,
+    replay: bool = False,
 ) -> Tensor:
-    """Return the hidden states that predict each response token, [tokens, width], computing shared prefixes once."""
-    tree = build_tree([_inputs(turn) for turn in turns])
+    """Return the hidden states that predict each response token, [tokens, width], computing shared prefixes once.
+
+    With `replay`, tokens go to the experts that the sampler recorded for them, if it did.
+    """
+    turns, switch = cut_at_switch(turns, body.config), rope_switch(body.config)
+    tree = build_tree([_inputs(turn) for turn in turns], switch)
     if vision_encoder is None:
         tokens, positions = torch.tensor([tree.tokens, tree.positions], device=device).split(1)
         inputs = {"input_ids": tokens, "position_ids": positions}
     else:
         inputs = vision_encoder.row(tree)
-    hidden = hidden_states(body, TreeLayout(tree, device), **inputs)
+    lengths = None if switch is None else _context_lengths(tree).to(device)
+    routes = _recorded_routes(body, turns, tree, device) if replay else None
+    with context_lengths(lengths), routed(Routing(replayed=routes)):
+        hidden = hidden_states(body, TreeLayout(tree, device), **inputs)
     paths = zip(turns, tree.paths, strict=True)
     predicts_response = [index for turn, path in paths for index in path[len(turn.prompt_ids) - 1 :]]
     return hidden.index_select(0, torch.tensor(predicts_response, dtype=torch.long, device=device))
@@ -176,6 +210,25 @@ def tree_states(
 def hidden_states(body: Any, layout: Layout, **inputs: Tensor) -> Tensor:
     """Run transformers' code on a flat row, and return the last layer's states, [T, width]."""
     return body(**inputs, use_cache=False, layout=layout).last_hidden_state[0]
+
+
+def _context_lengths(tree: PrefixTree) -> Tensor:
+    """Return, for each token of the row, the length of one of the sequences that it is in: [1, T]."""
+    lengths = torch.zeros(1, len(tree.tokens), dtype=torch.long)
+    for path in tree.paths:
+        lengths[0, path] = len(path)
+    return lengths
+
+
+def _recorded_routes(body: Any, turns: Sequence[Continuation], tree: PrefixTree, device: torch.device) -> Tensor | None:
+    """Lay the turns' routes out along the row, as `Routing.replayed`. A shared token gets its last turn's."""
+    table = None
+    for turn, path in zip(turns, tree.paths, strict=True):
+        if routes := getattr(turn, "routes", ()):
+            own = torch.frombuffer(bytearray().join(routes), dtype=ROUTE_TYPE).view(len(path), -1)
+            table = own.new_full((len(tree.tokens), own.shape[1]), -1) if table is None else table
+            table[path] = own
+    return None if table is None else table.to(device).long().unflatten(1, (count_routers(body), -1))
 
 
 def _inputs(turn: Continuation) -> TokenIds:

@@ -21,16 +21,21 @@ class PrefixTree:
     """For each sequence, where its tokens lie in the row."""
 
 
-def build_tree(sequences: Sequence[TokenIds]) -> PrefixTree:
-    """Lay the sequences out depth first, with common prefixes once."""
+def build_tree(sequences: Sequence[TokenIds], switch: int | None = None) -> PrefixTree:
+    """Lay the sequences out depth first, with common prefixes once.
+
+    Sequences longer than `switch` share nothing with the others.
+    """
     tokens: list[int] = []
     positions: list[int] = []
     spans: list[list[int]] = []
     paths: list[list[int]] = [[] for _ in sequences]
     # Each entry holds sequences that agree up to a depth, and the spans of their ancestors.
-    pending: list[tuple[list[int], int, tuple[list[int], ...]]] = [
-        (sorted(range(len(sequences)), key=sequences.__getitem__), 0, ())
-    ]
+    pending: list[tuple[list[int], int, tuple[list[int], ...]]] = []
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    for long in (True, False):
+        if roots := [each for each in order if (switch is not None and len(sequences[each]) > switch) == long]:
+            pending.append((roots, 0, ()))
     while pending:
         members, depth, ancestors = pending.pop()
         first = sequences[members[0]]

@@ -140,6 +140,7 @@ def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatR
         text=renderer.decode(completion.token_ids),
         truncated=completion.truncated,
         policy_version=version,
+        routes=completion.routes,
         fired=tuple(completion.fired),
         changed=tuple(completion.changed),
     )

@@ -42,7 +42,7 @@ class TurnEncoder:
             if (context, reply) == (turn.prompt_ids, turn.response_ids):
                 yield turn
             else:
-                yield replace(turn, prompt_ids=context, response_ids=reply, logprobs=(), entropies=())
+                yield replace(turn, prompt_ids=context, response_ids=reply, logprobs=(), entropies=(), routes=())
             if number < len(turns):
                 conversation.add(turn.text, reply, turn.observation)
 
@@ -118,7 +118,7 @@ class Demonstrator:
             return f"{problem.id}: the solution has {longest} tokens, and rollout.max_new_tokens is {limit}"
         if not _fits(turns, self.context):
             return f"{problem.id}: the solution does not fit in an episode of {self.context} tokens"
-        return replace(state, turns=[replace(turn, logprobs=(), entropies=()) for turn in turns])
+        return replace(state, turns=[replace(turn, logprobs=(), entropies=(), routes=()) for turn in turns])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,10 +22,10 @@ from covey.errors import RunError
 from covey.kernels import kernels_for
 from covey.model.activation_checkpointing import repeated_layers
 from covey.model.copies import on_the_same_weights
+from covey.model.coverage import why_not_fast
 from covey.model.info import ModelInfo
 from covey.model.memory import free_memory, is_out_of_memory
 from covey.model.policy import FastPolicy, Policy
-from covey.model.support import why_not_fast
 
 # Prose, because a real model rounds far worse on random tokens.
 _TEXT = "the ferry leaves at 9 and takes 45 minutes, so a walker who misses it by a quarter of an hour has to wait. "

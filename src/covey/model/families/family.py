@@ -1,6 +1,8 @@
 """What a model family declares about itself. Everything else is read from transformers' config and modules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,8 @@ class Family:
     """The entries of the config's `layer_types` that the fast path computes exactly."""
     fused: bool = False
     """Whether the layers are shaped like Llama's, so that `FusedBody` can sample from them."""
+    key_layer: Callable[[Any, int], int] | None = None
+    """Maps a config and a layer's index to the layer whose keys and values it reads, if that may be another."""
     norms: tuple[str, ...] = ()
     """The names of the classes that compute x·weight / rms(x). These and the next two get leaner forward passes."""
     offset_norms: tuple[str, ...] = ()

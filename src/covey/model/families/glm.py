@@ -5,5 +5,6 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="GLM",
     model_types=("glm4", "glm4_moe"),
-    fast=False,
+    norms=("Glm4RMSNorm", "Glm4MoeRMSNorm"),
+    gated_mlps=("Glm4MoeMLP",),
 )

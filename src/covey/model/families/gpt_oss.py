@@ -5,5 +5,5 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="gpt-oss",
     model_types=("gpt_oss",),
-    fast=False,
+    norms=("GptOssRMSNorm",),
 )

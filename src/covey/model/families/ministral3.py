@@ -5,5 +5,6 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="Ministral 3",
     model_types=("ministral3",),
-    fast=False,
+    norms=("Ministral3RMSNorm",),
+    gated_mlps=("Ministral3MLP",),
 )

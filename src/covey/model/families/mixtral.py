@@ -5,5 +5,6 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="Mixtral",
     model_types=("mixtral",),
-    fast=False,
+    fused=True,
+    norms=("MixtralRMSNorm",),
 )

@@ -5,5 +5,6 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="OLMo",
     model_types=("olmo", "olmo2", "olmo3", "olmoe"),
-    fast=False,
+    norms=("Olmo2RMSNorm", "Olmo3RMSNorm", "OlmoeRMSNorm"),
+    gated_mlps=("OlmoMLP", "Olmo2MLP", "Olmo3MLP"),
 )

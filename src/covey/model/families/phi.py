@@ -5,5 +5,5 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="Phi",
     model_types=("phi", "phi3"),
-    fast=False,
+    norms=("Phi3RMSNorm",),
 )

@@ -5,5 +5,7 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="Qwen3-MoE",
     model_types=("qwen3_moe",),
-    fast=False,
+    fused=True,
+    norms=("Qwen3MoeRMSNorm",),
+    gated_mlps=("Qwen3MoeMLP",),
 )

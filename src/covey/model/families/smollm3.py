@@ -5,5 +5,6 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="SmolLM3",
     model_types=("smollm3",),
-    fast=False,
+    norms=("SmolLM3RMSNorm",),
+    gated_mlps=("SmolLM3MLP",),
 )
