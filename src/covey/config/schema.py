@@ -77,6 +77,22 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _refuse_what_4_bits_cannot_do(self) -> Self:
+        if self.model.quantize == "none":
+            return self
+        if self.engine.name == "vllm":
+            raise KeyProblem(
+                "model.quantize",
+                'vLLM would sample from the unquantised weights, which are another policy; set engine.name = "local"',
+            )
+        if self.critic.lora_rank not in (None, self.model.lora_rank) and self.algorithm.needs("values"):
+            raise KeyProblem(
+                "critic.lora_rank",
+                "with model.quantize, the critic shares the policy's 4-bit base and adapter settings; leave it unset",
+            )
+        return self
+
+    @model_validator(mode="after")
     def _refuse_what_vllm_cannot_do(self) -> Self:
         if self.engine.name != "vllm":
             return self

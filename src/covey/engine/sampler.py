@@ -64,7 +64,10 @@ class Sampler:
             for sequence, token, logprob, entropy in zip(sequences, *step, strict=True):
                 if not sequence.finished:
                     if not math.isfinite(logprob):
-                        raise RunError("the model's logits are not finite, so nothing can be sampled from it")
+                        raise RunError(
+                            "the model's logits are not finite, so nothing can be sampled from it; if it computes in "
+                            'float16, which overflows easily, set model.precision = "float32"'
+                        )
                     sequence.append(int(token), logprob, entropy)
 
     def draw(

@@ -10,7 +10,7 @@ from covey.errors import RunError
 from covey.kernels import kernels_for
 from covey.learner.config import TrainConfig
 from covey.model.critic import Critic
-from covey.model.footprint import ModelFootprint
+from covey.model.footprint import ModelFootprint, trained_embeddings
 from covey.utils.distributed import Ranks
 
 # Splitting a group recomputes its prompt, so a micro-batch may exceed its target by this factor to keep one whole.
@@ -21,6 +21,7 @@ _AMPLE_TOKENS = 8192  # the engine may keep memory between steps only if a micro
 _MIN_TOKENS = 128  # below this a pass is slow, and small beside the weights
 _MAX_TOKENS = 2**20
 _USABLE_FRACTION = 0.8  # of free memory; the rest covers estimation error and other processes
+_8_BIT_FRACTION = (1 + 4 / 256) / 4  # of float32: a byte per value, and a scale per 256
 FRAGMENTATION = 0.3
 """The allocator's overhead on short-lived tensors, as a fraction of their size."""
 
@@ -52,7 +53,7 @@ def persistent_memory(footprint: ModelFootprint, config: TrainConfig, reference:
     trained = footprint.trained
     return {
         "gradients": trained,
-        "optimiser": 2 * trained if config.optimizer == "adamw" else 0,
+        "optimiser": _optimizer_bytes(config, trained, footprint.trained_embeddings),
         "reference": trained if reference else 0,
     }
 
@@ -60,7 +61,15 @@ def persistent_memory(footprint: ModelFootprint, config: TrainConfig, reference:
 def critic_memory(critic: Critic, config: TrainConfig) -> dict[str, int]:
     """Return the critic's persistent bytes. Its passes reuse the memory of the policy's, which are larger."""
     trained = sum(map(critic.placement.bytes_of, critic.trained().values()))
-    return {"critic": critic.own_bytes + trained * (3 if config.optimizer == "adamw" else 1)}
+    embeddings = sum(map(critic.placement.bytes_of, trained_embeddings(critic)))
+    return {"critic": critic.own_bytes + trained + _optimizer_bytes(config, trained, embeddings)}
+
+
+def _optimizer_bytes(config: TrainConfig, trained: int, embeddings: int) -> int:
+    """Return the size of the optimiser's state, given the bytes of the trained weights and of their embeddings."""
+    if config.optimizer == "adamw-8bit":
+        return 2 * (embeddings + round(_8_BIT_FRACTION * (trained - embeddings)))
+    return 2 * trained if config.optimizer == "adamw" else 0
 
 
 def memory_for_microbatch(

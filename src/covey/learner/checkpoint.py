@@ -9,6 +9,7 @@ import io
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from covey.errors import InputError, RunError
 from covey.learner.config import CRITIC, WEIGHTS, tensor_files
 from covey.learner.fsdp import local, local_rows
 from covey.learner.learner import Learner
-from covey.learner.optimizer import Optimizer
+from covey.learner.optimizer import LossScale, Optimizer
 from covey.model.policy import Policy
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -41,6 +42,8 @@ def save_learner(learner: Learner, folder: Path) -> None:
     state: dict[str, Any] = {"parts": parts, "micro_batch_ceiling": learner.budget.saved()}
     for stem, (optimizer, weights) in _optimizers(learner).items():
         state[stem] = _save_moments(dict(zip(weights, optimizer.states(), strict=True)), folder, stem, ranks)
+        if optimizer.loss_scale is not None:
+            state[f"{stem}_loss_scale"] = asdict(optimizer.loss_scale)
     if ranks.is_main:
         # torch.save to a path gives an unclear error on a full disk.
         (folder / _STATE_FILE).write_bytes(_pickled(state))
@@ -56,6 +59,8 @@ def load_learner(learner: Learner, folder: Path) -> None:
         moments = _load_moments(folder, stem, learner.ranks)
         states = {_in_any_class(name): scalars | moments.get(name, {}) for name, scalars in state[stem].items()}
         optimizer.restore(states[_in_any_class(name)] for name in weights)
+        if optimizer.loss_scale is not None:  # the run may have been saved in another precision
+            optimizer.loss_scale = LossScale(**state.get(f"{stem}_loss_scale", {}))
     learner.budget.restore(state["micro_batch_ceiling"])
     learner.algorithm.restore(state["parts"])
 

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from covey.utils.settings import AbsolutePath, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
-OptimizerName = Literal["adamw", "sgd"]
+OptimizerName = Literal["adamw", "adamw-8bit", "sgd"]
 
 WEIGHTS, CRITIC = "weights", "critic"  # the stems of the policy's and the critic's files in a checkpoint
 
@@ -37,7 +37,7 @@ class TrainConfig(Section):
     """Steps over which the learning rate rises linearly to `learning_rate`."""
 
     optimizer: OptimizerName = "adamw"
-    """AdamW, or SGD without momentum."""
+    """AdamW, AdamW with 8-bit moments (from bitsandbytes), or SGD without momentum."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's β₁ and β₂."""
     adam_eps: PositiveFloat = 1e-8

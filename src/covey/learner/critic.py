@@ -31,7 +31,7 @@ class CriticLearner:
         self.config, self._seed, self._ranks = config, seed, ranks
         with explaining_out_of_memory(_OUT_OF_MEMORY):
             self.model = sharded_copy(Critic(policy, config.lora_rank, seed), ranks)
-        self.optimizer = Optimizer(self.model.trained().values(), config.training(train), ranks)
+        self.optimizer = Optimizer(self.model, config.training(train), ranks)
         self._seconds = 0.0
 
     def take_seconds(self) -> float:
@@ -70,7 +70,9 @@ class CriticLearner:
                 loss = ValueLoss(batch, targets, groups, self.config.value_clip)
                 if not loss.rows():
                     continue
-                value = runner.retry_on_oom(partial(self._backward, runner, loss), self.optimizer.zero_grad)
+                value = self.optimizer.retry_on_overflow(
+                    partial(self._backward, runner, loss), self.optimizer.zero_grad
+                )
                 with explaining_out_of_memory(_OUT_OF_MEMORY):
                     norm = self.optimizer.step(step, value)
                 if norm is None:
@@ -85,12 +87,15 @@ class CriticLearner:
         if targets.numel() and not any(self._ranks.gather(bool(local(self.model.weight).any()))):
             local(self.model.bias).fill_(targets.mean().item())
 
-    def _backward(self, runner: MicrobatchRunner, loss: ValueLoss) -> float:
-        microbatches = runner.split(loss.rows())
-        self.optimizer.prepare(len(microbatches))
-        return runner.add_gradients(
-            self.model, microbatches, lambda rows: (self._values(runner, rows),), loss.microbatch_loss
-        )
+    def _backward(self, runner: MicrobatchRunner, loss: ValueLoss, scale: float) -> float:
+        def attempt() -> float:
+            microbatches = runner.split(loss.rows())
+            self.optimizer.prepare(len(microbatches))
+            return runner.add_gradients(
+                self.model, microbatches, lambda rows: (self._values(runner, rows),), loss.microbatch_loss, scale
+            )
+
+        return runner.retry_on_oom(attempt, self.optimizer.zero_grad)
 
     def _values(self, runner: MicrobatchRunner, rows: list[int]) -> Tensor:
         return runner.padded(self.model(runner.turns(rows)), rows)

@@ -107,7 +107,7 @@ class Learner:
         """Only those whose fields the algorithm's parts ask for in `needs`."""
         with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
             self.policy: Policy = sharded_copy(policy, ranks)
-            self.optimizer = Optimizer(self.policy.trained().values(), config, ranks)
+            self.optimizer = Optimizer(self.policy, config, ranks)
             if needs_reference:
                 self.scorers.append(partial(_score_reference, ReferenceModel(self.policy.trained().values())))
         if self.critic is not None:
@@ -196,13 +196,14 @@ class LearnerStep:
     def backward(self, batch: Batch, advantages: Tensor, token_advantages: Tensor, minibatch: range) -> float:
         """Accumulate one minibatch's gradient over micro-batches, and return its loss.
 
-        If memory runs out, the attempt is undone and repeated with smaller micro-batches.
+        If memory runs out, the attempt is undone and repeated with smaller micro-batches. If the gradient overflows
+        float16, it is repeated with a smaller loss scale.
         """
         learner, algorithm, runner, means = self._learner, self._algorithm, self._runner, self._means
         parts = filter(None, (algorithm.objective, algorithm.kl))
         restore = _snapshot([means.sums, means.counts, *(part.state for part in parts)])
 
-        def attempt() -> float:
+        def attempt(scale: float) -> float:
             # A listwise loss remembers scores, so each attempt has its own.
             loss = UpdateLoss(
                 algorithm, batch, advantages, token_advantages, minibatch, self._is_first_update, learner.exact
@@ -210,13 +211,15 @@ class LearnerStep:
             microbatches = runner.split(loss.rows())
             learner.optimizer.prepare(len(microbatches))
             with means.counting_on_every_rank():
-                return runner.backward(loss, microbatches, entropy=algorithm.needs("entropy"))
+                return runner.backward(loss, microbatches, entropy=algorithm.needs("entropy"), scale=scale)
 
         def undo() -> None:
             learner.optimizer.zero_grad()
             restore()
 
-        return runner.retry_on_oom(attempt, undo)
+        return learner.optimizer.retry_on_overflow(
+            lambda scale: runner.retry_on_oom(partial(attempt, scale), undo), undo
+        )
 
     def optimizer_step(self, loss: float) -> None:
         """Clip and apply the gradient. The update is skipped, and counted, if the loss or gradient is not finite."""
@@ -246,6 +249,8 @@ class LearnerStep:
             "refused_updates": self._refused_updates,
             "micro_batch_tokens": size.tokens,
         }
+        if (scale := learner.optimizer.loss_scale) is not None:
+            metrics["loss_scale"] = scale.value
         warning = (
             f"memory ran out in step {step}, which was redone; micro-batches now have at most {size.ceiling:,} tokens"
         )

@@ -101,12 +101,12 @@ class MicrobatchRunner:
                 table.flatten(0, 1)[rows, : outputs.shape[1]] = outputs.cpu().to(table)
         return self._ranks.all_reduce(table)
 
-    def backward(self, loss: UpdateLoss, microbatches: list[list[int]], entropy: bool) -> float:
-        """Accumulate the gradient of the policy loss, and return the loss."""
+    def backward(self, loss: UpdateLoss, microbatches: list[list[int]], entropy: bool, scale: float = 1.0) -> float:
+        """Accumulate the gradient of the policy loss times `scale`, and return the loss."""
         if loss.needs_scores:
             self._observe_split_groups(loss, microbatches)
         return self.add_gradients(
-            self._policy, microbatches, lambda rows: self._score(rows, entropy), loss.microbatch_loss
+            self._policy, microbatches, lambda rows: self._score(rows, entropy), loss.microbatch_loss, scale
         )
 
     def add_gradients(
@@ -115,8 +115,9 @@ class MicrobatchRunner:
         microbatches: list[list[int]],
         forward: Callable[[list[int]], tuple[Any, ...]],
         loss_fn: Callable[..., Tensor],
+        scale: float = 1.0,
     ) -> float:
-        """Accumulate gradients of `loss_fn(rows, *forward(rows))`, and return the loss summed over all ranks."""
+        """Accumulate gradients of `scale * loss_fn(rows, *forward(rows))`, and return the loss summed over ranks."""
         total = 0.0
         for rows in microbatches:
             with recomputing(model) if rows and self._budget.recomputes(self._tokens(rows)) else nullcontext():
@@ -126,7 +127,7 @@ class MicrobatchRunner:
             if self._ranks.size > 1:  # FSDP2 averages over ranks, and needs a backward pass on each
                 loss = loss * self._ranks.size + 0 * outputs[0].sum()
             if loss.requires_grad:
-                loss.backward()
+                (loss * scale).backward()
         return sum(self._ranks.gather(total))
 
     @torch.no_grad()

@@ -16,9 +16,11 @@ class ModelConfig(Section):
     """A branch or commit on the hub."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`. Auto takes CUDA, else MPS, else the CPU."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type, and the storage type of frozen weights. Auto is bfloat16 on Ampere or later GPUs, and float32
-    elsewhere. Trainable weights, gradients, optimiser state and the log-softmax are always float32."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The compute type, and the storage type of frozen weights. Auto is bfloat16 on Ampere or later GPUs, float16 with
+    loss scaling on older ones, and float32 elsewhere. Trainable weights, gradients and the log-softmax stay float32."""
+    quantize: Literal["none", "nf4"] = "none"
+    """`"nf4"` stores the base model's linear layers in 4 bits (QLoRA). Training then needs `lora_rank`."""
     fast_path: bool = True
     """Use Covey's kernels and prefix sharing. False takes the plain path: padded batches through transformers."""
 

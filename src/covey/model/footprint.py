@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from covey.kernels import kernels_for
 from covey.kernels.logprobs import KEPT_LOGITS
 from covey.model.activation_checkpointing import repeated_layers
 from covey.model.policy import Policy
+from covey.model.quantization import NF4Linear, quantized_sizes
 from covey.model.vision.towers import text_body
 
 _FLOAT = 4
@@ -19,7 +20,10 @@ class ModelFootprint:
     """A model's memory use, in bytes."""
 
     weights: int
+    """This includes room to dequantise one layer, if the model is quantised."""
     trained: int
+    trained_embeddings: int
+    """The part of `trained` that is in embedding tables."""
     gathered: int
     """What one FSDP rank holds unsharded during a pass, with gradients: the embeddings and two layers."""
     activations: int
@@ -52,8 +56,9 @@ class ModelFootprint:
             0 if policy.vision_encoder is None else size * policy.vision_encoder.activations
         )  # assume every token is an image token
         return cls(
-            weights=sum(map(placement.bytes_of, policy.parameters())),
+            weights=sum(map(placement.bytes_of, policy.parameters())) + size * max(quantized_sizes(policy), default=0),
             trained=sum(map(placement.bytes_of, policy.trained().values())),
+            trained_embeddings=sum(map(placement.bytes_of, trained_embeddings(policy))),
             gathered=_gathered(policy, size),
             activations=activations + vision,
             recomputed=size * (layers * hidden + 2 * hidden + inner) + activations // max(layers, 1) + vision,
@@ -73,6 +78,11 @@ class ModelFootprint:
         if self.fast:
             return min(whole, _FLOAT * KEPT_LOGITS) + 3 * min(whole, self.logits_at_once)
         return 3 * whole
+
+
+def trained_embeddings(model: nn.Module) -> set[Tensor]:
+    """Return the model's trainable embedding tables."""
+    return {each.weight for each in model.modules() if isinstance(each, nn.Embedding) and each.weight.requires_grad}
 
 
 def _gathered(policy: Policy, size: int) -> int:
@@ -96,7 +106,7 @@ def _size(config: Any, *names: str) -> int:
 def _inner_width(model: Any, config: Any, hidden: int) -> int:
     """Return the MLP width, summed over a token's active experts. Some architectures round their config's up."""
     width = _size(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
-    built = (module.in_features for module in model.modules() if isinstance(module, nn.Linear))
+    built = (module.in_features for module in model.modules() if isinstance(module, nn.Linear | NF4Linear))
     return max([width * (_size(config, "num_experts_per_tok") or 1), *built])
 
 

@@ -20,6 +20,7 @@ from covey.model.experts import is_experts, is_router, merged_weight, run_expert
 from covey.model.fused import FusedBody, is_llama_shaped
 from covey.model.placement import Placement
 from covey.model.policy import FastPolicy, hidden_states
+from covey.model.quantization import NF4Linear, count_weights
 
 
 class Projection(nn.Module):
@@ -36,7 +37,7 @@ class Projection(nn.Module):
 
     def join_weights(self) -> None:
         """Move the layers' weights into one tensor, so that packing them need not copy them."""
-        if len(self._layers) > 1 and not any(map(_has_lora, self._layers)):
+        if len(self._layers) > 1 and all(type(layer) is nn.Linear for layer in self._layers):
             self._joined = torch.cat([layer.weight.detach() for layer in self._layers])
             parts = self._joined.split([len(layer.weight) for layer in self._layers])
             for layer, part in zip(self._layers, parts, strict=True):
@@ -123,7 +124,7 @@ class SamplingWeights:
         if self._merging:
             return self._keep(Projection(layers, placement))
         bases = [getattr(layer, "base_layer", layer) for layer in layers]
-        if (key := tuple(base.weight.data_ptr() for base in bases)) not in self._bases:
+        if (key := tuple(_stored(base).data_ptr() for base in bases)) not in self._bases:
             self._bases[key] = self._keep(Projection(bases, placement))
         if any(map(_has_lora, layers)):
             return self._keep(_Unmerged(layers, placement, self._bases[key]))
@@ -160,14 +161,13 @@ class SamplingModel:
 
 def is_packed(policy: FastPolicy) -> bool:
     """Whether sampling may copy its weights. A large frozen model is run as it is, with its adapter unmerged."""
-    frozen = (weight for weight in policy.parameters() if not weight.requires_grad)
-    return sum(map(policy.placement.bytes_of, frozen)) <= kernels_for(policy.device).most_copied_bytes
+    frozen = count_weights(policy, frozen_only=True) * policy.placement.precision.itemsize
+    return frozen <= kernels_for(policy.device).most_copied_bytes
 
 
 def packed_bytes(policy: FastPolicy) -> int:
     """Return an upper bound on the bytes of the policy's packed weights."""
-    numbers = sum(weight.numel() for weight in policy.parameters())
-    return numbers * policy.placement.precision.itemsize if is_packed(policy) else 0
+    return count_weights(policy) * policy.placement.precision.itemsize if is_packed(policy) else 0
 
 
 def _with_projections(body: nn.Module, project: Callable[..., Projection]) -> nn.Module:
@@ -191,13 +191,17 @@ def _with_projections(body: nn.Module, project: Callable[..., Projection]) -> nn
 
 
 def _can_pack(layer: Any) -> bool:
-    """True of an unquantised linear layer, with at most an adapter that only adds B·A to it."""
-    if type(getattr(layer, "base_layer", layer)) not in (nn.Linear, Conv1D):
+    """True of a linear layer, with at most an adapter that only adds B·A to it."""
+    if type(getattr(layer, "base_layer", layer)) not in (nn.Linear, Conv1D, NF4Linear):
         return False
     if not _has_lora(layer):
         return True
     is_lora = list(getattr(layer, "lora_A", ())) == ["default"]
     return is_lora and not layer.lora_variant and layer.lora_B["default"].bias is None
+
+
+def _stored(base: Any) -> Tensor:
+    return base.codes if isinstance(base, NF4Linear) else base.weight
 
 
 def _has_lora(layer: Any) -> bool:

@@ -45,6 +45,15 @@ class ModelInfo:
         return self.adapter or self.base
 
     @property
+    def quantization(self) -> str | None:
+        """The method with which the base model was saved quantised, such as "fp8", or None."""
+        parts = self.architecture, self.architecture.get_text_config()
+        saved = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
+        if saved is None:
+            return None
+        return "bitsandbytes" if "load_in_8bit" in saved else str(saved.get("quant_method", "an unnamed method"))
+
+    @property
     def multimodal(self) -> bool:
         """Whether the checkpoint has towers for images or audio beside its text model."""
         return is_multimodal(self.architecture)

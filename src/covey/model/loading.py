@@ -10,10 +10,12 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from covey.errors import InputError
-from covey.model.adapters import add_adapter, continue_adapter
+from covey.model.adapters import add_adapter, continue_adapter, load_adapter
 from covey.model.carried import STALE_BUFFERS, carry_skipped, save_carried, set_aside
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
+from covey.model.placement import pick_device
+from covey.model.quantization import dequantized, dequantizing_options, quantize_base
 from covey.model.vision.encoder import trained_vision_parameters
 from covey.model.vision.towers import towers, vision_modules
 
@@ -22,16 +24,21 @@ def load_model(config: ModelConfig, model_info: ModelInfo, seed: int, as_stored:
     """Load a model on the CPU, wrapped in a PEFT model if `lora_rank` is set.
 
     Weights are float32. With `as_stored` they keep their saved type and are memory-mapped, so that the processes on a
-    node share them.
+    node share them. With `quantize`, the 4-bit layers are already on the model's device, and no adapter is merged.
     """
-    merging = model_info.adapter is not None and not config.lora_rank
+    quantizing = config.quantize != "none"
+    merging = model_info.adapter is not None and not config.lora_rank and not quantizing
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = load_full_weights(model_info, as_stored and not merging)
-        if model_info.adapter is not None:
+        model = load_full_weights(model_info, (as_stored or quantizing) and not merging)
+        if quantizing and not config.lora_rank:
+            model = load_adapter(model, model_info, trainable=True)
+        elif model_info.adapter is not None:
             model = continue_adapter(model, config, model_info)
         elif config.lora_rank:
             model = add_adapter(model, config, model_info.revision)
+    if quantizing:
+        quantize_base(model, pick_device(config.device))
     return without_unused_towers(_apply_train_vision(model, config), model_info, unchanged=not merging)
 
 
@@ -39,6 +46,7 @@ def load_full_weights(model_info: ModelInfo, as_stored: bool = False) -> Any:
     """Load the base model on the CPU, without any adapter. Every weight must load."""
     # Of transformers' kernels, only the eager one applies an attention soft cap.
     capped = getattr(model_info.architecture.get_text_config(), "attn_logit_softcapping", None)
+    options = dequantizing_options(model_info)
     try:
         model, report = _auto_class(model_info).from_pretrained(
             model_info.base,
@@ -48,12 +56,14 @@ def load_full_weights(model_info: ModelInfo, as_stored: bool = False) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
+            **options,
         )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise _unloadable(model_info, error) from None
     except pickle.UnpicklingError:
         raise _unloadable(model_info, ValueError("its weights are a pickle that holds more than tensors")) from None
     _refuse_partial_load(model, report, model_info)
+    model = dequantized(model)
     carry_skipped(model, model_info)
     return model
 
@@ -77,6 +87,7 @@ def without_unused_towers(model: Any, model_info: ModelInfo, unchanged: bool = T
 
 def empty_model(config: ModelConfig, model_info: ModelInfo) -> Any:
     """Build the model on the meta device, without reading weights. A saved adapter is modelled as a new one."""
+    dequantizing_options(model_info)  # refuses what `load_model` would
     with torch.device("meta"):
         try:
             model = _auto_class(model_info).from_config(
@@ -85,6 +96,8 @@ def empty_model(config: ModelConfig, model_info: ModelInfo) -> Any:
         except (ValueError, ImportError, RuntimeError) as error:
             raise _unloadable(model_info, error) from None
         adapted = add_adapter(model, config, model_info.revision) if config.lora_rank else model
+    if config.quantize != "none":
+        quantize_base(adapted, torch.device("meta"))
     return without_unused_towers(_apply_train_vision(adapted, config), model_info, unchanged=False)
 
 

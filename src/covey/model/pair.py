@@ -14,6 +14,7 @@ from covey.model.info import ModelInfo
 from covey.model.loading import load_full_weights, without_unused_towers
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
+from covey.model.quantization import quantize_base
 
 CHUNK_LOGITS = 2**23  # of each model, held at a time
 MIN_LOGPROB = -100.0  # for log-probs, as the difference of two that are −∞ is NaN
@@ -119,14 +120,17 @@ def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[M
     because bfloat16's rounding error is as large as training's effect on most tokens.
     """
     device = pick_device(config.device)
-    first = load_full_weights(base).to(device)
+    quantizing = config.quantize != "none"
+    first = load_full_weights(base).to("cpu" if quantizing else device)
     same_weights = (base.base, base.revision) == (tuned.base, tuned.revision) and all(
         map(_leaves_base_unchanged, (base, tuned))
     )
-    second = on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(device)
+    second = on_the_same_weights(first) if same_weights else load_full_weights(tuned).to(first.device)
     models = [load_adapter(*each).requires_grad_(False) for each in ((first, base), (second, tuned))]
     for model in models:
         without_unused_towers(model, tuned, unchanged=False)
+    if quantizing:
+        models = [quantize_base(model, device).to(device) for model in models]
     reasons = (why_not_fast(Policy(model, processor=tuned.processor)) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     kind = FastPolicy if config.fast_path and reason is None else Policy

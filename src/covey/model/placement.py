@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,12 @@ from covey.model.config import ModelConfig
 from covey.utils.distributed import ranks_from_env
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere
+_TOO_LARGE_FOR_FLOAT16 = ("gemma", "glm4", "gpt_oss")  # prefixes of model types whose activations can pass 65,504
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A device and a compute precision. In bfloat16, trainable weights stay float32 and are cast on each use."""
+    """A device and a compute precision. In 16 bits, trainable weights stay float32 and are cast on each use."""
 
     device: torch.device
     precision: torch.dtype
@@ -27,6 +29,8 @@ class Placement:
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         """Return the type in which this weight is stored."""
+        if not weight.is_floating_point():  # it is quantised
+            return weight.dtype
         return torch.float32 if self.low_precision and weight.requires_grad else self.precision
 
     def bytes_of(self, weight: Tensor) -> int:
@@ -39,7 +43,7 @@ class Placement:
     def convert(self, module: nn.Module, device: torch.device | None = None) -> None:
         """Cast each weight to its storage type, in place. Buffers are not cast: RoPE frequencies need float32."""
         for weight in module.parameters():
-            if weight.is_floating_point() and not is_sharded(weight):
+            if not is_sharded(weight):
                 weight.data = weight.data.to(device or weight.device, self.dtype_of(weight))
 
     def move_to_device(self, module: nn.Module) -> None:
@@ -50,13 +54,17 @@ class Placement:
                 setattr(owner, name, buffer.to(self.device))
 
 
-def placement_for(config: ModelConfig) -> Placement:
-    """Resolve `model.device` and `model.precision`, including "auto"."""
+def placement_for(config: ModelConfig, architecture: Any = None) -> Placement:
+    """Resolve `model.device` and `model.precision`. Given a transformers config, "auto" avoids a known overflow."""
     device = pick_device(config.device)
-    if config.precision == "auto":
-        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16
-        return Placement(device, torch.bfloat16 if native else torch.float32)
-    return Placement(device, getattr(torch, config.precision))
+    if config.precision != "auto":
+        return Placement(device, getattr(torch, config.precision))
+    if device.type != "cuda":
+        return Placement(device, torch.float32)
+    if torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16:
+        return Placement(device, torch.bfloat16)
+    overflows = architecture is not None and architecture.model_type.startswith(_TOO_LARGE_FOR_FLOAT16)
+    return Placement(device, torch.float32 if overflows else torch.float16)
 
 
 def pick_device(name: str) -> torch.device:

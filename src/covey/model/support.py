@@ -26,7 +26,7 @@ def open_policy(
     config: ModelConfig, model_info: ModelInfo, seed: int, trained: bool = True, staged: bool = False
 ) -> tuple[Policy, str | None]:
     """Load a model and wrap it with `as_policy`. A `staged` one stays on the CPU until FSDP shards it."""
-    placement = placement_for(config)
+    placement = placement_for(config, model_info.architecture)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
     model = load_model(config, model_info, seed, as_stored=placement.low_precision)

@@ -116,6 +116,7 @@ _OTHER_CHARTS = {
     "kl": ("KL divergence from the reference model.", "A slow rise is normal; a jump means instability."),
     "reward_failures": ("Rewards that raised an error or timed out.", LOWER_IS_BETTER),
     "refused_updates": ("Optimiser updates that were skipped.", LOWER_IS_BETTER),
+    "loss_scale": ("The factor on the loss in float16.", "It halves when a gradient overflows and is recomputed."),
     "time/step": ("Seconds per step, excluding evaluation and saving.", LOWER_IS_BETTER),
     "tokens/sampled": ("Tokens generated per step.", _INFORMATIVE),
     "learning_rate": ("The learning rate at each step.", _INFORMATIVE),

@@ -25,7 +25,7 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder; choose another")
     run, checkpoint = _locate(path, step)
-    config = _model_config(run)
+    config = _model_config(run).model_copy(update={"quantize": "none"})  # 4 bits would round the adapter away
     model_info = read_model_info(config)
     if not run.model_path.is_dir() and keeps_starting_weights(config, model_info):
         refuse_other_start(run, model_info)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from covey.engine.config import EngineConfig, GuideConfig
 from covey.engine.protocol import Engine
+from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
 from covey.training.console import Progress
@@ -42,6 +43,11 @@ class ModelLoader:
         if self._engine.name == "vllm" and self._start_vllm is None:
             from covey.engine.vllm.opening import prepare_vllm
 
+            if method := self.info.quantization:
+                raise InputError(
+                    f"{self.info.key}: {self.info.base} is quantised with {method}, and vLLM would keep it so while "
+                    f'Covey dequantises it; name the unquantised model, or set engine.name = "local"'
+                )
             self._start_vllm = prepare_vllm(self._engine, self._model, self.info, self._ranks, self._progress.warn)
 
     def load(self, trainable: bool = True, overlapping: bool = False) -> tuple["Policy", Engine]:

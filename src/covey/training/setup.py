@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,8 @@ def set_up(
         validate: use the validation split in place of the test sets.
     """
     progress = progress or Progress()
+    if training:
+        refuse_untrainable(config, ranks)
     problems = _load_problems(config, training, data, test, validate)
     with Grader(problems.rewards, warn=progress.warn) as grader:
         criterion = SuccessCriterion(problems.success, grader)
@@ -92,6 +95,27 @@ def set_up(
             if training:
                 task = replace(task, editor=build_editor(task, config.algorithm, config.task.response_column, progress))
             yield task, loader
+
+
+def refuse_untrainable(config: Config, ranks: Ranks) -> None:
+    """Raise `InputError` for quantisation settings that are fine in an evaluation, but cannot be trained with."""
+    if config.model.quantize != "none" and not config.model.lora_rank:
+        raise InputError(
+            "model.quantize: 4-bit weights are frozen, so set model.lora_rank (16, say) to train an adapter"
+        )
+    in_use = {
+        "model.quantize": config.model.quantize != "none",
+        "train.optimizer": config.train.optimizer == "adamw-8bit",
+        "critic.optimizer": config.critic.optimizer == "adamw-8bit",
+    }
+    for key in filter(in_use.get, in_use):
+        if ranks.size > 1:
+            raise InputError(
+                f"{key}: quantised blocks cannot be sharded over {ranks.size} processes; use one process, or leave "
+                f"this unset, since sharding divides the memory too"
+            )
+        if find_spec("bitsandbytes") is None:
+            raise InputError(f"{key} needs one more package: pip install bitsandbytes")
 
 
 def _load_problems(config: Config, training: bool, data: Any, test: Any, validate: bool) -> TaskData:
@@ -188,6 +212,6 @@ def run_training(
 def _describe_model(name: str, learner: "Learner") -> str:
     policy, processes = learner.policy, learner.ranks.size
     weights = sum(weight.numel() for weight in policy.trained().values())
-    precision = " in bfloat16" if policy.placement.low_precision else ""
+    precision = f" in {str(policy.placement.precision).removeprefix('torch.')}" * policy.placement.low_precision
     sharding = f" in {processes} processes" if processes > 1 else ""
     return f"{name} on {policy.device}{precision}{sharding}, training {weights:,} weights"

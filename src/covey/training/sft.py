@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _CACHED_TOKENS = 2_000_000
 _HELD_OUT_TOKENS = 1024  # per forward pass
-_LOGGED_METRICS = ("loss", "grad_norm", "learning_rate", "refused_updates", "micro_batch_tokens")
+_LOGGED_METRICS = ("loss", "grad_norm", "learning_rate", "refused_updates", "micro_batch_tokens", "loss_scale")
 
 
 def sft(

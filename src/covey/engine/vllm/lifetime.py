@@ -35,7 +35,7 @@ def start_llm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, r
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights are handed over as tensors
     defaults = {
-        "dtype": str(placement_for(model).precision).removeprefix("torch."),
+        "dtype": str(placement_for(model, model_info.architecture).precision).removeprefix("torch."),
         "max_model_len": _AUTO_MAX_MODEL_LEN,
         "use_tqdm_on_load": False,
     }

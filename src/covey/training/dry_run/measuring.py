@@ -44,7 +44,8 @@ _FULL_BATCHES = 2  # engine batches per trial step; beyond that, time is proport
 def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     """Estimate the run's peak memory by part, in bytes, from a model without weights."""
     model = empty_model(config.model, task.model_info)
-    policy, _ = as_policy(model, config.model.fast_path, placement_for(config.model), task.model_info.processor)
+    placement = placement_for(config.model, task.model_info.architecture)
+    policy, _ = as_policy(model, config.model.fast_path, placement, task.model_info.processor)
     device = policy.device
     footprint, held = ModelFootprint.of(policy), held_memory(device)
     available = held + free_memory(device)
@@ -117,16 +118,19 @@ def _total(parts: Mapping[str, int]) -> int:
 def _advice(config: Config, parts: Mapping[str, int], available: int) -> tuple[str, ...]:
     """Return the settings to change so that the run fits, largest saving first."""
     smaller_model = "choose a smaller model.name"
+    qlora = 'set model.quantize = "nf4"' + ("" if config.model.lora_rank else " with model.lora_rank")
+    smaller_weights = [qlora, smaller_model] if config.model.quantize == "none" else [smaller_model]
     if parts["weights"] + parts["process and reward workers"] > available:
-        return (smaller_model,)
+        return tuple(smaller_weights)
+    leaner = "adamw-8bit" if config.train.optimizer == "adamw" else "sgd"
     lora = "lower model.lora_rank" if config.model.lora_rank else "set model.lora_rank (16, say)"
     smaller_critic = "lower critic.lora_rank" if config.critic.lora_rank else "set critic.lora_rank (16, say)"
     shorter = "lower rollout.max_new_tokens or rollout.max_prompt_tokens"
     smaller_pass = [] if config.train.micro_batch_tokens == "auto" else ['set train.micro_batch_tokens = "auto"']
     by_part = {
-        "weights": [smaller_model],
+        "weights": smaller_weights,
         "gradients": [lora],
-        "optimiser": [lora, 'set train.optimizer = "sgd"'],
+        "optimiser": [lora, f'set train.optimizer = "{leaner}"'],
         "reference": [lora, 'set algorithm.kl = "none"'],
         "critic": [lora if config.critic.lora_rank is None else smaller_critic, 'set critic.optimizer = "sgd"'],
         "activations": [*smaller_pass, shorter],
