@@ -63,7 +63,8 @@ def load_full_weights(model_info: ModelInfo, as_stored: bool = False) -> Any:
     except pickle.UnpicklingError:
         raise _unloadable(model_info, ValueError("its weights are a pickle that holds more than tensors")) from None
     _refuse_partial_load(model, report, model_info)
-    model = dequantized(model)
+    if model_info.quantization:  # skipped weights are dropped, as they would be saved still quantised
+        return dequantized(model)
     carry_skipped(model, model_info)
     return model
 
@@ -81,7 +82,7 @@ def without_unused_towers(model: Any, model_info: ModelInfo, unchanged: bool = T
         if name not in used
         and not any(hasattr(each, "base_layer") or hasattr(each, "modules_to_save") for each in tower.modules())
     ]
-    set_aside(causal_lm, unused, model_info if unchanged else None)
+    set_aside(causal_lm, unused, model_info if unchanged and not model_info.quantization else None)
     return model
 
 
