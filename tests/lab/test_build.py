@@ -24,7 +24,7 @@ def test_a_lab_model_is_an_ordinary_model_that_its_config_trains(tmp_path):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
     trained = command("train", lab / "run.toml", *QUICK, "--out", tmp_path / "run")
-    assert trained.exit_code == 0 and covey.load_run(tmp_path / "run").info["fast_path"]
+    assert trained.exit_code == 0 and covey.load_run(tmp_path / "run").info["path"] == "fast"
 
     (lab / "run.toml").write_text("# mine")
     assert command("lab", "tool-calls", *QUICK, "--out", lab).exit_code == 0

@@ -15,12 +15,14 @@ from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session, token_limit
 from covey.engine.sampler import Sampler
 from covey.engine.sequence import SequenceState
+from covey.kernels.reference import ReferenceKernels
 from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
 from covey.model.prefix_tree import TokenIds
 from covey.model.rope import is_shifted_by_padding, rope_switch
 
 MAX_ROWS = 64
+_PLAIN_KERNELS = ReferenceKernels()  # the device's own may be what failed the self-check
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture and version of transformers
 
 
@@ -91,7 +93,8 @@ class PlainEngine:
             live = [row for row, sequence in enumerate(sequences) if not sequence.finished]
             if live:
                 every = [logits, *(follower.next_logits(so_far) for follower in followers)]
-                self._sampler.sample([sequences[row] for row in live], lambda _: [each[live] for each in every])
+                drawing = [sequences[row] for row in live]
+                self._sampler.sample(drawing, lambda _: [each[live] for each in every], kernels=_PLAIN_KERNELS)
             chosen = policy.tensor([sequence.completion.token_ids[-1] for sequence in sequences])
             return torch.zeros_like(logits).scatter_(1, chosen[:, None], 1.0)
 

@@ -38,7 +38,9 @@ class GuidedSampler(Sampler):
             return proposed
         rows, chosen = proposed.tokens.new_tensor(fired), [sequences[row] for row in fired]
         second = uniforms.new_tensor([[sequence.second_stream.random()] for sequence in chosen])
-        redrawn = Settings(chosen, rows.device).draw(both.extrapolated(rows, self._guide.gamma), second)
+        redrawn = Settings(chosen, rows.device, settings.kernels).draw(
+            both.extrapolated(rows, self._guide.gamma), second
+        )
         for sequence, changed in zip(chosen, (redrawn.tokens != proposed.tokens[rows]).tolist(), strict=True):
             completion = sequence.completion
             completion.fired.append(len(completion.token_ids))

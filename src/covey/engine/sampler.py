@@ -10,7 +10,7 @@ from torch import Tensor
 from covey.engine.sequence import SequenceState
 from covey.errors import RunError
 from covey.kernels import kernels_for
-from covey.kernels.interface import Draw
+from covey.kernels.interface import Draw, Kernels
 
 NextLogits = Callable[[Tensor | None], Sequence[Tensor]]
 """Given the tokens just drawn, or None at first, returns each model's logits, [sequences, vocabulary], to overwrite."""
@@ -19,8 +19,8 @@ NextLogits = Callable[[Tensor | None], Sequence[Tensor]]
 class Settings:
     """The rows of a batch, grouped by how they are sampled."""
 
-    def __init__(self, sequences: Sequence[SequenceState], device: torch.device) -> None:
-        self._kernels = kernels_for(device)
+    def __init__(self, sequences: Sequence[SequenceState], device: torch.device, kernels: Kernels) -> None:
+        self.kernels = kernels
         groups = defaultdict(list)
         for row, sequence in enumerate(sequences):
             sampling = sequence.sampling
@@ -32,9 +32,9 @@ class Settings:
 
     def draw(self, logits: Tensor, uniforms: Tensor) -> Draw:
         if len(self._settings) == 1:
-            return self._kernels.sample(logits, uniforms, *self._settings[0])
+            return self.kernels.sample(logits, uniforms, *self._settings[0])
         groups = zip(self._rows, self._settings, strict=True)
-        parts = [self._kernels.sample(logits[rows], uniforms[rows], *settings) for rows, settings in groups]
+        parts = [self.kernels.sample(logits[rows], uniforms[rows], *settings) for rows, settings in groups]
         return Draw(*(torch.cat(values)[self._order] for values in zip(*parts, strict=True)))
 
 
@@ -47,14 +47,21 @@ class Sampler:
     def __init__(self, vocabulary: int | None = None) -> None:
         self._vocabulary = vocabulary
 
-    def sample(self, sequences: Sequence[SequenceState], next_logits: NextLogits, steps: int = 1) -> None:
+    def sample(
+        self,
+        sequences: Sequence[SequenceState],
+        next_logits: NextLogits,
+        steps: int = 1,
+        kernels: Kernels | None = None,
+    ) -> None:
         """Append a burst of tokens to each sequence, reading them from the device only at the end.
 
         A sequence that finishes within the burst is decoded to the burst's end, and the extra tokens are dropped.
+        `kernels` defaults to the device's back end.
         """
         logits = next_logits(None)
         uniforms = logits[0].new_tensor([sequence.uniforms(steps) for sequence in sequences]).split(1, 1)
-        settings = Settings(sequences, logits[0].device)
+        settings = Settings(sequences, logits[0].device, kernels or kernels_for(logits[0].device))
         draws = [self.draw(logits, uniforms[0], settings, sequences)]
         for uniform in uniforms[1:]:
             draws.append(self.draw(next_logits(draws[-1].tokens), uniform, settings, sequences))

@@ -15,6 +15,7 @@ from covey.model.loading import load_full_weights, without_unused_towers
 from covey.model.placement import pick_device
 from covey.model.policy import Continuation, FastPolicy, Policy
 from covey.model.quantization import quantize_base
+from covey.model.support import Objection
 
 CHUNK_LOGITS = 2**23  # of each model, held at a time
 MIN_LOGPROB = -100.0  # for log-probs, as the difference of two that are −∞ is NaN
@@ -113,7 +114,9 @@ def _leaves_base_unchanged(model_info: ModelInfo) -> bool:
     )
 
 
-def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[ModelPair, str | None]:
+def load_pair(
+    config: ModelConfig, base: ModelInfo, tuned: ModelInfo, objection: Objection = why_not_fast
+) -> tuple[ModelPair, str | None]:
     """Load both models. Also returns the reason for using the plain path, if the fast one was requested.
 
     Adapters are not merged, so two models with the same base share its weights. Both run in float32 on every device,
@@ -131,7 +134,7 @@ def load_pair(config: ModelConfig, base: ModelInfo, tuned: ModelInfo) -> tuple[M
         without_unused_towers(model, tuned, unchanged=False)
     if quantizing:
         models = [quantize_base(model, device).to(device) for model in models]
-    reasons = (why_not_fast(Policy(model, processor=tuned.processor)) for model in models)
+    reasons = (objection(Policy(model, processor=tuned.processor)) for model in models)
     reason = next(filter(None, reasons), None) if config.fast_path else None
     kind = FastPolicy if config.fast_path and reason is None else Policy
     pair = ModelPair(*(kind(model, processor=tuned.processor) for model in models))

@@ -1,5 +1,6 @@
 """Decides whether a model can use the fast path, and builds its policy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from covey.model.placement import Placement, placement_for
 from covey.model.policy import FastPolicy, Policy
 from covey.model.vision.processors import Processor
 
+Objection = Callable[[Policy], str | None]
+"""Given a plain policy, which it must not change, returns the reason to keep it off the fast path, or None."""
+
 
 def as_policy(
     model: Any, fast_path: bool, placement: Placement | None = None, processor: Processor | None = None
@@ -23,9 +27,14 @@ def as_policy(
 
 
 def open_policy(
-    config: ModelConfig, model_info: ModelInfo, seed: int, trained: bool = True, staged: bool = False
+    config: ModelConfig,
+    model_info: ModelInfo,
+    seed: int,
+    trained: bool = True,
+    staged: bool = False,
+    objection: Objection = why_not_fast,
 ) -> tuple[Policy, str | None]:
-    """Load a model and wrap it with `as_policy`. A `staged` one stays on the CPU until FSDP shards it."""
+    """Load a model and wrap it as `as_policy` does. A `staged` one stays on the CPU until FSDP shards it."""
     placement = placement_for(config, model_info.architecture)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
@@ -34,6 +43,10 @@ def open_policy(
         model.requires_grad_(False)
     if not staged:
         placement.move_to_device(model)
-    policy, reason = as_policy(model, config.fast_path, placement, model_info.processor)
+    policy = Policy(model, placement, model_info.processor)
     policy.staged = staged
+    reason = objection(policy) if config.fast_path else None
+    if config.fast_path and reason is None:
+        policy = FastPolicy(model, placement, model_info.processor)
+        policy.staged = staged
     return policy, reason

@@ -13,6 +13,8 @@ from covey.model.info import ModelInfo, read_model_info
 from covey.recall.config import LOCAL_MAX_NEW_TOKENS, TeacherConfig
 from covey.recall.labelling import answer_prefix
 from covey.recall.teacher import Chat, Identity
+from covey.training.console import Progress
+from covey.training.model_loader import ModelLoader
 from covey.types import ChatReply, Problem
 
 
@@ -65,8 +67,5 @@ class LocalTeacher:
 
     @cached_property
     def _engine(self) -> Engine:
-        from covey.engine.build import build_engine
-        from covey.model.support import open_policy
-
-        policy, _ = open_policy(self._model, self._model_info, seed=0, trained=False)
-        return build_engine(policy, EngineConfig(max_responses=self._config.concurrency), self._model_info.context)
+        settings = EngineConfig(max_responses=self._config.concurrency)
+        return ModelLoader(self._model, settings, self._model_info, None, 0, Progress()).load_for_inference(guide=None)

@@ -151,7 +151,7 @@ class Destination:
         config = self._config
         writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
         info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
-        info = self._changes if self._resumed else info | self._changes
+        info = (provenance.path_info(policy) if self._resumed else info) | self._changes
         try:
             writer.describe(as_toml(config), info, user_files(config))
             yield writer

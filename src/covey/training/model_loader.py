@@ -1,6 +1,7 @@
 """Loading a job's weights and starting its engines. Torch is imported only when that happens."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from covey.engine.config import EngineConfig, GuideConfig
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from covey.engine.vllm.opening import Start
     from covey.model.pair import ModelPair
     from covey.model.policy import Policy
+    from covey.training.self_check import SelfCheck
 
 
 class ModelLoader:
@@ -35,6 +37,10 @@ class ModelLoader:
     ) -> None:
         self.info, self.base_info = info, base_info
         self._model, self._engine, self._seed, self._progress, self._ranks = model, engine, seed, progress, ranks
+        self.check: SelfCheck | None = None
+        """The latest self-check, if a model has had one."""
+        self.why_plain: str | None = None
+        """Why the fast path was not taken, if it was requested."""
         self._start_vllm: Start | None = None
         self._engines = ExitStack()
 
@@ -57,7 +63,7 @@ class ModelLoader:
         """
         self.prepare_engine()
         if self._start_vllm is None:
-            policy = self.load_policy(trainable)
+            policy = self.load_policy(trainable, sampling=True)
             return policy, self.engine_for(policy, copy_weights=overlapping or policy.staged)
 
         from covey.model.support import open_policy
@@ -73,10 +79,12 @@ class ModelLoader:
         engine.rest()
         return policy, engine
 
-    def load_policy(self, trainable: bool = True) -> "Policy":
+    def load_policy(self, trainable: bool = True, sampling: bool = False) -> "Policy":
+        """Return the policy, on the fast path if that passes the self-check. `sampling` checks the local engine too."""
         from covey.model.support import open_policy
 
-        policy, reason = open_policy(self._model, self.info, self._seed, trainable, staged=self._ranks.size > 1)
+        objection, staged = partial(self._objection, sampling=sampling, learning=trainable), self._ranks.size > 1
+        policy, reason = open_policy(self._model, self.info, self._seed, trainable, staged, objection)
         self._report_fallback(reason)
         return policy
 
@@ -85,7 +93,8 @@ class ModelLoader:
         from covey.model.pair import load_pair
 
         assert self.base_info is not None
-        pair, reason = load_pair(self._model, self.base_info, self.info)
+        objection = partial(self._objection, sampling=True, learning=False)
+        pair, reason = load_pair(self._model, self.base_info, self.info, objection)
         self._report_fallback(reason)
         return pair
 
@@ -120,6 +129,16 @@ class ModelLoader:
         self._engines.callback(engine.close)
         return engine
 
+    def _objection(self, plain: "Policy", sampling: bool, learning: bool) -> str | None:
+        """Check the fast path on every rank. If any of them objects, all take the plain path."""
+        from covey.training.self_check import check_fast_path
+
+        check = partial(check_fast_path, plain, self.info, sampling=sampling, learning=learning)
+        outcomes = self._ranks.run_on_all(check)
+        reason, self.check = next((outcome for outcome in outcomes if outcome[0]), outcomes[0])
+        return reason
+
     def _report_fallback(self, reason: str | None) -> None:
+        self.why_plain = reason
         if reason is not None:
             self._progress.say(f"Taking the plain path, which is slower, rather than the fast one: {reason}.")

@@ -150,13 +150,17 @@ def _frozen(value: Any) -> Any:
 
 
 def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> dict[str, Any]:
-    """Return the versions, hardware and precision to record in `run.json`."""
+    """Return what a new run records in `run.json`."""
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"kind": kind, "created": created, **machine_info(policy, processes), "data_fingerprint": fingerprint}
+
+
+def machine_info(policy: "Policy", processes: int) -> dict[str, Any]:
+    """Return the versions and the hardware, and the precision, path and kernels that the policy uses."""
     import torch
 
     on_gpu = policy.device.type == "cuda"
     return {
-        "kind": kind,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {
             "covey": covey.__version__,
             "python": platform.python_version(),
@@ -171,9 +175,17 @@ def run_info(kind: str, policy: "Policy", fingerprint: str, processes: int) -> d
             "device": torch.cuda.get_device_name(policy.device) if on_gpu else policy.device.type,
         },
         "precision": str(policy.placement.precision).removeprefix("torch."),
-        "fast_path": policy.shares_prefixes,
-        "data_fingerprint": fingerprint,
+        **path_info(policy),
     }
+
+
+def path_info(policy: "Policy") -> dict[str, str]:
+    """Return whether the policy is on the fast path or the plain one, and whose kernels it runs."""
+    from covey.kernels import kernels_for
+
+    if policy.shares_prefixes:
+        return {"path": "fast", "kernels": kernels_for(policy.device).name}
+    return {"path": "plain", "kernels": "transformers"}
 
 
 def refuse_other_settings(run: Run, config: Config) -> None:

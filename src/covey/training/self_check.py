@@ -227,9 +227,8 @@ def _probe_models(plain: Policy, learning: bool) -> Iterator[tuple[Any, Any, lis
         generator = torch.Generator().manual_seed(0)
         for name, weight in trained.items():
             if "lora_" in name and not weight.any():  # a new adapter's B is 0, which would hide A's gradient
-                weight.data = (torch.randn(weight.shape, generator=generator) * 0.05 / min(weight.shape) ** 0.5).to(
-                    weight
-                )
+                values = torch.randn(weight.shape, generator=generator) / min(weight.shape) ** 0.5
+                weight.data = 0.05 * values.to(weight)
         if plain.staged:
             for name, weight in trained.items():
                 weight.requires_grad_(name in probed)

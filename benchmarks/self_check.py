@@ -1,0 +1,38 @@
+"""Measures the rounding that the self-check sees with sound kernels, from which its tolerances are set.
+
+python benchmarks/self_check.py MODEL ... [--precision float32 bfloat16 float16] [--lora-rank 0 16]
+"""
+
+import argparse
+import time
+from itertools import product
+
+from covey.model.config import ModelConfig
+from covey.model.info import read_model_info
+from covey.model.support import open_policy
+from covey.training.self_check import self_check
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--precision", nargs="+", default=["float32", "bfloat16", "float16"])
+    parser.add_argument("--lora-rank", nargs="+", type=int, default=[0, 16])
+    arguments = parser.parse_args()
+    for name, precision, rank in product(arguments.models, arguments.precision, arguments.lora_rank):
+        config = ModelConfig(name=name, lora_rank=rank, fast_path=False).model_copy(update={"precision": precision})
+        info = read_model_info(config)
+        policy, _ = open_policy(config, info, seed=0)
+        started, cpu = time.perf_counter(), time.process_time()
+        check = self_check(policy, info)
+        seconds = f"{time.perf_counter() - started:.2f} s ({time.process_time() - cpu:.2f} s of CPU)"
+        gaps = f"sampler {check.sampler_gap or 0:.1e}, learner {check.learner_gap or 0:.1e}, gradient {check.gradient_gap or 0:.1e}"
+        allowed = ", ".join(f"{value:.2g}" for value in check.tolerance or ())
+        print(
+            f"{name} {precision} rank {rank}: {gaps}; allowed {allowed}; {seconds}; {check.fault or 'passed'}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
