@@ -26,7 +26,8 @@ def main() -> None:
         started, cpu = time.perf_counter(), time.process_time()
         check = self_check(policy, info)
         seconds = f"{time.perf_counter() - started:.2f} s ({time.process_time() - cpu:.2f} s of CPU)"
-        gaps = f"sampler {check.sampler_gap or 0:.1e}, learner {check.learner_gap or 0:.1e}, gradient {check.gradient_gap or 0:.1e}"
+        measured = {"sampler": check.sampler_gap, "learner": check.learner_gap, "gradient": check.gradient_gap}
+        gaps = ", ".join(f"{what} {gap:.1e}" for what, gap in measured.items() if gap is not None)
         allowed = ", ".join(f"{value:.2g}" for value in check.tolerance or ())
         print(
             f"{name} {precision} rank {rank}: {gaps}; allowed {allowed}; {seconds}; {check.fault or 'passed'}",
