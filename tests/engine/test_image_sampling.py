@@ -50,6 +50,11 @@ def assert_exact(folder, asked, groups):
         ("qwen2_5_vl", "unfused", 64),
         ("qwen2_5_vl", "static", 4),
         ("qwen2_5_vl", "plain", 64),
+        ("qwen3_vl", "unfused", 4),
+        ("qwen3_vl", "plain", 64),
+        ("qwen3_5", "plain", 64),
+        ("gemma3", "plain", 64),
+        ("gemma4_bidirectional", "plain", 64),
     ],
 )
 def test_logprobs(seeing_model, monkeypatch, family, kind, most):
@@ -97,12 +102,15 @@ def test_how_often_an_image_is_encoded(seeing_model, fast_path, train_vision, co
     assert [*found, len(encoded)] == counts
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
-def test_a_second_model_sees_the_images_too(seeing_model, fast_path):
+@pytest.mark.parametrize(("family", "fast_path"), [("qwen2_5_vl", True), ("qwen2_5_vl", False), ("gemma3", False)])
+def test_a_second_model_sees_the_images_too(seeing_model, family, fast_path):
     """The gate always fires, so each token is drawn from the second model."""
-    folder = seeing_model("qwen2_5_vl")
+    folder = seeing_model(family)
     (base, renderer), (tuned, _) = (opened(folder, fast_path=fast_path) for _ in range(2))
-    base.causal_lm.model.visual.merger.mlp[0].weight.data.neg_()
+    for weight in base.causal_lm.model.get_submodule(
+        "multi_modal_projector" if family == "gemma3" else "visual.merger"
+    ).parameters():
+        weight.data.neg_()
     engine = build_guided_engine(
         ModelPair(base, tuned), GuideConfig(gate="random", tau=1, gamma=0), EngineConfig(), 512
     )

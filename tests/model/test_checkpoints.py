@@ -17,13 +17,16 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import covey
+from covey.config.migration import with_saved_defaults
 from covey.errors import InputError
+from covey.learner.checkpoint import load_weights
 from covey.model.adapters import merge_adapter
 from covey.model.config import ModelConfig
 from covey.model.critic import Critic
 from covey.model.info import read_model_info
 from covey.model.loading import load_model, save_model
 from covey.model.policy import Policy
+from covey.model.support import open_policy
 
 _SMALL = tiny.FAST["qwen3"] | {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": None}
 _ROUTED = _SMALL | {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
@@ -198,6 +201,29 @@ def test_a_critic_has_no_tower(checkpoint, lora_rank):
     critic = Critic(Policy(for_text(checkpoint("gemma3"))[0]), lora_rank)
     assert not any(in_a_tower(name) for name, _ in critic.named_parameters())
     assert critic([SimpleNamespace(prompt_ids=(5, 6), response_ids=(7, 8, 9))]).shape == (3,)
+
+
+def test_a_checkpoint_of_the_text_only_class_loads(checkpoint, tmp_path):
+    """Format 1 trained Qwen3.5 in that class."""
+    old = moved(transformers.AutoModelForCausalLM.from_pretrained(checkpoint("qwen3_5")))
+    save_file({name: weight.data for name, weight in old.named_parameters()}, tmp_path / "weights.safetensors")
+    model, _ = for_text(checkpoint("qwen3_5"))
+    with torch.no_grad():
+        load_weights(Policy(model), tmp_path)
+    assert type(model) is not type(old)
+    torch.testing.assert_close(logits(model), logits(old))
+
+
+def test_a_resumed_run_keeps_the_targets_that_were_its_default():
+    saved = {"task": {}, "model": {"lora_targets": "all-linear"}}
+    assert with_saved_defaults(covey.Config(), saved).model.lora_targets == "all-linear"
+
+
+def test_images_with_bidirectional_attention_take_the_plain_path_and_say_why(checkpoint):
+    config = ModelConfig(name=checkpoint("gemma3"))
+    reasons = [open_policy(config, read_model_info(config).for_job(config, images), 0)[1] for images in (False, True)]
+    assert reasons[0] is None
+    assert "both directions" in reasons[1]
 
 
 def test_a_text_task_trains_with_a_critic_and_exports_the_whole_model(checkpoint, tmp_path):
