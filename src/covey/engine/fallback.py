@@ -101,11 +101,16 @@ class PlainEngine:
         def finished(*_: Any, **__: Any) -> Tensor:
             return torch.tensor([sequence.finished for sequence in sequences], device=policy.device)
 
-        with _own_generation_settings(policy.causal_lm, steps), policy.placement.autocast():
+        image_inputs = _image_inputs(policy, contexts)
+        with (
+            _own_generation_settings(policy.causal_lm, steps),
+            _prefilling_from(policy.causal_lm, image_inputs.pop("inputs_embeds", None)),
+            policy.placement.autocast(),
+        ):
             policy.causal_lm.generate(
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),
                 attention_mask=present,
-                **_image_inputs(policy, contexts),
+                **image_inputs,
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
@@ -113,6 +118,18 @@ class PlainEngine:
 
 def _image_inputs(policy: Policy, prompts: Sequence[TokenIds]) -> dict[str, Tensor]:
     return {} if policy.vision_encoder is None else policy.vision_encoder.padded(prompts, "left")
+
+
+@contextmanager
+def _prefilling_from(causal_lm: Any, embeddings: Tensor | None) -> Iterator[None]:
+    """Give the model's first forward pass any embeddings in place of its ids. Gemma's `generate` refuses them."""
+
+    def substitute(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        hook.remove()
+        return args, kwargs if embeddings is None else kwargs | {"input_ids": None, "inputs_embeds": embeddings}
+
+    with causal_lm.register_forward_pre_hook(substitute, with_kwargs=True) as hook:
+        yield
 
 
 class _Follower:
