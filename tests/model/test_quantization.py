@@ -107,6 +107,7 @@ def test_a_run_is_evaluated_on_the_4_bit_base_and_exported_on_the_original(tiny_
     settings = runs.config(tiny_model, train={"steps": 2, "learning_rate": 0.05})
     settings["model"] |= QLORA
     run = covey.train(settings, data=runs.ROWS, rewards=[runs.digits], out=tmp_path / "run")
+    assert run.info["path"] == "fast"
     base = AutoModelForCausalLM.from_pretrained(tiny_model)
     original = PeftModel.from_pretrained(base, run.model_path)
     assert all(weight.any() for name, weight in original.named_parameters() if "lora_B" in name)

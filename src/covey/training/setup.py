@@ -210,8 +210,11 @@ def run_training(
 
 
 def _describe_model(name: str, learner: "Learner") -> str:
+    from covey.model.quantization import quantized_sizes
+
     policy, processes = learner.policy, learner.ranks.size
     weights = sum(weight.numel() for weight in policy.trained().values())
     precision = f" in {str(policy.placement.precision).removeprefix('torch.')}" * policy.placement.low_precision
+    base = " over a 4-bit base" if quantized_sizes(policy) else ""
     sharding = f" in {processes} processes" if processes > 1 else ""
-    return f"{name} on {policy.device}{precision}{sharding}, training {weights:,} weights"
+    return f"{name} on {policy.device}{precision}{sharding}, training {weights:,} weights{base}"
