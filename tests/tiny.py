@@ -29,8 +29,51 @@ _COMMON = {
 _TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
 _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _GPT2 = {"vocab_size": len(PIECES), "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 8,
+    "rms_norm_eps": 1e-3,  # a head's output can be nearly zero, and its norm would then magnify rounding errors
+}
+_SHORT_CONVOLUTION = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+_FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_GRANITE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 6,
+    "mamba_chunk_size": 8,
+    "num_local_experts": 3,
+    "shared_intermediate_size": 16,
+    "logits_scaling": 0.6,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.3,
+}
+_NEMOTRON = {key: value for key, value in _COMMON.items() if key != "num_hidden_layers"} | {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 6,
+    "n_groups": 2,
+    "chunk_size": 8,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 16,
+}
 
+HYBRIDS = {
+    "qwen3_5_text": _COMMON | _DELTA_NET,
+    "qwen3_5_moe_text": _COMMON | _DELTA_NET | _FEW_EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": _COMMON | _DELTA_NET | _FEW_EXPERTS | {"shared_expert_intermediate_size": 16},
+    "olmo_hybrid": _COMMON | _DELTA_NET,
+    "granitemoehybrid": _COMMON | _GRANITE,
+    "nemotron_h": _NEMOTRON,
+    "lfm2": _COMMON | _SHORT_CONVOLUTION,
+    "lfm2_moe": _COMMON | _SHORT_CONVOLUTION | _FEW_EXPERTS | {"num_dense_layers": 1},
+}
 FAST = {
+    **{name: HYBRIDS[name] for name in ("qwen3_5_text", "nemotron_h", "lfm2")},
     "llama": _COMMON | {"tie_word_embeddings": True},
     "mistral": _COMMON | {"sliding_window": 6},
     "qwen2": _COMMON | _MIXED | {"use_sliding_window": True},
@@ -73,6 +116,7 @@ _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_
 
 # These run only in the test of every family, which keeps the suite short.
 OTHER_FAST = {
+    **{name: shape for name, shape in HYBRIDS.items() if name not in FAST},
     "qwen3_moe": _COMMON | _EXPERTS | {"num_experts": 5, "norm_topk_prob": True, "mlp_only_layers": [0]},
     "mixtral": _COMMON | {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
     "glm4": _COMMON,
@@ -89,6 +133,11 @@ OTHER_FAST = {
         "text_config": _COMMON | {"model_type": "ministral3", "rope_parameters": _MINISTRAL_ROPE},
         "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8},
     },
+    "qwen3_5": {
+        "text_config": HYBRIDS["qwen3_5_text"],
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        | {"num_position_embeddings": 16},
+    },
     "qwen3_vl": {
         "text_config": _COMMON | _MROPE,
         "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
@@ -104,7 +153,7 @@ OTHER_FAST = {
 }
 PLAIN = {
     "granitemoe": _COMMON | {"num_local_experts": 3, "num_experts_per_tok": 2},
-    "lfm2": _COMMON | {"layer_types": ["conv", "full_attention"]},  # a hybrid of convolutions and attention
+    "bamba": _COMMON | {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 6, "mamba_chunk_size": 8},
 }
 
 
@@ -122,6 +171,9 @@ def model(architecture="llama", seed=0, **settings):
     for weight in made.parameters():
         if weight.dim() == 1:  # norms and biases start as ones and zeros, which would hide their faults
             weight.data += 0.1 * torch.randn_like(weight)
+    for name, weight in made.named_parameters():
+        if name.endswith("A_log"):  # a state would be forgotten within a token or two, which would hide its faults
+            weight.data.uniform_(-4, -1)
     return made
 
 

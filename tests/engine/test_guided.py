@@ -143,6 +143,7 @@ def test_each_gate_decodes_by_the_book(gate, kernels, monkeypatch):
         ({"vocab_size": 64}, {"architecture": "gpt2"}, Policy, "delta"),
         ({}, {"architecture": "granitemoe", "seed": 1}, Policy, "delta"),
         ({}, {"architecture": "lfm2", "seed": 1}, Policy, "delta"),
+        ({"architecture": "qwen3_5_text"}, {"architecture": "lfm2", "seed": 1}, FastPolicy, "delta"),
     ],
 )
 def test_models_of_other_shapes_and_paddings_decode_together(base, tuned, path, gate):

@@ -15,6 +15,7 @@ from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
 from covey.engine.scheduler import Prefill, Scheduler
 from covey.engine.sequence import SequenceState
+from covey.engine.states import HybridBlockManager
 from covey.errors import RunError
 from covey.model.policy import FastPolicy
 
@@ -36,16 +37,30 @@ def assert_pages_accounted_for(own):
     held = Counter(page for table in tables for page in table.pages)
     assert held == {page: page.references for page in own.blocks._pages if page.references}
     assert own.blocks.pages_held == len(held)
+    if isinstance(blocks := own.blocks, HybridBlockManager):
+        assert set(blocks._holdings) == set(tables)
+        snapshots = list(blocks._snapshots.values())
+        slots = [*(table.state for table in own.running.values()), *(each.slot for each in snapshots)]
+        assert sorted(slots + blocks._free_slots) == list(range(1, blocks._slots + 1))
+        kept = Counter(each for holding in blocks._holdings.values() for each in holding.snapshots)
+        assert all(each.references == kept[each] for each in snapshots)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(300))
 def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(seed, monkeypatch):
-    """A stand-in for the model writes each token's whole prefix in its slot, so any mix-up shows."""
+    """A stand-in for the model writes each token's whole prefix in its slot, so any mix-up shows.
+
+    The later half of the seeds have a hybrid, whose recurrent state is also the whole prefix.
+    """
     rng, memory, made = random.Random(seed), {}, []
     size, burst = rng.choice([1, 2, 4, 16]), rng.choice([1, 5])
     limit = rng.choice([3 + 55 // size, 3 + 90 // size, 10**6])
     monkeypatch.setattr(scheduler, "PREFILL_TOKENS", rng.choice([5, 1000]))
-    own = Scheduler(BlockManager(size, lambda pages: pages <= limit), rng.choice([1, 3, 8, 40]), burst)
+    blocks, states, hybrid = BlockManager(size, lambda pages: pages <= limit), {}, seed >= 150
+    if hybrid:
+        most_states = rng.choice([2, 4, 9, 10**6])
+        blocks = HybridBlockManager(size, lambda pages: pages <= limit, lambda slots: slots <= most_states)
+    own = Scheduler(blocks, rng.choice([1, 3, 8, 40]), burst)
 
     def slot(table, index):
         assert 0 < table.ids[index // size] < limit
@@ -54,21 +69,40 @@ def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(seed, monkeypatch
     def assert_cached(table, tokens):
         assert all(memory[slot(table, i)] == (own.cache_key, tokens[: i + 1]) for i in range(len(tokens)))
 
+    def scan(batch):
+        row = [chunk.tokens[: i + 1] for chunk in batch.chunks.values() for i in range(chunk.start, len(chunk.tokens))]
+        before, ends = states | {0: (own.cache_key, ())}, []
+        assert [index for run in batch.runs for index in range(run.start, run.stop)] == list(range(len(row)))
+        for run in batch.runs:
+            key, tokens = before[run.source] if run.parent is None else ends[run.parent]
+            for prefix in row[run.start : run.stop]:
+                tokens += prefix[-1:]
+                assert (key, tokens) == (own.cache_key, prefix)
+            ends.append((key, tokens))
+            states.update(dict.fromkeys(run.targets, ends[-1]))
+        targets = [target for run in batch.runs for target in run.targets]
+        assert len(set(targets)) == len(targets) and all(0 < target < most_states for target in targets)
+
     def step():
         batch = own.schedule()
         if isinstance(batch, Prefill):
             for chunk in batch.chunks.values():
-                for index in range(chunk.start, len(chunk.tokens)):
+                for index in range(max(chunk.start, chunk.table.cached), len(chunk.tokens)):
                     memory[slot(chunk.table, index)] = own.cache_key, chunk.tokens[: index + 1]
             memory.update({new: memory[old] for new, old in batch.copies.items()})
             assert set(batch.chunks) == {sequence.tokens for sequence in batch.sequences}
+            if hybrid:
+                scan(batch)
         for sequence in batch.sequences:
             table, tokens = own.running[sequence], sequence.tokens
             for _ in range(getattr(batch, "steps", 1)):
                 if not isinstance(batch, Prefill):
                     assert (len(tokens) - 1) // size >= table.shared
                     memory[slot(table, len(tokens) - 1)] = own.cache_key, tokens
+                    if hybrid:
+                        states[table.state] = states[table.state][0], states[table.state][1] + tokens[-1:]
                 assert_cached(table, tokens)
+                assert not hybrid or states[table.state] == (own.cache_key, tokens)
                 tokens += (rng.choice([1, 4, 4, 4, 4, 5, 5, 5]) if not sequence.finished else 0,)
                 if not sequence.finished:
                     sequence.append(tokens[-1], 0.0, 0.0)
@@ -132,11 +166,15 @@ def sampled_alone(models, sequence, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(("kernels", "architecture"), [("cpu", "llama"), ("cpu", "gemma2"), ("graphs", "qwen2")])
+@pytest.mark.parametrize(
+    ("kernels", "architecture"),
+    [("cpu", "llama"), ("cpu", "gemma2"), ("graphs", "qwen2"), ("cpu", "nemotron_h"), ("graphs", "qwen3_5_text")],
+)
 def test_each_response_is_the_one_sampled_alone(kernels, architecture, seed, monkeypatch):
     """Under arrivals, forks, pre-emptions and weight updates. New pages hold NaN, which no kernel may read."""
     back_ends.use(monkeypatch, kernels, page_size=4)
     monkeypatch.setattr("covey.kernels.cpu.paged._WORTH_SHARING", 1)
+    monkeypatch.setattr("covey.kernels.cpu.scan._LARGE_STATE", 0)
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape: like.new_full(shape, torch.nan))
     rng, oracles = random.Random(seed), [tiny.model(architecture, seed=version) for version in range(2)]
     model = tiny.model(architecture)

@@ -56,7 +56,7 @@ def assert_exact(architecture, played):
         assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", [*tiny.FAST, "lfm2"])
+@pytest.mark.parametrize("architecture", [*tiny.FAST, "bamba"])
 @pytest.mark.parametrize(("next_context", "most"), [(appended, 3), (rewritten, 64)])
 def test_every_turn_equals_plain_transformers_on_its_whole_context(architecture, next_context, most, monkeypatch):
     back_ends.use(monkeypatch, page_size=2)

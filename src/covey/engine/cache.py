@@ -14,6 +14,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from covey.kernels.interface import Run
 from covey.model.prefix_tree import TokenIds, common_prefix
 
 _by_tokens = attrgetter("tokens")
@@ -41,6 +42,10 @@ class PageTable:
         self.ids = array("q", [page.id for page in pages])
         self.shared = 0
         """How many of the first pages other sequences are likely to read too."""
+        self.cached = 0
+        """How many tokens had their keys in the cache when the pages were allocated."""
+        self.state = 0
+        """The slot of its recurrent state, if the model has one."""
 
     def count_shared(self) -> None:
         self.shared = next((index for index, page in enumerate(self.pages) if not page.shared), len(self.pages))
@@ -91,7 +96,8 @@ class BlockManager:
         if (table := self._branch(root, found, page, length, len(tokens), spare)) is None:
             return None
         self._insert(table, tokens, start // size, replacing=False)
-        return table, start + length
+        table.cached = start + length
+        return table, table.cached
 
     def fork(self, table: PageTable, length: int, spare: int) -> PageTable | None:
         """Return pages for another sequence with the same first `length` tokens."""
@@ -122,6 +128,10 @@ class BlockManager:
         self._drop(self._copied_from)
         self._copied_from = []
         return copies
+
+    def take_runs(self) -> list[Run]:
+        """Return what the next pass's recurrent layers have to compute. See `HybridBlockManager`."""
+        return []
 
     def _branch(
         self, root: list[Page], shared: list[Page], source: Page | None, copied: int, length: int, spare: int

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from covey.engine.cache import BlockManager
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Completion, Request, Sampling, Session, token_limit
 from covey.engine.runner import ModelRunner
@@ -40,9 +39,7 @@ class LocalEngine:
         self.max_responses = config.most_responses(kernels.max_rows)
         burst = 1 if sampler.reads_every_token else kernels.burst
         switch = rope_switch(self._policy.causal_lm.config)
-        self.scheduler = Scheduler(
-            BlockManager(kernels.page_size, self.runner.reserve), self.max_responses, burst, switch
-        )
+        self.scheduler = Scheduler(self.runner.block_manager(), self.max_responses, burst, switch)
         self.version = self.scheduler.cache_key = 0
         self.exact = not self._policy.placement.low_precision
         self.sessions = 0

@@ -19,6 +19,7 @@ from covey.kernels.reference import ReferenceKernels
 from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
 from covey.model.prefix_tree import TokenIds
+from covey.model.recurrent import remembers_padding
 from covey.model.rope import is_shifted_by_padding, rope_switch
 
 MAX_ROWS = 64
@@ -33,7 +34,8 @@ class PlainEngine:
         self._policies, self._sampler, self._context = policies, sampler, context
         self.max_responses = config.most_responses(MAX_ROWS)
         architecture = policies[-1].causal_lm.config
-        self._switch, self._may_pad = rope_switch(architecture), not is_shifted_by_padding(architecture)
+        self._switch = rope_switch(architecture)
+        self._may_pad = not (is_shifted_by_padding(architecture) or any(map(remembers_padding, policies)))
         self.version = 0
         self.exact = not policies[-1].placement.low_precision
 

@@ -21,13 +21,14 @@ def sampling_memory(
         prefilled = min(min(prompts, -(-rows // samples)) * prompt, PREFILL_TOKENS + prompt)
         # A prompt stays until its last response ends, so there may be twice as many as a full batch needs.
         held_prompts = min(prompts, rows, -(-2 * rows // samples))
+        states = rows + 2 * held_prompts  # a prompt may have a snapshot at its end, and where it branches off
         full, rest = divmod(prompt, kernels.page_size)
         cached = kernels.page_size * (held_prompts * full + rows * -(-(rest + response) // kernels.page_size))
         packed = packed_bytes(policy)
     else:
-        prefilled, cached, packed = rows * prompt, rows * (prompt + response), 0
+        prefilled, cached, states, packed = rows * prompt, rows * (prompt + response), rows, 0
     return {
-        "KV cache": cached * footprint.keys_and_values,
+        "KV cache": cached * footprint.keys_and_values + states * footprint.recurrent_state,
         "packed weights": packed,
         "prefill and logits": prefilled * footprint.scratch + 3 * rows * footprint.logits,
     }

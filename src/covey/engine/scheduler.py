@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 
 from covey.engine.cache import BlockManager, PageTable
 from covey.engine.sequence import SequenceState
+from covey.kernels.interface import Run
 from covey.model.prefix_tree import TokenIds
 
 PREFILL_TOKENS = 4096  # a pass takes no further prompt once it has this many new tokens
@@ -33,6 +34,8 @@ class Prefill:
     new_tokens: int = 0
     copies: dict[int, int] = field(default_factory=dict)
     """See `BlockManager.take_copies`."""
+    runs: list[Run] = field(default_factory=list)
+    """See `BlockManager.take_runs`."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,7 @@ class Scheduler:
                 break
         for sequence in prefill.sequences:
             self.running[sequence].count_shared()
-        prefill.copies, self._waited = self.blocks.take_copies(), 0
+        prefill.copies, prefill.runs, self._waited = self.blocks.take_copies(), self.blocks.take_runs(), 0
         return prefill
 
     def _place(self, tokens: TokenIds, prefill: Prefill) -> PageTable | None:

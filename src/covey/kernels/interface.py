@@ -69,6 +69,38 @@ class Groups:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Run:
+    """Consecutive tokens of a flat row, as a recurrent layer sees them. Runs are listed in the row's order."""
+
+    start: int
+    stop: int
+    parent: int | None = None
+    """The index of the earlier run that it continues. A run with none is a root."""
+    source: int = 0
+    """The slot of the state that a root starts from. 0 stands for zeros."""
+    targets: tuple[int, ...] = ()
+    """The slots that take the state after its last token. All sources are read before any target is written."""
+
+
+class Recurrence(NamedTuple):
+    """The inputs of linear attention with a decay. Each of H heads has a state S, [key size, value size].
+
+    A token multiplies S by exp(log_decay), adds key·uᵀ, and gives the output Sᵀ·query. In Mamba2, u is the value.
+    In the delta rule, u is beta·(value − Sᵀ·key).
+    """
+
+    query: Tensor
+    key: Tensor
+    """Both are [T, K, key size]. Each of their heads serves H / K consecutive heads."""
+    value: Tensor
+    """[T, H, value size]"""
+    log_decay: Tensor
+    """[T, H], at most 0."""
+    beta: Tensor | None = None
+    """[T, H], for the delta rule, whose keys must be no longer than 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Head:
     """A model's output layer."""
 
@@ -110,6 +142,19 @@ Recorder = Callable[[Pass], Pass]
 """Records a pass as a graph, and returns what replays it. A replay's results last until the next replay."""
 
 
+class Scan(Protocol):
+    """What recurrent layers call in one pass. `states`, [slots, ...], are updated in place, and have no gradient."""
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor | None = None) -> Tensor:
+        """Convolve each channel of x, [T, channels], causally with its weights, [channels, width].
+
+        A state is the last inputs, [width − 1, channels].
+        """
+
+    def recur(self, inputs: Recurrence, states: Tensor | None = None) -> Tensor:
+        """Return the outputs, [T, H, value size], in the values' type. States are in float32 at least."""
+
+
 class PackedLinear(Protocol):
     """A linear layer in the layout that the back end multiplies fastest. It has no gradient."""
 
@@ -134,7 +179,7 @@ class PackedExperts(Protocol):
 
 
 class Kernels(Protocol):
-    """A back end. Only `tree_attention` and `logprobs` are differentiable."""
+    """A back end. Only `tree_attention`, `scan` and `logprobs` are differentiable."""
 
     name: str
     """What a run records."""
@@ -192,6 +237,15 @@ class Kernels(Protocol):
 
     def tree_attention(self, segments: Sequence[Segment], positions: Tensor) -> TreeAttention:
         """Plan attention in which a token sees its ancestors and itself. `positions`, [T], are depths in the tree."""
+
+    def scan(self, runs: Sequence[Run], device: torch.device) -> Scan:
+        """Plan recurrent layers in which each run continues from its parent's state, for all layers of one pass."""
+
+    def scan_step(self, slots: Tensor) -> Scan:
+        """Plan a decoding pass, in which row i advances the state in `slots[i]`. Only slot 0 may be repeated.
+
+        A back end with a `burst` above 1 or a recorder must read no value back to the host.
+        """
 
     def logprobs(
         self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool

@@ -20,12 +20,15 @@ from covey.kernels.interface import (
     PackedLinear,
     PagedAttention,
     Recorder,
+    Run,
+    Scan,
     Scores,
     Scoring,
     Segment,
     TreeAttention,
     widened,
 )
+from covey.kernels.scan import StepScan, TreeScan
 
 _TILE = 512  # queries whose scores are held at a time
 # cuDNN's kernel is left out, as it is built anew for each shape.
@@ -104,6 +107,12 @@ class ReferenceKernels(Kernels):
             seen = [key for each in segments if each.end > start for key in range(each.start, min(each.stop, stop))]
             tiles.append((torch.arange(start, stop, device=positions.device), positions.new_tensor(seen)))
         return partial(_tree_attention, tiles, ends, positions)
+
+    def scan(self, runs: Sequence[Run], device: torch.device) -> Scan:
+        return TreeScan(runs, device)
+
+    def scan_step(self, slots: Tensor) -> Scan:
+        return StepScan(slots)
 
     def logprobs(
         self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool

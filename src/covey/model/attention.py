@@ -1,5 +1,6 @@
 """Our attention, registered with transformers. A model's layers hand their queries, keys and values to a `Layout`."""
 
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from covey.kernels import kernels_for
-from covey.kernels.interface import Scoring
+from covey.kernels.interface import Recurrence, Run, Scan, Scoring
 from covey.model.families import family_of
 from covey.model.prefix_tree import PrefixTree
 
@@ -20,15 +21,38 @@ class Layout(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """All are [T, heads, D]."""
 
+    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """See `Scan.convolve`."""
+
+    def recur(self, layer: int, inputs: Recurrence) -> Tensor:
+        """See `Scan.recur`."""
+
 
 class TreeLayout:
     """Each token sees its segment's earlier tokens and all its ancestors."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._segments, self._device = tree.segments, device
         self._attend = kernels_for(device).tree_attention(tree.segments, torch.tensor(tree.positions, device=device))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         return self._attend(query, key, value, scoring)
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._scan.convolve(x, weight, bias)
+
+    def recur(self, layer: int, inputs: Recurrence) -> Tensor:
+        return self._scan.recur(inputs)
+
+    @cached_property
+    def _scan(self) -> Scan:
+        runs, ancestors = [], list[int]()
+        for index, segment in enumerate(self._segments):
+            while ancestors and self._segments[ancestors[-1]].end <= segment.start:
+                ancestors.pop()
+            runs.append(Run(start=segment.start, stop=segment.stop, parent=ancestors[-1] if ancestors else None))
+            ancestors.append(index)
+        return kernels_for(self._device).scan(runs, self._device)
 
 
 def use_layouts(body: Any) -> None:

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from covey.model.experts import has_grouped_experts, is_experts, is_router
 from covey.model.families import UNLISTED, family_of
 from covey.model.policy import Policy
+from covey.model.recurrent import has_adapted_convolution
 from covey.model.rope import rope_settings
 from covey.model.vision.towers import text_body
 
@@ -44,6 +45,8 @@ def why_not_fast(plain: Policy) -> str | None:
         return "the tokens of this model's images attend to each other in both directions"
     if type(causal_lm.get_output_embeddings()) is not nn.Linear:
         return "the output layer is adapted or quantised"
+    if has_adapted_convolution(body):
+        return "a convolution is adapted"
     if unknown := sorted(set(getattr(config, "layer_types", None) or ()) - set(family.layer_types)):
         return f"it does not cover the {unknown[0]} layers of the {config.model_type} architecture"
     if family is UNLISTED and (feature := _unknown_feature(body)):

@@ -10,6 +10,7 @@ from covey.kernels.logprobs import KEPT_LOGITS
 from covey.model.activation_checkpointing import repeated_layers
 from covey.model.policy import Policy
 from covey.model.quantization import NF4Linear, quantized_sizes
+from covey.model.recurrent import recurrent_size
 from covey.model.vision.towers import text_body
 
 _FLOAT = 4
@@ -34,6 +35,8 @@ class ModelFootprint:
     """Temporary memory within one layer, per token."""
     keys_and_values: int
     """KV cache, per token."""
+    recurrent_state: int
+    """The states of all recurrent layers, per sequence."""
     logits: int
     """Logits, per token."""
     logits_at_once: int
@@ -51,7 +54,9 @@ class ModelFootprint:
         # How many tensors are kept as wide as a norm, and as the MLP. GPT-2's GELU is written out step by step.
         per_norm, per_mlp = (2, 5) if config.model_type == "gpt2" else (1, 2) if policy.shares_prefixes else (3, 4)
         placement, size = policy.placement, min(policy.placement.precision.itemsize, _FLOAT)
-        activations = size * (per_norm * normed + layers * (2 * queries + 2 * keys + per_mlp * inner))
+        (attending, mlps), recurrent = _layer_counts(config, layers), recurrent_size(text)
+        activations = size * (per_norm * normed + attending * (2 * queries + 2 * keys) + mlps * per_mlp * inner)
+        activations += size * recurrent.activations if policy.shares_prefixes else _plain_recurrent(text, size)
         vision = (
             0 if policy.vision_encoder is None else size * policy.vision_encoder.activations
         )  # assume every token is an image token
@@ -63,7 +68,8 @@ class ModelFootprint:
             activations=activations + vision,
             recomputed=size * (layers * hidden + 2 * hidden + inner) + activations // max(layers, 1) + vision,
             scratch=size * 4 * (hidden + inner),
-            keys_and_values=size * layers * 2 * keys,
+            keys_and_values=size * attending * 2 * keys,
+            recurrent_state=size * recurrent.windows + _FLOAT * recurrent.states,
             logits_at_once=_FLOAT * kernels_for(policy.device).tile_logits,
             logits=_FLOAT * _size(config, "vocab_size"),
             fast=policy.shares_prefixes,
@@ -101,6 +107,23 @@ def _size(config: Any, *names: str) -> int:
         return max(_size(layer, *names) for layer in config.per_layer_config)
     value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
     return max(value) if isinstance(value, list | tuple) else value
+
+
+def _layer_counts(config: Any, layers: int) -> tuple[int, int]:
+    """Return how many layers have attention, and how many an MLP. In Nemotron-H, an MLP is a layer by itself."""
+    kinds = getattr(config, "layer_types", None) or ()
+    mlps = sum(kind in ("mlp", "moe") for kind in kinds)
+    return layers - mlps - sum(kind in ("linear_attention", "conv") for kind in kinds), mlps or layers
+
+
+def _plain_recurrent(model: nn.Module, size: int) -> int:
+    """Return the bytes per token that transformers' recurrent layers keep, by the channels of their convolutions."""
+    return sum(
+        child.in_channels * (20 * _FLOAT if hasattr(module, "A_log") else 6 * size)
+        for module in model.modules()
+        for child in module.children()
+        if isinstance(child, nn.Conv1d) and child.groups > 1
+    )
 
 
 def _inner_width(model: Any, config: Any, hidden: int) -> int:

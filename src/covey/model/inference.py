@@ -154,6 +154,7 @@ class SamplingModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [T, vocabulary], in float32 at least."""
+        hidden = self.policy.head_inputs(hidden)
         if self._head is None:
             return logits_of(self._kernels, hidden, self.policy.head)
         return soft_capped(self._head.packed.wide(hidden), self._softcap)

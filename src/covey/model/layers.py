@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from covey.kernels import kernels_for
 from covey.model.families import all_families
 from covey.model.placement import Placement
+from covey.model.recurrent import use_recurrent_layouts
 
 _RECIPES = ContextVar("recipes", default=True)
 
@@ -30,13 +31,16 @@ def use_lean_layers(model: nn.Module, placement: Placement) -> None:
     for family in all_families():
         forwards |= dict.fromkeys(family.norms, _norm) | dict.fromkeys(family.offset_norms, _offset_norm)
         forwards |= dict.fromkeys(family.gated_mlps, _gated_mlp)
+        forwards |= dict.fromkeys(family.numbered_mlps, _numbered_mlp) | dict.fromkeys(family.joined_mlps, _joined_mlp)
     for module in model.modules():
         forward = _linear if type(module) is nn.Linear else forwards.get(type(module).__name__)
         if forward is None and placement.low_precision and type(module).__name__.endswith("Norm"):
             forward = _other_norm
         # The identity would hand back its input, which the gate then overwrites.
-        if forward is not None and not (forward is _gated_mlp and _is_identity(module.act_fn)):
+        activation = module.act_fn if forward is _gated_mlp else module.activation if forward is _joined_mlp else None
+        if forward is not None and not (activation is not None and _is_identity(activation)):
             module.forward = partial(forward, module)
+    use_recurrent_layouts(model, placement.precision)
 
 
 def _round_embeddings(model: nn.Module, precision: torch.dtype) -> None:
@@ -118,10 +122,22 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _gated_mlp(module: Any, x: Tensor) -> Tensor:
-    gate, up, activation = module.gate_proj(x), module.up_proj(x), module.act_fn
+    return module.down_proj(_gated(module.gate_proj(x), module.up_proj(x), module.act_fn))
+
+
+def _numbered_mlp(module: Any, x: Tensor) -> Tensor:
+    return module.w2(_gated(module.w1(x), module.w3(x), nn.functional.silu))
+
+
+def _joined_mlp(module: Any, x: Tensor) -> Tensor:
+    gate, up = module.input_linear(x).chunk(2, -1)
+    return module.output_linear(_gated(gate, up, module.activation))
+
+
+def _gated(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
     if not torch.is_grad_enabled():
-        return module.down_proj(activation(gate).mul_(up))
-    return module.down_proj(with_recipe(_Gate.apply(gate, up, activation), lambda: activation(gate).mul_(up)))
+        return activation(gate).mul_(up)
+    return with_recipe(_Gate.apply(gate, up, activation), lambda: activation(gate).mul_(up))
 
 
 def with_recipe(tensor: Any, recipe: Callable[[], Tensor]) -> Tensor:

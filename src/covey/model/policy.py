@@ -139,6 +139,11 @@ class FastPolicy(Policy):
         softcap = getattr(self.causal_lm.config.get_text_config(), "final_logit_softcapping", None)
         return Head(weight=layer.weight, bias=layer.bias, softcap=softcap)
 
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """Return the last layer's states as the head has to read them. Granite divides its logits by a constant."""
+        scaling = getattr(self.causal_lm.config, "logits_scaling", 1)
+        return hidden if scaling == 1 else hidden / scaling
+
     def rope_delta(self, prompt: TokenIds) -> int:
         """Return token index minus RoPE position after the prompt. It is 0 without images."""
         return 0 if self.vision_encoder is None else rope_delta(prompt)
@@ -146,12 +151,12 @@ class FastPolicy(Policy):
     def forward(
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False, square_sums: bool = False
     ) -> Scores:
-        states = tree_states(self.body, turns, self.device, self.vision_encoder, replay=True)
+        states = self.head_inputs(tree_states(self.body, turns, self.device, self.vision_encoder, replay=True))
         targets = self._targets(turns)
         return kernels_for(self.device).logprobs(states, self.head, targets, temperature, entropy, square_sums)
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
-        states = tree_states(self.body, turns, self.device, self.vision_encoder)
+        states = self.head_inputs(tree_states(self.body, turns, self.device, self.vision_encoder))
         return (logits_of(kernels_for(self.device), part, self.head) for part in states.split(rows))
 
 

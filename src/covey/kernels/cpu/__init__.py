@@ -9,12 +9,14 @@ from torch import Tensor
 from covey.kernels.cpu import onednn
 from covey.kernels.cpu.blocks import has_flash_attention
 from covey.kernels.cpu.paged import BlockedPages, silence_sparse_warning
+from covey.kernels.cpu.scan import InPlaceStepScan
 from covey.kernels.cpu.tree import BlockedTree
 from covey.kernels.interface import (
     AttentionMetadata,
     PackedExperts,
     PackedLinear,
     PagedAttention,
+    Scan,
     Segment,
     TreeAttention,
 )
@@ -68,6 +70,9 @@ class CpuKernels(ReferenceKernels):
 
     def tree_attention(self, segments: Sequence[Segment], positions: Tensor) -> TreeAttention:
         return BlockedTree(segments, positions)
+
+    def scan_step(self, slots: Tensor) -> Scan:
+        return InPlaceStepScan(slots)
 
     def _suits_onednn(self, x: Tensor, matrix: Tensor) -> bool:
         return self.has_onednn and x.dtype == matrix.dtype == torch.float32 and matrix.numel() >= onednn.LARGE_WEIGHT

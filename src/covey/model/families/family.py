@@ -17,6 +17,8 @@ class Family:
     """Whether the family may take the fast path."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     """The entries of the config's `layer_types` that the fast path computes exactly."""
+    recurrent: tuple[tuple[str, str], ...] = ()
+    """The names of the recurrent layers' classes, each with the name of its forward pass in `model.recurrent`."""
     fused: bool = False
     """Whether the layers are shaped like Llama's, so that `FusedBody` can sample from them."""
     key_layer: Callable[[Any, int], int] | None = None
@@ -27,3 +29,7 @@ class Family:
     """The names of the classes that compute x·(1 + weight) / rms(x)."""
     gated_mlps: tuple[str, ...] = ()
     """The names of the classes that compute down_proj(act_fn(gate_proj(x))·up_proj(x))."""
+    numbered_mlps: tuple[str, ...] = ()
+    """The names of the classes that compute w2(silu(w1(x))·w3(x))."""
+    joined_mlps: tuple[str, ...] = ()
+    """The names of the gated MLPs whose `input_linear` gives both halves, followed by an `output_linear`."""

@@ -5,5 +5,8 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="Granite 4",
     model_types=("granitemoehybrid",),
-    fast=False,
+    layer_types=("full_attention", "linear_attention"),
+    recurrent=(("GraniteMoeHybridMambaLayer", "mamba2"),),
+    norms=("GraniteMoeHybridRMSNorm",),
+    joined_mlps=("GraniteMoeHybridMLP",),
 )

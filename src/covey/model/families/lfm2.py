@@ -5,5 +5,8 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="LFM2",
     model_types=("lfm2", "lfm2_moe"),
-    fast=False,
+    layer_types=("full_attention", "conv"),
+    recurrent=(("Lfm2ShortConv", "short_convolution"), ("Lfm2MoeShortConv", "short_convolution")),
+    norms=("Lfm2RMSNorm", "Lfm2MoeRMSNorm"),
+    numbered_mlps=("Lfm2MLP", "Lfm2MoeMLP"),
 )

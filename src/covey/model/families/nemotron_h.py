@@ -5,5 +5,7 @@ from covey.model.families.family import Family
 FAMILY = Family(
     name="Nemotron-H",
     model_types=("nemotron_h",),
-    fast=False,
+    layer_types=("full_attention", "linear_attention", "mlp", "moe"),
+    recurrent=(("NemotronHMamba2Mixer", "mamba2"),),
+    norms=("NemotronHRMSNorm",),
 )
