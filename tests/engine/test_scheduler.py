@@ -144,8 +144,8 @@ def limit_pages(monkeypatch, engine, pages):
     """Returns the sequences that are pre-empted."""
     monkeypatch.setattr(engine.runner, "_affordable_pages", lambda: pages)
     preempted, own = [], engine.scheduler
-    preempt = own._preempt_newest
-    monkeypatch.setattr(own, "_preempt_newest", lambda: preempted.append([*own.running][-1]) or preempt())
+    preempt = own._preempt
+    monkeypatch.setattr(own, "_preempt", lambda sequence: preempted.append(sequence) or preempt(sequence))
     return preempted
 
 
