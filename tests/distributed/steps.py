@@ -4,6 +4,7 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import tiny
 import tiny_vision
@@ -11,6 +12,7 @@ import torch
 from episodes import group, turn
 
 import covey
+from covey.learner import fsdp
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.learner import Learner
 from covey.model.adapters import add_adapter
@@ -29,6 +31,7 @@ CASES = {
         "parts": {"kl": 0.5, "entropy_bonus": 0.1},
         "train": {"epochs": 2, "max_grad_norm": 0.1},
     },
+    "base-too-large": {"lora_rank": 2, "replicated_fraction": -1},
     "one-group": {"groups": 1},
     "nothing-to-learn": {"groups": 1, "equal_rewards": True},
     "plain-path": {"architecture": "granitemoe", "preset": "ppo"},
@@ -80,7 +83,9 @@ def outcome(case, ranks):
     train = {"optimizer": "sgd", "learning_rate": 0.02, "max_grad_norm": 0, "micro_batch_tokens": 40}
     algorithm = covey.preset(case.get("preset", "grpo"), **case.get("parts", {}))
     config = TrainConfig(**train | case.get("train", {}))
-    learner = Learner(policy, algorithm, config, 1.0, 30, CriticConfig(), ranks=ranks)
+    policy.staged = ranks.size > 1
+    with patch.object(fsdp, "_REPLICATED_FRACTION", case.get("replicated_fraction", 0.5)):
+        learner = Learner(policy, algorithm, config, 1.0, 30, CriticConfig(), ranks=ranks)
 
     def weights():
         critic = learner.critic.model.trained() if learner.critic else {}
@@ -90,7 +95,7 @@ def outcome(case, ranks):
 
     before = weights()
     metrics = [learn(learner, batch, step).metrics for step in (1, 2)]
-    held = sum(w.to_local().numel() if ranks.size > 1 else w.numel() for w in learner.policy.parameters())
+    held = sum(fsdp.local(w).numel() for w in learner.policy.parameters())
     return {"moved": {role: now - before[role] for role, now in weights().items()}, "metrics": metrics, "held": held}
 
 

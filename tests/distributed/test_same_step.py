@@ -35,9 +35,15 @@ def test_weights_and_metrics_are_one_processs(outcomes, name):
         assert_same_figures(actual["metrics"], expected["metrics"])
 
 
-def test_each_rank_holds_only_its_share(outcomes):
-    held = [outcome["grpo-full"]["held"] for outcome in outcomes]
-    assert sum(held) == alone("grpo-full")["held"] and max(held) < 1.1 * sum(held) / len(held)
+@pytest.mark.parametrize("name", ["grpo-full", "base-too-large"])
+def test_each_rank_holds_only_its_share(outcomes, name):
+    held = [outcome[name]["held"] for outcome in outcomes]
+    assert sum(held) == alone(name)["held"] and max(held) < 1.1 * sum(held) / len(held)
+
+
+def test_a_frozen_base_that_fits_is_whole_on_each_rank(outcomes):
+    base = alone("grpo-full")["held"]
+    assert sum(outcome["grpo-lora"]["held"] - base for outcome in outcomes) == alone("grpo-lora")["held"] - base
 
 
 def test_groups_are_shared_out_by_their_tokens():

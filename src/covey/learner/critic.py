@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
@@ -27,10 +27,18 @@ _OUT_OF_MEMORY = 'out of memory for the critic; set critic.lora_rank or critic.o
 class CriticLearner:
     """A critic with its optimiser. The critic is sharded across ranks like the policy."""
 
-    def __init__(self, policy: Policy, config: CriticConfig, train: TrainConfig, seed: int, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        config: CriticConfig,
+        train: TrainConfig,
+        seed: int,
+        ranks: Ranks,
+        replicated: Set[Tensor] = frozenset(),
+    ) -> None:
         self.config, self._seed, self._ranks = config, seed, ranks
         with explaining_out_of_memory(_OUT_OF_MEMORY):
-            self.model = sharded_copy(Critic(policy, config.lora_rank, seed), ranks)
+            self.model = sharded_copy(Critic(policy, config.lora_rank, seed), ranks, replicated)
         self.optimizer = Optimizer(self.model, config.training(train), ranks)
         self._seconds = 0.0
 

@@ -1,28 +1,52 @@
 """Shards a model across ranks with FSDP2. Each rank holds a slice of every weight's first dimension."""
 
+from collections.abc import Set
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from covey.model.activation_checkpointing import repeated_layers
-from covey.model.copies import on_the_same_weights
+from covey.model.copies import move_frozen_weights, on_the_same_weights
 from covey.model.critic import Critic
+from covey.model.memory import free_memory
 from covey.model.placement import is_sharded
 from covey.model.policy import Policy
 from covey.utils.distributed import Ranks
 
 Model = TypeVar("Model", Policy, Critic)
 
+_REPLICATED_FRACTION = 0.5  # of a device's free memory, the most that a whole frozen base may take
 
-def sharded_copy(model: Model, ranks: Ranks) -> Model:
-    """Return a sharded copy of the model, or the model itself on one rank. Gradients are averaged over ranks."""
+
+def replicate_frozen_weights(policy: Policy, ranks: Ranks) -> set[Tensor]:
+    """Put the frozen weights whole on each rank's device if they fit on all, and return those that were.
+
+    FSDP2 would otherwise gather them twice per micro-batch. They cost nothing if the local engine already holds them.
+    """
+    if ranks.size == 1:
+        return set()
+    placement, frozen = policy.placement, {weight for weight in policy.parameters() if not weight.requires_grad}
+    absent = (w for w in frozen if (w.device, w.dtype) != (placement.device, placement.dtype_of(w)))
+    free = free_memory(placement.device) // (ranks.local_size if placement.device.type == "cpu" else 1)
+    if not all(ranks.gather(sum(map(placement.bytes_of, absent)) <= _REPLICATED_FRACTION * free)):
+        return set()
+    move_frozen_weights(policy)
+    return set(frozen)
+
+
+def sharded_copy(model: Model, ranks: Ranks, replicated: Set[Tensor] = frozenset()) -> Model:
+    """Return a sharded copy of the model, or the model itself on one rank. Gradients are averaged over ranks.
+
+    Weights are copied and cast one layer at a time. The `replicated` ones stay whole, and shared with the model.
+    """
     if ranks.size == 1:
         return model
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     sharded: Model = on_the_same_weights(model)
+    whole = {own for own, weight in zip(sharded.parameters(), model.parameters(), strict=True) if weight in replicated}
     placement = model.placement
     mesh = init_device_mesh(placement.device.type, (ranks.size,))
     mixed = MixedPrecisionPolicy(placement.precision, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -32,7 +56,7 @@ def sharded_copy(model: Model, ranks: Ranks) -> Model:
     for module in (*reversed(repeated_layers(sharded)), sharded):  # no more than one layer is ever whole on the device
         placement.move_to_device(module)
         precision = mixed if placement.low_precision else MixedPrecisionPolicy()
-        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=whole)
     return sharded
 
 

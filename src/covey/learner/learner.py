@@ -28,7 +28,7 @@ from covey.learner.budget import (
 )
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.learner.critic import CriticLearner
-from covey.learner.fsdp import sharded_copy
+from covey.learner.fsdp import replicate_frozen_weights, sharded_copy
 from covey.learner.microbatch import MicrobatchRunner
 from covey.learner.optimizer import Optimizer
 from covey.learner.scorers import ReferenceModel, as_batch
@@ -94,19 +94,22 @@ class Learner:
         """The latest step in which an update of the policy or the critic began."""
 
         footprint, needs_reference = ModelFootprint.of(policy), algorithm.needs("ref_logprobs")
+        with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
+            replicated = replicate_frozen_weights(policy, ranks)
         free = free_memory_after_loading(footprint.weights, policy.device)
         persistent = persistent_memory(footprint, config, needs_reference)
         self.critic: CriticLearner | None = None
         if algorithm.needs("values"):
-            self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks)
+            self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks, replicated)
             persistent |= critic_memory(self.critic.model, self.critic.config.training(config))
-        room = memory_for_microbatch(free, persistent, footprint, policy.device, ranks)
+        to_shard = replace(footprint, weights=footprint.trained) if replicated else footprint
+        room = memory_for_microbatch(free, persistent, to_shard, policy.device, ranks)
         self.budget = MemoryBudget(footprint, config, policy.device, room)
 
         self.scorers: list[Scorer] = [partial(_score_old_policy, algorithm, config, exact)]
         """Only those whose fields the algorithm's parts ask for in `needs`."""
         with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
-            self.policy: Policy = sharded_copy(policy, ranks)
+            self.policy: Policy = sharded_copy(policy, ranks, replicated)
             self.optimizer = Optimizer(self.policy, config, ranks)
             if needs_reference:
                 self.scorers.append(partial(_score_reference, ReferenceModel(self.policy.trained().values())))
@@ -132,6 +135,8 @@ class Learner:
             for name, weight in self.policy.whole_weights():
                 if self.ranks.is_main:
                     weights[name].data = weight.cpu()
+            if self.ranks.is_main and self._unsharded.causal_lm is self._unsharded.model:
+                self._unsharded.placement.convert(self._unsharded)  # frozen weights are saved too
         return self._unsharded
 
     def snapshot_parts(self) -> Callable[[], None]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -80,6 +81,11 @@ def save_carried(causal_lm: Any, folder: Path) -> None:
     index["weight_map"] |= dict.fromkeys(rest, shard.name)
     index["metadata"]["total_size"] = sum((folder / name).stat().st_size for name in set(index["weight_map"].values()))
     index_file.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def stored_types(model_info: ModelInfo) -> set[torch.dtype]:
+    """Return the floating-point types in a checkpoint's files, without reading its weights."""
+    return {tensor.dtype for tensor in _stored(model_info, lambda _: True).values() if tensor.is_floating_point()}
 
 
 def _carried(causal_lm: Any) -> _Carried:

@@ -16,8 +16,16 @@ def on_the_same_weights(model: Any) -> Any:
     return copy.deepcopy(model, views)
 
 
+def move_frozen_weights(policy: Policy) -> None:
+    """Cast the policy's own frozen weights and move them to its device, so that all later copies share them."""
+    for weight in policy.parameters():
+        if not weight.requires_grad:
+            weight.data = weight.data.to(policy.device, policy.placement.dtype_of(weight))
+
+
 def sampling_copy(policy: Kind) -> Kind:
     """A whole copy on the device, in the precision of computing, that stays as it is while the policy is trained."""
+    move_frozen_weights(policy)
     twin: Kind = on_the_same_weights(policy)
     for weight in twin.parameters():
         if weight.requires_grad:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from covey.kernels.interface import widened
 from covey.model.adapters import add_adapter, merge_adapter
 from covey.model.config import ModelConfig
+from covey.model.copies import on_the_same_weights
 from covey.model.experts import use_grouped_experts
 from covey.model.layers import use_lean_layers
 from covey.model.policy import Continuation, Policy, cut_at_switch, padded_inputs, tree_states
@@ -57,15 +58,33 @@ class Critic(nn.Module):
 
 
 def _copy(policy: Policy, lora_rank: int | None, seed: int) -> Any:
-    """Copy the policy's model with the given LoRA rank, merging the policy's adapter if the ranks differ."""
+    """Copy the policy's model with the given LoRA rank, merging the policy's adapter if the ranks differ.
+
+    The copy of a staged policy only views its weights, because sharding copies them a layer at a time.
+    """
     adapted = hasattr(policy.model, "peft_config")
     if lora_rank in (None, getattr(policy.model.peft_config["default"], "r", None) if adapted else 0):
-        frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
-        return copy.deepcopy(policy.model, frozen)  # the memo shares frozen weights with the policy
-    model = copy.deepcopy(policy.model)
-    model = (merge_adapter(model) if adapted else model).requires_grad_(True)
+        shared = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
+        if policy.staged:
+            shared |= {id(weight): nn.Parameter(weight.data) for weight in policy.trained().values()}
+        return copy.deepcopy(policy.model, shared)
+    if policy.staged and not (adapted and _adapter_has_effect(policy)):
+        model = on_the_same_weights(policy.model)
+        model = model.unload() if adapted else model
+    else:
+        model = copy.deepcopy(policy.model)
+        if policy.staged:
+            policy.placement.convert(model)  # merge in the run's precision, not the checkpoint's
+        model = merge_adapter(model) if adapted else model
+    model.requires_grad_(True)
     if not lora_rank:
         return model
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return add_adapter(model, ModelConfig(lora_rank=lora_rank))
+
+
+def _adapter_has_effect(policy: Policy) -> bool:
+    """Return whether the adapter changes the model. A new one does not, since one factor of each product is 0."""
+    random_factors = (".lora_A.", ".lora_embedding_B.")
+    return any(weight.any() for name, weight in policy.trained().items() if not any(map(name.count, random_factors)))

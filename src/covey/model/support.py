@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from covey.model.carried import stored_types
 from covey.model.config import ModelConfig
 from covey.model.coverage import why_not_fast
 from covey.model.info import ModelInfo
@@ -34,11 +35,17 @@ def open_policy(
     staged: bool = False,
     objection: Objection = why_not_fast,
 ) -> tuple[Policy, str | None]:
-    """Load a model and wrap it as `as_policy` does. A `staged` one stays on the CPU until FSDP shards it."""
+    """Load a model and wrap it as `as_policy` does.
+
+    A `staged` one stays on the CPU until FSDP shards it. It keeps its checkpoint's type until then, so that the ranks
+    of a node share one memory-mapped copy.
+    """
     placement = placement_for(config, model_info.architecture)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
-    model = load_model(config, model_info, seed, as_stored=placement.low_precision)
+    model = load_model(config, model_info, seed, as_stored=placement.low_precision or staged)
+    if staged and not placement.low_precision and not _widens_exactly(model, model_info):
+        model = load_model(config, model_info, seed)
     if not trained:
         model.requires_grad_(False)
     if not staged:
@@ -50,3 +57,11 @@ def open_policy(
         policy = FastPolicy(model, placement, model_info.processor)
         policy.staged = staged
     return policy, reason
+
+
+def _widens_exactly(model: Any, model_info: ModelInfo) -> bool:
+    """Return whether casting a model that was loaded as stored gives what loading it in float32 would."""
+    if model.dtype == torch.float32:
+        return True
+    rounded = any(buffer.is_floating_point() and buffer.itemsize < 4 for buffer in model.buffers())
+    return not rounded and model_info.adapter is None and stored_types(model_info) == {model.dtype}

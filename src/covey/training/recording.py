@@ -85,9 +85,12 @@ class Checkpointer:
         try:
             yield
         except InputError:
-            self.save(step, batch_state)
+            if self._writer.ranks.all_failed():  # saving needs every rank
+                self.save(step, batch_state)
             raise
         except EngineError as error:
+            if not self._writer.ranks.all_failed():
+                raise
             self.save(step, batch_state)
             raise EngineError(f"{error}\n{self.resume_hint(step)}" if step else error) from None
         except Exception as error:

@@ -2,10 +2,12 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from covey.errors import InputError, RunError
@@ -17,7 +19,19 @@ Value = TypeVar("Value")
 
 # A rank waits while others sample and grade. One that dies closes its sockets, and is noticed at once.
 _TIMEOUT = timedelta(hours=2)
+_FAILURE_PATIENCE = timedelta(seconds=60)  # how long a failed rank waits for the others to fail too
 _LOST_CONTACT = ("gloo", "nccl", "connection closed by peer", "connection reset by peer")
+
+
+@dataclass
+class _Connection:
+    """This process's link to the other ranks. It lasts until the process exits, over any number of jobs."""
+
+    failures: Iterator[int] = field(default_factory=count)
+    last_job_failed: bool = False
+
+
+_CONNECTION = _Connection()
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,24 @@ class Ranks:
         result: Any = self.run_on_all(lambda: work() if self.is_main else None)[0]
         return result
 
+    def all_failed(self) -> bool:
+        """Return whether the other ranks have failed too. Call it before communicating in an error handler.
+
+        It uses the rendezvous store and not a collective, because the others may be in the middle of another one.
+        """
+        if self.size == 1:
+            return True
+        from torch import distributed
+
+        store, key = distributed.distributed_c10d._get_default_store(), f"covey-failure-{next(_CONNECTION.failures)}"
+        try:
+            if store.add(key, 1) == self.size:
+                store.set(f"{key}-on-all", "")
+            store.wait([f"{key}-on-all"], _FAILURE_PATIENCE)
+        except distributed.DistError:
+            return False
+        return True
+
     def all_reduce(self, values: "Tensor") -> "Tensor":
         """Sum a tensor over all ranks, in place, and return it."""
         if self.size > 1:
@@ -123,8 +155,10 @@ def process_group(device: str) -> Iterator[Ranks]:
             f'model.device: each of several processes takes a device of its own, so set "auto", not {device!r}'
         )
     _connect(ranks, device)
+    _CONNECTION.last_job_failed = True
     try:
         yield ranks
+        _CONNECTION.last_job_failed = False
     except RuntimeError as error:
         if isinstance(error, RunError) or not any(marker in str(error).lower() for marker in _LOST_CONTACT):
             raise
@@ -141,12 +175,20 @@ def _connect(ranks: Ranks, device: str) -> None:
     if distributed.is_initialized():
         return
     if on_gpus := device != "cpu" and torch.cuda.is_available():
-        if ranks.local_size > (count := torch.cuda.device_count()):
-            raise InputError(f"torchrun started {ranks.local_size} processes on this node, which has {count} GPUs")
+        if ranks.local_size > (gpus := torch.cuda.device_count()):
+            raise InputError(f"torchrun started {ranks.local_size} processes on this node, which has {gpus} GPUs")
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     store, _, _ = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
     # torchrun's store survives a restart and still holds the old processes' addresses.
     attempt = distributed.PrefixStore(f"covey-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(backend, store=attempt, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT)
-    atexit.register(distributed.destroy_process_group)
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    """Destroy the process group, but only after success: NCCL's teardown waits for ranks that are still working."""
+    from torch import distributed
+
+    if not _CONNECTION.last_job_failed and not hasattr(sys, "last_value") and distributed.is_initialized():
+        distributed.destroy_process_group()
