@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         Shaping,
         Weights,
     )
-    from covey.api import evaluate, generate, train
+    from covey.api import doctor, evaluate, generate, train
     from covey.config.schema import Config, preset
     from covey.envs.base import Environment
     from covey.errors import InputError, RunError
@@ -56,6 +56,7 @@ __all__ = [
     "Tokens",
     "Turn",
     "Weights",
+    "doctor",
     "evaluate",
     "generate",
     "load_run",
@@ -78,7 +79,7 @@ _HOMES = {
         "Shaping",
         "Weights",
     ),
-    "api": ("evaluate", "generate", "train"),
+    "api": ("doctor", "evaluate", "generate", "train"),
     "config.schema": ("Config", "preset"),
     "errors": ("InputError", "RunError"),
     "run.reader": ("Run", "load_run"),

@@ -1,4 +1,4 @@
-"""The functions behind `covey.train`, `covey.evaluate` and `covey.generate`."""
+"""The functions behind `covey.train`, `covey.evaluate`, `covey.generate` and `covey.doctor`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +17,7 @@ from covey.training import evaluate as evaluation
 from covey.training import rl
 from covey.training.console import Progress
 from covey.training.destination import new_folder_name
+from covey.training.doctor import diagnose
 from covey.training.trained_model import run_of, with_eval
 from covey.types import Message, Turn
 from covey.utils.distributed import process_group, was_restarted
@@ -116,6 +117,14 @@ def generate(
     sampling = dict(config.eval) | {"samples": samples} | {key: v for key, v in given.items() if v is not None}
     changes = {"eval": EvalConfig.read(sampling), "seed": config.seed if seed is None else seed}
     return evaluation.generate(config.model_copy(update=changes), listed)
+
+
+def doctor(config: ConfigLike = None) -> dict[str, Any]:
+    """Check this machine with the config's model, and return what `covey doctor --json` prints. It needs no data.
+
+    `ok` is false if one of the `checks` failed.
+    """
+    return diagnose(configure(config, quickstart=False))
 
 
 def _config_of(model: ConfigLike | Run) -> Config:

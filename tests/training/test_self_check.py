@@ -10,11 +10,15 @@ import tiny
 import torch
 
 import covey
+from covey.engine.config import EngineConfig
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info
 from covey.model.support import open_policy
 from covey.training import self_check as module
-from covey.training.self_check import self_check
+from covey.training.console import Progress
+from covey.training.model_loader import ModelLoader
+from covey.training.self_check import SelfCheck, self_check
+from covey.utils.distributed import Ranks
 
 
 def plain_policy(folder, staged=False, **settings):
@@ -144,6 +148,18 @@ def test_sound_kernels_pass_and_nothing_is_left_behind(tiny_model, monkeypatch, 
     check = self_check(policy, info)
     assert check.fault is None and check.logprob_gap > 0 and check.gradient_gap > 0
     assert state() == before
+
+
+@pytest.mark.parametrize("architecture", tiny.FAST)
+def test_no_family_fails_by_rounding(tmp_path, architecture):
+    assert self_check(*plain_policy(tiny.save(tmp_path, architecture), precision="bfloat16")).fault is None
+
+
+def test_a_rank_that_passes_takes_the_plain_path_if_another_fails(tiny_model, monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, ("rank 1 objects", SelfCheck(fault="a fault"))])
+    config = ModelConfig(name=tiny_model)
+    loader = ModelLoader(config, EngineConfig(), read_model_info(config), None, 0, Progress(), Ranks(size=2))
+    assert not loader.load_policy().shares_prefixes and loader.why_plain == "rank 1 objects"
 
 
 def test_only_the_halves_that_a_job_uses_are_checked(tiny_model, monkeypatch):

@@ -235,6 +235,27 @@ def export(
         print(folder)
 
 
+@app.command()
+def doctor(
+    settings: Settings = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")] = False,
+) -> None:
+    """Check this machine with a model. Needs no data, and prints what a bug report should include."""
+    with exit_on_error():
+        from covey.cli.arguments import split
+        from covey.config.loading import configure
+
+        config = configure(*split(settings), quickstart=False)
+
+        from covey.run.files import to_json
+        from covey.training.doctor import describe_diagnosis, diagnose
+
+        result = diagnose(config)
+        print(to_json(result) if as_json else describe_diagnosis(result))
+        if not result["ok"]:
+            raise typer.Exit(1)
+
+
 @app.command("list")
 def list_built_ins() -> None:
     """List the built-in presets, parts, tasks and rewards."""

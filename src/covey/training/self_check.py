@@ -28,7 +28,9 @@ from covey.model.memory import free_memory, is_out_of_memory
 from covey.model.policy import FastPolicy, Policy
 
 # Prose, because a real model rounds far worse on random tokens.
-_TEXT = "the ferry leaves at 9 and takes 45 minutes, so a walker who misses it by a quarter of an hour has to wait. "
+PROBE_TEXT = (
+    "the ferry leaves at 9 and takes 45 minutes, so a walker who misses it by a quarter of an hour has to wait. "
+)
 _NEW_TOKENS = 6
 _TEMPERATURE = 0.8  # not 1, at which a kernel could ignore it
 _TOKENS_PER_PASS = 128  # of the plain path, which keeps far more activations
@@ -152,7 +154,7 @@ def _requests(policy: Policy, info: ModelInfo) -> list[Request]:
     """Return a group whose prompt shares a full page, and a branch off that prompt whose response crosses a page."""
     page = max(kernels_for(policy.device).page_size, 16)
     length = max(8, min(page + 3, (info.context or math.inf) - _NEW_TOKENS))
-    text = tuple(islice(cycle(info.tokenizer.encode(_TEXT)), int(length)))
+    text = tuple(islice(cycle(info.tokenizer.encode(PROBE_TEXT)), int(length)))
     branch = text[: len(text) // 2] + text[len(text) // 2 + 6 :]
     return [Request(prompt_ids=text, seeds=(1, 2)), Request(prompt_ids=branch, seeds=(3,))]
 
