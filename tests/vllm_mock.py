@@ -1,11 +1,18 @@
-"""A mock of a vLLM server, for faults only. It samples nothing: a log-prob tells which weights it holds."""
+"""A mock of a vLLM server, with 0.36's routes and fields. It samples nothing: a log-prob tells which weights it holds.
 
+gloo stands in for NCCL, and shared memory for CUDA IPC.
+"""
+
+import base64
 import json
+import pickle
 import zlib
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import tiny
+import torch
 from chat_server import failure, serving
 from safetensors.torch import load_file
 
@@ -14,6 +21,24 @@ UNTRAINED = -9.0
 
 def mark_of(weights):
     return -sum(weight.double().abs().sum().item() for weight in weights) / 1e4
+
+
+class GlooCommunicator:
+    """It has the interface of vLLM's `uid_init_process_group` and its result. The id holds the path of a file."""
+
+    def __init__(self, unique_id, rank, size, device=None):
+        assert len(unique_id) == 128
+        store = torch.distributed.FileStore(unique_id.rstrip(b"\0").decode(), size)
+        options = torch.distributed.ProcessGroupGloo._Options()
+        options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timedelta(seconds=60)
+        self._group = torch.distributed.ProcessGroupGloo(store, rank, size, options)
+
+    def broadcast(self, tensor, src, stream=None):
+        self._group.broadcast(tensor, src).wait()
+
+    def destroy(self):
+        self._group = None
 
 
 class Mock:
@@ -26,14 +51,24 @@ class Mock:
             "logprobs_mode": "processed_logprobs",
             "generation_config": "vllm",
             "override_generation_config": {},
+            "hf_overrides": {},
+            "skip_tokenizer_init": False,
+            "multimodal_config": None,
         }
-        self.version, self.context, self.lora = "0.33.0", 128, {"max_lora_rank": 8}
-        self.device = "cuda"
+        self.version, self.context, self.lora = "0.36.0", 128, {"max_lora_rank": 8}
+        self.lora |= {"enable_embedding_modules": False, "target_modules": None}
+        self.device, self.transfer = "cpu", None
+        self.ignored = ()
+        """The names of weights that a transfer loses."""
         self.routes, self.prompts, self.fault = [], [], lambda *_: None
         self.restart()
 
+    def decode(self, tokens):
+        return "x" * len(tokens)
+
     def restart(self):
         self.label, self.full, self.adapter, self.cached = "default", UNTRAINED, None, None
+        self.weights, self.updating, self.connected, self.communicator = {}, False, False, None
 
     def fail(self, route, how, times=1, after=0):
         """Let `after` calls of the route pass, and answer the next `times` with `how()`."""
@@ -55,6 +90,7 @@ class Mock:
 
     def _server_info(self, _):
         settings = {"model_config": self.model, "lora_config": self.lora, "device_config": {"device": self.device}}
+        settings["weight_transfer_config"] = self.transfer and {"backend": self.transfer}
         return {"vllm_config": settings, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}}
 
     def _weight_info(self, _):
@@ -66,7 +102,54 @@ class Mock:
     def _collective_rpc(self, body):
         folder = Path(body["kwargs"]["weights_path"])
         files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-        self.full = mark_of(load_file(folder / file)[name] for name, file in files.items())
+        self._load({name: load_file(folder / file)[name] for name, file in files.items()})
+
+    def _load(self, weights):
+        self.weights |= {name: weight.clone() for name, weight in weights.items()}
+        self.full = mark_of(self.weights.values())
+
+    def _weight_checker(self, body):
+        assert body == {"action": "reset"}
+        self._load({name: weight * 0 for name, weight in self.weights.items()})
+
+    def _get_world_size(self, _):
+        return {"world_size": 1}
+
+    def _init_weight_transfer_engine(self, body):
+        info, self.connected = body["init_info"], True
+        assert not info["packed"]
+        if self.transfer == "nccl":
+            unique_id = base64.b64decode(info["nccl_unique_id_b64"], validate=True)
+            self.communicator = GlooCommunicator(unique_id, info["rank_offset"], info["world_size"])
+
+    def _start_weight_update(self, _):
+        if self.updating:
+            return failure(500, "start_weight_update called while a weight update is already active")
+        self.updating = True
+        return {"message": "Weight update started"}
+
+    def _update_weights(self, body):
+        info = body["update_info"]
+        if not (self.updating and self.connected):
+            self.updating = False
+            return failure(500, "weight transfer is not initialized, or no update was started")
+        if self.transfer == "ipc":
+            handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+            tensors = [torch.multiprocessing.reductions.rebuild_tensor(*handle["this GPU"]) for handle in handles]
+        else:
+            described = zip(info["shapes"], info["dtype_names"], strict=True)
+            tensors = [torch.empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in described]
+            for tensor in tensors:
+                self.communicator.broadcast(tensor, src=0)
+        received = zip(info["names"], tensors, strict=True)
+        self._load({name: tensor for name, tensor in received if name not in self.ignored})
+        return {"message": "Weights updated"}
+
+    def _finish_weight_update(self, _):
+        if not self.updating:
+            return failure(500, "finish_weight_update called without a matching start_weight_update")
+        self.updating = False
+        return {"message": "Weight update finished"}
 
     def _load_lora_adapter(self, body):
         self.adapter = mark_of(load_file(Path(body["lora_path"], "adapter_model.safetensors")).values())
@@ -82,7 +165,12 @@ class Mock:
         self.prompts.append(tuple(body["prompt"]))
         self.cached = mark = self.cached or self.full + adapter
         tokens = [4 + zlib.crc32(str(body["seed"]).encode()) % 30, tiny.END][: body["max_tokens"]]
+        if body["temperature"] == 0 and body["max_tokens"] == 1:
+            mark *= 1e4  # so that one lost weight changes a probe as much as it would in a real model
+        stop = next((each for each in body.get("stop", ()) if each in self.decode(tokens[:1])), None)
+        tokens = tokens[:1] if stop else tokens
         choice = {
+            "stop_reason": stop,
             "token_ids": tokens,
             "logprobs": {"token_logprobs": [mark] * len(tokens)},
             "weight_versions": [{"version": label, "start": 0, "end": len(tokens)}],

@@ -13,17 +13,18 @@ from types import SimpleNamespace
 import pytest
 import runs
 import tiny
+import tiny_vision
 from chat_server import failure
-from transformers import AutoConfig
 from vllm_mock import mark_of, mock_server
 
 import covey
 from covey.config.loading import configure
-from covey.engine.protocol import Request, Sampling
+from covey.engine.protocol import Request, Sampling, StopStrings
 from covey.engine.vllm import opening, server
 from covey.engine.vllm.store import WeightStore
 from covey.errors import EngineError, InputError
 from covey.model.info import read_model_info
+from covey.model.loading import load_model
 from covey.model.support import open_policy
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -248,6 +249,7 @@ UNFIT = {
     "ignore the temperature": lambda mock: mock.model.update(logprobs_mode="raw_logprobs"),
     "from a generation config": lambda mock: mock.model.update(generation_config="auto"),
     "cannot be sent an adapter of rank 4": lambda mock: setattr(mock, "lora", None),
+    "adapter kernels take only 16 bits": lambda mock: setattr(mock, "device", "cuda"),
     "VLLM_SERVER_DEV_MODE=1": lambda mock: mock.fail("/server_info", lambda: failure(404)),
     "VLLM_API_KEY": lambda mock: mock.fail("/v1/models", lambda: failure(401)),
     "cannot be reached": lambda mock: mock.fail("/version", lambda: "drop"),
@@ -267,13 +269,31 @@ def test_a_server_of_another_model_is_refused_if_its_config_is_here(settings, mo
     assert "whose hidden_size is 64 and not 32" in refusal(settings())
 
 
-def test_a_cpu_server_is_refused_a_tied_models_full_weights(settings, mock, refusal):
-    mock.device = "cpu"
+def test_a_server_that_would_skip_an_adapters_embeddings_is_refused(settings, refusal):
+    assert "--enable-lora-embedding-modules" in refusal(settings(model={"lora_rank": 4, "lora_targets": ["lm_head"]}))
+
+
+@pytest.mark.parametrize("overrides", [{}, {"head_dtype": "float32"}])
+def test_a_server_that_rounds_its_logits_is_told_of_the_float32_head(rig, mock, overrides):
+    mock.model |= {"dtype": "torch.bfloat16", "hf_overrides": overrides}
+    assert ['{"head_dtype": "float32"}' in warning for warning in rig().warnings] == ([] if overrides else [True])
+
+
+@pytest.mark.parametrize(("our_text", "length", "asked"), [("x", 1, [["x"]]), ("y", 2, [["x"], None])])
+def test_the_server_stops_at_a_stop_string_if_we_see_it_too(rig, mock, our_text, length, asked):
+    sampling = replace(SAMPLING, stop_strings=StopStrings(("x",), lambda ids: our_text * len(ids)))
+    [[completion]] = rig().engine.generate([Request(prompt_ids=(0, 5), seeds=(1,))], sampling)
+    assert len(completion.token_ids) == len(completion.logprobs) == length and not completion.truncated
+    assert [request.body.get("stop") for request in mock.requests if request.path == COMPLETE] == asked
+
+
+def test_an_older_cpu_server_is_refused_a_tied_models_full_weights(settings, mock, refusal):
+    mock.version = "0.33.0"
     assert "old output layer" in refusal(settings())
 
 
-def test_a_cpu_server_takes_a_tied_models_adapter(mock, rig):
-    mock.device = "cpu"
+def test_an_older_cpu_server_takes_a_tied_models_adapter(mock, rig):
+    mock.version = "0.33.0"
     assert rig(model={"lora_rank": 4}).sample()
 
 
@@ -334,10 +354,23 @@ def test_ranks_on_several_machines_need_a_shared_folder(settings):
         opening._check_folder(config.engine, Ranks(size=2, local_size=1))
 
 
-def test_models_of_images_are_refused(settings):
+def test_a_multimodal_models_text_weights_go_under_the_checkpoints_keys(settings, mock, refusal, tmp_path):
+    folder = tiny_vision.save(tmp_path / "gemma", "gemma3")
+    config = settings(model={"name": str(folder)}, train={"steps": 1})
+    mock.model |= {"model": str(folder), "multimodal_config": {"language_model_only": True}}
+    with pytest.MonkeyPatch.context() as loading:
+        loading.setattr("covey.model.support.load_model", load_model)
+        covey.train(config, data=runs.ROWS, out=tmp_path / "text")
+    assert set(mock.weights) == {key for key in runs.weights(Path(folder)) if "language_model" in key}
+
+    mock.model["multimodal_config"] = {"language_model_only": False}
+    assert "--language-model-only" in refusal(config)
+
+
+def test_jobs_with_images_are_refused(settings):
     config = configure(settings())
-    source = replace(read_model_info(config.model), architecture=AutoConfig.for_model("idefics3"))
-    with pytest.raises(InputError, match="reads more than text"):
+    source = replace(read_model_info(config.model), processor=object())
+    with pytest.raises(InputError, match="images, and vLLM is sent only token ids"):
         opening.prepare_vllm(config.engine, config.model, source, SINGLE_PROCESS, print)
 
 

@@ -113,7 +113,7 @@ def test_they_would_not_without_each_part_of_the_push(model, server, tmp_path, m
         harmless = api.VERSION
         if left_out == "RESET_CACHE":
             monkeypatch.setattr(api, "read_success", lambda _: True)
-        monkeypatch.setattr(api, left_out, harmless if left_out.isupper() else lambda _: harmless)
+        monkeypatch.setattr(api, left_out, harmless if left_out.isupper() else lambda *_: harmless)
 
     recorded_run(settings(model, served(server), lora_rank), tmp_path, on_step=leave_out)
     by_step = gaps(model, tmp_path)

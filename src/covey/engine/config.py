@@ -15,7 +15,13 @@ _SET_BY_COVEY = {
     "model.name": ("model", "revision", "skip_tokenizer_init"),
     "model.lora_rank": ("enable_lora", "max_lora_rank"),
     "engine.memory_share": ("gpu_memory_utilization",),
-    "Covey": ("logprobs_mode", "generation_config", "enable_sleep_mode", "distributed_executor_backend"),
+    "Covey": (
+        "logprobs_mode",
+        "generation_config",
+        "enable_sleep_mode",
+        "distributed_executor_backend",
+        "language_model_only",
+    ),
 }
 _ACROSS_GPUS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
@@ -38,7 +44,7 @@ class EngineConfig(Section):
     timeout: Annotated[float, Field(gt=0, le=86400)] = 600.0
     """Seconds for which a server may be silent, or down."""
     weights_folder: AbsolutePath | None = None
-    """Weights reach the servers as files in it. By default the temporary folder. With several machines it is required,
+    """For weights that reach vLLM as files. By default the temporary folder. With several machines it is required,
     and all must have it under one path."""
 
     memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.3

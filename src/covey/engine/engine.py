@@ -96,7 +96,7 @@ class LocalEngine:
         self.scheduler.restart()
         self.version = self.scheduler.cache_key = version
 
-    def rest(self) -> None:
+    def rest(self, updating: bool = False) -> None:
         self.scheduler.restart()
         self.runner.rest()
 

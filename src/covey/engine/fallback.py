@@ -55,7 +55,7 @@ class PlainEngine:
             self._policies[-1].take_weights(policy)
         self.version = version
 
-    def rest(self) -> None:
+    def rest(self, updating: bool = False) -> None:
         """No cache outlives a call, so there is nothing to give back."""
 
     def close(self) -> None:

@@ -106,7 +106,10 @@ class Engine(Protocol):
     def update_weights(self, version: int, policy: "Policy") -> None:
         """Sample from the policy's weights as they now are. If it is sharded, every rank has to call this."""
 
-    def rest(self) -> None:
-        """Leave the device's memory to the learner, until it is next asked for anything."""
+    def rest(self, updating: bool = False) -> None:
+        """Leave the device's memory to the learner, until it is next asked for anything.
+
+        `updating` promises that `update_weights` comes next, so the engine need not keep its weights.
+        """
 
     def close(self) -> None: ...

@@ -59,7 +59,7 @@ class RolloutQueue:
             self._last_started = step
             batch, state = self._collect(step)
         if not self._max_staleness:
-            self._worker.engine.rest()
+            self._worker.engine.rest(updating=True)
         elif not self._pending and step < self._steps:
             self._sample_ahead()
         self.state = state

@@ -8,6 +8,17 @@ from covey.errors import EngineError, RunError
 
 IN_FLIGHT = 1024  # requests from a rank to one vLLM: as many as it decodes at once on a large GPU
 
+# The probe gives the likeliest next token's log-prob for each prompt. Unlike a sample, that is stable under rounding.
+PROBE_PROMPTS = (tuple(range(4, 8)), (31, 9, 17), (12, 30, 5, 22), (8,))
+PROBE_SAMPLING = Sampling(max_new_tokens=1, stop_ids=frozenset(), temperature=0.0)
+_PROBE_TOLERANCE = 0.05  # nats; the same kernels run on the same weights, so the gap is normally 0
+
+
+def probe_disagreement(expected: Sequence[float], actual: Sequence[float]) -> str | None:
+    """Describe how the probe's log-probs differ from those expected, or return None if they agree."""
+    gaps = [abs(one - other) for one, other in zip(expected, actual, strict=True)]
+    return None if all(gap <= _PROBE_TOLERANCE for gap in gaps) else f"its log-probs were off by {max(gaps):.2g}"
+
 
 def generate_in(
     session: Session, requests: Sequence[Request], sampling: Sampling, context: int | None
@@ -24,16 +35,18 @@ def generate_in(
 
 
 def as_completion(token_ids: list[int], logprobs: list[float], sampling: Sampling, limit: int) -> Completion | None:
-    """Convert vLLM's output to a `Completion`. Returns None if it ended before a stop token or the limit."""
+    """Convert vLLM's output to a `Completion`. Returns None if it ended before a stop or the limit."""
     stopped = bool(token_ids) and token_ids[-1] in sampling.stop_ids
-    if len(logprobs) != len(token_ids) or len(token_ids) > limit or not (stopped or len(token_ids) == limit):
+    if len(logprobs) != len(token_ids) or len(token_ids) > limit:
         return None
     if not all(map(isfinite, logprobs)):
         raise RunError("the model's logits in vLLM are not finite, so nothing can be sampled from it")
-    if sampling.stop_strings is not None:  # vLLM is sent only ids, so it writes on past them
+    if sampling.stop_strings is not None:  # vLLM may have written on past one that it was not sent
         for end in range(1, len(token_ids) + 1):
             if sampling.stops(token_ids[:end]):
                 return Completion(token_ids=token_ids[:end], logprobs=logprobs[:end])
+    if not stopped and len(token_ids) < limit:
+        return None
     return Completion(token_ids=token_ids, logprobs=logprobs, truncated=not stopped)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import os
 import ssl
 import time
@@ -43,13 +44,21 @@ class ServerRequirements:
     model: str
     architecture: dict[str, Any]
     lora_rank: int
+    adapts_embeddings: bool = False
+    multimodal: bool = False
 
     def command(self) -> str:
         """Return a shell command that starts a suitable server."""
         variables, flags = "VLLM_SERVER_DEV_MODE=1", "--logprobs-mode processed_logprobs --generation-config vllm"
-        if self.lora_rank:
+        flags += f" --hf-overrides '{json.dumps(api.FLOAT32_HEAD)}'" + " --language-model-only" * self.multimodal
+        if not self.lora_rank:
+            flags += f" {api.NCCL_FLAG}"
+        else:
             variables += " VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             flags += f" --enable-lora --max-lora-rank {api.supported_lora_rank(self.lora_rank)}"
+            flags += " --enable-lora-embedding-modules" * self.adapts_embeddings
+            if "num_experts_per_tok" in self.architecture.get("text_config", self.architecture):
+                flags += " --enable-mixed-moe-lora-format"
         return f"{variables} vllm serve {self.model} --host 127.0.0.1 {flags}"
 
 
@@ -103,7 +112,9 @@ class Connection:
             raise UnusableServerError(f"is vLLM {version[:40]}, and Covey works with {api.VERSIONS}")
         try:
             models = await self.request(api.MODELS, lambda body: body)
-            settings: ServerSettings = await self.request(api.SETTINGS, functools.partial(api.read_settings, models))
+            settings: ServerSettings = await self.request(
+                api.SETTINGS, functools.partial(api.read_settings, version, models)
+            )
         except TransientServerError as error:
             if error.status == httpx.codes.UNAUTHORIZED:
                 raise UnusableServerError("wants its key in the environment variable VLLM_API_KEY") from None
@@ -113,7 +124,8 @@ class Connection:
                 ) from None
             raise
         keeps_embeddings = requirements.lora_rank and settings.model == requirements.model
-        if settings.on_cpu and requirements.architecture.get("tie_word_embeddings") and not keeps_embeddings:
+        stale_head = settings.on_cpu and settings.version < api.RELOADS_TIED_ON_CPU
+        if stale_head and requirements.architecture.get("tie_word_embeddings") and not keeps_embeddings:
             raise UnusableServerError(
                 "is vLLM's CPU build, which goes on using its old output layer if that is tied to the embeddings, as "
                 f"this model's is. Train an adapter on a server of {requirements.model}, or leave out engine.servers"
@@ -136,6 +148,12 @@ def _mismatch(settings: ServerSettings, requirements: ServerRequirements) -> str
         return "takes sampling settings from a generation config"
     if settings.lora_rank < requirements.lora_rank:
         return f"cannot be sent an adapter of rank {requirements.lora_rank}"
+    if requirements.lora_rank and settings.dtype == "float32" and not settings.on_cpu:
+        return "computes in float32, and vLLM's adapter kernels take only 16 bits (see --dtype)"
+    if requirements.adapts_embeddings and not settings.adapts_embeddings:
+        return "would ignore an adapter's embeddings"
+    if settings.loads_towers and requirements.multimodal:
+        return "holds the model's image or audio encoders, whose weights Covey does not send"
     return None
 
 

@@ -17,7 +17,7 @@ from covey.engine.vllm import api
 from covey.errors import EngineError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
-from covey.model.placement import placement_for
+from covey.model.placement import Placement, placement_for
 from covey.utils.distributed import Ranks
 
 _DEFAULT_ENVIRONMENT = {
@@ -35,10 +35,11 @@ def start_llm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, r
         os.environ.setdefault(name, value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights are handed over as tensors
     defaults = {
-        "dtype": str(placement_for(model, model_info.architecture).precision).removeprefix("torch."),
+        "dtype": str(_dtype(placement_for(model, model_info.architecture), model.lora_rank)).removeprefix("torch."),
         "max_model_len": _AUTO_MAX_MODEL_LEN,
         "use_tqdm_on_load": False,
     }
+    overrides: Any = config.options.get("hf_overrides", {})
     fixed = {
         "model": model_info.base,
         "revision": model_info.revision,
@@ -48,8 +49,8 @@ def start_llm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, r
         "gpu_memory_utilization": config.memory_share,
         "distributed_executor_backend": "uni" if ranks.size == 1 else "external_launcher",
     }
-    if model.lora_rank:
-        fixed |= {"enable_lora": True, "max_lora_rank": api.supported_lora_rank(model.lora_rank)}
+    if model_info.multimodal:
+        fixed["language_model_only"] = True
     torch.cuda.empty_cache()
     try:
         with _keeping_random_states(), redirect_stdout(sys.stderr):
@@ -57,13 +58,34 @@ def start_llm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, r
             from vllm.platforms import current_platform
 
             logging.getLogger("vllm.renderers.base").addFilter(_is_relevant)
+            fixed["hf_overrides"] = api.FLOAT32_HEAD | overrides
+            if model.lora_rank:
+                fixed |= {"enable_lora": True, "max_lora_rank": api.supported_lora_rank(model.lora_rank)}
+            if model.lora_rank and installed_release() >= api.ADAPTER_OPTIONS:
+                defaults["enable_mixed_moe_lora_format"] = True  # a dense model ignores it
+                defaults["enable_lora_embedding_modules"] = api.targets_embeddings(model.lora_targets)
             fixed["enable_sleep_mode"] = current_platform.is_sleep_mode_available()
             return LLM(**defaults | config.options | fixed)
     except Exception as error:
         raise EngineError(f"vLLM did not start (see engine.memory_share and engine.options): {error}") from error
 
 
+def installed_release() -> tuple[int, ...]:
+    import vllm
+
+    return api.release_of(vllm.__version__)
+
+
+def _dtype(placement: Placement, lora_rank: int) -> torch.dtype:
+    """Return the learner's precision, unless vLLM's adapter kernels, which need 16 bits on a GPU, cannot take it."""
+    if not lora_rank or placement.low_precision or placement.device.type != "cuda":
+        return placement.precision
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
 def stop_llm(llm: Any, ranks: Ranks) -> None:
+    if ranks.size > 1 and sys.exc_info()[0] is not None:
+        return  # destroying vLLM's process groups could wait for ranks that have not failed
     with _keeping_the_process_group() if ranks.size > 1 else nullcontext():
         llm.llm_engine.engine_core.shutdown()
 

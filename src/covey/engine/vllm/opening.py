@@ -33,18 +33,26 @@ def prepare_vllm(config: EngineConfig, model: ModelConfig, model_info: ModelInfo
     """
     ranks.run_on_all(lambda: _check(config, model, model_info, ranks))
     if not config.servers:
-        return partial(_embedded, config, model, model_info, ranks)
+        return partial(_embedded, config, model, model_info, ranks, warn)
     requirements = ServerRequirements(
-        model=model_info.base, architecture=model_info.architecture.to_dict(), lora_rank=model.lora_rank
+        model=model_info.base,
+        architecture=model_info.architecture.to_dict(),
+        lora_rank=model.lora_rank,
+        adapts_embeddings=bool(model.lora_rank) and api.targets_embeddings(model.lora_targets),
+        multimodal=model_info.multimodal,
     )
     servers = ranks.run_on_all(lambda: _inspect_servers(config, requirements))[0]
+    for url in (url for url, settings in servers.items() if settings.rounds_logits):
+        warn(
+            f"{url} rounds its logits to 16 bits, which adds to sampler_gap. Start it with:\n  {requirements.command()}"
+        )
     return partial(_remote, config, servers, requirements, model_info.context, ranks, warn)
 
 
-def _embedded(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks) -> Engine:
+def _embedded(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks, warn: Warn) -> Engine:
     from covey.engine.vllm.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(config, model, model_info, ranks)
+    return EmbeddedEngine(config, model, model_info, ranks, warn)
 
 
 def _remote(
@@ -63,9 +71,9 @@ def _remote(
 def _check(config: EngineConfig, model: ModelConfig, model_info: ModelInfo, ranks: Ranks) -> None:
     if model.lora_rank > api.LORA_RANKS[-1]:
         raise InputError(f"model.lora_rank: vLLM takes adapters up to rank {api.LORA_RANKS[-1]}")
-    if model_info.architecture.get_text_config() is not model_info.architecture:
+    if model_info.processor is not None:
         raise InputError(
-            f"engine.name: {model_info.name} reads more than text, and vLLM is sent only token ids, "
+            f"engine.name: this job gives {model_info.name} images, and vLLM is sent only token ids, "
             f"which do not hold an image; set {_LOCAL}"
         )
     if not config.servers:

@@ -1,5 +1,6 @@
 """An engine that samples from vLLM servers over HTTP. vLLM need not be installed in this process."""
 
+import asyncio
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -15,18 +16,28 @@ from covey.engine.vllm.api import ServerSettings
 from covey.engine.vllm.base import IN_FLIGHT, generate_in
 from covey.engine.vllm.connection import ServerRequirements
 from covey.engine.vllm.server import Server, WeightVersion
-from covey.engine.vllm.store import WeightStore
-from covey.engine.vllm.weights import NamedWeights, adapter_weights, drain, full_weights, write_adapter, write_full
+from covey.engine.vllm.store import WeightStore, request_marker
+from covey.engine.vllm.transfer import HostWeights, why_no_transfer
+from covey.engine.vllm.weights import (
+    NamedWeights,
+    adapter_weights,
+    adapts_fused_experts,
+    drain,
+    full_weights,
+    write_adapter,
+    write_full,
+)
 from covey.errors import EngineError
 from covey.model.policy import Policy
 from covey.utils.aio import TaskSet
 from covey.utils.distributed import Ranks
 
 _POLL_SECONDS = 0.02  # seconds that `advance` waits for a completion before returning to the caller
+_MARKER_SECONDS = 0.05  # between looks for a request for files
 
 
 class RemoteEngine:
-    """Every rank samples from every server. Rank 0 writes the weights and has the servers load them."""
+    """Every rank samples from every server. Rank 0 sends them the weights, from memory or through files."""
 
     exact = False
 
@@ -48,16 +59,21 @@ class RemoteEngine:
         self._id = ranks.gather("" if self._store is None else self._store.id)[0]
         self._weights: WeightVersion | None = None
         self._updates = 0
-        self._background = TaskSet()
+        self._settings, self._warn = servers, warn
+        self._in_memory: HostWeights | None = None
+        self._background, self._file_requests = TaskSet(), TaskSet()
         # anyio warns so when a request is cancelled as it connects.
         warnings.filterwarnings("ignore", "coroutine 'connect_tcp", RuntimeWarning)
         _raise_open_file_limit(self.max_responses)
 
     def update_weights(self, version: int, policy: Policy) -> None:
         self._background.cancel_all()
+        self._file_requests.cancel_all()
         self._updates += 1
-        weights = self._write(policy)
-        self._ranks.run_on_main(lambda: self._background.run_all([server.push(weights) for server in self._servers]))
+        if self._updates == 1 and not self._requirements.lora_rank:  # vLLM takes an adapter only as files
+            self._choose_transport(policy.device)
+        weights, held = self._write(policy), self._in_memory
+        self._ranks.run_on_main(lambda: self._background.run_all([each.push(weights, held) for each in self._servers]))
         self._weights, self.version = weights, version
         if self._store is not None:
             self._store.keep_only((weights.full, weights.adapter))
@@ -70,13 +86,24 @@ class RemoteEngine:
         first = self._ranks.rank % len(self._servers)
         return _Session(self._servers[first:] + self._servers[:first], self._weights, sampling, self._background)
 
-    def rest(self) -> None:
+    def rest(self, updating: bool = False) -> None:
         """Do nothing: the servers do not share memory with the learner."""
 
     def close(self) -> None:
         self._background.cancel_all()
+        self._file_requests.cancel_all()
+        for server in self._servers:
+            server.close()
         if self._store is not None:
             self._store.remove()
+
+    def _choose_transport(self, device: torch.device) -> None:
+        reasons = {url: why_no_transfer(settings, device) for url, settings in self._settings.items()}
+        for url, reason in reasons.items():
+            if reason is not None and device.type == "cuda":
+                self._warn(f"the vLLM server at {url} gets its weights through files, which is slower: {reason}")
+        if not all(reasons.values()):
+            self._in_memory = HostWeights(device)
 
     def _write(self, policy: Policy) -> WeightVersion:
         """Write the policy's weights to the store. With LoRA, the base weights are written only once."""
@@ -84,11 +111,20 @@ class RemoteEngine:
         if self._requirements.lora_rank and self._weights is not None:
             full = self._weights.full
         else:
-            full = self._write_folder(f"full-{number}", full_weights(policy, self._dtype), write_full)
+            write = write_full if self._in_memory is None else self._hold
+            full = self._write_folder(f"full-{number}", full_weights(policy, self._dtype), write)
         if self._requirements.lora_rank:
             named = adapter_weights(policy, self._dtype)
             adapter = self._write_folder(f"adapter-{number}", named, lambda named, to: write_adapter(named, policy, to))
-        return WeightVersion(store_id=self._id, number=number, full=full, adapter=adapter)
+        return WeightVersion(
+            store_id=self._id, number=number, full=full, adapter=adapter, fused_experts=adapts_fused_experts(policy)
+        )
+
+    def _hold(self, weights: NamedWeights, folder: Path) -> None:
+        """Keep the weights in memory, and write them to `folder` only if a server turns out to need files."""
+        assert self._in_memory is not None
+        self._in_memory.take(weights)
+        self._file_requests.start(_write_on_request(self._in_memory, folder))
 
     def _write_folder(self, name: str, weights: NamedWeights, write: Callable[[NamedWeights, Path], None]) -> str:
         def work() -> str:
@@ -144,6 +180,27 @@ class _Session:
 
     def release(self, episode: int) -> None:
         self._by_episode.pop(episode, None)
+
+
+async def _write_on_request(weights: HostWeights, folder: Path) -> None:
+    """Wait for the request marker, and then write the folder. The marker is removed, or else holds the error."""
+    marker, partial = request_marker(str(folder)), folder.with_suffix(".partial")
+
+    def write() -> None:
+        try:
+            write_full(iter(weights.tensors.items()), partial)
+            partial.rename(folder)
+            marker.unlink()
+        except OSError as error:
+            marker.write_text(str(error), encoding="utf-8")
+
+    while not marker.exists():
+        await asyncio.sleep(_MARKER_SECONDS)
+    writing = asyncio.ensure_future(asyncio.to_thread(write))
+    try:
+        await asyncio.shield(writing)
+    finally:
+        await writing  # even if cancelled, because the next update reuses the buffers
 
 
 def _raise_open_file_limit(count: int) -> None:

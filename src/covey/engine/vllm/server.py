@@ -8,7 +8,7 @@ import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -17,9 +17,17 @@ from filelock import FileLock, Timeout
 
 from covey.engine.protocol import Completion, Sampling
 from covey.engine.vllm import api
-from covey.engine.vllm.base import IN_FLIGHT, as_completion, check_context_length
+from covey.engine.vllm.base import (
+    IN_FLIGHT,
+    PROBE_PROMPTS,
+    PROBE_SAMPLING,
+    as_completion,
+    check_context_length,
+    probe_disagreement,
+)
 from covey.engine.vllm.connection import Connection, ServerRequirements, TransientServerError, UnusableServerError
-from covey.engine.vllm.store import label_for, store_id_of
+from covey.engine.vllm.store import label_for, request_marker, store_id_of
+from covey.engine.vllm.transfer import HostWeights, Transfer, why_no_transfer
 from covey.errors import EngineError
 
 Value = TypeVar("Value")
@@ -30,14 +38,16 @@ PAUSE = 0.5  # seconds before a retry, and between looks at a server that is dow
 
 @dataclass(frozen=True, kw_only=True)
 class WeightVersion:
-    """One version of the policy's weights on disk: the folders of the full weights and of any adapter."""
+    """One version of the policy's weights: the folders of the full weights and of any adapter."""
 
     store_id: str
     """The id of the `WeightStore`, which identifies the run."""
     number: int
     """The number of the weight update, counted from 1."""
     full: str
+    """If the weights are held in memory, this folder is written only on request."""
     adapter: str | None
+    fused_experts: bool = False
 
     @property
     def folder(self) -> Path:
@@ -64,11 +74,21 @@ class Server:
         self._name = f"the vLLM server at {url}"
         self._slots, self._recovery_lock = asyncio.Semaphore(IN_FLIGHT), asyncio.Lock()
         self._recovered_at = self._warned_at = 0.0
+        self._transfer: Transfer | None = None  # set once verified
+        self._use_files = False
 
-    async def push(self, weights: WeightVersion) -> None:
-        """Load these weights on the server. A run's first push may take the server over from an earlier run."""
-        await self._retry(lambda: self._load(weights, taking_over=weights.number == 1))
+    async def push(self, weights: WeightVersion, held: HostWeights | None = None) -> None:
+        """Load these weights on the server. A run's first push may take the server over from an earlier run.
+
+        If they are `held` in memory, they go by NCCL or IPC where that works.
+        """
+        await self._retry(lambda: self._load(weights, held, taking_over=weights.number == 1))
         self._recovered_at = time.monotonic()
+
+    def close(self) -> None:
+        transfer, self._transfer = self._transfer, None
+        if transfer is not None:
+            transfer.close()
 
     async def complete(
         self, weights: WeightVersion, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int
@@ -93,13 +113,17 @@ class Server:
     ) -> Completion:
         check_context_length(self._settings.context, prompt, limit, self._name, "its --max-model-len")
         model = self._settings.name if weights.adapter is None else api.ADAPTER
-        call = api.complete(model, prompt, api.sampling_fields(sampling, seed, limit))
-        response: api.CompletionResponse = await self._connection.request(call, api.read_completion)
-        if response.token_ids and response.labels != {weights.label}:
-            raise TransientServerError("sampled with other weights than it was sent")
-        if (completion := as_completion(response.token_ids, response.logprobs, sampling, limit)) is None:
-            raise TransientServerError("broke off a response")
-        return completion
+        # The server decodes text in its own way. If it sees a stop string that we do not, ask again without them.
+        for stops in (api.stop_fields(sampling) if self._settings.has_tokenizer else {}, {}):
+            call = api.complete(model, prompt, api.sampling_fields(sampling, seed, limit) | stops)
+            response: api.CompletionResponse = await self._connection.request(call, api.read_completion)
+            if response.token_ids and response.labels != {weights.label}:
+                raise TransientServerError("sampled with other weights than it was sent")
+            if (completion := as_completion(response.token_ids, response.logprobs, sampling, limit)) is not None:
+                return completion
+            if not response.met_stop_string:
+                break
+        raise TransientServerError("broke off a response")
 
     async def _retry(self, attempt: Callable[[], Awaitable[Value]]) -> Value:
         try:
@@ -131,7 +155,7 @@ class Server:
                 await self._load(weights)
                 self._recovered_at = time.monotonic()
 
-    async def _load(self, weights: WeightVersion, taking_over: bool = False) -> None:
+    async def _load(self, weights: WeightVersion, held: HostWeights | None = None, taking_over: bool = False) -> None:
         await self._wait_until_up()
         async with self._rank_lock(weights):
             current_label = await self._connection.request(api.LABEL, api.read_label)
@@ -144,27 +168,100 @@ class Server:
             )
             if not has_base:  # it may have been started again in another way
                 self._settings = await self._connection.checked_settings(self._requirements)
-            await self._replace(weights, has_base)
+            await self._replace(weights, held, has_base)
 
-    async def _replace(self, weights: WeightVersion, has_base: bool) -> None:
+    async def _replace(self, weights: WeightVersion, held: HostWeights | None, has_base: bool) -> None:
         request, loading = self._connection.request, label_for(weights.store_id, "loading")
         await request(api.set_label(loading))
+        if not has_base:
+            self.close()  # a restarted server has left the group
+        if held is not None and not self._use_files and why_no_transfer(self._settings, held.device) is None:
+            await (self._start_transfers(weights, held) if self._transfer is None else self._send(weights))
+        elif weights.adapter is None or not has_base:
+            await self._load_full(weights)
+        if weights.adapter is not None:
+            await self._load_files(api.load_adapter(weights.adapter, weights.fused_experts), weights)
+        await self._reset_cache()
+        if await request(api.LABEL, api.read_label) != loading:
+            raise TransientServerError("was restarted while it loaded weights")
+        await request(api.set_label(weights.label))
+
+    async def _start_transfers(self, weights: WeightVersion, held: HostWeights) -> None:
+        """Check that a transfer into zeroed weights gives the log-probs that files give. If not, keep to files."""
+        await self._load_full(weights)
+        expected = await self._probe()
+        transfer = Transfer(self._connection, str(self._settings.transfer), held)
         try:
-            if weights.adapter is None or not has_base:
-                await request(api.load_weights(weights.full))
-            if weights.adapter is not None:
-                await request(api.load_adapter(weights.adapter))
+            await transfer.open()
+            await self._connection.request(api.ZERO_WEIGHTS)
+            await transfer.send()
+            fault = probe_disagreement(expected, await self._probe())
+        except Exception as error:  # NCCL, CUDA and imports all raise their own kinds
+            fault = _describe(error)
+        if fault is None:
+            self._transfer = transfer
+            return
+        transfer.close()
+        self._use_files = True
+        self._warn(
+            f"{self._name} gets its weights through files, which is slower. "
+            f"When sent them by {self._settings.transfer}, {fault}"
+        )
+        await self._load_full(weights)
+        if fault := probe_disagreement(expected, await self._probe()):
+            raise UnusableServerError(
+                f'cannot reload this model, even from files: {fault}. Restart it, and set engine.name = "local".'
+            )
+
+    async def _send(self, weights: WeightVersion) -> None:
+        """Send by the verified transfer. If that fails, use files this time, and verify a new one the next."""
+        assert self._transfer is not None
+        try:
+            await self._transfer.send()
+        except Exception as error:
+            self.close()
+            self._warn(f"{self._name} gets this step's weights through files, because {_describe(error)}")
+            await self._load_full(weights)
+
+    async def _load_full(self, weights: WeightVersion) -> None:
+        """Load the full weights from their folder, first asking rank 0 to write it if necessary."""
+        marker, deadline = request_marker(weights.full), time.monotonic() + self._timeout
+        fault = ""
+        while not Path(weights.full).is_dir():
+            try:
+                marker.touch()
+                with suppress(FileNotFoundError):
+                    fault = marker.read_text(encoding="utf-8")
+            except OSError as error:
+                fault = str(error)
+            if fault or time.monotonic() > deadline:
+                cause = fault or f"that took over {self._timeout:g} s (engine.timeout)"
+                raise EngineError(f"engine.weights_folder: the servers' weights cannot be written: {cause}")
+            await asyncio.sleep(PAUSE)
+        await self._load_files(api.load_weights(weights.full), weights)
+
+    async def _load_files(self, call: api.ServerCall, weights: WeightVersion) -> None:
+        try:
+            await self._connection.request(call)
         except TransientServerError as error:
             if error.status is None:
                 raise
             raise TransientServerError(
                 f"{error} (it must be able to read {weights.folder}: see engine.weights_folder)"
             ) from None
-        if not await request(api.RESET_CACHE, api.read_success):
+
+    async def _reset_cache(self) -> None:
+        if not await self._connection.request(api.RESET_CACHE, api.read_success):
             raise TransientServerError("would not reset its prefix cache")
-        if await request(api.LABEL, api.read_label) != loading:
-            raise TransientServerError("was restarted while it loaded weights")
-        await request(api.set_label(weights.label))
+
+    async def _probe(self) -> list[float]:
+        await self._reset_cache()
+        calls = (
+            api.complete(self._settings.name, each, api.sampling_fields(PROBE_SAMPLING, 0, 1)) for each in PROBE_PROMPTS
+        )
+        return [
+            await self._connection.request(call, lambda body: api.read_completion(body).logprobs[0]) for call in calls
+        ]
 
     async def _wait_until_up(self) -> None:
         deadline = time.monotonic() + self._timeout
@@ -194,3 +291,9 @@ class Server:
             yield
         finally:
             lock.release()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TransientServerError):
+        return f"it {error}"
+    return f"the transfer raised {type(error).__name__}: {error}"

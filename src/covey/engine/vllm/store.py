@@ -41,6 +41,11 @@ class WeightStore:
         self._lock.release()
 
 
+def request_marker(folder: str) -> Path:
+    """Return the file with which any rank asks rank 0 to write the weights that it holds in memory to `folder`."""
+    return Path(f"{folder}.wanted")
+
+
 def label_for(store_id: str, stage: int | str) -> str:
     return f"covey-{store_id}-{stage}"
 

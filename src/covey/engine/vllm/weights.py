@@ -26,6 +26,10 @@ def has_adapter(policy: Policy) -> bool:
     return policy.causal_lm is not policy.model
 
 
+def adapts_fused_experts(policy: Policy) -> bool:
+    return has_adapter(policy) and bool(getattr(policy.model.peft_config["default"], "target_parameters", None))
+
+
 def full_weights(policy: Policy, dtype: torch.dtype) -> NamedWeights:
     """Yield the non-adapter weights with their checkpoint names and layout, holding one layer at a time."""
     from transformers.core_model_loading import revert_weight_conversion
