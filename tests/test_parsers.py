@@ -11,12 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple, get_args
 
+import chat_formats
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.algorithm.presets import PARTS
-from covey.chat.tool_calls import requests_in
 from covey.comparison.plan import folder_name, read_grid
 from covey.config.loading import configure
 from covey.config.schema import Config
@@ -127,7 +127,10 @@ PARSERS = {
         CALLS,
         "<think>a</think>\n<tool_call>\n…\n</tool_call>",
     ),
-    "tool requests": Parser(lambda text: requests_in(text, ["f"]), [*CALLS, "<parameter=a>"]),
+    "tool requests": Parser(
+        lambda text: chat_formats.renderer("qwen3.5").parser.parse_text(text, [{"name": "f"}]),
+        [*CALLS, "<parameter=a>"],
+    ),
     "citations": Parser(
         reward("policy-recall", columns={"rules": ["R1"], "rulebook": {"R1": "Pay."}}, min_overlap=0.5),
         ["- ", "[", "]", "[R1]\n", "1.", *THINKING],

@@ -9,6 +9,7 @@ from covey.config.loading import ConfigLike, configure
 from covey.config.schema import Config
 from covey.engine.config import GuideConfig
 from covey.envs.base import Environment
+from covey.envs.tools import Tool
 from covey.errors import InputError
 from covey.rollout.config import EvalConfig
 from covey.run.reader import Run, load_run
@@ -19,7 +20,7 @@ from covey.training.console import Progress
 from covey.training.destination import new_folder_name
 from covey.training.doctor import diagnose
 from covey.training.trained_model import run_of, with_eval
-from covey.types import Message, Turn
+from covey.types import Message, Row, Turn
 from covey.utils.distributed import process_group, was_restarted
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
@@ -103,8 +104,8 @@ def generate(
 
     Args:
         model: a finished run, a model's folder, a hub name, or a config. A run or config brings its `[model]`, its
-            system prompt, and the settings that are not given here. Its prompt template and tools are not used,
-            nor a run's vLLM settings.
+            system prompt, its tools, and the settings that are not given here. Calls are returned in `Turn.message`
+            and not run. The prompt template is not used, nor a run's vLLM settings.
         prompts: each is text, or a list of messages.
         guide: the keys of `eval.guide`, to extrapolate beyond the model: `{"gamma": 0.1, "tau": -0.3}`. Its `base`
             is needed unless the model is a run or an adapter.
@@ -112,11 +113,11 @@ def generate(
     listed = list(prompts)
     if isinstance(prompts, str | Mapping) or any(isinstance(prompt, Mapping) for prompt in listed):
         raise InputError("prompts: should be a list of prompts; for one, write [prompt]")
-    config = _config_of(model)
+    config, tools = _config_of(model)
     given = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "guide": guide}
     sampling = dict(config.eval) | {"samples": samples} | {key: v for key, v in given.items() if v is not None}
     changes = {"eval": EvalConfig.read(sampling), "seed": config.seed if seed is None else seed}
-    return evaluation.generate(config.model_copy(update=changes), listed)
+    return evaluation.generate(config.model_copy(update=changes), listed, tools)
 
 
 def doctor(config: ConfigLike = None) -> dict[str, Any]:
@@ -127,21 +128,24 @@ def doctor(config: ConfigLike = None) -> dict[str, Any]:
     return diagnose(configure(config, quickstart=False))
 
 
-def _config_of(model: ConfigLike | Run) -> Config:
-    """Return the config to generate with. Nothing that could run code or call a server is taken from a run."""
+def _config_of(model: ConfigLike | Run) -> tuple[Config, list[Row]]:
+    """Return the config and tool schemas to generate with. A run gives nothing that could run code or call a server."""
     name = model.path if isinstance(model, Run) else model
     if not isinstance(name, str | os.PathLike) or os.path.isfile(name):
-        return configure(name, quickstart=False)
+        config = configure(name, quickstart=False)
+        return config, [Tool(tool).schema for tool in config.task.tools or ()]
     if (run := run_of(name)) is None:
-        return configure({"model": {"name": os.fspath(name)}})
+        return configure({"model": {"name": os.fspath(name)}}), []
     saved = evaluation.settings_of_trained(run)
     saved["model"]["chat_template"] = None  # the result has it, and the path may be any of the reader's files
-    if unused := [f"task.{key}" for key in ("prompt_template", "tools") if saved["task"].get(key)]:
+    tools = run.info.get("tools", [])  # format 1 did not record them
+    missing = ("prompt_template",) if tools else ("prompt_template", "tools")
+    if unused := [f"task.{key}" for key in missing if saved["task"].get(key)]:
         Progress().warn(f"{run.path} was trained with {' and '.join(unused)}, which these prompts do not get")
     saved["task"] = {"system_prompt": saved["task"].get("system_prompt")}  # so that none of the run's code is needed
     # Nor are its servers called, or its options for vLLM taken, which may include trust_remote_code.
     saved["engine"] = {key: value for key, value in saved["engine"].items() if key == "max_responses"}
-    return configure({key: value for key, value in saved.items() if key != "rewards"})
+    return configure({key: value for key, value in saved.items() if key != "rewards"}), tools
 
 
 def _with_objects(

@@ -75,7 +75,9 @@ class Response:
 
     problem: Problem
     text: str
-    """The text of the last turn."""
+    """The text of the last turn. See `Turn.text`."""
+    message: Message = field(default_factory=dict)
+    """The last turn's reasoning, content and tool calls. See `Turn.message`. Empty for a saved response."""
     token_ids: Sequence[int] | None = None
     """The sampled tokens of all turns, including stop tokens. None for a saved response, if no reward needs them."""
     truncated: bool = False
@@ -99,11 +101,15 @@ class Turn:
     entropies: tuple[float, ...]
     """Per response token, in nats. Empty if `logprobs` is empty or the engine gives no entropies."""
     text: str
-    """The decoded response, without special tokens."""
+    """The reply without special tokens. Reasoning is in `<think>` tags, even if the prompt opened it or the model has
+    other marks for it. Calls that the model marks with special tokens are JSON in `<tool_call>` tags."""
     truncated: bool
     """Whether the reply reached its token limit."""
     policy_version: int
     """The number of training steps that the sampling weights had taken."""
+    message: Message = field(default_factory=dict)
+    """The reply as an assistant message: `content` and, if it has them, `reasoning_content` and `tool_calls`. If a
+    call cannot be read, it has `tool_call_error` in place of the calls."""
     observation: Sequence[Message] = ()
     """The environment's answer to this reply."""
     invalid: bool = False

@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from covey.chat.conversation import Conversation
 from covey.chat.renderer import ChatRenderer
+from covey.chat.replies import Reply
 from covey.model.config import ModelConfig
 from covey.types import Problem
 
@@ -30,7 +31,9 @@ def start(template, prompt="go", **kwargs):
     def say(text, observation, stop=(tiny.END,)):
         """A letter at a time, whatever the tokenizer would do."""
         ids = [*(VOCABULARY[letter] for letter in text), *stop]
-        conversation.add(text, ids, [{"role": "user", "content": observation}])
+        conversation.add(
+            Reply(text, {"role": "assistant", "content": text}), ids, [{"role": "user", "content": observation}]
+        )
         return tokenizer.decode(conversation.ids)
 
     return conversation, say

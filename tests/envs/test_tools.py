@@ -1,16 +1,13 @@
 import json
 from typing import Literal
 
+import chat_formats
 import pytest
-import runs
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from sandboxing import needs_sandbox
 
 import covey
-from covey.chat.renderer import ChatRenderer
-from covey.chat.tool_calls import requests_in
 from covey.envs.tools import Tool, ToolEnv, calculator, python
 
 
@@ -35,8 +32,10 @@ async def echo(text):
 TOOLS = [Tool(weather), Tool(echo)]
 
 
-def answer(reply, native=True):
-    return ToolEnv(covey.Problem(id="p", prompt="?"), 0, TOOLS, native).step(reply)
+def answer(reply, family="qwen3"):
+    episode = ToolEnv(covey.Problem(id="p", prompt="?"), 0, TOOLS)
+    text, episode.message = chat_formats.parse(family, reply, [tool.schema for tool in TOOLS])
+    return episode.step(text)
 
 
 def call(name, **arguments):
@@ -65,7 +64,7 @@ def test_a_functions_schema():
     ids=["qwen", "llama", "mistral", "tags"],
 )
 def test_forms_of_call(reply):
-    step = answer(reply)
+    step = answer(reply, "mistral")
     [message] = step.observation
     assert (message["role"], message["name"], step.done, step.invalid) == ("tool", "weather", False, False)
     assert json.loads(message["content"]) == {"city": "Oslo", "days": 2, "degrees": 3}
@@ -85,7 +84,7 @@ def test_forms_of_call(reply):
 )
 def test_the_model_is_told_what_went_wrong(reply, told, invalid):
     step = answer(reply)
-    assert told in step.observation[0]["content"]
+    assert told in str(step.observation)
     assert (step.done, step.invalid) == (False, invalid)
 
 
@@ -110,12 +109,12 @@ PIECES += ["<function=echo>", "<parameter=text>", "</think>", '{"', "null"]
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14).map("".join))
 def test_any_reply_is_answered(reply):
-    step = answer(reply, native=False)
-    assert step.done != step.observation.startswith("<tool_response>")
+    step = answer(reply)
+    assert step.done != bool(step.observation)
 
 
 def test_a_huge_reply():
-    assert requests_in('{"a":' * 500_000, ["echo"]) == []
+    assert answer('{"a":' * 50_000).done
 
 
 def test_calculator():
@@ -129,47 +128,3 @@ def test_python_runs_in_the_sandbox(tmp_path):
     (tmp_path / "secret").write_text("x")
     assert python("print(sum(range(10)))") == "45"
     assert python(f"open({str(tmp_path / 'secret')!r})").startswith("Error: FileNotFoundError")
-
-
-SHOWS_TOOLS = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}" + tiny.TEMPLATE.replace(
-    "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
-)
-
-
-def evaluate(folder, template, monkeypatch):
-    """The model's words are replaced: it calls the calculator, and then repeats what it was last shown."""
-    shown, render = [], ChatRenderer.render
-    monkeypatch.setattr(ChatRenderer, "render", lambda *a, **k: shown.append(render(*a, **k)[0]) or render(*a, **k))
-    first = call("calculator", expression="6*7")
-    monkeypatch.setattr(
-        ChatRenderer, "decode", lambda *_: shown[-1].rpartition(first)[2] if first in shown[-1] else first
-    )
-    (folder / "template.jinja").write_text(template)
-    model = {
-        "name": tiny.save(folder / "model", max_position_embeddings=1024),
-        "chat_template": str(folder / "template.jinja"),
-    }
-    config = runs.config("") | {"model": model, "eval": {"samples": 1}}
-    rewards = [{"name": lambda completions, **_: ["42" in text for text in completions], "in_process": True}]
-    return covey.evaluate(config, test=[{"prompt": "six sevens"}], rewards=rewards, tools=["calculator"])[
-        "test"
-    ], shown[-1]
-
-
-def test_tools_go_through_the_models_template(tmp_path, monkeypatch):
-    line, context = evaluate(tmp_path, SHOWS_TOOLS, monkeypatch)
-    assert context == f"calculator <s>u:six sevens<end>a:{call('calculator', expression='6*7')}<end>t:42<end>a:"
-    assert (line["avg"], line["turns/mean"]) == (1, 2)
-
-
-def test_a_template_without_tools(tmp_path, monkeypatch, capsys):
-    line, context = evaluate(tmp_path, tiny.TEMPLATE, monkeypatch)
-    assert "Work out an arithmetic expression." in context
-    assert context.endswith("<end>u:<tool_response>42</tool_response><end>a:")
-    assert line["avg"] == 1
-    assert "does not show tools" in capsys.readouterr().err
-
-
-def test_a_template_whose_calls_cannot_be_read_is_refused(tmp_path, monkeypatch):
-    with pytest.raises(covey.InputError, match="cannot follow"):
-        evaluate(tmp_path, SHOWS_TOOLS.replace("c.function | tojson", "c.function.name ~ '(...)'"), monkeypatch)

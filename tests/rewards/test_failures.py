@@ -130,10 +130,11 @@ def test_one_bad_answer_does_not_cost_its_batch_the_reward():
 def call_tool(function, *numbers):
     """What the user is told when the tool is called with each number, in an episode's thread."""
     said = []
-    episode = ToolEnv(PROBLEM, 0, [Tool(function)], native=True, watchdog=Watchdog(said.append))
+    episode = ToolEnv(PROBLEM, 0, [Tool(function)], watchdog=Watchdog(said.append))
     with ThreadPoolExecutor(1) as thread:
         for n in numbers:
-            thread.submit(episode.step, f'<tool_call>{{"name": "f", "arguments": {{"n": {n}}}}}</tool_call>').result()
+            episode.message = {"tool_calls": [{"id": "a", "function": {"name": "f", "arguments": {"n": n}}}]}
+            thread.submit(episode.step, "").result()
     return said
 
 

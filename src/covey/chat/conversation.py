@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from covey.chat.renderer import ChatRenderer, as_plain_text
+from covey.chat.renderer import ChatRenderer
+from covey.chat.replies import Reply, Tools
+from covey.chat.template import after_shared_start, as_plain_text
+from covey.data.prompts import as_messages
 from covey.errors import InputError
 from covey.model.info import ModelInfo
 from covey.types import Demonstration, Message, Problem, Turn
 
 _Piece = tuple[str, tuple[int, ...]]
+_PLACEHOLDER = "\ufdd0"  # a noncharacter, so no conversation has it
 
 
 class Conversation:
@@ -27,6 +31,7 @@ class Conversation:
         self._pieces: list[_Piece] = [(text, renderer.encode_rendered(problem, text, self._templated))]
         prompt = problem.prompt
         self._messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        self._is_new = True
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -36,17 +41,29 @@ class Conversation:
     def messages(self) -> tuple[Message, ...]:
         return tuple(self._messages)
 
-    def add(self, reply: str, reply_ids: Sequence[int], observation: Sequence[Message]) -> None:
-        """Append a reply and the observation that answered it."""
-        renderer, messages = self._renderer, list(self._messages)  # copies of this conversation share the old list
-        prefill = as_plain_text([messages.pop()]) if messages[-1]["role"] == "assistant" else ""
-        messages += [{"role": "assistant", "content": f"{prefill}{reply}"}, *observation]
-        problem = replace(self._problem, prompt=messages)
-        text = renderer.render(problem, may_continue=False)[0] if self._templated else as_plain_text(messages)
+    @property
+    def tools(self) -> Tools:
+        return self._problem.tools
 
-        self._messages = messages
+    @property
+    def prefill(self) -> str:
+        """The start of the next reply, if the prompt ends with one."""
+        return prefill_of(self._problem.prompt) if self._is_new else ""
+
+    def add(self, reply: Reply, reply_ids: Sequence[int], observation: Sequence[Message]) -> None:
+        """Append a reply and the observation that answered it."""
+        renderer = self._renderer
+        earlier = self._messages[:-1] if self._is_new and self._messages[-1]["role"] == "assistant" else self._messages
+        messages = [*earlier, self._replayed(reply, observation), *observation]  # copies share the old list
+        problem = replace(self._problem, prompt=messages)
+        text = renderer.render(problem, may_continue=False)[0] if self._templated else renderer.render_plain(problem)
+        sampled = renderer.decode(reply_ids, special_tokens=True)
+        if sampled not in text:  # it has special tokens that are no part of the message
+            sampled = renderer.decode(reply_ids)
+
+        self._messages, self._is_new = messages, False
         kept, end = [], 0
-        for piece in (*self._pieces, (reply, renderer.without_stop(reply_ids))):
+        for piece in (*self._pieces, (sampled, renderer.without_stop(reply_ids))):
             if not text.startswith(piece[0], end):
                 break
             kept.append(piece)
@@ -55,6 +72,26 @@ class Conversation:
             self._pieces = [*kept, (text[end:], renderer.encode_after(text[:end], text[end:]))]
         else:
             self._pieces = [(text, renderer.encode_rendered(problem, text, self._templated))]
+
+    def _replayed(self, reply: Reply, observation: Sequence[Message]) -> Message:
+        """Return the message that stands for a reply in later turns.
+
+        Where the template has no place for a part of the message, the reply's own text is used, which keeps its ids.
+        Calls need results, so calls that an environment answered in some other way stay text too.
+        """
+        if reply.message.get("tool_calls"):
+            if observation and observation[0]["role"] == "tool":
+                return reply.message
+        elif self._templated and "reasoning_content" in reply.message and self._renderer.template.reasoning_key:
+            return reply.message
+        prefill = self.prefill
+        is_whole = "reasoning_content" in reply.message and reply.text.startswith(prefill)
+        return {"role": "assistant", "content": reply.text if is_whole else prefill + reply.text}
+
+
+def prefill_of(prompt: str | Sequence[Message]) -> str:
+    """Return the text of the assistant message that a prompt ends with, or "" if it ends otherwise."""
+    return "" if isinstance(prompt, str) or prompt[-1]["role"] != "assistant" else as_plain_text(prompt[-1:])
 
 
 class DemonstrationEncoder:
@@ -77,9 +114,14 @@ class DemonstrationEncoder:
         context_problem = problem if is_plain_text else replace(problem, prompt=context)
         prefilled = demonstration.prefilled and index == demonstration.imitated[0]
         opening, templated = self._renderer.render(context_problem, may_continue=prefilled)
-        prompt_ids, content = self._renderer.encode_rendered(context_problem, opening, templated), reply.get("content")
-        text, ending = content if isinstance(content, str) and not reply.get("tool_calls") else None, ""
-        if templated:
+        prompt_ids = self._renderer.encode_rendered(context_problem, opening, templated)
+        text: str | None
+        if not templated:
+            text, ending = self._renderer.render_plain(replace(problem, prompt=[reply], tools=None)), ""
+        else:
+            [adapted] = self._renderer.template.adapted([reply])
+            content = adapted.get("content")
+            text = content if isinstance(content, str) and not adapted.get("tool_calls") else None
             whole = [*context, reply]
             if text is not None and prefilled:
                 whole[-2:] = [{**reply, "content": f"{as_plain_text(context[-1:])}{text}"}]
@@ -99,27 +141,58 @@ class DemonstrationEncoder:
             text=text,
             truncated=False,
             policy_version=0,
+            message=reply,
         )
 
     def _templated_reply(self, whole: Problem, opening: str, content: str | None) -> tuple[str | None, str]:
         """Return the reply as the template writes it, and what the template writes from its stop token on."""
         finished = self._renderer.render_finished(whole)
         written = finished[len(opening) :] if finished.startswith(opening) else ""
+        [reply] = self._renderer.template.adapted(as_messages(whole.prompt)[-1:])
+        if not written and (content is None or reply.get(str(self._renderer.template.reasoning_key))):
+            written = self._without_opened_tag(opening, self._last_reply(whole, opening, finished))
+            thought, closed, _ = as_plain_text([reply]).partition("</think>")
+            if written and closed and closed not in written:
+                written = self._without_opened_tag(opening, thought + closed) + written
         if written and (content is None or content.strip() in written):
             content_end = 0 if content is None else written.index(content.strip()) + len(content.strip())
             stops = (written.find(self._tokenizer.decode([stop]), content_end) for stop in self._stop_ids)
             end = min((index for index in stops if index >= 0), default=len(written))
-            return written[:end], written[end:]
+            # Some templates end a turn only with the start of the next, which after a call is its result.
+            return written[:end], written[end:] or (self._after_calls(whole, finished) if content is None else "")
         if content is None:
             return None, ""
-        # Some templates open the reply themselves, with `<think>`, and drop the thinking from a finished one.
-        tag = re.search(r"<\w+>\s*$", opening[-64:])
-        if tag and content.startswith(name := tag[0].rstrip()):
-            content = content.removeprefix(tag[0] if content.startswith(tag[0]) else name)
+        content = self._without_opened_tag(opening, content)
         before, found, after = finished.rpartition(content.strip()[-64:] or opening[-8:])
         # Others move the system prompt about, and put a space before each reply.
         spaced = finished[: len(before) + len(found)].endswith(f"{opening[-4:]} {content.strip()}")
         return f" {content.strip()}" if spaced else content, after
+
+    def _last_reply(self, whole: Problem, opening: str, finished: str) -> str:
+        """Return the last reply in `finished`, for a template that rewrites what came before a finished reply.
+
+        A stand-in for the reply shows where its content would start. The reply itself may start earlier, after the
+        same text as ends the `opening`.
+        """
+        stand_in = [*as_messages(whole.prompt)[:-1], {"role": "assistant", "content": _PLACEHOLDER}]
+        head, found, _ = self._renderer.render_finished(replace(whole, prompt=stand_in)).partition(_PLACEHOLDER)
+        if not found:
+            return ""
+        start = len(finished) - len(after_shared_start(head, finished))
+        _, found, rest = finished[max(0, start - 64) : start].rpartition(opening[-16:])
+        return (rest if found else "") + finished[start:]
+
+    def _after_calls(self, whole: Problem, finished: str) -> str:
+        answered = replace(whole, prompt=[*as_messages(whole.prompt), {"role": "tool", "content": "."}])
+        return self._renderer.render_finished(answered)[len(finished) :]
+
+    @staticmethod
+    def _without_opened_tag(opening: str, reply: str) -> str:
+        """Some templates open the reply themselves, with `<think>`, and drop the thinking from a finished one."""
+        tag = re.search(r"<\w+>\s*$", opening[-64:])
+        if tag and reply.startswith(name := tag[0].rstrip()):
+            return reply.removeprefix(tag[0] if reply.startswith(tag[0]) else name)
+        return reply
 
     def _stop_token(self, ending: str) -> int:
         eos = self._tokenizer.eos_token_id

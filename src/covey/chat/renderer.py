@@ -3,19 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
+from covey.chat.replies import ReplyParser
+from covey.chat.template import ChatTemplate, as_plain_text
+from covey.data.prompts import as_messages
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
 from covey.types import Message, Problem
 from covey.utils.text import read_text
-
-# For templates that print the date. The real one would change every prompt overnight, and spoil a resumed run.
-_TODAY = datetime(2025, 1, 1)
 
 
 class ChatRenderer:
@@ -26,12 +26,16 @@ class ChatRenderer:
         self._config, self._model_info = config, model_info
         if config.chat_template is not None:
             self._tokenizer.chat_template = read_text(config.chat_template)
-        self._has_template = bool(self._tokenizer.chat_template)
-        if config.chat is True and not self._has_template:
+        self.template = ChatTemplate(self._tokenizer, config.chat_template_kwargs, model_info.multimodal)
+        if config.chat is True and not self.template.exists:
             raise InputError(f"model.chat: {config.name} has no chat template; give one as model.chat_template")
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = (*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special))
-        self._needs_parts = model_info.multimodal and self._has_template and not self._writes_plain_content()
+
+    @cached_property
+    def parser(self) -> ReplyParser:
+        """The parser for this model's replies."""
+        return ReplyParser(self._tokenizer, self.template, self._stop_ids)
 
     @property
     def context(self) -> int | None:
@@ -90,10 +94,11 @@ class ChatRenderer:
 
         return re.sub(re.escape(mark), write, text), marks
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return a reply's text, without its stop token or other special tokens."""
-        reply_ids = list(self.without_stop(ids))
-        return self._tokenizer.decode(reply_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        """Return a reply's tokens as text, without its stop token. `parser` is what reads a reply."""
+        return self._tokenizer.decode(
+            list(self.without_stop(ids)), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+        )
 
     def without_stop(self, ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
@@ -117,11 +122,11 @@ class ChatRenderer:
         prompt, chat = problem.prompt, self._config.chat
         if isinstance(prompt, str):
             rendered_already = chat == "auto" and prompt.startswith(self._special)
-            if chat is False or rendered_already or not self._has_template:
-                return prompt, False
+            if chat is False or rendered_already or not self.template.exists:
+                return self.render_plain(problem) if problem.tools else prompt, False
             prompt = [{"role": "user", "content": prompt}]
-        if not self._has_template:
-            return as_plain_text(prompt), False
+        if not self.template.exists:
+            return self.render_plain(problem), False
         prefilled = may_continue and prompt[-1]["role"] == "assistant"
         text = self._apply(problem, prompt, add_generation_prompt=not prefilled, continue_final_message=prefilled)
         return text, True
@@ -131,32 +136,22 @@ class ChatRenderer:
         assert not isinstance(problem.prompt, str)
         return self._apply(problem, problem.prompt)
 
-    def _writes_plain_content(self) -> bool:
-        """Return whether the template renders string content. Some vision models' templates silently drop it."""
-        probe = [{"role": "user", "content": "Plain content"}]
+    def render_plain(self, problem: Problem) -> str:
+        """Render a conversation without the chat template."""
+        messages, tools = as_messages(problem.prompt), problem.tools
+        if tools and (first := as_plain_text(messages[:1])).startswith(self._special):
+            # The user has applied a template already, perhaps with these tools.
+            tools = None if all(str((tool.get("function") or tool).get("name")) in first for tool in tools) else tools
         try:
-            return probe[0]["content"] in self._tokenizer.apply_chat_template(probe, tokenize=False)
-        except (TemplateError, TypeError, ValueError):
-            return False
+            return self.template.render_plain(messages, tools)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"{problem.id}: the prompt cannot be written as text: {error}") from None
 
     def _apply(self, problem: Problem, messages: Sequence[Message], **ending: bool) -> str:
-        tools = list(problem.tools) if problem.tools else None
         try:
-            return self._tokenizer.apply_chat_template(
-                list(map(_in_parts, messages) if self._needs_parts else messages),
-                chat_template=_with_fixed_date(self._tokenizer.get_chat_template(tools=tools)),
-                tools=tools,
-                tokenize=False,
-                **ending,
-                **self._config.chat_template_kwargs,
-            )
+            return self.template.render(messages, problem.tools, **ending)
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"{problem.id}: the model's chat template refuses this prompt: {error}") from None
-
-
-def _in_parts(message: Message) -> Message:
-    content = message.get("content")
-    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _count_images(prompt: str | Sequence[Message]) -> int:
@@ -171,13 +166,3 @@ def _masked(value: Any, mark: str) -> Any:
     if isinstance(value, list | tuple):
         return [_masked(each, mark) for each in value]
     return value.replace(mark, "_" * len(mark)) if isinstance(value, str) else value
-
-
-def _with_fixed_date(template: str) -> str:
-    return re.sub(r"""strftime_now\((['"])(.*?)\1\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
-
-
-def as_plain_text(messages: Sequence[Message]) -> str:
-    """Join the messages' text with blank lines, for a model without a chat template."""
-    contents = [message.get("content") or "" for message in messages]
-    return "\n\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)

@@ -1,27 +1,17 @@
-"""Parsing and writing the tool calls in a reply.
+"""ToolRL's format for tool calls, in which references are written and by which its rewards grade.
 
-`read_calls` is strict, and is used for grading. `requests_in` accepts several models' formats, and is used to run
-tools.
+The reading is strict, since the format itself is what is graded. Calls that are to be run are read by `chat.replies`.
 """
 
 import json
 import math
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 MAX_CALLS = 64
 MAX_CALL_CHARACTERS = 100_000
 MAX_DEPTH = 32
-MAX_TOOL_REQUESTS = 16
-
-_MAX_JSON_OBJECTS = 256  # tried per reply, which keeps parsing linear in its length
-_OBJECT_START = re.compile(r'\{\s*"')
-_FUNCTION = re.compile(r"<function=([^>\s]{1,100})>")
-_PARAMETER = re.compile(r"<parameter=([^>\s]{1,100})>")
 
 
 @dataclass(frozen=True)
@@ -83,7 +73,7 @@ def _read_call(line: str) -> ToolCall:
         call = json.loads(line, object_pairs_hook=_unique_keys, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise MalformedCalls(f"a call is not valid JSON: {error}") from None
-    if not _within_depth(call, MAX_DEPTH):
+    if not within_depth(call, MAX_DEPTH):
         raise MalformedCalls(f"a call is nested more than {MAX_DEPTH} deep")
     match call:
         case {"name": str(name), "parameters": dict(parameters)}:
@@ -105,58 +95,8 @@ def _finite(text: str) -> float:
     return number
 
 
-def _within_depth(value: Any, depth: int) -> bool:
+def within_depth(value: Any, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return True
     items = value.values() if isinstance(value, dict) else value
-    return depth > 0 and all(_within_depth(item, depth - 1) for item in items)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolRequest:
-    name: str = ""
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-    fault: str | None = None
-    """Why the call cannot be read."""
-
-
-def requests_in(reply: str, tools: Collection[str]) -> list[ToolRequest]:
-    """Find the tool calls in a reply. Outside `<tool_call>` tags only known tools count, as an answer may be JSON
-    too."""
-    text = without_closed_thinking(reply)[:MAX_CALL_CHARACTERS]
-    blocks = [rest.partition("</tool_call>")[0] for rest in text.split("<tool_call>")[1 : MAX_TOOL_REQUESTS + 2]]
-    if not blocks:
-        return [request for request in _read(text) if request.name in tools]
-    unreadable = ToolRequest(fault='the call cannot be read: it needs a "name", and "arguments" in valid JSON')
-    return [request for block in blocks for request in _read(block) or [unreadable]]
-
-
-def _read(text: str) -> list[ToolRequest]:
-    return list(_as_json(text)) or list(_as_tags(text))
-
-
-def _as_json(text: str) -> Iterator[ToolRequest]:
-    """`{"name": ..., "arguments": {...}}`, as Qwen, Hermes and Mistral write it, or with Llama's "parameters"."""
-    end = 0
-    for start in islice(_OBJECT_START.finditer(text), _MAX_JSON_OBJECTS):
-        if start.start() < end:
-            continue
-        with suppress(ValueError, RecursionError):
-            call, after = json.JSONDecoder(strict=False).raw_decode(text, start.start())
-            arguments = call.get("arguments", call.get("parameters"))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(call.get("name"), str) and isinstance(arguments, dict):
-                end = after
-                yield ToolRequest(name=call["name"], arguments=arguments)
-
-
-def _as_tags(text: str) -> Iterator[ToolRequest]:
-    """`<function=name><parameter=key>value</parameter></function>`. Lists and tables are written in JSON."""
-    pieces = _FUNCTION.split(text)
-    for name, body in zip(pieces[1::2], pieces[2::2], strict=True):
-        parts, arguments = _PARAMETER.split(body.partition("</function>")[0]), {}
-        for key, rest in zip(parts[1::2], parts[2::2], strict=True):
-            arguments[key] = written = rest.partition("</parameter>")[0].removeprefix("\n").removesuffix("\n")
-            with suppress(ValueError, RecursionError):
-                arguments[key] = json.loads(written) if written.startswith(("[", "{")) else written
-        yield ToolRequest(name=name, arguments=arguments)
+    return depth > 0 and all(within_depth(item, depth - 1) for item in items)

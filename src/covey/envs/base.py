@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from random import Random
 from typing import ClassVar
 
-from covey.types import Observation, Problem, Step
+from covey.types import Message, Observation, Problem, Step
 
 
 class Environment:
@@ -23,6 +23,8 @@ class Environment:
         self.problem = problem
         self.random = Random(seed)
         """A random generator that is seeded per episode, and gives the same values when a run is repeated."""
+        self.message: Message = {}
+        """The reply that `step` is given, parsed into `content`, `reasoning_content` and `tool_calls`."""
 
     def reset(self) -> Observation | Awaitable[Observation | None] | None:
         """Set up the episode. Returned text is appended to the prompt, and returned messages follow it."""

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from covey.chat.tool_calls import MAX_TOOL_REQUESTS, ToolRequest, requests_in
 from covey.envs.base import Environment
 from covey.errors import InputError, RunError, unknown
 from covey.redaction import redact_text
@@ -23,10 +22,10 @@ from covey.utils.settings import describe
 
 TOOLS = {"calculator": "covey.envs.tools:calculator", "python": "covey.envs.tools:python"}
 MAX_RESULT_CHARACTERS = 4000
+MAX_CALLS_PER_REPLY = 16
 
 _PYTHON_TIMEOUT = 10.0  # seconds
 _CALCULATOR_DIGITS = 12
-_HOW_TO_CALL = '<tool_call>{"name": "NAME", "arguments": {...}}</tool_call>'
 
 
 class Tool:
@@ -75,48 +74,39 @@ def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, A
 
 
 class ToolEnv(Environment):
-    """Runs the tool calls in each reply. The episode ends at the first reply that calls no tool.
-
-    With `native`, the chat template shows the tools and their results. Otherwise they go in user messages.
-    """
+    """Runs the tool calls in each reply. The episode ends at the first reply that calls no tool."""
 
     def __init__(
-        self, problem: Problem, seed: int, tools: Sequence[Tool], native: bool, watchdog: Watchdog | None = None
+        self,
+        problem: Problem,
+        seed: int,
+        tools: Sequence[Tool],
+        max_calls: int = MAX_CALLS_PER_REPLY,
+        watchdog: Watchdog | None = None,
     ) -> None:
         super().__init__(problem, seed)
-        self._tools, self._native, self._calls = {tool.name: tool for tool in tools}, native, 0
-        self._watchdog = watchdog
-
-    def reset(self) -> str | None:
-        if self._native:
-            return None
-        listed = "\n".join(json.dumps(tool.schema["function"]) for tool in self._tools.values())
-        return f"You may call these tools before you answer, by writing {_HOW_TO_CALL}\n{listed}"
+        self._tools, self._max_calls, self._watchdog = {tool.name: tool for tool in tools}, max_calls, watchdog
 
     def step(self, reply: str) -> Step:
-        requests = requests_in(reply, self._tools)
-        if not requests:
-            return Step(done=True)
-        if len(requests) > MAX_TOOL_REQUESTS:
-            requests = [ToolRequest(fault=f"a reply may make at most {MAX_TOOL_REQUESTS} calls")]
-        results = [(request.name, *self._run(request)) for request in requests]
-        invalid = not all(valid for _, _, valid in results)
-        if not self._native:
-            return Step("\n".join(f"<tool_response>{text}</tool_response>" for _, text, _ in results), invalid=invalid)
-        return Step([self.result_message(name, text) for name, text, _ in results], invalid=invalid)
+        calls, error = self.message.get("tool_calls", ()), self.message.get("tool_call_error")
+        if len(calls) > self._max_calls:
+            error = f"a reply may make at most {self._max_calls} call{'s' * (self._max_calls > 1)}"
+        if error:  # said by the user, since templates refuse a result that answers no call
+            return Step(f"<tool_response>Error: {error}</tool_response>", invalid=True)
+        results = [self._run(**call["function"]) for call in calls]
+        messages: list[Message] = [
+            {"role": "tool", "name": call["function"]["name"], "content": text, "tool_call_id": call["id"]}
+            for call, (text, _) in zip(calls, results, strict=True)
+        ]
+        return Step(messages, done=not calls, invalid=not all(valid for _, valid in results))
 
-    def result_message(self, name: str, text: str) -> Message:
-        self._calls += 1
-        # Mistral's templates ask for an id of nine characters.
-        return {"role": "tool", "name": name, "content": text, "tool_call_id": f"call{self._calls:05}"}
-
-    def _run(self, request: ToolRequest) -> tuple[str, bool]:
+    def _run(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """Return a call's result, and whether the call was valid. An exception from the tool becomes its result."""
-        if request.fault or request.name not in self._tools:
-            return f"Error: {request.fault or unknown('tool', request.name[:100], self._tools)}", False
-        tool = self._tools[request.name]
+        if name not in self._tools:
+            return f"Error: {unknown('tool', name[:100], self._tools)}", False
+        tool = self._tools[name]
         try:
-            arguments = tool.validate(request.arguments)
+            arguments = tool.validate(arguments)
         except ValidationError as error:
             return f"Error: {describe(error)}"[:MAX_RESULT_CHARACTERS], False
         fault = None

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -207,7 +208,10 @@ def _prompt_messages(problem: Problem, open_image: Callable[[ImageRef], Any]) ->
 
 
 def _as_messages(response: Response) -> list[dict[str, Any]]:
-    return [dict(message) for message in response.messages] or [{"role": "assistant", "content": response.text}]
+    """Return a copy of the messages after the prompt. A reply's `content` is its whole text, reasoning included."""
+    return deepcopy(
+        [*map(dict, response.messages)] or [{**response.message, "role": "assistant", "content": response.text}]
+    )
 
 
 def _verl_sample(response: Response) -> tuple[Any, ...]:

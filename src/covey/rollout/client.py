@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from covey.chat.conversation import Conversation
+from covey.chat.conversation import Conversation, prefill_of
 from covey.chat.renderer import ChatRenderer
+from covey.chat.replies import Reply
 from covey.data.prompts import as_messages
 from covey.engine.protocol import Completion, Engine, Sampling, token_limit
 from covey.errors import brief
@@ -43,12 +44,17 @@ class EngineBackend:
             last = self._last_start = problem, prompt, Conversation(self._renderer, replace(problem, prompt=prompt))
         return copy(last[2])
 
-    async def sample(self, index: int, prompt_ids: tuple[int, ...], seed: int) -> Turn | None:
-        """Sample one turn, or return None if the context has no room for a token."""
+    async def sample(self, index: int, conversation: Conversation, seed: int, number: int) -> Turn | None:
+        """Sample an episode's turn `number`, from 0, or return None if the context has no room for a token."""
+        prompt_ids = conversation.ids
         if (limit := token_limit(len(prompt_ids), self._max_new_tokens, self._context)) <= 0:
             return None
         self._session.submit(index, prompt_ids, seed, limit)
-        return as_turn(prompt_ids, await next_result(), self._renderer, self._version)
+        completion = await next_result()
+        reply = self._renderer.parser.parse(
+            completion.token_ids, prompt_ids, conversation.tools, conversation.prefill, number
+        )
+        return _turn(prompt_ids, completion, reply, self._version)
 
 
 class EngineClient:
@@ -66,11 +72,11 @@ class EngineClient:
     async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
         turns, conversation = self._state.turns, self._conversation_for(messages)
         seed = derive_seeds(1, self._seed, len(turns))[0] if turns else self._seed
-        turn = await self._backend.sample(self._index, conversation.ids, seed)
+        turn = await self._backend.sample(self._index, conversation, seed, len(turns))
         if turn is not None:
             turns.append(turn)
             self._conversation = conversation
-            self._history = [*as_messages(messages), {"role": "assistant", "content": turn.text}]
+            self._history = [*as_messages(messages), turn.message]
         return turn
 
     def _conversation_for(self, messages: str | Sequence[Message]) -> Conversation:
@@ -78,7 +84,7 @@ class EngineClient:
         if self._conversation is None or isinstance(messages, str) or list(messages[:known]) != self._history:
             return self._backend.new_conversation(self._state.problem, messages)
         conversation, last = copy(self._conversation), self._state.turns[-1]
-        conversation.add(last.text, last.response_ids, messages[known:])
+        conversation.add(Reply(last.text, last.message), last.response_ids, messages[known:])
         return conversation
 
 
@@ -86,7 +92,7 @@ class EngineClient:
 class ExpertBackend:
     """Replies with `Environment.expert`. Its clients never wait, so it has no work of its own."""
 
-    scripts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    scripts: Mapping[str, Sequence[Reply]] = field(default_factory=dict)
     """By problem id, replies to give instead of the expert's. The episode stops when they run out."""
     busy = False
 
@@ -105,21 +111,17 @@ class ExpertClient:
     """Records turns that have text but no token ids."""
 
     state: EpisodeState
-    script: Sequence[str] | None
+    script: Sequence[Reply] | None
 
     async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
         turns = self.state.turns
         if self.script is not None and len(turns) == len(self.script):
             return None
-        text = self._ask_expert() if self.script is None else self.script[len(turns)]
-        turns.append(
-            Turn(
-                prompt_ids=(), response_ids=(), logprobs=(), entropies=(), text=text, truncated=False, policy_version=0
-            )
-        )
+        reply = self._ask_expert() if self.script is None else self.script[len(turns)]
+        turns.append(_turn((), Completion(), reply, 0))
         return turns[-1]
 
-    def _ask_expert(self) -> str:
+    def _ask_expert(self) -> Reply:
         assert self.state.environment is not None
         try:
             text = self.state.environment.expert()
@@ -127,17 +129,25 @@ class ExpertClient:
             raise EpisodeFailed(Fault.of(error)) from error
         if not isinstance(text, str):
             raise EpisodeFailed(Fault("wrong-type", f"expert returned {brief(text)}, not text"))
-        return text
+        return Reply(text, {"role": "assistant", "content": text})
 
 
-def as_turn(prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatRenderer, version: int) -> Turn:
-    """Convert an engine's completion, sampled with the weights of step `version`, to a turn."""
+def as_turn(
+    problem: Problem, prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatRenderer, version: int
+) -> Turn:
+    """Convert an engine's completion of a problem's prompt, sampled with the weights of step `version`, to a turn."""
+    reply = renderer.parser.parse(completion.token_ids, prompt_ids, problem.tools, prefill_of(problem.prompt))
+    return _turn(prompt_ids, completion, reply, version)
+
+
+def _turn(prompt_ids: tuple[int, ...], completion: Completion, reply: Reply, version: int) -> Turn:
     return Turn(
         prompt_ids=prompt_ids,
         response_ids=tuple(completion.token_ids),
         logprobs=tuple(completion.logprobs),
         entropies=tuple(completion.entropies),
-        text=renderer.decode(completion.token_ids),
+        text=reply.text,
+        message=reply.message,
         truncated=completion.truncated,
         policy_version=version,
         routes=completion.routes,

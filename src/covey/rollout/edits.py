@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.algorithm.parts import EpisodeEdit, GroupEdit, Part
-from covey.chat.conversation import Conversation, DemonstrationEncoder
+from covey.chat.conversation import Conversation, DemonstrationEncoder, prefill_of
 from covey.chat.renderer import ChatRenderer
+from covey.chat.replies import Reply
 from covey.data import prompts
 from covey.errors import InputError, brief
 from covey.rewards.grader import Grader
@@ -35,26 +36,42 @@ class TurnEncoder:
         if opening:
             problem = replace(problem, prompt=prompts.with_opening(problem.prompt, opening))
         conversation = Conversation(self.renderer, problem)
-        for number, turn in enumerate(turns, 1):
-            context, reply = conversation.ids, turn.response_ids
-            if not reply or self.renderer.decode(reply) != turn.text:
-                reply = self._encode_reply(problem, conversation.messages, turn)
-            if (context, reply) == (turn.prompt_ids, turn.response_ids):
+        for number, turn in enumerate(turns):
+            context, (reply, ids) = conversation.ids, self._read(problem, conversation, turn, number)
+            turn = replace(turn, text=reply.text, message=reply.message)
+            if (context, ids) == (turn.prompt_ids, turn.response_ids):
                 yield turn
             else:
-                yield replace(turn, prompt_ids=context, response_ids=reply, logprobs=(), entropies=(), routes=())
-            if number < len(turns):
-                conversation.add(turn.text, reply, turn.observation)
+                yield replace(turn, prompt_ids=context, response_ids=ids, logprobs=(), entropies=(), routes=())
+            if number + 1 < len(turns):
+                conversation.add(reply, ids, turn.observation)
 
-    def _encode_reply(self, problem: Problem, before: Sequence[Message], turn: Turn) -> tuple[int, ...]:
+    def _read(
+        self, problem: Problem, conversation: Conversation, turn: Turn, number: int
+    ) -> tuple[Reply, tuple[int, ...]]:
+        """Return a turn's reply and its ids. They are its own ids, unless they no longer give its text."""
+        parser, ids, setting = self.renderer.parser, turn.response_ids, (problem.tools, conversation.prefill, number)
+        if ids:
+            reply = parser.parse(ids, turn.prompt_ids, *setting)
+            if turn.text in (reply.text, self.renderer.decode(ids, special_tokens=True)):
+                return reply, ids
+        reply = parser.parse_text(turn.text, *setting)
+        written = reply.message if parser.rewrites_text else {"role": "assistant", "content": turn.text}
+        return reply, self._encode_reply(problem, conversation.messages, written, turn.truncated)
+
+    def _encode_reply(
+        self, problem: Problem, before: Sequence[Message], reply: Message, truncated: bool
+    ) -> tuple[int, ...]:
+        if prefill := prefill_of(before):  # the reply has it too, if it opened the reasoning
+            reply = {**reply, "content": reply["content"].removeprefix(prefill)}
         demonstration = Demonstration(
             problem=problem,
-            messages=[*before, {"role": "assistant", "content": turn.text}],
+            messages=[*before, reply],
             imitated=(len(before),),
             prefilled=before[-1]["role"] == "assistant",
         )
         [encoded] = self.demonstration_encoder.turns(demonstration)
-        return encoded.response_ids[:-1] if turn.truncated else encoded.response_ids
+        return encoded.response_ids[:-1] if truncated else encoded.response_ids
 
 
 def _fits(turns: Sequence[Turn], context: int | None) -> bool:
@@ -97,7 +114,10 @@ class Demonstrator:
                     found[index] = EpisodeState(problem=problem, turns=list(encoded[problem.id]))
             except InputError as error:
                 found[index] = str(error)
-        expert = ExpertBackend({name: [turn.text for turn in turns] for name, turns in encoded.items()})
+        parse, tools = self.encoder.renderer.parser.parse_text, {problem.id: problem.tools for problem, _ in starts}
+        expert = ExpertBackend(
+            {id: [parse(t.text, tools[id], turn=n) for n, t in enumerate(turns)] for id, turns in encoded.items()}
+        )
         rest, config = [start for index, start in enumerate(starts) if index not in found], self.config
         concurrency = config.max_environments or _DEFAULT_CONCURRENCY
         finished = iter(run_episodes(rest, self.envs, expert, config, concurrency, config.max_turns))

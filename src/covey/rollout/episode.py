@@ -10,6 +10,7 @@ asyncio. The engine therefore receives the same requests in the same order whene
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -59,8 +60,8 @@ class EpisodeState:
 
     @property
     def messages(self) -> list[Message]:
-        """The replies and observations that followed the prompt and the opening."""
-        return [m for turn in self.turns for m in ({"role": "assistant", "content": turn.text}, *turn.observation)]
+        """The replies and observations that followed the prompt and the opening. A reply's content is its text."""
+        return [m for turn in self.turns for m in ({**turn.message, "content": turn.text}, *turn.observation)]
 
 
 class EpisodeFailed(Exception):
@@ -203,6 +204,7 @@ class _EnvEpisode:
                 raise InputError(_NO_ROOM)
             if turn is None:
                 return "tokens"
+            environment.message = deepcopy(turn.message)  # a tool may change its arguments
             step = _checked_step(await self._call(partial(environment.step, turn.text)))
             observation = _as_messages(step.observation, "step") if step.observation or not step.done else ()
             state.turns[-1] = replace(turn, observation=observation, invalid=step.invalid)
@@ -211,7 +213,7 @@ class _EnvEpisode:
             self._report(None)
             if step.done:
                 return "done"
-            prompt = [*prompts.as_messages(prompt), {"role": "assistant", "content": turn.text}, *observation]
+            prompt = [*prompts.as_messages(prompt), turn.message, *observation]
         return "turns"
 
     async def _close(self) -> None:

@@ -134,10 +134,9 @@ class RolloutWorker:
         """Give an empty turn to an episode whose environment failed before the first reply."""
         if state.turns:
             return state
-        return replace(
-            state,
-            turns=[as_turn(self.renderer.encode(state.problem), Completion(), self.renderer, self.engine.version)],
-        )
+        problem, renderer = state.problem, self.renderer
+        turn = as_turn(problem, renderer.encode(problem), Completion(), renderer, self.engine.version)
+        return replace(state, turns=[turn])
 
     def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
         weights = self.grader.weights(problem.source)
@@ -161,6 +160,7 @@ def as_response(state: EpisodeState) -> Response:
     return Response(
         problem=state.problem,
         text=state.turns[-1].text if state.turns else "",
+        message=state.turns[-1].message if state.turns else {},
         token_ids=tuple(token for turn in state.turns for token in turn.response_ids),
         truncated=any(turn.truncated for turn in state.turns),
         messages=state.messages if state.ending else (),

@@ -1,8 +1,6 @@
 """Extracts the targets of supervised training from a row: a response, or the assistant's turns of a conversation."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -55,7 +53,7 @@ class Demonstrations:
                 if spoken and spoken[0]["role"] == "user":  # an environment's opening
                     context, spoken = prompts.as_messages(prompts.with_opening(context, spoken[:1])), spoken[1:]
             messages = [*context, *map(_as_templates_expect, spoken)]
-            if sum(is_image(part) for m in messages for part in as_parts(m["content"])) != len(problem.images):
+            if sum(is_image(part) for m in messages for part in as_parts(m.get("content"))) != len(problem.images):
                 raise InputError(f"{self.column!r} has images that the prompt lacks; only a prompt may show them")
             imitated = tuple(i for i in range(max(len(context), 1), len(messages)) if _is_imitated(messages[i]))
             if not imitated:
@@ -111,7 +109,7 @@ def _replies(value: Any, column: str) -> Sequence[Message]:
 
 
 def _as_templates_expect(message: Message) -> Message:
-    """Join text parts and parse JSON arguments, which many chat templates would otherwise misprint."""
+    """Join text parts, which many chat templates would otherwise misprint, and drop calls' null arguments."""
     tidy, content, calls = dict(message), message.get("content"), message.get("tool_calls")
     if isinstance(content, list) and all(isinstance(block.get("text"), str) for block in content):
         tidy["content"] = "".join(block["text"] for block in content)
@@ -128,8 +126,6 @@ def _tidy_call(call: Message) -> Message:
     arguments = call.get("arguments")
     if isinstance(arguments, Mapping):  # Parquet gives every call the arguments of all the others, as nulls
         return {**call, "arguments": {name: value for name, value in arguments.items() if value is not None}}
-    with suppress(TypeError, ValueError, RecursionError):
-        return {**call, "arguments": json.loads(arguments)}  # type: ignore[arg-type]
     return call
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_toml, user_files
+from covey.envs.tools import Tool
 from covey.errors import InputError, RunError, Stopped
 from covey.learner.config import CRITIC, tensor_files
 from covey.model.info import ModelInfo
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 
 RunKind = Literal["train", "sft"]
+
+
+_ROWS_SEARCHED = 100
 
 
 class Destination:
@@ -102,6 +106,9 @@ class Destination:
         elif self._kind == "train":
             _check_critic_base(self.config, model_info)
         self._changes["inputs"] = inputs.table()
+        if any(problem.tools for problems in data.training.values() for problem in problems[:_ROWS_SEARCHED]):
+            # `covey.generate` shows the task's tools from here, as it must not run the code that defines them.
+            self._changes["tools"] = [Tool(tool).schema for tool in self._config.task.tools or ()]
 
     def _resumed_inputs(self, run: Run, now: RunInputs, model_info: ModelInfo, progress: Progress) -> RunInputs:
         """Refuse changed starting weights that the run still needs, and record and warn of edits to the user's code."""

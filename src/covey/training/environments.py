@@ -1,19 +1,17 @@
 """Checking each source's environments before a model loads, and recording their experts' play for `covey sft`."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from covey.chat.renderer import ChatRenderer
-from covey.chat.tool_calls import requests_in
 from covey.config.schema import Config
 from covey.data.images.column import as_text
 from covey.data.images.parts import map_images
 from covey.envs import tools as built_in_tools
 from covey.envs.base import Environment
-from covey.envs.tools import Tool, ToolEnv
+from covey.envs.tools import MAX_CALLS_PER_REPLY, ToolEnv
 from covey.errors import InputError, RunError
 from covey.rewards.environment import Succeeded
 from covey.rewards.failures import Watchdog
@@ -42,9 +40,13 @@ def open_environments(
             continue
         make = spec.make_environment
         if spec.tools:
-            native = _template_takes_tools(renderer, problems[0], spec.tools)
-            make = partial(ToolEnv, tools=spec.tools, native=native, watchdog=watchdog)
-            notes |= set() if native else {"The chat template does not show tools, so the prompt describes them."}
+            template, is_templated = renderer.template, renderer.render(problems[0])[1]
+            if is_templated:
+                _check_tool_format(renderer)
+            if not (is_templated and template.shows_tools):
+                notes.add("The chat template does not show tools, so the prompt describes them.")
+            max_calls = MAX_CALLS_PER_REPLY if template.takes_parallel_calls or not is_templated else 1
+            make = partial(ToolEnv, tools=spec.tools, max_calls=max_calls, watchdog=watchdog)
         envs[source] = replace(_probe(make, problems, config), watchdog=watchdog)
         _check_sandbox(spec)
     for note in notes:
@@ -86,28 +88,13 @@ def _check_sandbox(spec: DatasetSpec) -> None:
             raise InputError(f"task.tools: python needs a sandbox, and {error}. Install bubblewrap 0.8+") from None
 
 
-def _template_takes_tools(renderer: ChatRenderer, problem: Problem, tools: Sequence[Tool]) -> bool:
-    """Return whether the chat template shows tools. Raise `InputError` if it does so in a format that cannot be
-    parsed."""
-    question, answer, name = "a short question", "a short result", tools[0].name
-    asked: list[Any] = [{"role": "user", "content": question}]
-    without, text = (renderer.render(replace(problem, prompt=asked, tools=given))[0] for given in (None, problem.tools))
-    if text == without or not renderer.render(problem)[1]:
-        return False
-    result = ToolEnv(problem, 0, tools, native=True).result_message(name, answer)
-    call = {"type": "function", "id": result["tool_call_id"], "function": {"name": name, "arguments": {"key": "value"}}}
-    called = [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
-    written = renderer.render(replace(problem, prompt=called))[0]
-    parsed = requests_in(written.rpartition(question)[2], [name])
-    # Some templates only ask for JSON, and leave it to the caller to write past calls.
-    readable = any(request.arguments == {"key": "value"} for request in parsed) or '"arguments"' in text
-    messages = [*asked, {"role": "assistant", "content": json.dumps(call["function"])}, result]
-    if not readable or answer not in renderer.render(replace(problem, prompt=messages))[0]:
+def _check_tool_format(renderer: ChatRenderer) -> None:
+    """Raise `InputError` unless a call that the chat template writes is read back, and its result is shown."""
+    if not renderer.template.shows_results or not renderer.parser.reads_own_calls:
         raise InputError(
             "task.tools: the model's chat template writes tool calls or their results in a way that Covey cannot "
-            "follow; give one that uses JSON or <function=...> tags as model.chat_template"
+            "follow; give the tokenizer a response_template, or set model.chat_template to a template without tools"
         )
-    return True
 
 
 def expert_rows(config: Config, episodes: int) -> Iterator[Row]:

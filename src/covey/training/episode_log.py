@@ -52,6 +52,7 @@ def _turn_record(turn: Turn, has_env: bool) -> dict[str, Any]:
         "prompt_ids": turn.prompt_ids,
         "response_ids": turn.response_ids,
         "text": turn.text,
+        **({"tool_calls": turn.message["tool_calls"]} if "tool_calls" in turn.message else {}),
         "truncated": turn.truncated,
         **(env_fields if has_env else {}),
     }

@@ -27,7 +27,7 @@ from covey.training.model_loader import ModelLoader
 from covey.training.provenance import edited_files
 from covey.training.setup import build_loader, set_up
 from covey.training.trained_model import run_of, trained_model
-from covey.types import Episode, Group, Problem, Response, Turn, with_worst_rewards
+from covey.types import Episode, Group, Problem, Response, Row, Turn, with_worst_rewards
 from covey.utils.malloc import reusing_memory
 from covey.utils.seeds import derive_seeds
 
@@ -145,11 +145,12 @@ def _with_token_ids(responses: list[Response], config: Config) -> list[Response]
     return [r if r.token_ids is not None else replace(r, token_ids=encode(r)) for r in responses]
 
 
-def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
-    """Return `eval.samples` responses per prompt, sampled as `[eval]` says."""
+def generate(config: Config, prompts: Sequence[Any], tools: Sequence[Row] | None = None) -> list[list[Turn]]:
+    """Return `eval.samples` responses per prompt, sampled as `[eval]` says. `tools` are schemas."""
     config, progress = without_training(config), Progress()
     problems = [
-        _problem(f"prompts[{index}]", prompt, config.task.system_prompt) for index, prompt in enumerate(prompts)
+        replace(_problem(f"prompts[{index}]", prompt, config.task.system_prompt), tools=tools or None)
+        for index, prompt in enumerate(prompts)
     ]
     loader = build_loader(config, progress, images=any(problem.images for problem in problems))
     info = loader.info
@@ -166,8 +167,8 @@ def generate(config: Config, prompts: Sequence[Any]) -> list[list[Turn]]:
         engine = loader.load_for_inference(config.eval.guide)
         groups = engine.generate(requests, sampling_for(config.rollout, info.stop_ids, config.eval))
     return [
-        [as_turn(request.prompt_ids, completion, renderer, engine.version) for completion in group]
-        for request, group in zip(requests, groups, strict=True)
+        [as_turn(problem, request.prompt_ids, completion, renderer, engine.version) for completion in group]
+        for problem, request, group in zip(problems, requests, groups, strict=True)
     ]
 
 

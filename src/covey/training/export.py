@@ -30,7 +30,9 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
     if not run.model_path.is_dir() and keeps_starting_weights(config, model_info):
         refuse_other_start(run, model_info)
     trained = read_trained(checkpoint or run.model_path)
-    ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
+    renderer = ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
+    if "tools" in run.info or run.config["task"].get("tools"):
+        renderer.template.extend()
 
     from covey.learner.checkpoint import load_weights
     from covey.model.adapters import merge_adapter

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 import covey
+from covey.chat.template import without_extension
 from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, shown
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files
@@ -219,7 +220,7 @@ def inputs_of(config: Config, model_info: ModelInfo, fingerprint: str) -> RunInp
     """Return digests of the data, model and code that a run of this config would use."""
     grading = grading_code(config)
     if config.model.chat_template is None:
-        grading[_TEMPLATE] = digest_of(str(model_info.tokenizer.chat_template).encode())
+        grading[_TEMPLATE] = digest_of(str(without_extension(model_info.tokenizer.chat_template)).encode())
     return RunInputs(
         data=fingerprint, model=model_info.identities(), grading_code=grading, algorithm_code=algorithm_code(config)
     )
