@@ -156,7 +156,9 @@ def new_renderer(family, **attributes):
     made = tokenizer(family)
     vars(made).update(attributes)
     stop_ids = frozenset(made.convert_tokens_to_ids(list(family.stops)))
-    info = SimpleNamespace(tokenizer=made, processor=None, stop_ids=stop_ids, context=None, key="model", base="tiny")
+    info = SimpleNamespace(
+        tokenizer=made, processor=None, multimodal=False, stop_ids=stop_ids, context=None, key="model", base="tiny"
+    )
     return ChatRenderer(ModelConfig(), info), info
 
 

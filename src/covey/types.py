@@ -107,9 +107,6 @@ class Turn:
     """Whether the reply reached its token limit."""
     policy_version: int
     """The number of training steps that the sampling weights had taken."""
-    message: Message = field(default_factory=dict)
-    """The reply as an assistant message: `content` and, if it has them, `reasoning_content` and `tool_calls`. If a
-    call cannot be read, it has `tool_call_error` in place of the calls."""
     observation: Sequence[Message] = ()
     """The environment's answer to this reply."""
     invalid: bool = False
@@ -123,6 +120,9 @@ class Turn:
     routes: tuple[bytes, ...] = field(default=(), repr=False)
     """The experts that the sampler chose, if it recorded them. Joined, the parts are an int16 array, [tokens − 1,
     expert layers, experts per token], over the prompt and the response."""
+    message: Message = field(default_factory=dict)
+    """The reply as an assistant message: `content` and, if it has them, `reasoning_content` and `tool_calls`. If a
+    call cannot be read, it has `tool_call_error` in place of the calls."""
 
 
 @dataclass(frozen=True, kw_only=True)

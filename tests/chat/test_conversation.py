@@ -23,7 +23,9 @@ def start(template, prompt="go", **kwargs):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
     tokenizer.add_tokens(["<end>"], special_tokens=True)
     tokenizer.chat_template = template
-    source = SimpleNamespace(tokenizer=tokenizer, processor=None, stop_ids=frozenset({tiny.EOS, tiny.END}))
+    source = SimpleNamespace(
+        tokenizer=tokenizer, processor=None, multimodal=False, stop_ids=frozenset({tiny.EOS, tiny.END})
+    )
     conversation = Conversation(
         ChatRenderer(ModelConfig(chat_template_kwargs=kwargs), source), Problem(id="p", prompt=prompt)
     )

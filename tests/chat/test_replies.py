@@ -75,6 +75,10 @@ def test_a_reply_of_countless_calls_is_not_parsed():
     assert "tool_call_error" in read("qwen3", f"<tool_call>{INNER}</tool_call>" * 300, TOOLS).message
 
 
+def test_a_bare_call_that_is_cut_off_after_a_brace_is_no_call():
+    assert not calls_in(read("llama3.1", '}{"name": "add", "parameters":', TOOLS))
+
+
 def test_gpt_oss_may_name_the_tool_after_the_channel():
     reply = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}<|call|>'
     assert calls_in(read("gpt-oss", reply, TOOLS)) == [("add", {"a": 1})]

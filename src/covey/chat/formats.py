@@ -118,4 +118,6 @@ def bare_call_fields(tool_names: Collection[str]) -> Fields:
     """
     names = "|".join(map(re.escape, tool_names))
     start = rf'\{{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"(?:{names})",\s*+"(?:arguments|parameters)"'
-    return {"tool_calls": {"open_pattern": f"(?={start})", "close_pattern": r"(?<=\})(?=[^}]*+\Z)", **_JSON_CALL}}
+    # Neither pattern consumes text, so the brace must lie ahead, or the parser would open and close it for ever.
+    opens, closes = rf"(?={start}[^}}]*+\}})", r"(?<=\})(?=[^}]*+\Z)"
+    return {"tool_calls": {"open_pattern": opens, "close_pattern": closes, **_JSON_CALL}}

@@ -87,13 +87,13 @@ _THOUGHT, _RESULT, _SECOND_VALUE = "A short thought", "A short result", "the sec
 class ChatTemplate:
     """Renders messages with a tokenizer's chat template. `variables` are the template's own arguments."""
 
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], sees_images: bool = False) -> None:
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], multimodal: bool = False) -> None:
         self._tokenizer, self._variables, self._needs_parts = tokenizer, variables, False
         self._given = tokenizer.chat_template
         self.exists = bool(self._given)
         self._source = tokenizer.get_chat_template(tools=PROBE_TOOLS) if self.exists else ""
         # Some vision models' templates silently drop content that is a string.
-        self._needs_parts = sees_images and self.exists and _QUESTION["content"] not in self._probe(tools=None)
+        self._needs_parts = multimodal and self.exists and _QUESTION["content"] not in self._probe(tools=None)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Message] | None, **ending: bool) -> str:
         """Render a conversation. The template's own errors are passed on."""

@@ -58,7 +58,8 @@ class LocalTeacher:
                     requests[index] = Request(prompt_ids=ids, seeds=(seed,))
             groups = self._engine.generate(list(requests.values()), sampling) if requests else []
             for index, (completion,) in zip(requests, groups, strict=True):
-                text = answer_prefix(chats[index]) + renderer.decode(completion.token_ids)
+                prefix, prompt_ids = answer_prefix(chats[index]), requests[index].prompt_ids
+                text = prefix + renderer.parser.parse(completion.token_ids, prompt_ids, prefill=prefix).text
                 on_reply(index, ChatReply(text=text, truncated=completion.truncated))
 
     @cached_property
