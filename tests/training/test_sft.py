@@ -221,7 +221,10 @@ def test_the_held_out_loss_is_that_of_the_saved_model(tiny_model, tmp_path):
         ([{"messages": CHAT}, {"messages": CHAT[:2]}], "rows.jsonl:2: 'messages' has no message of the assistant's"),
         ([{"prompt": "1", "answer": "1"}, *PAIRS], "rows.jsonl:1: 'response' is empty"),
         ([{"prompt": "1+1", "response": "x\ud83d"}], "half of a character"),
-        ([*[{"messages": CHAT}] * 300, calling({})], "rows.jsonl:301: message 2 has tool calls"),
+        (
+            [*[{"messages": CHAT}] * 300, {"messages": [CHAT[1], CHAT[2] | {"tool_calls": "add"}]}],
+            "rows.jsonl:301: `tool_calls` should be",
+        ),
         ([{"prompt": "1+1", "response": True}], "should be text or messages"),
         ([*PAIRS * 20, {"prompt": "1+1", "response": "2" * 200}], "rows.jsonl:241: the example has 210 tokens"),
     ],
