@@ -13,6 +13,8 @@ from covey.engine import runner
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
+from covey.model.footprint import ModelFootprint
+from covey.model.inference import packed_bytes
 from covey.model.placement import Placement
 from covey.model.policy import FastPolicy
 
@@ -93,6 +95,20 @@ def test_graphs_last_the_run_and_read_the_new_weights(lora, apart, monkeypatch):
     second = engine.generate(REQUESTS, SAMPLING)
     assert len(recorded) == 1
     assert first != second == build_engine(policy, EngineConfig(), 128).generate(REQUESTS, SAMPLING)
+
+
+def test_a_batch_that_is_too_large_to_keep_does_not_cost_later_steps_their_graphs(monkeypatch):
+    recorded, policy = back_ends.use(monkeypatch, "graphs").recorded, policy_of()
+    engine = build_engine(policy, EngineConfig(), 128)
+    engine.runner.allowance = packed_bytes(policy) + 8 * 16 * ModelFootprint.of(policy).keys_and_values
+    engine.generate([Request(prompt_ids=PROMPT, seeds=tuple(range(20)))], SAMPLING)
+    recorded.clear()
+    engine.rest()
+    assert live_bytes(torch.bfloat16) == 0
+    for _ in range(4):
+        engine.generate(REQUESTS, SAMPLING)
+        engine.rest()
+    assert len(recorded) == 2
 
 
 def test_graphs_are_given_up_when_the_learner_needs_their_memory(monkeypatch):

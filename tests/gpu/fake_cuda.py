@@ -70,7 +70,7 @@ def record(forward):
 
 
 def policy_of(architecture, lora):
-    model = tiny.model(architecture, head_dim=16, num_hidden_layers=1)
+    model = tiny.model(architecture, head_dim=16)
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
     placement = Placement(CUDA, torch.bfloat16)

@@ -24,6 +24,10 @@ from covey.kernels import reference
 from covey.kernels.gpu import GpuKernels, flash, flex
 from covey.kernels.gpu.card import Card, flash_takes_a_block_table
 from covey.kernels.interface import AttentionMetadata, Scoring
+from covey.learner.budget import FRAGMENTATION, MemoryBudget, microbatch_memory
+from covey.learner.config import TrainConfig
+from covey.model.footprint import ModelFootprint
+from covey.model.inference import is_packed
 from covey.model.placement import Placement
 from covey.model.policy import FastPolicy
 from covey.model.prefix_tree import build_tree
@@ -246,3 +250,21 @@ def test_the_engine_and_the_learner_agree_with_transformers(triton, monkeypatch)
     (learned + expected).sum().backward()
     got, wanted = (torch.cat([w.grad.to_dense().flatten() for w in each.parameters()]) for each in (model, oracle))
     assert (got - wanted).norm() < 3 * ERRORS[HALF] * wanted.norm()
+
+
+@pytest.mark.parametrize(("gib", "merged"), [(24, False), (80, True)])
+def test_a_7b_model_is_copied_and_merged_on_a_large_card(gib, merged, monkeypatch):
+    monkeypatch.setattr(chooser, "_choose", lambda _: GpuKernels(Card(memory=gib * 2**30)))
+    model = real_sizes.model("7B", "meta").requires_grad_(False)
+    assert is_packed(FastPolicy(model, Placement(torch.device("cuda:0"), torch.bfloat16))) == merged
+
+
+@pytest.mark.parametrize(("gib", "share"), [(10, 0), (60, 0.25)])
+def test_the_learner_sets_memory_aside_for_the_engine_only_if_it_has_plenty(gib, share, monkeypatch):
+    monkeypatch.setattr(chooser, "_choose", lambda _: GpuKernels(Card()))
+    cuda, available = torch.device("cuda:0"), gib * 2**30
+    footprint = ModelFootprint.of(FastPolicy(real_sizes.model("1.5B", "meta"), Placement(cuda, torch.bfloat16)))
+    budget = MemoryBudget(footprint, TrainConfig(), cuda, available)
+    assert budget.for_sampling == share * available
+    largest = (1 + FRAGMENTATION) * sum(microbatch_memory(footprint, budget.size.ceiling).values())
+    assert largest + budget.for_sampling < available

@@ -88,3 +88,23 @@ def test_tritons_kernels_compile_and_fit_in_shared_memory(capability, monkeypatc
     fused.sample(torch.zeros(2, 151_936), torch.zeros(2, 1), 1.0)
     print(f"sm_{capability}, KiB:", [round(size / 1024, 1) for size in used])
     assert len(used) == 11 and 0 < max(used) <= 1024 * SHARED_MEMORY_KIB[capability]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "size"),
+    [
+        (75, "float16", 128),
+        (75, "float32", 128),
+        (80, "bfloat16", 256),
+        (89, "bfloat16", 128),
+        (89, "bfloat16", 256),
+        (90, "bfloat16", 256),
+        (120, "bfloat16", 256),
+    ],
+)
+def test_flex_attention_fits_in_shared_memory(capability, dtype, size):
+    pytest.importorskip("triton")
+    limit = SHARED_MEMORY_KIB[capability]
+    forward, backward = json.loads(python(HERE / "flex_for_a_card.py", *map(str, (capability, limit, dtype, size))))
+    print(f"sm_{capability}, {dtype}, {size}, KiB:", forward / 1024, backward / 1024)
+    assert 0 < forward <= 1024 * limit and 0 < backward <= 1024 * limit

@@ -6,12 +6,14 @@ from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
+import back_ends
 import pytest
 import runs
 import torch
 
 import covey
 from covey.algorithm.loss import UpdateLoss
+from covey.engine.runner import ModelRunner
 from covey.engine.sampler import Sampler
 from covey.errors import RunError
 from covey.training.console import Progress
@@ -120,6 +122,14 @@ def llama_7b(tiny_model, tmp_path, monkeypatch):
     shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
     (folder / "config.json").write_text(json.dumps(shape | {"model_type": "llama", "vocab_size": 32000}))
     return str(folder)
+
+
+def test_the_estimate_and_the_learner_count_what_the_engine_keeps(tiny_model, monkeypatch):
+    kept, rest = [], ModelRunner.rest
+    monkeypatch.setattr(ModelRunner, "rest", lambda runner: kept.append(runner.allowance) or rest(runner))
+    back_ends.use(monkeypatch, "graphs")
+    memory = foretold(tiny_model).memory
+    assert memory.learning["kept for sampling"] == sum(memory.sampling.values()) < kept[-1] < memory.available / 3
 
 
 def test_what_will_not_fit_is_not_loaded(llama_7b):
