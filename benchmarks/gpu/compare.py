@@ -75,7 +75,7 @@ def job_for(args: argparse.Namespace, folder: Path) -> dict:
     rng = random.Random(0)
     texts = ["".join(rng.choices(string.ascii_letters, k=args.prompt_tokens)) for _ in range(STEPS * args.prompts)]
     return {
-        "model": real_sizes.save(args.size, args.device, folder / "model"),
+        "model": real_sizes.save(args.size, args.device, args.model or folder / "model"),
         "size": args.size,
         "device": args.device,
         "prompts": [[{"role": "user", "content": text}] for text in texts],
@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=4, help="responses in a pass of transformers' or TRL's")
     parser.add_argument("--trl-sleeps", action="store_true", help="TRL puts vLLM to sleep while it learns")
     parser.add_argument("--no-vllm", action="store_true", help="leave out the two sides with vLLM")
+    parser.add_argument("--model", type=Path, help="a folder in which to leave the random model")
     parser.add_argument("--out", type=Path, help="a JSON file, which is written again after each side")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():

@@ -170,8 +170,12 @@ def test_a_run_with_a_critic_and_a_reference_resumes(project, setting, tmp_path)
 
 @pytest.mark.parametrize(
     ("precision", "settings"),
-    [("float16", []), ("bfloat16", ["model.quantize=nf4", "train.optimizer=adamw-8bit"])],
-    ids=["float16", "qlora"],
+    [
+        ("float16", []),
+        ("float16", ["model.quantize=nf4", "train.optimizer=adamw-8bit"]),
+        ("bfloat16", ["model.quantize=nf4"]),
+    ],
+    ids=["float16", "qlora-float16-8bit", "qlora"],
 )
 def test_the_settings_for_small_cards_train(project, precision, settings, tmp_path):
     if settings:
