@@ -18,7 +18,7 @@ import torch  # noqa: E402
 from peft import LoraConfig, get_peft_model  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from covey import kernels  # noqa: E402
 from covey.engine import runner  # noqa: E402
@@ -32,7 +32,7 @@ from covey.model.placement import Placement  # noqa: E402
 from covey.model.policy import FastPolicy  # noqa: E402
 
 CUDA, PROMPT, NEW_TOKENS = torch.device("cuda:0"), (5, 6, 7, 8, 9), 49
-FAKE, exchanges = FakeTensorMode(allow_non_fake_inputs=True), Counter()
+FAKE, exchanges = FakeTensorMode(), Counter()
 
 
 class FakeOnlyOnCuda(TorchDispatchMode):
@@ -40,14 +40,20 @@ class FakeOnlyOnCuda(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        target = kwargs.get("device")
+        leaves = tree_leaves((args, kwargs))
+        tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+        target = next((each for each in leaves if isinstance(each, torch.device)), None)
         if not (any(each.is_cuda for each in tensors) or (target and target.type == "cuda")):
             return operator(*args, **kwargs)
         exchanges["sent"] += any(each.is_cpu and each.dim() for each in tensors)
         exchanges["read"] += bool(target and target.type == "cpu")
         with FAKE:
+            args, kwargs = tree_map_only(torch.Tensor, faked, (args, kwargs))
             return operator(*args, **kwargs)
+
+
+def faked(tensor):
+    return tensor if isinstance(tensor, FakeTensor) else torch.empty(tensor.shape, dtype=tensor.dtype)
 
 
 def read_back(tensor):

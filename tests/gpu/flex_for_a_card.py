@@ -1,7 +1,7 @@
 """Print the shared memory of FlexAttention's forward and backward kernels on a card that is not there, as JSON.
 
-The arguments are the card's capability and KiB of shared memory, a type, and a head size. Inductor is led to treat CPU
-tensors as it treats CUDA's, and is stopped once it has written each kernel. This leans on torch's internals.
+The argument lists cases, as JSON: a card's capability and KiB of shared memory, a type, and a head size. Inductor is led
+to treat CPU tensors as CUDA's, and is stopped once it has written each kernel. This leans on torch's internals.
 """
 
 import inspect
@@ -22,7 +22,6 @@ from triton.backends.compiler import GPUTarget
 from covey.kernels.gpu import flex
 from covey.kernels.interface import Scoring, Segment
 
-capability, limit, dtype, size = int(sys.argv[1]), int(sys.argv[2]), getattr(torch, sys.argv[3]), int(sys.argv[4])
 lowering, used = sys.modules["torch._inductor.kernel.flex.flex_attention"], []
 
 
@@ -67,7 +66,10 @@ torch.utils._triton.triton_hash_with_backend = lambda: "none"
 backend = aot_autograd(fw_compiler=lower_and_skip, decompositions=select_decomp_table())
 flex._compiled = lambda: torch.compile(flex_attention.flex_attention, backend=backend, fullgraph=True)
 
-inputs = [torch.zeros(512, heads, size, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-tree = flex.FlexTree([Segment(start=0, stop=512, end=512)], torch.arange(512), 1024 * limit)
-tree(*inputs, Scoring(scale=0.1, softcap=50.0, window=100)).sum().backward()
-print(json.dumps(used))
+for capability, limit, dtype, size in json.loads(sys.argv[1]):  # noqa: B007 (the functions above read it)
+    torch._dynamo.reset()
+    inputs = [torch.zeros(512, heads, size, dtype=getattr(torch, dtype), requires_grad=True) for heads in (4, 2, 2)]
+    tree = flex.FlexTree([Segment(start=0, stop=512, end=512)], torch.arange(512), 1024 * limit)
+    tree(*inputs, Scoring(scale=0.1, softcap=50.0, window=100)).sum().backward()
+    print(json.dumps(used), flush=True)
+    used.clear()

@@ -90,21 +90,11 @@ def test_tritons_kernels_compile_and_fit_in_shared_memory(capability, monkeypatc
     assert len(used) == 11 and 0 < max(used) <= 1024 * SHARED_MEMORY_KIB[capability]
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "size"),
-    [
-        (75, "float16", 128),
-        (75, "float32", 128),
-        (80, "bfloat16", 256),
-        (89, "bfloat16", 128),
-        (89, "bfloat16", 256),
-        (90, "bfloat16", 256),
-        (120, "bfloat16", 256),
-    ],
-)
-def test_flex_attention_fits_in_shared_memory(capability, dtype, size):
+def test_flex_attention_fits_in_shared_memory():
     pytest.importorskip("triton")
-    limit = SHARED_MEMORY_KIB[capability]
-    forward, backward = json.loads(python(HERE / "flex_for_a_card.py", *map(str, (capability, limit, dtype, size))))
-    print(f"sm_{capability}, {dtype}, {size}, KiB:", forward / 1024, backward / 1024)
-    assert 0 < forward <= 1024 * limit and 0 < backward <= 1024 * limit
+    heads = [(capability, "bfloat16", 256) for capability in (120, 80, 90, 89)]
+    heads += [(75, "float32", 128), (75, "float16", 128), (89, "bfloat16", 128)]
+    cases = [(capability, SHARED_MEMORY_KIB[capability], *head) for capability, *head in heads]
+    for case, line in zip(cases, python(HERE / "flex_for_a_card.py", json.dumps(cases)).splitlines(), strict=True):
+        forward, backward = json.loads(line)
+        assert 0 < forward <= 1024 * case[1] and 0 < backward <= 1024 * case[1], case
