@@ -24,7 +24,7 @@ Every name on this page is imported from `covey`. In tensor shapes, G is the num
 number of response tokens, R the number of rewards, and N the number of responses in a micro-batch.
 """
 SECTIONS = {
-    "Training and evaluation": "train evaluate generate preset Config load_run Run InputError RunError",
+    "Training and evaluation": "train evaluate generate doctor preset Config load_run Run InputError RunError",
     "Tasks and environments": "Task Environment Step",
     "Algorithm parts": (
         "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"

@@ -155,6 +155,12 @@ def test_no_family_fails_by_rounding(tmp_path, architecture):
     assert self_check(*plain_policy(tiny.save(tmp_path, architecture), precision="bfloat16")).fault is None
 
 
+def test_a_model_that_amplifies_rounding_is_allowed_its_own_noise(tiny_model, monkeypatch):
+    monkeypatch.setitem(module._TOLERANCES, torch.bfloat16, module.Gaps(0, 0))
+    check = self_check(*plain_policy(tiny_model, precision="bfloat16"))
+    assert check.fault is None and check.tolerance.gradient < 0.25
+
+
 def test_a_rank_that_passes_takes_the_plain_path_if_another_fails(tiny_model, monkeypatch):
     monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, ("rank 1 objects", SelfCheck(fault="a fault"))])
     config = ModelConfig(name=tiny_model)

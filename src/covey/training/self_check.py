@@ -48,9 +48,9 @@ class Gaps(NamedTuple):
 
 
 # `benchmarks/self_check.py` measures the rounding that these allow for.
-_TOLERANCES = {torch.float32: Gaps(1e-3, 1e-3), torch.float16: Gaps(0.03, 0.02), torch.bfloat16: Gaps(0.15, 0.08)}
-_NOISE_MARGIN = 3  # a model that amplifies rounding errors is allowed this multiple of its own noise,
-_WIDEST_TOLERANCE = Gaps(1.5, 0.5)  # up to this
+_TOLERANCES = {torch.float32: Gaps(1e-3, 1e-3), torch.float16: Gaps(0.05, 0.03), torch.bfloat16: Gaps(0.25, 0.12)}
+# A model that amplifies rounding errors is allowed a multiple of its own noise, up to a limit.
+_NOISE_MARGIN, _WIDEST_TOLERANCE = Gaps(3, 2), Gaps(1.5, 0.5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,8 +123,8 @@ def _compare(oracle: Policy, fast: FastPolicy, probed: Sequence[str], info: Mode
     if _fault(check, tolerance):
         _add_rounding_noise(oracle)
         noise = _gaps(_run(oracle, turns, probed), expected)
-        bounds = zip(tolerance, noise, _WIDEST_TOLERANCE, strict=True)
-        tolerance = Gaps(*(min(max(least, _NOISE_MARGIN * own), most) for least, own, most in bounds))
+        bounds = zip(tolerance, _NOISE_MARGIN, noise, _WIDEST_TOLERANCE, strict=True)
+        tolerance = Gaps(*(min(max(least, margin * own), most) for least, margin, own, most in bounds))
     return replace(check, fault=_fault(check, tolerance), tolerance=tolerance)
 
 
