@@ -118,29 +118,31 @@ def test_with_a_gpus_graphs_and_the_reference_kernels(architecture, monkeypatch)
     assert_a_step_is_exact(FastPolicy(build(architecture)), build(architecture))
 
 
-def test_experts_packed_for_onednn(monkeypatch):
+def test_experts_on_onednn(monkeypatch):
     back_ends.use(monkeypatch, avoids_mkl=True)
     monkeypatch.setattr(onednn, "LARGE_WEIGHT", 0)
     assert_a_step_is_exact(FastPolicy(build("gpt_oss")), build("gpt_oss"))
 
 
-def bfloat16_policy(model):
+def in_bfloat16(kind, model):
     placement = Placement(CPU, torch.bfloat16)
     placement.convert(model)
-    return FastPolicy(model, placement)
+    return kind(model, placement)
 
 
 @pytest.mark.parametrize(
     ("architecture", "lora"),
     [("gpt_oss", False), ("glm4_moe", True), ("qwen3_moe", False), ("gemma4_text", True), ("gemma4", False)],
 )
-def test_bfloat16_stays_near_float32_and_replays_routing(architecture, lora):
-    policy = bfloat16_policy(build(architecture, lora))
+def test_bfloat16_rounds_like_transformers_and_replays_routing(architecture, lora):
+    policy = in_bfloat16(FastPolicy, build(architecture, lora))
     turns = [turn for turns in sample_group(build_engine(policy, EngineConfig(), 128)) for turn in turns]
     assert all(turn.routes for turn in turns) == (architecture != "gemma4")
     logprobs = policy(turns, SAMPLING.temperature).logprobs
     oracle = build(architecture, lora)
-    assert (logprobs - torch.cat([row_logprobs(oracle, turn) for turn in turns])).abs().median() < 0.1
+    exact = torch.cat([row_logprobs(oracle, turn) for turn in turns])
+    plain = in_bfloat16(Policy, oracle)(turns, SAMPLING.temperature).logprobs
+    assert (logprobs - exact).abs().median() < 2 * (plain - exact).abs().median()
     assert (logprobs - torch.tensor([each for turn in turns for each in turn.logprobs])).abs().mean() < 0.05
     logprobs.sum().backward()
     assert all(weight.grad.dtype == torch.float32 for name, weight in policy.trained().items() if "experts" in name)

@@ -66,8 +66,11 @@ class ReferenceKernels(Kernels):
 
     def grouped_matmul(self, x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
         if groups.capacity is None or self.burst == 1:
-            parts = zip(x.split_with_sizes(groups.sizes), weight, strict=True)
-            return torch.cat([self.linear(rows, matrix) for rows, matrix in parts if len(rows)])
+            result, sizes = x.new_empty(len(x), weight.shape[1]), groups.sizes
+            for size, rows, matrix, out in zip(sizes, x.split(sizes), weight.mT, result.split(sizes), strict=True):
+                if size:
+                    torch.mm(rows, matrix.to(x.dtype), out=out)
+            return result
         # Padding every expert to the capacity fixes all shapes, and still reads each weight only once.
         ranks = torch.arange(len(x), device=x.device) - torch.searchsorted(groups.experts, groups.experts)
         cells = groups.experts * groups.capacity + ranks

@@ -130,7 +130,7 @@ def _inner_width(model: Any, config: Any, hidden: int) -> int:
     """Return the MLP width, summed over a token's active experts. Some architectures round their config's up."""
     width = _size(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
     built = (module.in_features for module in model.modules() if isinstance(module, nn.Linear | NF4Linear))
-    return max([width * (_size(config, "num_experts_per_tok") or 1), *built])
+    return max([width * (_size(config, "num_experts_per_tok", "top_k_experts") or 1), *built])
 
 
 def _normed_width(model: Any, queries: int, keys: int) -> int:

@@ -13,7 +13,7 @@ from covey.kernels.cpu.scan import InPlaceStepScan
 from covey.kernels.cpu.tree import BlockedTree
 from covey.kernels.interface import (
     AttentionMetadata,
-    PackedExperts,
+    Groups,
     PackedLinear,
     PagedAttention,
     Scan,
@@ -54,8 +54,12 @@ class CpuKernels(ReferenceKernels):
             return onednn.Packed(weight, bias)
         return super().pack(weight, bias)
 
-    def pack_experts(self, weight: Tensor) -> PackedExperts:
-        return onednn.PackedGroups(weight) if self._suits_onednn(weight, weight[0]) else super().pack_experts(weight)
+    def grouped_matmul(self, x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        """Each expert has its own number of rows, for which oneDNN would compile a kernel. So MKL is preferred."""
+        if not (self.avoids_mkl and self._suits_onednn(x, weight[0])):
+            return super().grouped_matmul(x, weight, groups)
+        parts = zip(x.split_with_sizes(groups.sizes), weight, strict=True)
+        return torch.cat([onednn.linear(rows, matrix) for rows, matrix in parts if len(rows)])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dtype != torch.float32:

@@ -5,8 +5,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from covey.kernels.interface import Groups
-
 # oneDNN compiles a kernel for each new number of rows, which a smaller weight never pays back.
 LARGE_WEIGHT = 256 * 256
 _PACKED_FOR_ROWS = 32
@@ -34,20 +32,6 @@ class Packed:
     def load(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS)
         self._bias = bias
-
-
-class PackedGroups:
-    """A `Packed` copy of each expert's weight."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self.load(weight)
-
-    def __call__(self, x: Tensor, groups: Groups) -> Tensor:
-        parts = zip(self._experts, x.split_with_sizes(groups.sizes), groups.sizes, strict=True)
-        return torch.cat([expert(rows) for expert, rows, size in parts if size])
-
-    def load(self, weight: Tensor) -> None:
-        self._experts = [Packed(matrix.contiguous(), None) for matrix in weight]
 
 
 def is_available() -> bool:
