@@ -37,6 +37,8 @@ CASES = {
     "plain-path": {"architecture": "granitemoe", "preset": "ppo"},
     "gpt2": {"architecture": "gpt2", "parts": {"objective": {"name": "gspo", "aggregation": "constant-length"}}},
     "gemma2": {"architecture": "gemma2", "parts": {"objective": {"name": "tpo", "score": "mean"}}},
+    "experts": {"architecture": "gpt_oss"},
+    "experts-lora": {"architecture": "qwen3_moe", "lora_rank": 2, "preset": "ppo"},
     "trained-tower": {"pictures": True},
 }
 
