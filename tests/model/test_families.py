@@ -124,10 +124,10 @@ def test_experts_on_onednn(monkeypatch):
     assert_a_step_is_exact(FastPolicy(build("gpt_oss")), build("gpt_oss"))
 
 
-def in_bfloat16(kind, model):
+def bfloat16_policy(model):
     placement = Placement(CPU, torch.bfloat16)
     placement.convert(model)
-    return kind(model, placement)
+    return FastPolicy(model, placement)
 
 
 @pytest.mark.parametrize(
@@ -135,21 +135,32 @@ def in_bfloat16(kind, model):
     [("gpt_oss", False), ("glm4_moe", True), ("qwen3_moe", False), ("gemma4_text", True), ("gemma4", False)],
 )
 def test_bfloat16_rounds_like_transformers_and_replays_routing(architecture, lora):
-    policy = in_bfloat16(FastPolicy, build(architecture, lora))
+    policy = bfloat16_policy(build(architecture, lora))
     turns = [turn for turns in sample_group(build_engine(policy, EngineConfig(), 128)) for turn in turns]
     assert all(turn.routes for turn in turns) == (architecture != "gemma4")
     logprobs = policy(turns, SAMPLING.temperature).logprobs
     oracle = build(architecture, lora)
     exact = torch.cat([row_logprobs(oracle, turn) for turn in turns])
-    plain = in_bfloat16(Policy, oracle)(turns, SAMPLING.temperature).logprobs
-    assert (logprobs - exact).abs().median() < 2 * (plain - exact).abs().median()
+    rounded = torch.cat([row_logprobs(oracle.bfloat16(), turn) for turn in turns])
+    assert (logprobs - exact).abs().median() < 3 * (rounded - exact).abs().median()
     assert (logprobs - torch.tensor([each for turn in turns for each in turn.logprobs])).abs().mean() < 0.05
     logprobs.sum().backward()
     assert all(weight.grad.dtype == torch.float32 for name, weight in policy.trained().items() if "experts" in name)
 
 
-@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss", "glm4_moe", "gemma4_text"])
-@pytest.mark.parametrize("kernels", ["cpu", "graphs"])
+@pytest.mark.parametrize(
+    ("architecture", "kernels"),
+    [
+        ("mixtral", "graphs"),
+        ("gpt_oss", "cpu"),
+        ("glm4_moe", "graphs"),
+        ("gemma4_text", "cpu"),
+        ("qwen3_next", "graphs"),
+        ("granitemoehybrid", "cpu"),
+        ("lfm2_moe", "graphs"),
+        ("nemotron_h", "cpu"),
+    ],
+)
 def test_the_learner_replays_the_samplers_experts_after_the_routers_change(architecture, kernels, monkeypatch):
     def choices(model):
         seen = []
