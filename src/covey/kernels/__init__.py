@@ -18,7 +18,7 @@ def kernels_for(device: torch.device) -> Kernels:
 
 @cache
 def _choose(device: torch.device) -> Kernels:
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.version.hip is None:  # AMD's cards go by the same name
         return GpuKernels(Card.of(device))
     if device.type == "cpu" and has_flash_attention():
         return CpuKernels()
