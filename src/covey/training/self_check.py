@@ -102,7 +102,10 @@ def self_check(plain: Policy, info: ModelInfo, *, sampling: bool = True, learnin
             oracle = Policy(oracle_model, plain.placement, info.processor)
             return _compare(oracle, FastPolicy(fast_model, plain.placement, info.processor), probed, info, sampling)
     except Exception as error:
-        if is_out_of_memory(error):  # the plain path would need more still
+        # A lack of memory ends the job, since the plain path would need more still.
+        if isinstance(error, RunError) and "out of memory" in str(error):
+            raise
+        if is_out_of_memory(error):
             raise RunError("out of memory in the self-check, before any step; choose a smaller model.name") from None
         cause = str(error).strip().partition("\n")[0]
         return SelfCheck(fault=f"it raised {type(error).__name__}: {cause}")
