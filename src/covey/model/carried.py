@@ -108,7 +108,7 @@ def _stored(model_info: ModelInfo, wanted: Callable[[str], bool]) -> dict[str, T
     names = {SAFE_WEIGHTS_NAME}
     if not path_of(SAFE_WEIGHTS_NAME) and (index := path_of(SAFE_WEIGHTS_INDEX_NAME)):
         names = set(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values())
-    found = {}
+    found: dict[str, Tensor] = {}
     for path in filter(None, map(path_of, sorted(names))):
         with safe_open(path, "pt") as file:
             found |= {key: file.get_tensor(key) for key in filter(wanted, file.keys())}
