@@ -31,7 +31,8 @@ class RealServer:
         self.url, self._log = f"http://127.0.0.1:{port}", log
         self._command = [
             *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host=127.0.0.1", f"--port={port}"),
-            *("--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--enable-lora", "--max-lora-rank=8"),
+            *("--logprobs-mode=processed_logprobs", "--generation-config=vllm"),
+            *(() if torch.cuda.is_available() else ("--enable-lora", "--max-lora-rank=8")),
             *("--dtype=float32", "--gpu-memory-utilization=0.1", "--enforce-eager"),
             *(f"--{name}={value}" for name, value in SMALL.items() if value is not True),
         ]

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tiny_vision
 import torch
 from safetensors.torch import load_file
 from vllm_mock import mark_of
@@ -186,3 +187,11 @@ def test_nothing_is_sampled_after_a_stop_string(started):
 def test_a_float32_run_gives_a_t4s_adapter_kernels_float16(monkeypatch, device, lora_rank, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     assert lifetime._dtype(Placement(torch.device(device), torch.float32), lora_rank) == expected
+
+
+@pytest.mark.usefixtures("started")
+def test_a_multimodal_checkpoint_starts_without_its_towers(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["vllm"], "LLM", dict)
+    model = ModelConfig(name=str(tiny_vision.save(tmp_path, "gemma3")), device="cpu")
+    arguments = lifetime.start_llm(EngineConfig(name="vllm"), model, read_model_info(model), SINGLE_PROCESS)
+    assert arguments["language_model_only"] is True

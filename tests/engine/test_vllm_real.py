@@ -69,6 +69,8 @@ def served(server, **more):
 
 
 def settings(model, engine, lora_rank=0, max_staleness=0, **sections):
+    if lora_rank and engine and torch.cuda.is_available():
+        pytest.skip("these tests compare in float32, and vLLM's adapter kernels on a GPU take only 16 bits")
     rollout = {"temperature": TEMPERATURE, "max_staleness": max_staleness}
     config = runs.config(model, engine=engine, rollout=rollout, **{"train": {"steps": 4}} | sections)
     config["model"] |= {"lora_rank": lora_rank, "precision": "float32"}
