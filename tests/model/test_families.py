@@ -97,9 +97,7 @@ def assert_a_step_is_exact(policy, oracle, score=row_logprobs):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {family_of(tiny.config(architecture)) for architecture in MODELS} == {
-        each for each in all_families() if each.fast
-    }
+    assert {family_of(tiny.config(architecture)) for architecture in MODELS} == set(all_families())
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -142,7 +140,9 @@ def test_bfloat16_rounds_like_transformers_and_replays_routing(architecture, lor
     oracle = build(architecture, lora)
     exact = torch.cat([row_logprobs(oracle, turn) for turn in turns])
     rounded = torch.cat([row_logprobs(oracle.bfloat16(), turn) for turn in turns])
-    assert (logprobs - exact).abs().median() < 3 * (rounded - exact).abs().median()
+    # Rounding may send a token to another expert than float32 would, so both precisions replay the same choices.
+    replayed = FastPolicy(build(architecture, lora))(turns, SAMPLING.temperature).logprobs
+    assert (logprobs - replayed).abs().median() < 3 * (rounded - exact).abs().median()
     assert (logprobs - torch.tensor([each for turn in turns for each in turn.logprobs])).abs().mean() < 0.05
     logprobs.sum().backward()
     assert all(weight.grad.dtype == torch.float32 for name, weight in policy.trained().items() if "experts" in name)

@@ -35,8 +35,6 @@ def why_not_fast(plain: Policy) -> str | None:
     """Return the reason that the fast path would not be exact for this model, or None."""
     causal_lm = plain.causal_lm
     config, family, body = causal_lm.config.get_text_config(), family_of(causal_lm.config), text_body(causal_lm)
-    if not family.fast:
-        return f"it does not cover the {config.model_type} architecture"
     # Gemma 4's "vision" concerns only the tokens of an image.
     both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if both_ways or not getattr(config, "is_causal", True):

@@ -259,7 +259,8 @@ class _GroupedLinear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             x = ctx.recipe() if x is None else x
             total = weight.grad if weight.is_leaf and weight.grad is not None else torch.zeros_like(weight)
-            kernels.add_grouped_gradient(total, *((x, grad) if ctx.transposed else (grad, x)), ctx.groups)
+            left, right = (x, grad) if ctx.transposed else (grad, x)
+            kernels.add_grouped_gradient(total, left, right, ctx.groups)
             if weight.is_leaf:  # going past autograd saves a temporary of the size of all the experts
                 weight.grad, total = total, None
         ctx.recipe = None  # it holds activations, which autograd would not free

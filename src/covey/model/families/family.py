@@ -13,8 +13,6 @@ class Family:
     model_types: tuple[str, ...] = ()
     """transformers' names for the architectures. A multimodal model has one, and its text model another."""
 
-    fast: bool = True
-    """Whether the family may take the fast path."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     """The entries of the config's `layer_types` that the fast path computes exactly."""
     recurrent: tuple[tuple[str, str], ...] = ()
