@@ -24,8 +24,9 @@ def project(folder, model, **sections):
     rows = [{"prompt": "what", "image": f"{seed}.png"} for seed in (0, 1)] + [{"prompt": "1+1="}]
     for seed in (0, 1):
         random_image(seed).open().save(folder / f"{seed}.png")
-    for name in ("train", "test"):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row | {"response": "it"}) + "\n" for row in rows))
+    for name, ending in {"train": "", "test": " now"}.items():  # test problems that are trained on would be left out
+        lines = (json.dumps(row | {"prompt": row["prompt"] + ending, "response": "it"}) + "\n" for row in rows)
+        (folder / f"{name}.jsonl").write_text("".join(lines))
     return path
 
 
@@ -53,7 +54,7 @@ def test_an_adapter_is_trained_evaluated_exported_and_compared(seeing_model, tmp
 
     succeeding("export", run, exported)
     with tiny_vision.counted_encodings() as encoded:
-        succeeding("diff", run, "--responses", tmp_path / "test.jsonl", "--out", tmp_path / "diff")
+        succeeding("diff", run, "--responses", tmp_path / "train.jsonl", "--out", tmp_path / "diff")
     assert len(encoded) == 2  # for both models
     lines = [json.loads(line) for line in (tmp_path / "diff/tokens.jsonl").read_text().splitlines()]
     ids, delta = [line["response_ids"] for line in lines], [each for line in lines for each in line["delta_logp"]]
