@@ -46,7 +46,10 @@ WITH_EXPERTS = {
     | {"layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3},
 }
 MULTIMODAL = ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "gemma3", "gemma4", "mistral3"]
-FAMILIES = [*WITH_EXPERTS, *MULTIMODAL]
+_LIKE_OTHERS = ("lfm2_moe", "granitemoehybrid", "qwen3_5_moe", "qwen3_vl")
+FAMILIES = [
+    pytest.param(each, marks=[pytest.mark.slow] * (each in _LIKE_OTHERS)) for each in (*WITH_EXPERTS, *MULTIMODAL)
+]
 PROBE = torch.tensor([[5, 9, 30, 7, 21, 8]])
 
 
@@ -142,7 +145,11 @@ def test_our_adapter_loads_in_peft_and_merges_to_the_same_keys(checkpoint, tmp_p
 @pytest.mark.parametrize(
     ("family", "text_class", "targets"),
     [
-        *((family, False, ["q_proj", "v_proj"]) for family in FAMILIES if family != "gemma4"),
+        *(
+            pytest.param(*each.values, False, ["q_proj", "v_proj"], marks=each.marks)
+            for each in FAMILIES
+            if each.values != ("gemma4",)
+        ),
         ("gemma4", False, r".*language_model.*\.q_proj"),
         ("qwen3_moe", False, "all-linear"),
         ("qwen3_5", True, "all-linear"),  # as format 1 saved it
@@ -203,6 +210,13 @@ def test_a_critic_has_no_tower(checkpoint, lora_rank):
     assert critic([SimpleNamespace(prompt_ids=(5, 6), response_ids=(7, 8, 9))]).shape == (3,)
 
 
+@pytest.mark.parametrize("targets", ["auto", "all-linear"])
+def test_a_critics_own_adapter_keeps_format_1s_targets(checkpoint, targets):
+    config = ModelConfig(name=checkpoint("gpt_oss"), lora_targets=targets, fast_path=False)
+    critic = Critic(open_policy(config, read_model_info(config), 0)[0], lora_rank=2)
+    assert any(".experts." in name for name in critic.trained()) == (targets == "auto")
+
+
 def test_a_checkpoint_of_the_text_only_class_loads(checkpoint, tmp_path):
     """Format 1 trained Qwen3.5 in that class."""
     old = moved(transformers.AutoModelForCausalLM.from_pretrained(checkpoint("qwen3_5")))
@@ -226,6 +240,7 @@ def test_images_with_bidirectional_attention_take_the_plain_path_and_say_why(che
     assert "both directions" in reasons[1]
 
 
+@pytest.mark.slow
 def test_a_text_task_trains_with_a_critic_and_exports_the_whole_model(checkpoint, tmp_path):
     base = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "base")
     (base / "preprocessor_config.json").unlink()  # text needs none

@@ -81,7 +81,7 @@ def _copy(policy: Policy, lora_rank: int | None, seed: int) -> Any:
         return model
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return add_adapter(model, ModelConfig(lora_rank=lora_rank))
+        return add_adapter(model, ModelConfig(lora_rank=lora_rank, lora_targets=policy.default_targets))
 
 
 def _adapter_has_effect(policy: Policy) -> bool:

@@ -1,7 +1,7 @@
 """A causal language model that scores responses, on the plain path or the fast one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,8 @@ class Policy(nn.Module):
     shares_prefixes = False
     staged = False
     """True if the weights stay on the CPU, and only copies of the policy are run."""
+    default_targets: Literal["auto", "all-linear"] = "auto"
+    """The LoRA targets of a critic with an adapter of its own."""
 
     def __init__(self, model: Any, placement: Placement | None = None, processor: Processor | None = None) -> None:
         super().__init__()

@@ -56,6 +56,8 @@ def open_policy(
     if config.fast_path and reason is None:
         policy = FastPolicy(model, placement, model_info.processor)
         policy.staged = staged
+    if config.lora_targets == "all-linear":  # as in every run of format 1, whose critics must resume
+        policy.default_targets = "all-linear"
     return policy, reason
 
 
