@@ -67,7 +67,7 @@ class ModelFootprint:
             gathered=_gathered(policy, size),
             activations=activations + vision,
             recomputed=size * (layers * hidden + 2 * hidden + inner) + activations // max(layers, 1) + vision,
-            scratch=size * 4 * (hidden + inner),
+            scratch=max(size * 4 * (hidden + inner), _FLOAT * recurrent.scratch),
             keys_and_values=size * attending * 2 * keys,
             recurrent_state=size * recurrent.windows + _FLOAT * recurrent.states,
             logits_at_once=_FLOAT * kernels_for(policy.device).tile_logits,

@@ -30,6 +30,8 @@ class RecurrentSize(NamedTuple):
     """Entries of the recurrences' matrices, per sequence. They are in float32 at least."""
     activations: int
     """What the fast path keeps for the backward pass, per token."""
+    scratch: int
+    """What one layer holds during its own backward pass, per token, in float32."""
 
 
 def use_recurrent_layouts(model: nn.Module, precision: torch.dtype) -> None:
@@ -57,19 +59,18 @@ def remembers_padding(model: nn.Module) -> bool:
 
 
 def recurrent_size(model: nn.Module) -> RecurrentSize:
-    windows = states = activations = 0
+    windows = states = activations = scratch = 0
     for module, kind in _recurrent_layers(model):
         channels, _, width = _convolution_of(module).weight.shape
         windows += channels * (width - 1)
         if kind == "short_convolution":
             activations += 6 * channels
-        elif kind == "mamba2":
-            states += module.intermediate_size * module.ssm_state_size
-            activations += channels + 2 * module.intermediate_size
-        else:
-            states += module.value_dim * module.head_k_dim
-            activations += channels + 2 * module.value_dim
-    return RecurrentSize(windows, states, activations)
+            continue
+        values = module.intermediate_size if kind == "mamba2" else module.value_dim
+        state = values * (module.ssm_state_size if kind == "mamba2" else module.head_k_dim)
+        states, activations = states + state, activations + channels + 2 * values
+        scratch = max(scratch, 8 * channels + state // 10)  # as measured at the sizes of Qwen3.5 and Nemotron-H
+    return RecurrentSize(windows, states, activations, scratch)
 
 
 def _recurrent_layers(model: nn.Module) -> list[tuple[Any, str]]:
