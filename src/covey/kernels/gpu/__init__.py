@@ -76,7 +76,7 @@ class GpuKernels(ReferenceKernels):
             flash_is_fast = flash_serves and scoring.window is None and scoring.sinks is None
             if fused is not None and triton_serves and not flash_is_fast:
                 return fused.decode_attention(*tables(), query, pages, scoring)
-            return (by_flash if flash_serves else plain)()(query, pages, scoring)
+            return by_flash()(query, pages, scoring) if flash_serves else plain()(query, pages, scoring)
 
         return attend
 
@@ -89,8 +89,9 @@ class GpuKernels(ReferenceKernels):
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             if self._flash_serves(query, scoring) and depth <= (scoring.window or depth):
                 return by_flash()(query, key, value, scoring)
-            compiles = card.has_triton and flex.serves(query, key, scoring, card.shared_memory)
-            return (by_flex if compiles else plain)()(query, key, value, scoring)
+            if card.has_triton and flex.serves(query, key, scoring, card.shared_memory):
+                return by_flex()(query, key, value, scoring)
+            return plain()(query, key, value, scoring)
 
         return attend
 

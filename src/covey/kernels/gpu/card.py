@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -26,7 +26,7 @@ class Card:
     def of(cls, device: torch.device) -> Self:
         if not torch.cuda.is_available():
             return cls()
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         return cls(
             capability=(properties.major, properties.minor),
             memory=properties.total_memory,
