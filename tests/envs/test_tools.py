@@ -117,6 +117,15 @@ def test_a_huge_reply():
     assert answer('{"a":' * 50_000).done
 
 
+def test_a_saved_schema_has_no_secret():
+    def search(query: str = "news", api_key: str = "abcdefgh12345678"):
+        """Search."""
+
+    saved = json.dumps(Tool(search).redacted_schema)
+    assert "abcdefgh" not in saved and "news" in saved
+    assert Tool(weather).redacted_schema == Tool(weather).schema
+
+
 def test_calculator():
     assert [calculator(text) for text in ("(3 + 5) / 2", "1/3", "0.1 + 0.2")] == ["4", "0.333333333333", "0.3"]
     with pytest.raises(ValueError, match="write only numbers"):

@@ -35,7 +35,9 @@ def checked_message(message: Any, number: int) -> Message:
         raise InputError(f"message {number}: {unknown('role', message['role'], ROLES)}")
     content = message.get("content")
     blocks = isinstance(content, list) and all(isinstance(block, Mapping) for block in content)
-    calls = message.get("tool_calls") or message.get("function_call")
+    if (call := message.get("function_call")) and not isinstance(call, Mapping):
+        raise InputError(f"message {number}: `function_call` should have a name and arguments, not be {brief(call)}")
+    calls = message.get("tool_calls") or call
     if not (isinstance(content, str) or blocks or (content is None and calls)):
         raise InputError(f"message {number}: `content` should be text, not {brief(content)}")
     # Parquet gives every message the keys of all the others, as nulls, and templates test for a key's presence.

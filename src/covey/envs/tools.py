@@ -11,7 +11,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from covey.envs.base import Environment
 from covey.errors import InputError, RunError, unknown
-from covey.redaction import redact_text
+from covey.redaction import map_settings, redact_setting, redact_text
 from covey.rewards import expressions
 from covey.rewards.failures import Watchdog
 from covey.rewards.results import Fault
@@ -53,6 +53,11 @@ class Tool:
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"the arguments of {self.name} cannot be described in JSON: {cause}") from None
+
+    @property
+    def redacted_schema(self) -> dict[str, Any]:
+        """The schema for saving, without a secret that is the default of an argument such as `api_key`."""
+        return map_settings(self.schema, lambda path, v: redact_setting(path[:-1], v) if path[-1] == "default" else v)
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Convert arguments to the function's annotated types, or raise `ValidationError`."""

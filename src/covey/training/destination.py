@@ -108,7 +108,7 @@ class Destination:
         self._changes["inputs"] = inputs.table()
         if any(problem.tools for problems in data.training.values() for problem in problems[:_ROWS_SEARCHED]):
             # `covey.generate` shows the task's tools from here, as it must not run the code that defines them.
-            self._changes["tools"] = [Tool(tool).schema for tool in self._config.task.tools or ()]
+            self._changes["tools"] = [Tool(tool).redacted_schema for tool in self._config.task.tools or ()]
 
     def _resumed_inputs(self, run: Run, now: RunInputs, model_info: ModelInfo, progress: Progress) -> RunInputs:
         """Refuse changed starting weights that the run still needs, and record and warn of edits to the user's code."""
