@@ -31,7 +31,7 @@ def export(path: Path, folder: Path, step: int | None = None) -> None:
         refuse_other_start(run, model_info)
     trained = read_trained(checkpoint or run.model_path)
     renderer = ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
-    if "tools" in run.info or run.config["task"].get("tools"):
+    if "tools" in run.info or (run.info["format"] == 1 and run.config["task"].get("tools")):
         renderer.template.extend()
 
     from covey.learner.checkpoint import load_weights
