@@ -23,7 +23,7 @@ from covey.utils.distributed import Ranks
 
 def plain_policy(folder, staged=False, **settings):
     config = ModelConfig(name=folder, fast_path=False, **settings)
-    info = read_model_info(config)
+    info = read_model_info(config).for_job(config, images=False)
     return open_policy(config, info, seed=0, staged=staged)[0], info
 
 
@@ -150,7 +150,7 @@ def test_sound_kernels_pass_and_nothing_is_left_behind(tiny_model, monkeypatch, 
     assert state() == before
 
 
-@pytest.mark.parametrize("architecture", tiny.FAST)
+@pytest.mark.parametrize("architecture", [*tiny.FAST, "qwen3_next", "gemma4", "gpt_oss"])
 def test_no_family_fails_by_rounding(tmp_path, architecture):
     assert self_check(*plain_policy(tiny.save(tmp_path, architecture), precision="bfloat16")).fault is None
 

@@ -194,7 +194,11 @@ def _run(policy: Policy, turns: Sequence[_Turn], probed: Sequence[str]) -> _Resu
                 advantages = (torch.arange(len(scores.logprobs)) + sum(map(len, logprobs))).cos().to(policy.device)
                 (advantages * (scores.logprobs + 0.25 * scores.entropy)).sum().backward()
             logprobs.append(scores.logprobs.detach().float().cpu())
-    return _Result(torch.cat(logprobs), {name: _take_gradient(weights[name]) for name in probed})
+    gradients = {name: _take_gradient(weights[name]) for name in probed}
+    # Norms and biases count as one, since the error of a gradient with a few values varies too much.
+    if vectors := [gradients.pop(name) for name in probed if weights[name].dim() < 2]:
+        gradients["vectors"] = torch.cat(vectors)
+    return _Result(torch.cat(logprobs), gradients)
 
 
 def _take_gradient(weight: Tensor) -> Tensor:
