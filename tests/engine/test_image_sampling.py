@@ -53,6 +53,7 @@ def assert_exact(folder, asked, groups):
         ("qwen3_vl", "unfused", 4),
         ("qwen3_vl", "plain", 64),
         ("qwen3_5", "plain", 64),
+        ("qwen3_5", "unfused", 4),
         ("qwen3_5", "unfused", 3),
         ("gemma3", "plain", 64),
         ("gemma4", "unfused", 4),

@@ -37,7 +37,7 @@ def gradients(model, logprobs):
         ("qwen2_5_vl", False, 2, True),
         ("qwen3_vl", True, 0, True),
         ("qwen3_vl_moe", True, 2, False),
-        ("qwen3_5", False, 2, False),
+        ("qwen3_5", True, 2, False),
         ("qwen3_5", True, 0, False),
         ("gemma3", False, 0, False),
         ("gemma4", True, 0, True),
