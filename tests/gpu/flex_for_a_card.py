@@ -1,7 +1,7 @@
 """Print the shared memory of FlexAttention's forward and backward kernels on a card that is not there, as JSON.
 
-The argument lists cases, as JSON: a card's capability and KiB of shared memory, a type, and a head size. Inductor is led
-to treat CPU tensors as CUDA's, and is stopped once it has written each kernel. This leans on torch's internals.
+The argument lists cases, as JSON: a card's capability and KiB of shared memory, a type, and a head size. Inductor is
+led to treat CPU tensors as CUDA's, and is stopped once it has written each kernel. This leans on torch's internals.
 """
 
 import inspect

@@ -44,7 +44,7 @@ class FlexTree:
         from torch.nn.attention.flex_attention import AuxRequest
 
         spare = len(self.ends) - len(query)
-        result = _kernel()(
+        result: Any = _kernel()(
             # Other strides would be compiled for again.
             *(pad(each[None].transpose(1, 2), (0, 0, 0, spare)).contiguous() for each in (query, key, value)),
             score_mod=_capping(scoring.softcap),
