@@ -73,3 +73,10 @@ def test_bfloat16_stays_near_float32(architecture):
 def test_an_adapter_on_a_convolution_means_the_plain_path():
     model = get_peft_model(tiny.model("qwen3_5_text"), LoraConfig(r=56, target_modules=["conv1d"]))
     assert why_not_fast(Policy(model)) == "a convolution is adapted"
+
+
+def test_lfm2_takes_the_plain_path_with_a_transformers_that_drops_the_layout(monkeypatch):
+    policy = Policy(tiny.model("lfm2"))
+    assert why_not_fast(policy) is None
+    monkeypatch.setattr("covey.model.coverage.transformers.__version__", "5.17.0")
+    assert "transformers 5.22" in why_not_fast(policy)

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -35,6 +36,8 @@ def why_not_fast(plain: Policy) -> str | None:
     """Return the reason that the fast path would not be exact for this model, or None."""
     causal_lm = plain.causal_lm
     config, family, body = causal_lm.config.get_text_config(), family_of(causal_lm.config), text_body(causal_lm)
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < family.since_transformers:
+        return "for this model it needs transformers {}.{} or later".format(*family.since_transformers)
     # Gemma 4's "vision" concerns only the tokens of an image.
     both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if both_ways or not getattr(config, "is_causal", True):
