@@ -89,7 +89,7 @@ def from_file(name, read):
 
 
 def gym_answer(text):
-    if answer := reasoning_gym.final_answer(text):
+    if answer := reasoning_gym._final_answer(text):
         sanitize_formula(answer)
         for rule in OWN_RULES.values():
             rule(answer, "3", {"numbers": [1, 2], "target": 3, "valid_answers": []})
@@ -100,7 +100,7 @@ def grid(text):
 
 
 def teachers_label(text):
-    return checks.LabelChecker(RULES, "t").read(ChatReply(text=text), POINT), checks.objection(ChatReply(text=text))
+    return checks.LabelChecker(RULES, "t").read(ChatReply(text=text), POINT), checks._review_fault(ChatReply(text=text))
 
 
 MATHS = [*"{}()$.,=-/^_%*", "\\boxed{", "\\frac", "\\text{", "####", "answer is ", " or ", "1,0", " cm"]

@@ -493,10 +493,10 @@ def test_algebra_works_off_the_main_thread():
 def test_plain_numbers_do_not_load_sympy():
     program = """
 import sys
-from covey.rewards.math import Math
+from covey.rewards.math import MathReward
 from covey.types import Problem, Response
 for text in ["85", "84", "40 + 45", "x + 2", "1/2", "85 (2)", "It is 84!", "no idea"]:
-    Math().score(Response(problem=Problem(id="", prompt="", answer="85"), text=text))
+    MathReward().score(Response(problem=Problem(id="", prompt="", answer="85"), text=text))
 sys.exit("sympy" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

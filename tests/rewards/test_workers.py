@@ -243,16 +243,16 @@ def script(folder, body, command=("script.py",)):
     ("name", "command"),
     [("f", ["script.py"]), ("'script.py:f'", ["script.py"]), ("f", ["-c", "import script"])],
 )
-def test_a_script_is_not_rerun_and_prints_stay_off_stdout(tmp_path, name, command):
+def test_a_script_is_not_rerun_and_a_workers_prints_stay_off_stdout(tmp_path, name, command):
     body = f"""
 open("runs", "a").write("x")
 def f(completions):
-    print("noise")
+    print("graded", *completions)
     return [7]
-print(grade({name}, "a").rewards, grade(dict(name=f, in_process=True), "a").rewards)
+print(grade({name}, "in a worker").rewards, grade(dict(name=f, in_process=True), "here").rewards)
 """
     with script(tmp_path, body, command) as process:
-        assert process.communicate(timeout=60)[0] == "[{'f': 7.0}] [{'f': 7.0}]\n"
+        assert process.communicate(timeout=60)[0] == "graded here\n[{'f': 7.0}] [{'f': 7.0}]\n"
     assert (tmp_path / "runs").read_text() == "x"
 
 

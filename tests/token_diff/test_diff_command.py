@@ -155,7 +155,7 @@ def test_other_tokenizers_are_refused_before_any_weights_are_read(tiny_model, tm
         ("M M M", ROWS, "give a run, or a base and a tuned model"),
         ("./nowhere M", ROWS, "the base model: ./nowhere is not a folder"),
         ("M M model.name=gpt2", ROWS, "model.name: is not a setting of this command"),
-        ("M M task.system_prompt=hi", ROWS, "task.system_prompt: has no use beside --responses"),
+        ("M M task.system_prompt=hi", ROWS, "task.system_prompt: cannot be used with --responses"),
         ("M M --out rows.jsonl/out", ROWS, "rows.jsonl is a file"),
         ("M M --out taken", ROWS, "tokens.jsonl exists"),
     ],
