@@ -12,7 +12,7 @@ from statistics import fmean, median
 import torch
 from peft import LoraConfig, get_peft_model
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.engine.build import build_engine, build_guided_engine
 from covey.engine.config import EngineConfig, GuideConfig
 from covey.engine.protocol import Request, Sampling

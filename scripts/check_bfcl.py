@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
-from covey.chat.tool_calls import ToolCall, read_calls, write_calls
+from covey.chat_format.tool_calls import ToolCall, read_calls, write_calls
 from covey.rewards.bfcl import BfclReward as Reward
 from covey.tasks.builtin.tool_calls import Bfcl as Task
 from covey.types import Problem, Response, Row

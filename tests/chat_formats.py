@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.model.config import ModelConfig
 
 

@@ -22,7 +22,7 @@ import covey
 from covey.cli.commands import app
 from covey.comparison.plan import plan_arms
 from covey.config.loading import configure, read_table
-from covey.lab.build import LAB_SPECS
+from covey.lab_models.build import LAB_SPECS
 from covey.recall.config import TeacherConfig
 from covey.recall.plan import RecallSettings
 from covey.utils.settings import Section

@@ -16,7 +16,7 @@ import covey
 from covey.algorithm.parts import Part
 from covey.algorithm.presets import PARTS, PRESETS
 from covey.cli.commands import app
-from covey.lab.build import LAB_SPECS
+from covey.lab_models.build import LAB_SPECS
 from covey.recall.config import RecallConfig, TeacherConfig
 from covey.rewards.registry import REWARDS
 from covey.run.findings import Finding

@@ -15,7 +15,7 @@ from PIL import Image
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from covey import Problem
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.data.images import ImageRef
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info

@@ -2,7 +2,7 @@
 
 import random
 
-from covey.lab import demonstrations as writers
+from covey.lab_models import demonstrations as writers
 from covey.tasks.base import Split
 from covey.tasks.builtin.countdown import Countdown
 from covey.types import Row

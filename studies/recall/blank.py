@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from covey.data.prompts import text_of
-from covey.lab.blank import save_blank_model
+from covey.lab_models.blank import save_blank_model
 from covey.recall.support import Support
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from chat_server import THOUGHT, completion, in_turn, serving
 from runs import command, same_weights
 
 import covey
-from covey.lab.blank import save_blank_model
+from covey.lab_models.blank import save_blank_model
 from covey.recall import evaluation as recall_table
 from covey.recall import support
 from covey.recall import training as recall_train

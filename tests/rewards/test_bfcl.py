@@ -1,6 +1,6 @@
 import pytest
 
-from covey.chat.tool_calls import ToolCall, write_calls
+from covey.chat_format.tool_calls import ToolCall, write_calls
 from covey.rewards.bfcl import BfclReward
 from covey.types import Problem, Response
 

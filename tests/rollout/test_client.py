@@ -4,7 +4,7 @@ import pytest
 import runs
 import tiny
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Completion, Sampling
 from covey.errors import InputError
 from covey.model.config import ModelConfig

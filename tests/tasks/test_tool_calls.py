@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from covey.chat.tool_calls import ToolCall, read_calls, write_calls
+from covey.chat_format.tool_calls import ToolCall, read_calls, write_calls
 from covey.errors import InputError
 from covey.tasks.config import TaskConfig
 from covey.tasks.loading import load_data

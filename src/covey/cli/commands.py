@@ -146,7 +146,7 @@ def lab(
 ) -> None:
     """Build a tiny model for quick experiments. An RL run on it takes about a minute."""
     with exit_on_error():
-        from covey.lab.build import build_lab
+        from covey.lab_models.build import build_lab
         from covey.reporting.terminal import describe_lab
 
         if "=" in task:

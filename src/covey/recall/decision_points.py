@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from covey.chat.tool_calls import MalformedCalls, read_calls
+from covey.chat_format.tool_calls import MalformedCalls, read_calls
 from covey.data import prompts
 from covey.errors import InputError, brief, unknown
 from covey.recall.rewards import without_tags, write_citation, write_reasoning

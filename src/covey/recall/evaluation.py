@@ -15,7 +15,7 @@ from statistics import fmean, median
 from statistics import mean as exact_mean
 from typing import Any
 
-from covey.chat.tool_calls import read_calls
+from covey.chat_format.tool_calls import read_calls
 from covey.config.schema import Config, as_table
 from covey.data.prompts import text_of
 from covey.recall.rewards import Cited, Citing, relevant_rules

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine, Request, Sampling
 from covey.model.config import ModelConfig

@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from covey.chat.tool_calls import read_calls, without_closed_thinking
+from covey.chat_format.tool_calls import read_calls, without_closed_thinking
 from covey.recall.rules import read_rules
 from covey.rewards.base import Reward
 from covey.rewards.tool_calls import ToolMatch

@@ -7,7 +7,7 @@ The options are the accepted values. A dict among them gives options for each of
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from covey.chat.tool_calls import (
+from covey.chat_format.tool_calls import (
     MAX_CALLS,
     MAX_DEPTH,
     ToolCall,

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
-from covey.chat.tool_calls import (
+from covey.chat_format.tool_calls import (
     MalformedCalls,
     ToolCall,
     calls_made,

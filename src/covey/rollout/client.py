@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from covey.chat.conversation import Conversation, prefill_of
-from covey.chat.renderer import ChatRenderer
-from covey.chat.replies import Reply
+from covey.chat_format.conversation import Conversation, prefill_of
+from covey.chat_format.renderer import ChatRenderer
+from covey.chat_format.replies import Reply
 from covey.data.prompts import as_messages
 from covey.engine.protocol import Completion, Engine, Sampling, token_limit
 from covey.errors import brief

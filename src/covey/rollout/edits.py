@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.algorithm.parts import EpisodeEdit, GroupEdit, Part
-from covey.chat.conversation import Conversation, DemonstrationEncoder, prefill_of
-from covey.chat.renderer import ChatRenderer
-from covey.chat.replies import Reply
+from covey.chat_format.conversation import Conversation, DemonstrationEncoder, prefill_of
+from covey.chat_format.renderer import ChatRenderer
+from covey.chat_format.replies import Reply
 from covey.data import prompts
 from covey.errors import InputError, brief
 from covey.rewards.grader import Grader

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Completion, Engine, Sampling
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades

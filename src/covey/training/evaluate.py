@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config
 from covey.data.prompts import checked, size_of, with_system_prompt
 from covey.data.table import located

@@ -3,7 +3,7 @@
 from itertools import takewhile
 from pathlib import Path
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.errors import InputError, RunError
 from covey.learner.config import WEIGHTS
 from covey.model.config import ModelConfig

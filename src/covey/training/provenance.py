@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 import covey
-from covey.chat.template import without_extension
+from covey.chat_format.template import without_extension
 from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, shown
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files

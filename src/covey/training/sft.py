@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from covey.chat.conversation import DemonstrationEncoder
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.conversation import DemonstrationEncoder
+from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config, preset
 from covey.model.info import read_model_info
 from covey.rewards.config import RewardConfig

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from covey.algorithm.config import AlgorithmConfig
-from covey.chat.conversation import DemonstrationEncoder
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.conversation import DemonstrationEncoder
+from covey.chat_format.renderer import ChatRenderer
 from covey.data.columns import plain_name
 from covey.engine.protocol import Engine
 from covey.errors import InputError

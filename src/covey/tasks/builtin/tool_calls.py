@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from covey.chat.tool_calls import ToolCall, write_calls
+from covey.chat_format.tool_calls import ToolCall, write_calls
 from covey.data.readers import read_file
 from covey.errors import InputError
 from covey.rewards.bfcl import OMITTED, validate_bfcl_row

@@ -4,9 +4,9 @@ import tiny
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from covey.chat.conversation import Conversation
-from covey.chat.renderer import ChatRenderer
-from covey.chat.replies import Reply
+from covey.chat_format.conversation import Conversation
+from covey.chat_format.renderer import ChatRenderer
+from covey.chat_format.replies import Reply
 from covey.model.config import ModelConfig
 from covey.types import Problem
 

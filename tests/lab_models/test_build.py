@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
 from covey.config.loading import configure
-from covey.lab.build import LAB_SPECS
+from covey.lab_models.build import LAB_SPECS
 from covey.rewards.grader import Grader
 from covey.tasks.loading import load_data
 from covey.types import Problem, Response

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from covey.chat.replies import ReplyParser
-from covey.chat.template import ChatTemplate, as_plain_text
+from covey.chat_format.replies import ReplyParser
+from covey.chat_format.template import ChatTemplate, as_plain_text
 from covey.data.prompts import as_messages
 from covey.errors import InputError
 from covey.model.config import ModelConfig

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from covey.chat.renderer import ChatRenderer
-from covey.chat.replies import Reply, Tools
-from covey.chat.template import after_shared_start, as_plain_text
+from covey.chat_format.renderer import ChatRenderer
+from covey.chat_format.replies import Reply, Tools
+from covey.chat_format.template import after_shared_start, as_plain_text
 from covey.data.prompts import as_messages
 from covey.errors import InputError
 from covey.model.info import ModelInfo

@@ -7,9 +7,9 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from covey.chat import formats
-from covey.chat.template import PROBE_ARGUMENTS, PROBE_TOOLS, ChatTemplate
-from covey.chat.tool_calls import MAX_CALL_CHARACTERS, MAX_DEPTH, within_depth
+from covey.chat_format import formats
+from covey.chat_format.template import PROBE_ARGUMENTS, PROBE_TOOLS, ChatTemplate
+from covey.chat_format.tool_calls import MAX_CALL_CHARACTERS, MAX_DEPTH, within_depth
 from covey.errors import InputError
 from covey.types import Message
 

@@ -1,7 +1,7 @@
 import pytest
 import tiny
 
-from covey.chat.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info

@@ -13,7 +13,7 @@ from covey.config.loading import configure
 from covey.config.schema import Config
 from covey.data.prompts import text_of
 from covey.errors import InputError, Stopped, unknown
-from covey.lab import demonstrations
+from covey.lab_models import demonstrations
 from covey.model.info import silence_transformers
 from covey.run import files
 from covey.run.reader import Run
@@ -42,7 +42,7 @@ class LabSpec:
 
     @property
     def run_toml(self) -> str:
-        return (resources.files("covey.lab") / f"{self.task}.toml").read_text(encoding="utf-8")
+        return (resources.files("covey.lab_models") / f"{self.task}.toml").read_text(encoding="utf-8")
 
     def warm_start(self) -> dict[str, Any]:
         table = tomllib.loads(self.run_toml)
@@ -114,7 +114,7 @@ def _claim(out: Path, spec: LabSpec) -> None:
 def _prepare(spec: LabSpec, config: Config, out: Path) -> None:
     """Write the demonstrations and a blank model. The warm start evaluates on validation, so test stays unseen."""
     silence_transformers()
-    from covey.lab.blank import save_blank_model
+    from covey.lab_models.blank import save_blank_model
 
     data, rng = load_data(config.task, seed=0, rewards=config.rewards), random.Random(config.seed)
     assert data.validation is not None

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import covey
 from covey.algorithm.edits import Cleaner
-from covey.chat.conversation import DemonstrationEncoder
+from covey.chat_format.conversation import DemonstrationEncoder
 from covey.config.loading import configure
 from covey.engine.protocol import Completion, Sampling
 from covey.envs.tools import Tool, ToolEnv

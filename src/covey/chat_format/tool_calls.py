@@ -1,6 +1,6 @@
 """ToolRL's format for tool calls, in which references are written and by which its rewards grade.
 
-The reading is strict, since the format itself is what is graded. Calls that are to be run are read by `chat.replies`.
+The reading is strict, since the format itself is what is graded. Calls that are to be run are read by `replies`.
 """
 
 import json
