@@ -221,11 +221,13 @@ def test_a_lost_server_stops_the_run_with_a_checkpoint_from_which_it_resumes(set
     assert list(covey.load_run(tmp_path / "run").checkpoints) == [2]
 
     mock.restart()
-    held = []
-    mock.fault = lambda route, _: held.append(mock.full) if route == COMPLETE else None
+    calls = []
+    mock.fault = lambda route, _: calls.append((route, mock.full))
     runs.command("export", tmp_path / "run", tmp_path / "two")
     run = covey.train(config, data=runs.ROWS, out=tmp_path / "run", resume=True)
     assert [line["step"] for line in run.metrics] == [1, 2, 3, 4]
+    resumed = calls[[route for route, _ in calls].index("/version") :]  # a request of the first run may arrive late
+    held = [weights for route, weights in resumed if route == COMPLETE]
     assert held[0] == pytest.approx(mark_of(runs.weights(tmp_path / "two").values()), rel=1e-9)
     assert held[0] != pytest.approx(mark_of(runs.weights(Path(config["model"]["name"])).values()), rel=1e-9)
 
