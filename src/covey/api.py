@@ -12,6 +12,7 @@ from covey.envs.base import Environment
 from covey.envs.tools import Tool
 from covey.errors import InputError
 from covey.rollout.config import EvalConfig
+from covey.run.names import locate, run_and_step
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 from covey.training import evaluate as evaluation
@@ -19,7 +20,7 @@ from covey.training import rl
 from covey.training.console import Progress
 from covey.training.destination import new_folder_name
 from covey.training.doctor import diagnose
-from covey.training.trained_model import run_of, with_eval
+from covey.training.trained_model import with_eval
 from covey.types import Message, Row, Turn
 from covey.utils.distributed import process_group, was_restarted
 
@@ -80,9 +81,8 @@ def evaluate(
 
     `guide` takes the place of `eval.guide`, as in `generate`.
     """
-    if isinstance(config, str | os.PathLike) and os.path.isdir(config):
-        config = load_run(config)
-    run, given = (config, evaluation.settings_of_trained(config)) if isinstance(config, Run) else (None, config)
+    run, step = run_and_step(config)
+    given: Any = config if run is None else evaluation.settings_of_trained(run, step)
     settings = _with_objects(configure(given, quickstart=test is None), rewards, environment, tools)
     if guide is not None:
         settings = with_eval(settings, guide=GuideConfig.read(dict(guide), "guide"))
@@ -134,9 +134,10 @@ def _config_of(model: ConfigLike | Run) -> tuple[Config, list[Row]]:
     if not isinstance(name, str | os.PathLike) or os.path.isfile(name):
         config = configure(name, quickstart=False)
         return config, [Tool(tool).schema for tool in config.task.tools or ()]
-    if (run := run_of(name)) is None:
+    run, step = locate(name) or (None, None)
+    if run is None:
         return configure({"model": {"name": os.fspath(name)}}), []
-    saved = evaluation.settings_of_trained(run)
+    saved = evaluation.settings_of_trained(run, step)
     saved["model"]["chat_template"] = None  # the result has it, and the path may be any of the reader's files
     tools = run.info.get("tools", [])  # format 1 did not record them
     missing = ("prompt_template",) if tools else ("prompt_template", "tools")

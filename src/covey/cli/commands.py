@@ -179,18 +179,18 @@ def evaluate(
     settings: Settings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON per test set.")] = False,
 ) -> None:
-    """Evaluate a model: Avg@k and Pass@k with confidence intervals. Pass a run folder to evaluate its model."""
+    """Evaluate a model: Avg@k and Pass@k with confidence intervals. Also takes RUN, RUN@STEP or RUN@best."""
     with exit_on_error():
         from covey.cli.arguments import split
         from covey.config.loading import configure
-        from covey.run.reader import load_run
+        from covey.run.names import run_and_step
 
         file, overrides = split(settings)
-        run = load_run(file) if file is not None and file.is_dir() else None
+        run, step = run_and_step(file)
         if run:
             from covey.training.evaluate import settings_of_trained
 
-            config = configure(settings_of_trained(run), overrides)
+            config = configure(settings_of_trained(run, step), overrides)
         else:
             config = configure(file, overrides)
 

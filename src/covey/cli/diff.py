@@ -102,9 +102,10 @@ def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", 
     from covey.config.loading import configure
     from covey.engine.config import GuideConfig
     from covey.model.config import ModelConfig
+    from covey.run.names import locate
     from covey.training.console import Progress
     from covey.training.evaluate import settings_of_trained
-    from covey.training.trained_model import run_of, trained_model, with_eval
+    from covey.training.trained_model import trained_model, with_eval
 
     overrides = [text for text in arguments if "=" in text and not os.path.exists(text)]
     files = [text for text in arguments if text not in overrides and text.lower().endswith(".toml")]
@@ -116,8 +117,8 @@ def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", 
         raise InputError(f"{key}: is not a setting of this command, whose arguments name the models and the gates")
     if not with_task and (key := next((text for text in overrides if text.startswith(("task", "rewards"))), None)):
         raise InputError(f"{key.partition('=')[0]}: cannot be used with --responses, whose rows hold complete prompts")
-    run = None if files else run_of(models[-1])
-    given: Any = files[0] if files else settings_of_trained(run) if run else None
+    run, step = (None if files else locate(models[-1])) or (None, None)
+    given: Any = files[0] if files else settings_of_trained(run, step) if run else None
     if run and not with_task:
         if given["task"].keys() & {"system_prompt", "prompt_template"}:
             Progress().warn("the run's system prompt and prompt template are not added to the rows' prompts")

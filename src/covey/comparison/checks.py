@@ -11,7 +11,6 @@ from covey.comparison.scores import Grading, code_only, measure_names, refuse_un
 from covey.config.comparing import EXECUTION_SETTINGS, differing, flatten, shown
 from covey.config.schema import Config, as_table
 from covey.errors import InputError
-from covey.model.info import read_model_info
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
 from covey.run.inputs import RunInputs
@@ -22,6 +21,7 @@ from covey.tasks.loading import TaskData, load_data
 from covey.training.evaluator import fingerprint_of
 from covey.training.provenance import edited_files, grading_code
 from covey.training.setup import set_up
+from covey.training.trained_model import read_named_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +116,7 @@ class Inspector:
     def _weights_of(self, config: Config) -> dict[str, str]:
         key = _key(config, "model")
         if key not in self._weights:
-            self._weights[key] = read_model_info(config.model).identities()
+            self._weights[key] = read_named_model(config.model).identities()
         return self._weights[key]
 
 

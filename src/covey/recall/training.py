@@ -12,7 +12,6 @@ from covey.config.comparing import EXECUTION_SETTINGS, differing, flatten, shown
 from covey.config.schema import Config, as_table
 from covey.data.table import located
 from covey.errors import InputError, Stopped
-from covey.model.info import read_model_info
 from covey.recall.evaluation import RecallMetrics, accuracy_change, evaluate_stage, most_common_action
 from covey.recall.plan import MARK, SETTINGS, STAGES, DataFolder, RecallData, RecallPlan, RecallSettings, Stage
 from covey.recall.preparation import CACHE, SUMMARY, prepare
@@ -24,6 +23,7 @@ from covey.training.console import Progress
 from covey.training.rl import train
 from covey.training.setup import set_up
 from covey.training.sft import SFTDataset, sft
+from covey.training.trained_model import read_named_model
 from covey.utils.malloc import release_memory
 from covey.utils.variables import refuse_changed_variables
 
@@ -105,7 +105,7 @@ def _load_data(settings: RecallSettings, out: Path, progress: Progress) -> Recal
     if recall.policy is None:
         return RecallData.read(Path(recall.prepared)) if recall.prepared else RecallData.of_support()
     if settings.teacher is not None:
-        read_model_info(settings.run.model)  # a misspelt name is refused before the teacher is paid
+        read_named_model(settings.run.model)  # a misspelt name is refused before the teacher is paid
     conversations = [Path(file) for file in recall.conversations]
     folder, teacher = out / _PREPARED, settings.teacher
     # A run that has started must get the prompts that it started with.
@@ -139,7 +139,7 @@ def _with_token_limit(references: Sequence[str], settings: RecallSettings, progr
 
 
 def _token_counts(references: Sequence[str], run: Config) -> list[int]:
-    tokenizer = read_model_info(run.model).tokenizer
+    tokenizer = read_named_model(run.model).tokenizer
     return [len(ids) + 1 for ids in tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]]
 
 

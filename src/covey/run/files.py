@@ -29,7 +29,7 @@ JSON_MARK = {"generator": "Covey"}
 _MARKED = re.compile(re.escape(HTML_MARK.encode()) + rb'|\A\{\s*"generator": "Covey"')
 _UNMARKED_PAGE = re.compile(r"<!doctype html>.*default-src 'none'.* · Covey</title>".encode(), re.DOTALL)  # format 1
 _HEAD_BYTES = 2048
-_CHECKSUMS = "checksums.json"
+CHECKSUMS = "checksums.json"
 
 Checksum = dict[str, int]
 
@@ -158,14 +158,14 @@ def seal(folder: Path, ranks: Ranks) -> None:
     sums = _checksums(folder, ranks.run_on_main(lambda: sorted(path.name for path in folder.iterdir())), ranks)
     if None in sums.values():
         raise OSError(errno.EIO, "what was written cannot be read back", str(folder))
-    ranks.run_on_main(lambda: (folder / _CHECKSUMS).write_text(to_json(sums, indent=1) + "\n"))
+    ranks.run_on_main(lambda: (folder / CHECKSUMS).write_text(to_json(sums, indent=1) + "\n"))
 
 
 def damage(folder: Path, stem: str = "", ranks: Ranks = SINGLE_PROCESS) -> str | None:
     """What is wrong with the checkpoint, or with only those of its files whose names begin with `stem`."""
     recorded = ranks.run_on_main(lambda: _recorded(folder))
     if not recorded:
-        return f"{_CHECKSUMS} is missing or cannot be read"
+        return f"{CHECKSUMS} is missing or cannot be read"
     present = ranks.run_on_main(lambda: {path.name for path in folder.iterdir() if path.is_file()})
     names = [name for name in recorded if name.startswith(stem)]
     for name in names:
@@ -182,15 +182,15 @@ def damage(folder: Path, stem: str = "", ranks: Ranks = SINGLE_PROCESS) -> str |
 
 def added_files(folder: Path) -> list[str]:
     """What the user has put in a checkpoint. Hidden files are taken to be a file manager's."""
-    own = {_CHECKSUMS, *recorded} if (recorded := _recorded(folder)) else None
+    own = {CHECKSUMS, *recorded} if (recorded := _recorded(folder)) else None
     return [path.name for path in folder.iterdir() if own and path.name not in own and not path.name.startswith(".")]
 
 
 def _recorded(folder: Path) -> dict[str, Checksum]:
-    if not (folder / _CHECKSUMS).is_file():
+    if not (folder / CHECKSUMS).is_file():
         return {}
     try:
-        sums = json.loads((folder / _CHECKSUMS).read_bytes())
+        sums = json.loads((folder / CHECKSUMS).read_bytes())
         return {name: {key: int(own[key]) for key in ("bytes", "crc32")} for name, own in sums.items()}
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         return {}

@@ -12,6 +12,7 @@ from typing import Any
 from covey.errors import InputError
 from covey.run.findings import Finding, RunSettings, Watch
 from covey.run.logs import Tail, unpack
+from covey.run.validation import Best, scores_from_evals, scores_from_losses
 from covey.utils.text import read_text
 from covey.utils.variables import as_recorded
 
@@ -68,6 +69,13 @@ class Run:
         return dict(sorted((int(name[1]), self.path / "checkpoints" / name[0]) for name in names if name))
 
     @property
+    def best_step(self) -> int | None:
+        """The step that `RUN@best` names: the best so far on the validation set. None without such a set."""
+        saved = max([*self.checkpoints, result_step(self) or 0])  # the logs may be ahead of what is saved
+        best = Best.of({step: score for step, score in validation_scores(self).items() if step <= saved})
+        return None if best is None else best.step
+
+    @property
     def model_path(self) -> Path:
         """The trained model, there once the run has ended."""
         return self.path / "model"
@@ -95,9 +103,30 @@ def result_step(run: Run) -> int | None:
     return _parse(note, json.loads).get("step") if note.is_file() else len(run.metrics)
 
 
+def last_step(run: Run) -> int:
+    """The step at which the run ends: `train.steps`, unless it stopped early and has not been trained further."""
+    stop = run.info.get("stopped_early")
+    return int(stop["step"] if stop and stop["step"] == len(run.metrics) else run.config["train"]["steps"])
+
+
 def has_result(run: Run) -> bool:
     """Whether `model/` holds the weights of the last step that the run was to take."""
-    return result_step(run) == run.config["train"]["steps"] == len(run.metrics)
+    return result_step(run) == last_step(run) == len(run.metrics)
+
+
+def first_step(run: Run) -> int:
+    """The step that the run's own training began after: 0, or the step at which it branched from another."""
+    return int((run.info.get("branched_from") or {}).get("step", 0))
+
+
+def validation_scores(run: Run) -> dict[int, float | None]:
+    """The scores that choose the best checkpoint, by step. Higher is better. A branch counts only its own."""
+    info, first = run.info, first_step(run)
+    if not info.get("validation_sets"):
+        return {}
+    if info["kind"] == "sft":
+        return scores_from_losses(line for line in run.metrics if line["step"] > first)
+    return scores_from_evals(line for line in run.evals if line["step"] >= first)
 
 
 def _parse(path: Path, parse: Any) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from covey.data.prompts import checked, size_of, with_system_prompt
 from covey.data.table import located
 from covey.engine.protocol import Request
 from covey.errors import InputError
-from covey.model.info import read_model_info
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
 from covey.rollout.client import as_turn
@@ -21,12 +20,13 @@ from covey.run.reader import Run
 from covey.tasks.loading import TaskData
 from covey.tasks.responses import load_responses
 from covey.training import held_out
+from covey.training.checkpoint_model import model_of_step
 from covey.training.console import Progress
 from covey.training.evaluator import Evaluator, fingerprint_of, report_failures
 from covey.training.model_loader import ModelLoader
 from covey.training.provenance import edited_files
 from covey.training.setup import build_loader, set_up
-from covey.training.trained_model import run_of, trained_model
+from covey.training.trained_model import read_named_model, run_of, trained_model
 from covey.types import Episode, Group, Problem, Response, Row, Turn, with_worst_rewards
 from covey.utils.malloc import reusing_memory
 from covey.utils.seeds import derive_seeds
@@ -79,10 +79,11 @@ def without_training(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"lora_rank": 0})})
 
 
-def settings_of_trained(run: Run) -> dict[str, Any]:
-    """Return a run's config, with its trained model in place of the one that it started from."""
+def settings_of_trained(run: Run, step: int | None = None) -> dict[str, Any]:
+    """Return a run's config, with its trained model, or that of `step`, in place of the one that it started from."""
     config = run.config
-    config["model"] |= {"name": trained_model(run.path), "revision": None}
+    name = trained_model(run.path) if step is None else str(model_of_step(run, step))
+    config["model"] |= {"name": name, "revision": None}
     config["model"].pop("chat_template", None)  # the result has it as it was in training
     del config["algorithm"], config["rollout"]["group_size"]  # they play no part, and may need the author's script
     return config
@@ -135,7 +136,7 @@ def _show_tracebacks(progress: Progress, failures: list[Failure]) -> None:
 
 def _with_token_ids(responses: list[Response], config: Config) -> list[Response]:
     """Add missing token ids as training would have them: a response ends in a stop token unless it is truncated."""
-    tokenizer = read_model_info(config.model).tokenizer
+    tokenizer = read_named_model(config.model).tokenizer
     stop = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(response: Response) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 from covey.config.migration import defaults_version
 from covey.config.schema import Config
 from covey.errors import InputError
-from covey.model.info import ModelInfo, read_model_info
+from covey.model.info import ModelInfo
 from covey.rewards.config import RewardConfig
 from covey.run.reader import Run
 from covey.run.result import NOTE, TRAINED, note_of, read_trained, write_trained
@@ -16,7 +16,7 @@ from covey.tasks.config import TaskConfig
 from covey.tasks.loading import TaskData, load_data
 from covey.tasks.splits import merged
 from covey.training.console import Progress
-from covey.training.trained_model import run_of
+from covey.training.trained_model import read_named_model, run_of
 from covey.types import Group
 from covey.utils import plugins
 
@@ -42,7 +42,7 @@ class TrainedProblems:
 
 def planned_tests(config: Config, data: TaskData) -> TaskData:
     """Return `data` with the test sets that a new run of `config` would be evaluated on."""
-    data = unseen(data, trained_on(read_model_info(config.model), config), config.model.name, Progress(quiet=True))
+    data = unseen(data, trained_on(read_named_model(config.model), config), config.model.name, Progress(quiet=True))
     refuse_if_none_remain(data)
     return data
 

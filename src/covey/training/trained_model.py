@@ -10,31 +10,51 @@ from covey.engine.config import GuideConfig
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, paired_model_info, read_model_info
-from covey.run.reader import Run, has_result, load_run, result_step
+from covey.run.names import locate
+from covey.run.reader import Run, has_result, result_step
 from covey.run.writer import holds_a_run
+from covey.training.checkpoint_model import model_of_step
 from covey.training.console import Progress
 from covey.training.provenance import pinned, refuse_other_start
 
 
 def trained_model(name: str | os.PathLike[str]) -> str:
-    """Return the `model/` folder of a finished run. Any other name is returned unchanged."""
-    if not holds_a_run(Path(name).expanduser()):
+    """Return the model folder for a finished `RUN`, `RUN@STEP` or `RUN@best`. Any other name is returned unchanged.
+
+    A checkpoint is made into a folder like `model/` the first time that it is named.
+    """
+    run, step = locate(name) or (None, None)
+    if run is not None and step is not None:
+        return str(model_of_step(run, step))
+    if run is None or not holds_a_run(Path(name).expanduser()):
         return os.fspath(name)
-    run = load_run(name)
     if not has_result(run):
         step = result_step(run)
         earlier = "" if step is None else f", and {run.model_path} holds step {step}"
+        newest = f", or name one as in {name}@{max(run.checkpoints)}" if run.checkpoints else ""
         raise InputError(
-            f"{run.path} has not reached its last step{earlier}; `covey export` makes a model of a checkpoint"
+            f"{run.path} has not reached its last step{earlier}; `covey export` makes a model of a checkpoint{newest}"
         )
     return str(run.model_path)
 
 
+def with_step_resolved(model: ModelConfig) -> ModelConfig:
+    """Return the `[model]` section with a name such as `RUN@best` replaced by the folder that it stands for now."""
+    run, step = locate(model.name) or (None, None)
+    if run is None or step is None:
+        return model
+    return model.model_copy(update={"name": str(model_of_step(run, step))})
+
+
+def read_named_model(model: ModelConfig) -> ModelInfo:
+    """Like `read_model_info`, for a name from the user, which may be that of a checkpoint."""
+    return read_model_info(with_step_resolved(model))
+
+
 def run_of(name: str | os.PathLike[str]) -> Run | None:
-    """Return the run for a run folder or its `model/` folder, and None for any other name."""
-    path = Path(name).expanduser().absolute()
-    folder = path.parent if path.name == "model" and path.is_dir() and not holds_a_run(path) else path
-    return load_run(folder) if holds_a_run(folder) else None
+    """Return the run for a run folder, its `model/` folder or one of its steps, and None for any other name."""
+    found = locate(name)
+    return None if found is None else found[0]
 
 
 def with_eval(config: Config, **changes: Any) -> Config:
@@ -44,7 +64,7 @@ def with_eval(config: Config, **changes: Any) -> Config:
 
 def read_models(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
     """Read the config's model and, with a guide, its base. The first then has the stop tokens and context of both."""
-    tuned, guide = read_model_info(config.model), config.eval.guide
+    tuned, guide = read_named_model(config.model), config.eval.guide
     if guide is not None and config.engine.name == "vllm":
         raise InputError(
             'eval.guide: needs both models\' logits at every token, which vLLM does not give; set engine.name = "local"'
@@ -70,7 +90,8 @@ def refuse_to_overwrite(out: Path, *names: str) -> None:
 def _warn_if_earlier_step(name: str) -> None:
     """Say which step a run's `model/` holds, if the run has trained further since it was saved."""
     with suppress(InputError):  # the model is usable even if the logs beside it are not
-        if (run := run_of(name)) and (step := result_step(run)) is not None and step < len(run.metrics):
+        run, named = locate(name) or (None, None)
+        if run and named is None and (step := result_step(run)) is not None and step < len(run.metrics):
             Progress().warn(
                 f"using the weights of step {step} from {run.model_path}, but the run has reached step "
                 f"{len(run.metrics)}; `covey export` makes a model of its newest checkpoint"

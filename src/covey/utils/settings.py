@@ -111,9 +111,14 @@ def absolute(path: Any) -> Any:
 
 
 def absolute_if_present(name: Any) -> Any:
-    """Make `name` absolute if it is an existing path. Otherwise keep it, as it may be a Hub name."""
-    path = absolute(name)
-    return path if isinstance(path, str) and name != "" and os.path.exists(path) else name
+    """Make `name` absolute if it is an existing path. Otherwise keep it, as it may be a Hub name.
+
+    `RUN@STEP` counts as a path if the run exists.
+    """
+    if not isinstance(path := absolute(name), str) or name == "":
+        return name
+    names_a_step = "@" in path and os.path.isfile(os.path.join(path.rpartition("@")[0], "run.json"))
+    return path if names_a_step or os.path.exists(path) else name
 
 
 AbsolutePath = Annotated[str, BeforeValidator(absolute)]
