@@ -30,6 +30,7 @@ _MARKED = re.compile(re.escape(HTML_MARK.encode()) + rb'|\A\{\s*"generator": "Co
 _UNMARKED_PAGE = re.compile(r"<!doctype html>.*default-src 'none'.* · Covey</title>".encode(), re.DOTALL)  # format 1
 _HEAD_BYTES = 2048
 CHECKSUMS = "checksums.json"
+_BULK = re.compile(r"(weights|optimizer|critic_optimizer)(\.\d+-of-\d+)?\.safetensors")
 
 Checksum = dict[str, int]
 
@@ -178,6 +179,20 @@ def damage(folder: Path, stem: str = "", ranks: Ranks = SINGLE_PROCESS) -> str |
             shorter = actual["bytes"] < recorded[name]["bytes"]
             return f"{name} is cut short" if shorter else f"{name} has changed since it was written"
     return None
+
+
+def slim(checkpoint: Path) -> None:
+    """Delete a checkpoint's policy weights and optimiser states, and keep the little else that a resume needs."""
+    kept = {name: checksum for name, checksum in _recorded(checkpoint).items() if not _BULK.fullmatch(name)}
+    write_text(checkpoint / CHECKSUMS, to_json(kept, indent=1) + "\n")  # first, so that a crash leaves it sound
+    for file in checkpoint.iterdir():
+        if _BULK.fullmatch(file.name):
+            file.unlink()
+
+
+def is_slim(checkpoint: Path) -> bool:
+    """Whether `slim` was applied to a checkpoint, whose weights are then those of the run's `model/`."""
+    return bool(recorded := _recorded(checkpoint)) and not any(map(_BULK.fullmatch, recorded))
 
 
 def added_files(folder: Path) -> list[str]:
