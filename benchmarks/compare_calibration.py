@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from covey.comparison.analysis import complete
 from covey.comparison.arms import ArmRuns, SeedRun, pair_seeds
 from covey.comparison.statistics import ALPHA, Spread
 from covey.run.reader import load_run
@@ -51,7 +50,7 @@ def measured(folder: Path) -> Noise:
         if not arm["control"] and len(arm["runs"]) > 1
     ]
     for one, other in combinations(arms, 2):
-        table = complete([trial.after[measure] for pair in pair_seeds(one, other) for trial in pair])
+        table = complete_problems([trial.after[measure] for pair in pair_seeds(one, other) for trial in pair])
         assert table is not None
         spread = Spread.of(table[0::2] - table[1::2])
         by_seed = (spread.between_seeds - spread.residual) / spread.problems

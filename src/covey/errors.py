@@ -38,7 +38,7 @@ def check_platform() -> None:
         )
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Return a message that `name` is not a known `kind`, suggesting the closest match or listing the choices."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
@@ -47,7 +47,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; choose from {', '.join(choices)}" if choices else f"unknown {kind} {name!r}"
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """Return a short, redacted, one-line `repr` to quote in a message."""
     text = " ".join(map(str.strip, redact_text(repr(value)[:2000])[:200].splitlines()))
     return text if len(text) <= 60 else text[:57] + "..."

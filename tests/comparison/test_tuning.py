@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from covey.comparison import tuning
-from covey.comparison.analysis import paired
+from covey.comparison.analysis import difference_from_baseline
 from covey.comparison.arms import ArmRuns
 from covey.comparison.results import Tuning
 
 SEEDS, PROBLEMS, REPEATS = 5, 50, 400
-between = partial(paired, "accuracy", comparisons=1, bounds=(0, 1))
+between = partial(difference_from_baseline, "accuracy", comparisons=1, bounds=(0, 1))
 
 
 def tuned_arm(name, accuracies, rng):
@@ -37,7 +37,9 @@ def rates_of_winners(baseline, arm):
     rng, calls = np.random.default_rng(0), []
     for _ in range(REPEATS):
         pair = tuned_arm("arm", arm, rng), tuned_arm("baseline", baseline, rng)
-        calls.append([between(*pair).call, tuning.confirmed(*pair, between, measure="accuracy", deciding=True).call])
+        calls.append(
+            [between(*pair).call, tuning.confirm_difference(*pair, between, measure="accuracy", deciding=True).call]
+        )
     return np.isin(calls, ["higher", "lower"]).mean(0)
 
 

@@ -1,4 +1,4 @@
-from covey.config.comparing import differing, flatten
+from covey.config.comparing import differing_keys, flatten
 from covey.config.migration import migrate_config
 from covey.config.schema import Config, as_table
 
@@ -18,7 +18,7 @@ def test_a_setting_that_a_saved_config_lacks_has_its_default():
     """As if every setting with a default had been added since, at any depth."""
     resolved = as_table(Config.read(SPARE))
     assert len(flatten(resolved)) > 70
-    assert differing([flatten(SPARE), flatten(resolved)]) == []
+    assert differing_keys([flatten(SPARE), flatten(resolved)]) == []
     assert migrate_config(SPARE) == migrate_config(resolved)
     resolved["algorithm"]["advantage"]["eps"] = resolved["task"]["max_number"] = 3
-    assert differing([flatten(SPARE), flatten(resolved)]) == ["algorithm.advantage.eps", "task.max_number"]
+    assert differing_keys([flatten(SPARE), flatten(resolved)]) == ["algorithm.advantage.eps", "task.max_number"]

@@ -93,12 +93,6 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path):
     assert from_file('train = "org/set-v0.1"', tmp_path).train == "hf:org/set-v0.1"
 
 
-def test_is_empty():
-    assert TaskConfig.read({"test_size": 4, "system_prompt": "Be brief."}).is_empty
-    for table in ({"name": "arithmetic"}, {"train": "a.csv"}, {"test": "a.csv"}, {"sources": [{"train": "a.csv"}]}):
-        assert not TaskConfig.read(table).is_empty
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [

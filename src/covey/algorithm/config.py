@@ -23,10 +23,9 @@ from covey.algorithm.parts import (
 )
 from covey.algorithm.presets import KINDS, PRESETS, part_class
 from covey.algorithm.shaping import Overlong
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.utils import plugins
-from covey.utils import plugins as naming
-from covey.utils.settings import KeyProblem, Section
+from covey.utils.settings import Section, SettingError
 
 NONE = "none"
 _INPUTS = ("ref_logprobs", "entropy", "values", "old_entropy", "old_square_sums", "demonstration")
@@ -71,7 +70,7 @@ class AlgorithmConfig(Section):
             return table
         name = str(table.get("preset", "grpo")).lower()
         if name not in PRESETS:
-            raise KeyProblem("preset", unknown("preset", name, PRESETS))
+            raise SettingError("preset", describe_unknown("preset", name, PRESETS))
         filled = PRESETS[name] | table | {"preset": name}
         if type(filled.get("kl")) in (int, float):
             filled["kl"] = {"beta": filled["kl"]}
@@ -86,21 +85,21 @@ class AlgorithmConfig(Section):
     def _build_part(cls, given: Any, info: ValidationInfo) -> Any:
         kind = str(info.field_name)
         if isinstance(given, Part):
-            return given if given.name else given.model_copy(update={"name": naming.saved_name(type(given))})
+            return given if given.name else given.model_copy(update={"name": plugins.saved_name(type(given))})
         table = _as_table(given)
         if not isinstance(table, dict) or not (isinstance(table.get("name"), str) or callable(table.get("name"))):
             raise ValueError("should be a part's name, or a table of `name` and its settings")
-        named = plugins.resolved(table["name"])
+        named = plugins.normalize_name(table["name"])
         if named == NONE:
             if cls.model_fields[kind].is_required():
                 raise ValueError(f"every algorithm needs an {kind}")
             return None
-        name, part = naming.saved_name(named) if callable(named) else str(named), part_class(kind, named)
+        name, part = plugins.saved_name(named) if callable(named) else str(named), part_class(kind, named)
         if part is Dynamic and getattr(info.data.get("advantage"), "per_reward", False):
             table = {"by": "rewards"} | table
         built = part.model_validate(table | {"name": name})
         for needed in set(built.inputs()) - set(_INPUTS):
-            raise InputError(f"{name} needs an {unknown('input', needed, _INPUTS)}")
+            raise InputError(f"{name} needs an {describe_unknown('input', needed, _INPUTS)}")
         return None if isinstance(built, Kl) and not built.beta else built
 
     @field_serializer(*KINDS)
@@ -110,22 +109,22 @@ class AlgorithmConfig(Section):
     @model_validator(mode="after")
     def _check_compatible(self) -> Self:
         if isinstance(self.advantage, MaxRl) and isinstance(self.shaping, Overlong) and self.shaping.penalty:
-            raise KeyProblem("shaping", 'overlong makes rewards negative, which maxrl cannot take; set it to "none"')
+            raise SettingError("shaping", 'overlong makes rewards negative, which maxrl cannot take; set it to "none"')
         if 0 < self.sampler_ratio_cap < 1:
-            raise KeyProblem("sampler_ratio_cap", "should be at least 1, or 0 for no correction")
+            raise SettingError("sampler_ratio_cap", "should be at least 1, or 0 for no correction")
         for kind, part in self.parts():
             if "demonstration" in part.inputs() and kind != "group_edit":
-                raise KeyProblem(kind, f"{part.name} needs a demonstration, which only a group_edit is given")
+                raise SettingError(kind, f"{part.name} needs a demonstration, which only a group_edit is given")
         if self.advantage.per_reward and self.needs("values"):
-            raise KeyProblem(
+            raise SettingError(
                 "advantage", f"{self.advantage.name} uses each reward separately, but a critic has one value"
             )
         if isinstance(self.objective, ListwiseObjective):
             listwise = f"{self.objective.name} ranks whole responses"
             if self.advantage.per_token:
-                raise KeyProblem("advantage", f"{self.advantage.name} gives advantages per token, but {listwise}")
+                raise SettingError("advantage", f"{self.advantage.name} gives advantages per token, but {listwise}")
             if self.weights is not None:
-                raise KeyProblem("weights", f"{self.weights.name} weighs single tokens, but {listwise}")
+                raise SettingError("weights", f"{self.weights.name} weighs single tokens, but {listwise}")
         return self
 
     def parts(self) -> Iterator[tuple[str, Part]]:

@@ -32,6 +32,6 @@ class Heapa(Curriculum):
         resting += chosen
         return [*chosen, *pool.usual][: pool.wanted]  # a source may be smaller than a batch
 
-    def observe(self, place: int, group: Group) -> None:
+    def observe(self, index: int, group: Group) -> None:
         if totals := [total for episode in group.episodes if (total := group.total(episode)) is not None]:
-            self.state[group.problem.source]["rewards"][place] = mean(totals)  # fmean can overflow
+            self.state[group.problem.source]["rewards"][index] = mean(totals)  # fmean can overflow

@@ -16,7 +16,7 @@ def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
     """Return the batch with the shaping term, if any, appended as a reward of weight 1."""
     if algorithm.shaping is None:
         return batch
-    extra = _checked(algorithm.shaping, algorithm.shaping(batch), batch.mask.shape[:2]).to(batch.rewards)
+    extra = _check_shape(algorithm.shaping, algorithm.shaping(batch), batch.mask.shape[:2]).to(batch.rewards)
     batch.log("shaping", extra)
     if batch.failed is not None:
         extra = extra.where(~batch.failed, extra.nan_to_num(0.0).min())
@@ -32,7 +32,7 @@ def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
     """Return advantages per response, [G, K], or per token, [G, K, T], before token weights."""
     responses, tokens = shaped.mask.shape[:2], shaped.mask.shape
     shapes = [responses] if isinstance(algorithm.objective, ListwiseObjective) else [responses, tokens]
-    advantages = _checked(algorithm.advantage, algorithm.advantage(shaped), *shapes).detach()
+    advantages = _check_shape(algorithm.advantage, algorithm.advantage(shaped), *shapes).detach()
     # The worst rewards do not always give the lowest advantage: RVPO averages over only the rewards that apply.
     return shaped.with_failed_last(advantages) if advantages.dim() == 2 else advantages
 
@@ -40,14 +40,16 @@ def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
 def returns_and_targets(algorithm: AlgorithmConfig, shaped: Batch) -> tuple[Tensor, Tensor]:
     """Return the observed returns that evaluate the critic, and the targets that train it, each [G, K, T]."""
     part, shape = algorithm.advantage, shaped.mask.shape
-    return _checked(part, part.returns(shaped), shape), _checked(part, part.value_targets(shaped), shape).detach()
+    return _check_shape(part, part.returns(shaped), shape), _check_shape(
+        part, part.value_targets(shaped), shape
+    ).detach()
 
 
 def token_advantages(algorithm: AlgorithmConfig, batch: Batch, advantages: Tensor) -> Tensor:
     """Broadcast advantages to tokens and apply any token weights. Returns [G, K, T], 0 outside the mask."""
     per_token = advantages if advantages.dim() == 3 else advantages[..., None]
     if algorithm.weights is not None:
-        per_token = per_token * _checked(algorithm.weights, algorithm.weights(batch), batch.mask.shape)
+        per_token = per_token * _check_shape(algorithm.weights, algorithm.weights(batch), batch.mask.shape)
     return per_token.where(batch.mask, 0.0)
 
 
@@ -142,10 +144,10 @@ class UpdateLoss:
             entropy=entropy,
             log=batch.log,
         )
-        losses = _checked(algorithm.objective, algorithm.objective(tokens), mask.shape)
+        losses = _check_shape(algorithm.objective, algorithm.objective(tokens), mask.shape)
         losses = self._importance_weighted(losses, tokens, select(batch.sampler_logprobs))
         if algorithm.kl is not None:
-            kl = _checked(algorithm.kl, algorithm.kl(tokens), mask.shape)
+            kl = _check_shape(algorithm.kl, algorithm.kl(tokens), mask.shape)
             batch.log("kl", kl[mask])
             losses = losses + algorithm.kl.beta * (kl * tokens.log_ratio.exp() if algorithm.kl.ratio_weighted else kl)
         if algorithm.entropy_bonus:
@@ -178,7 +180,7 @@ class UpdateLoss:
             old_logprobs=batch.old_logprobs[groups],
             log=batch.log,
         )
-        weights = _checked(objective, objective.response_weights(lists), mask.shape[:2])
+        weights = _check_shape(objective, objective.response_weights(lists), mask.shape[:2])
         self._token_advantages[groups] = weights[..., None].where(mask, 0.0).to(self._token_advantages)
         self._has_list_weights[groups] = True
 
@@ -218,7 +220,7 @@ def _rows_like(current: Tensor, rows: list[int], table: Tensor) -> Tensor:
     return table.flatten(0, 1)[rows, : current.shape[1]].to(dtype).to(current.device)  # Apple's GPUs have no float64
 
 
-def _checked(part: Part, result: object, *shapes: torch.Size) -> Tensor:
+def _check_shape(part: Part, result: object, *shapes: torch.Size) -> Tensor:
     """Check that a part returned a tensor of one of these shapes, and return it as floating point."""
     if not isinstance(result, Tensor) or result.shape not in shapes:
         given = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__

@@ -115,8 +115,8 @@ class Curriculum(Part):
     def __call__(self, pool: Pool) -> Sequence[int]:
         raise NotImplementedError
 
-    def observe(self, place: int, group: Group) -> None:
-        """Receive each sampled group, before any edit or filter, with `place`, the index of its problem."""
+    def observe(self, index: int, group: Group) -> None:
+        """Receive each sampled group, before any edit or filter, with its problem's `index` in `pool.problems`."""
 
 
 class EpisodeEdit(Part):

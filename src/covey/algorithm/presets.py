@@ -22,7 +22,7 @@ from covey.algorithm import (
     weights,
 )
 from covey.algorithm.parts import Part
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.utils import plugins
 
 KINDS: dict[str, type[parts.Part]] = {
@@ -115,7 +115,7 @@ def part_class(kind: str, name: str | Callable[..., Any]) -> type[Part]:
     """Resolve a built-in name, import string, class or function to a part class of the given kind."""
     if isinstance(name, str) and not plugins.is_plugin(name):
         if name not in PARTS[kind]:
-            raise InputError(unknown(kind, name, PARTS[kind]))
+            raise InputError(describe_unknown(kind, name, PARTS[kind]))
         return PARTS[kind][name]
     found, base = plugins.load(name) if isinstance(name, str) else name, KINDS[kind]
     if isinstance(found, type) and issubclass(found, base):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain
 
 from covey.chat_format.renderer import ChatRenderer
-from covey.chat_format.replies import Reply, Tools
+from covey.chat_format.replies import Reply, ToolSchemas
 from covey.chat_format.template import after_shared_start, as_plain_text
 from covey.data.prompts import as_messages
 from covey.errors import InputError
@@ -42,7 +42,7 @@ class Conversation:
         return tuple(self._messages)
 
     @property
-    def tools(self) -> Tools:
+    def tools(self) -> ToolSchemas:
         return self._problem.tools
 
     @property

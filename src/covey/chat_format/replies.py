@@ -13,7 +13,7 @@ from covey.chat_format.tool_calls import MAX_CALL_CHARACTERS, MAX_DEPTH, within_
 from covey.errors import InputError
 from covey.types import Message
 
-Tools = Sequence[Mapping[str, Any]] | None
+ToolSchemas = Sequence[Mapping[str, Any]] | None
 
 UNREADABLE_CALL = "the call cannot be read: it needs a tool's name, and arguments in the format that was shown"
 
@@ -77,7 +77,7 @@ class ReplyParser:
         return [call["function"] for call in calls] == [{"name": "probe", "arguments": PROBE_ARGUMENTS}]
 
     def parse(
-        self, ids: Sequence[int], prompt_ids: Sequence[int], tools: Tools = None, prefill: str = "", turn: int = 0
+        self, ids: Sequence[int], prompt_ids: Sequence[int], tools: ToolSchemas = None, prefill: str = "", turn: int = 0
     ) -> Reply:
         """Parse the sampled `ids` that followed `prompt_ids`.
 
@@ -88,7 +88,7 @@ class ReplyParser:
         sampled = self._decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
         return self._read(self._fields, began, sampled, tools, turn)
 
-    def parse_text(self, text: str, tools: Tools = None, prefill: str = "", turn: int = 0) -> Reply:
+    def parse_text(self, text: str, tools: ToolSchemas = None, prefill: str = "", turn: int = 0) -> Reply:
         """Parse a reply that was written or edited as text, and so has no token ids."""
         return self._read(self._text_fields, "" if text.startswith(prefill) else prefill, text, tools, turn)
 
@@ -109,7 +109,7 @@ class ReplyParser:
         marks = (mark for pattern in self._fields.reasoning_starts for mark in pattern.finditer(tail))
         return next((tail[mark.start() :] for mark in marks if not tail[mark.end() :].strip()), "")
 
-    def _read(self, fields: "_Fields", began: str, sampled: str, tools: Tools, turn: int) -> Reply:
+    def _read(self, fields: "_Fields", began: str, sampled: str, tools: ToolSchemas, turn: int) -> Reply:
         whole, error = began + sampled, None
         first_tag = _THINK_TAG.search(whole)
         if first_tag and first_tag[0] == "</think>" and not any(p.search(whole) for p in fields.reasoning_starts):
@@ -154,7 +154,7 @@ class _Fields:
         self.reasoning_starts = [start for name, start in starts.items() if _is_reasoning(name)]
         self.think_fields = {name for name, start in starts.items() if start.search("<think>\n")}
 
-    def regions(self, text: str, tools: Tools) -> list[_Region]:
+    def regions(self, text: str, tools: ToolSchemas) -> list[_Region]:
         """Split a reply into its reasoning, content and single calls, in order. Raise if a call is broken."""
         others = sum(len(start.findall(text)) for start in self._starts)
         calls = sum(len(start.findall(text)) if start else 1 for start in self._call_starts) if tools else 0
@@ -170,7 +170,7 @@ class _Fields:
         return regions
 
 
-def _split(template: Any, text: str, tools: Tools) -> Iterator[_Region]:
+def _split(template: Any, text: str, tools: ToolSchemas) -> Iterator[_Region]:
     from transformers.utils.chat_parsing import ResponseParser
 
     parser = ResponseParser(template, prefix="", tools=tools)
@@ -179,12 +179,14 @@ def _split(template: Any, text: str, tools: Tools) -> Iterator[_Region]:
             continue
         field, value = event["field"], event["value"]
         if _is_calls(field):
-            yield from (_Region("tool_calls", _checked(call)) for call in (value if type(value) is list else [value]))
+            yield from (
+                _Region("tool_calls", _validate_call(call)) for call in (value if type(value) is list else [value])
+            )
         else:
             yield _Region(field if _is_reasoning(field) else "content", str(value))
 
 
-def _checked(call: Any) -> dict[str, Any]:
+def _validate_call(call: Any) -> dict[str, Any]:
     """Return a parsed call as its name and arguments. Raise `ValueError` if it could not be run and replayed."""
 
     def decoded(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from covey.cli.exits import exit_on_error
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.utils.text import printable
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def replace(
 
         names: list[Any] = _parse_list(gates, "--gates")
         if unknown_gates := [name for name in names if name not in GATES]:
-            raise InputError(f"--gates: {unknown('gate', unknown_gates[0], GATES)}")
+            raise InputError(f"--gates: {describe_unknown('gate', unknown_gates[0], GATES)}")
         fractions = _parse_numbers(rates, "--rates")
         if not all(0 < rate < 1 for rate in fractions):
             raise InputError("--rates: each should be between 0 and 1, as 0.1 is for 10%")

@@ -11,7 +11,7 @@ import typer
 from covey.errors import InputError, RunError
 from covey.redaction import redact_known
 from covey.utils.output import is_result
-from covey.utils.text import escaped, printable
+from covey.utils.text import escape_controls, printable
 
 
 class _SanitisedStream:
@@ -57,7 +57,7 @@ def exit_on_error() -> Iterator[None]:
     Whatever the command prints has its secrets hidden, and on stdout its control characters escaped. Progress bars
     need theirs on stderr, so text for it goes through `printable`.
     """
-    results = _Results(sys.stdout, lambda text: escaped(redact_known(text)))
+    results = _Results(sys.stdout, lambda text: escape_controls(redact_known(text)))
     try:
         with redirect_stdout(results), redirect_stderr(_SanitisedStream(sys.stderr, redact_known)):
             yield

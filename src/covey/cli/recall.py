@@ -68,12 +68,14 @@ app = typer.Typer(
     help="Train a model to recall a policy's rules. The policy can then be left out of its prompt.",
 )
 
-Policy = Annotated[Path, typer.Argument(metavar="POLICY", help="The policy: Markdown, plain text or a rules file.")]
+PolicyArgument = Annotated[
+    Path, typer.Argument(metavar="POLICY", help="The policy: Markdown, plain text or a rules file.")
+]
 
 
 @app.command()
 def rules(
-    policy: Policy,
+    policy: PolicyArgument,
     previous: Annotated[
         Path | None, typer.Option(metavar="RULES.jsonl", help="An earlier rules file, whose ids reworded rules keep.")
     ] = None,
@@ -100,7 +102,7 @@ def rules(
 
 @app.command()
 def prepare(
-    policy: Policy,
+    policy: PolicyArgument,
     arguments: Annotated[
         list[str],
         typer.Argument(

@@ -23,14 +23,14 @@ from covey.comparison.results import (
     Measure,
     verdict,
 )
-from covey.comparison.scores import ACCURACY, LENGTH, complete, refuse_unknown_measure, sign_of
+from covey.comparison.scores import ACCURACY, LENGTH, complete_problems, refuse_unknown_measure, sign_of
 from covey.comparison.statistics import held_out, over_seeds
-from covey.config.comparing import BOOKKEEPING, differing, shown
+from covey.config.comparing import BOOKKEEPING, differing_keys, format_setting
 from covey.errors import InputError, RunError
 from covey.redaction import redact_text
 from covey.run import inputs
 from covey.run.findings import Finding
-from covey.run.statistics import NOT_NEGATIVE, SHARES, Interval, range_of
+from covey.run.statistics import NOT_NEGATIVE, UNIT_RANGE, Interval, range_of
 
 MAX_POINTS = 200
 
@@ -40,7 +40,7 @@ def curves_of(trials: Sequence[SeedRun], *, bounds: Interval, samples: int | Non
     seconds = np.mean([trial.seconds for trial in trials], axis=0)
     evaluated = np.array(sorted(set.intersection(*(set(trial.accuracy) for trial in trials))))
     kept = evaluated[np.unique(np.linspace(0, len(evaluated) - 1, MAX_POINTS).round().astype(int))]
-    tables = {int(step): complete([trial.accuracy[step] for trial in trials]) for step in kept}
+    tables = {int(step): complete_problems([trial.accuracy[step] for trial in trials]) for step in kept}
     accuracy = {
         step: held_out(table, trained=step > 0, bounds=bounds, samples=samples)
         for step, table in tables.items()
@@ -101,13 +101,15 @@ def analyse(
         if measure not in arm.measures and any(measure in trial.after for trial in arm_runs.trials):
             raise RunError(f"no problem has a value of {measure} in every run of {arm.name!r}; see their `ungraded`")
         refuse_unknown_measure(measure, arm.measures, arm.name)
-    keys = differing((arm_runs.settings for arm_runs in all_arms), ignore=("seed", *BOOKKEEPING))
+    keys = differing_keys((arm_runs.settings for arm_runs in all_arms), ignore=("seed", *BOOKKEEPING))
     return Comparison(
         verdict=verdict(arms, measure, failures),
         measure=measure,
         problems=int(np.isfinite(all_arms[0].trials[0].after[measure]).sum()),
         arms=arms,
-        settings={key: {arm_runs.name: shown(arm_runs.settings.get(key)) for arm_runs in all_arms} for key in keys},
+        settings={
+            key: {arm_runs.name: format_setting(arm_runs.settings.get(key)) for arm_runs in all_arms} for key in keys
+        },
         warnings=(
             *warnings,
             *cautions.run_cautions(all_arms, measure),
@@ -152,13 +154,16 @@ def _refuse_unlike_seeds(arm_runs: ArmRuns) -> None:
 
 def _measure(name: str, arm_runs: ArmRuns, all_arms: Sequence[ArmRuns], deciding: str) -> Measure | None:
     trials, baseline = arm_runs.trials, all_arms[0]
-    after, before = complete([t.after.get(name) for t in trials]), complete([t.before.get(name) for t in trials])
+    after, before = (
+        complete_problems([t.after.get(name) for t in trials]),
+        complete_problems([t.before.get(name) for t in trials]),
+    )
     if after is None:
         return None
     bounds, difference = _bounds(name, all_arms), None
     if arm_runs is not baseline and not baseline.trials[0].grading.mismatch(trials[0].grading, name):
         between = partial(_unless_biased, name, comparisons=len(all_arms) - 1, bounds=bounds)
-        difference = tuning.confirmed(arm_runs, baseline, between, measure=name, deciding=name == deciding)
+        difference = tuning.confirm_difference(arm_runs, baseline, between, measure=name, deciding=name == deciding)
     level = partial(statistics.held_out, bounds=bounds, samples=_samples(name, arm_runs, all_arms))
     return Measure(
         share=_is_fraction(name, all_arms),
@@ -169,10 +174,12 @@ def _measure(name: str, arm_runs: ArmRuns, all_arms: Sequence[ArmRuns], deciding
     )
 
 
-def paired(name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval) -> Difference | None:
+def difference_from_baseline(
+    name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval
+) -> Difference | None:
     """`arm` minus `baseline` in the measure `name`. None if no problem has a value in all their runs."""
     trials = [trial for pair in pair_seeds(arm, baseline) for trial in pair]
-    if (table := complete([trial.after.get(name) for trial in trials])) is None:
+    if (table := complete_problems([trial.after.get(name) for trial in trials])) is None:
         return None
     found = statistics.paired_difference(table[0::2], table[1::2], comparisons, bounds)
     if name != LENGTH and any(trial.omits_failures for trial in trials):
@@ -184,7 +191,7 @@ def _unless_biased(
     name: str, arm: ArmRuns, baseline: ArmRuns, *, comparisons: int, bounds: Interval
 ) -> Difference | None:
     """The paired difference, with its call withdrawn if the way the arms were measured may have opened the gap."""
-    found = paired(name, arm, baseline, comparisons=comparisons, bounds=bounds)
+    found = difference_from_baseline(name, arm, baseline, comparisons=comparisons, bounds=bounds)
     if found is None or found.call not in ("higher", "lower"):
         return found
     winner, loser = (arm, baseline) if found.mean * sign_of(name) > 0 else (baseline, arm)
@@ -193,7 +200,7 @@ def _unless_biased(
 
 
 def _is_fraction(name: str, all_arms: Sequence[ArmRuns]) -> bool:
-    return all(name in trial.shares for arm_runs in all_arms for trial in arm_runs.all_trials if name in trial.after)
+    return all(name in trial.fractions for arm_runs in all_arms for trial in arm_runs.all_trials if name in trial.after)
 
 
 def _bounds(name: str, all_arms: Sequence[ArmRuns]) -> Interval:
@@ -201,7 +208,7 @@ def _bounds(name: str, all_arms: Sequence[ArmRuns]) -> Interval:
     if name == LENGTH:
         return NOT_NEGATIVE
     if _is_fraction(name, all_arms):
-        return SHARES
+        return UNIT_RANGE
     trials = [trial for arm_runs in all_arms for trial in arm_runs.all_trials]
     rows = [scores[name] for trial in trials for scores in (trial.before, trial.after) if name in scores]
     rows += [row for trial in trials for row in trial.accuracy.values() if name == ACCURACY]
@@ -210,7 +217,7 @@ def _bounds(name: str, all_arms: Sequence[ArmRuns]) -> Interval:
 
 
 def _samples(name: str, arm_runs: ArmRuns, all_arms: Sequence[ArmRuns]) -> int | None:
-    """Samples per problem, if the measure is a share. A reward of 0 or 1 may be the accuracy under another name."""
+    """Samples per problem, if the measure is a fraction. A reward of 0 or 1 may be the accuracy under another name."""
     lines = arm_runs.trials[0].last_evals
     is_accuracy = all(
         name in trial.after and np.array_equal(trial.after[name], trial.after.get(ACCURACY, ()), equal_nan=True)

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from covey.comparison.results import FailedRun, Tuning
-from covey.comparison.scores import ACCURACY, Grading, Line, at_step, code_only, is_rate, scores_of
-from covey.config.comparing import BOOKKEEPING, EXECUTION_SETTINGS, FlatSettings, differing, flatten
+from covey.comparison.scores import ACCURACY, Grading, at_step, code_only, is_rate, scores_of
+from covey.config.comparing import BOOKKEEPING, EXECUTION_SETTINGS, FlatSettings, differing_keys, flatten
 from covey.errors import InputError
 from covey.redaction import remember_secrets
 from covey.rewards.coin import COIN
@@ -20,6 +20,7 @@ from covey.run import inputs
 from covey.run import statistics as estimates
 from covey.run.findings import Finding
 from covey.run.inputs import RunInputs, grading_edits
+from covey.run.logs import Line
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 
@@ -35,8 +36,8 @@ class SeedRun:
     settings: FlatSettings
     info: dict[str, Any]
     last_evals: list[Line]
-    shares: frozenset[str]
-    """The measures that were shares of correct responses in every evaluation."""
+    fractions: frozenset[str]
+    """The measures that were fractions of correct responses in every evaluation."""
     before: dict[str, np.ndarray]
     after: dict[str, np.ndarray]
     accuracy: dict[int, np.ndarray]
@@ -63,7 +64,7 @@ class SeedRun:
             settings=settings_of(run),
             info=run.info,
             last_evals=[_without_details(line) for line in last],
-            shares=frozenset(name for name in after if is_rate(name, evals)),
+            fractions=frozenset(name for name in after if is_rate(name, evals)),
             before=scores_of(first, measure) if first else {},
             after=after,
             accuracy={step: _pooled(lines) for step in steps if len(lines := at_step(evals, step)) == len(last)},
@@ -189,7 +190,7 @@ class FinishedArm:
 
     def is_like(self, other: "FinishedArm", apart_from: Sequence[str]) -> bool:
         """Whether the two have the same inputs and, `apart_from` some patterns and the seed, the same settings."""
-        if differing([self.settings, other.settings], ("seed", *apart_from)):
+        if differing_keys([self.settings, other.settings], ("seed", *apart_from)):
             return False
         return not any(inputs.differences(ours, theirs) for ours in self.infos for theirs in other.infos)
 
@@ -231,7 +232,7 @@ class FinishedArm:
         return ArmRuns(name=name, trials=trials, tuning=tuning, rechecks=rechecks, unfinished=len(failures)), failures
 
 
-def gather(folders: Sequence[Path]) -> list[FinishedArm]:
+def collect_finished_arms(folders: Sequence[Path]) -> list[FinishedArm]:
     """Group finished runs into arms, in order. A folder is a run, a folder of runs, or an earlier comparison."""
     arms: list[FinishedArm] = []
     for folder in folders:
@@ -285,10 +286,10 @@ def _record_of(run: Path) -> _Record:
     """By the name of the arm's folder, as the whole may have been moved. Without one, the runs still compare."""
     try:
         arms = json.loads((run.parent.parent / "comparison.json").read_bytes())["arms"]
-        for place, arm in enumerate(arms):
+        for index, arm in enumerate(arms):
             if run.name.startswith("seed-") and Path(arm["runs"][0]).parent.name == run.parent.name:
                 tuning = arm["tuning"] and Tuning(**arm["tuning"] | {"keys": tuple(arm["tuning"]["keys"])})
-                return _Record(place, arm["name"], tuning)
+                return _Record(index, arm["name"], tuning)
     except (OSError, ValueError, LookupError, TypeError):
         pass
     return _Record()

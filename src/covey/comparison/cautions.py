@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from covey.comparison.arms import ArmRuns
-from covey.comparison.results import Arm, Interval
+from covey.comparison.results import Arm
 from covey.comparison.scores import ACCURACY, LENGTH
-from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, FlatSettings, differing, shown
+from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, FlatSettings, differing_keys, format_setting
 from covey.run import inputs
+from covey.run.statistics import Interval
 
 _CEILING = 0.9
 _NAMED_BY = {"data": "task.", "starting weights": "model.", "algorithm code": "algorithm."}
@@ -28,7 +29,7 @@ def bias_towards(winner: ArmRuns, loser: ArmRuns, measure: str, bounds: Interval
     has_failures = any(line.get("failed") for trial in winner.trials for line in trial.last_evals)
     if has_failures and measure.startswith("reward/") and (bounds[0] < 0 or _may_be_negative(measure, loser)):
         return f"the failed responses of {winner.name} may count for more than the wrong ones of {loser.name}"
-    keys = differing([winner.settings, loser.settings], ("seed", "eval.samples", *EXECUTION_SETTINGS))
+    keys = differing_keys([winner.settings, loser.settings], ("seed", "eval.samples", *EXECUTION_SETTINGS))
     sampling = [key for key in keys if key.removeprefix("eval.") in SAMPLING]
     if sampling and sampling != keys:
         return f"they were evaluated with different {', '.join(sampling)}"
@@ -45,7 +46,7 @@ def _may_be_negative(measure: str, arm: ArmRuns) -> bool:
 def run_cautions(all_arms: Sequence[ArmRuns], measure: str) -> Iterator[str]:
     trials = [trial for arm_runs in all_arms for trial in arm_runs.trials]
     sampling = {f"eval.{key}" for key in (*SAMPLING, "samples")}
-    if keys := [key for key in differing(trial.settings for trial in trials) if key in sampling]:
+    if keys := [key for key in differing_keys(trial.settings for trial in trials) if key in sampling]:
         yield f"The arms are evaluated with different {', '.join(keys)}, which alone can open a gap."
     yield from _about_inputs(all_arms)
     if left_out := max(sum(line.get("left_out", 0) for line in trial.last_evals) for trial in trials):
@@ -94,7 +95,7 @@ def _about_inputs(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
         for name in ours.after:
             if name in theirs.after and (reason := ours.grading.mismatch(theirs.grading, name)):
                 yield f"{pair}: {name} is not compared, because {reason}."
-        keys = differing([ours.settings, theirs.settings], ("algorithm.preset",))
+        keys = differing_keys([ours.settings, theirs.settings], ("algorithm.preset",))
         for what in inputs.differences(ours.info, theirs.info):
             if what in _NAMED_BY and not any(key.startswith(_NAMED_BY[what]) for key in keys):
                 yield f"{pair}: they differ in their {what}, although their settings name the same paths."
@@ -145,7 +146,7 @@ class _Contrast:
             *(f"eval.{key}" for key in SAMPLING),
             *self.tuned,
         )
-        return differing([self.arm, self.baseline], incidental)
+        return differing_keys([self.arm, self.baseline], incidental)
 
     def differs(self, prefix: str) -> bool:
         return any(_is_under(key, prefix) for key in self.keys)
@@ -154,7 +155,7 @@ class _Contrast:
         return any(not _is_under(key, prefix) for key in self.keys)
 
     def values(self, key: str) -> str:
-        return f"{shown(self.arm.get(key))} against {shown(self.baseline.get(key))}"
+        return f"{format_setting(self.arm.get(key))} against {format_setting(self.baseline.get(key))}"
 
 
 def confounds(all_arms: Sequence[ArmRuns]) -> list[str]:

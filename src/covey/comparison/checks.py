@@ -8,7 +8,7 @@ from typing import Self
 
 from covey.comparison.arms import SeedRun
 from covey.comparison.scores import Grading, code_only, measure_names, refuse_unknown_measure
-from covey.config.comparing import EXECUTION_SETTINGS, differing, flatten, shown
+from covey.config.comparing import EXECUTION_SETTINGS, differing_keys, flatten, format_setting
 from covey.config.schema import Config, as_table
 from covey.errors import InputError
 from covey.rewards.grader import Grader
@@ -52,7 +52,7 @@ class Inspector:
             self._data[key] = load_data(config.task, seed=config.seed, rewards=config.rewards)
         return self._data[key]
 
-    def exam(self, config: Config) -> TestSetup:
+    def test_setup(self, config: Config) -> TestSetup:
         data = self.data(config)
         judge = SuccessCriterion(data.success, Grader(data.rewards))
         return TestSetup(
@@ -99,10 +99,11 @@ class Inspector:
         remedy = f"go back to that, choose another --out, or delete {folder.parent}/{folder.name.partition('-')[0]}-*"
         # A change to the rollout shows in the evaluation too, and the user is looking for the former.
         for key in sorted(
-            differing([saved, given], (*EXECUTION_SETTINGS, *undecided)), key=lambda k: k.startswith("eval.")
+            differing_keys([saved, given], (*EXECUTION_SETTINGS, *undecided)), key=lambda k: k.startswith("eval.")
         ):
             raise InputError(
-                f"{key}: is {shown(given.get(key))}, but the run in {folder} has {shown(saved.get(key))}; {remedy}"
+                f"{key}: is {format_setting(given.get(key))}, "
+                f"but the run in {folder} has {format_setting(saved.get(key))}; {remedy}"
             )
         undecided_data = any(key.startswith("task.") for key in undecided)
         if not undecided_data and run.info["data_fingerprint"] != self.data(config).fingerprint:
@@ -120,19 +121,19 @@ class Inspector:
         return self._weights[key]
 
 
-def refuse_other_exams(exams: Sequence[tuple[str, TestSetup]], measure: str) -> None:
+def refuse_different_tests(test_setups: Sequence[tuple[str, TestSetup]], measure: str) -> None:
     """Refuse arms or runs that are not all tested on the same problems, with `measure` graded in the same way."""
-    first_name, first = exams[0]
-    for name, exam in exams[1:]:
-        if not _same_problems(exam, first):
+    first_name, first = test_setups[0]
+    for name, test_setup in test_setups[1:]:
+        if not _same_problems(test_setup, first):
             raise InputError(
                 f"{name} and {first_name} are tested on different problems, so they cannot be compared; "
                 f"give them the same task.test, task.test_size and task.split_seed, "
                 f"and test problems that none of their models was trained on"
             )
     distinct: list[tuple[str, Grading]] = []
-    for name, exam in exams:
-        grading = replace(exam.grading, settings=exam.grading.settings | {"seed": None})
+    for name, test_setup in test_setups:
+        grading = replace(test_setup.grading, settings=test_setup.grading.settings | {"seed": None})
         if any(grading == seen for _, seen in distinct):
             continue
         for other, seen in distinct:

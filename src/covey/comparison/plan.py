@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from covey.comparison.arms import FinishedArm, gather
+from covey.comparison.arms import FinishedArm, collect_finished_arms
 from covey.config.comparing import SAMPLING, flatten
 from covey.config.schema import Config, as_table
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.redaction import redact_settings
 from covey.rewards.coin import COIN
 from covey.rewards.grader import Grader
@@ -85,9 +85,9 @@ def read_grid(flag: str, axes: Sequence[str]) -> list[GridPoint]:
 def is_at_edge(point: GridPoint, grid: Sequence[GridPoint]) -> bool:
     """Whether any of its numbers is the least or the greatest of several that were tried."""
     for axis, choice in enumerate(point):
-        tried = [other[axis].value for other in grid]
-        numeric = all(type(value) in (int, float) for value in tried)
-        if numeric and min(tried) < max(tried) and choice.value in (min(tried), max(tried)):
+        values = [other[axis].value for other in grid]
+        numeric = all(type(value) in (int, float) for value in values)
+        if numeric and min(values) < max(values) and choice.value in (min(values), max(values)):
             return True
     return False
 
@@ -117,7 +117,7 @@ def _hashed(name: str, text: str) -> str:
 def _read_axis(flag: str, axis: str) -> list[GridChoice]:
     key, equals, written = axis.partition("=")  # messages quote only the key, since a value may be a secret
     if len(axis) > MAX_CHARACTERS:
-        raise InputError(f"{flag} {brief(key)}: has more than {MAX_CHARACTERS:,} characters, the limit")
+        raise InputError(f"{flag} {short_repr(key)}: has more than {MAX_CHARACTERS:,} characters, the limit")
     key, values = key.strip(), _split(written)
     if not equals or not key or not all(values):
         raise InputError(f"{flag} {key!r}: should be key=a,b,c, as in algorithm.preset=grpo,dapo")
@@ -203,7 +203,7 @@ def plan_arms(
     files = [source for source in sources if source not in folders]
     if folders and not files and (overrides or vary or tune):
         raise InputError(f"{folders[0]}: finished runs take no settings; to train anew, give a run's config.toml")
-    finished = gather(folders)
+    finished = collect_finished_arms(folders)
     arms: list[AnyArm] = []
     for source in dict.fromkeys(sources) or [None]:
         if source in folders:
@@ -225,7 +225,7 @@ def control_for(baseline: PlannedArm, data: TaskData) -> PlannedArm:
     return PlannedArm(name=CONTROL, configs=configs, control=True)
 
 
-def changed(config: Config, **sections: Any) -> Config:
+def with_overrides(config: Config, **sections: Any) -> Config:
     table = as_table(config)
     return Config.read(table | {key: table[key] | v if isinstance(v, dict) else v for key, v in sections.items()})
 
@@ -268,7 +268,7 @@ def _evaluated_alike(arms: Sequence[AnyArm]) -> list[AnyArm]:
 
     def pinned(config: Config) -> Config:
         sampling = {key: settings[f"eval.{key}"] for key in SAMPLING if getattr(config.eval, key) is None}
-        return changed(config, seed=seed, eval=sampling, log={"report": False}, train={"keep_checkpoints": 1})
+        return with_overrides(config, seed=seed, eval=sampling, log={"report": False}, train={"keep_checkpoints": 1})
 
     return [
         replace(arm, configs={point: pinned(config) for point, config in arm.configs.items()})

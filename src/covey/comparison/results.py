@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from covey.comparison.scores import ACCURACY, LENGTH
-from covey.utils.text import aligned, printable, shorten_distinctly
+from covey.run.statistics import Interval
+from covey.utils.text import align_columns, printable, shorten_distinctly
 
-Interval = tuple[float, float]
 Decision = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
 
 TRAINING_LABELS = {
@@ -176,24 +176,24 @@ def verdict(arms: Sequence[Arm], measure: str, failures: Sequence[FailedRun]) ->
     return tuple(sentences)
 
 
-def label(measure: str, share: bool) -> str:
-    if measure.startswith(ACCURACY) and not share:
+def label(measure: str, is_fraction: bool) -> str:
+    if measure.startswith(ACCURACY) and not is_fraction:
         return measure.replace(ACCURACY, "score", 1)  # the success rule is a reward's mean
     return measure.capitalize() if measure.startswith("pass@") else measure
 
 
-def gap(value: float, share: bool, sign: str = "+") -> str:
+def gap(value: float, is_fraction: bool, sign: str = "+") -> str:
     """Format a difference. One between fractions is in percentage points."""
-    return f"{100 * value:{sign}.1f}" if share else format_value(value, sign)
+    return f"{100 * value:{sign}.1f}" if is_fraction else format_value(value, sign)
 
 
-def gap_range(interval: Interval, share: bool) -> str:
-    return f"{gap(interval[0], share)} to {gap(interval[1], share)}"
+def gap_range(interval: Interval, is_fraction: bool) -> str:
+    return f"{gap(interval[0], is_fraction)} to {gap(interval[1], is_fraction)}"
 
 
-def reachable(difference: Difference, share: bool) -> float | None:
+def reachable(difference: Difference, is_fraction: bool) -> float | None:
     """Return the minimum detectable effect, or None if it is over 100 percentage points."""
-    return None if share and (difference.detectable or 0) > 1 else difference.detectable
+    return None if is_fraction and (difference.detectable or 0) > 1 else difference.detectable
 
 
 def format_value(value: float, sign: str = "") -> str:
@@ -212,19 +212,19 @@ def _not_graded(*arms: Arm) -> str:
     return text
 
 
-def _doubt(doubt: Doubt, share: bool, unit: str) -> str:
+def _doubt(doubt: Doubt, is_fraction: bool, unit: str) -> str:
     if (again := doubt.difference) is None or again.interval is None:
         return f"{doubt.arm} has too few finished runs at {doubt.value} to rule out that its pick was unlucky"
-    size = f"{gap(again.mean, share)}{unit} ({gap_range(again.interval, share)})"
+    size = f"{gap(again.mean, is_fraction)}{unit} ({gap_range(again.interval, is_fraction)})"
     return f"with {doubt.arm} trained at {doubt.value} it is {size}"
 
 
 def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
-    share, difference = arm.measures[measure].share, arm.measures[measure].difference
-    name, unit = label(measure, share), " points" if share else " tokens" if measure == LENGTH else ""
+    is_fraction, difference = arm.measures[measure].share, arm.measures[measure].difference
+    name, unit = label(measure, is_fraction), " points" if is_fraction else " tokens" if measure == LENGTH else ""
     if difference is None:
         return f"{arm.name} and {baseline.name} have no graded problem in common."
-    size = f"{gap(difference.mean, share)}{unit}"
+    size = f"{gap(difference.mean, is_fraction)}{unit}"
     if difference.interval is None and measure != LENGTH and None in (arm.failed, baseline.failed):
         return (
             f"{arm.name} against {baseline.name} in {name}: {size}. No winner is called, because runs of format 1 "
@@ -236,13 +236,13 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
             f"{arm.name} against {baseline.name} in {name}: {size}. "
             f"One {lack} cannot tell that from noise, so no winner is called."
         )
-    size += f" ({gap_range(difference.interval, share)})"
+    size += f" ({gap_range(difference.interval, is_fraction)})"
     if difference.bias:
         return f"No winner between {arm.name} and {baseline.name} in {name}. The gap is {size}, but {difference.bias}."
     if difference.doubt:
         return (
             f"No winner between {arm.name} and {baseline.name} in {name}. At the values that tuning picked, the gap "
-            f"is {size}, but {_doubt(difference.doubt, share, unit)}."
+            f"is {size}, but {_doubt(difference.doubt, is_fraction, unit)}."
         )
     if difference.call != "undetected":
         words = ("longer", "shorter") if measure == LENGTH else ("better", "worse")
@@ -250,9 +250,9 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
     opening = f"No detectable difference between {arm.name} and {baseline.name} in {name}"
     if difference.detectable is None:
         return f"{opening}: they score the same on every seed and problem."
-    if reachable(difference, share) is None:
+    if reachable(difference, is_fraction) is None:
         return f"{opening}: {size}. With so few seeds and problems, even a large difference could be missed."
-    smallest = f"{gap(difference.detectable, share, sign='')}{unit}"
+    smallest = f"{gap(difference.detectable, is_fraction, sign='')}{unit}"
     return f"{opening}: {size}. The minimum detectable effect (80% power) is {smallest}."
 
 
@@ -291,16 +291,16 @@ def _measure_table(arms: Sequence[Arm], name: str) -> list[str]:
 
 
 def _cells(measure: Measure) -> Iterator[str]:
-    share, difference = measure.share, measure.difference
-    yield "-" if measure.before is None else _value(measure.before.mean, share)
-    yield _estimate(measure.after, share)
+    is_fraction, difference = measure.share, measure.difference
+    yield "-" if measure.before is None else _value(measure.before.mean, is_fraction)
+    yield _estimate(measure.after, is_fraction)
     if difference is None or difference.interval is None or difference.p is None:
-        yield from ("" if difference is None else gap(difference.mean, share), "", "")
+        yield from ("" if difference is None else gap(difference.mean, is_fraction), "", "")
         return
-    yield f"{gap(difference.mean, share)} ({gap_range(difference.interval, share)})"
+    yield f"{gap(difference.mean, is_fraction)} ({gap_range(difference.interval, is_fraction)})"
     p = "<0.001" if difference.p < 0.001 else f"{difference.p:.3f}"
     yield "unconfirmed" if difference.call == "unconfirmed" else p
-    yield "-" if (smallest := reachable(difference, share)) is None else gap(smallest, share, sign="")
+    yield "-" if (smallest := reachable(difference, is_fraction)) is None else gap(smallest, is_fraction, sign="")
 
 
 def _training_table(arms: Sequence[Arm]) -> list[str]:
@@ -316,15 +316,15 @@ def _tuning_table(arms: Sequence[Arm]) -> list[str]:
     rows = [
         [
             arm.name,
-            tried,
+            setting,
             "failed" if score is None else f"{score:.4g}",
             ("picked, at the edge of the search" if arm.tuning.at_edge else "picked")
-            if tried == arm.tuning.picked
+            if setting == arm.tuning.picked
             else "",
         ]
         for arm in arms
         if arm.tuning
-        for tried, score in arm.tuning.scores.items()
+        for setting, score in arm.tuning.scores.items()
     ]
     return _table(["tuning", "setting", "validation score", ""], rows) if rows else []
 
@@ -354,17 +354,17 @@ def _findings(arms: Sequence[Arm]) -> list[str]:
     return lines
 
 
-def _estimate(estimate: Estimate, share: bool) -> str:
-    ends = [_value(end, share) for end in estimate.interval or ()]
-    return _value(estimate.mean, share) + (f" ({' to '.join(ends)})" if ends else "")
+def _estimate(estimate: Estimate, is_fraction: bool) -> str:
+    ends = [_value(end, is_fraction) for end in estimate.interval or ()]
+    return _value(estimate.mean, is_fraction) + (f" ({' to '.join(ends)})" if ends else "")
 
 
-def _value(value: float, share: bool) -> str:
-    return f"{value:.1%}" if share else format_value(value)
+def _value(value: float, is_fraction: bool) -> str:
+    return f"{value:.1%}" if is_fraction else format_value(value)
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    return aligned([headings, *([f"  {row[0]}", *row[1:]] for row in rows)])
+    return align_columns([headings, *([f"  {row[0]}", *row[1:]] for row in rows)])
 
 
 def _list(heading: str, items: Sequence[str]) -> list[str]:

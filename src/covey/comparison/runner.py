@@ -12,22 +12,22 @@ import numpy as np
 from covey.comparison import tuning
 from covey.comparison.analysis import analyse
 from covey.comparison.arms import ArmRuns, SeedRun, has_ended
-from covey.comparison.checks import Inspector, TestSetup, refuse_other_exams
+from covey.comparison.checks import Inspector, TestSetup, refuse_different_tests
 from covey.comparison.plan import (
     AnyArm,
     GivenArm,
     GridPoint,
     PlannedArm,
-    changed,
     control_for,
     folder_name,
     is_at_edge,
     tuning_folders,
+    with_overrides,
 )
 from covey.comparison.results import Comparison, FailedRun, Tuning
 from covey.comparison.scores import read_measure, refuse_unknown_measure
 from covey.comparison.workers import TrainingJob, TrainingWorkers
-from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, differing, flatten
+from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, differing_keys, flatten
 from covey.config.schema import Config, as_table
 from covey.errors import InputError, RunError, Stopped
 from covey.redaction import redact_text
@@ -96,16 +96,16 @@ class _Study:
         self._warnings: list[str] = []
 
     def check(self) -> None:
-        inspector, exams = self._inspector, []
+        inspector, test_setups = self._inspector, []
         for arm_runs, _ in self._given.values():
-            exams += [(str(trial.path), TestSetup.of_trial(trial)) for trial in arm_runs.trials]
+            test_setups += [(str(trial.path), TestSetup.of_trial(trial)) for trial in arm_runs.trials]
             for trial in arm_runs.trials:
                 refuse_unknown_measure(self._measure, trial.after, arm_runs.name)
         for arm in self._planned:
             for point, config in arm.configs.items():
                 inspector.check_measure(config, self._measure, arm.name, tuning=bool(point))
-                exams.append((arm.name, inspector.exam(config)))
-        refuse_other_exams(exams, self._measure)
+                test_setups.append((arm.name, inspector.test_setup(config)))
+        refuse_different_tests(test_setups, self._measure)
         unfinished = [arm for arm in self._planned if self._check_folders(arm)]
         for config in (config for arm in unfinished for config in arm.configs.values()):
             inspector.rehearse(config)
@@ -164,13 +164,13 @@ class _Study:
             all_arms += [arm_runs] if arm_runs.trials else []
             failures += failed
         trials = [trial for arm_runs in all_arms for trial in arm_runs.all_trials]
-        refuse_other_exams([(str(trial.path), TestSetup.of_trial(trial)) for trial in trials], self._measure)
+        refuse_different_tests([(str(trial.path), TestSetup.of_trial(trial)) for trial in trials], self._measure)
         warnings = [*dict.fromkeys(self._warnings), *_pinned_sampling(all_arms)]
         return analyse(all_arms, self._measure, failures=failures, warnings=warnings)
 
     def _check_folders(self, arm: PlannedArm) -> bool:
         """Refuse runs of other settings, and say whether any run is still to be trained."""
-        undecided = differing(flatten(as_table(config)) for config in arm.configs.values())
+        undecided = differing_keys(flatten(as_table(config)) for config in arm.configs.values())
         searches, seeds = list(self._tuning_jobs(arm).values()), self._seed_jobs(arm, next(iter(arm.configs)))
         for job in (*searches, *seeds):
             config = Config.read(job.settings)
@@ -182,7 +182,9 @@ class _Study:
         names = tuning_folders(list(arm.configs))
         return {
             point: TrainingJob(
-                settings=as_table(changed(config, seed=config.seed + MAX_SEEDS, eval={"every": config.train.steps})),
+                settings=as_table(
+                    with_overrides(config, seed=config.seed + MAX_SEEDS, eval={"every": config.train.steps})
+                ),
                 folder=self._folder(arm, names[point]),
                 validate=True,
             )
@@ -235,7 +237,7 @@ class _Study:
         job = self._seed_jobs(arm, point)[0]
         if not holds_a_run(job.folder):
             return False
-        return not differing([flatten(load_run(job.folder).config), flatten(job.settings)], EXECUTION_SETTINGS)
+        return not differing_keys([flatten(load_run(job.folder).config), flatten(job.settings)], EXECUTION_SETTINGS)
 
     def _validation_score(self, folder: Path) -> float | None:
         if folder in self._failed:
@@ -266,7 +268,7 @@ class _Study:
 
 
 def _pinned_sampling(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
-    keys = differing(arm_runs.settings for arm_runs in all_arms)
+    keys = differing_keys(arm_runs.settings for arm_runs in all_arms)
     for name in SAMPLING:
         if f"rollout.{name}" in keys and f"eval.{name}" not in keys:
             yield (

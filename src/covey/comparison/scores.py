@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from covey.config.comparing import FlatSettings
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.run import logs as evaluations
+from covey.run.logs import Line
 from covey.run.statistics import pass_at
 from covey.utils import plugins
-
-Line = Mapping[str, Any]
 
 ACCURACY = "accuracy"
 LENGTH = "length"
@@ -39,7 +38,7 @@ def refuse_unknown_measure(measure: str, known: Iterable[str], arm: str) -> None
             f"--measure: {measure} of {arm!r} needs eval.samples of at least {measure[len('pass@') :]}, "
             f"and a success rule that is right or wrong"
         )
-    raise InputError(f"--measure: {arm!r} has an {unknown('measure', measure, known)}")
+    raise InputError(f"--measure: {arm!r} has an {describe_unknown('measure', measure, known)}")
 
 
 def measure_names(
@@ -87,7 +86,7 @@ def sign_of(measure: str) -> int:
     return -1 if measure == LENGTH else 1
 
 
-def complete(rows: Sequence[np.ndarray | None]) -> np.ndarray | None:
+def complete_problems(rows: Sequence[np.ndarray | None]) -> np.ndarray | None:
     """[runs, problems], on the problems that have a value in every run. None if there is no such problem."""
     present = [row for row in rows if row is not None]
     if len(present) < len(rows):
@@ -116,7 +115,7 @@ def _pass_at(k: int, outcomes: Sequence[float | None]) -> float | None:
     return pass_at(k, len(graded), round(sum(graded))) if len(graded) >= k else None
 
 
-_REWARD_KEY = re.compile(r"(?P<owner>(?:task\.(?:sources|test)\..+?\.)?)rewards\.(?P<place>\d+)\.(?P<inner>.+)")
+_REWARD_KEY = re.compile(r"(?P<owner>(?:task\.(?:sources|test)\..+?\.)?)rewards\.(?P<index>\d+)\.(?P<inner>.+)")
 _NOT_IN_THE_VALUE = ("weight", "timeout", "in_process")
 
 
@@ -158,7 +157,7 @@ class Grading:
         tables: dict[tuple[str, str], FlatSettings] = {}
         for key, value in self.settings.items():
             if (found := _REWARD_KEY.fullmatch(key)) and found["inner"] not in _NOT_IN_THE_VALUE:
-                tables.setdefault((found["owner"], found["place"]), {})[found["inner"]] = value
+                tables.setdefault((found["owner"], found["index"]), {})[found["inner"]] = value
         for table in tables.values():
             if file := plugins.file_of(table["name"]):  # a project may have been moved
                 known_by = self.code.get(file, file) if by_content else PurePath(file).name

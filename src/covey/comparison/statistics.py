@@ -16,7 +16,7 @@ import numpy as np
 
 from covey.comparison.results import Decision, Difference, Estimate
 from covey.run import statistics as estimates
-from covey.run.statistics import SHARES, Interval
+from covey.run.statistics import UNIT_RANGE, Interval
 
 ALPHA = 0.05
 POWER = 0.8
@@ -113,7 +113,7 @@ def held_out(scores: np.ndarray, *, trained: bool, bounds: Interval, samples: in
     wilson = estimates.proportion_interval(means, len(scores) * samples) if samples else None
     if not trained:  # every seed has the same model, so more seeds are only more samples
         return Estimate(mean=float(scores.mean()), interval=wilson or estimates.mean_interval(means, bounds))
-    crossed = estimate(scores, SHARES if samples else bounds)
+    crossed = estimate(scores, UNIT_RANGE if samples else bounds)
     if crossed.interval is None or wilson is None:
         return crossed
     ends = (*crossed.interval, *wilson)

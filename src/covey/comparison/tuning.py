@@ -13,13 +13,15 @@ from statistics import fmean
 from covey.comparison.arms import ArmRuns
 from covey.comparison.results import Difference, Doubt
 from covey.comparison.scores import sign_of
-from covey.config.comparing import differing
+from covey.config.comparing import differing_keys
 
-Scores = Mapping[str, float | None]
+ValidationScores = Mapping[str, float | None]
 """One arm's validation score for each value. None where the run failed."""
 
 
-def pick(scores: Scores, all_arms: Sequence[Scores], measure: str, trained: str | None = None) -> str | None:
+def pick(
+    scores: ValidationScores, all_arms: Sequence[ValidationScores], measure: str, trained: str | None = None
+) -> str | None:
     """The best value, or None if every run failed.
 
     A tie goes to the value at which the arm is already `trained`, and then to the best on average over all the arms.
@@ -34,7 +36,7 @@ def pick(scores: Scores, all_arms: Sequence[Scores], measure: str, trained: str 
     return max(known, key=rank, default=None)
 
 
-def confirmed(
+def confirm_difference(
     arm: ArmRuns,
     baseline: ArmRuns,
     difference: Callable[[ArmRuns, ArmRuns], Difference | None],
@@ -66,7 +68,7 @@ def _values_to_beat(winner: ArmRuns, loser: ArmRuns, measure: str, deciding: boo
         return []
     if winner.tuning is None:
         tuned = [{key: value for key, value in each.settings.items() if key in tuning.keys} for each in (winner, loser)]
-        if tuned[0] and not differing(tuned):
+        if tuned[0] and not differing_keys(tuned):
             return []  # the winner was given the loser's value, so the two differ in no pick
     theirs = winner.tuning.picked if winner.tuning else None
     others = {value: score for value, score in tuning.scores.items() if score is not None and value != tuning.picked}

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from covey.config.schema import Config
 from covey.errors import InputError, RunError
-from covey.utils.workers import Channel, WorkerProcess, available_cores, describe_exit, wait_for_messages
+from covey.utils.workers import MessageChannel, WorkerProcess, available_cores, describe_exit, wait_for_messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,7 @@ class TrainingWorkers:
         return self._busy.pop(worker), error
 
 
-def _serve(channel: Channel) -> None:
+def _serve(channel: MessageChannel) -> None:
     with suppress(KeyboardInterrupt):
         while True:
             channel.send(_train(channel.receive()))

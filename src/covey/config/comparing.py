@@ -42,13 +42,13 @@ def flatten(table: Mapping[str, Any]) -> FlatSettings:
 
     Secrets are redacted, so they are never shown and a rotated key does not count as a difference.
     """
-    flat = dict(leaves(migrate_config(redact_settings(table))))
+    flat = dict(dotted_items(migrate_config(redact_settings(table))))
     for key in SAMPLING:
         flat.setdefault(f"eval.{key}", flat.get(f"rollout.{key}"))
     return flat
 
 
-def differing(all_settings: Iterable[FlatSettings], ignore: Iterable[str] = ()) -> list[str]:
+def differing_keys(all_settings: Iterable[FlatSettings], ignore: Iterable[str] = ()) -> list[str]:
     """Return the keys whose values differ between configs. A pattern in `ignore` also covers the keys under it."""
     tables, patterns = list(all_settings), [each for pattern in ignore for each in (pattern, f"{pattern}.*")]
     keys = sorted({key for table in tables for key in table})
@@ -56,14 +56,14 @@ def differing(all_settings: Iterable[FlatSettings], ignore: Iterable[str] = ()) 
     return [key for key in unlike if not any(fnmatchcase(key, pattern) for pattern in patterns)]
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
     """Format a setting's value for a message or table."""
     if value is None:
         return "unset"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def dotted_items(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each value in nested tables with its dotted key. A list of scalars counts as one value."""
     if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         value = dict(enumerate(value))
@@ -71,6 +71,6 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         value = {"name": value}  # a part that is off, to be listed beside the names of those that are on
     if isinstance(value, Mapping):
         for inner, item in value.items():
-            yield from leaves(item, f"{key}.{inner}" if key else inner)
+            yield from dotted_items(item, f"{key}.{inner}" if key else inner)
     elif value is not None:
         yield key, value

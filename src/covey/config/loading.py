@@ -10,7 +10,7 @@ from typing import Any
 
 from covey.algorithm.presets import PRESETS
 from covey.config.schema import PRESET_NOTE, Config, preset
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.redaction import REFERENCES
 from covey.utils.settings import anchor
 from covey.utils.text import read_text
@@ -101,7 +101,7 @@ def _parse_override(text: str) -> tuple[list[str], Any]:
     if not equals or not all(path):
         raise InputError(f"{text!r} is not a setting; write key.path=value, as in train.steps=50")
     if len(path) > MAX_DEPTH:
-        raise _too_deep(brief(key))
+        raise _too_deep(short_repr(key))
     try:
         parsed = tomllib.loads(f"value = {written}")
     except ValueError as error:
@@ -127,7 +127,9 @@ def _assign(table: dict[str, Any], path: list[str], value: Any) -> None:
         index: Any = key
         if isinstance(container, list):
             if not re.fullmatch(r"\d{1,9}", key) or int(key) > len(container):
-                raise InputError(f"{where}: is a list of {len(container)}, so {brief(key)} should be a position from 0")
+                raise InputError(
+                    f"{where}: is a list of {len(container)}, so {short_repr(key)} should be a position from 0"
+                )
             index = int(key)
             container += [{}] * (index == len(container))
         elif not isinstance(container, dict):

@@ -16,7 +16,7 @@ from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.run.config import LogConfig
 from covey.tasks.config import TaskConfig
 from covey.utils import plugins
-from covey.utils.settings import KeyProblem, Section
+from covey.utils.settings import Section, SettingError
 from covey.utils.variables import SettingReference, as_saved, resolve_references
 
 PRESET_NOTE = "# If you change `preset`, it replaces the settings that came from: "
@@ -63,13 +63,13 @@ class Config(Section):
         comparing = [algorithm.advantage] if algorithm.advantage.compares_within_group() else []
         listwise = [algorithm.objective] if isinstance(algorithm.objective, ListwiseObjective) else []
         if self.rollout.group_size == 1 and (comparing or listwise):
-            raise KeyProblem(
+            raise SettingError(
                 "rollout.group_size",
                 f"{[*comparing, *listwise][0].name} compares the responses of a group, so it needs at least 2; "
                 f'the reinforce++ and ppo presets work with 1, and so does evpo with scope = "batch"',
             )
         if self.train.updates > prompts:
-            raise KeyProblem(
+            raise SettingError(
                 "train.updates",
                 f"{self.train.updates} updates cannot share {prompts} whole groups (rollout.prompts); "
                 f"to pass over a batch several times, set train.epochs",
@@ -81,12 +81,12 @@ class Config(Section):
         if self.model.quantize == "none":
             return self
         if self.engine.name == "vllm":
-            raise KeyProblem(
+            raise SettingError(
                 "model.quantize",
                 'vLLM would sample from the unquantised weights, which are another policy; set engine.name = "local"',
             )
         if self.critic.lora_rank not in (None, self.model.lora_rank) and self.algorithm.needs("values"):
-            raise KeyProblem(
+            raise SettingError(
                 "critic.lora_rank",
                 "with model.quantize, the critic shares the policy's 4-bit base and adapter settings; leave it unset",
             )
@@ -97,14 +97,14 @@ class Config(Section):
         if self.engine.name != "vllm":
             return self
         if self.rollout.max_staleness and not self.engine.servers:
-            raise KeyProblem(
+            raise SettingError(
                 "rollout.max_staleness",
                 "vLLM in this process takes turns with the learner on one GPU; to overlap them, set engine.servers",
             )
         lowest, highest = VLLM_TEMPERATURES
         for key, temperature in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature)):
             if temperature and not lowest <= temperature <= highest:
-                raise KeyProblem(f"{key}.temperature", f"with vLLM, should be from {lowest:g} to {highest:g}")
+                raise SettingError(f"{key}.temperature", f"with vLLM, should be from {lowest:g} to {highest:g}")
         return self
 
 

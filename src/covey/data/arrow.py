@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from covey.data.table import LazyRows, NarrowFloats, Table, with_shards
 from covey.errors import InputError
 from covey.types import Row
-from covey.utils.text import unreadable
+from covey.utils.text import read_error
 
 LARGE = 20_000
 """With more rows than this, a row becomes a Python object only when it is used."""
@@ -66,7 +66,7 @@ def _opened(path: str) -> Iterator[pq.ParquetFile]:
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{path}: is not a readable Parquet file: {error}") from None
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise read_error(path, error) from None
 
 
 def _batches(paths: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:

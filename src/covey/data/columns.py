@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from covey.data.images.parts import words_in
 from covey.data.prompts import Prompt, as_messages, text_of, with_system_prompt, without_reply
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.types import Row, as_python
 
 _ROLES = {
@@ -53,7 +53,7 @@ def _calls(text: Any) -> list[dict[str, Any]]:
     try:
         calls = json.loads(text)
     except (TypeError, ValueError, RecursionError):
-        raise InputError(f"a `function_call` message should hold JSON, not {brief(text)}") from None
+        raise InputError(f"a `function_call` message should hold JSON, not {short_repr(text)}") from None
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
 
 
@@ -99,7 +99,7 @@ class Column:
 
         if setting:
             if setting not in names and not filled(setting):
-                raise InputError(f"task.{role}_column: {unknown('column', setting, names)}")
+                raise InputError(f"task.{role}_column: {describe_unknown('column', setting, names)}")
             return cls(role, (setting,))
         empty: list[str] = []
         for rank in USUAL_NAMES[role]:
@@ -116,7 +116,8 @@ class Column:
         for name, value in values[1:]:
             if not _agree(values[0][1], value):
                 raise InputError(
-                    f"{values[0][0]!r} ({brief(values[0][1])}) and {name!r} ({brief(value)}) could each be the "
+                    f"{values[0][0]!r} ({short_repr(values[0][1])}) and {name!r} ({short_repr(value)}) could each be "
+                    "the "
                     f'{self.role}; choose one with task.{self.role}_column = "{name}"'
                 )
         return values[0][1] if values else None
@@ -151,7 +152,7 @@ class SystemColumn:
         if setting is None:
             return cls(next((name for usual in _SYSTEM for name in names if plain_name(name) == usual), None))
         if setting and setting not in names and setting.partition(".")[0] not in names:
-            raise InputError(f"task.system_column: {unknown('column', setting, names)}")
+            raise InputError(f"task.system_column: {describe_unknown('column', setting, names)}")
         return cls(setting or None)
 
     def added_to(self, prompt: Prompt, row: Row) -> Prompt:

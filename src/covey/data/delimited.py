@@ -12,7 +12,7 @@ from typing import Any
 
 from covey.data.columns import plain_name
 from covey.data.table import Table
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.utils.text import MAX_BYTES, read_text
 
 Record = tuple[int, list[str]]
@@ -73,7 +73,7 @@ def _row(names: list[str], cells: list[str], delimiter: str, where: str) -> dict
         remedy = f"quote a cell that holds {delimiter!r}" if delimiter else "give every column a name"
         raise InputError(f"{where}: has {len(cells)} cells, but the header names {named}; {remedy}")
     if len(cells) == 1 < named:  # a note below the table, or another delimiter
-        raise InputError(f"{where}: has only one cell, {brief(cells[0])}, but the header names {named}")
+        raise InputError(f"{where}: has only one cell, {short_repr(cells[0])}, but the header names {named}")
     cells = cells + [""] * (len(names) - len(cells))
     return {name: _cell(name, cell, where) for name, cell in zip(names, cells, strict=False) if name}
 
@@ -86,7 +86,7 @@ def _cell(name: str, text: str, where: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
-    raise InputError(f"{where}: {name!r} starts like JSON, but is not valid JSON: {brief(text)}")
+    raise InputError(f"{where}: {name!r} starts like JSON, but is not valid JSON: {short_repr(text)}")
 
 
 def read_delimited(path: str, headings: Collection[str]) -> Table:

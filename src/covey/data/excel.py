@@ -14,7 +14,7 @@ from openpyxl.utils.escape import unescape
 from covey.data.delimited import LINES_ABOVE_HEADER, Record, find_header, table_from
 from covey.data.table import Table
 from covey.errors import InputError
-from covey.utils.text import MAX_BYTES, unreadable
+from covey.utils.text import MAX_BYTES, read_error
 
 MAX_CELLS = 50_000_000
 """The most cells per sheet, including the empty cells to the left of a filled one."""
@@ -48,7 +48,7 @@ def _sheets(path: str) -> dict[str, list[Record]]:
     except InputError:
         raise
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise read_error(path, error) from None
     except Exception as error:  # the ZIP and XML parsers raise many unrelated types
         raise InputError(f"{path}: is not a readable Excel workbook: {error}") from None
 

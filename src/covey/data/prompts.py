@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey.data.images.parts import as_parts, words_in
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.types import Message, Problem, as_python
 
 Prompt = str | Sequence[Message]
@@ -15,31 +15,33 @@ MESSAGE_BYTES = 16
 """What each message adds to a prompt's size, for the marks that a chat template puts around it."""
 
 
-def checked(prompt: Any) -> Prompt:
+def validate_prompt(prompt: Any) -> Prompt:
     """Validate a prompt, and return it with its messages normalised."""
     if isinstance(prompt, str):
         return prompt
     if not isinstance(prompt, list | tuple):
-        raise InputError(f"the prompt should be text or a list of messages, not {brief(prompt)}")
-    messages = [checked_message(message, number) for number, message in enumerate(prompt, 1)]
+        raise InputError(f"the prompt should be text or a list of messages, not {short_repr(prompt)}")
+    messages = [validate_message(message, number) for number, message in enumerate(prompt, 1)]
     if not any(_has_content(message) for message in messages if message["role"] != "system"):
         raise InputError("the prompt is empty")
     return messages
 
 
-def checked_message(message: Any, number: int) -> Message:
+def validate_message(message: Any, number: int) -> Message:
     """Validate one message, and drop its null fields. `number` counts from 1 and appears in errors."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"message {number} should have a `role` and a `content`, not be {brief(message)}")
+        raise InputError(f"message {number} should have a `role` and a `content`, not be {short_repr(message)}")
     if (role := role_of(message)) not in ROLES:  # chat templates skip such a message without a word
-        raise InputError(f"message {number}: {unknown('role', message['role'], ROLES)}")
+        raise InputError(f"message {number}: {describe_unknown('role', message['role'], ROLES)}")
     content = message.get("content")
     blocks = isinstance(content, list) and all(isinstance(block, Mapping) for block in content)
     if (call := message.get("function_call")) and not isinstance(call, Mapping):
-        raise InputError(f"message {number}: `function_call` should have a name and arguments, not be {brief(call)}")
+        raise InputError(
+            f"message {number}: `function_call` should have a name and arguments, not be {short_repr(call)}"
+        )
     calls = message.get("tool_calls") or call
     if not (isinstance(content, str) or blocks or (content is None and calls)):
-        raise InputError(f"message {number}: `content` should be text, not {brief(content)}")
+        raise InputError(f"message {number}: `content` should be text, not {short_repr(content)}")
     # Parquet gives every message the keys of all the others, as nulls, and templates test for a key's presence.
     if isinstance(content, list):
         message = {**message, "content": [{k: v for k, v in part.items() if v is not None} for part in content]}
@@ -57,14 +59,14 @@ def _has_content(message: Message) -> bool:
     return bool(content.strip() if isinstance(content, str) else content)
 
 
-def checked_tools(tools: Any) -> Sequence[Mapping[str, Any]] | None:
+def validate_tools(tools: Any) -> Sequence[Mapping[str, Any]] | None:
     """Return the tool schemas in a list or JSON text, or None if the value is an ordinary column."""
     tools = as_python(tools)
     if isinstance(tools, str) and tools.lstrip().startswith("[") and tools.lstrip("[ \n\t").startswith("{"):
         try:
             tools = json.loads(tools)
         except (ValueError, RecursionError):
-            raise InputError(f"'tools' starts like JSON, but is not valid JSON: {brief(tools)}") from None
+            raise InputError(f"'tools' starts like JSON, but is not valid JSON: {short_repr(tools)}") from None
     if isinstance(tools, list | tuple) and tools and all(isinstance(tool, Mapping) for tool in tools):
         return tools
     return None

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator
 
 from covey.data.delimited import read_delimited
 from covey.data.table import Table, table_of, with_shards
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.utils.settings import absolute
 from covey.utils.text import read_text
 
@@ -164,7 +164,7 @@ def read_object(location: str, rows: Any) -> Table:
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):
         return replace(table_of(location, rows.to_dict("records")), narrow_floats=_narrow_floats(rows.items()))
     if isinstance(rows, Mapping):
-        raise InputError(f"{location}: should be a list of rows, not a mapping with the keys {brief(list(rows))}")
+        raise InputError(f"{location}: should be a list of rows, not a mapping with the keys {short_repr(list(rows))}")
     if not isinstance(rows, Iterable) or not hasattr(rows, "__len__"):
         raise InputError(f"{location}: should be a list of rows or a Hugging Face data set, not {type(rows).__name__}")
     table = table_of(location, rows)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.types import Row
 
 if TYPE_CHECKING:
@@ -67,7 +67,9 @@ def table_of(location: str, rows: Iterable[Any], lines: Sequence[int] | None = N
     table = Table(location, list(rows), lines)
     for index, row in enumerate(table.rows):
         if not isinstance(row, Mapping):
-            raise InputError(f"{table.where(index)}: a row should be an object with named columns, not {brief(row)}")
+            raise InputError(
+                f"{table.where(index)}: a row should be an object with named columns, not {short_repr(row)}"
+            )
     return table
 
 
@@ -77,7 +79,7 @@ def with_shards(location: str, rows: Sequence[Row], files: Sequence[Table], coun
 
 
 @contextmanager
-def located(where: str) -> Iterator[None]:
+def errors_at(where: str) -> Iterator[None]:
     """Put the file and line in front of an `InputError`'s message."""
     try:
         yield

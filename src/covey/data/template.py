@@ -9,7 +9,7 @@ from typing import Any
 from covey.data.columns import is_missing, lookup
 from covey.data.images.parts import as_parts, is_image, words_in
 from covey.data.prompts import Prompt
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.types import Row
 
 _HOLE = "\ud800"  # half of a character, which no prompt may hold
@@ -35,7 +35,7 @@ class Template:
         for name in sorted(self.fields):
             if not self._is_column(name):
                 advice = f"For the braces themselves, write {{{{{name}}}}}"
-                raise InputError(f"task.prompt_template: {unknown('column', name, self._columns)} ({advice})")
+                raise InputError(f"task.prompt_template: {describe_unknown('column', name, self._columns)} ({advice})")
         if not self.fields:
             raise InputError("task.prompt_template: has no field such as {prompt}, so every prompt would be the same")
 

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
 
-from covey.errors import unknown
-from covey.utils.settings import AbsolutePath, KeyProblem, Section, absolute_if_present
+from covey.errors import describe_unknown
+from covey.utils.settings import AbsolutePath, Section, SettingError, absolute_if_present
 
 Gate = Literal["delta", "entropy", "entropy-tuned", "kl", "kl-base", "kl-mean", "random"]
 GATES: tuple[Gate, ...] = get_args(Gate)
@@ -79,18 +79,18 @@ class EngineConfig(Section):
     def _refuse_to_ignore_servers(self) -> Self:
         """They may stay beside a `name = "local"` that is spelt out, so that one override turns vLLM off."""
         if self.servers and "name" not in self.model_fields_set:
-            raise KeyProblem("servers", 'are used only with engine.name = "vllm"')
+            raise SettingError("servers", 'are used only with engine.name = "vllm"')
         return self
 
     @model_validator(mode="after")
     def _refuse_options_of_our_own(self) -> Self:
         for option in self.options:
             if self.servers:
-                raise KeyProblem("options", "are for vLLM in this process; a server takes them as its own flags")
+                raise SettingError("options", "are for vLLM in this process; a server takes them as its own flags")
             if option in _ACROSS_GPUS:
-                raise KeyProblem(f"options.{option}", "each process has one GPU; for more, use engine.servers")
+                raise SettingError(f"options.{option}", "each process has one GPU; for more, use engine.servers")
             if setter := next((key for key, options in _SET_BY_COVEY.items() if option in options), None):
-                raise KeyProblem(f"options.{option}", f"is set by {setter}")
+                raise SettingError(f"options.{option}", f"is set by {setter}")
         return self
 
 
@@ -111,13 +111,13 @@ class GuideConfig(Section):
     @classmethod
     def _suggest(cls, given: Any) -> str:
         if (name := str(given).lower()) not in GATES:
-            raise ValueError(unknown("gate", name, GATES))
+            raise ValueError(describe_unknown("gate", name, GATES))
         return name
 
     @model_validator(mode="after")
     def _refuse_another_gates_threshold(self) -> Self:
         if self.gate == "random" and not 0 <= self.tau <= 1:
-            raise KeyProblem("tau", "for the random gate, set it to a rate from 0 to 1")
+            raise SettingError("tau", "for the random gate, set it to a rate from 0 to 1")
         if self.gate != "delta" and self.tau < 0:
-            raise KeyProblem("tau", f"for the {self.gate} gate, set it to 0 or more")
+            raise SettingError("tau", f"for the {self.gate} gate, set it to 0 or more")
         return self

@@ -22,13 +22,13 @@ def environment_class(given: Named) -> type[Environment]:
         raise InputError(f"should be FILE.py:CLASS or MODULE:CLASS, not {given!r}; a built-in one goes in task.name")
     found = plugins.load(given) if isinstance(given, str) else given
     if not (inspect.isclass(found) and issubclass(found, Environment)):
-        raise InputError(f"{saved(given)} is not a subclass of covey.Environment")
+        raise InputError(f"{name_in_config(given)} is not a subclass of covey.Environment")
     if found.step is Environment.step:
         raise InputError(f"{found.__name__} has no step method")
     return found
 
 
-def saved(given: Named) -> str:
+def name_in_config(given: Named) -> str:
     """Return the name under which a class or function is written to a run's config."""
     return given if isinstance(given, str) else plugins.saved_name(given)
 
@@ -39,19 +39,19 @@ def _is_placeholder(given: Any) -> bool:
 
 
 def _checked_environment(given: Any) -> Any:
-    if not _is_placeholder(given := plugins.resolved(given)):
+    if not _is_placeholder(given := plugins.normalize_name(given)):
         environment_class(given)
     return given
 
 
 def _checked_tools(given: Any) -> Any:
-    listed = [plugins.resolved(tool) for tool in (given if isinstance(given, list | tuple) else [given])]
+    listed = [plugins.normalize_name(tool) for tool in (given if isinstance(given, list | tuple) else [given])]
     names = [Tool(tool).name for tool in listed if not _is_placeholder(tool)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two tools are called {repeated[0]!r}")
     return listed
 
 
-_Saved = Annotated[Named, PlainSerializer(saved, when_used="json")]
+_Saved = Annotated[Named, PlainSerializer(name_in_config, when_used="json")]
 EnvironmentName = Annotated[_Saved, BeforeValidator(_checked_environment)]
 ToolNames = Annotated[tuple[_Saved, ...], BeforeValidator(_checked_tools), Field(min_length=1)]

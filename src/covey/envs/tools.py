@@ -10,7 +10,7 @@ from typing import Any, cast
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from covey.envs.base import Environment
-from covey.errors import InputError, RunError, unknown
+from covey.errors import InputError, RunError, describe_unknown
 from covey.redaction import map_settings, redact_setting, redact_text
 from covey.rewards import expressions
 from covey.rewards.failures import Watchdog
@@ -33,7 +33,7 @@ class Tool:
 
     def __init__(self, given: str | Callable[..., Any]) -> None:
         if isinstance(given, str) and given not in TOOLS and not plugins.is_plugin(given):
-            raise InputError(unknown("tool", given, TOOLS))
+            raise InputError(describe_unknown("tool", given, TOOLS))
         self.function = plugins.load(TOOLS.get(given, given)) if isinstance(given, str) else given
         if not callable(self.function) or inspect.isclass(self.function):
             raise InputError(f"{given} is not a function")
@@ -108,7 +108,7 @@ class ToolEnv(Environment):
     def _run(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """Return a call's result, and whether the call was valid. An exception from the tool becomes its result."""
         if name not in self._tools:
-            return f"Error: {unknown('tool', name[:100], self._tools)}", False
+            return f"Error: {describe_unknown('tool', name[:100], self._tools)}", False
         tool = self._tools[name]
         try:
             arguments = tool.validate(arguments)

@@ -12,7 +12,7 @@ from typing import Any
 from covey.config.loading import configure
 from covey.config.schema import Config
 from covey.data.prompts import text_of
-from covey.errors import InputError, Stopped, unknown
+from covey.errors import InputError, Stopped, describe_unknown
 from covey.lab_models import demonstrations
 from covey.model.info import silence_transformers
 from covey.run import files
@@ -78,7 +78,7 @@ LAB_SPECS = {
 def build_lab(task: str, out: Path, overrides: Sequence[str] = ()) -> Run:
     """Write `model/` and `run.toml` to `out`, resuming any earlier call. Returns the warm start's run."""
     if (spec := LAB_SPECS.get(task.lower())) is None:
-        raise InputError(unknown("lab task", task, LAB_SPECS))
+        raise InputError(describe_unknown("lab task", task, LAB_SPECS))
     for override in overrides:
         if not override.startswith(_WARM_START_SETTINGS):
             raise InputError(f"{override}: only the warm start can be changed: {', '.join(_WARM_START_SETTINGS)}")

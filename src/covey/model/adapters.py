@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from transformers.pytorch_utils import Conv1D
 
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, is_multimodal
 from covey.model.vision.towers import text_body, towers, vision_modules
@@ -71,7 +71,7 @@ def _targets(model: Any, wanted: str | tuple[str, ...], frozen: tuple[str, ...])
             named_experts |= found
         else:
             known = {name.split(".")[-1] for name in layers} | experts
-            raise InputError(f"model.lora_targets: {unknown('linear or embedding layer', target, known)}")
+            raise InputError(f"model.lora_targets: {describe_unknown('linear or embedding layer', target, known)}")
     return named_layers, sorted(named_experts)
 
 

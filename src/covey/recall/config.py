@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from covey.learner.config import TrainConfig
-from covey.utils.settings import AbsolutePath, KeyProblem, Section, absolute_if_present
+from covey.utils.settings import AbsolutePath, Section, SettingError, absolute_if_present
 
 LOCAL_MAX_NEW_TOKENS = 512
 
@@ -59,11 +59,11 @@ class RecallConfig(Section):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.prepared and (self.policy or self.conversations or self.tools):
-            raise KeyProblem("prepared", "is ready to train on; leave out recall.policy, .conversations and .tools")
+            raise SettingError("prepared", "is ready to train on; leave out recall.policy, .conversations and .tools")
         if self.policy and not self.conversations:
-            raise KeyProblem("conversations", "is required beside recall.policy")
+            raise SettingError("conversations", "is required beside recall.policy")
         if (self.conversations or self.tools) and not self.policy:
-            raise KeyProblem(
+            raise SettingError(
                 "policy", f"is required beside recall.{'conversations' if self.conversations else 'tools'}"
             )
         return self
@@ -126,5 +126,5 @@ class TeacherConfig(Section):
     def _check_endpoint_settings(self) -> Self:
         for key in ("api_key_env", "requests_per_minute"):
             if self.url is None and getattr(self, key) is not None:
-                raise KeyProblem(key, "is a setting of an endpoint; give its url too")
+                raise SettingError(key, "is a setting of an endpoint; give its url too")
         return self

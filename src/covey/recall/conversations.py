@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from covey.data.columns import is_missing, messages_in, plain_name
-from covey.data.prompts import checked_message
+from covey.data.prompts import validate_message
 from covey.data.readers import read_file
-from covey.data.table import located
-from covey.errors import InputError, brief, unknown
+from covey.data.table import errors_at
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.recall.decision_points import SPLITS, USER, Label
 from covey.recall.labelling import MARKUP
 from covey.recall.rules import Rule
@@ -69,7 +69,7 @@ class UserLabels:
             return None
         thought, by = cells.get("thought", ""), str(cells.get("labelledby", USER))
         if not isinstance(thought, str):
-            raise InputError(f"`thought` should be text, not {brief(thought)}")
+            raise InputError(f"`thought` should be text, not {short_repr(thought)}")
         if tag := MARKUP.search(thought):
             raise InputError(f"`thought` holds {tag[0]}; write only the reasoning, and training adds the tags")
         ids = dict.fromkeys(self._id(reference) for reference in self._references(cells["rules"]))
@@ -87,17 +87,17 @@ class UserLabels:
     def _id(self, reference: Any) -> str:
         """Resolve a rule's id, or a quotation that occurs in only one rule, to the id."""
         if type(reference) not in (str, int):
-            raise InputError(f"`rules` should be a list of ids, and {brief(reference)} is not one")
+            raise InputError(f"`rules` should be a list of ids, and {short_repr(reference)} is not one")
         name, words = str(reference).strip("[] \t"), normalise(str(reference))
         if found := self._ids.get(name.lower()) or self._wordings.get(words):
             return found
         if len(name.split()) < _QUOTE_WORDS:
-            hint = unknown("rule", name[:60], self._ids).partition("; choose from")[0]
+            hint = describe_unknown("rule", name[:60], self._ids).partition("; choose from")[0]
             raise InputError(f"{hint} (`covey recall rules` lists the ids; --previous keeps those of reworded rules)")
         holders = [rule for rule, text in self._texts.items() if f" {words} " in text]
         if len(holders) != 1:
             cause = f"is in {len(holders)} rules ({', '.join(holders[:5])})" if holders else "is in no rule"
-            raise InputError(f"{brief(name)} {cause}; give the rule's id, or words that only it has")
+            raise InputError(f"{short_repr(name)} {cause}; give the rule's id, or words that only it has")
         return holders[0]
 
 
@@ -112,11 +112,11 @@ def read_conversations(path: Path, labels: UserLabels) -> Iterator[LoggedConvers
     ):
         if "conversationid" in normalised_fields(rows[0]):
             raise InputError(f"{path}: has a row for each message; give each conversation a row, with its `messages`")
-        with located(str(path)):  # a bare list of messages is one conversation
+        with errors_at(str(path)):  # a bare list of messages is one conversation
             yield _read_conversation({"messages": list(rows)}, str(path), labels)
         return
     for index, row in enumerate(rows):
-        with located(table.where(index)):
+        with errors_at(table.where(index)):
             yield _read_conversation(row, table.where(index), labels)
 
 
@@ -129,9 +129,9 @@ def read_schemas(location: str) -> Schemas:
     rows = read_file(path).rows
     lone = rows[0] if len(rows) == 1 else {}
     domains = {name: part["tools"] for name, part in lone.items() if isinstance(part, Mapping) and "tools" in part}
-    with located(path):
+    with errors_at(path):
         if domain and domain not in domains:
-            raise InputError(unknown("domain", domain, domains))
+            raise InputError(describe_unknown("domain", domain, domains))
         if len(domains) > 1 and not domain:
             raise InputError(f"has the tools of {', '.join(domains)}; choose one, as in {path}:{next(iter(domains))}")
         return as_schemas(domains[domain or next(iter(domains))] if domains else lone.get("tools", list(rows)))
@@ -165,22 +165,22 @@ def normalised_fields(row: Mapping[Any, Any]) -> dict[str, Any]:
 def openai_message(given: Any, number: int) -> Message:
     """Convert a logged message to OpenAI's format. Labels, reasoning and other keys are dropped from it."""
     if not isinstance(given, Mapping):
-        return checked_message(given, number)
+        return validate_message(given, number)
     cells = normalised_fields(given)
     if "role" not in cells or not (cells.keys() & {"toolcalls", "functioncall"} or "content" in map(plain_name, given)):
-        raise InputError(f"message {number} should have a `role` and a `content`, not be {brief(given)}")
+        raise InputError(f"message {number} should have a `role` and a `content`, not be {short_repr(given)}")
     content = cells.get("content", "")
     is_data = str(cells["role"]).lower() == "tool" and not isinstance(content, str) and not _is_text_blocks(content)
     content = _as_json(content) if is_data else content
-    role = checked_message({"role": cells["role"], "content": content}, number)["role"]
+    role = validate_message({"role": cells["role"], "content": content}, number)["role"]
     message: dict[str, Any] = {"role": _USUAL_ROLE.get(role, role)}
-    with located(f"message {number}"):
+    with errors_at(f"message {number}"):
         message["content"] = _text(content).replace("\r\n", "\n")
         if role == "assistant" and message["content"].lstrip().startswith("<think>"):  # it may quote the policy
             message["content"] = message["content"].partition("</think>")[2].strip()
         calls = cells.get("toolcalls") or ([cells["functioncall"]] if "functioncall" in cells else [])
         if not isinstance(calls, list):
-            raise InputError(f"`tool_calls` should be a list of calls, not {brief(calls)}")
+            raise InputError(f"`tool_calls` should be a list of calls, not {short_repr(calls)}")
         if calls and role == "assistant":
             message["tool_calls"] = [_openai_call(call) for call in calls]
     if message["role"] == "tool":
@@ -201,7 +201,7 @@ def transcript_messages(text: str) -> list[Message]:
     """Parse lines such as `user: Hello`. Tau-bench's transcripts have `assistant: None` for a tool call."""
     before, *pieces = _SPEAKER.split(text.replace("\r\n", "\n"))
     if before.strip() or not pieces:
-        raise InputError(f"a conversation as text should start with `user:` or another role, not {brief(text)}")
+        raise InputError(f"a conversation as text should start with `user:` or another role, not {short_repr(text)}")
     spoken = [(role.lower(), said.strip()) for role, said in zip(pieces[::2], pieces[1::2], strict=True)]
     return [{"role": role, "content": "" if (role, said) == ("assistant", "None") else said} for role, said in spoken]
 
@@ -218,7 +218,7 @@ def _text(content: Any) -> str:
         return content
     for block in content:
         if not isinstance(block.get("text"), str):
-            raise InputError(f"only text can be read, not content of type {brief(block.get('type'))}")
+            raise InputError(f"only text can be read, not content of type {short_repr(block.get('type'))}")
     return "".join(block["text"] for block in content)
 
 
@@ -226,7 +226,7 @@ def _openai_call(given: Any) -> dict[str, Any]:
     call = normalised_fields(given) if isinstance(given, Mapping) else {}
     function = normalised_fields(call["function"]) if isinstance(call.get("function"), Mapping) else call
     if not isinstance(function.get("name"), str):
-        raise InputError(f"a tool call should have a function's `name` and `arguments`, not be {brief(given)}")
+        raise InputError(f"a tool call should have a function's `name` and `arguments`, not be {short_repr(given)}")
     arguments = function.get("arguments", function.get("args", function.get("parameters", {})))
     written = {"name": function["name"], "arguments": arguments if isinstance(arguments, str) else _as_json(arguments)}
     return ({"id": str(call["id"])} if "id" in call else {}) | {"type": "function", "function": written}
@@ -239,14 +239,14 @@ def _as_json(value: Any) -> str:
 def as_schemas(tools: Any) -> Schemas:
     """Convert a list of tools to OpenAI function schemas."""
     if not isinstance(tools, list) or not tools:
-        raise InputError(f"the tools should be a list of function schemas, not {brief(tools)}")
+        raise InputError(f"the tools should be a list of function schemas, not {short_repr(tools)}")
     return [_schema(tool) for tool in tools]
 
 
 def _schema(tool: Any) -> Mapping[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"a tool should have a function's `name` and `parameters`, not be {brief(tool)}")
+        raise InputError(f"a tool should have a function's `name` and `parameters`, not be {short_repr(tool)}")
     schema = {key: function[key] for key in ("name", "description", "parameters") if function.get(key) is not None}
     if isinstance(schema.get("parameters"), list):
         schema["parameters"] = _as_json_schema(schema["parameters"])
@@ -257,7 +257,7 @@ def _as_json_schema(parameters: list[Any]) -> dict[str, Any]:
     properties = {}
     for parameter in parameters:
         if not isinstance(parameter, Mapping) or not isinstance(parameter.get("name"), str):
-            raise InputError(f"a tool's parameter should have a `name`, not be {brief(parameter)}")
+            raise InputError(f"a tool's parameter should have a `name`, not be {short_repr(parameter)}")
         kind = _JSON_TYPES.get(str(parameter.get("type")).lower().partition("[")[0])
         described = {"type": kind, "description": parameter.get("description")}
         properties[parameter["name"]] = {key: value for key, value in described.items() if value}
@@ -273,7 +273,9 @@ def _given_messages(cells: Row, row: Row) -> Sequence[Any]:
     if isinstance(value, str):
         value = list(transcript_messages(value))
     if not isinstance(value, list):
-        raise InputError(f"should have a list of `messages`, or tau-bench's `traj`; its keys are {brief(list(row))}")
+        raise InputError(
+            f"should have a list of `messages`, or tau-bench's `traj`; its keys are {short_repr(list(row))}"
+        )
     system = cells.get("system")
     if isinstance(system, str) and value and openai_message(value[0], 1)["role"] != "system":
         return [{"role": "system", "content": system}, *value]
@@ -294,13 +296,13 @@ def _parse_json_cell(value: Any) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
-        raise InputError(f"{brief(value)} starts like JSON, but is not valid JSON") from None
+        raise InputError(f"{short_repr(value)} starts like JSON, but is not valid JSON") from None
 
 
 def _read_labels(cells: Row, given: Sequence[Any], messages: Sequence[Message], reader: UserLabels) -> dict[int, Label]:
     labels = {}
     for index, message in enumerate(given):
-        with located(f"message {index + 1}"):
+        with errors_at(f"message {index + 1}"):
             if (label := reader.read(normalised_fields(message))) is None:
                 continue
             if messages[index]["role"] != "assistant":
@@ -333,5 +335,5 @@ def _split(value: Any) -> str:
     name = str(value).strip().lower()
     name = "validation" if name in ("dev", "val", "valid") else name
     if name not in SPLITS:
-        raise InputError(unknown("split", str(value), SPLITS))
+        raise InputError(describe_unknown("split", str(value), SPLITS))
     return name

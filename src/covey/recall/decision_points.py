@@ -11,7 +11,7 @@ from typing import Any
 
 from covey.chat_format.tool_calls import MalformedCalls, read_calls
 from covey.data import prompts
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.recall.rewards import without_tags, write_citation, write_reasoning
 from covey.types import Message, Row
 
@@ -68,10 +68,10 @@ def training_row(decision: Row, rulebook: Mapping[str, str], *, policy_in_prompt
     """Convert a prepared decision point to a training row. Its `answer` has the citations, thought and action."""
     for column, kind, what in (("prompt", list, "messages"), ("action", dict, "a message"), ("rules", list, "ids")):
         if not isinstance(decision.get(column), kind):
-            raise InputError(f"a decision point needs {what} in {column!r}, not {brief(decision.get(column))}")
+            raise InputError(f"a decision point needs {what} in {column!r}, not {short_repr(decision.get(column))}")
     ids = list(dict.fromkeys(map(str, decision["rules"])))
     if missing := [id for id in ids if id not in rulebook]:
-        raise InputError(f"'rules': {unknown('rule', missing[0], rulebook)}")
+        raise InputError(f"'rules': {describe_unknown('rule', missing[0], rulebook)}")
     reasoning = write_reasoning({id: rulebook[id] for id in ids}, str(decision.get("thought") or ""))
     return {
         "prompt": _prompt(decision, rulebook if policy_in_prompt else {}),
@@ -100,11 +100,11 @@ def _prompt(decision: Row, rules: Mapping[str, str]) -> list[Message]:
     system = [INSTRUCTION]
     if rules:
         system.append("\n".join(["Rules:", *(write_citation(id, text) for id, text in rules.items())]))
-    if tools := prompts.checked_tools(decision.get("tools")):
+    if tools := prompts.validate_tools(decision.get("tools")):
         schemas = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         system.append("\n".join(["Tools:", *schemas]))
     turns = []
-    for message in prompts.as_messages(prompts.checked(decision["prompt"])):
+    for message in prompts.as_messages(prompts.validate_prompt(decision["prompt"])):
         if message["role"] in ("system", "developer"):
             system.append(_text(message))
         elif message["role"] == "assistant":
@@ -130,7 +130,7 @@ def _action(message: Message) -> str:
             raise InputError("the action has neither `content` nor `tool_calls`")
         return _reply(message)
     if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-        raise InputError(f"`tool_calls` should be a list of calls, not {brief(calls)}")
+        raise InputError(f"`tool_calls` should be a list of calls, not {short_repr(calls)}")
     block = "\n".join(["<tool_call>", *map(_call, calls), "</tool_call>"])
     try:
         read_calls(block)
@@ -145,7 +145,7 @@ def _call(call: Message) -> str:
     try:
         parameters = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
-        raise InputError(f"a call's `arguments` are not valid JSON: {brief(arguments)}") from None
+        raise InputError(f"a call's `arguments` are not valid JSON: {short_repr(arguments)}") from None
     line = json.dumps({"name": function.get("name"), "parameters": parameters}, ensure_ascii=False)
     return line if without_tags(line) == line else line.replace("<", "\\u003c")
 
@@ -159,5 +159,5 @@ def _text(message: Message) -> str:
     if isinstance(content, list) and all(isinstance(block, Mapping) for block in content):
         return "".join(str(block.get("text") or "") for block in content)
     if not isinstance(content, str):
-        raise InputError(f"`content` should be text, not {brief(content)}")
+        raise InputError(f"`content` should be text, not {short_repr(content)}")
     return content

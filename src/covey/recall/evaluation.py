@@ -29,7 +29,7 @@ from covey.training.setup import set_up
 from covey.types import Group
 from covey.utils.malloc import reusing_memory
 from covey.utils.seeds import derive_seeds
-from covey.utils.text import aligned, one_line, printable
+from covey.utils.text import align_columns, one_line, printable
 
 RecallMetrics = dict[str, Any]
 Conversations = Mapping[str, str]
@@ -243,7 +243,7 @@ def describe_recall(table: RecallMetrics, out: Path) -> str:
         rows.append(["requests", *(str(model["requests"]) for model in models.values())])
     text = [
         f"test: {last['requests']} requests, {last['samples']} sample{'s' * (last['samples'] > 1)} each; 95% intervals",
-        *(f"  {line}" for line in aligned(rows)),
+        *(f"  {line}" for line in align_columns(rows)),
         f"The most common action, {one_line(common['action'])}, scores at most {_format_estimate(common['accuracy'])}.",
     ]
     if any(model["truncated"] for model in models.values()):

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 from covey.config.loading import ConfigLike, settings_table
 from covey.config.schema import Config, as_table, dump_table
 from covey.data.readers import read_file
-from covey.data.table import Table, located, table_of
-from covey.errors import InputError, unknown
+from covey.data.table import Table, errors_at, table_of
+from covey.errors import InputError, describe_unknown
 from covey.learner.config import TrainConfig
 from covey.model.config import ModelConfig
 from covey.recall import support
@@ -63,7 +63,7 @@ class RecallData:
         table, rulebook = self.decisions[split], self.rulebook
         rows: list[Row] = []
         for index, decision in enumerate(table.rows):
-            with located(table.where(index)):
+            with errors_at(table.where(index)):
                 rows.append(training_row(decision, rulebook, policy_in_prompt=policy_in_prompt))
         return rows
 
@@ -130,7 +130,7 @@ class RecallSettings:
         table = settings_table(given, overrides, quickstart=False)
         sections = [*Config.model_fields, "recall", "teacher"]
         for key in table.keys() - set(sections):
-            raise InputError(f"{key}: {unknown('key', key, sections)}")
+            raise InputError(f"{key}: {describe_unknown('key', key, sections)}")
         recall = RecallConfig.read(table.pop("recall", {}), "recall")
         teacher = TeacherConfig.read(table.pop("teacher"), "teacher") if "teacher" in table else None
         run = Config.read(table)

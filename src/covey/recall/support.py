@@ -128,7 +128,7 @@ def decide(topic: str, order: Order) -> Ruling | None:
     return None if others else Ruling(general.rules + exception.rules, exception.thought, exception.action)
 
 
-_SHARES: dict[Split, slice] = {"train": slice(0, -5), "validation": slice(-5, -3), "test": slice(-3, None)}
+_SPLIT_SLICES: dict[Split, slice] = {"train": slice(0, -5), "validation": slice(-5, -3), "test": slice(-3, None)}
 _ITEMS: dict[Split, str] = {
     "train": "coat shirt belt hat dress helmet ring vest robe skirt",
     "validation": "scarf blazer apron",
@@ -200,7 +200,7 @@ _WORDINGS = {
 
 def wordings(topic: str, split: Split) -> list[str]:
     """Return a split's request templates for a topic. Each has `{}` for the item."""
-    return [wording.strip() for wording in _WORDINGS[topic].split("|")][_SHARES[split]]
+    return [wording.strip() for wording in _WORDINGS[topic].split("|")][_SPLIT_SLICES[split]]
 
 
 def items(split: Split) -> list[str]:

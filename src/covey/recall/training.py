@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from covey.config.comparing import EXECUTION_SETTINGS, differing, flatten, shown
+from covey.config.comparing import EXECUTION_SETTINGS, differing_keys, flatten, format_setting
 from covey.config.schema import Config, as_table
-from covey.data.table import located
+from covey.data.table import errors_at
 from covey.errors import InputError, Stopped
 from covey.recall.evaluation import RecallMetrics, accuracy_change, evaluate_stage, most_common_action
 from covey.recall.plan import MARK, SETTINGS, STAGES, DataFolder, RecallData, RecallPlan, RecallSettings, Stage
@@ -164,7 +164,7 @@ def _pending_stages(stages: Sequence[Stage]) -> Sequence[Stage]:
     if _unfinished_reason(newest) is None:
         return stages[reached + 1 :]
     if holds_a_run(newest.folder):
-        with located(f"in the {newest.folder.name} stage"):
+        with errors_at(f"in the {newest.folder.name} stage"):
             provenance.refuse_other_settings(load_run(newest.folder), newest.config)
     return stages[reached:]
 
@@ -174,8 +174,10 @@ def _unfinished_reason(stage: Stage) -> str | None:
     if not holds_a_run(stage.folder) or not has_result(run := load_run(stage.folder)):
         return f"{stage.folder} holds no finished model"
     saved, given = flatten(run.config), flatten(as_table(stage.config))
-    for key in differing([saved, given], EXECUTION_SETTINGS):
-        return f"{key}: would be {shown(given.get(key))}, but {stage.folder} has {shown(saved.get(key))}"
+    for key in differing_keys([saved, given], EXECUTION_SETTINGS):
+        return (
+            f"{key}: would be {format_setting(given.get(key))}, but {stage.folder} has {format_setting(saved.get(key))}"
+        )
     return None
 
 
@@ -195,7 +197,7 @@ def _validate_stages(plan: RecallPlan, stages: Sequence[Stage]) -> None:
 
 def _run_stage(stage: Stage, progress: Progress) -> None:
     progress.say(f"\nStage: {stage.folder.name}", "bold")
-    with located(f"in the {stage.folder.name} stage"):
+    with errors_at(f"in the {stage.folder.name} stage"):
         (sft if stage.kind == "sft" else train)(stage.config, out=stage.folder, resume=holds_a_run(stage.folder))
     gc.collect()  # the stage's weights and optimiser, before the next loads its own
     release_memory()

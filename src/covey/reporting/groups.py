@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from covey.data.images import MOST_SHOWN
+from covey.data.images import MAX_LOGGED_IMAGES
 from covey.redaction import redact_known
 from covey.reporting.components import Block, Note, Section, Widget, is_number
 from covey.reporting.logs import GroupReader, Line, LoggedGroup, RunLog
@@ -57,7 +57,7 @@ def _take(reader: GroupReader, log: RunLog, room: int, shown: Gallery) -> list[d
 
 def _images(episode: Line, log: RunLog, shown: Gallery) -> dict[str, Any]:
     names = [str(name) for name in episode.get("images") or ()]
-    indices = [shown.add(name, partial(load_image, log.run.path, name)) for name in names[:MOST_SHOWN]]
+    indices = [shown.add(name, partial(load_image, log.run.path, name)) for name in names[:MAX_LOGGED_IMAGES]]
     return {"images": {"places": indices, "count": len(names)}} if names else {}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from covey.config.comparing import leaves, shown
+from covey.config.comparing import dotted_items, format_setting
 from covey.redaction import redact_settings
 from covey.reporting.components import PageTable, Section
 from covey.reporting.logs import RunLog, distinct
@@ -30,4 +30,4 @@ def shown_settings(values: Sequence[str]) -> list[str]:
 
 def _settings_of(log: RunLog) -> dict[str, str]:
     machine = {key: log.info.get(key, {}) for key in ("versions", "hardware")}
-    return {key: shown(value) for key, value in leaves(redact_settings(log.config) | machine)}
+    return {key: format_setting(value) for key, value in dotted_items(redact_settings(log.config) | machine)}

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 import tomli_w
 from pydantic import ConfigDict, Field, PositiveFloat, field_serializer, field_validator, model_validator
 
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.rewards import registry
 from covey.rewards.base import Reward
 from covey.rewards.results import Fault
 from covey.utils import plugins
-from covey.utils.settings import KeyProblem, Section
+from covey.utils.settings import Section, SettingError
 
 VERL_FUNCTION = "compute_score"
 """The function that is loaded when a reward names only a file, as in verl."""
@@ -89,13 +89,13 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
         if isinstance(table, str) or callable(table):
             table = {"name": table}
         if not isinstance(table, Mapping):
-            raise ValueError(f"should be a reward's name, a table or a function, not {brief(table)}")
+            raise ValueError(f"should be a reward's name, a table or a function, not {short_repr(table)}")
         name = _checked_name(table.get("name"))
         reward = registry.built_in(name) if _is_built_in(name) else Reward
         known = [*cls.model_fields, *reward.model_fields]
         for key in table:
             if key not in known:
-                raise KeyProblem(key, unknown("key", str(key), known))
+                raise SettingError(key, describe_unknown("key", str(key), known))
         own = {key: value for key, value in table.items() if key in cls.model_fields}
         settings = reward.model_validate({key: value for key, value in table.items() if key not in own})
         if own.get("label") in (None, ""):
@@ -115,12 +115,12 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
     def _refuse_conflicts(self) -> Self:
         for key in ("kwargs", "keys", "input_format"):
             if self.is_built_in and getattr(self, key):
-                raise KeyProblem(key, f"is for your own functions, and {self.name!r} is built in")
+                raise SettingError(key, f"is for your own functions, and {self.name!r} is built in")
         if self.in_process and self.timeout:
-            raise KeyProblem("timeout", "cannot be enforced with in_process = true, where there is no worker to kill")
+            raise SettingError("timeout", "cannot be enforced with in_process = true, where there is no worker to kill")
         if "mean" in self.columns:
             key = "keys" if self.keys else "label"
-            raise KeyProblem(key, "a reward cannot be logged as 'mean', since reward/mean is the total")
+            raise SettingError(key, "a reward cannot be logged as 'mean', since reward/mean is the total")
         return self
 
     @field_serializer("name", when_used="json")
@@ -138,18 +138,18 @@ def _checked_name(name: Any) -> Any:
     if callable(name):
         return name
     if name is None:
-        raise KeyProblem("name", "is required")
+        raise SettingError("name", "is required")
     if not isinstance(name, str):
-        raise KeyProblem("name", f"should be a reward's name or a function, not {brief(name)}")
+        raise SettingError("name", f"should be a reward's name or a function, not {short_repr(name)}")
     if _is_built_in(name):
-        name = plugins.resolved(name)
+        name = plugins.normalize_name(name)
         if name not in registry.REWARDS:
-            raise KeyProblem("name", unknown("reward", name, registry.REWARDS))
+            raise SettingError("name", describe_unknown("reward", name, registry.REWARDS))
         return name
     location, attribute = plugins.split(name)
     if not location or not (attribute or name == location):
-        raise KeyProblem("name", f"should be FILE.py:NAME or MODULE:NAME, not {name!r}")
-    return plugins.resolved(name)
+        raise SettingError("name", f"should be FILE.py:NAME or MODULE:NAME, not {name!r}")
+    return plugins.normalize_name(name)
 
 
 def _default_label(name: str | Callable[..., Any]) -> str:
@@ -199,7 +199,7 @@ class RewardPlan:
         dependencies = {column: [config.only_if.reward] for column, config in self.by_column.items() if config.only_if}
         for column, (other,) in dependencies.items():
             if other not in self.by_column:
-                raise InputError(f"rewards: only_if of {column!r}: {unknown('reward', other, self.by_column)}")
+                raise InputError(f"rewards: only_if of {column!r}: {describe_unknown('reward', other, self.by_column)}")
         try:
             return list(TopologicalSorter(dependencies).static_order())
         except CycleError as error:

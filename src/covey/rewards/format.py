@@ -9,7 +9,7 @@ from pydantic import PositiveInt, field_validator, model_validator
 from covey.rewards.base import Reward
 from covey.rewards.markup import answer_tags, boxes, question_of, without_echo, without_thinking
 from covey.types import Response
-from covey.utils.settings import KeyProblem
+from covey.utils.settings import SettingError
 
 
 class Format(Reward):
@@ -32,7 +32,7 @@ class Format(Reward):
     @model_validator(mode="after")
     def _one_rule(self) -> "Format":
         if self.pattern is not None and self.style != "boxed":
-            raise KeyProblem("pattern", "replaces `style`; set only one of them")
+            raise SettingError("pattern", "replaces `style`; set only one of them")
         return self
 
     def score(self, response: Response) -> float:

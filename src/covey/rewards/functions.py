@@ -9,7 +9,7 @@ from typing import Any
 
 from covey.data.images import ImageRef
 from covey.data.images.parts import is_image, map_images, words_in
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
 from covey.rewards.results import Fault, RewardScores, as_note, as_reward
 from covey.types import Problem, Response, Row, as_python
@@ -110,7 +110,7 @@ class UserFunction:
             if name in self._convention:
                 raise InputError(f"kwargs: {name!r} is an argument that Covey passes")
             if name not in self._parameter_names and not self._takes_kwargs:
-                raise InputError(f"kwargs: {unknown('argument', name, self._parameter_names)}")
+                raise InputError(f"kwargs: {describe_unknown('argument', name, self._parameter_names)}")
         if self._config.input_format == "messages" and self._convention != TRL_ARGUMENTS:
             raise InputError("input_format: a function in verl's form always gets text; take `completions` instead")
         if self._required_columns and self._convention != TRL_ARGUMENTS:
@@ -130,7 +130,7 @@ class UserFunction:
             keys = zip(config.columns, config.keys or ("score",), strict=True)
             return {column: _read_reward(key, result) for column, key in keys}
         if config.keys and result is not None:
-            fault = Fault("wrong-type", f"returned {brief(result)}, not a dict with the keys listed")
+            fault = Fault("wrong-type", f"returned {short_repr(result)}, not a dict with the keys listed")
             return dict.fromkeys(config.keys, fault)
         return dict.fromkeys(config.columns, as_reward(result))
 
@@ -153,7 +153,7 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        raise InputError(f"is {brief(function)}, not a Python function") from None
+        raise InputError(f"is {short_repr(function)}, not a Python function") from None
     for parameter in parameters:
         if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
             raise InputError(f"takes {parameter.name!r} only by position, but is called by keyword")
@@ -227,7 +227,7 @@ def _verl_sample(response: Response) -> tuple[Any, ...]:
 def _as_list(returned: Any, count: int) -> list[Any] | Fault:
     returned = as_python(returned)
     if not isinstance(returned, list | tuple | Iterator):
-        return Fault("wrong-type", f"returned {brief(returned)}, not a list with a result for each response")
+        return Fault("wrong-type", f"returned {short_repr(returned)}, not a list with a result for each response")
     results = list(returned)
     if len(results) != count:
         return Fault("wrong-length", f"returned {len(results)} results for {count} responses")
@@ -236,7 +236,7 @@ def _as_list(returned: Any, count: int) -> list[Any] | Fault:
 
 def _read_reward(key: str, result: Mapping[Any, Any]) -> float | Fault | None:
     if key not in result:
-        return Fault("wrong-type", f"returned a dict with no {key!r}, only {brief(list(result))}")
+        return Fault("wrong-type", f"returned a dict with no {key!r}, only {short_repr(list(result))}")
     return as_reward(result[key])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.rewards.base import Reward
 from covey.rewards.config import RewardConfig, RewardPlan, plan_rewards
 from covey.rewards.environment import TurnReward
@@ -239,10 +239,10 @@ class Grader:
 
         offenders: dict[int, Fault] = {}
         deadline = time.monotonic() + call.timeout
-        for tried, row in enumerate(_interleave_problems(responses), 1):
+        for attempts, row in enumerate(_interleave_problems(responses), 1):
             if isinstance(result := graded([row]), Fault):
                 offenders[row] = result
-            if len(offenders) == tried and time.monotonic() > deadline:  # such as a judge that is slow to refuse
+            if len(offenders) == attempts and time.monotonic() > deadline:  # such as a judge that is slow to refuse
                 return fault
         others = [row for row in range(len(responses)) if row not in offenders]
         rest = graded(others) if others else fault
@@ -317,7 +317,7 @@ class Grader:
                 if name not in offered:
                     raise InputError(
                         f"reward {reward.config.label!r} requires an argument that no row{_in_source(source)} gives: "
-                        + unknown("column", name, offered)
+                        + describe_unknown("column", name, offered)
                     )
 
     def _gather(

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.rewards.base import Reward
 from covey.rewards.expressions import NUMERAL, evaluate, sanitize_formula
 from covey.rewards.markup import answer_tags, without_thinking
@@ -142,7 +142,7 @@ def _open_dataset(name: str, options: str) -> Any:
     if name in REFUSED:
         raise InputError(f"dataset: {name!r} is not supported: {REFUSED[name]}")
     if name not in DATASETS:
-        raise InputError(f"dataset: {unknown('reasoning-gym task', name, DATASETS.keys() - REFUSED.keys())}")
+        raise InputError(f"dataset: {describe_unknown('reasoning-gym task', name, DATASETS.keys() - REFUSED.keys())}")
     dataset_type, config_type = DATASETS[name]
     # For a task that a later release, or the user, has added.
     if _EVALUATORS & set(dataset_type.score_answer.__code__.co_names) and name not in {*OWN_RULES, *READ_BY_SYMPY}:
@@ -160,7 +160,7 @@ def _validate_options(options: dict[str, Any], config_type: Any) -> dict[str, An
     known = defaults.keys() - {"seed", "size"}
     for key, value in options.items():
         if key not in known:
-            raise InputError(f"options.{key}: {unknown('option', key, known)}")
+            raise InputError(f"options.{key}: {describe_unknown('option', key, known)}")
         expected = type(defaults[key])
         if expected in (bool, int, float) and type(value) is not expected and (expected, type(value)) != (float, int):
             raise InputError(f"options.{key}: should be of type {expected.__name__}, not {value!r}")

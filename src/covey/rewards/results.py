@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from covey.errors import brief
+from covey.errors import short_repr
 from covey.redaction import redact_text
 from covey.types import as_python
 
@@ -105,7 +105,7 @@ def as_reward(value: Any) -> float | Fault | None:
     except OverflowError:
         return Fault("not-finite", "returned a number too large for a float")
     except (TypeError, ValueError):
-        return Fault("wrong-type", f"returned {brief(value)}, not a number or None")
+        return Fault("wrong-type", f"returned {short_repr(value)}, not a number or None")
     return number if math.isfinite(number) else Fault("not-finite", f"returned {number}")
 
 

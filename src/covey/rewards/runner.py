@@ -13,7 +13,7 @@ from covey.rewards.functions import RewardContext, RewardNeeds, UserFunction
 from covey.rewards.results import Fault, RewardScores, as_reward
 from covey.types import Response
 from covey.utils import plugins
-from covey.utils.workers import Channel
+from covey.utils.workers import MessageChannel
 
 LOAD_SECONDS = 300.0
 """The time limit on starting a worker, and on loading each reward in it."""
@@ -60,7 +60,7 @@ class RewardRunner:
             return Fault.of(error)
 
 
-def serve(channel: Channel) -> None:
+def serve(channel: MessageChannel) -> None:
     """Run a worker's main loop: receive a list of calls, acknowledge it, and send one result per call."""
     global in_worker
     in_worker = True

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.rewards.coin import COIN
 from covey.rewards.config import RewardConfig, Success
 from covey.rewards.grader import Grader
@@ -45,7 +45,7 @@ class SuccessCriterion:
         for source, rule in configured.items():
             rewards = grader.plan(source).by_column
             if rule is not None and rule.reward not in rewards:
-                raise InputError(f"task.success.reward: {unknown('reward', rule.reward, list(rewards))}")
+                raise InputError(f"task.success.reward: {describe_unknown('reward', rule.reward, list(rewards))}")
             self._rules[source] = _default_rule(rewards) if rule is None else _Rule(rule, {rule.reward: 1.0})
 
     def rule(self, source: str) -> Success:

@@ -9,7 +9,7 @@ from covey.chat_format.renderer import ChatRenderer
 from covey.chat_format.replies import Reply
 from covey.data.prompts import as_messages
 from covey.engine.protocol import Completion, Engine, Sampling, token_limit
-from covey.errors import brief
+from covey.errors import short_repr
 from covey.rewards.results import Fault
 from covey.rollout.episode import EpisodeFailed, EpisodeState, next_result
 from covey.types import Message, Problem, Turn
@@ -128,7 +128,7 @@ class ExpertClient:
         except Exception as error:
             raise EpisodeFailed(Fault.of(error)) from error
         if not isinstance(text, str):
-            raise EpisodeFailed(Fault("wrong-type", f"expert returned {brief(text)}, not text"))
+            raise EpisodeFailed(Fault("wrong-type", f"expert returned {short_repr(text)}, not text"))
         return Reply(text, {"role": "assistant", "content": text})
 
 

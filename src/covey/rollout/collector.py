@@ -12,7 +12,7 @@ from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.inputs import Pool
 from covey.algorithm.parts import Curriculum
 from covey.engine.protocol import Sampling
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.rollout.edits import Editor
 from covey.rollout.worker import Rollout, RolloutWorker
@@ -76,7 +76,7 @@ class Collector:
 
     def _sample_round(self, step: int, position: int) -> tuple[list[Group], Rollout]:
         algorithm, count = self._algorithm, self._config.prompts
-        indices = usual = self._data.places(position, count)
+        indices = usual = self._data.indices(position, count)
         if algorithm.curriculum is not None:
             indices = self._apply_curriculum(algorithm.curriculum, usual, step, position)
         # Seeded by position in the stream, not by id: a small dataset can repeat a problem within a step.
@@ -114,6 +114,7 @@ def _check_indices(given: Any, pool: Pool, name: str) -> list[int]:
         indices = []
     if len(indices) != pool.wanted or not all(0 <= index < len(pool.problems) for index in indices):
         raise InputError(
-            f"algorithm: {name} returned {brief(given)}, not {pool.wanted} indices from 0 to {len(pool.problems) - 1}"
+            f"algorithm: {name} returned {short_repr(given)}, "
+            f"not {pool.wanted} indices from 0 to {len(pool.problems) - 1}"
         )
     return indices

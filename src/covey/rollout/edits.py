@@ -9,7 +9,7 @@ from covey.chat_format.conversation import Conversation, DemonstrationEncoder, p
 from covey.chat_format.renderer import ChatRenderer
 from covey.chat_format.replies import Reply
 from covey.data import prompts
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.client import ExpertBackend
@@ -172,10 +172,12 @@ class Editor:
     def _apply(self, group: Group, given: Any, part: Part) -> Group:
         size = len(group.episodes)
         if not isinstance(given, list | tuple) or len(given) != size:
-            raise InputError(f"algorithm: {part.name} returned {brief(given)}, not a list of {size} episodes")
+            raise InputError(f"algorithm: {part.name} returned {short_repr(given)}, not a list of {size} episodes")
         for episode in given:
             if not isinstance(episode, Episode) or not episode.turns:
-                raise InputError(f"algorithm: {part.name} returned {brief(episode)}, not a covey.Episode with turns")
+                raise InputError(
+                    f"algorithm: {part.name} returned {short_repr(episode)}, not a covey.Episode with turns"
+                )
         episodes = tuple(self._retokenized(group, old, new) for old, new in zip(group.episodes, given, strict=True))
         return self.criterion.judged([replace(group, episodes=episodes)])[0]
 

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from covey.data import prompts
 from covey.envs.base import Environment
 from covey.envs.executor import EnvCall, EnvExecutor
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.rewards.failures import Watchdog
 from covey.rewards.results import ENVIRONMENT, Fault, as_reward
 from covey.rollout.config import RolloutConfig
@@ -177,7 +177,7 @@ class _EnvEpisode:
             [env_seed] = derive_seeds(1, seed, "environment")
             environment = await self._call(partial(self.factory.make, state.problem, env_seed))
             if not isinstance(environment, Environment):
-                raise InputError(f"is {brief(environment)}, not a covey.Environment")
+                raise InputError(f"is {short_repr(environment)}, not a covey.Environment")
             state.environment = environment
             environment.max_turns = max_turns or environment.max_turns  # so that it can plan by the limit
             state.ending = await self._take_turns(environment, 0 if max_turns == 0 else environment.max_turns)
@@ -192,7 +192,7 @@ class _EnvEpisode:
 
     async def _take_turns(self, environment: Environment, max_turns: int) -> Ending:
         if not isinstance(max_turns, int) or max_turns < 0:
-            raise InputError(f"max_turns should be a whole number, not {brief(max_turns)}")
+            raise InputError(f"max_turns should be a whole number, not {short_repr(max_turns)}")
         state, prompt = self.state, self.state.problem.prompt
         opening = await self._call(environment.reset)
         if opening is not None and (messages := _as_messages(opening, "reset")):
@@ -239,9 +239,9 @@ class _EnvEpisode:
 def _checked_step(step: Any) -> Step:
     """Validate what `Environment.step` returned, and convert NumPy or torch scalars to Python's types."""
     if not isinstance(step, Step):
-        raise InputError(f"step returned {brief(step)}, not a covey.Step")
+        raise InputError(f"step returned {short_repr(step)}, not a covey.Step")
     if not isinstance(reward := as_reward(step.reward), float):
-        raise InputError(f"step gave the reward {brief(step.reward)}, not a finite number")
+        raise InputError(f"step gave the reward {short_repr(step.reward)}, not a finite number")
     success = None if step.success is None else bool(step.success)
     return Step(step.observation, reward=reward, done=bool(step.done), success=success, invalid=bool(step.invalid))
 
@@ -249,8 +249,8 @@ def _checked_step(step: Any) -> Step:
 def _as_messages(observation: Any, method: str) -> list[Message]:
     given = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
     if not isinstance(given, list | tuple):
-        raise InputError(f"{method} gave the observation {brief(observation)}, not text or a list of messages")
-    messages = [prompts.checked_message(message, number) for number, message in enumerate(given, 1)]
+        raise InputError(f"{method} gave the observation {short_repr(observation)}, not text or a list of messages")
+    messages = [prompts.validate_message(message, number) for number, message in enumerate(given, 1)]
     if prompts.size_of(Problem(id="", prompt=messages)) > MAX_OBSERVATION_BYTES:
         raise InputError(f"{method} gave an observation of more than {MAX_OBSERVATION_BYTES:,} bytes, the limit")
     return messages

@@ -8,7 +8,7 @@ from typing import Any
 
 Interval = tuple[float, float]
 
-SHARES: Interval = (0.0, 1.0)
+UNIT_RANGE: Interval = (0.0, 1.0)
 NOT_NEGATIVE: Interval = (0.0, math.inf)
 
 
@@ -80,7 +80,7 @@ def mean_interval(values: Sequence[float], bounds: Interval | None = None) -> In
 
 def proportion_difference_interval(differences: Sequence[float]) -> Interval:
     """Return the 95% interval for the mean change in accuracy, from each problem's change."""
-    interval, change = mean_interval(differences, range_of_differences(SHARES)), fmean(differences)
+    interval, change = mean_interval(differences, range_of_differences(UNIT_RANGE)), fmean(differences)
     if interval is None or interval[0] == interval[1]:
         # Every problem changed alike. Up to this share of unseen ones could still do anything.
         unseen = 1 - 0.025 ** (1 / len(differences))

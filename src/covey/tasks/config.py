@@ -7,15 +7,15 @@ from pydantic import AfterValidator, ConfigDict, Field, PositiveFloat, PositiveI
 from pydantic import model_validator as validator
 
 from covey.data.readers import Location, short_name
-from covey.envs.config import EnvironmentName, ToolNames, saved
-from covey.errors import InputError, unknown
+from covey.envs.config import EnvironmentName, ToolNames, name_in_config
+from covey.errors import InputError, describe_unknown
 from covey.rewards.config import RewardConfig, Success
 from covey.tasks.base import DEFAULTS_VERSION, Task
 from covey.tasks.registry import TASKS
 from covey.utils import plugins
-from covey.utils.settings import KeyProblem, Section
+from covey.utils.settings import Section, SettingError
 
-Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1)]
+RewardList = Annotated[tuple[RewardConfig, ...], Field(min_length=1)]
 
 
 def _refuse_swallowed_backslash(text: str) -> str:
@@ -71,9 +71,9 @@ class TaskTable(Section):
     def _resolve_task_settings(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        name = plugins.resolved(table.get("name"))
+        name = plugins.normalize_name(table.get("name"))
         if not isinstance(name, str | None):
-            raise KeyProblem("name", f"should be a task's name or 'my_task.py:MyTask', not {name!r}")
+            raise SettingError("name", f"should be a task's name or 'my_task.py:MyTask', not {name!r}")
         own = {key: value for key, value in table.items() if key in cls.model_fields}
         settings = cls._task_settings(name, {key: value for key, value in table.items() if key not in own})
         lent = {"name": name, **settings}
@@ -89,12 +89,12 @@ class TaskTable(Section):
         try:
             task = _task_class(name)
         except InputError as error:
-            raise KeyProblem("name", str(error)) from None
+            raise SettingError("name", str(error)) from None
         if taken := task.model_fields.keys() & cls.model_fields.keys():
-            raise KeyProblem("name", f"{task.__name__} cannot have a setting called {min(taken)!r}; rename it")
+            raise SettingError("name", f"{task.__name__} cannot have a setting called {min(taken)!r}; rename it")
         for key in given:
             if key not in task.model_fields and task.model_config["extra"] != "allow":
-                raise KeyProblem(key, unknown("key", str(key), [*cls.model_fields, *task.model_fields]))
+                raise SettingError(key, describe_unknown("key", str(key), [*cls.model_fields, *task.model_fields]))
         return task.model_validate(given).model_dump(mode="json", exclude_none=True)
 
 
@@ -105,7 +105,7 @@ class TestSet(TaskTable):
 
     path: Location | None = None
     """The file or hub data set of test rows. By default, the task's own test split."""
-    rewards: Rewards | None = None
+    rewards: RewardList | None = None
     """The rewards for this test set, instead of `[[rewards]]`."""
 
 
@@ -136,7 +136,7 @@ class SourceConfig(TaskTable):
     """Problems are drawn from the sources in proportion to their weights."""
     label: Annotated[str, Field(min_length=1)] | None = None
     """The source's name in metrics. By default, the name of its task or file."""
-    rewards: Rewards | None = None
+    rewards: RewardList | None = None
     """The rewards for this source, instead of `[[rewards]]`."""
 
 
@@ -170,26 +170,26 @@ class TaskConfig(TaskTable):
     @validator(mode="after")
     def _check_sources(self) -> Self:
         if self.sources and self.train:
-            raise KeyProblem("train", "cannot be given beside task.sources; make it one of them")
+            raise SettingError("train", "cannot be given beside task.sources; make it one of them")
         labels = [source.label for source in self.sources or ()]
         for index, source in enumerate(self.sources or ()):
             if not (source.train or source.name or self.name):
-                raise KeyProblem(f"sources.{index}", "needs `train`, or the `name` of a task")
+                raise SettingError(f"sources.{index}", "needs `train`, or the `name` of a task")
             if source.label and source.label in labels[:index]:
-                raise KeyProblem(f"sources.{index}.label", f"{source.label!r} is another source's label")
+                raise SettingError(f"sources.{index}.label", f"{source.label!r} is another source's label")
         return self
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the config names no task, file or source."""
-        return not (self.name or self.train or self.test or self.validation or self.sources)
 
     @property
     def plugin_files(self) -> tuple[str, ...]:
         """The user's files that define tasks, environments, tools and per-source rewards."""
         names = [table.name for table in self._tables()]
         names += [reward.name for table in self._tables() for reward in getattr(table, "rewards", None) or ()]
-        names += [saved(each) for table in self._tables() for each in (table.environment, *(table.tools or ())) if each]
+        names += [
+            name_in_config(each)
+            for table in self._tables()
+            for each in (table.environment, *(table.tools or ()))
+            if each
+        ]
         files = (plugins.file_of(name) for name in names if isinstance(name, str))
         return tuple(dict.fromkeys(file for file in files if file))
 
@@ -229,7 +229,7 @@ def _task_class(name: str | None) -> type[Task]:
     if name is None:
         return Task
     if name not in TASKS and not plugins.is_plugin(name):
-        raise InputError(unknown("task", name, TASKS))
+        raise InputError(describe_unknown("task", name, TASKS))
     task = plugins.load(TASKS.get(name, name))
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise InputError(f"{name} is not a subclass of covey.Task")

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from covey.data import prompts
 from covey.data.columns import is_conversation, is_missing, messages_in, plain_name
-from covey.data.images.column import laid_out
+from covey.data.images.column import split_into_parts
 from covey.data.images.parts import as_parts, images_in, is_image
-from covey.data.table import located
+from covey.data.table import errors_at
 from covey.data.template import Template
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 from covey.tasks.problems import ProblemSet
 from covey.types import Demonstration, Message, Problem
 
@@ -31,7 +31,7 @@ class Demonstrations:
         """Choose the column that `setting` names, or else the first usual one that has values."""
         filled = filled_columns(problems)
         if setting is not None and setting not in filled:
-            raise InputError(f"task.response_column: {unknown('column', setting, filled)}")
+            raise InputError(f"task.response_column: {describe_unknown('column', setting, filled)}")
         by_plain_name = {plain_name(name): name for name in filled}
         if column := setting or next((by_plain_name[name] for name in RESPONSE_COLUMNS if name in by_plain_name), None):
             return cls(problems, column)
@@ -43,7 +43,7 @@ class Demonstrations:
     def of(self, problem: Problem) -> Demonstration:
         """Return a problem's whole conversation, with the indices of the messages to train on."""
         value = _cell(problem, self.column)
-        with located(problem.id):
+        with errors_at(problem.id):
             if is_missing(value):
                 raise InputError(f"{self.column!r} is empty or missing")
             if is_conversation(self.column):
@@ -63,9 +63,9 @@ class Demonstrations:
 
     def _conversation(self, value: Any, problem: Problem) -> Sequence[Message]:
         if isinstance(value, str):
-            raise InputError(f"{self.column!r} should be a list of messages, not {brief(value)}")
+            raise InputError(f"{self.column!r} should be a list of messages, not {short_repr(value)}")
         spec = self.problems.spec
-        messages: Any = prompts.checked(value)
+        messages: Any = prompts.validate_prompt(value)
         if spec.prompt_template:
             messages = Template(spec.prompt_template, list(problem.columns)).apply(messages, problem.columns)
         messages = self.problems.system.added_to(messages, problem.columns)
@@ -73,7 +73,7 @@ class Demonstrations:
             messages = prompts.with_system_prompt(messages, spec.system_prompt)
         if problem.images:
             listed = sum(len(images_in(cell)) for cell in problem.columns.values())
-            messages, _ = laid_out(messages, listed, marks=bool(listed))
+            messages, _ = split_into_parts(messages, listed, marks=bool(listed))
         return messages
 
 
@@ -91,7 +91,7 @@ def filled_columns(problems: ProblemSet) -> list[str]:
 
 def size_of(shown: Demonstration) -> int:
     """Return a demonstration's size in bytes, which is an upper bound on its tokens."""
-    with located(shown.problem.id):
+    with errors_at(shown.problem.id):
         return prompts.size_of(Problem(id="", prompt=shown.messages, tools=shown.problem.tools))
 
 
@@ -103,9 +103,9 @@ def _replies(value: Any, column: str) -> Sequence[Message]:
     if isinstance(value, str | int | float) and not isinstance(value, bool):
         return [{"role": "assistant", "content": str(value)}]
     if not isinstance(value, list | tuple | Mapping):
-        raise InputError(f"{column!r} should be text or messages, not {brief(value)}")
+        raise InputError(f"{column!r} should be text or messages, not {short_repr(value)}")
     messages = [value] if isinstance(value, Mapping) else value
-    return [prompts.checked_message(message, number) for number, message in enumerate(messages, 1)]
+    return [prompts.validate_message(message, number) for number, message in enumerate(messages, 1)]
 
 
 def _as_templates_expect(message: Message) -> Message:
@@ -115,7 +115,7 @@ def _as_templates_expect(message: Message) -> Message:
         tidy["content"] = "".join(block["text"] for block in content)
     if calls:
         if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-            raise InputError(f"`tool_calls` should be a list of calls, not {brief(calls)}")
+            raise InputError(f"`tool_calls` should be a list of calls, not {short_repr(calls)}")
         tidy["tool_calls"] = [_tidy_call(call) for call in calls]
     return tidy
 

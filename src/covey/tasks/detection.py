@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from covey.data.columns import is_missing, plain_name
 from covey.data.table import LazyRows, Table
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.tasks.registry import TASKS
 from covey.tasks.spec import DatasetSpec
 from covey.types import Row
@@ -63,11 +63,11 @@ def _tasks_by_data_source(table: Table, defaults_version: int, warn: Callable[[s
     signs, unknown = {}, []
     for source in _data_sources(table):
         task = next((task for task, names in _BY_DATA_SOURCE.items() if re.fullmatch(names, source)), None)
-        signs[task or _MATHS] = f"data_source {brief(source)}"
+        signs[task or _MATHS] = f"data_source {short_repr(source)}"
         if task is None:
             unknown.append(source)
     if unknown and len(signs) == 1:
-        names = ", ".join(map(brief, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
+        names = ", ".join(map(short_repr, unknown[:5])) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
         if defaults_version > 1:
             raise InputError(
                 f"{table.location}: data_source {names} is unknown, so no reward can be chosen for it. "

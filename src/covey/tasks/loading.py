@@ -57,11 +57,13 @@ class TaskData:
     @property
     def training_keys(self) -> np.ndarray:
         """The sorted keys of the training problems, for finding them in test sets."""
-        return splits.merged(*(keys for each in self.training.values() for keys in splits.affordable_keys(each)))
+        return splits.union_of_keys(*(keys for each in self.training.values() for keys in splits.affordable_keys(each)))
 
     def keys_of(self, ids: Collection[str]) -> np.ndarray:
         """Return the keys, in all their forms, of the training problems with these ids."""
-        return splits.merged(*(keys for each in self.training.values() for keys in splits.all_keys(each.only(ids))))
+        return splits.union_of_keys(
+            *(keys for each in self.training.values() for keys in splits.all_keys(each.only(ids)))
+        )
 
     def unseen(self, trained: np.ndarray) -> Self:
         """Return the data without the test and validation problems whose keys are in `trained`."""
@@ -76,18 +78,14 @@ class TaskData:
         )
 
     @property
-    def has_images(self) -> bool:
-        return any(problems.image_counts.any() for problems in self._sets)
-
-    @property
     def _sets(self) -> list[ProblemSet]:
         return [*self.training.values(), *self.tests.values(), *filter(None, [self.validation])]
 
     def take(self, position: int, count: int) -> list[Problem]:
         """Return `count` problems of the endless training stream, from `position`. Each source has its own epochs."""
-        return [self.training[source][index] for source, index in self.places(position, count)]
+        return [self.training[source][index] for source, index in self.indices(position, count)]
 
-    def places(self, position: int, count: int) -> list[tuple[str, int]]:
+    def indices(self, position: int, count: int) -> list[tuple[str, int]]:
         """Return the source of each problem that `take` returns, and its index in that source."""
         sources = self.train_sources
         turns = islice(interleave([self.weights[source] for source in sources], position), count)

@@ -21,9 +21,9 @@ from covey.data.images import ImageRef
 from covey.data.images.column import ImageColumn
 from covey.data.images.parts import MARK
 from covey.data.prompts import size_of, text_of
-from covey.data.table import LazyRows, Table, located
+from covey.data.table import LazyRows, Table, errors_at
 from covey.data.template import Template
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.tasks.spec import DatasetSpec
 from covey.types import Problem, Row
 
@@ -54,11 +54,11 @@ class RowConverter:
         self.prompt = Column("prompt", ())
         self.template: Template | None = None
         # A saved response can be graded without the columns that its prompt was made from.
-        with located(table.location) if need_prompt else suppress(InputError):
+        with errors_at(table.location) if need_prompt else suppress(InputError):
             self.prompt = Column.find("prompt", spec.prompt_column, sample, self.names)
             if spec.prompt_template:
                 self.template = Template(spec.prompt_template, self.names)
-        with located(table.location):
+        with errors_at(table.location):
             self.answer = Column.find("answer", spec.answer_column, sample, self.names)
             self.image_column = ImageColumn.of(
                 table.location, self.names, spec.image_column, spec.fetch_images, lenient=not need_prompt
@@ -66,7 +66,7 @@ class RowConverter:
             self.system = SystemColumn.find(spec.system_column, self.names)
         if self.template and spec.system_column is None and self.system.name in self.template.fields:
             self.system = SystemColumn()  # the template puts it where the user wants it
-        self._image_column_beside = cache(self.image_column.beside)
+        self._image_column_relative_to = cache(self.image_column.relative_to)
         files = [file for _, file in table.shards] or [table]
         self._narrow_floats = any(file.narrow_floats for file in files)
         self._decimal_commas = self._has_decimal_commas(sample, {file.delimiter for file in files})
@@ -106,13 +106,13 @@ class RowConverter:
         row, (file, _) = self.table.rows[index], self.table.file_of(index)
         if self._narrow_floats:
             row = numbers.shorten_floats(row, file.narrow_floats)
-        with located(where := self.table.where(index)):
+        with errors_at(where := self.table.where(index)):
             problem = self._problem(row, f"{self.stem}:{self.table.number(index)}")
             if self._decimal_commas and (self._spec.decimal_mark or file.delimiter == ";"):
                 if not self._spec.decimal_mark:
                     numbers.refuse_ambiguous(problem.answer)
                 problem = replace(problem, answer=numbers.with_decimal_point(problem.answer))
-            problem = self._image_column_beside(file.location).attach_images(problem, where)
+            problem = self._image_column_relative_to(file.location).attach_images(problem, where)
             return problem, prompts.size_of(problem)
 
     def shown_columns(self, sample: Sequence[Row]) -> list[str]:
@@ -136,7 +136,7 @@ class RowConverter:
             from_text=isinstance(prompt, str),
             answer=None if is_missing(answer) else answer,
             columns=columns,
-            tools=self._schemas or prompts.checked_tools(converted.get("tools", row.get("tools"))),
+            tools=self._schemas or prompts.validate_tools(converted.get("tools", row.get("tools"))),
             source=self._source,
         )
         if problem.answer is None:
@@ -151,10 +151,10 @@ class RowConverter:
             raise
         except Exception as error:
             if isinstance(error, KeyError) and error.args and error.args[0] not in row:
-                raise InputError(f"{task} looked for {error}, and the row has {brief(list(row))}") from error
+                raise InputError(f"{task} looked for {error}, and the row has {short_repr(list(row))}") from error
             raise InputError(f"{task}.convert failed: {type(error).__name__}: {error}") from error
         if not isinstance(converted, Mapping):
-            raise InputError(f"{task}.convert should return a dict, not {brief(converted)}")
+            raise InputError(f"{task}.convert should return a dict, not {short_repr(converted)}")
         return converted
 
     def _as_chosen(self, row: Row) -> Row:
@@ -180,7 +180,7 @@ class RowConverter:
             if self._need_prompt:
                 raise InputError(self._lack_of(self.prompt))
             return ""
-        prompt = None if is_missing(given) else prompts.checked(given)
+        prompt = None if is_missing(given) else prompts.validate_prompt(given)
         if self.template is not None:
             prompt = self.template.apply(prompt, columns)
         assert prompt is not None

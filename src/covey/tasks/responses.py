@@ -11,10 +11,10 @@ from covey.data import readers
 from covey.data.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
 from covey.data.images.column import ImageColumn
 from covey.data.images.parts import words_in
-from covey.data.prompts import checked, checked_tools, role_of, size_of
+from covey.data.prompts import role_of, size_of, validate_prompt, validate_tools
 from covey.data.readers import read_file
-from covey.data.table import Table, located
-from covey.errors import InputError, brief
+from covey.data.table import Table, errors_at
+from covey.errors import InputError, short_repr
 from covey.rewards.config import RewardConfig
 from covey.tasks.config import TaskConfig
 from covey.tasks.detection import detect_task
@@ -60,7 +60,7 @@ def load_responses(
             problems = {index: converter.problem(index) for index in indices}
         graded_by[source] = spec.rewards
         for index, problem in problems.items():
-            with located(table.where(index)):
+            with errors_at(table.where(index)):
                 responses[index] = _response(rows[index], problem)
     return [responses[index] for index in range(len(rows))], graded_by
 
@@ -70,19 +70,23 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
     config = config or TaskConfig()
     table = read_file(path, known_headers(DatasetSpec.of(TaskConfig(), None)))
     rows = _rows(table)
-    with located(table.location):
+    with errors_at(table.location):
         column = Column.find("prompt", None, rows, names := column_names(rows))
         image_column = ImageColumn.of(table.location, names, config.image_column, bool(config.fetch_images))
         system = SystemColumn.find(config.system_column, names)
     responses = []
     for index, row in enumerate(rows):
-        with located(table.where(index)):
+        with errors_at(table.where(index)):
             if is_missing(prompt := column.value(row)):
-                raise InputError(f"has no `prompt`, only {brief([key for key in row if not is_missing(row[key])])}")
+                raise InputError(
+                    f"has no `prompt`, only {short_repr([key for key in row if not is_missing(row[key])])}"
+                )
             id = f"{readers.short_name(path)}:{table.number(index)}"
-            prompt = system.added_to(checked(prompt), row)
-            problem = Problem(id=id, prompt=prompt, columns=row, tools=checked_tools(row.get("tools")))
-            problem = image_column.beside(table.file_of(index)[0].location).attach_images(problem, table.where(index))
+            prompt = system.added_to(validate_prompt(prompt), row)
+            problem = Problem(id=id, prompt=prompt, columns=row, tools=validate_tools(row.get("tools")))
+            problem = image_column.relative_to(table.file_of(index)[0].location).attach_images(
+                problem, table.where(index)
+            )
             responses.append(_response(row, problem))
             if isinstance(row["response"], list) and len(row["response"]) > 1:
                 raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
@@ -128,13 +132,13 @@ def _suggest_test_sets(test_sets: list[str]) -> Iterator[None]:
 
 def _response(row: Row, problem: Problem) -> Response:
     if "response" not in row:
-        raise InputError(f"has no `response`, only {brief(list(row))}")
+        raise InputError(f"has no `response`, only {short_repr(list(row))}")
     ids, truncated = row.get("response_ids"), row.get("truncated")
     if not is_missing(ids) and not (isinstance(ids, list) and all(type(id) is int for id in ids)):
-        raise InputError(f"`response_ids` should be a list of token ids, not {brief(ids)}")
+        raise InputError(f"`response_ids` should be a list of token ids, not {short_repr(ids)}")
     flag = False if is_missing(truncated) else _FLAGS.get(str(truncated).strip().lower())
     if flag is None:
-        raise InputError(f"`truncated` should be true or false, not {brief(truncated)}")
+        raise InputError(f"`truncated` should be true or false, not {short_repr(truncated)}")
     return Response(
         problem=problem,
         text=_text(messages_in(row["response"])),
@@ -154,5 +158,7 @@ def _text(response: Any) -> str:
         isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
     )
     if not (isinstance(content, str) or (content and in_parts)):
-        raise InputError(f"`response` should be text, or messages with the assistant's text, not {brief(response)}")
+        raise InputError(
+            f"`response` should be text, or messages with the assistant's text, not {short_repr(response)}"
+        )
     return words_in(content)

@@ -18,7 +18,7 @@ from covey.types import Problem
 _HALF = Fraction(1, 2)
 
 DEFAULT_TEST_SIZE = 200
-_MOST_ROWS_CONVERTED = 50_000
+_MAX_ROWS_CONVERTED = 50_000
 _ROWS_PROBED = 16
 Images = tuple[ImageRef, ...]
 
@@ -101,12 +101,12 @@ def affordable_keys(problems: ProblemSet) -> list[np.ndarray]:
     """Return `all_keys`, or only the stored keys if a lazy table is very large or its first rows have one form."""
     if isinstance(problems.table.rows, LazyRows):
         stored, *others = all_keys(problems.select(slice(_ROWS_PROBED)))
-        if len(problems) > _MOST_ROWS_CONVERTED or all(np.array_equal(stored, keys) for keys in others):
+        if len(problems) > _MAX_ROWS_CONVERTED or all(np.array_equal(stored, keys) for keys in others):
             return [problems.keys]
     return all_keys(problems)
 
 
-def merged(*keys: np.ndarray) -> np.ndarray:
+def union_of_keys(*keys: np.ndarray) -> np.ndarray:
     """Return the distinct keys of all the arrays, sorted."""
     every = np.sort(np.concatenate([np.zeros(0, np.uint64), *keys]))
     return every[np.r_[True, every[1:] != every[:-1]][: len(every)]]

@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from covey.data.images import MOST_SHOWN, ImageRef, thumbnail
+from covey.data.images import MAX_LOGGED_IMAGES, ImageRef, thumbnail
 from covey.data.images.parts import counted_marks
 from covey.reporting.components import (
     HIGHER_IS_BETTER,
@@ -31,7 +31,7 @@ from covey.run.logs import is_rate
 from covey.token_diff.analysis import Extrapolation, Line, Replacement, measure_name
 from covey.token_diff.records import MEASURES, MOVED, Diff, DiffText, RankedToken, ScoredText, histogram, title
 from covey.types import Problem
-from covey.utils.text import aligned, one_line, printable, title_of
+from covey.utils.text import align_columns, one_line, printable, title_of
 
 _EDGES = (0.01, 0.1, MOVED, 1, 3)
 _MAX_POINTS = 1500  # of each author
@@ -118,7 +118,7 @@ def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Blo
 def _prompt(text: str, refs: Sequence[ImageRef], shown: Gallery) -> dict[str, Any]:
     if not refs:
         return {"prompt": text}
-    indices = [shown.add(image.digest, partial(thumbnail, image)) for image in refs[:MOST_SHOWN]]
+    indices = [shown.add(image.digest, partial(thumbnail, image)) for image in refs[:MAX_LOGGED_IMAGES]]
     return {"prompt": counted_marks(text), "images": {"places": indices, "count": len(refs)}}
 
 
@@ -260,7 +260,7 @@ def _search(grid: Sequence[Line]) -> Chart:
 
 def describe_diff(diff: Diff) -> str:
     """Describe a diff for the terminal."""
-    text = [*aligned(diff.table()), "", *_wrapped(_DELTA), ""]
+    text = [*align_columns(diff.table()), "", *_wrapped(_DELTA), ""]
     for label, movers in zip(("Most raised: ", "Most lowered:"), diff.movers(_TOKENS_PRINTED), strict=True):
         text.append(f"{label} {'  '.join(one_line(repr(mover.text)) for mover in movers) or 'none'}")
     return "\n".join(text)
@@ -269,16 +269,22 @@ def describe_diff(diff: Diff) -> str:
 def describe_replacement(sweeps: Sequence[Replacement]) -> str:
     def describe(sweep: Replacement) -> list[list[str]]:
         title = title_of(sweep.base)
-        return [[title, *aligned(sweep.points_table())], aligned(sweep.needs_table()), [printable(sweep.verdict())]]
+        return [
+            [title, *align_columns(sweep.points_table())],
+            align_columns(sweep.needs_table()),
+            [printable(sweep.verdict())],
+        ]
 
     return _paragraphs([_wrapped(_REPLACEMENT), *(part for sweep in sweeps for part in describe(sweep))])
 
 
 def describe_extrapolation(sweeps: Sequence[Extrapolation]) -> str:
     parts = [
-        part for each in sweeps for part in (aligned(each.arms_table()), [printable(each.verdict()), *each.notes()])
+        part
+        for each in sweeps
+        for part in (align_columns(each.arms_table()), [printable(each.verdict()), *each.notes()])
     ]
-    return _paragraphs([_wrapped(_EXTRAPOLATION), aligned(sweeps[0].grid_table()), *parts])
+    return _paragraphs([_wrapped(_EXTRAPOLATION), align_columns(sweeps[0].grid_table()), *parts])
 
 
 def _wrapped(text: str) -> list[str]:

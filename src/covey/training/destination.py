@@ -23,7 +23,7 @@ from covey.run.result import read_trained
 from covey.run.sinks import check_sinks
 from covey.run.writer import RunWriter, holds_a_run, refuse_if_taken
 from covey.tasks.loading import TaskData
-from covey.tasks.splits import merged
+from covey.tasks.splits import union_of_keys
 from covey.training import held_out, provenance
 from covey.training.console import Progress
 from covey.utils.distributed import Ranks
@@ -137,7 +137,7 @@ class Destination:
                 raise
             inherited = held_out.INCOMPLETE
         # A checkpoint of format 1 has no record, so every training problem counts.
-        return merged(inherited, *([data.training_keys] if checkpoints else []))
+        return union_of_keys(inherited, *([data.training_keys] if checkpoints else []))
 
     def held_out(self, data: TaskData, trained: np.ndarray, progress: Progress) -> TaskData:
         """Return `data` without the test problems in `trained`. A resumed run continues even if none remain."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from covey.data.images import MOST_SHOWN
+from covey.data.images import MAX_LOGGED_IMAGES
 from covey.data.images.parts import MARK, words_in
 from covey.learner.learner import StepResult
 from covey.run.logs import image_name, pack
@@ -16,7 +16,7 @@ _MAX_ANSWER_CHARACTERS = 1000  # a code task's answer is its whole test suite
 def log_episodes(writer: RunWriter, step: int, groups: Sequence[Group], result: StepResult, max_lines: int) -> None:
     """Log as many whole groups as fit in `max_lines`. Images are saved first, since a report may be reading the log."""
     logged = [group for count, group in enumerate(groups, 1) if count * len(group.episodes) <= max_lines]
-    writer.keep_images(image for group in logged for image in group.problem.images[:MOST_SHOWN])
+    writer.keep_images(image for group in logged for image in group.problem.images[:MAX_LOGGED_IMAGES])
     writer.append("episodes", _lines(step, logged, result))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config
-from covey.data.prompts import checked, size_of, with_system_prompt
-from covey.data.table import located
+from covey.data.prompts import size_of, validate_prompt, with_system_prompt
+from covey.data.table import errors_at
 from covey.engine.protocol import Request
 from covey.errors import InputError
 from covey.rewards.grader import Grader
@@ -174,7 +174,7 @@ def generate(config: Config, prompts: Sequence[Any], tools: Sequence[Row] | None
 
 
 def _problem(id: str, given: Any, system_prompt: str | None) -> Problem:
-    with located(id):
-        prompt = checked(given)
+    with errors_at(id):
+        prompt = validate_prompt(given)
         size_of(Problem(id=id, prompt=prompt))  # refuses a lone surrogate
     return Problem(id=id, prompt=with_system_prompt(prompt, system_prompt) if system_prompt else prompt)

@@ -14,7 +14,7 @@ from covey.run.reader import Run
 from covey.run.result import NOTE, TRAINED, note_of, read_trained, write_trained
 from covey.tasks.config import TaskConfig
 from covey.tasks.loading import TaskData, load_data
-from covey.tasks.splits import merged
+from covey.tasks.splits import union_of_keys
 from covey.training.console import Progress
 from covey.training.trained_model import read_named_model, run_of
 from covey.types import Group
@@ -35,7 +35,7 @@ class TrainedProblems:
         self._ids.update(group.problem.id for group in groups)
 
     def save(self, folder: Path) -> None:
-        self._keys = merged(self._keys, self._data.keys_of(self._ids))
+        self._keys = union_of_keys(self._keys, self._data.keys_of(self._ids))
         self._ids.clear()
         write_trained(folder, self._keys)
 
@@ -77,13 +77,13 @@ def _folder_digests(name: str, config: Config, visited: tuple[str, ...]) -> np.n
     if (keys := read_trained(name)) is not None:
         return keys
     if name in visited or not note_of(name):
-        return merged()
+        return union_of_keys()
     run = run_of(name)
     if run is None and (Path(name).parent / "warm-start").is_dir():  # `covey lab` copies its result
         run = run_of(Path(name).parent / "warm-start")
     if run is None:
         raise _unknown_history(name, "its run folder is gone")
-    return merged(
+    return union_of_keys(
         _format_1_digests(run, config), _folder_digests(run.config["model"]["name"], config, (*visited, name))
     )
 

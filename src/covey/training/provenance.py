@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 import covey
 from covey.chat_format.template import without_extension
-from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, shown
+from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing_keys, flatten, format_setting
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files
 from covey.errors import InputError
@@ -196,9 +196,10 @@ def refuse_other_settings(run: Run, config: Config) -> None:
     # Format 1 took answers as written. Those that are now ambiguous load only once their decimal mark is set.
     may_change = MAY_CHANGE_ON_RESUME if RunInputs.of(run.info) else (*MAY_CHANGE_ON_RESUME, "task*.decimal_mark")
     # A change to the rollout shows in the evaluation's settings too, and the user is looking for the former.
-    for key in sorted(differing([saved, given], may_change), key=lambda key: key.startswith("eval.")):
+    for key in sorted(differing_keys([saved, given], may_change), key=lambda key: key.startswith("eval.")):
         raise InputError(
-            f"{key}: is {shown(given.get(key))}, but the run in {run.path} has {shown(saved.get(key))}; "
+            f"{key}: is {format_setting(given.get(key))}, "
+            f"but the run in {run.path} has {format_setting(saved.get(key))}; "
             f"resume with the same setting, or start a new run"
         )
     if (saved["eval.every"] == 0) != (given["eval.every"] == 0):

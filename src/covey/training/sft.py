@@ -18,7 +18,7 @@ from covey.rewards.grader import Grader
 from covey.run.reader import Run
 from covey.tasks.demonstrations import Demonstrations, filled_columns, size_of
 from covey.tasks.loading import load_data
-from covey.tasks.splits import merged
+from covey.tasks.splits import union_of_keys
 from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.evaluator import Evaluator, RunEvaluator
@@ -65,7 +65,7 @@ def sft(
         trained = destination.trained_before(dataset.data, info)
         dataset.data = destination.held_out(dataset.data, trained, progress)
         if task is not None:  # quietly, as these are the same test sets
-            seen = merged(trained, dataset.data.training_keys)
+            seen = union_of_keys(trained, dataset.data.training_keys)
             task = replace(task, data=destination.held_out(task.data, seen, Progress(quiet=True)))
 
         from covey.learner.learner import Learner

@@ -18,7 +18,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.utils.settings import absolute
 
 NOT_IMPORTABLE = "<python>"
@@ -48,7 +48,7 @@ def file_of(name: str) -> str | None:
     return location if location.endswith(".py") else None
 
 
-def resolved(name: Any) -> Any:
+def normalize_name(name: Any) -> Any:
     """Normalise a name: lower-case a built-in's, and make the file of a plugin's absolute."""
     if isinstance(name, str) and not is_plugin(name):
         return name.lower()
@@ -59,7 +59,7 @@ def resolved(name: Any) -> Any:
     return f"{path}:{attribute}" if attribute else path
 
 
-PluginName = Annotated[str, BeforeValidator(resolved)]
+PluginName = Annotated[str, BeforeValidator(normalize_name)]
 """A built-in's name, or a plugin's with its file resolved."""
 
 
@@ -81,7 +81,7 @@ def load(name: str, default: str = "") -> Any:
         ) from error
     if not hasattr(module, attribute):
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{location}: {unknown('name', attribute, public)}")
+        raise InputError(f"{location}: {describe_unknown('name', attribute, public)}")
     return getattr(module, attribute)
 
 

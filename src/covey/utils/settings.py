@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self, Union, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic import model_validator as validator
 
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 
 
 class Section(BaseModel):
@@ -23,10 +23,10 @@ class Section(BaseModel):
         for key, value in table.items():
             setting = cls.model_fields.get(key)
             if setting is None and cls.model_config["extra"] == "forbid":
-                raise KeyProblem(key, unknown("key", str(key), cls.model_fields))
+                raise SettingError(key, describe_unknown("key", str(key), cls.model_fields))
             # pydantic would read `true` as 1.
             if setting is not None and isinstance(value, bool) and _is_numeric(setting.annotation):
-                raise KeyProblem(key, f"should be a number, not {str(value).lower()}")
+                raise SettingError(key, f"should be a number, not {str(value).lower()}")
         return table
 
     @classmethod
@@ -49,7 +49,7 @@ def _is_numeric(annotation: Any) -> bool:
     return (int in members or float in members) and bool not in members
 
 
-class KeyProblem(ValueError):
+class SettingError(ValueError):
     """A validation error that names one key of a section."""
 
     def __init__(self, key: str, message: str) -> None:
@@ -63,7 +63,7 @@ def describe(error: ValidationError, where: str = "") -> str:
     first = errors[0]
     cause = first.get("ctx", {}).get("error")
     path = [where, *_keys(first["loc"])]
-    if isinstance(cause, KeyProblem):
+    if isinstance(cause, SettingError):
         path.append(cause.key)
     if cause is not None:
         message = str(cause)
@@ -74,7 +74,7 @@ def describe(error: ValidationError, where: str = "") -> str:
         alternatives = [f["msg"] for f in errors if _keys(f["loc"]) == _keys(first["loc"])]
         expected = " or ".join(dict.fromkeys(text.removeprefix("Input should be ") for text in alternatives))
         message = f"should be {expected}" if first["msg"].startswith("Input") else expected
-        message += f", not {brief(first['input'])}"
+        message += f", not {short_repr(first['input'])}"
     key = ".".join(filter(None, path))
     return f"{key}: {message}" if key else message
 

@@ -41,11 +41,11 @@ def _read_bytes(path: str) -> bytes:
                 if len(content) > MAX_BYTES:
                     raise InputError(f"{path}: holds more than {MAX_BYTES:,} bytes, the limit for a text file")
     except (OSError, EOFError, zlib.error) as error:
-        raise unreadable(path, error) from None
+        raise read_error(path, error) from None
     return bytes(content)
 
 
-def unreadable(path: str, error: Exception) -> InputError:
+def read_error(path: str, error: Exception) -> InputError:
     """Return the `InputError` to raise for a file that could not be read."""
     if isinstance(error, FileNotFoundError):
         return InputError(f"{path}: no such file")
@@ -56,10 +56,10 @@ def unreadable(path: str, error: Exception) -> InputError:
 
 def printable(text: str) -> str:
     """Redact secrets and escape control characters, so that text is safe to print."""
-    return escaped(redact_text(text))
+    return escape_controls(redact_text(text))
 
 
-def escaped(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Show control characters as escapes, so that none can move the cursor or recolour the terminal."""
     hidden = ("Cc", "Cf", "Cs")
     return "".join(ascii(c)[1:-1] if c not in "\n\t" and unicodedata.category(c) in hidden else c for c in text)
@@ -71,7 +71,7 @@ def one_line(text: str, width: int = 200) -> str:
     return line if len(line) <= width else f"{line[: width // 2]} … {line[-(width // 2 - 3) :]}"
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """Format rows of cells as lines with left-aligned columns."""
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -30,7 +30,7 @@ _GUARD_SCRIPT = "trap '' HUP INT TERM; read line; kill -s KILL 0"
 _guard_pipes: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
-class Channel:
+class MessageChannel:
     """Sends and receives pickled messages over a socket."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -69,11 +69,11 @@ class WorkerProcess:
     the terminal does not reach it. What it prints goes to stderr, since stdout is for a command's results.
     """
 
-    def __init__(self, serve: Callable[[Channel], None], env: Mapping[str, str]) -> None:
+    def __init__(self, serve: Callable[[MessageChannel], None], env: Mapping[str, str]) -> None:
         self._guard = ProcessGuard()
         ours, theirs = socket.socketpair()
         ours.settimeout(_TRANSFER_SECONDS)
-        self.channel = Channel(ours)
+        self.channel = MessageChannel(ours)
         arguments = [f"{serve.__module__}:{serve.__name__}", str(theirs.fileno()), *map(str, sys.path)]
         with theirs:
             self._process = subprocess.Popen(
@@ -163,7 +163,7 @@ def _main() -> None:
     connection.set_inheritable(False)
     connection.setblocking(True)
     with contextlib.suppress(EOFError, ConnectionError):
-        pkgutil.resolve_name(serve)(Channel(connection))
+        pkgutil.resolve_name(serve)(MessageChannel(connection))
 
 
 def _close_guard_pipes() -> None:

@@ -32,7 +32,7 @@ _END_OF_JPEG = b"\xff\xd9"
 
 THUMBNAIL_SIDE = 384
 """The longest side of a thumbnail, in pixels."""
-MOST_SHOWN = 8
+MAX_LOGGED_IMAGES = 8
 """The most images per problem that logs and reports show."""
 
 
@@ -62,10 +62,10 @@ def checked_size(data: bytes) -> tuple[int, int]:
     return size
 
 
-def as_shown(data: bytes) -> "Image":
+def decode_image(data: bytes) -> "Image":
     """Decode an image as a viewer would: upright, in 8-bit sRGB, on white, and only its first frame."""
     with _opened(data) as image:
-        return _shown(image)
+        return _upright_rgb(image)
 
 
 def unread_file(image: "Image") -> str | None:
@@ -75,16 +75,16 @@ def unread_file(image: "Image") -> str | None:
     return os.path.abspath(os.fsdecode(path)) if path and is_unread and os.path.isfile(path) else None
 
 
-def encoded(image: "Image") -> bytes:
+def encode_png(image: "Image") -> bytes:
     """Encode a PIL image losslessly as PNG."""
     file = io.BytesIO()
     with _faults():
         _check_size(*image.size)
-        _shown(image).save(file, "PNG", compress_level=1)
+        _upright_rgb(image).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
-def _shown(image: "Image") -> "Image":
+def _upright_rgb(image: "Image") -> "Image":
     from PIL import ImageOps
 
     orientation = _orientation(image)
@@ -193,7 +193,7 @@ class ImageRef:
     def of(cls, content: "bytes | str | Image", where: str = "image") -> Self:
         """Check a file's bytes, the file at a path, or a PIL image."""
         if not isinstance(content, bytes | str):
-            content = unread_file(content) or encoded(content)
+            content = unread_file(content) or encode_png(content)
         data = _bytes_of(content)
         return cls(digest=_digest(data), size=checked_size(data), content=content, where=where)
 
@@ -203,7 +203,7 @@ class ImageRef:
             data = _bytes_of(self.content)
             if isinstance(self.content, str) and _digest(data) != self.digest:
                 raise InputError("has changed since the data was read")
-            return as_shown(data)
+            return decode_image(data)
         except InputError as error:
             raise InputError(f"{self.where} {error}") from None
 

@@ -18,7 +18,7 @@ from covey.data.columns import is_missing, lookup, plain_name
 from covey.data.images import ImageRef
 from covey.data.images.parts import MARK, as_parts, is_image
 from covey.data.prompts import as_messages
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 from covey.types import Message, Problem, Row
 
 KEYS = ("bytes", "image", "image_url", "base64", "url", "path")
@@ -36,7 +36,7 @@ _USUAL = ("images", "image")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 
 
-def held_in(cell: Any) -> Any:
+def unwrap_image(cell: Any) -> Any:
     """Return the image value inside any nested dicts, or None if they are empty."""
     while isinstance(cell, Mapping):
         cell = next((cell[key] for key in KEYS if cell.get(key) is not None), None)
@@ -47,14 +47,14 @@ def read_image(cell: Any, *, folder: str, fetch: bool, row: str, number: int) ->
     """Read one image from a cell. A relative path starts from `folder`, and `number` counts the row's images."""
     name = f"image {number}"
     try:
-        value = held_in(cell)
+        value = unwrap_image(cell)
         if isinstance(value, ImageRef):
             return value
         if isinstance(value, str | os.PathLike):
             value = _from_text(os.fsdecode(value).strip(), folder)
         if isinstance(value, str):
             name = f"the image {value[:_LONGEST_NAME]!r}"
-            value = _fetched(value, fetch) if _ADDRESS.match(value) else value
+            value = _download_if_allowed(value, fetch) if _ADDRESS.match(value) else value
         elif isinstance(value, bytearray | memoryview):
             value = bytes(value)
         elif not (isinstance(value, bytes) or hasattr(value, "getbands")):
@@ -78,9 +78,11 @@ def _from_text(text: str, folder: str) -> bytes | str:
     """Interpret text as an image's bytes, its URL or its absolute path."""
     if text[:5].lower() == "data:":
         kind, _, payload = text.partition(",")
-        return _decoded(unquote_to_bytes(payload)) if kind.lower().endswith(";base64") else unquote_to_bytes(payload)
+        return (
+            _decode_base64(unquote_to_bytes(payload)) if kind.lower().endswith(";base64") else unquote_to_bytes(payload)
+        )
     if _BARE_BASE64.fullmatch(text):
-        return _decoded(text.encode())
+        return _decode_base64(text.encode())
     if text[:7].lower() == "file://":
         text = unquote(text[7:].removeprefix("localhost"))
     elif _ADDRESS.match(text):
@@ -88,21 +90,21 @@ def _from_text(text: str, folder: str) -> bytes | str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(PureWindowsPath(text).as_posix())))
 
 
-def _decoded(text: bytes) -> bytes:
+def _decode_base64(text: bytes) -> bytes:
     try:
         return base64.b64decode(text + b"==", altchars=b"-_" if b"-" in text or b"_" in text else None)
     except ValueError:
         raise InputError("is not valid base64") from None
 
 
-def _fetched(url: str, allowed: bool) -> str:
+def _download_if_allowed(url: str, allowed: bool) -> str:
     if url.partition(":")[0].lower() not in ("http", "https"):
         raise InputError("is an address that cannot be fetched; download it, and give its path")
     if not allowed:
         raise InputError("is an address, and none is fetched unless you set task.fetch_images = true")
-    from covey.data.images.download import fetched
+    from covey.data.images.download import download_image
 
-    return fetched(url)
+    return download_image(url)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,10 +121,10 @@ class ImageColumn:
     @classmethod
     def of(cls, location: str, names: Sequence[str], column: str | None, fetch: bool, lenient: bool = False) -> Self:
         if column and column not in names and column.partition(".")[0] not in names:
-            raise InputError(f"task.image_column: {unknown('column', column, names)}")
-        return cls(column=column, fetch=fetch, lenient=lenient).beside(location)
+            raise InputError(f"task.image_column: {describe_unknown('column', column, names)}")
+        return cls(column=column, fetch=fetch, lenient=lenient).relative_to(location)
 
-    def beside(self, location: str) -> Self:
+    def relative_to(self, location: str) -> Self:
         """Return a copy that takes relative paths from the folder of this file."""
         return replace(self, folder=os.path.abspath(os.path.dirname(location) if os.path.isfile(location) else ""))
 
@@ -137,14 +139,18 @@ class ImageColumn:
         if not columns and isinstance(problem.prompt, str) and "<" not in problem.prompt:  # most rows, so be quick
             return problem
         messages = as_messages(problem.prompt)
-        name, given = next(((name, cells) for name in columns if (cells := _listed(lookup(row, name)))), ("", []))
+        name, given = next(((name, cells) for name in columns if (cells := _cell_values(lookup(row, name)))), ("", []))
         _refuse_other_media(messages, row)
         expects = bool(columns) and any(MARK in text for m in messages if isinstance(text := m["content"], str))
         if not given and not (expects or any(map(is_image, _all_parts(messages)))):
             return problem
-        if not given and self.lenient and not any(held_in(part) for part in _all_parts(messages) if is_image(part)):
+        if (
+            not given
+            and self.lenient
+            and not any(unwrap_image(part) for part in _all_parts(messages) if is_image(part))
+        ):
             return problem
-        messages, slots = laid_out(messages, len(given), marks=bool(columns))
+        messages, slots = split_into_parts(messages, len(given), marks=bool(columns))
         own = [number for number, slot in enumerate(slots) if slot is None]
         for number, cell in zip(own, given, strict=True):
             slots[number] = cell
@@ -163,16 +169,16 @@ class ImageColumn:
             raise
 
 
-def laid_out(messages: Sequence[Message], count: int, marks: bool) -> tuple[list[Message], list[Any]]:
+def split_into_parts(messages: Sequence[Message], count: int, marks: bool) -> tuple[list[Message], list[Any]]:
     """Split messages into text and image parts, with a placeholder for each of the column's `count` images.
 
     Returns the messages, and for each image part either its inline image or None for a placeholder. If the messages
     have no placeholders, the images go at the start of the first user message, as in TRL.
     """
     contents = [as_parts(message["content"]) for message in messages]
-    if marks and not any(is_image(part) and held_in(part) is None for part in chain(*contents)):
+    if marks and not any(is_image(part) and unwrap_image(part) is None for part in chain(*contents)):
         contents = [[piece for part in parts for piece in _split_at_marks(part)] for parts in contents]
-    empty = sum(is_image(part) and held_in(part) is None for part in chain(*contents))
+    empty = sum(is_image(part) and unwrap_image(part) is None for part in chain(*contents))
     if count and not empty:
         first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
         if first is None:
@@ -180,9 +186,9 @@ def laid_out(messages: Sequence[Message], count: int, marks: bool) -> tuple[list
         contents[first] = [{"type": "image"}] * count + contents[first]
     elif empty != count:
         raise InputError(
-            f"the prompt has {_some(empty, 'place')} for an image, and the row has {_some(count, 'image')}"
+            f"the prompt has {_count_of(empty, 'place')} for an image, and the row has {_count_of(count, 'image')}"
         )
-    slots = [held_in(part) for part in chain(*contents) if is_image(part)]
+    slots = [unwrap_image(part) for part in chain(*contents) if is_image(part)]
     if len(slots) > MAX_IMAGES:
         raise InputError(f"has {len(slots)} images, and a problem may have {MAX_IMAGES}")
     return [{**m, "content": list(map(_plain, parts))} for m, parts in zip(messages, contents, strict=True)], slots
@@ -216,17 +222,17 @@ def _refuse_other_media(messages: Sequence[Message], row: Row) -> None:
     """Refuse video and audio, since the model would be asked about something that it never sees."""
     kinds = [part["type"] for part in _all_parts(messages) if part.get("type") in _OTHER_MEDIA]
     for kind in ("video", "audio"):
-        if _listed(row.get(f"{kind}s")) and any(f"<{kind}>" in str(message["content"]) for message in messages):
+        if _cell_values(row.get(f"{kind}s")) and any(f"<{kind}>" in str(message["content"]) for message in messages):
             kinds.append(kind)
     if kinds:
         raise InputError(f"the prompt has a part of the type {kinds[0]!r}, and only text and images can be read")
 
 
-def _listed(cell: Any) -> list[Any]:
+def _cell_values(cell: Any) -> list[Any]:
     if isinstance(cell, str) and _is_list(cell):  # in a CSV file, as JSON or as pandas writes it
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return _listed(list(parse(cell.strip())))
+                return _cell_values(list(parse(cell.strip())))
         return [cell]
     cells = list(cell) if _is_list(cell) else [cell]
     return [each for each in cells if not _is_empty(each)]
@@ -249,5 +255,5 @@ def _is_unlike_an_image(cell: Any) -> bool:
     return isinstance(cell, int | float)
 
 
-def _some(count: int, noun: str) -> str:
+def _count_of(count: int, noun: str) -> str:
     return f"{count or 'no'} {noun}{'s' * (count != 1)}"

@@ -16,7 +16,7 @@ SECONDS = 30.0
 _REDIRECTS = 5
 
 
-def fetched(url: str) -> str:
+def download_image(url: str) -> str:
     """Download an image once per process, and return the path of its temporary copy."""
     path = os.path.join(_folder().name, hashlib.sha256(ascii(url).encode()).hexdigest())
     if not os.path.exists(path):

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 from covey.data import images as decoding
 from covey.data.images import ImageRef
-from covey.errors import InputError, unknown
+from covey.errors import InputError, describe_unknown
 
 _SETTINGS_FILE, _VIDEO_FILE = "processor_config.json", "video_preprocessor_config.json"
 PROCESSOR_FILES = (_SETTINGS_FILE, _VIDEO_FILE, "preprocessor_config.json")
@@ -292,7 +292,7 @@ def open_processor(
         raise InputError(f"{key}: {repo} is a vision-language model, which {error}") from None
     for name in settings:
         if name not in family.settings:
-            raise InputError(f"{_KEY}: {unknown('setting', name, family.settings)}")
+            raise InputError(f"{_KEY}: {describe_unknown('setting', name, family.settings)}")
     try:
         image_processor = AutoImageProcessor.from_pretrained(
             repo, revision=revision, backend="pil", trust_remote_code=False, **settings

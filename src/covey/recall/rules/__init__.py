@@ -109,11 +109,11 @@ def _merge_duplicates(copies: Sequence[Clause]) -> Rule:
     """Merge clauses with the same words into one rule that names all their sections."""
     first = copies[0]
     if len({clause.lead_in for clause in copies}) == 1:
-        places, wording = [clause.section for clause in copies], f"{first.lead_in} {first.words}".strip()
+        headings, wording = [clause.section for clause in copies], f"{first.lead_in} {first.words}".strip()
     else:
-        places = [" > ".join(filter(None, (clause.section, clause.lead_in.rstrip(":.")))) for clause in copies]
+        headings = [" > ".join(filter(None, (clause.section, clause.lead_in.rstrip(":.")))) for clause in copies]
         wording = first.words
-    section = " / ".join(dict.fromkeys(places)) if all(places) else ""
+    section = " / ".join(dict.fromkeys(headings)) if all(headings) else ""
     text = f"{section}: {wording}" if section else wording
     return Rule(first.pinned_id or "", " ".join(text.split()), section)
 

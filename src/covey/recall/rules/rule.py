@@ -87,8 +87,8 @@ def _candidates(
     for old in set(range(len(previous))) - kept:
         for stem, weight in vectors[len(rules) + old].items():
             holders[stem].append((old, weight))
-    new_places = _neighbours([was.get(new) for new in range(len(rules))])
-    old_places = _neighbours([old if old in kept else None for old in range(len(previous))])
+    new_indices = _neighbours([was.get(new) for new in range(len(rules))])
+    old_indices = _neighbours([old if old in kept else None for old in range(len(previous))])
     for new in set(range(len(rules))) - was.keys():
         similarity: dict[int, float] = defaultdict(float)
         for stem, weight in vectors[new].items():
@@ -96,7 +96,7 @@ def _candidates(
                 similarity[old] += weight * other
         for old in sorted(similarity, key=similarity.__getitem__, reverse=True)[:10]:
             same_section = rules[new].section == previous[old].section
-            shared = sum(a == b for a, b in zip(new_places[new], old_places[old], strict=True))
+            shared = sum(a == b for a, b in zip(new_indices[new], old_indices[old], strict=True))
             in_place = shared > 0 and (same_section or not previous[old].section)
             if similarity[old] >= (_MIN_SIMILARITY_IN_PLACE if in_place else _MIN_SIMILARITY):
                 yield similarity[old] + 0.1 * same_section + 0.05 * shared, new, old
@@ -123,10 +123,10 @@ def _stems(text: str) -> Iterator[str]:
 def _neighbours(matched: Sequence[int | None]) -> list[tuple[int, int]]:
     """Return the nearest matched rule before and after each index, or -1 where there is none."""
 
-    def latest(places: Sequence[int | None]) -> list[int]:
+    def latest(indices: Sequence[int | None]) -> list[int]:
         seen = [-1]
-        for place in places:
-            seen.append(seen[-1] if place is None else place)
+        for index in indices:
+            seen.append(seen[-1] if index is None else index)
         return seen[:-1]
 
     return list(zip(latest(matched), latest(matched[::-1])[::-1], strict=True))

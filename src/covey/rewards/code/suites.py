@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from covey.errors import InputError, brief, unknown
+from covey.errors import InputError, describe_unknown, short_repr
 
 MAX_TESTS = 10_000
 
@@ -47,7 +47,7 @@ def read_suite(answer: Any) -> Suite:
     """Read a test suite from a table or JSON text. Raise `InputError` if it is malformed."""
     table = _from_json(answer) if isinstance(answer, str) else answer
     if not isinstance(table, Mapping):
-        raise InputError(f"the tests {_FORMS}, not {brief(answer)}")
+        raise InputError(f"the tests {_FORMS}, not {short_repr(answer)}")
     table = {key: value for key, value in table.items() if value is not None}  # Parquet fills absent keys with null
     if "tests" in table:
         return _read_statements(table)
@@ -63,7 +63,7 @@ def read_suite(answer: Any) -> Suite:
 def parse_python(source: Any, what: str) -> ast.Module:
     """Parse source code. `what` names it in the `InputError` that is raised if it is invalid."""
     if not isinstance(source, str):
-        raise InputError(f"{what} should be Python source, not {brief(source)}")
+        raise InputError(f"{what} should be Python source, not {short_repr(source)}")
     try:
         with warnings.catch_warnings(action="ignore"):  # published tests have escapes such as "\d"
             return ast.parse(source)
@@ -75,7 +75,7 @@ def _from_json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the tests {_FORMS}; {brief(text)} is not JSON: {error}") from None
+        raise InputError(f"the tests {_FORMS}; {short_repr(text)} is not JSON: {error}") from None
 
 
 def _cases(table: Mapping[str, Any], key: str) -> Sequence[Any]:
@@ -83,14 +83,14 @@ def _cases(table: Mapping[str, Any], key: str) -> Sequence[Any]:
         raise InputError(f"the tests {_FORMS}; `{key}` is missing")
     cases = table[key]
     if not isinstance(cases, list | tuple) or not 1 <= len(cases) <= MAX_TESTS:
-        raise InputError(f"`{key}` should be a list of 1 to {MAX_TESTS:,} tests, not {brief(cases)}")
+        raise InputError(f"`{key}` should be a list of 1 to {MAX_TESTS:,} tests, not {short_repr(cases)}")
     return cases
 
 
 def _function_name(table: Mapping[str, Any]) -> str:
     name = table.get("fn_name")
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-        raise InputError(f"`fn_name` should be the name of a function, not {brief(name)}")
+        raise InputError(f"`fn_name` should be the name of a function, not {short_repr(name)}")
     return name
 
 
@@ -105,7 +105,7 @@ def _call_test(given: Any, expected: Any) -> str:
     elif isinstance(given, list):  # APPS and TACO wrap some results in a list, and do not say which
         accepted = [expected, *expected] if isinstance(expected, list) and len(expected) == 1 else [expected]
     else:
-        raise InputError(f"with `fn_name`, each of `inputs` should be a list of arguments, not {brief(given)}")
+        raise InputError(f"with `fn_name`, each of `inputs` should be a list of arguments, not {short_repr(given)}")
     return (
         f"result = candidate(*json.loads({json.dumps(given)!r}))\n"
         f"assert any(equals_json(result, value) for value in json.loads({json.dumps(accepted)!r}))"
@@ -115,7 +115,7 @@ def _call_test(given: Any, expected: Any) -> str:
 def _read_statements(table: Mapping[str, Any]) -> FunctionSuite:
     for key in table:
         if key not in _FUNCTION_KEYS:
-            raise InputError(f"the tests have an {unknown('key', str(key), _FUNCTION_KEYS)}")
+            raise InputError(f"the tests have an {describe_unknown('key', str(key), _FUNCTION_KEYS)}")
     name = _function_name(table)
     sources = {key: table.get(key, "") for key in ("setup", "starter", "fixtures")}
     trees = {key: parse_python(source, f"`{key}`") for key, source in sources.items()}
@@ -127,7 +127,7 @@ def _read_statements(table: Mapping[str, Any]) -> FunctionSuite:
 def _defer_arguments(test: ast.Module, name: str, known: set[str]) -> str:
     """Return a test's source, rewritten so that the solution's process builds arguments such as `Pair(1, 2)`."""
     if not {name, "candidate"} & names_used(test):
-        raise InputError(f"the test {brief(ast.unparse(test))} never calls {name}")
+        raise InputError(f"the test {short_repr(ast.unparse(test))} never calls {name}")
     known = known | names_bound(test)
     for call in [node for node in ast.walk(test) if isinstance(node, ast.Call)]:
         arguments = [*call.args, *call.keywords]

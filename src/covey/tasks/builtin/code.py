@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from covey.data.readers import read_file
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.rewards.code.suites import FunctionSuite, parse_python, read_suite
 from covey.tasks.base import Split, Task
 from covey.types import Row
@@ -59,7 +59,7 @@ class Mbpp(_CodeTask):
         text = _text(row, "text" if "text" in row else "prompt")  # the sanitized subset says `prompt`
         tests = row.get("test_list")
         if not isinstance(tests, list | tuple) or not tests:
-            raise InputError(f"column 'test_list' should be a list of assert statements, not {brief(tests)}")
+            raise InputError(f"column 'test_list' should be a list of assert statements, not {short_repr(tests)}")
         trees = [parse_python(test, "a test in 'test_list'") for test in tests]
         call = _call_under_test(trees[0], row.get("code") or "")
         fixtures = (row.get("test_setup_code") or "").replace("\r\n", "\n")
@@ -112,7 +112,7 @@ def _text(row: Row, column: str) -> str:
     if column not in row:
         raise InputError(f"has no column {column!r}")
     if not isinstance(row[column], str):
-        raise InputError(f"column {column!r} should be text, not {brief(row[column])}")
+        raise InputError(f"column {column!r} should be text, not {short_repr(row[column])}")
     return row[column]
 
 
@@ -138,7 +138,7 @@ def _call_under_test(test: ast.Module, reference: str) -> ast.Call:
     found = [call for call in calls if ast.unparse(call.func) in defined]
     found += [call for call in calls if not hasattr(builtins, ast.unparse(call.func))]
     if not found:
-        raise InputError(f"the test {brief(ast.unparse(test))} calls no function to be written")
+        raise InputError(f"the test {short_repr(ast.unparse(test))} calls no function to be written")
     return found[0]
 
 

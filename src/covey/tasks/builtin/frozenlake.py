@@ -202,8 +202,8 @@ class FrozenLakeEnv(GridEnvironment):
         if not self._planner.chances(*budget)[self.position]:
             budget = self.game.turns, self.game.max_actions  # out of reach, but still worth heading for
         moves = self._planner.best(self.position, *budget)
-        places = [divmod(at, self.lake.width) for at in (self.position, self.lake.cells.index("G"))]
-        me, goal = (f"row {row + 1}, column {column + 1}" for row, column in places)
+        cells = [divmod(at, self.lake.width) for at in (self.position, self.lake.cells.index("G"))]
+        me, goal = (f"row {row + 1}, column {column + 1}" for row, column in cells)
         return self.game.reply([MOVES[move] for move in moves], f"I am at {me}. G is at {goal}.")
 
     @functools.cached_property

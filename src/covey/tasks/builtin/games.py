@@ -11,7 +11,7 @@ from pydantic import Field
 
 from covey.data.columns import is_missing, plain_name
 from covey.envs.base import Environment
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.tasks.base import Split, Task
 from covey.types import Problem, Row, Step, as_python
 
@@ -187,7 +187,7 @@ def map_lines(given: Any, largest: int) -> list[str]:
     """Return the rows of a map, which is a list or text with newlines or `/` between its rows."""
     lines = re.split(r"[/\r\n]", given) if isinstance(given, str) else given
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
-        raise InputError(f"'map' should be text or a list of rows of text, not {brief(given)}")
+        raise InputError(f"'map' should be text or a list of rows of text, not {short_repr(given)}")
     lines = [line.rstrip() for line in lines if line.strip()]
     if not lines:
         raise InputError("the map is empty")

@@ -14,11 +14,11 @@ from pydantic import Field
 from pydantic import model_validator as validator
 
 from covey.envs.base import Environment
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.tasks.base import Split
 from covey.tasks.builtin.games import Game, column_value, normalize_action, parse_actions
 from covey.types import Problem, Row, Step
-from covey.utils.settings import KeyProblem
+from covey.utils.settings import SettingError
 
 MAX_OBSERVATION_CHARS = 10_000
 """The longest observation that is shown to the model."""
@@ -137,13 +137,13 @@ class Gymnasium(Game):
     @validator(mode="after")
     def _check_settings(self) -> Self:
         if "render_mode" in self.kwargs:
-            raise KeyProblem("kwargs", "cannot set render_mode, which is 'ansi' wherever the environment has that")
+            raise SettingError("kwargs", "cannot set render_mode, which is 'ansi' wherever the environment has that")
         names = [normalize_action(name) for name in self.actions]
         for given, name in zip(self.actions, names, strict=True):
             if parse_actions(name, 2) != [name]:
-                raise KeyProblem("actions", f"a name cannot be empty or hold || or an answer tag, as {given!r} does")
+                raise SettingError("actions", f"a name cannot be empty or hold || or an answer tag, as {given!r} does")
             if names.count(name) > 1:
-                raise KeyProblem("actions", f"names {given!r} twice")
+                raise SettingError("actions", f"names {given!r} twice")
         return self
 
     def rows(self, split: Split) -> list[Row]:
@@ -251,5 +251,5 @@ def _first_observation(env: Any, seed: int) -> str:
 def _read_seed(given: Any) -> int:
     text = str(given).strip().removesuffix(".0")
     if not (text.isdecimal() and len(text) <= 18):
-        raise InputError(f"'seed' should be a whole number, 0 or more, of up to 18 digits, not {brief(given)}")
+        raise InputError(f"'seed' should be a whole number, 0 or more, of up to 18 digits, not {short_repr(given)}")
     return int(text)

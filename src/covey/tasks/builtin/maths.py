@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from covey.data.columns import Column, column_names, is_missing
-from covey.data.table import located
-from covey.errors import InputError, brief
+from covey.data.table import errors_at
+from covey.errors import InputError, short_repr
 from covey.rewards.markup import boxes
 from covey.tasks.base import Split, Task
 from covey.types import Row
@@ -157,7 +157,7 @@ class Geometry3k(Maths):
 def _row(file: Path) -> Row:
     """Read one problem. The choices are hidden and the answer is the right one's value, so guessing earns nothing."""
     text = read_text(str(file))
-    with located(str(file)):
+    with errors_at(str(file)):
         try:
             record = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -166,11 +166,11 @@ def _row(file: Path) -> Row:
             raise InputError("should be an object with `problem_text`, `choices` and `answer`")
         question, choices, letter = (record.get(key) for key in ("problem_text", "choices", "answer"))
         if not (isinstance(question, str) and question.strip()):
-            raise InputError(f"`problem_text` should be the question, not {brief(question)}")
+            raise InputError(f"`problem_text` should be the question, not {short_repr(question)}")
         if not isinstance(choices, list):
-            raise InputError(f"`choices` should be a list, not {brief(choices)}")
+            raise InputError(f"`choices` should be a list, not {short_repr(choices)}")
         if letter not in _LETTERS[: len(choices)]:
-            raise InputError(f"`answer` should be the letter of a choice, not {brief(letter)}")
+            raise InputError(f"`answer` should be the letter of a choice, not {short_repr(letter)}")
     return {
         "id": file.parent.name,
         "problem": question,

@@ -50,7 +50,7 @@ class ReasoningGym(Task):
             raise InputError(f"task.{error}") from None
         # One stream, dealt out: item i comes from seed + i, so a seed for each split could overlap another's.
         dealt = zip(entries, itertools.cycle(_DEAL))
-        return [{**entry, "options": self.options} for entry, place in dealt if place == split]
+        return [{**entry, "options": self.options} for entry, its_split in dealt if its_split == split]
 
     def convert(self, row: Row) -> Row:
         if not isinstance(row.get("question"), str):

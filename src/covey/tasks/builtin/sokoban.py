@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
 
-from covey.data.table import located
+from covey.data.table import errors_at
 from covey.errors import InputError, RunError
 from covey.tasks.base import Split
 from covey.tasks.builtin.games import (
@@ -43,7 +43,7 @@ _RULES = (
 _STEP, _PLACED, _SOLVED = -0.1, 1.0, 10.0
 
 
-class State(NamedTuple):
+class BoardState(NamedTuple):
     """The positions of the player and the boxes, as bit masks over the cells."""
 
     player: int
@@ -71,13 +71,13 @@ class Room:
             unseen &= ~ring
             ring = (ring << 1 | ring >> 1 | ring << row | ring >> row) & unseen
 
-    def after(self, state: State, move: int) -> State:
+    def after(self, state: BoardState, move: int) -> BoardState:
         """Return the state after a move. A blocked move changes nothing."""
         ahead = self.shifted(state.player, move) & self.floor
         if not ahead & state.boxes:
-            return State(ahead, state.boxes) if ahead else state
+            return BoardState(ahead, state.boxes) if ahead else state
         beyond = self.shifted(ahead, move) & self.floor & ~state.boxes
-        return State(ahead, state.boxes ^ ahead | beyond) if beyond else state
+        return BoardState(ahead, state.boxes ^ ahead | beyond) if beyond else state
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Level:
     """A room and its starting state."""
 
     room: Room
-    start: State
+    start: BoardState
 
     @classmethod
     def read(cls, given: Any) -> Self:
@@ -106,16 +106,16 @@ class Level:
         inside = sum(Room(width, len(lines), floor, targets).rings(player))
         if (boxes ^ targets) & ~inside:
             raise InputError("the map has a box or a target that is walled off from the player")
-        return cls(Room(width, len(lines), inside, targets & inside), State(player, boxes & inside))
+        return cls(Room(width, len(lines), inside, targets & inside), BoardState(player, boxes & inside))
 
     def __str__(self) -> str:
         signs, width = self._signs(self.start), self.room.width
         return "/".join([signs[start : start + width] for start in range(0, len(signs), width)])
 
-    def render(self, state: State) -> str:
+    def render(self, state: BoardState) -> str:
         return render_grid(self._signs(state).translate(_SHOWN), self.room.width)
 
-    def _signs(self, state: State) -> str:
+    def _signs(self, state: BoardState) -> str:
         room = self.room
         signs = ["#"] * (room.height * (room.width + 1))
         for cells, plain, on_target in ((room.floor, " ", "."), (state.boxes, "$", "*"), (state.player, "@", "+")):
@@ -146,7 +146,7 @@ def draw_level(rng: random.Random, split: Split, size: int, boxes: int, max_acti
     room = Room(size, size, sum(cells), sum(targets))
     if split_for(f"{room.floor} {room.targets}") != split or sum(room.rings(player)) != room.floor:
         return None
-    state, left = State(player, room.targets), max_actions
+    state, left = BoardState(player, room.targets), max_actions
     for _ in range(boxes * rng.randint(1, size - 2)):
         if pulls := _pulls(room, state, left):
             # Boxes that are still on their targets go first.
@@ -155,19 +155,19 @@ def draw_level(rng: random.Random, split: Split, size: int, boxes: int, max_acti
     if state.boxes & room.targets:
         return None
     within_reach = sum(itertools.islice(room.rings(state.player, state.boxes), left + 1))
-    return Level(room, State(rng.choice(list(_bits(within_reach))), state.boxes))
+    return Level(room, BoardState(rng.choice(list(_bits(within_reach))), state.boxes))
 
 
-def _pulls(room: Room, state: State, left: int) -> list[tuple[State, int]]:
+def _pulls(room: Room, state: BoardState, left: int) -> list[tuple[BoardState, int]]:
     """Return each state that one pull can reach within `left` moves, with the number of moves that it takes."""
     free = room.floor & ~state.boxes
-    beside = [room.shifted(state.boxes, move) & room.shifted(free, opposite(move)) for move in range(4)]
+    pushable = [room.shifted(state.boxes, move) & room.shifted(free, opposite(move)) for move in range(4)]
     return [
-        (State(room.shifted(at, move), state.boxes ^ room.shifted(at, opposite(move)) | at), steps)
+        (BoardState(room.shifted(at, move), state.boxes ^ room.shifted(at, opposite(move)) | at), steps)
         for steps, ring in enumerate(itertools.islice(room.rings(state.player, state.boxes), left), 1)
         for move in range(4)
-        if ring & beside[move]
-        for at in _bits(ring & beside[move])
+        if ring & pushable[move]
+        for at in _bits(ring & pushable[move])
     ]
 
 
@@ -185,10 +185,10 @@ class Solver:
             return None
         return sum(self._pushes[box] for box in _bits(boxes))
 
-    def solve(self, start: State) -> list[int] | None:
+    def solve(self, start: BoardState) -> list[int] | None:
         """Return the moves of a shortest solution, or None if there is none."""
         costs = {start: 0}
-        parents: dict[State, tuple[State, int]] = {}
+        parents: dict[BoardState, tuple[BoardState, int]] = {}
         estimates: dict[int, int | None] = {}
         queue = [] if self.least_pushes(start.boxes) is None else [(0, 0, start)]
         while queue:
@@ -208,7 +208,7 @@ class Solver:
                     heapq.heappush(queue, (cost + estimate, -cost, pushed))
         return None
 
-    def _pushes_from(self, state: State) -> Iterator[tuple[State, int, int]]:
+    def _pushes_from(self, state: BoardState) -> Iterator[tuple[BoardState, int, int]]:
         """The state after each push, its direction, and the moves that it takes with the walk to it."""
         shifted, free = self._room.shifted, self._live & ~state.boxes
         behind = [shifted(shifted(free, back) & state.boxes, back) for back in map(opposite, range(4))]
@@ -216,7 +216,7 @@ class Solver:
         for steps, ring in enumerate(self._room.rings(state.player, state.boxes), 1):
             for move in range(4) if ring & anywhere else ():
                 for box in _bits(shifted(ring & behind[move], move)):
-                    yield State(box, state.boxes ^ box | shifted(box, move)), move, steps
+                    yield BoardState(box, state.boxes ^ box | shifted(box, move)), move, steps
 
     def _frozen(self, boxes: int) -> bool:
         """Whether a box off its target is in a 2 by 2 block of boxes and walls, where nothing can move."""
@@ -224,7 +224,7 @@ class Solver:
         corners = solid & solid >> 1 & solid >> row & solid >> row + 1
         return bool((corners | corners << 1 | corners << row | corners << row + 1) & boxes & ~self._room.targets)
 
-    def _moves_to(self, state: State, parents: dict[State, tuple[State, int]]) -> list[int]:
+    def _moves_to(self, state: BoardState, parents: dict[BoardState, tuple[BoardState, int]]) -> list[int]:
         shifted, backwards = self._room.shifted, []
         while state in parents:
             earlier, push = parents[state]
@@ -280,7 +280,7 @@ class Sokoban(GridGame):
         for is_level, numbered in itertools.groupby(enumerate(text.split("\n"), 1), lambda line: _is_row(line[1])):
             numbers, lines = zip(*numbered, strict=True)
             if is_level:
-                with located(f"{path}:{numbers[0]}"):
+                with errors_at(f"{path}:{numbers[0]}"):
                     rows.append({"map": str(self._checked(Level.read(lines)))})
         return rows
 
@@ -314,7 +314,7 @@ class SokobanEnv(GridEnvironment):
         self.state = self.level.start
         self._shaped = task.shaped
         self._charges_unused_moves = task.shaped and task._defaults_version > 1
-        self._plans: dict[State, list[int]] = {}
+        self._plans: dict[BoardState, list[int]] = {}
 
     def step(self, reply: str) -> Step:
         """Play a turn. An invalid turn pays for every move that it could have made, so standing still saves nothing."""

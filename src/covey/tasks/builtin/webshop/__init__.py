@@ -15,7 +15,7 @@ from covey.tasks.builtin.webshop.catalogue import MAX_RESULTS, Catalogue, genera
 from covey.tasks.builtin.webshop.goals import goal_rows, read_goal
 from covey.tasks.builtin.webshop.site import SEARCH_PAGE, Site, next_action
 from covey.types import Problem, Row, Step
-from covey.utils.settings import AbsolutePath, KeyProblem
+from covey.utils.settings import AbsolutePath, SettingError
 
 HELD_OUT = 500
 _RULES = (
@@ -42,7 +42,7 @@ class WebShop(Game):
     @validator(mode="after")
     def _check_files(self) -> Self:
         if self.instructions and self.products is None:
-            raise KeyProblem("products", "is required beside task.instructions")
+            raise SettingError("products", "is required beside task.instructions")
         return self
 
     @functools.cached_property

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from covey.data import readers
-from covey.data.table import located
-from covey.errors import InputError, brief
+from covey.data.table import errors_at
+from covey.errors import InputError, short_repr
 from covey.utils.text import read_text
 
 MAX_RESULTS = 50
@@ -180,17 +180,17 @@ def read_catalogue(products_path: str, instruction_paths: Sequence[str]) -> Cata
     requests: list[ShoppingRequest] = []
     for index, row in enumerate(table.rows):
         record = row["product"] if isinstance(row.get("product"), Mapping) else row
-        with located(table.where(index)):
+        with errors_at(table.where(index)):
             if not (asin := _text(record, "asin").upper()):
-                raise InputError(f"a product needs an 'asin', and this has {brief(list(record))}")
+                raise InputError(f"a product needs an 'asin', and this has {short_repr(list(record))}")
         if asin == "NAN" or asin in products:  # WebShop's own files have both
             continue
         attributes: list[str] = []
         for path, entry in ((path, entries[asin]) for path, entries in notes.items() if asin in entries):
-            with located(f"{path}: {asin}"):
+            with errors_at(f"{path}: {asin}"):
                 requests += _requests(asin, entry)
                 attributes += texts(entry, "attributes") if isinstance(entry, Mapping) else []
-        with located(table.where(index)):
+        with errors_at(table.where(index)):
             products[asin] = _product(asin, record, attributes or texts(record, "Attributes"))
             if not notes:
                 requests += [*_requests(asin, record), *_requests(asin, record.get("instructions") or [])]
@@ -204,13 +204,13 @@ def texts(record: Mapping[str, Any], key: str) -> list[str]:
     value = record.get(key)
     values = [] if value is None else [value] if isinstance(value, str) else value
     if not isinstance(values, list | tuple) or not all(isinstance(item, str | None) for item in values):
-        raise InputError(f"{key!r} should be a list of texts, not {brief(value)}")
+        raise InputError(f"{key!r} should be a list of texts, not {short_repr(value)}")
     return [" ".join(item.split()) for item in values if item and item.strip()]
 
 
 def _text(record: Mapping[str, Any], key: str) -> str:
     if not isinstance(value := record.get(key), str | None):
-        raise InputError(f"{key!r} should be text, not {brief(value)}")
+        raise InputError(f"{key!r} should be text, not {short_repr(value)}")
     return " ".join((value or "").split())
 
 
@@ -230,7 +230,7 @@ def _requests(asin: str, entry: Any) -> Iterator[ShoppingRequest]:
     written = isinstance(entry, list)
     for note in entry if written else [entry]:
         if not isinstance(note, Mapping):
-            raise InputError(f"an instruction should be an object, not {brief(note)}")
+            raise InputError(f"an instruction should be an object, not {short_repr(note)}")
         text = (_text(note, "instruction") or _text(note, "instruction_text")).strip(".")
         attributes = texts(note, "instruction_attributes")
         if text and attributes:
@@ -240,7 +240,7 @@ def _requests(asin: str, entry: Any) -> Iterator[ShoppingRequest]:
 
 def _product(asin: str, record: Mapping[str, Any], attributes: Sequence[str]) -> Product:
     if "name" not in record:
-        raise InputError(f"a product needs a 'name', and this has {brief(list(record))}")
+        raise InputError(f"a product needs a 'name', and this has {short_repr(list(record))}")
     return Product(
         asin=asin,
         title=_text(record, "name"),
@@ -259,10 +259,10 @@ def _price(asin: str, pricing: Any) -> float:
     amounts = [pricing] if isinstance(pricing, int | float) else pricing or []
     if isinstance(amounts, str):
         if re.search(r",\d\d?(?!\d)", amounts):
-            raise InputError(f"'pricing' has a decimal comma in {brief(pricing)}; write it like $9.99")
+            raise InputError(f"'pricing' has a decimal comma in {short_repr(pricing)}; write it like $9.99")
         amounts = [float(amount.replace(",", "")) for amount in _AMOUNT.findall(amounts)]
     if not isinstance(amounts, list) or not all(isinstance(a, int | float) and 0 <= a < 1e15 for a in amounts):
-        raise InputError(f"'pricing' should be like \"$9.99\" or [9.99, 12.99], not {brief(pricing)}")
+        raise InputError(f"'pricing' should be like \"$9.99\" or [9.99, 12.99], not {short_repr(pricing)}")
     if len(amounts) > 1:
         return round(random.Random(asin).uniform(*amounts[:2]), 2)
     return float(amounts[0]) if amounts else _UNPRICED
@@ -274,7 +274,7 @@ def _options(given: Any) -> dict[str, list[str]]:
         for choices in given.values()
     ):
         raise InputError(
-            f"""'customization_options' should be like {{"Size": [{{"value": "S"}}]}}, not {brief(given)}"""
+            f"""'customization_options' should be like {{"Size": [{{"value": "S"}}]}}, not {short_repr(given)}"""
         )
     options = {name.lower(): [_value(choice) for choice in choices or ()] for name, choices in given.items()}
     return {name: list(dict.fromkeys(filter(None, values))) for name, values in options.items() if any(values)}

@@ -6,7 +6,7 @@ import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.tasks.base import Split
 from covey.tasks.builtin.games import column_value, split_for
 from covey.tasks.builtin.webshop.catalogue import STOP_WORDS, Catalogue, Product, ShoppingRequest, texts, words
@@ -15,7 +15,7 @@ from covey.types import Row
 _ALIKE = 85
 """Two phrases match when their similarity is above this."""
 
-_MOST_CHOICES = 20
+_MAX_CHOICES = 20
 """The most combinations of options per instruction."""
 _FEWEST_TO_SPLIT = 20
 
@@ -58,12 +58,12 @@ def similarity(first: str, second: str) -> int:
 
 def _ratio(first: str, second: str) -> float:
     """Return the fraction of both texts that is in their longest common subsequence, by the bit-vector method."""
-    places: dict[str, int] = {}
-    for place, character in enumerate(first):
-        places[character] = places.get(character, 0) | 1 << place
+    positions: dict[str, int] = {}
+    for index, character in enumerate(first):
+        positions[character] = positions.get(character, 0) | 1 << index
     unmatched = everywhere = (1 << len(first)) - 1
     for character in second:
-        hits = unmatched & places.get(character, 0)
+        hits = unmatched & positions.get(character, 0)
         unmatched = (unmatched + hits | unmatched - hits) & everywhere
     return 2 * (len(first) - unmatched.bit_count()) / (len(first) + len(second))
 
@@ -114,9 +114,9 @@ def goal_rows(catalogue: Catalogue, split: Split, size: int) -> list[Row]:
 def read_goal(row: Row, catalogue: Catalogue) -> Goal:
     instruction, asin = column_value(row, "instruction"), str(column_value(row, "asin")).strip().upper()
     if not isinstance(instruction, str):
-        raise InputError(f"'instruction' should be text, not {brief(instruction)}")
+        raise InputError(f"'instruction' should be text, not {short_repr(instruction)}")
     if asin not in catalogue.products:
-        raise InputError(f"the catalogue has no product {brief(asin)}; set task.products")
+        raise InputError(f"the catalogue has no product {short_repr(asin)}; set task.products")
     return Goal(
         instruction=instruction,
         product=catalogue.products[asin],
@@ -132,7 +132,7 @@ def _read_list(row: Row, key: str) -> list[str]:
         try:
             given = json.loads(given)
         except (ValueError, RecursionError):
-            raise InputError(f"{key!r} starts like JSON, but is not valid JSON: {brief(given)}") from None
+            raise InputError(f"{key!r} starts like JSON, but is not valid JSON: {short_repr(given)}") from None
     return [text.lower() for text in texts({key: given}, key)]
 
 
@@ -144,7 +144,7 @@ def _read_limit(given: object) -> float | None:
             return limit
     except ValueError:
         pass
-    raise InputError(f"'max_price' should be a number of dollars, not {brief(given)}")
+    raise InputError(f"'max_price' should be a number of dollars, not {short_repr(given)}")
 
 
 def _choices(request: ShoppingRequest, product: Product, rng: random.Random) -> Iterator[list[str]]:
@@ -155,12 +155,12 @@ def _choices(request: ShoppingRequest, product: Product, rng: random.Random) -> 
     named = ([f"{name}: {v}" for v in product.options[name] if words(v)] for name in sorted(product.options))
     groups = [group for group in named if group]
     count = math.prod(map(len, groups))
-    numbers = range(count) if count <= _MOST_CHOICES else [rng.randrange(count) for _ in range(_MOST_CHOICES)]
+    numbers = range(count) if count <= _MAX_CHOICES else [rng.randrange(count) for _ in range(_MAX_CHOICES)]
     for number in dict.fromkeys(numbers):
         choice = []
         for group in groups:
-            number, place = divmod(number, len(group))
-            choice.append(group[place])
+            number, index = divmod(number, len(group))
+            choice.append(group[index])
         yield choice
 
 
