@@ -1,11 +1,13 @@
 """Back ends for tests, among them one that has a GPU's logic on a CPU."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from covey import kernels
 from covey.kernels.cpu import CpuKernels
+from covey.kernels.native import NativeKernels, library
 from covey.kernels.reference import ReferenceKernels
 
 # They read a value back from the device, or send one from the host.
@@ -52,7 +54,13 @@ class GraphKernels(ReferenceKernels):
         return record
 
 
-BY_NAME = {"cpu": CpuKernels, "reference": ReferenceKernels, "graphs": GraphKernels}
+def native():
+    if not (installed := library.installed()):
+        pytest.skip("the native kernels have not been built")
+    return NativeKernels(library.Library(installed[0]))
+
+
+BY_NAME = {"cpu": CpuKernels, "native": native, "reference": ReferenceKernels, "graphs": GraphKernels}
 
 
 def use(monkeypatch, name="cpu", **settings):

@@ -55,6 +55,23 @@ def test_logprobs_equal_plain_transformers(architecture, temperature, most, monk
 
 
 @pytest.mark.parametrize("architecture", tiny.FAST)
+def test_the_native_kernels_equal_plain_transformers(architecture, monkeypatch):
+    back_ends.use(monkeypatch, "native", page_size=4)
+    sampling = Sampling(max_new_tokens=14, stop_ids=STOPS, temperature=0.8)
+    groups = engine(tiny.model(architecture), most=7).generate(REQUESTS, sampling)
+    assert_scored_as_by(tiny.model(architecture), REQUESTS, groups, 0.8)
+
+
+def test_a_native_pass_leaves_python_three_times_besides_the_draw(monkeypatch):
+    library, calls = back_ends.use(monkeypatch, "native").library, []
+    call, sampler = library.call, engine(tiny.model())
+    sampler.runner.load_weights()
+    monkeypatch.setattr(library, "call", lambda name, *arguments: calls.append(name) or call(name, *arguments))
+    sampler.generate(REQUESTS[:1], Sampling(max_new_tokens=2, stop_ids=frozenset()))
+    assert calls == ["run_layers", "rms_norm", "linear", "sample"] * 2
+
+
+@pytest.mark.parametrize("architecture", tiny.FAST)
 def test_fixed_shapes_replayed_as_graphs_equal_plain_transformers(architecture, as_on_a_gpu):
     sampling = Sampling(max_new_tokens=14, stop_ids=STOPS, temperature=0.8)
     groups = engine(tiny.model(architecture), most=7).generate(REQUESTS, sampling)

@@ -165,17 +165,30 @@ def sampled_alone(models, sequence, seed):
     return tokens, logprobs
 
 
+def full_of_nan(like, *shape, dtype=None):
+    made = like.new_zeros(*shape, dtype=dtype)
+    return made.fill_(torch.nan) if made.is_floating_point() else made
+
+
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("kernels", "architecture"),
-    [("cpu", "llama"), ("cpu", "gemma2"), ("graphs", "qwen2"), ("cpu", "nemotron_h"), ("graphs", "qwen3_5_text")],
+    [
+        ("cpu", "llama"),
+        ("cpu", "gemma2"),
+        ("graphs", "qwen2"),
+        ("cpu", "nemotron_h"),
+        ("graphs", "qwen3_5_text"),
+        ("native", "llama"),
+        ("native", "gemma2"),
+    ],
 )
 def test_each_response_is_the_one_sampled_alone(kernels, architecture, seed, monkeypatch):
     """Under arrivals, forks, pre-emptions and weight updates. New pages hold NaN, which no kernel may read."""
     back_ends.use(monkeypatch, kernels, page_size=4)
     monkeypatch.setattr("covey.kernels.cpu.paged._WORTH_SHARING", 1)
     monkeypatch.setattr("covey.kernels.cpu.scan._LARGE_STATE", 0)
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape: like.new_full(shape, torch.nan))
+    monkeypatch.setattr(torch.Tensor, "new_empty", full_of_nan)
     rng, oracles = random.Random(seed), [tiny.model(architecture, seed=version) for version in range(2)]
     model = tiny.model(architecture)
     engine = engine_of(model, most=12)

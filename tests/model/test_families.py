@@ -116,6 +116,12 @@ def test_with_a_gpus_graphs_and_the_reference_kernels(architecture, monkeypatch)
     assert_a_step_is_exact(FastPolicy(build(architecture)), build(architecture))
 
 
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe", "gemma4", "nemotron_h"])
+def test_with_the_native_kernels(architecture, monkeypatch):
+    back_ends.use(monkeypatch, "native", page_size=4)
+    assert_a_step_is_exact(FastPolicy(build(architecture)), build(architecture))
+
+
 def test_experts_on_onednn(monkeypatch):
     back_ends.use(monkeypatch, avoids_mkl=True)
     monkeypatch.setattr(onednn, "LARGE_WEIGHT", 0)

@@ -33,7 +33,7 @@ def test_a_sound_machine_passes_without_the_configs_data(tiny_model, tmp_path):
     done = runs.command("doctor", file, "model.lora_rank=4", "--json")
     result = json.loads(done.stdout)
     assert done.exit_code == 0 and result["ok"]
-    assert result["path"] == "fast" and result["kernels"].startswith("cpu")
+    assert result["path"] == "fast" and result["kernels"].startswith(("native", "cpu"))
     assert 0 < result["logprob_gap"] < 1e-4 and 0 < result["gradient_gap"] < 1e-4
     assert min(result["tokens_per_second"][phase] for phase in ("sampling", "learning")) > 0
     assert {"self-check": "ok", "steps": "ok", "memory": "ok", "vllm": "skipped"}.items() <= statuses(result).items()

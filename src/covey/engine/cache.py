@@ -240,10 +240,15 @@ class KVCache:
         """Return a layer's keys for a sequence's first tokens, [length, heads, D]."""
         return self._layers[layer][table.ids.tolist(), :, 0].flatten(0, 1)[:length]
 
-    def write(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> Tensor:
-        """Store new tokens, [T, heads, D], fill slots `copies[0]` from `copies[1]`, and return the layer's pages."""
+    def pages(self, layer: int, key: Tensor) -> Tensor:
+        """Return a layer's pages, which hold keys of the type and shape of these, [any, heads, D]."""
         if (pages := self._layers.get(layer)) is None:
             pages = self._layers[layer] = key.new_empty(self._capacity, self._page_size, 2, *key.shape[1:])
+        return pages
+
+    def write(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> Tensor:
+        """Store new tokens, [T, heads, D], fill slots `copies[0]` from `copies[1]`, and return the layer's pages."""
+        pages = self.pages(layer, key)
         flat = pages.flatten(0, 1)
         flat.index_copy_(0, slots, torch.stack([key, value], 1))
         if copies is not None:

@@ -38,7 +38,7 @@ _TOKEN, _LENGTH, _ROPE_DELTA, _SHARED, _STATE, _PAGES = range(6)  # the columns 
 class PagedLayout:
     """A `Layout` that stores each layer's new keys and values in the cache, and attends to the cache.
 
-    Recurrent layers read and write their states there too.
+    Recurrent layers read and write their states there too. It is also a `PagedPass`.
     """
 
     cache: KVCache
@@ -50,6 +50,9 @@ class PagedLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         return self.attention(query, self.cache.write(layer, key, value, self.slots, self.copies), scoring)
+
+    def pages(self, layer: int, key: Tensor) -> Tensor:
+        return self.cache.pages(layer, key)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         assert self.scan is not None

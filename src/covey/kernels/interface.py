@@ -178,6 +178,51 @@ class PackedExperts(Protocol):
         """Take new values, of any type. Recorded graphs stay valid."""
 
 
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderLayer:
+    """A layer shaped like Llama's. Its query and key norms, if it has any, work on each head."""
+
+    attention_norm: Norm
+    qkv: PackedLinear
+    query_norm: Norm | None
+    key_norm: Norm | None
+    scoring: Scoring
+    output: PackedLinear
+    mlp_norm: Norm
+    gate_up: PackedLinear
+    down: PackedLinear
+
+
+class PagedPass(Protocol):
+    """Where one pass writes its keys and values, and how it attends to them."""
+
+    @property
+    def attention(self) -> PagedAttention:
+        """The plan that the same back end made for the pass."""
+
+    @property
+    def slots(self) -> Tensor:
+        """[T]: each new token's slot in a layer's flattened pages."""
+
+    @property
+    def copies(self) -> Tensor | None:
+        """[2, n]: slots to fill once the new tokens are written, and their sources."""
+
+    def pages(self, layer: int, key: Tensor) -> Tensor:
+        """Return a layer's pages, which hold keys of the type and shape of these, [any, K, D]."""
+
+
+LayerStack = Callable[[Tensor, Tensor, Tensor, PagedPass], Tensor]
+"""Takes states, [T, width], through layers, given the cos and sin that `Kernels.rotary` takes. It returns float32."""
+
+
 class Kernels(Protocol):
     """A back end. Only `tree_attention`, `scan` and `logprobs` are differentiable."""
 
@@ -219,6 +264,9 @@ class Kernels(Protocol):
 
     def pack_experts(self, weight: Tensor) -> PackedExperts:
         """Prepare weights, [E, outputs, inputs], for many grouped products. The result may share their memory."""
+
+    def stack(self, layers: Sequence[DecoderLayer], head_size: int) -> LayerStack | None:
+        """Join layers into one call, until their weights change. None if the back end runs a kernel at a time."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Return x·weight / √(mean x² + eps) over the last dimension, in x's type."""

@@ -12,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from covey.kernels import logprobs
 from covey.kernels.interface import (
     AttentionMetadata,
+    DecoderLayer,
     Draw,
     Groups,
     Head,
     Kernels,
+    LayerStack,
     PackedExperts,
     PackedLinear,
     PagedAttention,
@@ -84,6 +86,9 @@ class ReferenceKernels(Kernels):
 
     def pack_experts(self, weight: Tensor) -> PackedExperts:
         return PlainExperts(self, weight)
+
+    def stack(self, layers: Sequence[DecoderLayer], head_size: int) -> LayerStack | None:
+        return None
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.rms_norm(x, weight.shape, weight.to(x.dtype), eps)

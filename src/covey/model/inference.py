@@ -106,6 +106,7 @@ class SamplingWeights:
         self._bases: dict[tuple[int, ...], Projection] = {}
         self._merging = len({policy.head.weight.data_ptr() for policy in policies}) == len(policies)
         self.models = [SamplingModel(policy, partial(self._project, policy.placement)) for policy in policies]
+        self._fused = [model.hidden for model in self.models if isinstance(model.hidden, FusedBody)]
         for projection in self._projections if owned else ():
             projection.join_weights()
 
@@ -113,10 +114,14 @@ class SamplingWeights:
         """Read the policies' weights as they now are."""
         for projection in self._projections:
             projection.load()
+        for body in self._fused:
+            body.load()
 
     def free(self) -> None:
         for projection in self._projections:
             projection.packed = None
+        for body in self._fused:
+            body.free()
 
     def _project(self, placement: Placement, *layers: Any) -> Any:
         if is_experts(layers[0]):  # two models that share their experts run them as they are
