@@ -18,6 +18,7 @@ import numpy as np
 from scipy import stats
 
 from covey.comparison.arms import ArmRuns, SeedRun, pair_seeds
+from covey.comparison.scores import complete_problems
 from covey.comparison.statistics import ALPHA, Spread
 from covey.run.reader import load_run
 
