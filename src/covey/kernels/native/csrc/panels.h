@@ -105,9 +105,13 @@ void multiply_tile(const PanelProduct<Weight>& p, Index first_row, const char* a
             }
         } else {
             UNROLL for (int half = 0; half < kPerWord<Weight>; half++) {
+                Floats weights[kTileVectors];
                 UNROLL for (int v = 0; v < kTileVectors; v++) {
-                    Words bits = kPerWord<Weight> == 1 ? words[v] : half ? words[v] & 0xffff0000 : words[v] << 16;
-                    UNROLL for (int row = 0; row < Rows; row++) sums[row][v] += (Floats)bits * x[row * stride + half];
+                    weights[v] = (Floats)(kPerWord<Weight> == 1 ? words[v] : half ? words[v] & 0xffff0000 : words[v] << 16);
+                }
+                UNROLL for (int row = 0; row < Rows; row++) {
+                    const Floats value = broadcast(x[row * stride + half]);
+                    UNROLL for (int v = 0; v < kTileVectors; v++) sums[row][v] += weights[v] * value;
                 }
             }
         }
