@@ -10,8 +10,8 @@ from dataclasses import replace
 from statistics import fmean, median
 
 import covey
+from covey.engine.protocol import Sampling
 from covey.learner.learner import Learner
-from covey.rollout.collector import sampling_for
 from covey.training.console import Progress
 from covey.training.loop import learn
 from covey.training.setup import set_up
@@ -56,7 +56,7 @@ def main() -> None:
         seeds = [(seed,) for seed in range(args.episodes)]
 
         def step(sampler, problems, reply):
-            sampling = replace(sampling_for(config.rollout, frozenset()), max_new_tokens=reply)
+            sampling = Sampling(max_new_tokens=reply, stop_ids=frozenset())
             started = time.perf_counter()
             groups = sampler.sample(problems, seeds, sampling).groups
             sampled = time.perf_counter()

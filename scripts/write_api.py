@@ -24,7 +24,10 @@ Every name on this page is imported from `covey`. In tensor shapes, G is the num
 number of response tokens, R the number of rewards, and N the number of responses in a micro-batch.
 """
 SECTIONS = {
-    "Training and evaluation": "train evaluate generate doctor preset Config load_run Run InputError RunError",
+    "Training and evaluation": "train sft dry_run evaluate doctor preset Config load_run Run InputError RunError",
+    "Using a result": "generate chat Chat export report",
+    "Comparing runs and models": "compare diff replace extrapolate",
+    "Other commands": "score expert lab built_ins recall_rules recall_prepare recall_train",
     "Tasks and environments": "Task Environment Step",
     "Algorithm parts": (
         "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
@@ -85,7 +88,11 @@ def _members(definition: ast.ClassDef) -> Iterator[tuple[str, str]]:
             name, shown, text = node.name, _signature(node), ast.get_docstring(node) or ""
         else:
             continue
-        if name in ("__call__", "__init__") or not name.startswith(("_", "model_post_init")):
+        if (
+            name == "__call__"
+            or (name == "__init__" and definition.name != "Chat")
+            or not name.startswith(("_", "model_post_init"))
+        ):
             yield name, f"- `{shown}`" + (f"<br>{' '.join(text.split())}" if text else "")
 
 

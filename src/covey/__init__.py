@@ -22,17 +22,22 @@ if TYPE_CHECKING:
         Shaping,
         Weights,
     )
-    from covey.api import doctor, evaluate, generate, train
+    from covey.api.analysis import compare, diff, extrapolate, replace, report
+    from covey.api.recall import recall_prepare, recall_rules, recall_train
+    from covey.api.tasks import built_ins, expert, lab, score
+    from covey.api.training import chat, doctor, dry_run, evaluate, export, generate, sft, train
     from covey.config.schema import Config, preset
     from covey.envs.base import Environment
     from covey.errors import InputError, RunError
     from covey.run.reader import Run, load_run
     from covey.tasks.base import Task
+    from covey.training.inference import Chat
     from covey.types import Episode, Group, Problem, Step, Turn
 
 __all__ = [
     "Advantage",
     "Batch",
+    "Chat",
     "Config",
     "Curriculum",
     "Environment",
@@ -56,11 +61,27 @@ __all__ = [
     "Tokens",
     "Turn",
     "Weights",
+    "built_ins",
+    "chat",
+    "compare",
+    "diff",
     "doctor",
+    "dry_run",
     "evaluate",
+    "expert",
+    "export",
+    "extrapolate",
     "generate",
+    "lab",
     "load_run",
     "preset",
+    "recall_prepare",
+    "recall_rules",
+    "recall_train",
+    "replace",
+    "report",
+    "score",
+    "sft",
     "train",
 ]
 
@@ -79,7 +100,11 @@ _HOMES = {
         "Shaping",
         "Weights",
     ),
-    "api": ("doctor", "evaluate", "generate", "train"),
+    "api.analysis": ("compare", "diff", "extrapolate", "replace", "report"),
+    "api.recall": ("recall_prepare", "recall_rules", "recall_train"),
+    "api.tasks": ("built_ins", "expert", "lab", "score"),
+    "api.training": ("chat", "doctor", "dry_run", "evaluate", "export", "generate", "sft", "train"),
+    "training.inference": ("Chat",),
     "config.schema": ("Config", "preset"),
     "errors": ("InputError", "RunError"),
     "run.reader": ("Run", "load_run"),

@@ -26,7 +26,7 @@ class FixedEngine:
     def session(self, sampling):
         return self
 
-    def submit(self, episode, context, seed, limit):
+    def submit(self, episode, context, seed, limit, sampling):
         self.waiting.append(episode)
         self.seeds.append(seed)
 

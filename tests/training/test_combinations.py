@@ -122,7 +122,7 @@ def test_every_accepted_pair_trains(parts, bench):
     faint = {"kl": {"name": parts["kl"], "beta": 1e-9}} if "kl" in parts else {}  # too faint to move a weight
     algorithm = covey.preset("grpo", **parts | faint)
     editor = task.editor if "group_edit" in parts else replace(task.editor, demonstrator=None)
-    sampling = sampling_for(config.rollout, task.model_info.stop_ids)
+    sampling = sampling_for(config.rollout, task.model_info)
     groups, rollout = Collector(sampler, task.data, config.rollout, sampling, algorithm, editor, seed=0).collect(1)
     assert (rollout.logged["edited"] > 0) == ("group_edit" in parts or "episode_edit" in parts)
 

@@ -1,11 +1,10 @@
 """The token ids of a conversation, as it is sampled turn by turn or given as a demonstration."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from covey.chat_format.renderer import ChatRenderer
+from covey.chat_format.renderer import ChatRenderer, starts_reply, without_opened_tag
 from covey.chat_format.replies import Reply, ToolSchemas
 from covey.chat_format.template import after_shared_start, as_plain_text
 from covey.data.prompts import as_messages
@@ -23,6 +22,8 @@ class Conversation:
     The context is stored as pieces of text with their ids. After each turn the chat template renders all messages
     again. Pieces that it writes as before keep their ids, and the text from the first changed piece on is tokenized
     again. A shallow copy can be continued independently.
+
+    The renderer's prefill is given to the model as the end of its context, and is read as the start of its reply.
     """
 
     def __init__(self, renderer: ChatRenderer, problem: Problem) -> None:
@@ -32,9 +33,15 @@ class Conversation:
         prompt = problem.prompt
         self._messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         self._is_new = True
+        self.forced_ids = () if starts_reply(prompt) else renderer.prefill_ids(text)
+        """The ids of the renderer's prefill, with which the next reply starts."""
 
     @property
     def ids(self) -> tuple[int, ...]:
+        return self._prompt_ids + self.forced_ids
+
+    @property
+    def _prompt_ids(self) -> tuple[int, ...]:
         return tuple(chain.from_iterable(ids for _, ids in self._pieces))
 
     @property
@@ -50,9 +57,24 @@ class Conversation:
         """The start of the next reply, if the prompt ends with one."""
         return prefill_of(self._problem.prompt) if self._is_new else ""
 
+    def parse(self, reply_ids: Sequence[int], turn: int = 0) -> Reply:
+        """Parse the ids that were sampled next. `turn` counts an episode's replies."""
+        whole = (*self.forced_ids, *reply_ids)
+        return self._renderer.parser.parse(whole, self._prompt_ids, self.tools, self.prefill, turn)
+
+    def end_of_calls(self, reply_ids: Sequence[int]) -> int | None:
+        """Return how many sampled ids to keep, if the reply goes on after its tool calls."""
+        whole = (*self.forced_ids, *reply_ids)
+        count = self._renderer.parser.end_of_calls(whole, self._prompt_ids, self.tools, self.prefill)
+        return None if count is None else max(1, count - len(self.forced_ids))
+
+    def has_run_on(self, reply_ids: Sequence[int]) -> bool:
+        """Whether a reply that is being sampled has just gone on after its tool calls."""
+        return self._renderer.parser.may_run_on(reply_ids) and self.end_of_calls(reply_ids) is not None
+
     def add(self, reply: Reply, reply_ids: Sequence[int], observation: Sequence[Message]) -> None:
         """Append a reply and the observation that answered it."""
-        renderer = self._renderer
+        renderer, reply_ids = self._renderer, (*self.forced_ids, *reply_ids)
         earlier = self._messages[:-1] if self._is_new and self._messages[-1]["role"] == "assistant" else self._messages
         messages = [*earlier, self._replayed(reply, observation), *observation]  # copies share the old list
         problem = replace(self._problem, prompt=messages)
@@ -61,7 +83,7 @@ class Conversation:
         if sampled not in text:  # it has special tokens that are no part of the message
             sampled = renderer.decode(reply_ids)
 
-        self._messages, self._is_new = messages, False
+        self._messages, self._is_new, self.forced_ids = messages, False, renderer.prefill_ids(text)
         kept, end = [], 0
         for piece in (*self._pieces, (sampled, renderer.without_stop(reply_ids))):
             if not text.startswith(piece[0], end):
@@ -91,7 +113,7 @@ class Conversation:
 
 def prefill_of(prompt: str | Sequence[Message]) -> str:
     """Return the text of the assistant message that a prompt ends with, or "" if it ends otherwise."""
-    return "" if isinstance(prompt, str) or prompt[-1]["role"] != "assistant" else as_plain_text(prompt[-1:])
+    return as_plain_text(as_messages(prompt)[-1:]) if starts_reply(prompt) else ""
 
 
 class DemonstrationEncoder:
@@ -150,10 +172,10 @@ class DemonstrationEncoder:
         written = finished[len(opening) :] if finished.startswith(opening) else ""
         [reply] = self._renderer.template.adapted(as_messages(whole.prompt)[-1:])
         if not written and (content is None or reply.get(str(self._renderer.template.reasoning_key))):
-            written = self._without_opened_tag(opening, self._last_reply(whole, opening, finished))
+            written = without_opened_tag(opening, self._last_reply(whole, opening, finished))
             thought, closed, _ = as_plain_text([reply]).partition("</think>")
             if written and closed and closed not in written:
-                written = self._without_opened_tag(opening, thought + closed) + written
+                written = without_opened_tag(opening, thought + closed) + written
         if written and (content is None or content.strip() in written):
             content_end = 0 if content is None else written.index(content.strip()) + len(content.strip())
             stops = (written.find(self._tokenizer.decode([stop]), content_end) for stop in self._stop_ids)
@@ -162,7 +184,7 @@ class DemonstrationEncoder:
             return written[:end], written[end:] or (self._after_calls(whole, finished) if content is None else "")
         if content is None:
             return None, ""
-        content = self._without_opened_tag(opening, content)
+        content = without_opened_tag(opening, content)
         before, found, after = finished.rpartition(content.strip()[-64:] or opening[-8:])
         # Others move the system prompt about, and put a space before each reply.
         spaced = finished[: len(before) + len(found)].endswith(f"{opening[-4:]} {content.strip()}")
@@ -185,14 +207,6 @@ class DemonstrationEncoder:
     def _after_calls(self, whole: Problem, finished: str) -> str:
         answered = replace(whole, prompt=[*as_messages(whole.prompt), {"role": "tool", "content": "."}])
         return self._renderer.render_finished(answered)[len(finished) :]
-
-    @staticmethod
-    def _without_opened_tag(opening: str, reply: str) -> str:
-        """Some templates open the reply themselves, with `<think>`, and drop the thinking from a finished one."""
-        tag = re.search(r"<\w+>\s*$", opening[-64:])
-        if tag and reply.startswith(name := tag[0].rstrip()):
-            return reply.removeprefix(tag[0] if reply.startswith(tag[0]) else name)
-        return reply
 
     def _stop_token(self, ending: str) -> int:
         eos = self._tokenizer.eos_token_id

@@ -105,6 +105,11 @@ FAMILY_FIELDS: Mapping[str, Fields] = {
 """By a mark that only its family uses, the fields to read from a model that has that mark."""
 
 
+CALL_OPENINGS = ("<tool_call>", "<function=", "<|tool_call>", "<|tool_call_start|>")
+CALL_CLOSINGS = ("</tool_call>", "</function>", "<tool_call|>", "<|tool_call_end|>")
+"""The marks around a call, in the formats that let a model write on after it. Every closing mark ends in `>`."""
+
+
 def family_fields(written: str, added_tokens: Collection[str]) -> Fields:
     """Return the fields for the marks that a model has, as tokens or in what its chat template has `written`."""
     found = (fields for mark, fields in FAMILY_FIELDS.items() if mark in written or mark in added_tokens)

@@ -19,9 +19,13 @@ from covey.utils.text import read_text
 
 
 class ChatRenderer:
-    """Applies a model's chat template and tokenizer. Plain text becomes a user message if the model has a template."""
+    """Applies a model's chat template and tokenizer. Plain text becomes a user message if the model has a template.
 
-    def __init__(self, config: ModelConfig, model_info: ModelInfo) -> None:
+    `prefill` is text that starts every reply.
+    """
+
+    def __init__(self, config: ModelConfig, model_info: ModelInfo, prefill: str = "") -> None:
+        self._prefill = prefill
         self._tokenizer, self._stop_ids = model_info.tokenizer, model_info.stop_ids
         self._config, self._model_info = config, model_info
         if config.chat_template is not None:
@@ -43,8 +47,14 @@ class ChatRenderer:
         return self._model_info.context
 
     def encode(self, problem: Problem) -> tuple[int, ...]:
-        """Return the token ids of a problem's prompt."""
-        return self.encode_rendered(problem, *self.render(problem))
+        """Return the token ids of a problem's prompt, with the prefill unless the prompt starts the reply itself."""
+        text, templated = self.render(problem)
+        prefill_ids = () if starts_reply(problem.prompt) else self.prefill_ids(text)
+        return self.encode_rendered(problem, text, templated) + prefill_ids
+
+    def prefill_ids(self, prompt_text: str) -> tuple[int, ...]:
+        """Return the ids of the prefill after a rendered prompt. A tag that the template opened is not repeated."""
+        return self.encode_after(prompt_text, without_opened_tag(prompt_text, self._prefill)) if self._prefill else ()
 
     def encode_rendered(self, problem: Problem, text: str, templated: bool) -> tuple[int, ...]:
         """Tokenize the result of `render`, expanding images and adding BOS where it is missing."""
@@ -152,6 +162,19 @@ class ChatRenderer:
             return self.template.render(messages, problem.tools, **ending)
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"{problem.id}: the model's chat template refuses this prompt: {error}") from None
+
+
+def starts_reply(prompt: str | Sequence[Message]) -> bool:
+    """Whether a prompt ends with an assistant message, which the model continues."""
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+
+
+def without_opened_tag(opening: str, reply: str) -> str:
+    """Remove a tag from the start of a reply if the template has already written it, as some do with `<think>`."""
+    tag = re.search(r"<\w+>\s*$", opening[-64:])
+    if tag and reply.startswith(name := tag[0].rstrip()):
+        return reply.removeprefix(tag[0] if reply.startswith(tag[0]) else name)
+    return reply
 
 
 def _count_images(prompt: str | Sequence[Message]) -> int:

@@ -2,9 +2,10 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import groupby
+from functools import cache, lru_cache
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from covey.chat_format import formats
@@ -22,6 +23,10 @@ _MAX_REGIONS = 256  # in a reply with calls, since the parser searches the rest 
 _BREAK = "\ufdd2"  # a noncharacter, put into a special token that the model spelt out, so that it matches nothing
 _TEXT_TAG = re.compile(r"</?(?:think|tool_call|arg_key|arg_value)>")  # part of the text even as special tokens
 _THINK_TAG = re.compile(r"</?think>")
+_CALL_MARKS = (*formats.CALL_OPENINGS, *formats.CALL_CLOSINGS)
+_CLOSING = re.compile("|".join(map(re.escape, formats.CALL_CLOSINGS)))
+_DANGLING = re.compile(rf"({_CLOSING.pattern})\s*+</?\Z")  # a token such as `><` ends one tag and starts the next
+_TAIL_TOKENS = 40  # room for a closing mark, some white space and an opening mark, at one character per token
 _BROKEN_CALL = (ValueError, KeyError, RecursionError)
 
 
@@ -65,6 +70,7 @@ class ReplyParser:
         self.rewrites_text = bool(family.keys() - {"tool_calls_glm"})
         """Whether a reply's `text` may have tags in place of the model's own marks."""
         self._opening = lru_cache(256)(self._find_opening)
+        self._may_close = cache(lambda id: ">" in self._decode([id]))
 
     @property
     def reads_own_calls(self) -> bool:
@@ -86,7 +92,25 @@ class ReplyParser:
         """
         began = prefill or self._opening(tuple(prompt_ids[-_OPENING_TOKENS:]))
         sampled = self._decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
-        return self._read(self._fields, began, sampled, tools, turn)
+        return self._read(self._fields, began, _DANGLING.sub(r"\1", sampled) if tools else sampled, tools, turn)
+
+    def end_of_calls(
+        self, ids: Sequence[int], prompt_ids: Sequence[int], tools: ToolSchemas, prefill: str = ""
+    ) -> int | None:
+        """Return the number of tokens up to the end of a reply's calls, if it goes on with anything but a call."""
+        text = self._decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+        for closing in _closings_before_text(text):
+            count = bisect_left(range(len(ids)), closing.end(), key=lambda count: len(self._decode(ids[:count])))
+            message = self.parse(ids[:count], prompt_ids, tools, prefill).message
+            # A mark in the reasoning closes no call, and nor does XML's in the arguments of a JSON call.
+            if "tool_calls" in message or ("tool_call_error" in message and closing[0] != "</function>"):
+                return count
+        return None
+
+    def may_run_on(self, ids: Sequence[int]) -> bool:
+        """Whether the last tokens write on after a closing mark. It is cheap enough to ask at every token."""
+        tail = ids[-_TAIL_TOKENS:]
+        return any(map(self._may_close, tail)) and any(_closings_before_text(self._decode(tail)))
 
     def parse_text(self, text: str, tools: ToolSchemas = None, prefill: str = "", turn: int = 0) -> Reply:
         """Parse a reply that was written or edited as text, and so has no token ids."""
@@ -168,6 +192,14 @@ class _Fields:
             bare = _bare_call_template(tuple(str(schema.get("name")) for schema in schemas))
             regions[-1:] = _split(bare, regions[-1].value, schemas)
         return regions
+
+
+def _closings_before_text(text: str) -> Iterator[re.Match[str]]:
+    """Yield each closing mark of a call that is followed by text which cannot be, or become, another call's mark."""
+    for closing in islice(_CLOSING.finditer(text), _MAX_REGIONS):
+        rest = text[closing.end() :].lstrip()
+        if not any(mark.startswith(rest[: len(mark)]) for mark in _CALL_MARKS):
+            yield closing
 
 
 def _split(template: Any, text: str, tools: ToolSchemas) -> Iterator[_Region]:

@@ -7,6 +7,7 @@ import typer
 
 from covey import __version__
 from covey.cli import recall
+from covey.cli.chat import chat
 from covey.cli.compare import compare
 from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
@@ -28,6 +29,9 @@ Settings = Annotated[
 
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: a new folder under runs/.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Resume from the run's latest checkpoint.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Preview an example, and estimate time and memory. Writes nothing.")
+]
 
 
 def _show_version(requested: bool) -> None:
@@ -90,13 +94,20 @@ def train(
 
 
 @app.command()
-def sft(settings: Settings = None, out: Out = None, resume: Resume = False) -> None:
+def sft(settings: Settings = None, out: Out = None, resume: Resume = False, dry_run: DryRun = False) -> None:
     """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
     with exit_on_error():
         from covey.cli.arguments import configure_run
 
         resume = resume or was_restarted()
         config, out = configure_run(settings, out, resume, default_name="sft", quickstart=False)
+        if dry_run:
+            _refuse_several_processes("sft --dry-run")
+            from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
+
+            result = sft_dry_run(config)
+            print(describe_sft_dry_run(result))
+            raise typer.Exit(0 if result.memory.fits else 1)
 
         from covey.reporting.terminal import describe_run
         from covey.training.sft import sft
@@ -126,6 +137,7 @@ def expert(
             print(to_json(row))
 
 
+app.command()(chat)
 app.command()(compare)
 app.command()(diff)
 app.command()(replace)
@@ -226,12 +238,17 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(help="The step of the checkpoint to export. Default: the latest.")] = None,
+    dtype: Annotated[str, typer.Option(help="The type of the weights: float32, bfloat16 or float16.")] = "float32",
+    push: Annotated[
+        str | None, typer.Option(metavar="USER/NAME", help="Also upload it to this private repository on the Hub.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Push to a public repository.")] = False,
 ) -> None:
-    """Export a standard Hugging Face model, with any LoRA adapter merged."""
+    """Export a standard Hugging Face model with a model card. Any LoRA adapter is merged."""
     with exit_on_error():
         from covey.training.export import export
 
-        export(run, folder, step)
+        export(run, folder, step, dtype=dtype, push=push, public=public)
         print(folder)
 
 
@@ -259,7 +276,7 @@ def doctor(
 @app.command("list")
 def list_built_ins() -> None:
     """List the built-in presets, parts, tasks and rewards."""
-    from covey.cli.catalogue import catalogue
+    from covey.training.catalogue import catalogue
 
     sections = catalogue()
     width = max(len(name) for entries in sections.values() for name in entries)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from covey.cli.exits import exit_on_error
-from covey.errors import InputError, describe_unknown
+from covey.errors import InputError
 from covey.utils.text import printable
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ Models = Annotated[
     ),
 ]
 Out = Annotated[Path | None, typer.Option(help="The output folder. Default: a new folder under runs/.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Reuse the evaluations in --out, or in the newest such folder.")]
 
 
 def diff(
@@ -57,22 +58,18 @@ def replace(
         str, typer.Option(help="Target fractions of the base model's tokens to replace.")
     ] = "0.02,0.05,0.1,0.2,0.4",
     out: Out = None,
+    resume: Resume = False,
 ) -> None:
     """Measure how few tokens explain the gain. Samples from the base model, with some tokens from the tuned one."""
     with exit_on_error():
-        from covey.engine.config import GATES
         from covey.token_diff.report import describe_replacement
         from covey.token_diff.sweeps import sweep_replacement
 
         names: list[Any] = _parse_list(gates, "--gates")
-        if unknown_gates := [name for name in names if name not in GATES]:
-            raise InputError(f"--gates: {describe_unknown('gate', unknown_gates[0], GATES)}")
-        fractions = _parse_numbers(rates, "--rates")
-        if not all(0 < rate < 1 for rate in fractions):
-            raise InputError("--rates: each should be between 0 and 1, as 0.1 is for 10%")
-        out = _output_folder(out, "replace")
+        fractions, out = _parse_numbers(rates, "--rates"), _output_folder(out, "replace", resume)
         _print_result(
-            describe_replacement(sweep_replacement(*_configure(arguments), out, names, fractions)), out / "replace.html"
+            describe_replacement(sweep_replacement(*_configure(arguments), out, names, fractions, resume)),
+            out / "replace.html",
         )
 
 
@@ -86,53 +83,30 @@ def extrapolate(
         int | None, typer.Option(min=1, help="Samples per validation problem. Default: eval.samples.")
     ] = None,
     out: Out = None,
+    resume: Resume = False,
 ) -> None:
     """Amplify what training changed, at sampling time. Tunes γ and τ on validation and reports on test."""
     with exit_on_error():
         from covey.token_diff.report import describe_extrapolation
         from covey.token_diff.sweeps import sweep_extrapolation
 
-        grid, out = (_parse_numbers(gamma, "--gamma"), _parse_numbers(tau, "--tau")), _output_folder(out, "extrapolate")
-        results = sweep_extrapolation(*_configure(arguments), out, *grid, search_samples)
+        grid, out = (
+            (_parse_numbers(gamma, "--gamma"), _parse_numbers(tau, "--tau")),
+            _output_folder(out, "extrapolate", resume),
+        )
+        results = sweep_extrapolation(*_configure(arguments), out, *grid, search_samples, resume)
         _print_result(describe_extrapolation(results), out / "extrapolate.html")
 
 
 def _configure(arguments: list[str], with_task: bool = True) -> tuple["Config", "Run | None"]:
-    """Return the tuned model's config, with the base model in `eval.guide`, and its run if it has one."""
-    from covey.config.loading import configure
-    from covey.engine.config import GuideConfig
-    from covey.model.config import ModelConfig
-    from covey.run.names import locate
-    from covey.training.console import Progress
-    from covey.training.evaluate import settings_of_trained
-    from covey.training.trained_model import trained_model, with_eval
+    from covey.token_diff.models import configure_pair
 
     overrides = [text for text in arguments if "=" in text and not os.path.exists(text)]
     files = [text for text in arguments if text not in overrides and text.lower().endswith(".toml")]
-    models = [text for text in arguments if text not in (*overrides, *files)]
-    if len(models) not in (1, 2) or len(files) > 1 or not all(models):
+    if len(files) > 1:
         raise InputError("give a run, or a base and a tuned model, and at most one config file")
-    own = ("model.name", "model.revision", "eval.guide")
-    if key := next((text.partition("=")[0] for text in overrides if text.startswith(own)), None):
-        raise InputError(f"{key}: is not a setting of this command, whose arguments name the models and the gates")
-    if not with_task and (key := next((text for text in overrides if text.startswith(("task", "rewards"))), None)):
-        raise InputError(f"{key.partition('=')[0]}: cannot be used with --responses, whose rows hold complete prompts")
-    run, step = (None if files else locate(models[-1])) or (None, None)
-    given: Any = files[0] if files else settings_of_trained(run, step) if run else None
-    if run and not with_task:
-        if given["task"].keys() & {"system_prompt", "prompt_template"}:
-            Progress().warn("the run's system prompt and prompt template are not added to the rows' prompts")
-        given = {"model": given["model"] | {"chat_template": None}}  # so that nothing outside its result is needed
-    config = configure(given, overrides)
-    task = config.task
-    if run and with_task and not (task.name or task.train or task.test or task.sources or task.environment):
-        raise InputError(f"task.test: give a file, as the rows of {run.path} came from Python and were not saved")
-    if given is None and with_task and task.name == configure(None).task.name:
-        Progress().say("No config file was given, so the quickstart's arithmetic task and settings are used.")
-    model = ModelConfig.read(dict(config.model) | {"name": trained_model(models[-1]), "revision": None}, "model")
-    guide = GuideConfig(base=models[0] if len(models) == 2 else config.eval.guide and config.eval.guide.base)
-    engine = config.engine.model_copy(update={"name": "local"})  # vLLM gives no logits
-    return with_eval(config.model_copy(update={"model": model, "engine": engine}), guide=guide), run
+    models = [text for text in arguments if text not in (*overrides, *files)]
+    return configure_pair(models, files[0] if files else None, overrides, with_task)
 
 
 def _parse_list(text: str, flag: str) -> list[str]:
@@ -151,9 +125,13 @@ def _parse_numbers(text: str, flag: str) -> list[float]:
     return numbers
 
 
-def _output_folder(out: Path | None, label: str) -> Path:
-    from covey.training.destination import new_folder_name
+def _output_folder(out: Path | None, label: str, resume: bool = False) -> Path:
+    from covey.training.destination import RUNS, new_folder_name
 
+    if resume and out is None:
+        logs = RUNS.glob(f"{label}-????????-??????-??????/{label}.jsonl")
+        if (out := max((log.parent for log in logs), default=None)) is None:
+            raise InputError(f"--resume: there is no sweep called runs/{label}-*; name its folder with --out")
     return out.expanduser() if out else new_folder_name(label)
 
 

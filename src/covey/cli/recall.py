@@ -26,6 +26,9 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Resume from the latest checkpoint.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the evaluation as JSON.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Preview each stage, and estimate time and memory. Writes nothing.")
+    ] = False,
 ) -> None:
     """Train a model to cite a policy's rules and act on them. Runs SFT and RL, then evaluates each stage."""
     with exit_on_error():
@@ -37,9 +40,13 @@ def train(
         given = RecallSettings.read(file, overrides)
 
         from covey.recall.evaluation import describe_recall
-        from covey.recall.training import train_recall
+        from covey.recall.training import recall_dry_run, train_recall
         from covey.run.files import to_json
 
+        if dry_run:
+            description, fits = recall_dry_run(given)
+            print(description)
+            raise typer.Exit(0 if fits else 1)
         table = train_recall(given, out=out, resume=resume)
         print(to_json(table) if as_json else describe_recall(table, out))
 

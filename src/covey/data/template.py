@@ -86,3 +86,9 @@ def _as_text(name: str, value: Any) -> str:
     if is_missing(value):
         raise InputError(f"{name!r} is missing, and task.prompt_template needs it")
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, Mapping | list) else str(value)
+
+
+def fields_of(text: str) -> set[str]:
+    """Return the columns that a template names, as far as that can be told without a table."""
+    named = (piece for piece in _PIECE.finditer(text) if not text.endswith(("^", "_"), 0, piece.start()))
+    return {name for piece in named if (name := piece["field"] or piece["braced"])}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -22,7 +22,15 @@ class StopStrings:
         """Every token has a byte at least. One more keeps the space that some tokenizers drop from the start."""
         return 1 + max((len(string.encode()) for string in self.strings), default=0)
 
+    @cached_property
+    def _may_complete(self) -> Callable[[int], bool]:
+        """Whether a token holds a string's last character, or part of a character. It saves decoding at most tokens."""
+        lasts = {string[-1] for string in self.strings} | {"\ufffd"}
+        return cache(lambda id: not lasts.isdisjoint(self.decode([id, id])))  # twice, to keep a leading space
+
     def found_at_end(self, token_ids: Sequence[int]) -> bool:
+        if not self._may_complete(token_ids[-1]):
+            return False
         text = self.decode(token_ids[-self._reach :])
         return any(string in text for string in self.strings)
 
@@ -36,10 +44,17 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop_strings: StopStrings | None = None
+    stop_when: Callable[[Sequence[int]], bool] | None = None
+    """A further test of a response's tokens so far, which ends it at the last of them."""
+
+    @property
+    def stops_by_text(self) -> bool:
+        """Whether anything but a stop token can end a response."""
+        return self.stop_strings is not None or self.stop_when is not None
 
     def stops(self, token_ids: Sequence[int]) -> bool:
         """Whether a response that has not stopped earlier stops at its last token."""
-        if token_ids[-1] in self.stop_ids:
+        if token_ids[-1] in self.stop_ids or (self.stop_when is not None and self.stop_when(token_ids)):
             return True
         return self.stop_strings is not None and self.stop_strings.found_at_end(token_ids)
 
@@ -70,6 +85,19 @@ class Completion:
     """Those of them where another token came out."""
     routes: tuple[bytes, ...] = ()
     """See `Turn.routes`."""
+
+    def first(self, count: int, prompt_length: int) -> "Completion":
+        """Return the completion as if it had stopped after `count` tokens."""
+        routes = b"".join(self.routes)
+        per_token = len(routes) // (prompt_length + len(self.token_ids) - 1)
+        return Completion(
+            token_ids=self.token_ids[:count],
+            logprobs=self.logprobs[:count],
+            entropies=self.entropies[:count],
+            fired=[index for index in self.fired if index < count],
+            changed=[index for index in self.changed if index < count],
+            routes=(routes[: per_token * (prompt_length + count - 1)],) if routes else (),
+        )
 
 
 class Session(Protocol):

@@ -16,6 +16,7 @@ from statistics import mean as exact_mean
 from typing import Any
 
 from covey.chat_format.tool_calls import read_calls
+from covey.config.comparing import SAMPLING, flatten
 from covey.config.schema import Config, as_table
 from covey.data.prompts import text_of
 from covey.recall.rewards import Cited, Citing, relevant_rules
@@ -181,7 +182,7 @@ def _sample(config: Config, progress: Progress) -> tuple[Sequence[Group], list[f
         sampler = task.worker(loader.load_for_inference(guide=None))
         problems = list(task.data.tests["test"])
         groups = Evaluator(task, config.eval, config.seed, progress).sample(sampler, problems)
-        sampling, seconds = sampling_for(config.rollout, loader.info.stop_ids, config.eval), []
+        sampling, seconds = sampling_for(config.rollout, loader.info, config.eval), []
         for problem in problems[:TIMED_REQUESTS]:
             seeds = derive_seeds(1, config.seed, "eval", problem.id)
             started = time.perf_counter()
@@ -195,7 +196,7 @@ def _fingerprint(config: Config, checker: Citing, conversations: Conversations) 
     table, model = redact_settings(as_table(config)), Path(config.model.name)
     rows = Path(table["task"].pop("test")).read_text(encoding="utf-8")
     weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(model.glob("*.safetensors"))]
-    sampling = repr(sampling_for(config.rollout, frozenset(), config.eval))
+    sampling = [flatten(table)[f"eval.{key}"] for key in SAMPLING] + [config.rollout.stop, config.rollout.prefill]
     settings = [table[key] for key in ("seed", "model", "task", "rewards")]
     limits = [config.eval.samples, config.rollout.max_prompt_tokens, checker.min_overlap]
     rules = Path(checker.rulebook or "").read_text(encoding="utf-8")

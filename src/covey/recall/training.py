@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from covey.config.comparing import EXECUTION_SETTINGS, differing_keys, flatten, format_setting
 from covey.config.schema import Config, as_table
@@ -20,6 +21,9 @@ from covey.run.reader import has_result, load_run
 from covey.run.writer import holds_a_run, locked
 from covey.training import provenance
 from covey.training.console import Progress
+from covey.training.dry_run import dry_run
+from covey.training.dry_run.forecast import describe_dry_run
+from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
 from covey.training.rl import train
 from covey.training.setup import set_up
 from covey.training.sft import SFTDataset, sft
@@ -61,6 +65,38 @@ def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -
         table = _evaluate_stages(plan, stages, out, references, source_data, progress)
         files.write_text(out / _TABLE, files.to_json(table, indent=1) + "\n")
     return table
+
+
+def recall_dry_run(settings: RecallSettings) -> tuple[str, bool]:
+    """Do a dry run of each stage from the starting model. Return the description, and whether every stage fits."""
+    if settings.teacher is not None:
+        raise InputError(
+            "teacher: a dry run keeps nothing, so the teacher's labels would be paid for twice. Label once with "
+            "`covey recall prepare POLICY CONVERSATIONS --out DIR`, and give recall.prepared=DIR in place of the teacher"
+        )
+    progress, descriptions, fits = Progress(), [], True
+    with TemporaryDirectory(prefix="covey-") as folder:
+        source_data = _load_data(settings, Path(folder), progress)
+        data = DataFolder(Path(folder) / _DATA, settings.recall.policy_in_prompt)
+        data.fill(source_data, trained_on=False)
+        settings = _with_token_limit([row["answer"] for row in source_data.rows("train", False)], settings, progress)
+        plan = RecallPlan(settings, data, has_validation=bool(source_data.decisions["validation"].rows))
+        stages = plan.stages(Path(folder))
+        _validate_stages(plan, stages)
+        for stage in stages:
+            config, heading = stage.config.model_copy(update={"model": plan.model_after(None)}), stage.folder.name
+            if stage.kind == "sft":
+                supervised = sft_dry_run(config)
+                text, memory = describe_sft_dry_run(supervised), supervised.memory
+            else:
+                reinforced = dry_run(config)
+                text, memory = describe_dry_run(reinforced), reinforced.memory
+                heading += " (sampled without the earlier stages, so expect low rewards)" * (len(stages) > 1)
+            descriptions.append(f"Stage: {heading}\n\n{text}".replace(f"{folder}/", ""))
+            fits = fits and memory.fits
+            gc.collect()
+            release_memory()
+    return "\n\n".join(descriptions), fits
 
 
 def _has_begun(out: Path) -> bool:

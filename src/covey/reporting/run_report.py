@@ -50,12 +50,12 @@ def _subtitle(log: RunLog) -> str:
     config = log.config
     folder = Path(config.get("model", {}).get("name", ""))
     model = str(Path(*folder.parts[-2:])) if folder.name == "model" else folder.name  # as every run's result is called
-    method = "supervised" if log.supervised else _method(config.get("algorithm", {}))
+    method = "supervised" if log.supervised else describe_method(config.get("algorithm", {}))
     task = Path(config.get("task", {}).get("name", "")).name
     return " · ".join(filter(None, [model, method, task, f"{log.step:,} step{'s' * (log.step != 1)}"]))
 
 
-def _method(algorithm: dict[str, Any]) -> str:
+def describe_method(algorithm: dict[str, Any]) -> str:
     """The preset, and any advantage or objective that has taken the place of its own."""
     name = algorithm.get("preset", "")
     usual = preset(name).table() if name in PRESETS else {}

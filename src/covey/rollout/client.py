@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from covey.chat_format.conversation import Conversation, prefill_of
+from covey.chat_format.conversation import Conversation
 from covey.chat_format.renderer import ChatRenderer
 from covey.chat_format.replies import Reply
 from covey.data.prompts import as_messages
@@ -21,7 +21,7 @@ class EngineBackend:
 
     def __init__(self, engine: Engine, renderer: ChatRenderer, sampling: Sampling, context: int | None) -> None:
         self._session, self._version = engine.session(sampling), engine.version
-        self._renderer, self._max_new_tokens, self._context = renderer, sampling.max_new_tokens, context
+        self._renderer, self._sampling, self._context = renderer, sampling, context
         self._last_start: tuple[Problem, str | Sequence[Message], Conversation] | None = None
 
     @property
@@ -44,17 +44,23 @@ class EngineBackend:
             last = self._last_start = problem, prompt, Conversation(self._renderer, replace(problem, prompt=prompt))
         return copy(last[2])
 
-    async def sample(self, index: int, conversation: Conversation, seed: int, number: int) -> Turn | None:
-        """Sample an episode's turn `number`, from 0, or return None if the context has no room for a token."""
+    async def sample(
+        self, index: int, conversation: Conversation, seed: int, number: int, awaits_results: bool
+    ) -> Turn | None:
+        """Sample an episode's turn `number`, from 0, or return None if the context has no room for a token.
+
+        If its tool calls will be answered (`awaits_results`), the turn ends where they do. Another call may follow any
+        call, so that is known only from the next token or two, which are dropped.
+        """
         prompt_ids = conversation.ids
-        if (limit := token_limit(len(prompt_ids), self._max_new_tokens, self._context)) <= 0:
+        if (limit := token_limit(len(prompt_ids), self._sampling.max_new_tokens, self._context)) <= 0:
             return None
-        self._session.submit(index, prompt_ids, seed, limit)
+        sampling = replace(self._sampling, stop_when=conversation.has_run_on) if awaits_results else None
+        self._session.submit(index, prompt_ids, seed, limit, sampling)
         completion = await next_result()
-        reply = self._renderer.parser.parse(
-            completion.token_ids, prompt_ids, conversation.tools, conversation.prefill, number
-        )
-        return _turn(prompt_ids, completion, reply, self._version)
+        if awaits_results and (count := conversation.end_of_calls(completion.token_ids)):
+            completion = completion.first(count, len(prompt_ids))
+        return _turn(prompt_ids, completion, conversation.parse(completion.token_ids, number), self._version)
 
 
 class EngineClient:
@@ -72,7 +78,8 @@ class EngineClient:
     async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
         turns, conversation = self._state.turns, self._conversation_for(messages)
         seed = derive_seeds(1, self._seed, len(turns))[0] if turns else self._seed
-        turn = await self._backend.sample(self._index, conversation, seed, len(turns))
+        awaits_results = bool(conversation.tools) and self._state.environment is not None
+        turn = await self._backend.sample(self._index, conversation, seed, len(turns), awaits_results)
         if turn is not None:
             turns.append(turn)
             self._conversation = conversation
@@ -132,12 +139,9 @@ class ExpertClient:
         return Reply(text, {"role": "assistant", "content": text})
 
 
-def as_turn(
-    problem: Problem, prompt_ids: tuple[int, ...], completion: Completion, renderer: ChatRenderer, version: int
-) -> Turn:
-    """Convert an engine's completion of a problem's prompt, sampled with the weights of step `version`, to a turn."""
-    reply = renderer.parser.parse(completion.token_ids, prompt_ids, problem.tools, prefill_of(problem.prompt))
-    return _turn(prompt_ids, completion, reply, version)
+def empty_turn(problem: Problem, renderer: ChatRenderer, version: int) -> Turn:
+    """Return a turn with a problem's prompt and no response, for the weights of step `version`."""
+    return _turn(renderer.encode(problem), Completion(), Reply("", {"role": "assistant", "content": ""}), version)
 
 
 def _turn(prompt_ids: tuple[int, ...], completion: Completion, reply: Reply, version: int) -> Turn:

@@ -5,14 +5,16 @@ import random
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.inputs import Pool
 from covey.algorithm.parts import Curriculum
-from covey.engine.protocol import Sampling
+from covey.engine.protocol import Sampling, StopStrings
 from covey.errors import InputError, short_repr
+from covey.model.info import ModelInfo
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.rollout.edits import Editor
 from covey.rollout.worker import Rollout, RolloutWorker
@@ -23,11 +25,16 @@ from covey.utils.seeds import derive_seeds
 _PART_KINDS = ("curriculum", "episode_edit", "group_edit", "filter")  # the parts that act before learning
 
 
-def sampling_for(rollout: RolloutConfig, stop_ids: frozenset[int], evaluation: EvalConfig | None = None) -> Sampling:
+def sampling_for(rollout: RolloutConfig, model_info: ModelInfo, evaluation: EvalConfig | None = None) -> Sampling:
     """Return the sampling parameters for training or, with its overrides, for an `evaluation`."""
     names = {"max_new_tokens", "temperature", "top_p", "top_k"}
     changed = {} if evaluation is None else evaluation.model_dump(include=names, exclude_none=True)
-    return Sampling(stop_ids=stop_ids, **rollout.model_dump(include=names) | changed)
+    decode = partial(model_info.tokenizer.decode, clean_up_tokenization_spaces=False)
+    return Sampling(
+        stop_ids=model_info.stop_ids,
+        stop_strings=StopStrings(rollout.stop, decode) if rollout.stop else None,
+        **rollout.model_dump(include=names) | changed,
+    )
 
 
 class Collector:

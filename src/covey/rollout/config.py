@@ -2,12 +2,18 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from covey.engine.config import GuideConfig
 from covey.utils.settings import Section
 
 TopP = Annotated[float, Field(gt=0, le=1)]
+MAX_PREFILL_CHARACTERS = 100_000
+StopList = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=200)], ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    Field(max_length=64),
+]
 
 
 class RolloutConfig(Section):
@@ -27,6 +33,10 @@ class RolloutConfig(Section):
     """Sample only from the most likely tokens whose probabilities add up to this."""
     top_k: NonNegativeInt = 0
     """Sample only from this many of the most likely tokens. 0 means no limit."""
+    stop: StopList = ()
+    """Strings that end a reply, such as `["</answer>"]`. The reply keeps the token that completes one."""
+    prefill: Annotated[str, Field(max_length=MAX_PREFILL_CHARACTERS)] = ""
+    """Text that starts every reply, such as `"<think>"`. Rewards see it, but it is neither sampled nor trained on."""
     max_staleness: NonNegativeInt = 0
     """Above 0, the next batch is sampled during training on this one, with weights that are at most this many steps
     old."""

@@ -50,14 +50,20 @@ class TurnEncoder:
         self, problem: Problem, conversation: Conversation, turn: Turn, number: int
     ) -> tuple[Reply, tuple[int, ...]]:
         """Return a turn's reply and its ids. They are its own ids, unless they no longer give its text."""
-        parser, ids, setting = self.renderer.parser, turn.response_ids, (problem.tools, conversation.prefill, number)
+        renderer, ids, forced = self.renderer, turn.response_ids, conversation.forced_ids
         if ids:
-            reply = parser.parse(ids, turn.prompt_ids, *setting)
-            if turn.text in (reply.text, self.renderer.decode(ids, special_tokens=True)):
+            reply = conversation.parse(ids, number)
+            if turn.text in (reply.text, renderer.decode(forced + ids, special_tokens=True)):
                 return reply, ids
-        reply = parser.parse_text(turn.text, *setting)
-        written = reply.message if parser.rewrites_text else {"role": "assistant", "content": turn.text}
-        return reply, self._encode_reply(problem, conversation.messages, written, turn.truncated)
+        reply = renderer.parser.parse_text(turn.text, problem.tools, conversation.prefill, number)
+        written = reply.message if renderer.parser.rewrites_text else {"role": "assistant", "content": turn.text}
+        ids = self._encode_reply(problem, conversation.messages, written, turn.truncated)
+        if not forced:
+            return reply, ids
+        # The context ends with the prefill, so the reply's own copy of it goes.
+        prefill, text = (renderer.decode(each, special_tokens=True) for each in (forced, ids))
+        ids = renderer.encode_after(prefill, text.removeprefix(prefill)) + ids[len(renderer.without_stop(ids)) :]
+        return conversation.parse(ids, number), ids
 
     def _encode_reply(
         self, problem: Problem, before: Sequence[Message], reply: Message, truncated: bool

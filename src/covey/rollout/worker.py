@@ -7,11 +7,11 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from covey.chat_format.renderer import ChatRenderer
-from covey.engine.protocol import Completion, Engine, Sampling
+from covey.engine.protocol import Engine, Sampling
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
 from covey.rewards.success import SuccessCriterion
-from covey.rollout.client import EngineBackend, as_turn
+from covey.rollout.client import EngineBackend, empty_turn
 from covey.rollout.config import RolloutConfig
 from covey.rollout.episode import EnvFactory, EpisodeState, run_episodes
 from covey.types import Episode, Group, Problem, Response
@@ -134,9 +134,7 @@ class RolloutWorker:
         """Give an empty turn to an episode whose environment failed before the first reply."""
         if state.turns:
             return state
-        problem, renderer = state.problem, self.renderer
-        turn = as_turn(problem, renderer.encode(problem), Completion(), renderer, self.engine.version)
-        return replace(state, turns=[turn])
+        return replace(state, turns=[empty_turn(state.problem, self.renderer, self.engine.version)])
 
     def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
         weights = self.grader.weights(problem.source)

@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
+"""Progress: a live bar on a terminal, one live display in a notebook, and plain lines elsewhere."""
 
 import sys
 import time
@@ -13,6 +13,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from covey.reporting.terminal import headline
+from covey.training.notebook import LiveDisplay, in_notebook
 from covey.utils.text import duration, printable
 
 _PRINT_INTERVAL = 1.0  # seconds
@@ -23,7 +24,10 @@ class Progress:
     """Prints messages and training progress to stderr, with control characters escaped."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+        self._console = Console(
+            stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet, force_jupyter=False
+        )
+        self._display: LiveDisplay | None = None
         self._bar: Bar | None = None
         self._step_seconds: deque[float] = deque(maxlen=10)
         self._eval_seconds: dict[str, float] = {}
@@ -37,7 +41,15 @@ class Progress:
 
     @contextmanager
     def live(self, done: int, total: int) -> Iterator[None]:
-        """Show a progress bar during the block, if stderr is a terminal."""
+        """Show a progress bar during the block, in a notebook or if stderr is a terminal."""
+        if in_notebook() and not self._console.quiet:
+            display = self._display = LiveDisplay(done, total)
+            try:
+                yield
+            finally:
+                self._display, display.status = None, ""
+                display.refresh(force=True)
+            return
         if self._console.quiet or not sys.stderr.isatty():
             yield
             return
@@ -58,6 +70,9 @@ class Progress:
     def doing(self, activity: str) -> None:
         """Show the current activity beside the bar."""
         self._update(description=printable(activity))
+        if self._display is not None:
+            self._display.status = activity
+            self._display.refresh(force=activity != "learning" and not activity.startswith("sampl"))  # rare, and slow
 
     def stepped(self, line: Mapping[str, Any], steps: int, evaluations_left: int) -> None:
         """Report a step's metrics and the estimated time left."""
@@ -69,6 +84,10 @@ class Progress:
             *_format_metrics(line),
             f"{line['time/step']:4.1f} s",
         ]
+        if self._display is not None:
+            self._display.done, self._display.lines[""] = line["step"], "  ".join([*parts, left])
+            self._display.refresh()
+            return
         # Steps of a tiny model come faster than anyone can read.
         now = time.monotonic()
         if (
@@ -84,7 +103,18 @@ class Progress:
     def evaluated(self, line: Mapping[str, Any]) -> None:
         """Report an evaluation's result."""
         self._eval_seconds[line["set"]] = line["time"]
-        self.say(f"{line['set']} at step {line['step']}: {headline(line)}", "bold")
+        text = f"{line['set']} at step {line['step']}: {headline(line)}"
+        if self._display is None:
+            self.say(text, "bold")
+        else:
+            self._display.lines[line["set"]] = text
+            self._display.refresh(force=True)
+
+    def advance(self) -> None:
+        """Count one more unit of work as done, in a job that has no steps."""
+        self._update(advance=1)
+        if self._display is not None:
+            self._display.done += 1
 
     def _update(self, **fields: Any) -> None:
         if self._bar is not None:

@@ -1,20 +1,13 @@
-"""The jobs that train nothing: evaluating a model, grading saved responses, and generating from a user's prompts."""
+"""The jobs that train nothing: evaluating a model, and grading saved responses."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config
-from covey.data.prompts import size_of, validate_prompt, with_system_prompt
-from covey.data.table import errors_at
-from covey.engine.protocol import Request
-from covey.errors import InputError
 from covey.rewards.grader import Grader
 from covey.rewards.results import Failure, Grades
-from covey.rollout.client import as_turn
-from covey.rollout.collector import sampling_for
 from covey.rollout.metrics import reward_means
 from covey.run.reader import Run
 from covey.tasks.loading import TaskData
@@ -25,11 +18,10 @@ from covey.training.console import Progress
 from covey.training.evaluator import Evaluator, fingerprint_of, report_failures
 from covey.training.model_loader import ModelLoader
 from covey.training.provenance import edited_files
-from covey.training.setup import build_loader, set_up
+from covey.training.setup import set_up
 from covey.training.trained_model import read_named_model, run_of, trained_model
-from covey.types import Episode, Group, Problem, Response, Row, Turn, with_worst_rewards
+from covey.types import Episode, Group, Response, with_worst_rewards
 from covey.utils.malloc import reusing_memory
-from covey.utils.seeds import derive_seeds
 
 
 def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[str, dict[str, Any]]:
@@ -38,10 +30,11 @@ def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[s
         task, progress = evaluator.task, evaluator.progress
         worker = task.worker(loader.load_for_inference(config.eval.guide))
         lines: dict[str, dict[str, Any]] = {}
-        for name, problems in task.data.tests.items():
-            progress.say(f"Evaluating on {name}, {len(problems)} problems: {task.criterion.describe(name)}.")
-            with progress.live(len(lines), len(task.data.tests)), reusing_memory():
+        with progress.live(0, len(task.data.tests)), reusing_memory():
+            for name, problems in task.data.tests.items():
+                progress.say(f"Evaluating on {name}, {len(problems)} problems: {task.criterion.describe(name)}.")
                 lines[name] = evaluator.evaluate_or_raise(worker, name)
+                progress.advance()
         return lines
 
 
@@ -144,37 +137,3 @@ def _with_token_ids(responses: list[Response], config: Config) -> list[Response]
         return ids if response.truncated else ids + stop
 
     return [r if r.token_ids is not None else replace(r, token_ids=encode(r)) for r in responses]
-
-
-def generate(config: Config, prompts: Sequence[Any], tools: Sequence[Row] | None = None) -> list[list[Turn]]:
-    """Return `eval.samples` responses per prompt, sampled as `[eval]` says. `tools` are schemas."""
-    config, progress = without_training(config), Progress()
-    problems = [
-        replace(_problem(f"prompts[{index}]", prompt, config.task.system_prompt), tools=tools or None)
-        for index, prompt in enumerate(prompts)
-    ]
-    loader = build_loader(config, progress, images=any(problem.images for problem in problems))
-    info = loader.info
-    renderer = ChatRenderer(config.model, info)
-    requests = [
-        Request(prompt_ids=renderer.encode(problem), seeds=derive_seeds(config.eval.samples, config.seed, problem.id))
-        for problem in problems
-    ]
-    for problem, request in zip(problems, requests, strict=True):
-        if info.context is not None and (length := len(request.prompt_ids)) >= info.context:
-            raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {info.context}")
-
-    with closing(loader):
-        engine = loader.load_for_inference(config.eval.guide)
-        groups = engine.generate(requests, sampling_for(config.rollout, info.stop_ids, config.eval))
-    return [
-        [as_turn(problem, request.prompt_ids, completion, renderer, engine.version) for completion in group]
-        for problem, request, group in zip(problems, requests, groups, strict=True)
-    ]
-
-
-def _problem(id: str, given: Any, system_prompt: str | None) -> Problem:
-    with errors_at(id):
-        prompt = validate_prompt(given)
-        size_of(Problem(id=id, prompt=prompt))  # refuses a lone surrogate
-    return Problem(id=id, prompt=with_system_prompt(prompt, system_prompt) if system_prompt else prompt)

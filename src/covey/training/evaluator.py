@@ -50,7 +50,7 @@ class Evaluator:
     def sample(self, worker: RolloutWorker, problems: Sequence[Problem]) -> list[Group]:
         """Return a graded group per problem. The seeds never vary, so two evaluations differ only by the model."""
         seeds = [derive_seeds(self.config.samples, self.seed, "eval", problem.id) for problem in problems]
-        sampling = sampling_for(self.task.rollout, self.task.model_info.stop_ids, self.config)
+        sampling = sampling_for(self.task.rollout, self.task.model_info, self.config)
         rollout = worker.sample(problems, seeds, sampling)
         report_failures(self.progress, rollout.failures)
         return rollout.groups

@@ -1,39 +1,83 @@
 """Exporting a run or one of its checkpoints as a plain Hugging Face model."""
 
 from pathlib import Path
+from typing import Any
 
-from covey.errors import InputError, RunError
+from covey.errors import InputError, RunError, describe_unknown
 from covey.learner.config import WEIGHTS
 from covey.run.files import damage, filling, is_slim, new_folder
 from covey.run.names import locate
 from covey.run.reader import Run, load_run, result_step
 from covey.run.result import read_trained, write_trained
+from covey.training import hub
 from covey.training.checkpoint_model import load_checkpoint_model
 from covey.training.console import Progress
+from covey.training.model_card import CARD, model_card, remove_local_paths
+
+DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(path: Path, folder: Path, step: int | None = None) -> None:
-    """Write the weights of `step`, by default the newest, to `folder`, with any adapter merged.
+def export(
+    path: Path,
+    folder: Path,
+    step: int | None = None,
+    *,
+    dtype: str = "float32",
+    push: str | None = None,
+    public: bool = False,
+) -> None:
+    """Write the weights of `step`, by default the newest, to `folder`, with any adapter merged and a model card.
 
-    Only the `[model]` section of the run's config is read, so none of the run's code is executed.
+    With `push`, the folder is then uploaded to that repository on the Hub. None of the run's code is executed.
     """
+    if dtype not in DTYPES:
+        raise InputError(f"--dtype: {describe_unknown('type', dtype, DTYPES)}")
+    if public and push is None:
+        raise InputError("--public: is for a repository, so give --push USER/NAME too")
     folder = folder.expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder; choose another")
     run, checkpoint = _locate(path, step)
+    if push is not None:
+        hub.check_push(push, public)
     trained = read_trained(checkpoint or run.model_path)
     model, model_info = load_checkpoint_model(run, checkpoint)
 
     from covey.model.adapters import merge_adapter
     from covey.model.loading import save_model
 
+    step = int(checkpoint.name.removeprefix("step-")) if checkpoint else result_step(run)
+    card = model_card(run, step or 0, name=push or folder.name, dtype=dtype, multimodal=model_info.multimodal)
+    model = merge_adapter(model) if run.config["model"]["lora_rank"] else model
+    if dtype != "float32":
+        _round_weights(model, dtype)  # after merging, so that they are rounded once
     try:
         with (filling if folder.exists() else new_folder)(folder) as partial:
-            save_model(merge_adapter(model) if run.config["model"]["lora_rank"] else model, model_info, partial)
+            save_model(model, model_info, partial)
+            remove_local_paths(partial)
+            (partial / CARD).write_text(card, encoding="utf-8")
             if trained is not None:
                 write_trained(partial, trained)
     except OSError as error:
         raise RunError(f"{folder}: cannot be written: {error.strerror or error}") from None
+    if push is not None:
+        Progress().say(f"Pushed to {hub.push(folder, push, public)}")
+
+
+def _round_weights(model: Any, dtype: str) -> None:
+    """Convert the parameters in place. Buffers, and weights that the architecture keeps in float32, stay as they are."""
+    import torch
+
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and not any(part in name for part in kept):
+            rounded = weight.data.to(getattr(torch, dtype))
+            if rounded.isinf().any() and not weight.isinf().any():
+                raise InputError(f"--dtype: {name} has values too large for {dtype}; choose bfloat16")
+            weight.data = rounded
+    for config in (model.config, *(getattr(model.config, name, None) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = getattr(torch, dtype)
 
 
 def _locate(path: Path, step: int | None) -> tuple[Run, Path | None]:

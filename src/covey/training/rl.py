@@ -53,7 +53,7 @@ def train(
         rollout, overlapping = config.rollout, config.rollout.max_staleness > 0
         policy, engine = loader.load(overlapping=overlapping)
         worker = task.worker(engine, ranks.with_new_group() if overlapping else ranks)
-        sampling = sampling_for(rollout, loader.info.stop_ids)
+        sampling = sampling_for(rollout, loader.info)
         collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
         weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}
         with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer:

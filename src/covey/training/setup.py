@@ -73,7 +73,7 @@ def set_up(
                     f"choose a preset with no critic, such as grpo"
                 )
             loader.prepare_engine()
-            renderer = ChatRenderer(config.model, info)
+            renderer = ChatRenderer(config.model, info, config.rollout.prefill)
             limits = {
                 f"the model's context of {info.context} tokens": info.context and info.context - 1,
                 "rollout.max_prompt_tokens": config.rollout.max_prompt_tokens,

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from covey.algorithm.config import AlgorithmConfig
 from covey.chat_format.conversation import DemonstrationEncoder
 from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config, preset
-from covey.model.info import read_model_info
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
 from covey.run.reader import Run
@@ -27,6 +27,7 @@ from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.setup import run_training, schedule_of, set_up
 from covey.training.task import enforce_length_limit
+from covey.training.trained_model import read_named_model
 from covey.types import Episode, Group, Problem, Turn
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -44,6 +45,8 @@ def sft(
     *,
     out: Path,
     resume: bool = False,
+    data: Any = None,
+    test: Any = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> Run:
@@ -55,10 +58,12 @@ def sft(
     with ExitStack() as stack:
         destination = Destination(stack, "sft", config, out, resume, ranks)
         config = destination.config
-        dataset = SFTDataset(config, progress)
+        dataset = SFTDataset(config, progress, data, test)
         info, task = dataset.model_info, None
         if config.eval.every > 0 and (config.rewards or config.task.name):
-            task, loader = stack.enter_context(set_up(config, training=False, progress=progress, ranks=ranks))
+            task, loader = stack.enter_context(
+                set_up(config, training=False, data=data, test=test, progress=progress, ranks=ranks)
+            )
         else:
             loader = ModelLoader(config.model, config.engine, info, None, config.seed, progress, ranks)
         destination.check(dataset.data, info, progress)
@@ -71,9 +76,8 @@ def sft(
         from covey.learner.learner import Learner
 
         policy, engine = (loader.load_policy(), None) if task is None else loader.load()
-        imitation = preset("grpo", advantage="reinforce", objective={"name": "reinforce", "aggregation": "token-mean"})
         with destination.writing(policy, dataset.data.fingerprint) as writer:
-            learner = Learner(policy, imitation, config.train, temperature=1.0, max_length=1, ranks=ranks)
+            learner = Learner(policy, imitation(), config.train, temperature=1.0, max_length=1, ranks=ranks)
             evaluator = None
             if task is not None and engine is not None:
                 loader.limit_kept_memory(engine, learner.budget.for_sampling)
@@ -95,6 +99,11 @@ def sft(
     return writer.run
 
 
+def imitation() -> AlgorithmConfig:
+    """Return the algorithm whose loss, with a reward of 1, is the cross-entropy per token."""
+    return preset("grpo", advantage="reinforce", objective={"name": "reinforce", "aggregation": "token-mean"})
+
+
 def _summary(dataset: "SFTDataset", steps: int, batch_size: int) -> dict[str, str]:
     size = dataset.data.train_size
     passes = steps * batch_size / size
@@ -107,13 +116,15 @@ def _summary(dataset: "SFTDataset", steps: int, batch_size: int) -> dict[str, st
 class SFTDataset:
     """A task's rows as tokenised examples. Building one checks every row's length, and loads no weights."""
 
-    def __init__(self, config: Config, progress: Progress) -> None:
+    def __init__(self, config: Config, progress: Progress, data: Any = None, test: Any = None) -> None:
         rewards = [RewardConfig.read("length")]  # the rows need no answers, and this reward asks for none
-        self.data = load_data(config.task, seed=config.seed, rewards=rewards, need_test=config.eval.every > 0)
+        self.data = load_data(
+            config.task, seed=config.seed, rewards=rewards, data=data, test=test, need_test=config.eval.every > 0
+        )
         column = config.task.response_column
         self._training = {name: Demonstrations.find(problems, column) for name, problems in self.data.training.items()}
         self._tests = dict(self._tests_with_responses())
-        self.model_info = info = read_model_info(config.model).for_job(config.model, any(self.data.with_images()))
+        self.model_info = info = read_named_model(config.model).for_job(config.model, any(self.data.with_images()))
         self._encoder = DemonstrationEncoder(ChatRenderer(config.model, info), info)
         self._cache: dict[str, tuple[Turn, ...]] = {}
         self._cache_room = _CACHED_TOKENS

@@ -41,7 +41,7 @@ def as_completion(token_ids: list[int], logprobs: list[float], sampling: Samplin
         return None
     if not all(map(isfinite, logprobs)):
         raise RunError("the model's logits in vLLM are not finite, so nothing can be sampled from it")
-    if sampling.stop_strings is not None:  # vLLM may have written on past one that it was not sent
+    if sampling.stops_by_text:  # vLLM may have written on past a stop that it was not sent
         for end in range(1, len(token_ids) + 1):
             if sampling.stops(token_ids[:end]):
                 return Completion(token_ids=token_ids[:end], logprobs=logprobs[:end])

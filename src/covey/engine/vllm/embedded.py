@@ -196,7 +196,7 @@ class _Session:
         sampling = sampling or self._sampling
         fields = api.sampling_fields(sampling, seed, limit)
         with _as_engine_error("take a request"):
-            kind = RequestOutputKind.CUMULATIVE if sampling.stop_strings else RequestOutputKind.FINAL_ONLY
+            kind = RequestOutputKind.CUMULATIVE if sampling.stops_by_text else RequestOutputKind.FINAL_ONLY
             settings = SamplingParams(**fields, detokenize=False, output_kind=kind)
             prompt = {"type": "token", "prompt_token_ids": list(context)}
             self._engine.add_request(str(episode), prompt, settings, lora_request=self._adapter)

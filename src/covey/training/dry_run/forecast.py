@@ -110,12 +110,14 @@ def is_constant(group: Group) -> bool:
 def describe_dry_run(result: DryRun) -> str:
     plan, memory, trial = result.plan, result.memory, result.trial
     sections = {
-        f"The first prompt ({one_line(result.problem_id)}, {_count(result.prompt_tokens, 'token')})": _prompt(result),
+        f"The first prompt ({one_line(result.problem_id)}, {_count(result.prompt_tokens, 'token')})": quoted(
+            result.prompt
+        ),
         "The batch": _batch(plan, trial),
     }
     if trial is not None:
         sections["A group sampled for that prompt"] = [*_group(trial), *_notes(plan, trial)]
-    sections[f"Memory on {memory.device}"] = _memory(memory, trial)
+    sections[f"Memory on {memory.device}"] = describe_memory(memory, trial)
     if trial is None:
         ending = f"No weights were loaded: {describe_shortfall(memory)}."
     else:
@@ -132,9 +134,9 @@ def describe_shortfall(memory: MemoryEstimate) -> str:
     )
 
 
-def _prompt(result: DryRun) -> list[str]:
-    """Return the prompt's lines behind a vertical rule, so that none can be mistaken for Covey's own output."""
-    text, half = counted_marks(result.prompt), _MAX_PROMPT_CHARACTERS // 2
+def quoted(prompt: str) -> list[str]:
+    """Return a text's lines behind a vertical rule, so that none can be mistaken for Covey's own output."""
+    text, half = counted_marks(prompt), _MAX_PROMPT_CHARACTERS // 2
     if len(text) > _MAX_PROMPT_CHARACTERS:
         text = f"{text[:half]}\n[… {len(text) - _MAX_PROMPT_CHARACTERS:,} characters …]\n{text[-half:]}"
     return [f"│ {line}" for line in printable(text).split("\n")]
@@ -203,7 +205,7 @@ def _notes(plan: RunPlan, trial: TrialStep) -> list[str]:
     return _wrapped(notes)
 
 
-def _memory(memory: MemoryEstimate, trial: TrialStep | None) -> list[str]:
+def describe_memory(memory: MemoryEstimate, trial: TrialStep | None = None) -> list[str]:
     def rows(parts: Mapping[str, int], indent: str = "") -> list[str]:
         return [f"{indent + name:30}{_bytes(size):>12}" for name, size in parts.items() if size]
 
@@ -218,19 +220,21 @@ def _memory(memory: MemoryEstimate, trial: TrialStep | None) -> list[str]:
 
 
 def _time(plan: RunPlan, trial: TrialStep) -> list[str]:
-    lines = [f"per step       {_span(trial.step)} (sampling {_span(trial.sampling)}, learning {_span(trial.learning)})"]
+    lines = [
+        f"per step       {time_span(trial.step)} (sampling {time_span(trial.sampling)}, learning {time_span(trial.learning)})"
+    ]
     if plan.evaluations:
-        lines.append(f"per evaluation {_span(trial.evaluation)}")
-    lines.append(f"total          {_span(trial.total(plan, trial.step))}")
+        lines.append(f"per evaluation {time_span(trial.evaluation)}")
+    lines.append(f"total          {time_span(trial.total(plan, trial.step))}")
     if trial.full_step > 1.05 * trial.step:
         lines.append(
             f"Groups with no gradient cost no learning. With a full batch to learn from, a step takes "
-            f"{_span(trial.full_step)}, and the run {_span(trial.total(plan, trial.full_step))}."
+            f"{time_span(trial.full_step)}, and the run {time_span(trial.total(plan, trial.full_step))}."
         )
     return _wrapped(lines)
 
 
-def _span(seconds: float) -> str:
+def time_span(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.{1 if seconds >= 1 else 2}f} s"
     return f"{duration(seconds)} {'min' if round(seconds) < 3600 else 'h'}"

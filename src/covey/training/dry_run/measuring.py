@@ -16,6 +16,7 @@ from covey.engine.protocol import token_limit
 from covey.learner.budget import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
 from covey.model.critic import Critic
 from covey.model.footprint import ModelFootprint
+from covey.model.info import ModelInfo
 from covey.model.loading import empty_model
 from covey.model.memory import free_memory, held_memory, peak_memory
 from covey.model.placement import placement_for
@@ -43,19 +44,10 @@ _FULL_BATCHES = 2  # engine batches per trial step; beyond that, time is proport
 
 def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     """Estimate the run's peak memory by part, in bytes, from a model without weights."""
-    model = empty_model(config.model, task.model_info)
-    placement = placement_for(config.model, task.model_info.architecture)
-    policy, _ = as_policy(model, config.model.fast_path, placement, task.model_info.processor)
+    policy, footprint, available, always = _fixed_memory(
+        config, task.model_info, config.algorithm.needs("ref_logprobs")
+    )
     device = policy.device
-    footprint, held = ModelFootprint.of(policy), held_memory(device)
-    available = held + free_memory(device)
-    always = {
-        "process and reward workers": held + _KERNELS,
-        "weights": footprint.weights,
-        **persistent_memory(footprint, config.train, config.algorithm.needs("ref_logprobs")),
-    }
-    if policy.vision_encoder is not None and policy.vision_encoder.frozen and device.type == "cpu":
-        always["pictures' embeddings"] = EMBEDDING_CACHE_BYTES
     if config.algorithm.needs("values"):
         with torch.device("meta"):
             always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
@@ -85,6 +77,45 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
         lowered=budget.lowered,
         advice=_advice(config, always | max(sampling, learning, key=_total), available),
     )
+
+
+def estimate_sft_memory(config: Config, model_info: ModelInfo, longest: int) -> MemoryEstimate:
+    """Estimate the peak memory of supervised steps, whose examples have up to `longest` tokens."""
+    policy, footprint, available, always = _fixed_memory(config, model_info, reference=False)
+    budget = MemoryBudget(footprint, config.train, policy.device, available - sum(always.values()))
+    examples = -(-config.rollout.prompts // config.train.updates)
+    tokens = budget.size.largest(0, longest, 1, examples, policy.shares_prefixes)
+    learning = _with_gaps(microbatch_memory(footprint, tokens, budget.recomputes(tokens)))
+    return MemoryEstimate(
+        device=str(policy.device),
+        available=available,
+        always=always,
+        sampling={},
+        learning=learning,
+        micro_batch_tokens=tokens,
+        lowered=budget.lowered,
+        advice=_advice(config, always | learning, available),
+    )
+
+
+def _fixed_memory(
+    config: Config, model_info: ModelInfo, reference: bool
+) -> tuple[Policy, ModelFootprint, int, dict[str, int]]:
+    """Return a policy without weights, its footprint, the bytes available, and the bytes that are always held."""
+    model = empty_model(config.model, model_info)
+    placement = placement_for(config.model, model_info.architecture)
+    policy, _ = as_policy(model, config.model.fast_path, placement, model_info.processor)
+    device = policy.device
+    footprint, held = ModelFootprint.of(policy), held_memory(device)
+    available = held + free_memory(device)
+    always = {
+        "process and reward workers": held + _KERNELS,
+        "weights": footprint.weights,
+        **persistent_memory(footprint, config.train, reference),
+    }
+    if policy.vision_encoder is not None and policy.vision_encoder.frozen and device.type == "cpu":
+        always["pictures' embeddings"] = EMBEDDING_CACHE_BYTES
+    return policy, footprint, available, always
 
 
 def _lengths(task: PreparedTask, problems: Iterable[Problem], max_new_tokens: int) -> tuple[int, int]:
@@ -194,7 +225,7 @@ class _TrialSteps:
         self._progress, self._engine, rollout = progress, worker.engine, config.rollout
         prompts = min(rollout.prompts, -(-_FULL_BATCHES * worker.engine.max_responses // rollout.group_size))
         self._scale = rollout.prompts / prompts
-        sampling = sampling_for(rollout, task.model_info.stop_ids)
+        sampling = sampling_for(rollout, task.model_info)
         smaller = rollout.model_copy(update={"prompts": prompts})
         unfiltered = config.algorithm.model_copy(update={"filter": None})
         self._collector = Collector(worker, task.data, smaller, sampling, unfiltered, task.editor, config.seed)

@@ -1,0 +1,41 @@
+"""The Python functions that check a task's rewards, and make data and tiny models for it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from covey.config.loading import ConfigLike, configure
+from covey.errors import InputError
+from covey.lab_models.build import build_lab
+from covey.reporting.terminal import describe_lab
+from covey.training import catalogue, evaluate
+from covey.training.environments import expert_rows
+from covey.training.notebook import show
+
+
+def score(config: ConfigLike, responses: str | os.PathLike[str]) -> list[dict[str, float | None]]:
+    """Grade the `response` column of a data file, and return each row's rewards by name. No model is loaded."""
+    return evaluate.score(configure(config, quickstart=False), os.fspath(responses))
+
+
+def expert(config: ConfigLike, episodes: int = 1000) -> list[dict[str, Any]]:
+    """Return episodes of the environment's scripted expert, as rows for `sft`."""
+    if episodes < 1:
+        raise InputError(f"episodes: should be at least 1, not {episodes}")
+    return [dict(row) for row in expert_rows(configure(config, quickstart=False), episodes)]
+
+
+def lab(task: str = "countdown", *, overrides: Sequence[str] = (), out: str | os.PathLike[str] | None = None) -> Path:
+    """Build a tiny model for quick experiments, and return the path of the config that trains it.
+
+    `overrides` change its supervised warm start, and are written as on the command line: `["train.steps=100"]`.
+    """
+    warm_start = build_lab(task, Path("runs") / f"lab-{task.lower()}" if out is None else Path(out), overrides)
+    show(describe_lab(warm_start))
+    return warm_start.path.parent / "run.toml"
+
+
+def built_ins() -> dict[str, dict[str, str]]:
+    """Return what `covey list` prints: a line about each built-in preset, part, task and reward, by kind and name."""
+    return catalogue.catalogue()

@@ -1,0 +1,268 @@
+"""The Python functions that train a model, and evaluate, try and export it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from covey.config.loading import ConfigLike, configure
+from covey.config.schema import Config
+from covey.engine.config import GuideConfig
+from covey.envs.base import Environment
+from covey.errors import InputError, describe_unknown
+from covey.reporting.terminal import describe_evaluation, describe_run
+from covey.rollout.config import EvalConfig
+from covey.run.files import replaceable_name
+from covey.run.names import run_and_step
+from covey.run.reader import Run, load_run
+from covey.run.writer import holds_a_run, locked
+from covey.training import evaluate as evaluation
+from covey.training import inference, rl
+from covey.training.destination import new_folder_name
+from covey.training.doctor import diagnose
+from covey.training.dry_run import dry_run as rl_dry_run
+from covey.training.dry_run.forecast import describe_dry_run
+from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
+from covey.training.export import export as export_run
+from covey.training.inference import Chat, inference_settings
+from covey.training.model_card import is_export
+from covey.training.notebook import in_notebook, rerunnable, show
+from covey.training.sft import sft as fine_tune
+from covey.training.trained_model import with_eval
+from covey.types import Message, Row, Turn
+from covey.utils.distributed import process_group, was_restarted
+from covey.utils.text import printable
+
+Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
+Tools = Sequence[Callable[..., Any] | str]
+
+
+def train(
+    config: ConfigLike = None,
+    *,
+    data: Any = None,
+    test: Any = None,
+    rewards: Rewards | None = None,
+    environment: type[Environment] | None = None,
+    tools: Tools | None = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+) -> Run:
+    """Train a model, and return its run folder. Under torchrun, every process makes the same call.
+
+    Args:
+        config: a TOML file, a `Config` or nested dicts. With neither this nor `data`, the quickstart.
+        data: training rows, as a list of dicts or a Hugging Face dataset, in place of `task.train`.
+        test: test rows, or a dict of named sets, in place of `task.test`.
+        rewards: functions, built-ins' names or `[[rewards]]` tables, in place of the config's.
+        environment: a subclass of `Environment`, in place of `task.environment`.
+        tools: functions or built-ins' names, in place of `task.tools`.
+        on_step: called after each step with its line of `metrics.jsonl`.
+        out: the run folder; by default a new one under `runs/`.
+        resume: continue from the newest checkpoint in `out`, if it has one.
+
+    Raises:
+        InputError: a setting, file or row is wrong.
+        RunError: the run cannot go on, as when a reward keeps failing.
+    """
+    config, folder, resume = _locate_run(config, out, resume, "run")
+    settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
+    return _run_job(rl.train, settings, folder, resume, data=data, test=test, on_step=on_step)
+
+
+def sft(
+    config: ConfigLike = None,
+    *,
+    data: Any = None,
+    test: Any = None,
+    rewards: Rewards | None = None,
+    tools: Tools | None = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+) -> Run:
+    """Fine-tune a model on responses or conversations, and return its run folder. The arguments are those of `train`."""
+    config, folder, resume = _locate_run(config, out, resume, "sft")
+    settings = _with_objects(configure(config, quickstart=False), rewards, None, tools)
+    return _run_job(fine_tune, settings, folder, resume, data=data, test=test, on_step=on_step)
+
+
+def evaluate(
+    config: ConfigLike | Run = None,
+    *,
+    test: Any = None,
+    rewards: Rewards | None = None,
+    environment: type[Environment] | None = None,
+    tools: Tools | None = None,
+    guide: Mapping[str, Any] | None = None,
+) -> dict[str, dict[str, Any]]:
+    """Evaluate the config's model, or a run's trained one. Returns each test set's metrics, as in `evals.jsonl`.
+
+    `guide` takes the place of `eval.guide`, as in `generate`.
+    """
+    run, step = run_and_step(config)
+    given: Any = config if run is None else evaluation.settings_of_trained(run, step)
+    settings = _with_objects(configure(given, quickstart=test is None), rewards, environment, tools)
+    if guide is not None:
+        settings = with_eval(settings, guide=GuideConfig.read(dict(guide), "guide"))
+    lines = evaluation.evaluate(settings, test, run)
+    show("\n\n".join(map(describe_evaluation, lines.values())))
+    return lines
+
+
+def generate(
+    model: ConfigLike | Run,
+    prompts: Iterable[str | Sequence[Message] | Row],
+    *,
+    guide: Mapping[str, Any] | None = None,
+    samples: int = 1,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    tools: Tools | None = None,
+    trust_code: bool = False,
+) -> list[list[Turn]]:
+    """Sample a list of responses per prompt. Every call loads the model, so give it many prompts at once.
+
+    Args:
+        model: a run, a model's folder, a hub name, or a config. A run or config brings its `[model]`, system prompt,
+            prompt template, tools, prefill and stop strings, and the settings that are not given here.
+        prompts: each is text, a list of messages, or a dict of the prompt template's columns.
+        guide: the keys of `eval.guide`, to extrapolate beyond the model: `{"gamma": 0.1, "tau": -0.3}`. Its `base`
+            is needed unless the model is a run or an adapter.
+        tools: functions or built-ins' names, in place of the model's own. Calls are run, and the response is the
+            last turn, whose `prompt_ids` hold the calls and their results.
+        trust_code: import a run's tools from the Python files that its config names. Otherwise such tools are only
+            shown to the model, and its calls are returned in `Turn.message`.
+    """
+    listed = list(prompts)
+    if isinstance(prompts, str | Mapping) or any(isinstance(each, Mapping) and "role" in each for each in listed):
+        raise InputError("prompts: should be a list of prompts; for one, write [prompt]")
+    config, prompt_format = inference_settings(model, (), tools, trust_code)
+    sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "guide": guide}
+    return inference.generate(_with_sampling(config, seed, samples=samples, **sampling), prompt_format, listed)
+
+
+def chat(
+    model: ConfigLike | Run,
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    tools: Tools | None = None,
+    trust_code: bool = False,
+) -> Chat:
+    """Start a conversation with a model, as it was trained. The arguments are those of `generate`."""
+    config, prompt_format = inference_settings(model, (), tools, trust_code)
+    sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
+    return Chat(_with_sampling(config, seed, **sampling), prompt_format)
+
+
+def export(
+    run: Run | str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    dtype: str = "float32",
+    push: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Write a standard Hugging Face model with a model card, and return its folder. Any adapter is merged.
+
+    Args:
+        run: a run, `RUN@STEP` or `RUN@best`.
+        folder: a new or empty folder.
+        step: the checkpoint to export; by default the newest.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`.
+        push: a repository on the Hub, `USER/NAME`, to upload the folder to.
+        public: allow that repository to be public.
+    """
+    with rerunnable(path := Path(folder).expanduser(), is_export):
+        export_run(run.path if isinstance(run, Run) else Path(run), path, step, dtype=dtype, push=push, public=public)
+    return path
+
+
+def dry_run(
+    config: ConfigLike = None,
+    *,
+    command: Literal["train", "sft", "recall train"] = "train",
+    data: Any = None,
+    test: Any = None,
+    rewards: Rewards | None = None,
+    environment: type[Environment] | None = None,
+    tools: Tools | None = None,
+) -> bool:
+    """Print what `command` would print with `--dry-run`, and return whether the run fits. See `train` for the rest."""
+    if command == "recall train":
+        from covey.recall.plan import RecallSettings
+        from covey.recall.training import recall_dry_run
+
+        description, fits = recall_dry_run(RecallSettings.read(config))
+    elif command == "sft":
+        settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools)
+        supervised = sft_dry_run(settings, data=data, test=test)
+        description, fits = describe_sft_dry_run(supervised), supervised.memory.fits
+    elif command == "train":
+        settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
+        result = rl_dry_run(settings, data=data, test=test)
+        description, fits = describe_dry_run(result), result.memory.fits
+    else:
+        raise InputError(f"command: {describe_unknown('command', command, ('train', 'sft', 'recall train'))}")
+    print(printable(description))
+    return fits
+
+
+def doctor(config: ConfigLike = None) -> dict[str, Any]:
+    """Check this machine with the config's model, and return what `covey doctor --json` prints. It needs no data.
+
+    `ok` is false if one of the `checks` failed.
+    """
+    return diagnose(configure(config, quickstart=False))
+
+
+def _locate_run(
+    config: ConfigLike, out: str | os.PathLike[str] | None, resume: bool, label: str
+) -> tuple[ConfigLike, Path, bool]:
+    """Return the config, the run folder and whether to resume. A run resumed without a config uses its saved one."""
+    if resume and out is None:
+        raise InputError("resume: needs `out`, the folder of the run")
+    resume = resume or (was_restarted() and out is not None)
+    folder = new_folder_name(label) if out is None else Path(out).expanduser()
+    return (load_run(folder).config if resume and config is None and holds_a_run(folder) else config), folder, resume
+
+
+def _run_job(job: Callable[..., Run], config: Config, folder: Path, resume: bool, **arguments: Any) -> Run:
+    """Run a training job. In a notebook, make way for it first, and show its table and report afterwards."""
+
+    def is_earlier_run(path: Path) -> bool:
+        if resume or not holds_a_run(path):
+            return False
+        with locked(path):  # which refuses a run that another process is writing
+            return True
+
+    with rerunnable(folder, is_earlier_run), process_group(config.model.device) as ranks:
+        run = job(config, out=folder, resume=resume, ranks=ranks, **arguments)
+    if in_notebook():
+        show(describe_run(run), replaceable_name(run.path / "report.html"))
+    return run
+
+
+def _with_sampling(config: Config, seed: int | None, **given: Any) -> Config:
+    """Return the config with a seed and keys of `[eval]` changed, unless they are None."""
+    sampling = EvalConfig.read(dict(config.eval) | {key: value for key, value in given.items() if value is not None})
+    return config.model_copy(update={"eval": sampling, "seed": config.seed if seed is None else seed})
+
+
+def _with_objects(
+    config: Config, rewards: Rewards | None, environment: type[Environment] | None, tools: Tools | None
+) -> Config:
+    """Return the config with the given Python objects in place of its own rewards, environment and tools."""
+    changes: dict[str, Any] = {}
+    if rewards is not None:
+        changes["rewards"] = [rewards] if callable(rewards) or isinstance(rewards, str | Mapping) else list(rewards)
+    if environment is not None or tools is not None:
+        changes["task"] = dict(config.task) | {"environment": environment, "tools": tools}
+    return Config.read(dict(config) | changes) if changes else config
