@@ -5,7 +5,7 @@ import json
 import pytest
 import runs
 import tiny
-from runs import command
+from runs import command, untimed
 
 import covey
 from covey.token_diff import analysis as extrapolation
@@ -168,3 +168,18 @@ def test_pass_at_k_is_paired_by_problem():
 def test_a_tie_goes_to_the_gentler_setting():
     grid = [line("search", 50, guide={"gamma": gamma, "tau": tau}) for gamma in (1, 0.1) for tau in (0, -0.3)]
     assert extrapolation.pick(grid)["guide"] == {"gamma": 0.1, "tau": -0.3}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("replace", ["--gates", "delta", "--rates", "0.2,0.4"]), ("extrapolate", ["--gamma", "1", "--tau", "0"])],
+)
+def test_a_sweep_resumes_and_refuses_other_settings(trained, tmp_path, name, options):
+    arguments, log = [name, trained, *options, "--out", tmp_path], tmp_path / f"{name}.jsonl"
+    whole, lines = command(*arguments, "eval.samples=1"), log.read_text().splitlines(keepends=True)
+    log.write_text("".join(lines[:2]) + lines[2][:40])  # as a kill leaves it
+    assert "--resume" in command(*arguments, "eval.samples=1").stderr
+    assert "the settings are not" in command(*arguments, "eval.samples=2", "--resume").stderr
+    assert command(*arguments, "eval.samples=1", "--resume").stdout == whole.stdout != ""
+    assert log.read_text().startswith("".join(lines[:2]))  # with their times, so they were not evaluated again
+    assert untimed(logged(log)) == untimed(map(json.loads, lines))

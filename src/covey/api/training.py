@@ -82,7 +82,7 @@ def sft(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
 ) -> Run:
-    """Fine-tune a model on responses or conversations, and return its run folder. The arguments are those of `train`."""
+    """Fine-tune a model on responses or conversations, and return its run. The arguments are those of `train`."""
     config, folder, resume = _locate_run(config, out, resume, "sft")
     settings = _with_objects(configure(config, quickstart=False), rewards, None, tools)
     return _run_job(fine_tune, settings, folder, resume, data=data, test=test, on_step=on_step)

@@ -72,7 +72,7 @@ def recall_dry_run(settings: RecallSettings) -> tuple[str, bool]:
     if settings.teacher is not None:
         raise InputError(
             "teacher: a dry run keeps nothing, so the teacher's labels would be paid for twice. Label once with "
-            "`covey recall prepare POLICY CONVERSATIONS --out DIR`, and give recall.prepared=DIR in place of the teacher"
+            "`covey recall prepare POLICY CONVERSATIONS --out DIR`, and set recall.prepared=DIR instead"
         )
     progress, descriptions, fits = Progress(), [], True
     with TemporaryDirectory(prefix="covey-") as folder:

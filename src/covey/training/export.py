@@ -65,7 +65,7 @@ def export(
 
 
 def _round_weights(model: Any, dtype: str) -> None:
-    """Convert the parameters in place. Buffers, and weights that the architecture keeps in float32, stay as they are."""
+    """Convert the parameters in place. Buffers, and weights that the architecture keeps in float32, are left."""
     import torch
 
     kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()

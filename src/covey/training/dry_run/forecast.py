@@ -221,7 +221,8 @@ def describe_memory(memory: MemoryEstimate, trial: TrialStep | None = None) -> l
 
 def _time(plan: RunPlan, trial: TrialStep) -> list[str]:
     lines = [
-        f"per step       {time_span(trial.step)} (sampling {time_span(trial.sampling)}, learning {time_span(trial.learning)})"
+        f"per step       {time_span(trial.step)} "
+        f"(sampling {time_span(trial.sampling)}, learning {time_span(trial.learning)})"
     ]
     if plan.evaluations:
         lines.append(f"per evaluation {time_span(trial.evaluation)}")
