@@ -67,9 +67,9 @@ def test_memory_is_flat_over_200_steps_in_bfloat16(architecture, lora, apart):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt2"])
-@pytest.mark.parametrize("apart", [False, True])
-def test_sampling_weights_exist_once_and_are_freed(architecture, apart, monkeypatch):
-    back_ends.use(monkeypatch)
+@pytest.mark.parametrize(("kernels", "apart"), [("cpu", False), ("cpu", True), ("native", False)])
+def test_sampling_weights_exist_once_and_are_freed(architecture, kernels, apart, monkeypatch):
+    back_ends.use(monkeypatch, kernels)
     policy = policy_of(architecture)
     one_copy = 2 * sum(weight.numel() for weight in policy.parameters())
     engine = build_engine(policy, EngineConfig(), 128, apart=apart)

@@ -23,7 +23,7 @@ class _Panels:
         self._count, (self.outputs, self.inputs) = weight.shape[:-2].numel(), weight.shape[-2:]
         self.matrix = Matrix(outputs=self.outputs, inputs=self.inputs, type=TYPES[weight.dtype])
         library.call("count_words", self.matrix, ctypes.byref(words := ctypes.c_int64()))
-        self._panels = torch.empty(self._count, words.value, dtype=torch.int32, device="cpu")
+        self._panels = weight.new_empty(self._count, words.value * 4 // weight.itemsize)
         self.matrix.panels = address(self._panels)
 
     def _pack(self, weight: Tensor) -> None:

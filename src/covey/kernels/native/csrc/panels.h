@@ -1,7 +1,7 @@
 // The inner loop of every product, and the layout that it reads.
 //
 // A panel holds kPanel rows of a weight, transposed: [words, kPanel]. A word is one float32, or the bfloat16 values of
-// two consecutive inputs. Each output is summed in its own lane, input after input, so it is rounded alike whichever
+// two consecutive inputs. Each output is summed in its own lane, in a fixed order, so it is rounded alike whichever
 // rows are multiplied with it.
 #pragma once
 
@@ -85,33 +85,31 @@ struct PanelProduct {
 // Multiplies Rows rows, and moves `ahead` on by `pace` bytes per word.
 template <class Weight, int Rows>
 void multiply_tile(const PanelProduct<Weight>& p, Index first_row, const char* ahead, Index pace) {
-    const Operand<Weight>* x = p.x + first_row * p.x_stride;
-    const Word* panel = p.panel;
-    const Index stride = p.x_stride;
+    // Pairs that have to be widened take two sweeps, one per half. In one loop they would run out of registers.
+    constexpr int kSweeps = sizeof(Operand<Weight>) / sizeof(Weight);
+    const Index stride = p.x_stride, step = ceil_div(pace, kSweeps);
     Floats sums[Rows][kTileVectors] = {};
-    for (const Word* end = panel + p.words * kPanel; panel < end; panel += kPanel, x += kPerWord<Weight>) {
-        __builtin_prefetch(ahead, 0, 2);
-        if constexpr (kPanel * sizeof(Word) > kCacheLine) __builtin_prefetch(ahead + kCacheLine, 0, 2);
-        ahead += pace;
-        Words words[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; v++) words[v] = load_bits<Words>(panel + v * kLanes);
-        if constexpr (std::is_same_v<Operand<Weight>, BFloat16>) {
-            UNROLL for (int row = 0; row < Rows; row++) {
-                Word pair;
-                std::memcpy(&pair, x + row * stride, sizeof pair);
-                UNROLL for (int v = 0; v < kTileVectors; v++) {
-                    sums[row][v] = dot_pairs(sums[row][v], words[v], Words{} + pair);
-                }
+    UNROLL for (int sweep = 0; sweep < kSweeps; sweep++) {
+        const Operand<Weight>* x = p.x + first_row * stride + sweep;
+        const Word *panel = p.panel, *end = panel + p.words * kPanel;
+        for (; panel < end; panel += kPanel, x += kPerWord<Weight>, ahead += step) {
+            __builtin_prefetch(ahead, 0, 2);
+            if constexpr (kPanel * sizeof(Word) > kSweeps * kCacheLine) __builtin_prefetch(ahead + kCacheLine, 0, 2);
+            Words weights[kTileVectors];
+            UNROLL for (int v = 0; v < kTileVectors; v++) {
+                const Words words = load_bits<Words>(panel + v * kLanes);
+                weights[v] = kSweeps == 1 ? words : sweep ? words & 0xffff0000 : words << 16;
             }
-        } else {
-            UNROLL for (int half = 0; half < kPerWord<Weight>; half++) {
-                Floats weights[kTileVectors];
-                UNROLL for (int v = 0; v < kTileVectors; v++) {
-                    weights[v] = (Floats)(kPerWord<Weight> == 1 ? words[v] : half ? words[v] & 0xffff0000 : words[v] << 16);
-                }
-                UNROLL for (int row = 0; row < Rows; row++) {
-                    const Floats value = broadcast(x[row * stride + half]);
-                    UNROLL for (int v = 0; v < kTileVectors; v++) sums[row][v] += weights[v] * value;
+            UNROLL for (int row = 0; row < Rows; row++) {
+                if constexpr (std::is_same_v<Operand<Weight>, BFloat16>) {
+                    Word pair;
+                    std::memcpy(&pair, x + row * stride, sizeof pair);
+                    UNROLL for (int v = 0; v < kTileVectors; v++) {
+                        sums[row][v] = dot_pairs(sums[row][v], weights[v], Words{} + pair);
+                    }
+                } else {
+                    const Floats value = broadcast(x[row * stride]);
+                    UNROLL for (int v = 0; v < kTileVectors; v++) sums[row][v] += (Floats)weights[v] * value;
                 }
             }
         }
