@@ -5,7 +5,7 @@ import pytest
 from runs import ROWS
 
 from covey.comparison.cautions import confounds
-from covey.comparison.checks import Inspector
+from covey.comparison.checks import ConfigChecker
 from covey.comparison.plan import control_for, folder_name, is_at_edge, plan_arms, read_grid, tuning_folders
 from covey.config.comparing import flatten
 from covey.config.loading import configure
@@ -115,14 +115,14 @@ def test_the_control_trains_on_the_coin_alone_and_sits_the_same_exam(task, tmp_p
     puzzles = [{"data_source": "countdown", "nums": [n, 2, 3], "target": n + 5} for n in range(1, 30)]
     for name, rows in {"rows.jsonl": ROWS, "verl.jsonl": puzzles}.items():
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    [baseline], inspector = plan(*task), Inspector()
-    real = inspector.data(baseline.first)
+    [baseline], checker = plan(*task), ConfigChecker()
+    real = checker.data(baseline.first)
     control = control_for(baseline, real).first
-    data = inspector.data(control)
+    data = checker.data(control)
     for source in data.train_sources:
         assert [reward.label for reward in data.rewards[source] if reward.weight] == ["random-reward"]
     assert [problem.prompt for problem in data.take(0, 4)] == [problem.prompt for problem in real.take(0, 4)]
-    ours, theirs = inspector.exam(control), inspector.exam(baseline.first)
+    ours, theirs = checker.test_setup(control), checker.test_setup(baseline.first)
     assert (ours.problems, ours.grading.rules) == (theirs.problems, theirs.grading.rules)
     assert ours.grading.mismatch(theirs.grading, "accuracy") is None
     assert control.algorithm.filter is None or control.algorithm.filter.by == "rewards"

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import tomli_w
+from reporting.made_up import Written
 from runs import command
 
 from covey.config.loading import configure
@@ -96,6 +97,15 @@ def test_noise_is_no_detectable_difference_and_one_seed_is_no_verdict(tmp_path, 
     [sentence] = compared(a, b)["verdict"]
     assert sentence.startswith("No detectable difference") and "minimum detectable effect" in sentence
     assert "no winner is called" in compared(a / "seed-0", b / "seed-0")["verdict"][0]
+
+
+def test_two_seeds_say_how_many_would_settle_it_and_chart_their_range(tmp_path, compared):
+    a, b = write_arm(tmp_path / "a", [4, 4]), write_arm(tmp_path / "b", [20, 36], "train.updates=2")
+    result = compared(a, b)
+    needed = result["arms"][1]["measures"]["accuracy"]["difference"]["seeds_needed"]
+    assert "2 seeds are too few" in result["verdict"][0] and f"about {needed} seeds per arm" in result["verdict"][0]
+    entropy = Written(tmp_path / "out/report.html").charts["Entropy"]["series"][0]
+    assert (entropy["low"], entropy["high"]) == ([1, 2], [2, 3])
 
 
 def test_runs_form_arms_by_their_settings_and_pair_whatever_their_seeds(tmp_path, compared):

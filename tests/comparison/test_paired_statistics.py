@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
-from covey.comparison.statistics import estimate, over_seeds, paired_difference
+from covey.comparison.statistics import Spread, estimate, over_seeds, paired_difference
 
 
 def accuracies(rng, *, seeds, gaps, problems=60, seed_sd=0.2, arm_by_problem_sd=0.0):
@@ -73,3 +73,46 @@ def test_the_detectable_gap_is_the_one_found_four_times_in_five():
     noise = rng.normal(0, 0.05, (400, 6, 1)) + rng.normal(0, 0.1, (400, 1, 80)) + rng.normal(0, 0.2, (400, 6, 80))
     gap = np.sqrt(np.mean([paired_difference(each, 0 * each).detectable ** 2 for each in noise]))
     assert np.mean([called(each + gap, 0 * each) for each in noise]) == pytest.approx(0.8, abs=0.06)
+
+
+def with_effect_size(size):
+    """Two seeds' differences whose mean is `size` times their standard deviation, alike on every problem."""
+    return np.repeat(size + np.array([[-1], [1]]) / np.sqrt(2), 9, 1)
+
+
+@pytest.mark.parametrize(("size", "seeds"), [(0.2, 199), (0.5, 34), (0.8, 15), (1.0, 10)])
+def test_with_noise_from_seeds_alone_the_seeds_needed_are_those_of_a_paired_t_test(size, seeds):
+    def power(n):
+        critical = stats.t.isf(0.025, n - 1)
+        return stats.nct.sf(critical, n - 1, size * np.sqrt(n)) + stats.nct.sf(critical, n - 1, -size * np.sqrt(n))
+
+    assert power(seeds - 1) < 0.8 <= power(seeds)
+    for sign in (1, -1):
+        assert paired_difference(sign * with_effect_size(size), np.zeros((2, 9))).seeds_needed == seeds
+
+
+def test_the_seeds_needed_find_the_gap_four_times_in_five_in_simulation():
+    gap, seed_sd, problem_sd, residual_sd, problems = 0.05, 0.05, 0.1, 0.2, 80
+    expected_mean_squares = {
+        "between_seeds": residual_sd**2 + problems * seed_sd**2,
+        "between_problems": residual_sd**2 + 2 * problem_sd**2,
+        "residual": residual_sd**2,
+    }
+    needed = Spread(mean=gap, seeds=2, problems=problems, **expected_mean_squares).seeds_needed(0.05)
+    rng = np.random.default_rng(0)
+
+    def found(seeds):
+        shapes = {seed_sd: (600, seeds, 1), problem_sd: (600, 1, problems), residual_sd: (600, seeds, problems)}
+        draws = gap + sum(rng.normal(0, sd, shape) for sd, shape in shapes.items())
+        return np.mean([Spread.of(each).call(0.05) == "higher" for each in draws])
+
+    assert found(needed) == pytest.approx(0.8, abs=0.05)
+    assert found(needed // 2) < 0.7
+
+
+def test_no_number_of_seeds_is_promised_where_none_would_do():
+    by_problem = np.tile([1, 0, 0, 0.5, -0.25, 0, 1, 0], (5, 1))
+    few_problems = paired_difference(by_problem, 0 * by_problem)
+    tiny, clear = (paired_difference(with_effect_size(size), np.zeros((2, 9))) for size in (0.01, 50))
+    found = [(each.seeds_needed, each.needs_problems) for each in (few_problems, tiny, clear)]
+    assert found == [(None, True), (None, False), (None, False)]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import contextmanager
 
 from selenium import webdriver
 from selenium.webdriver.common.by import By
@@ -42,6 +43,31 @@ class Browser:
     def resize(self, width, height, scale=1):
         size = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
         self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+    @contextmanager
+    def phone(self):
+        """A narrow touch screen."""
+        self.resize(360, 740)
+        self.driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": True})
+        try:
+            yield
+        finally:
+            self.driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": False})
+            self.resize(1200, 900)
+
+    def tap(self, selector):
+        point = self.run(
+            "arguments[0].scrollIntoView({block: 'center'}); const box = arguments[0].getBoundingClientRect();"
+            "return {x: box.x + box.width / 2, y: box.y + box.height / 2}",
+            self.find(selector),
+        )
+        for kind, points in (("touchStart", [point]), ("touchEnd", [])):
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    def too_wide(self):
+        """The page and those of its tables that a reader would have to scroll sideways."""
+        boxes = "[...document.querySelectorAll('html, .table')]"
+        return self.run(f"return {boxes}.filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.ariaLabel)")
 
     def prefer(self, scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]

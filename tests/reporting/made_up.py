@@ -46,6 +46,7 @@ def group(step, text=None, number=0, tokens=3, **changes):
             "step": step,
             "group": number,
             "problem_id": f"train:{step}",
+            "source": "train",
             "prompt": f"prompt of step {step}",
             "answer": "42",
             "turns": [turn | {"truncated": False}],
@@ -110,11 +111,26 @@ def write_run(folder, steps=3, info=None, config=None, **logs):
     return load_run(folder)
 
 
+def branched_run(folder, lines):
+    """Branched at step 2, best on the validation set at step 4, and stopped early at step 6 of 9."""
+    branch = {"run": "/runs/first", "step": 2, "changed": {"train.learning_rate": ["1e-05", "3e-06"]}}
+    info = {"kind": "train", "branched_from": branch, "validation_sets": ["validation"]}
+    info["stopped_early"] = {"step": 6, "reason": "patience"}
+    evals = []
+    for step, right in {0: 1, 2: 2, 4: 4, 6: 3}.items():
+        outcomes = [[int(n < right) for n in range(K)]] * 3
+        evals += [evaluation(step, outcomes, set="validation", split="validation", failed=0), evaluation(step)]
+    run = write_run(folder, 9, info, metrics=lines, evals=evals, episodes=[])
+    (folder / "checkpoints/step-000006").mkdir(parents=True)
+    return run
+
+
 def arm(name, mean, difference=None, **changes):
     estimate = results.Estimate(mean=mean, interval=(mean - 0.05, mean + 0.05))
     by_seed = (mean - 0.02, mean + 0.02)
     measure = results.Measure(share=True, before=None, after=estimate, by_seed=by_seed, difference=difference)
-    curve = results.Curve(steps=(0, 10), seconds=(0, 77.0), mean=(0.2, mean), low=(0.1, 0.3), high=(0.3, 0.9))
+    bands = {"low": (0.1, 0.3), "high": (0.3, 0.9), "lowest": (0.2, by_seed[0]), "highest": (0.2, by_seed[1])}
+    curve = results.Curve(steps=(0, 10), seconds=(0, 77.0), mean=(0.2, mean), **bands)
     fields = {"measures": {"accuracy": measure}, "training": {"entropy": estimate}, "curves": {"accuracy": curve}}
     return results.Arm(name=name, seeds=(0, 1), runs=(f"{name}/seed-0", f"{name}/seed-1"), **fields | changes)
 
@@ -134,7 +150,7 @@ class Written:
 
     def __init__(self, path):
         html = path.read_text(encoding="utf-8")
-        main = html[html.index("<body>") : html.index("</main>")]
+        main = html[html.rindex("<body", 0, html.index("<main>")) : html.index("</main>")]
         embedded = r'<script type="application/json">(.*?)</script>'
         data = [json.loads(found) for found in re.findall(embedded, main)]
         self.charts = {chart["title"]: chart for chart in data if isinstance(chart, dict)}

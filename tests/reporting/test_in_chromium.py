@@ -67,7 +67,7 @@ def test_groups_are_browsed_by_keyboard(browser, plain):
     browser.find("[name=sorted]").send_keys(Keys.SPACE)
     assert browser.texts(".prompt dd") == ["train:39", "prompt of step 39", "42"]
     assert browser.texts(".response pre")[0] == "response 2 of step 39"
-    assert browser.texts(".response:first-child b") == ["+1.5", "1", "0.5"]
+    assert browser.texts(".response:first-child :is(b, tbody td)") == ["+1.5", "1", "0.5"]
     browser.find("[name=search]").send_keys("STEP 17")
     assert browser.texts("output") == ["step 17 · group 1 of 1"]
     browser.find("[name=search]").send_keys("0")

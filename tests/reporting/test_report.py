@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -290,8 +291,11 @@ def test_a_detectable_gap_of_over_a_hundred_points_is_not_given(tmp_path):
 
 
 def test_a_wide_band_does_not_flatten_a_comparisons_training_curves(tmp_path):
-    curve = Curve(steps=(1, 2), seconds=(1, 2), mean=(0.5, 0.75), low=(-3, -3), high=(4, 4))
-    write_comparison(made_up.comparison(arms=(made_up.arm("a", 0.5, curves={"reward": curve}),)), tmp_path / "a.html")
+    curve = Curve(
+        steps=(1, 2), seconds=(1, 2), mean=(0.5, 0.75), low=(-3, -3), high=(4, 4), lowest=(0, 0), highest=(1, 1)
+    )
+    arm = replace(made_up.arm("a", 0.5, curves={"reward": curve}), seeds=(0, 1, 2), runs=("a", "b", "c"))
+    write_comparison(made_up.comparison(arms=(arm,)), tmp_path / "a.html")
     assert Written(tmp_path / "a.html").charts["Training reward"]["bounds"] == [0.375, 0.875]
 
 

@@ -67,6 +67,43 @@ def test_the_diff_page(browser, tmp_path):
     assert browser.messages() == [] and browser.requests() == [(tmp_path / "diff.html").as_uri()]
 
 
+def test_a_ranked_token_a_search_and_a_tap_on_a_phone(browser, tmp_path):
+    responses = [
+        scored("one", "base", ["Well", " no"], [-1.0, 0.0]),
+        scored("two", "base", ["Well", " then", " yes"], [-3.0, 0.0, 2.0]),
+        scored("three", "tuned", ["Well", " maybe"], [-2.0, 0.0]),  # beyond those that the page colours
+    ]
+    spell = ["Well", " then", " yes"].__getitem__
+    diff = Diff(base="a", tuned="b", responses=responses, shown=2, right_or_wrong=True, spell=spell)
+    write_diff(diff, tmp_path / "diff.html")
+    with browser.phone():
+        browser.open(tmp_path / "diff.html")
+        assert browser.texts(".steps span") == ["−3", "−1", "−0.3", "0", "+0.3", "+1", "+3"]
+        paint = [browser.find(selector).get_attribute("style") for selector in (".steps :nth-child(2)", ".token")]
+        assert paint[0] == paint[1]
+
+        browser.find("[name=search]").send_keys("LL th ")
+        assert browser.texts("output, .found") == ["1 of 1: two", "Well", " then"]
+        browser.find("[name=search]").send_keys(Keys.BACKSPACE * 6)
+        browser.tap(".token")
+        browser.wait_for("!document.querySelector('.tip').hidden")
+        assert "Δlog p −1.000" in browser.texts(".tip")[0]
+        browser.tap("h1")
+        browser.wait_for("document.querySelector('.tip').hidden")
+
+        browser.tap("[aria-label='Chart: Most lowered'] .point")
+        browser.wait_for("document.querySelector('.context')")
+        assert browser.texts(".context :is(b, .text)") == [
+            *("−3.00", "Well then yes", "−2.00", "Well maybe", "−1.00", "Well no")
+        ]
+        assert browser.texts("div.context small") == ["tuned, three (only in tokens.jsonl)"]
+        assert browser.too_wide() == []
+        browser.tap("button.context")
+        browser.wait_for("document.querySelector('.chosen')")
+        assert browser.texts("output, .chosen") == ["2 of 2: two", "Well"] and "−3.000" in browser.texts(".tip")[0]
+        assert browser.messages() == []
+
+
 def test_one_question_about_two_pictures_is_two_prompts(browser, tmp_path):
     responses = [replace(scored(id, "given", ["A"], [1.0]), prompt=f"{'<image>' * 16}What?") for id in "ab"]
     pictures = [ImageRef.of(Image.new("L", (width, 10))) for width in (20, 30)]

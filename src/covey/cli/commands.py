@@ -172,17 +172,21 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="The output file. Default: RUN/report.html, or ./report.html for several runs.")
     ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the page up to date until the runs end.")] = False,
 ) -> None:
     """Write an offline HTML report. Shows the verdict, curves and sample responses, and overlays several runs."""
     with exit_on_error():
         from covey.reporting.run_report import write_report
+        from covey.reporting.watch import watch_report
         from covey.run.files import replaceable_name
         from covey.run.reader import load_run
 
         loaded = [load_run(run) for run in runs]
         default = (runs[0] if len(runs) == 1 else Path()).expanduser() / "report.html"
         out = out.expanduser() if out else replaceable_name(default)
-        write_report(loaded, out)
+        if watch:
+            typer.echo(f"Open {out}. It refreshes itself until training ends; Ctrl-C stops only the watch.", err=True)
+        (watch_report if watch else write_report)(loaded, out)
         print(out)
 
 

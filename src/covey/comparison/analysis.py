@@ -41,12 +41,9 @@ def curves_of(trials: Sequence[SeedRun], *, bounds: Interval, samples: int | Non
     evaluated = np.array(sorted(set.intersection(*(set(trial.accuracy) for trial in trials))))
     kept = evaluated[np.unique(np.linspace(0, len(evaluated) - 1, MAX_POINTS).round().astype(int))]
     tables = {int(step): complete_problems([trial.accuracy[step] for trial in trials]) for step in kept}
-    accuracy = {
-        step: held_out(table, trained=step > 0, bounds=bounds, samples=samples)
-        for step, table in tables.items()
-        if table is not None
-    }
-    curves = {ACCURACY: _curve(accuracy, seconds)}
+    graded = {step: table for step, table in tables.items() if table is not None}
+    accuracy = {step: held_out(own, trained=step > 0, bounds=bounds, samples=samples) for step, own in graded.items()}
+    curves = {ACCURACY: _curve(accuracy, {step: table.mean(1) for step, table in graded.items()}, seconds)}
 
     windows = np.array_split(np.arange(len(seconds) - 1), min(MAX_POINTS, len(seconds) - 1))
     ends = np.array([window[-1] + 1 for window in windows])
@@ -54,7 +51,7 @@ def curves_of(trials: Sequence[SeedRun], *, bounds: Interval, samples: int | Non
         means = np.array([[_mean(trial.training[name][window]) for window in windows] for trial in trials])
         columns = {int(end): known for end, column in zip(ends, means.T, strict=True) if len(known := _known(column))}
         limits = range_of(_known(means).tolist()) if name == "reward" and columns else NOT_NEGATIVE
-        curves[name] = _curve({step: over_seeds(column, limits) for step, column in columns.items()}, seconds)
+        curves[name] = _curve({step: over_seeds(column, limits) for step, column in columns.items()}, columns, seconds)
     return {name: curve for name, curve in curves.items() if curve.steps}
 
 
@@ -71,7 +68,7 @@ def training_metrics(trials: Sequence[SeedRun]) -> dict[str, Estimate]:
     return {name: over_seeds(values, NOT_NEGATIVE) for name, values in known.items() if len(values)}
 
 
-def _curve(points: Mapping[int, Estimate], seconds: np.ndarray) -> Curve:
+def _curve(points: Mapping[int, Estimate], by_seed: Mapping[int, np.ndarray], seconds: np.ndarray) -> Curve:
     bands = [point.interval or (point.mean, point.mean) for point in points.values()]
     return Curve(
         steps=tuple(points),
@@ -79,6 +76,8 @@ def _curve(points: Mapping[int, Estimate], seconds: np.ndarray) -> Curve:
         mean=tuple(point.mean for point in points.values()),
         low=tuple(low for low, _ in bands),
         high=tuple(high for _, high in bands),
+        lowest=tuple(float(by_seed[step].min()) for step in points),
+        highest=tuple(float(by_seed[step].max()) for step in points),
     )
 
 

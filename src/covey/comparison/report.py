@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from covey.comparison.results import (
+    MAX_SEEDS,
     TRAINING_LABELS,
     Arm,
     Comparison,
@@ -55,12 +56,17 @@ _CURVES = {
     "length": TRAINING_CHARTS["length/mean"],
 }
 _OVER_SEEDS = "Lines are means over seeds, and bands are 95% confidence intervals."
+_OVER_TWO_SEEDS = (
+    "Lines are means over seeds, and bands run from the lowest seed to the highest. They are not confidence intervals, "
+    "which with two seeds would be 13 times as wide."
+)
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:
     """Write a comparison as one HTML page."""
     arms = comparison.arms
     seeds = " or ".join(map(str, sorted({len(arm.seeds) for arm in arms})))
+    bands = Note(_OVER_SEEDS if _has_intervals(arms) else _OVER_TWO_SEEDS)
     page = Page(
         title="Comparison",
         subtitle=f"{len(arms)} arms · {seeds} seed{'s' * (seeds != '1')} each · {comparison.problems:,} test problems",
@@ -70,12 +76,17 @@ def write_comparison(comparison: Comparison, path: Path) -> None:
             Section("Results", _arms(comparison)),
             Section("Differences", _differences(comparison)),
             Section("Settings", [*_settings(comparison), *_tuning(arms)]),
-            Section("Curves by step", [Charts(list(_curves(comparison, by_time=False))), Note(_OVER_SEEDS)]),
-            Section("Curves by time", [Charts(list(_curves(comparison, by_time=True))), Note(_OVER_SEEDS)]),
+            Section("Curves by step", [Charts(list(_curves(comparison, by_time=False))), bands]),
+            Section("Curves by time", [Charts(list(_curves(comparison, by_time=True))), bands]),
             Section("Runs", [_runs(arms)], folded=True),
         ],
     )
     write_page(page, path)
+
+
+def _has_intervals(arms: Sequence[Arm]) -> bool:
+    """Whether the curves get confidence intervals. With two seeds they are wide enough to fill the charts."""
+    return all(len(arm.seeds) > 2 for arm in arms)
 
 
 def _verdicts(comparison: Comparison) -> Iterator[Block]:
@@ -83,7 +94,8 @@ def _verdicts(comparison: Comparison) -> Iterator[Block]:
     others = comparison.arms[1:]
     for index, text in enumerate(comparison.verdict):
         if index < len(others):
-            yield Verdict(text=text, tone=_tone(others[index], comparison.measure))
+            result, stop, reason = text.partition("). ")  # the first sentence ends with its interval
+            yield Verdict(text=result + stop.rstrip(), cause=reason, tone=_tone(others[index], comparison.measure))
         else:
             yield Verdict(text=text)
 
@@ -215,6 +227,7 @@ def _differences(comparison: Comparison) -> list[Block]:
         "result",
         "p-value",
         "minimum detectable effect",
+        "seeds needed",
         "standard error from seeds",
         "standard error from problems",
     ]
@@ -223,6 +236,8 @@ def _differences(comparison: Comparison) -> list[Block]:
         "Intervals and p-values are corrected for the number of arms, but not for the number of measures.",
         "The minimum detectable effect is the smallest true difference that this experiment would find 80% of the "
         "time. More seeds reduce the error from seeds, and more test problems reduce the error from problems.",
+        "Seeds needed is the number per arm at which that effect falls to the observed difference. It is a rough "
+        "guide, since the difference and the noise are both estimates.",
     ]
     if any(_CALLS["unconfirmed"] in row for row in rows):
         notes.append(
@@ -237,12 +252,23 @@ def _difference(difference: Difference, percent: bool) -> list[str]:
     unit = " points" if percent else ""
     interval = gap_range(difference.interval, percent) if difference.interval else ""
     sizes = (reachable(difference, percent), difference.seed_error, difference.problem_error)
+    detectable, *errors = ("–" if size is None else gap(size, percent, sign="") + unit for size in sizes)
     return [
         f"{gap(difference.mean, percent)}{unit}\n{interval}".strip(),
         _CALLS[difference.call],
         "–" if difference.p is None else "< 0.001" if difference.p < 0.001 else f"{difference.p:.3f}",
-        *("–" if size is None else gap(size, percent, sign="") + unit for size in sizes),
+        detectable,
+        _seeds_needed(difference),
+        *errors,
     ]
+
+
+def _seeds_needed(difference: Difference) -> str:
+    if difference.call != "undetected" or difference.detectable is None:
+        return "–"
+    if difference.needs_problems:
+        return "more problems"
+    return f"{difference.seeds_needed:,}" if difference.seeds_needed else f"over {MAX_SEEDS:,}"
 
 
 def _settings(comparison: Comparison) -> Iterator[Block]:
@@ -274,24 +300,30 @@ def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
 def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
     percent = all(arm.measures["accuracy"].share for arm in comparison.arms if "accuracy" in arm.measures)
     texts = _CURVES | ({} if percent else {"accuracy": _CURVES["accuracy"]._replace(title="Held-out score")})
+    intervals = _has_intervals(comparison.arms)
     for name in distinct(name for arm in comparison.arms for name in arm.curves):
         curves = [(owner, arm.curves[name]) for owner, arm in enumerate(comparison.arms) if name in arm.curves]
+        means = [mean for _, curve in curves for mean in curve.mean]
         yield Chart(
             **texts[name]._asdict(),
             series=[
                 Series(
-                    x=curve.seconds if by_time else curve.steps, y=curve.mean, low=curve.low, high=curve.high, owner=o
+                    x=curve.seconds if by_time else curve.steps,
+                    y=curve.mean,
+                    low=curve.low if intervals else curve.lowest,
+                    high=curve.high if intervals else curve.highest,
+                    owner=o,
                 )
                 for o, curve in curves
             ],
             x_title="seconds of training" if by_time else "step",
             percent=percent and name == "accuracy",
-            bounds=None if name == "accuracy" else _around([mean for _, curve in curves for mean in curve.mean]),
+            bounds=_around(means) if intervals and name != "accuracy" else None,
         )
 
 
 def _around(means: Sequence[float]) -> tuple[float, float] | None:
-    """Fit the axis to the means, since the band of two or three seeds is wide enough to flatten the curves."""
+    """Fit the axis to the means, since the band of a few seeds is wide enough to flatten the curves."""
     low, high = min(means), max(means)
     below = low - (high - low) / 2
     return (max(below, 0.0) if low >= 0 else below, high + (high - low) / 2) if low < high else None

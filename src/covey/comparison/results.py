@@ -11,6 +11,7 @@ from covey.utils.text import align_columns, printable, shorten_distinctly
 
 Decision = Literal["higher", "lower", "undetected", "unconfirmed", "untested"]
 
+MAX_SEEDS = 1000
 TRAINING_LABELS = {
     "entropy": "entropy",
     "grad_norm": "gradient norm",
@@ -47,6 +48,11 @@ class Difference:
     """The standard error on these very problems: from training seeds and from sampling."""
     problem_error: float | None = None
     """What the choice of problems adds to it, in quadrature."""
+    seeds_needed: int | None = None
+    """For an "undetected" difference, the seeds per arm that would find a true gap of `mean` 80% of the time. None if
+    `MAX_SEEDS` would not."""
+    needs_problems: bool = False
+    """Whether that would take more test problems, however many seeds there were."""
     doubt: "Doubt | None" = None
     """Set if the call is "unconfirmed" because the gap may be the luck of the tuning."""
     bias: str | None = None
@@ -86,6 +92,9 @@ class Curve:
     mean: tuple[float, ...]
     low: tuple[float, ...]
     high: tuple[float, ...]
+    lowest: tuple[float, ...]
+    """The lowest value of any one seed at each point."""
+    highest: tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,9 +241,10 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
         )
     if difference.interval is None:
         lack = "seed" if min(len(arm.seeds), len(baseline.seeds)) < 2 else "problem"
+        advice = " Use --seeds 3 to measure the noise and learn how many seeds would settle it." * (lack == "seed")
         return (
             f"{arm.name} against {baseline.name} in {name}: {size}. "
-            f"One {lack} cannot tell that from noise, so no winner is called."
+            f"One {lack} cannot tell that from noise, so no winner is called.{advice}"
         )
     size += f" ({gap_range(difference.interval, is_fraction)})"
     if difference.bias:
@@ -250,10 +260,26 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
     opening = f"No detectable difference between {arm.name} and {baseline.name} in {name}"
     if difference.detectable is None:
         return f"{opening}: they score the same on every seed and problem."
+    remedy = _remedy(difference, min(len(arm.seeds), len(baseline.seeds)))
     if reachable(difference, is_fraction) is None:
-        return f"{opening}: {size}. With so few seeds and problems, even a large difference could be missed."
+        return f"{opening}: {size}. With so few seeds and problems, even a large difference could be missed. {remedy}"
     smallest = f"{gap(difference.detectable, is_fraction, sign='')}{unit}"
-    return f"{opening}: {size}. The minimum detectable effect (80% power) is {smallest}."
+    return f"{opening}: {size}. The minimum detectable effect (80% power) is {smallest}. {remedy}"
+
+
+def _remedy(difference: Difference, seeds: int) -> str:
+    """Say why a difference went undetected, and what would settle it."""
+    if difference.needs_problems:
+        return (
+            "The gap is small next to its variation between problems, so more seeds alone are unlikely to settle it; "
+            "add test problems."
+        )
+    if difference.seeds_needed is None:
+        return f"The gap is so small next to the noise that even {MAX_SEEDS:,} seeds per arm might not settle it."
+    return (
+        f"{seeds} seeds are too few to tell a gap of this size from the variation between runs. "
+        f"If it is the true gap, about {difference.seeds_needed:,} seeds per arm would detect it 80% of the time."
+    )
 
 
 def describe_comparison(comparison: Comparison) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from covey.comparison import tuning
 from covey.comparison.analysis import analyse
 from covey.comparison.arms import ArmRuns, SeedRun, has_ended
-from covey.comparison.checks import Inspector, TestSetup, refuse_different_tests
+from covey.comparison.checks import ConfigChecker, TestSetup, refuse_different_tests
 from covey.comparison.plan import (
     AnyArm,
     GivenArm,
@@ -24,7 +24,7 @@ from covey.comparison.plan import (
     tuning_folders,
     with_overrides,
 )
-from covey.comparison.results import Comparison, FailedRun, Tuning
+from covey.comparison.results import MAX_SEEDS, Comparison, FailedRun, Tuning
 from covey.comparison.scores import read_measure, refuse_unknown_measure
 from covey.comparison.workers import TrainingJob, TrainingWorkers
 from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, differing_keys, flatten
@@ -37,7 +37,6 @@ from covey.run.writer import holds_a_run, locked
 from covey.training.console import Progress
 from covey.utils.text import duration
 
-MAX_SEEDS = 1000
 """Tuning runs on the seed after these, so that the luck which picked a value is in none of the runs compared."""
 
 
@@ -81,12 +80,12 @@ class _Study:
 
     def __init__(self, arms: Sequence[AnyArm], *, seeds: int, out: Path, control: bool, measure: str) -> None:
         self._seeds, self._out, self._measure = seeds, out, measure
-        self._inspector, self._progress = Inspector(), Progress()
+        self._checker, self._progress = ConfigChecker(), Progress()
         self._arms = list(arms)
         if control:
             if not isinstance(arms[0], PlannedArm):
                 raise InputError("--control: trains the baseline again, so the first arm has to be a config")
-            self._arms.append(control_for(arms[0], self._inspector.data(arms[0].first)))
+            self._arms.append(control_for(arms[0], self._checker.data(arms[0].first)))
         self._planned = [arm for arm in self._arms if isinstance(arm, PlannedArm)]
         self._given = {arm.name: arm.runs.read(arm.name, measure) for arm in self._arms if isinstance(arm, GivenArm)}
         self._picks: dict[str, GridPoint] = {arm.name: () for arm in self._planned if () in arm.configs}
@@ -96,19 +95,19 @@ class _Study:
         self._warnings: list[str] = []
 
     def check(self) -> None:
-        inspector, test_setups = self._inspector, []
+        checker, setups = self._checker, []
         for arm_runs, _ in self._given.values():
-            test_setups += [(str(trial.path), TestSetup.of_trial(trial)) for trial in arm_runs.trials]
+            setups += [(str(trial.path), TestSetup.from_run(trial)) for trial in arm_runs.trials]
             for trial in arm_runs.trials:
                 refuse_unknown_measure(self._measure, trial.after, arm_runs.name)
         for arm in self._planned:
             for point, config in arm.configs.items():
-                inspector.check_measure(config, self._measure, arm.name, tuning=bool(point))
-                test_setups.append((arm.name, inspector.test_setup(config)))
-        refuse_different_tests(test_setups, self._measure)
+                checker.check_measure(config, self._measure, arm.name, tuning=bool(point))
+                setups.append((arm.name, checker.test_setup(config)))
+        refuse_different_tests(setups, self._measure)
         unfinished = [arm for arm in self._planned if self._check_folders(arm)]
         for config in (config for arm in unfinished for config in arm.configs.values()):
-            inspector.rehearse(config)
+            checker.check_setup(config)
 
     def tune(self, workers: TrainingWorkers) -> None:
         grids = {arm.name: self._tuning_jobs(arm) for arm in self._planned}
@@ -164,7 +163,7 @@ class _Study:
             all_arms += [arm_runs] if arm_runs.trials else []
             failures += failed
         trials = [trial for arm_runs in all_arms for trial in arm_runs.all_trials]
-        refuse_different_tests([(str(trial.path), TestSetup.of_trial(trial)) for trial in trials], self._measure)
+        refuse_different_tests([(str(trial.path), TestSetup.from_run(trial)) for trial in trials], self._measure)
         warnings = [*dict.fromkeys(self._warnings), *_pinned_sampling(all_arms)]
         return analyse(all_arms, self._measure, failures=failures, warnings=warnings)
 
@@ -174,7 +173,7 @@ class _Study:
         searches, seeds = list(self._tuning_jobs(arm).values()), self._seed_jobs(arm, next(iter(arm.configs)))
         for job in (*searches, *seeds):
             config = Config.read(job.settings)
-            self._inspector.refuse_other_run(config, job.folder, () if job.validate else undecided)
+            self._checker.refuse_different_run(config, job.folder, () if job.validate else undecided)
         return not all(_is_finished(job.folder) for job in (*searches, *seeds))
 
     def _tuning_jobs(self, arm: PlannedArm) -> dict[GridPoint, TrainingJob]:
@@ -204,7 +203,7 @@ class _Study:
 
     def _run(self, workers: TrainingWorkers, jobs: Sequence[TrainingJob]) -> None:
         for job in jobs:
-            self._inspector.refuse_other_run(Config.read(job.settings), job.folder)
+            self._checker.refuse_different_run(Config.read(job.settings), job.folder)
         pending = [job for job in jobs if not _is_finished(job.folder)]
         if len(pending) < len(jobs):
             self._progress.say(f"{len(jobs) - len(pending)} of {len(jobs)} runs are finished already.")

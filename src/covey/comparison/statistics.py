@@ -7,14 +7,15 @@ quantile is too small when two or three seeds agree by luck: in simulation it ca
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
 import numpy as np
 
-from covey.comparison.results import Decision, Difference, Estimate
+from covey.comparison.results import MAX_SEEDS, Decision, Difference, Estimate
 from covey.run import statistics as estimates
 from covey.run.statistics import UNIT_RANGE, Interval
 
@@ -69,6 +70,21 @@ class Spread:
 
     def detectable(self, alpha: float) -> float:
         return self._scaled(lambda freedom: _shift_for_power(freedom, alpha))
+
+    def with_seeds(self, seeds: int) -> Self:
+        """Predict the mean squares for another number of seeds. Only the problems' own effect grows with it."""
+        effect = max(self.between_problems - self.residual, 0.0)
+        return replace(self, seeds=seeds, between_problems=self.between_problems + effect * (seeds / self.seeds - 1))
+
+    def seeds_needed(self, alpha: float) -> int | None:
+        """Find the fewest seeds whose minimum detectable effect is within the observed mean, up to `MAX_SEEDS`."""
+        counts = range(self.seeds + 1, MAX_SEEDS + 1)
+        index = bisect_left(counts, True, key=lambda seeds: self.with_seeds(seeds).detectable(alpha) < abs(self.mean))
+        return counts[index] if index < len(counts) else None
+
+    def needs_problems(self, alpha: float) -> bool:
+        """Whether the error from problems would hide the observed mean, however many seeds there were."""
+        return _shift_for_power(self.problems - 1, alpha) * self.problem_error > abs(self.mean)
 
     def call(self, alpha: float) -> Decision:
         if abs(self.mean) <= self.margin(alpha):
@@ -131,6 +147,7 @@ def paired_difference(
     if min(differences.shape) < 2:
         return Difference(mean=float(differences.mean()), call="untested")
     spread, alpha = Spread.of(differences), ALPHA / comparisons
+    undetected = spread.call(alpha) == "undetected"
     return Difference(
         mean=spread.mean,
         call=spread.call(alpha),
@@ -139,6 +156,8 @@ def paired_difference(
         detectable=spread.detectable(alpha) or None,  # scores that never vary say nothing of the noise
         seed_error=spread.seed_error,
         problem_error=spread.problem_error,
+        seeds_needed=spread.seeds_needed(alpha) if undetected else None,
+        needs_problems=undetected and spread.needs_problems(alpha),
     )
 
 

@@ -36,11 +36,12 @@ class Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Mark:
-    """A vertical line on a chart, under an arrow that points up or down."""
+    """A vertical line on a chart, under a short label, or else under an arrow that points up or down."""
 
     x: float
-    up: bool
     note: str
+    label: str = ""
+    up: bool = True
     owner: int | None = None
 
 
@@ -69,6 +70,8 @@ class Chart:
     """The height of a horizontal reference line."""
     bounds: tuple[float, float] | None = None
     """Limits for the value axis. Points beyond them are cropped."""
+    links: Sequence[int] = ()
+    """A value per category. Clicking the category's row sends it to the page's widget in a `covey:pick` event."""
 
     def __post_init__(self) -> None:
         if not (self.caption and self.guidance):
@@ -188,6 +191,8 @@ class Page:
     """Those with no blocks are left out."""
     owners: Sequence[str] = ()
     """The runs or arms that charts overlay. Each has one colour, and one switch for the whole page."""
+    refresh_seconds: float | None = None
+    """How often the open page reloads itself, if its file is being kept up to date."""
 
 
 def number(value: float | None, percent: bool = False) -> str:

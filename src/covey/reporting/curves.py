@@ -22,6 +22,7 @@ from covey.reporting.components import (
 )
 from covey.reporting.logs import RunLog, distinct
 from covey.run.logs import is_rate
+from covey.run.validation import VALIDATION_LOSS
 
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
 VARIANCES = {"critic/variance": "critic", "critic/variance_mean_baseline": "mean", "critic/variance_chosen": "chosen"}
@@ -130,7 +131,11 @@ def training_section(logs: Sequence[RunLog]) -> Section:
     rewards = _named(logs, "reward/")
     total = rewards.pop("reward/mean", None)
     supervised = [log for log in logs if log.supervised]
-    charts = [metric_chart(supervised, {"loss": "training", "held_out_loss": "held out"}, _LOSS)]
+    charts = [
+        metric_chart(
+            supervised, {"loss": "training", "held_out_loss": "held out", VALIDATION_LOSS: "validation"}, _LOSS
+        )
+    ]
     if total and len(rewards) != 1:
         charts.append(metric_chart(logs, {"reward/mean": ""}, _TOTAL_REWARD))
     for key, name in rewards.items():
@@ -155,7 +160,7 @@ def signal_section(logs: Sequence[RunLog]) -> Section:
 
 def other_metrics_section(logs: Sequence[RunLog]) -> Section:
     """Chart every logged metric that no other section shows."""
-    shown = {"step", "held_out_loss", *TRAINING_CHARTS, *_GROUP_CHARTS, *_TIMES, *_ADVANTAGES}
+    shown = {"step", "held_out_loss", VALIDATION_LOSS, *TRAINING_CHARTS, *_GROUP_CHARTS, *_TIMES, *_ADVANTAGES}
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
     shown |= {"loss"} if all(log.supervised for log in logs) else set()
     keys = [key for key in _named(logs, "") if key not in shown]

@@ -1,7 +1,7 @@
 """The response viewer, which shows one prompt at a time with its group of responses side by side."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from covey.reporting.logs import GroupReader, Line, LoggedGroup, RunLog
 from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery
 from covey.run.logs import load_image
 from covey.run.statistics import mean
+from covey.types import weighted_sum
 
 MAX_READ = 64 * 2**20  # bytes, divided between the runs of a page
 MAX_EMBEDDED = 2_000_000  # characters, divided likewise
@@ -25,7 +26,8 @@ _RECENT = 20  # steps
 _DECIMALS = 5  # normalising in float32 leaves advantages such as 7e-7 where 0 is meant
 _HOW_TO_READ = (
     "These responses were sampled for one prompt during training. Training makes those with a positive advantage "
-    "more likely, and those with a negative one less likely."
+    "more likely, and those with a negative one less likely. The total is the weighted sum of the rewards, though "
+    "some estimators, such as GDPO's, normalise each reward first. Use ← and → to change group."
 )
 _NOTICE = 32  # characters that it takes to say that some are left out
 
@@ -76,18 +78,27 @@ def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
     accuracies = (line.get("accuracy") for line in reversed(log.metrics[-_RECENT:]))
     marked = any(map(is_number, accuracies)) and all(episode.get("outcome") in (0, 1, None) for episode in episodes)
     graded = [episode["rewards"] for episode in episodes if any(map(is_number, (episode["rewards"] or {}).values()))]
+    weights = _weights(first, log)
     return {
         "step": first["step"],
+        "number": first.get("group") or 0,
+        "weights": list(weights.items()),
         "problem": _clip(str(first["problem_id"]), 200),
         "prompt": _messages(first.get("prompt")),
         "answer": None if first.get("answer") is None else _clip(str(first["answer"]), 1000),
-        "responses": [_response(episode, marked, MAX_REPLAYED // len(shown)) for episode in shown],
+        "responses": [_response(episode, weights, marked, MAX_REPLAYED // len(shown)) for episode in shown],
         "size": len(episodes),
         "varied": any(rewards != graded[0] for rewards in graded),
     }
 
 
-def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
+def _weights(episode: Line, log: RunLog) -> dict[str, float]:
+    """Return the weights of the rewards for an episode's source. They are empty if the run did not record them."""
+    return dict(log.info.get("reward_weights", {}).get(episode.get("source"), {}))
+
+
+def _response(episode: Line, weights: Mapping[str, float], marked: bool, room: int) -> dict[str, Any]:
+    rewards, failed = episode["rewards"] or {}, episode.get("failed", [])
     turns, advantage = episode["turns"], episode["advantage"]
     values = _numbers_in(advantage)
     advantage_mean = mean(values)
@@ -97,7 +108,9 @@ def _response(episode: Line, marked: bool, room: int) -> dict[str, Any]:
         "tokens": sum(turn["tokens"] for turn in turns),
         "truncated": any(turn.get("truncated") for turn in turns),
         "right": episode.get("outcome") if marked else None,
-        "rewards": list((episode["rewards"] or {}).items()),
+        "rewards": list((rewards | dict.fromkeys(failed)).items()),
+        "failed": failed,
+        "total": None if any(map(weights.get, failed)) else weighted_sum(weights, rewards),
         "advantage": None if advantage_mean is None else round(advantage_mean, _DECIMALS),
         "range": [min(values), max(values)] if isinstance(advantage, list) and values else None,
         "gate": episode.get("gate"),

@@ -13,6 +13,7 @@ from covey.errors import InputError
 from covey.redaction import redact_settings, remember_secrets
 from covey.run.logs import by_set
 from covey.run.reader import Run
+from covey.run.validation import is_validation
 
 Line = dict[str, Any]
 
@@ -30,7 +31,8 @@ class RunLog:
     """With its secrets redacted."""
     metrics: list[Line]
     evals: dict[str, list[Line]]
-    """By test set."""
+    """By set, with the test sets before any validation sets."""
+    best_step: int | None
 
     @property
     def supervised(self) -> bool:
@@ -39,6 +41,11 @@ class RunLog:
     @property
     def step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether the run was ended on purpose before `train.steps`, and has not been trained further."""
+        return (self.info.get("stopped_early") or {}).get("step") == self.step
 
     @cached_property
     def metric_names(self) -> list[str]:
@@ -72,7 +79,8 @@ def read_logs(runs: Sequence[Run]) -> list[RunLog]:
                 info=info,
                 config=redact_settings(config),
                 metrics=run.metrics,
-                evals=evals,
+                evals=dict(sorted(evals.items(), key=lambda item: is_validation(item[1][0]))),
+                best_step=run.best_step,
             )
         )
     return logs

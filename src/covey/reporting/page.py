@@ -48,7 +48,7 @@ def _render(page: Page) -> str:
 
     sections = [section for section in map(_without_blanks, page.sections) if section.blocks]
     widgets = sorted({block.name for section in sections for block in section.blocks if isinstance(block, Widget)})
-    scripts = [_plotly(), *(_read(_ASSETS / f"{name}.js") for name in ("page", "charts", *widgets))]
+    scripts = [_plotly(), *(_read(_ASSETS / f"{name}.js") for name in ("page", "charts", "pager", *widgets, "live"))]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS),
         autoescape=True,

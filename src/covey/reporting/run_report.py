@@ -12,6 +12,7 @@ from covey.reporting.curves import critic_section, other_metrics_section, signal
 from covey.reporting.groups import groups_section
 from covey.reporting.held_out import held_out_section
 from covey.reporting.logs import RunLog, read_logs
+from covey.reporting.milestones import with_milestones
 from covey.reporting.page import write_page
 from covey.reporting.settings import settings_section
 from covey.reporting.verdict import verdict_section
@@ -20,7 +21,6 @@ from covey.run.reader import Run
 MAX_RUNS = 32
 
 _SECTIONS = (
-    verdict_section,
     held_out_section,
     training_section,
     critic_section,
@@ -31,8 +31,11 @@ _SECTIONS = (
 )
 
 
-def write_report(runs: Sequence[Run], path: Path) -> None:
-    """Write the report of one run, or of several overlaid. The runs may still be in progress."""
+def write_report(runs: Sequence[Run], path: Path, refresh_seconds: float | None = None) -> None:
+    """Write the report of one run, or of several overlaid. The runs may still be in progress.
+
+    With `refresh_seconds`, the page reloads itself that often, for a caller that keeps rewriting it.
+    """
     if not 1 <= len(runs) <= MAX_RUNS:
         raise InputError(f"a report shows from 1 to {MAX_RUNS} runs, not {len(runs)}")
     logs = read_logs(runs)
@@ -40,7 +43,11 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     page = Page(
         title=logs[0].name if alone else f"{len(logs)} runs",
         subtitle=_subtitle(logs[0]) if alone else "",
-        sections=[section(logs) for section in _SECTIONS],
+        sections=[
+            verdict_section(logs, live=bool(refresh_seconds)),
+            *(with_milestones(section(logs), logs) for section in _SECTIONS),
+        ],
+        refresh_seconds=refresh_seconds,
         owners=[] if alone else [log.name for log in logs],
     )
     write_page(page, path)

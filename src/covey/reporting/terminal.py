@@ -9,7 +9,8 @@ from typing import Any
 from covey.run.files import replaceable_name
 from covey.run.findings import Finding, RunSettings, likeliest_cause
 from covey.run.logs import by_set, direction, is_rate, what_changed
-from covey.run.reader import Run
+from covey.run.reader import Run, last_step
+from covey.run.validation import is_validation
 from covey.utils.text import one_line, printable, title_of, with_interval
 
 Line = Mapping[str, Any]
@@ -55,6 +56,9 @@ def describe_run(run: Run) -> str:
         )
     if all(finding.kind != "collapse" for finding in findings):
         commands[f"covey export {folder} my-model"] = "save as a Hugging Face model"
+    best = run.best_step
+    if best is not None and best != last_step(run):
+        commands[f"covey export {folder}@best my-best-model"] = f"save step {best:,}, the best on the validation set"
     if supervised and not is_harmed:
         commands[f"covey train run.toml model.name={shlex.quote(str(_shown(run.model_path)))}"] = "continue with RL"
     if not supervised and "train" not in run.config["task"]:
@@ -83,7 +87,7 @@ def describe_lab(warm_start: Run) -> str:
 
 def _held_out(run: Run, supervised: bool) -> list[str]:
     text: list[str] = []
-    for own in by_set(run.evals, run.info).values():
+    for own in by_set((line for line in run.evals if not is_validation(line)), run.info).values():
         before, after = own[0], own[-1]
         shown = {"after": after} if what_changed(before, after) else {"before": before, "after": after}
         sentences = filter(None, [verdict(own), cause_of_worse(run, own)])

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from covey.reporting.components import Alert, Block, Note, Section, Statistic, Tone, Verdict, is_number, number, span
 from covey.reporting.logs import Line, RunLog, distinct
+from covey.reporting.milestones import milestone_notes
 from covey.reporting.terminal import cause_of_worse, format_for, verdict
 from covey.run.inputs import grading_edits
 from covey.run.logs import direction, is_rate, what_changed
+from covey.run.validation import is_validation
 
 _TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
 
 
-def verdict_section(logs: Sequence[RunLog]) -> Section:
-    """Give each run's verdict on each test set, followed by any warnings."""
+def verdict_section(logs: Sequence[RunLog], live: bool) -> Section:
+    """Give each run's verdict on each test set, followed by any warnings. A `live` page refreshes itself."""
     blocks: list[Block] = [block for log in logs for block in _verdicts(log)]
     if len(logs) > 1:
         blocks.append(
@@ -29,7 +31,8 @@ def verdict_section(logs: Sequence[RunLog]) -> Section:
                 "differ; covey compare runs several."
             )
         )
-    blocks += [alert for log in logs for alert in (*_state(log), *_edits(log))]
+    blocks += [note for log in logs for note in milestone_notes(log)]
+    blocks += [alert for log in logs for alert in (*_state(log, live), *_edits(log))]
     blocks += _unlike_sets(logs)
     findings: list[Block] = [
         Alert(label=log.about(f"Warning at step {finding.step}"), text=finding.text, advice=finding.advice)
@@ -44,7 +47,9 @@ def measure_name(line: Line) -> str:
 
 
 def _verdicts(log: RunLog) -> Iterator[Verdict]:
-    for name, lines in log.evals.items():
+    # The validation set chooses the checkpoint, so its score is flattering and gets no verdict.
+    tests = {name: lines for name, lines in log.evals.items() if not is_validation(lines[0])}
+    for name, lines in tests.items():
         after = lines[-1]
         before = after if what_changed(lines[0], after) else lines[0]
         steps = (f"step {before['step']:,} → " if before is not after else "") + f"step {after['step']:,}"
@@ -56,7 +61,7 @@ def _verdicts(log: RunLog) -> Iterator[Verdict]:
             statistics=list(_statistics(before, after)) if log.owner is None else [_score(before, after)],
             owner=log.owner,
         )
-    if not log.evals:
+    if not tests:
         off = log.config.get("eval", {}).get("every") == 0
         why = "evaluation is off (eval.every = 0)" if off else "no test set has been evaluated"
         yield Verdict(text=f"No verdict: {why}.", subject=log.name, statistics=list(_losses(log)), owner=log.owner)
@@ -101,19 +106,22 @@ def _losses(log: RunLog) -> Iterator[Statistic]:
             yield Statistic(label=label, before=number(first[key]), value=number(last[key]), detail=steps)
 
 
-def _state(log: RunLog) -> Iterator[Alert]:
-    steps = log.config.get("train", {}).get("steps", 0)
+def _state(log: RunLog, live: bool) -> Iterator[Alert]:
+    steps = log.step if log.stopped_early else log.config.get("train", {}).get("steps", 0)
     if log.step < steps:
         state = f"The run has taken {log.step:,} of its {steps:,} steps"
     elif any(lines[-1]["step"] < steps for lines in log.evals.values()):
         state = "The run lacks its last evaluation"
     else:
         return
-    yield Alert(
-        label=log.about("Unfinished"),
-        text=f"{state}. It is still going, or was stopped.",
-        advice="This page does not update itself: run covey report again.",
-    )
+    if live:
+        yield Alert(label=log.about("Unfinished"), text=f"{state}.", advice="This page refreshes itself.")
+    else:
+        yield Alert(
+            label=log.about("Unfinished"),
+            text=f"{state}. It is still going, or was stopped.",
+            advice="Use covey report --watch to keep this page up to date.",
+        )
 
 
 def _edits(log: RunLog) -> Iterator[Alert]:

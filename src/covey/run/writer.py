@@ -1,5 +1,6 @@
 """Writing a run folder. One job at a time holds it, and a crash at any moment leaves it fit to resume."""
 
+import fcntl
 import json
 import mmap
 import os
@@ -64,6 +65,18 @@ def locked(folder: Path, mark: str | None = None) -> ExitStack:
         kind = RunError if error.errno in files.NO_ROOM else InputError
         raise kind(f"{folder}: cannot be written: {error.strerror}") from None
     return held
+
+
+def is_being_written(folder: Path) -> bool:
+    """Whether a process holds the folder's lock, which it loses however it ends. This needs no right to write."""
+    try:
+        with (folder / _LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 class RunWriter:

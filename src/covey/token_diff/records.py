@@ -59,6 +59,9 @@ SHOWN_TOKENS = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class RankedToken:
+    """A token of the vocabulary, with how training changed it over all its occurrences."""
+
+    id: int
     text: str
     count: int
     total: float
@@ -119,7 +122,7 @@ class Diff:
                 deltas[id].append(delta)
         ranked = sorted(deltas, key=lambda id: sum(deltas[id]))
         raised, lowered = (
-            [RankedToken(text=self.spell(id), count=len(deltas[id]), total=sum(deltas[id])) for id in ids[:most]]
+            [RankedToken(id=id, text=self.spell(id), count=len(deltas[id]), total=sum(deltas[id])) for id in ids[:most]]
             for ids in (ranked[::-1], ranked)
         )
         return [each for each in raised if each.total >= MOVED], [each for each in lowered if each.total <= -MOVED]

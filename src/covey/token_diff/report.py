@@ -1,5 +1,6 @@
 """The pages and terminal summaries of `covey diff`, `covey replace` and `covey extrapolate`."""
 
+import heapq
 import math
 import random
 import textwrap
@@ -36,6 +37,8 @@ from covey.utils.text import align_columns, one_line, printable, title_of
 _EDGES = (0.01, 0.1, MOVED, 1, 3)
 _MAX_POINTS = 1500  # of each author
 _MOVERS = 12
+_CONTEXTS = 8  # per ranked token
+_NEIGHBOURS = 8  # tokens on each side of one
 _TOKENS_PRINTED = 8
 _TONES: tuple[Tone, ...] = ("plain", "good", "bad")
 _AXES = {"fired": "positions at which the gate fired", "changed": "tokens changed"}
@@ -71,7 +74,9 @@ def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None
     tokens = [_scatter(diff), _movers("Most raised", raised, "right"), _movers("Most lowered", lowered, "left")]
     sections = [
         Section("Summary", [_verdict(diff)]),
-        Section("Responses", _responses(diff, {problem.id: problem.images for problem in problems})),
+        Section(
+            "Responses", _responses(diff, [*raised, *lowered], {problem.id: problem.images for problem in problems})
+        ),
         Section("Tokens", [Charts(tokens)]),
         Section("Histograms", [Charts([_histogram(diff, measure) for measure in MEASURES])]),
         Section("Statistics", [PageTable(title="", columns=headings, rows=rows)]),
@@ -99,20 +104,54 @@ def _verdict(diff: Diff) -> Verdict:
     return Verdict(text=text, subject=_DELTA)
 
 
-def _responses(diff: Diff, images: Mapping[str, Sequence[ImageRef]]) -> list[Block]:
+def _responses(diff: Diff, ranked: Sequence[RankedToken], images: Mapping[str, Sequence[ImageRef]]) -> list[Block]:
     def asked(response: ScoredText) -> Any:
         return (response.prompt, images.get(response.problem_id)) if response.author == "given" else response.problem_id
 
-    prompts, shown = [], Gallery(MAX_IMAGE_CHARACTERS)
+    prompts: list[dict[str, Any]] = []
+    positions: list[tuple[int, int]] = []
+    shown = Gallery(MAX_IMAGE_CHARACTERS)
     for _, same in groupby(diff.responses[: diff.shown], asked):
         responses = list(same)
         cards = [_card(response, diff.right_or_wrong) for response in responses]
+        positions += [(len(prompts), index) for index in range(len(cards))]
         id, prompt = responses[0].problem_id, responses[0].prompt
         prompts.append({"id": id, **_prompt(prompt, images.get(id, ()), shown), "responses": cards})
-    note = "Point at a token, or select a response and use the arrow keys, to see what each model would write there."
+    note = (
+        "Point at or tap a token to see what each model would write there. The arrow keys change the prompt, or the "
+        "token once you have selected a response."
+    )
     if diff.shown < len(diff.responses):
         note += f" These are the first {diff.shown:,} of {len(diff.responses):,} responses; tokens.jsonl has them all."
-    return [Widget("tokens", {"prompts": prompts, "sources": shown.sources}), Note(note)]
+    tokens = [_ranked(token, diff.responses, positions) for token in ranked]
+    return [Widget("tokens", {"prompts": prompts, "sources": shown.sources, "ranked": tokens}), Note(note)]
+
+
+def _ranked(token: RankedToken, responses: Sequence[ScoredText], positions: Sequence[tuple[int, int]]) -> Any:
+    """Describe a ranked token with the occurrences that add most to its total, from all the responses.
+
+    `positions` has the prompt and the card of each response that the page shows.
+    """
+
+    def context(index: int, at: int) -> dict[str, Any]:
+        response, near = responses[index], slice(max(0, at - _NEIGHBOURS), at + _NEIGHBOURS + 1)
+        return {
+            "source": f"{response.author}, {response.problem_id}",
+            "tokens": response.tokens[near],
+            "deltas": response.delta_logp[near],
+            "at": at - near.start,
+            "link": (*positions[index], at) if index < len(positions) else None,
+        }
+
+    occurrences = (
+        (index, at)
+        for index, response in enumerate(responses)
+        for at, id in enumerate(response.response_ids)
+        if id == token.id
+    )
+    largest = heapq.nlargest(_CONTEXTS, occurrences, lambda o: token.total * responses[o[0]].delta_logp[o[1]])
+    direction = "raised" if token.total > 0 else "lowered"
+    return vars(token) | {"direction": direction, "contexts": [context(*occurrence) for occurrence in largest]}
 
 
 def _prompt(text: str, refs: Sequence[ImageRef], shown: Gallery) -> dict[str, Any]:
@@ -160,11 +199,12 @@ def _movers(heading: str, movers: Sequence[RankedToken], side: str) -> Chart:
     series = Series(x=names, y=[mover.total for mover in movers], notes=notes)
     return Chart(
         title=heading,
-        caption="Δlog p summed over a token's occurrences, whose number follows the ×.",
+        caption="Δlog p summed over a token's occurrences, whose number follows the ×. Select a row for its contexts.",
         guidance=f"Further {side} is a larger change.",
         series=[series],
         kind="dots",
         categories=names,
+        links=[mover.id for mover in movers],
         zero_line=True,
     )
 

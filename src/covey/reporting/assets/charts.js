@@ -11,7 +11,7 @@ function logPercentRange(chart) {
   const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
   const FEWEST_TO_SMOOTH = 30;
   const MOST_MARKERS = 25;
-  const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
+  const CONFIG = { displayModeBar: false, responsive: true, showTips: false, doubleClick: false };
 
   const switches = [...document.querySelectorAll("#owners button")];
   const owners = switches.map((button) => button.textContent);
@@ -135,9 +135,13 @@ function logPercentRange(chart) {
     return size.some(Boolean) ? { mode: "lines+markers", marker: { size, color: colour } } : { mode: "lines" };
   }
 
-  function traces({ chart, hiddenNames }) {
-    const shown = chart.series.filter((series) => !hiddenOwners.has(series.owner) && !hiddenNames.has(series.name));
-    return shown.flatMap((series) => {
+  function visibleSeries({ chart, hiddenNames }) {
+    return chart.series.filter((series) => !hiddenOwners.has(series.owner) && !hiddenNames.has(series.name));
+  }
+
+  function traces(figure) {
+    const { chart } = figure;
+    return visibleSeries(figure).flatMap((series) => {
       const { colour, dash } = look(chart, series);
       const x = chart.categories.length ? series.x.map((name) => chart.categories.indexOf(name)) : series.x;
       const own = TRACES[chart.kind]({ ...series, x }, covey.themed(colour), dash);
@@ -174,11 +178,18 @@ function logPercentRange(chart) {
     return xs.length < 6 && xs.every(Number.isInteger) ? { ...axis, tickvals: xs } : { ...axis, hoverformat: ",.6~r" };
   }
 
-  /** A zero line has room on both sides. A flat curve is not centred among values that it could never take. */
-  function valueRange(chart) {
-    const values = chart.series.flatMap((series) => [...series.y, ...series.low]);
+  /** A zero line has room on both sides. A flat curve is drawn from 0, as plotly would give it a range of ±1. */
+  function valueRange(figure) {
+    const { chart } = figure;
+    const drawn = visibleSeries(figure).flatMap((series) => [...series.y, ...series.low, ...series.high]);
+    const values = drawn.filter((value) => value !== null);
     const furthest = values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
     if (chart.zero_line) return { include: [-furthest / 4, furthest / 4] };
+    const isFlat = furthest > 0 && values.every((value) => value === values[0]);
+    if (isFlat && chart.level === null && ["lines", "dots"].includes(chart.kind)) {
+      const end = chart.percent ? Math.min(1.25 * values[0], 1.04) : 1.25 * values[0];
+      return { minallowed: Math.min(0, end), maxallowed: Math.max(0, end) };
+    }
     const level = chart.level === null ? {} : { include: chart.level };
     if (chart.bounds) return { ...level, clipmin: chart.bounds[0], clipmax: chart.bounds[1] };
     const floor = values.every((value) => value >= 0) ? { clipmin: -0.04 * (furthest || 1) } : {};
@@ -199,8 +210,8 @@ function logPercentRange(chart) {
       y: 1,
       yref: "paper",
       yanchor: "bottom",
-      text: mark.up ? "▲" : "▼",
-      font: { size: 9, color: colour(mark) },
+      text: literal(mark.label) || (mark.up ? "▲" : "▼"),
+      font: { size: mark.label ? 10 : 9, color: colour(mark) },
       borderpad: 0,
       showarrow: false,
       hovertext: literal(shortened(mark.note, 90)),
@@ -208,7 +219,8 @@ function logPercentRange(chart) {
     return { shapes: level === null ? upright : [across, ...upright], annotations };
   }
 
-  function layout(chart) {
+  function layout(figure) {
+    const { chart, zoom } = figure;
     const common = { automargin: true, ticklabelstandoff: 4, spikecolor: covey.themed("faint"), spikethickness: -2 };
     const places = { ...common, ...placeAxis(chart) };
     const values = {
@@ -216,7 +228,7 @@ function logPercentRange(chart) {
       gridcolor: covey.themed("grid"),
       zeroline: chart.zero_line,
       zerolinecolor: covey.themed("muted"),
-      autorangeoptions: valueRange(chart),
+      autorangeoptions: valueRange(figure),
       tickformat: chart.percent ? ".2~%" : "",
       exponentformat: "e",
       minexponent: 4,
@@ -226,8 +238,8 @@ function logPercentRange(chart) {
     };
     const font = { family: getComputedStyle(document.body).fontFamily, size: 11, color: covey.themed("muted") };
     return {
-      xaxis: isSideways(chart) ? values : places,
-      yaxis: isSideways(chart) ? places : values,
+      xaxis: { ...(isSideways(chart) ? values : places), ...zoom.xaxis },
+      yaxis: { ...(isSideways(chart) ? places : values), ...zoom.yaxis },
       ...guides(chart),
       font,
       margin: { l: 44, r: 12, t: chart.marks.length ? 16 : 8, b: isSideways(chart) ? 24 : 38 },
@@ -242,8 +254,8 @@ function logPercentRange(chart) {
         bordercolor: covey.themed("line"),
         font: { ...font, size: 12, color: covey.themed("text") },
       },
-      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
-      uirevision: "keep the zoom",
+      // A finger scrolls the page, and a click follows a link.
+      dragmode: matchMedia("(pointer: coarse)").matches || chart.links.length ? false : "zoom",
     };
   }
 
@@ -265,12 +277,33 @@ function logPercentRange(chart) {
 
   function prepare(element) {
     const chart = covey.data(element);
-    const figure = { chart, plot: element.querySelector(".plot"), hiddenNames: new Set() };
+    const id = `${element.closest("section").id}/${chart.title}/${chart.x_title}`;
+    const figure = { id, chart, plot: element.querySelector(".plot"), hiddenNames: new Set(), zoom: {} };
     const names = [...new Set(chart.series.map((series) => series.name))].filter(Boolean);
     element.querySelector(".legend").append(...names.map((name) => legendButton(figure, name)));
     if (isSideways(chart)) figure.plot.style.height = `${Math.max(150, 40 + 28 * chart.categories.length)}px`;
     if (chart.tall) figure.plot.style.height = "340px";
+    if (chart.links.length) linkRows(figure);
     return figure;
+  }
+
+  /** Makes the whole of each row a link, since a dot is too small for a finger. */
+  function linkRows({ chart, plot }) {
+    plot.classList.add("linked");
+    plot.addEventListener("click", ({ clientY }) => {
+      const rows = [...plot.querySelectorAll(".ytick text")].map((label) => label.getBoundingClientRect());
+      const distances = rows.map(({ top, bottom }) => Math.abs((top + bottom) / 2 - clientY));
+      const detail = chart.links[distances.indexOf(Math.min(...distances))];
+      document.dispatchEvent(new CustomEvent("covey:pick", { detail }));
+    });
+  }
+
+  /** Records the ranges that the reader drags out, so that they outlast a redraw and a refresh. */
+  function recordZoom(figure, change) {
+    for (const axis of ["xaxis", "yaxis"]) {
+      const range = [0, 1].map((end) => change[`${axis}.range[${end}]`]);
+      if (!range.includes(undefined)) figure.zoom[axis] = { autorange: false, range };
+    }
   }
 
   /** One chart at a time, so that the page answers meanwhile. Those in a folded section wait until it opens. */
@@ -285,7 +318,15 @@ function logPercentRange(chart) {
     const inView = ({ plot }) => plot.getBoundingClientRect().bottom > 0;
     const figure = [...waiting].find(inView) ?? [...waiting][0];
     try {
-      Plotly.react(figure.plot, traces(figure), layout(figure.chart), CONFIG);
+      const isNew = !figure.plot.data;
+      Plotly.react(figure.plot, traces(figure), layout(figure), CONFIG);
+      if (isNew) {
+        figure.plot.on("plotly_relayout", (change) => recordZoom(figure, change));
+        figure.plot.on("plotly_doubleclick", () => {
+          figure.zoom = {};
+          draw([figure]);
+        });
+      }
     } finally {
       waiting.delete(figure);
       if (waiting.size) setTimeout(drawNext);
@@ -303,5 +344,22 @@ function logPercentRange(chart) {
     folder.addEventListener("toggle", () => draw(figures.filter(({ plot }) => folder.contains(plot))));
   }
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw(figures));
+  covey.keep(
+    "charts",
+    () => ({
+      owners: [...hiddenOwners],
+      figures: figures.map(({ id, zoom, hiddenNames }) => ({ id, zoom, hidden: [...hiddenNames] })),
+    }),
+    (saved) => {
+      for (const owner of saved.owners) switches[owner]?.click();
+      for (const figure of figures) {
+        const { zoom = {}, hidden = [] } = saved.figures.find(({ id }) => id === figure.id) ?? {};
+        figure.zoom = zoom;
+        for (const button of figure.plot.parentNode.querySelectorAll(".legend button")) {
+          if (hidden.includes(button.textContent)) button.click();
+        }
+      }
+    },
+  );
   draw(figures);
 })();

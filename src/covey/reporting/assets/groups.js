@@ -1,11 +1,19 @@
-// The browser of groups, whose data groups.py makes.
+// The viewer of groups, whose data groups.py makes.
 "use strict";
 
 covey.widget("groups", (root, runs) => {
   const { element } = covey;
   const control = (name) => root.querySelector(`[name="${name}"]`);
-  const [run, place, varied, sorted, search] = ["run", "place", "varied", "sorted", "search"].map(control);
-  let groups = [];
+  const [run, varied, sorted, search] = ["run", "varied", "sorted", "search"].map(control);
+  const order = (group) => group.step + group.number / (group.number + 1);
+  const pager = covey.pager(root, {
+    noun: "group",
+    items: () => runs[run.selectedIndex].groups.filter((group) => group.varied || !varied.checked),
+    texts: searchable,
+    order,
+    status: (group, n, count) => `step ${group.step} · group ${n} of ${count}`,
+    show,
+  });
 
   const ENDINGS = { turns: "hit the turn limit", tokens: "hit the token limit", failed: "environment failed" };
   const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
@@ -13,7 +21,7 @@ covey.widget("groups", (root, runs) => {
   const signed = (value) => (value > 0 ? "+" : "") + number(value);
 
   function text(tag, content) {
-    const box = element(tag, "text", content);
+    const box = element(tag, "text", ...pager.highlighted(content));
     box.dir = "auto";
     return box;
   }
@@ -26,7 +34,6 @@ covey.widget("groups", (root, runs) => {
 
   const figure = (name, value) => element("span", "", element("bdi", "", name), " ", element("b", "", value));
   const rewardFigures = (rewards) => rewards.map(([name, value]) => figure(name, number(value)));
-  const holds = (content) => content.toLowerCase().includes(search.value.toLowerCase());
   const textsOf = (messages) => messages.map((message) => message.text);
 
   /** Lets a keyboard scroll what does not fit. */
@@ -37,7 +44,7 @@ covey.widget("groups", (root, runs) => {
   /** Set left to right whatever their first letter, or a grid could be mirrored. */
   function said(className, messages) {
     return messages.map(({ role, text }) =>
-      element("div", `message ${className}`, element("bdi", "role", role), element("pre", "text", text)),
+      element("div", `message ${className}`, element("bdi", "role", role), element("pre", "text", ...pager.highlighted(text))),
     );
   }
 
@@ -72,7 +79,7 @@ covey.widget("groups", (root, runs) => {
   function player(response) {
     const { opening, steps } = response.replay;
     if (!steps.length) return [element("div", "turns", ...said("seen", opening))];
-    const found = (step, at) => [response.turns[at], ...textsOf(step.observation)].some(holds);
+    const found = (step, at) => [response.turns[at], ...textsOf(step.observation)].some(pager.finds);
     let at = Math.max(0, steps.findIndex(found));
     const [status, box, figures] = [element("output", ""), element("div", "turns"), element("div", "turn-figures")];
     const back = turnButton("previous-turn", "Previous turn", "←", () => go(-1));
@@ -85,13 +92,45 @@ covey.widget("groups", (root, runs) => {
       box.replaceChildren(...turnMessages(response, at));
       box.scrollTop = 0;
       figures.replaceChildren(...turnFigures(steps[at]));
-      if (by) reachOverflow(box.parentNode);
+      controls.dataset.turn = at;
+      if (!by) return;
+      reachOverflow(box.parentNode);
+      pager.revealMatches(box.parentNode);
     }
+    const controls = element("div", "player", back, status, forth);
+    controls.addEventListener("covey:turn", ({ detail }) => go(detail - at));
+    controls.addEventListener("keydown", (event) => {
+      if (!covey.arrow(event)) return;
+      go(covey.arrow(event));
+      event.preventDefault();
+    });
     go(0);
-    return [element("div", "player", back, status, forth), box, figures];
+    return [controls, box, figures];
   }
 
-  function card(response, widest) {
+  /** Each reward with its weight and their product, and then the total. A run may not have recorded its weights. */
+  function rewardTable({ rewards, failed, total }, weights) {
+    const row = (name, ...cells) =>
+      element("tr", "", element("th", "", element("bdi", "", name)), ...cells.map((cell) => element("td", "", cell)));
+    const weightOf = new Map(weights);
+    const rows = rewards.map(([name, value]) => {
+      const weight = weightOf.get(name) ?? null;
+      const product = value === null || weight === null ? "–" : number(value * weight);
+      const cells = weights.length ? [weight === null ? "–" : `× ${number(weight)}`, product] : [];
+      return row(name, failed.includes(name) ? "failed" : number(value), ...cells);
+    });
+    const headings = weights.length ? ["value", "weight", "weighted"] : ["value"];
+    const ranksLast = failed.some((name) => weightOf.get(name));
+    return element(
+      "table",
+      "rewards",
+      element("thead", "", row("reward", ...headings)),
+      element("tbody", "", ...rows),
+      weights.length > 0 && element("tfoot", "", row("total", "", "", ranksLast ? "ranks last" : number(total))),
+    );
+  }
+
+  function card(response, widest, weights) {
     const { advantage, range, right, replay, gate } = response;
     const heading = element(
       "header",
@@ -100,7 +139,7 @@ covey.widget("groups", (root, runs) => {
       response.truncated && element("span", "tag cut", "truncated"),
       right !== null && element("span", `tag ${right ? "right" : "wrong"}`, right ? "right" : "wrong"),
     );
-    const figures = [...rewardFigures(response.rewards), element("span", "", plural(response.tokens, "token"))];
+    const figures = [element("span", "", plural(response.tokens, "token"))];
     if (replay) figures.unshift(element("span", "", "episode:"));
     if (Object.hasOwn(ENDINGS, replay?.ending)) figures.push(element("span", "tag cut", ENDINGS[replay.ending]));
     if (gate !== null) figures.push(figure("baseline", gate ? "critic" : "mean"));
@@ -111,7 +150,8 @@ covey.widget("groups", (root, runs) => {
       heading,
       advantageBar(advantage, widest),
       ...(replay ? player(response) : [element("div", "turns", text("pre", response.turns[0]))]),
-      element("footer", "", ...figures, ...response.notes.map((note) => element("p", "", note))),
+      response.rewards.length > 0 && rewardTable(response, weights),
+      element("footer", "", ...figures, ...response.notes.map((note) => element("p", "", ...pager.highlighted(note)))),
     );
   }
 
@@ -125,47 +165,48 @@ covey.widget("groups", (root, runs) => {
     return [problem, covey.imageRow(group.images, runs[run.selectedIndex].images), ...others].flat();
   }
 
-  function show() {
-    const group = groups[place.valueAsNumber];
-    const status = group ? `step ${group.step} · group ${place.valueAsNumber + 1} of ${groups.length}` : "No group matches";
-    root.querySelector(".controls output").textContent = status;
-    place.setAttribute("aria-valuetext", status);
+  function show(group) {
     const responses = [...(group?.responses ?? [])];
     if (sorted.checked) responses.sort((a, b) => b.advantage - a.advantage);
     const widest = Math.max(...responses.map((response) => Math.abs(response.advantage)));
     root.querySelector(".prompt").replaceChildren(...(group ? promptRows(group) : []));
-    root.querySelector(".responses").replaceChildren(...responses.map((response) => card(response, widest)));
+    const cards = responses.map((response) => card(response, widest, group.weights));
+    root.querySelector(".responses").replaceChildren(...cards);
     reachOverflow(root);
   }
 
-  function matches(group) {
+  function searchable(group) {
     const told = ({ replay }) => (replay ? [replay.opening, ...replay.steps.map((step) => step.observation)] : []);
     const messages = [...group.prompt, ...group.responses.flatMap(told).flat()];
-    const texts = [group.problem, ...textsOf(messages), ...group.responses.flatMap((response) => response.turns)];
-    return (group.varied || !varied.checked) && texts.some(holds);
+    const written = group.responses.flatMap(({ turns, notes }) => [...turns, ...notes]);
+    return [group.problem, group.answer ?? "", ...textsOf(messages), ...written];
   }
 
-  /** Stays as near as it can to the step that was being shown. */
-  function choose() {
-    const step = groups[place.valueAsNumber]?.step ?? 0;
-    groups = runs[run.selectedIndex].groups.filter(matches);
-    const next = groups.findIndex((group) => group.step >= step);
-    place.max = Math.max(0, groups.length - 1);
-    place.value = next < 0 ? place.max : next;
-    show();
+  const players = () => [...root.querySelectorAll(".player")];
+
+  function save() {
+    const settings = { run: run.value, varied: varied.checked, sorted: sorted.checked, search: search.value };
+    return { ...settings, place: pager.place, group: pager.item(), turns: players().map((p) => Number(p.dataset.turn)) };
   }
 
-  function move(by) {
-    place.value = place.valueAsNumber + by;
-    show();
+  /** A long run embeds a sample of its groups, which changes as it grows, so the open group is put back if it is gone. */
+  function restore({ group, ...saved }) {
+    run.selectedIndex = Math.max(0, runs.findIndex(({ name }) => name === saved.run));
+    [varied.checked, sorted.checked, search.value] = [saved.varied, saved.sorted, saved.search];
+    const { groups } = runs[run.selectedIndex];
+    if (group && !groups.some((other) => order(other) === order(group))) {
+      groups.push({ ...group, images: group.images && { ...group.images, places: [] } });
+      groups.sort((a, b) => order(a) - order(b));
+    }
+    pager.place = group ? order(group) : saved.place;
+    pager.refresh();
+    pager.place = saved.place;
+    players().forEach((p, n) => p.dispatchEvent(new CustomEvent("covey:turn", { detail: saved.turns[n] ?? 0 })));
   }
 
-  run.append(...runs.map(({ name }) => new Option(name)));
+  run.append(...runs.map(({ name }) => new Option(name, name)));
   run.hidden = !document.querySelector("#owners");
-  for (const input of [run, varied]) input.addEventListener("change", choose);
-  search.addEventListener("input", choose);
-  for (const input of [place, sorted]) input.addEventListener("input", show);
-  control("previous").addEventListener("click", () => move(-1));
-  control("next").addEventListener("click", () => move(1));
-  choose();
+  for (const input of [run, varied, sorted]) input.addEventListener("change", pager.refresh);
+  pager.refresh();
+  covey.keep("groups", save, restore);
 });

@@ -35,6 +35,22 @@ const covey = {
     for (const element of document.querySelectorAll(`[data-widget="${name}"]`)) start(element, covey.data(element));
   },
 
+  /** -1 for the left arrow key and 1 for the right. It is 0 for other keys, shortcuts and keys already handled. */
+  arrow(event) {
+    const isTaken = event.defaultPrevented || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
+    return isTaken ? 0 : ({ ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? 0);
+  },
+
+  savers: {},
+
+  /** Carries a part of the reader's state across a refresh. `restore` gets what `save` returned before it. */
+  keep(name, save, restore) {
+    covey.savers[name] = save;
+    if (history.state?.[name]) restore(history.state[name]);
+  },
+
+  state: () => Object.fromEntries(Object.entries(covey.savers).map(([name, save]) => [name, save()])),
+
   /** Makes a button a switch. */
   toggle(button, changed) {
     button.addEventListener("click", () => {
@@ -48,6 +64,12 @@ const covey = {
 for (const swatch of document.querySelectorAll("[data-owner]")) {
   swatch.style.background = `var(--${covey.series(swatch.dataset.owner)})`;
 }
+
+covey.keep(
+  "unfolded",
+  () => [...document.querySelectorAll("details[open]")].map((details) => details.parentNode.id),
+  (ids) => ids.forEach((id) => document.querySelector(`#${id} > details`)?.setAttribute("open", "")),
+);
 
 for (const link of document.querySelectorAll("nav a")) {
   link.addEventListener("click", () => document.querySelector(`${link.hash} > details`)?.setAttribute("open", ""));
