@@ -8,7 +8,7 @@ import random
 import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import pytest
@@ -16,9 +16,10 @@ import torch
 
 import covey.kernels
 from covey.kernels.cpu import CpuKernels
-from covey.kernels.interface import AttentionMetadata, DecoderLayer, Groups, Norm, Scoring
+from covey.kernels.interface import AttentionMetadata, DecoderLayer, Groups, Head, Norm, Scoring
 from covey.kernels.native import NativeKernels, build, decoder, library
 from covey.kernels.reference import ReferenceKernels
+from covey.model.prefix_tree import build_tree
 
 REFERENCE = ReferenceKernels()
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -64,6 +65,62 @@ def test_a_library_of_other_sources_is_not_loaded_and_torch_serves_with_one_warn
     with pytest.warns(UserWarning, match="have not been built") as caught:
         chosen = [covey.kernels.kernels_for(torch.device("cpu")) for _ in range(2)]
     assert len(caught) == 1 and type(chosen[0]) is CpuKernels
+
+
+@both_types
+@pytest.mark.parametrize("shape", [(48, 1, 1), (49, 13, 7), (131, 67, 661), (250, 2071, 35), (53, 9, 1301)])
+def test_the_products_of_learning_on_any_strides(kernels, dtype, shape):
+    """The weight stays float32, as a trained one does, and the sums are not rounded to bfloat16."""
+    rows, outputs, inputs = shape
+    x, weight = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs) / inputs**0.5
+    bias, expected = torch.randn(outputs), x.double() @ weight.to(dtype).double().T
+
+    def layouts(matrix):
+        return matrix, matrix.T.contiguous().T, matrix.repeat(1, 2)[:, inputs:], matrix.repeat_interleave(2, 1)[:, ::2]
+
+    for left, right in product(layouts(x), (*layouts(weight), weight.to(dtype).T.contiguous().T)):
+        total = torch.ones(rows, outputs)
+        kernels.add_linear(total, left, right)
+        assert_near(total, expected + 1, torch.float32)
+    assert_near(kernels.linear(x[None], weight, bias)[0], expected + bias, dtype)
+    with threads(1):
+        alone = kernels.wide_linear(x, weight)
+    with threads(3):
+        assert kernels.wide_linear(x, weight).equal(alone)
+    assert_near(alone, expected, torch.float32)
+    with pytest.raises(RuntimeError, match="cannot multiply"):
+        kernels.linear(x, weight.repeat(1, 2))
+
+
+@both_types
+@pytest.mark.parametrize("window", [None, 19])
+@pytest.mark.parametrize(("heads", "key_heads", "size", "prompt"), [(1, 1, 1, 1), (4, 2, 6, 37), (3, 1, 41, 301)])
+def test_tree_attention_and_its_gradients(kernels, dtype, window, heads, key_heads, size, prompt):
+    rng = random.Random(0)
+    roots = [tuple(rng.choices(range(9), k=length)) for length in (prompt, 5)]
+    tree = build_tree([root + tuple(rng.choices(range(2), k=n)) for root in roots for n in (0, 1, 9, 9, 70)])
+    layout, scoring = (tree.segments, torch.tensor(tree.positions)), Scoring(scale=0.4, window=window)
+    *inputs, grad = (torch.randn(n, len(tree.tokens), size).to(dtype) for n in (heads, key_heads, key_heads, heads))
+
+    def results(kernels, dtype):
+        leaves = [each.transpose(0, 1).to(dtype).requires_grad_() for each in inputs]
+        output = kernels.tree_attention(*layout)(*leaves, scoring)
+        return output, *torch.autograd.grad(output, leaves, grad.transpose(0, 1).to(dtype))
+
+    with threads(1):
+        alone = results(kernels, dtype)
+    with threads(3):
+        assert all(map(torch.equal, alone, results(kernels, dtype)))
+    for actual, expected in zip(alone, results(REFERENCE, torch.float64), strict=True):
+        error = (actual - expected).abs().max() / expected.abs().max()
+        assert actual.dtype == dtype and error < (1e-5 if dtype == torch.float32 else 0.02)
+
+
+def test_the_head_in_bfloat16_does_not_round_its_logits(kernels):
+    hidden, weight = (4 * torch.randn(7, 33)).bfloat16(), torch.randn(301, 33)
+    targets, head = torch.randint(301, (7,)), Head(weight=weight, bias=None, softcap=None)
+    expected = (hidden.double() @ weight.bfloat16().double().T).log_softmax(-1)[range(7), targets]
+    assert_near(kernels.logprobs(hidden, head, targets, 1.0, False, False).logprobs, expected, torch.float32)
 
 
 @both_types

@@ -71,7 +71,7 @@ def _add_to_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> No
     """Going straight to `weight.grad`, past autograd, saves a temporary of the weight's size and a pass over both."""
     kernels = kernels_for(weight.device)
     if weight.grad is None:
-        weight.grad = kernels.linear(grad_outputs.T, inputs.T).to(weight.dtype)
+        weight.grad = kernels.wide_linear(grad_outputs.T, inputs.T).to(weight.dtype)
     else:
         kernels.add_linear(weight.grad, grad_outputs.T, inputs.T)
 

@@ -1,4 +1,4 @@
-"""The CPU's back end with Covey's own C++ kernels for sampling. What they do not cover stays on torch's."""
+"""The CPU's back end with Covey's own C++ kernels. What they do not cover stays on torch's."""
 
 from collections.abc import Sequence
 
@@ -14,19 +14,37 @@ from covey.kernels.interface import (
     PackedExperts,
     PackedLinear,
     PagedAttention,
+    Segment,
+    TreeAttention,
 )
 from covey.kernels.native.attention import NativePages
 from covey.kernels.native.decoder import NativeStack, can_stack
+from covey.kernels.native.learning import Matmul, NativeTree
 from covey.kernels.native.library import TYPES, Library
 from covey.kernels.native.products import NativeExperts, NativeLinear
 
 
 class NativeKernels(CpuKernels):
-    """They take float32 and bfloat16. A row's result depends neither on its batch nor on the number of threads."""
+    """They take float32 and bfloat16. In sampling, a row's result depends on neither its batch nor the threads."""
 
     def __init__(self, library: Library) -> None:
         super().__init__()
         self.library, self.name = library, f"native-{library.instruction_set}"
+        self._matmul = Matmul(library)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self._matmul.suits(x, weight):
+            return super().linear(x, weight, bias)
+        return self._matmul(x, weight, bias).to(x.dtype)
+
+    def wide_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._matmul(x, weight, bias) if self._matmul.suits(x, weight) else super().wide_linear(x, weight, bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        if total.dtype == torch.float32 and total.is_contiguous() and self._matmul.suits(x, weight):
+            self._matmul.into(total, x, weight, adds=True)
+        else:
+            super().add_linear(total, x, weight)
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         return NativeLinear(self.library, weight, bias) if _suits(weight) else super().pack(weight, bias)
@@ -63,6 +81,9 @@ class NativeKernels(CpuKernels):
 
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
         return NativePages(self.library, metadata)
+
+    def tree_attention(self, segments: Sequence[Segment], positions: Tensor) -> TreeAttention:
+        return NativeTree(self.library, segments, positions)
 
     def sample(self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float) -> Draw:
         """Top-k and top-p have to sort, which torch does."""

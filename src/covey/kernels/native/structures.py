@@ -46,3 +46,11 @@ class Pass(Structure):
         *_fields(c_int64, "copy_count chunk"),
         *_fields(c_void_p, "queries products staged"),
     )
+
+
+class Tree(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "query key value ends positions output lse scratch"),
+        *_fields(c_int64, "tokens heads key_heads size window"),
+        ("scale", c_double),
+    )
