@@ -1,4 +1,4 @@
-"""Loss scaling in float16, and AdamW with 8-bit moments."""
+"""Clipping, loss scaling in float16, and AdamW with 8-bit moments."""
 
 import copy
 from types import SimpleNamespace
@@ -56,6 +56,23 @@ def test_float16_neither_loses_a_small_gradient_nor_skips_a_large_one(architectu
     assert (len(scales) > 1) == overflows and scales == [2.0 ** (16 - i) for i in range(len(scales))]
     assert norm == pytest.approx(expected.norm().item(), rel=0.02)
     assert ((before - flat(policy.parameters())) * size - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0**10])
+def test_clipping_within_the_step_equals_clipping_and_then_adamw(scale):
+    """With a large ε the update depends on the gradient's size. The last gradient is too small to be clipped."""
+    policy, twin = policy_in(torch.float32), policy_in(torch.float32)
+    optimizer = Optimizer(policy, TrainConfig(learning_rate=0.01, adam_eps=0.01))
+    optimizer.loss_scale = None if scale == 1 else module.LossScale(scale)
+    textbook = torch.optim.AdamW(twin.parameters(), 0.01, eps=0.01, weight_decay=0, foreach=False)
+    for size in (1.0, 0.1, 1e-4):
+        for weight, other in zip(policy.parameters(), twin.parameters(), strict=True):
+            other.grad = size * torch.randn_like(other)
+            weight.grad = scale * other.grad
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0).item()
+        textbook.step()
+        assert optimizer.step(1, 0.0) == pytest.approx(norm) and (norm > 1) == (size > 1e-4)
+        torch.testing.assert_close(flat(policy.parameters()), flat(twin.parameters()), atol=5e-7, rtol=0)
 
 
 def test_a_gradient_that_no_scale_cures_is_refused_and_keeps_the_scale():

@@ -18,6 +18,7 @@ from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 _MIN_SCALE, _FIRST_SCALE, _MAX_SCALE = 2.0**-4, 2.0**16, 2.0**24
 _GROWTH_INTERVAL = 100  # updates; it can be short because an overflow costs only a repeated pass
+_CLIP_EPS = 1e-6  # as in torch's `clip_grad_norm_`
 
 
 @dataclass
@@ -95,17 +96,16 @@ class Optimizer:
         total = self._gradient_norm()
         if not total.isfinite():
             return None
-        if (scale := self.loss_scale) is not None:
-            total = total / scale.value
-            torch._foreach_div_([shard.grad for shard in self._shards if shard.grad is not None], scale.value)
-            scale.count_update()
-        norm = total.item()
+        divisor = 1.0 if self.loss_scale is None else self.loss_scale.value
+        norm = total.item() / divisor
+        if self.loss_scale is not None:
+            self.loss_scale.count_update()
         if 0 < self._config.max_grad_norm < norm:
-            nn.utils.clip_grads_with_norm_(self._shards, self._config.max_grad_norm, total)
+            divisor *= (norm + _CLIP_EPS) / self._config.max_grad_norm
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = self._config.learning_rate_at(step)
-            optimizer.step()
+            _step_on_divided_gradients(optimizer, divisor, total.device)
         return norm
 
     def _gradient_norm(self) -> torch.Tensor:
@@ -131,6 +131,18 @@ class Optimizer:
             if not isinstance(optimizer, torch.optim.AdamW | torch.optim.SGD):  # bitsandbytes counts steps in an int
                 state = {index: each | {"step": int(each["step"])} for index, each in state.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _step_on_divided_gradients(optimizer: Any, divisor: float, device: torch.device) -> None:
+    """Take a step with every gradient divided by `divisor`. Fused AdamW divides as it reads, which saves a pass."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    optimizer.grad_scale = None  # the attribute through which torch's `GradScaler` does the same
+    if divisor != 1 and weights:
+        if optimizer.defaults.get("fused") and weights[0].dtype == torch.float32 and device.type != "mps":
+            optimizer.grad_scale = torch.tensor(divisor, dtype=torch.float32, device=device)
+        else:
+            torch._foreach_div_([weight.grad for weight in weights], divisor)
+    optimizer.step()
 
 
 def _build(weights: list[nn.Parameter], embeddings: set[torch.Tensor], config: TrainConfig) -> list[Any]:
