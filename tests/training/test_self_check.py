@@ -155,6 +155,23 @@ def test_no_family_fails_by_rounding(tmp_path, architecture):
     assert self_check(*plain_policy(tiny.save(tmp_path, architecture), precision="bfloat16")).fault is None
 
 
+@pytest.mark.parametrize("sampling", [True, False])
+def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(tmp_path, monkeypatch, sampling):
+    """The plain path's routers are made to disagree with the sampler's on every token, by choosing the worst."""
+    policy, info = plain_policy(tiny.save(tmp_path, "mixtral", initializer_range=0.1), precision="bfloat16")
+    logits = module.Policy._logits
+
+    def contrary(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "topk", lambda *args, **kwargs: torch.Tensor.topk(*args, **kwargs, largest=False))
+            return logits(*arguments)
+
+    monkeypatch.setattr(module.Policy, "_logits", contrary)
+    assert self_check(policy, info, sampling=sampling).fault is None
+    monkeypatch.setattr(module, "use_replayed_routes", lambda _: None)
+    assert "differ from those of transformers" in self_check(policy, info, sampling=sampling).fault
+
+
 def test_a_model_that_amplifies_rounding_is_allowed_its_own_noise(tiny_model, monkeypatch):
     monkeypatch.setitem(module._TOLERANCES, torch.bfloat16, module.Gaps(0, 0))
     check = self_check(*plain_policy(tiny_model, precision="bfloat16"))

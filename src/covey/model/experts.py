@@ -62,6 +62,12 @@ def use_grouped_experts(model: nn.Module, placement: Placement) -> None:
         router.forward = partial(_route, router, layer, placement.low_precision)
 
 
+def use_replayed_routes(model: nn.Module) -> None:
+    """Make a model's routers follow `Routing.replayed`, and leave its experts to transformers."""
+    for layer, router in enumerate(_routers(model)):
+        router.forward = partial(_route, router, layer, False)
+
+
 def is_experts(module: Any) -> bool:
     """Return whether the module holds unquantised routed experts, or is an adapter around one that does."""
     base = _base(module)

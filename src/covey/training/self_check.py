@@ -23,9 +23,11 @@ from covey.kernels import kernels_for
 from covey.model.activation_checkpointing import repeated_layers
 from covey.model.copies import on_the_same_weights
 from covey.model.coverage import why_not_fast
+from covey.model.experts import ROUTE_TYPE, Routing, count_routers, routed, use_replayed_routes
 from covey.model.info import ModelInfo
 from covey.model.memory import free_memory, is_out_of_memory
 from covey.model.policy import FastPolicy, Policy
+from covey.model.vision.towers import text_body
 
 # Prose, because a real model rounds far worse on random tokens.
 PROBE_TEXT = (
@@ -73,6 +75,7 @@ class SelfCheck:
 class _Turn(NamedTuple):
     prompt_ids: tuple[int, ...]
     response_ids: tuple[int, ...]
+    routes: tuple[bytes, ...] = ()
 
 
 class _Result(NamedTuple):
@@ -112,13 +115,17 @@ def self_check(plain: Policy, info: ModelInfo, *, sampling: bool = True, learnin
 
 
 def _compare(oracle: Policy, fast: FastPolicy, probed: Sequence[str], info: ModelInfo, sampling: bool) -> SelfCheck:
-    turns, sampled = _sample(fast, info) if sampling else (_written_turns(fast, info), None)
+    # In 16 bits, rounding alone sends some tokens to other experts. So every pass takes the sampler's routes.
+    pinned = fast.placement.low_precision and count_routers(fast) > 0
+    turns, sampled = _sample(fast, info) if sampling or pinned else (_written_turns(fast, info), None)
+    if pinned:
+        use_replayed_routes(text_body(oracle.causal_lm))
     expected = _run(oracle, turns, probed)
     gaps = _gaps(_run(fast, turns, probed), expected)
     if probed:  # without gradients, as for a reference model, the layers take other kernels
         gaps = gaps._replace(logprob=max(gaps.logprob, _gaps(_run(fast, turns, ()), expected).logprob))
     check = SelfCheck(
-        sampler_gap=None if sampled is None else _gaps(_Result(sampled, {}), expected).logprob,
+        sampler_gap=_gaps(_Result(sampled, {}), expected).logprob if sampling and sampled is not None else None,
         learner_gap=gaps.logprob,
         gradient_gap=gaps.gradient if probed else None,
     )
@@ -170,7 +177,7 @@ def _sample(fast: FastPolicy, info: ModelInfo) -> tuple[list[_Turn], Tensor]:
         groups = engine.generate(requests, settings)
     drawn = [(request.prompt_ids, each) for request, group in zip(requests, groups, strict=True) for each in group]
     logprobs = torch.tensor([logprob for _, each in drawn for logprob in each.logprobs])
-    return [_Turn(prompt, tuple(each.token_ids)) for prompt, each in drawn], logprobs
+    return [_Turn(prompt, tuple(each.token_ids), each.routes) for prompt, each in drawn], logprobs
 
 
 def _written_turns(policy: Policy, info: ModelInfo) -> list[_Turn]:
@@ -184,11 +191,13 @@ def _run(policy: Policy, turns: Sequence[_Turn], probed: Sequence[str]) -> _Resu
     weights = dict(policy.model.named_parameters())
     for name, weight in policy.trained().items() if probed else ():
         weight.requires_grad_(name in probed)
-    count = len(turns) if policy.shares_prefixes else max(1, _TOKENS_PER_PASS // len(turns[0].prompt_ids))
+    per_plain_pass = 1 if turns[0].routes else max(1, _TOKENS_PER_PASS // len(turns[0].prompt_ids))
+    count = len(turns) if policy.shares_prefixes else per_plain_pass
     logprobs: list[Tensor] = []
     with torch.set_grad_enabled(bool(probed)):
         for first in range(0, len(turns), count):
-            scores = policy(turns[first : first + count], _TEMPERATURE, entropy=bool(probed))
+            with routed(Routing(replayed=_plain_routes(policy, turns[first]))):
+                scores = policy(turns[first : first + count], _TEMPERATURE, entropy=bool(probed))
             if scores.entropy is not None:
                 # Every token has its own advantage, so that gradients that reach the wrong token show.
                 advantages = (torch.arange(len(scores.logprobs)) + sum(map(len, logprobs))).cos().to(policy.device)
@@ -199,6 +208,14 @@ def _run(policy: Policy, turns: Sequence[_Turn], probed: Sequence[str]) -> _Resu
     if vectors := [gradients.pop(name) for name in probed if weights[name].dim() < 2]:
         gradients["vectors"] = torch.cat(vectors)
     return _Result(torch.cat(logprobs), gradients)
+
+
+def _plain_routes(policy: Policy, turn: _Turn) -> Tensor | None:
+    """Return a turn's routes as `Routing.replayed`, for the plain path. The fast path reads them from the turns."""
+    if policy.shares_prefixes or not turn.routes:
+        return None
+    routes = torch.frombuffer(bytearray().join(turn.routes), dtype=ROUTE_TYPE).to(policy.device, torch.long)
+    return routes.view(len(turn.prompt_ids) + len(turn.response_ids) - 1, count_routers(policy), -1)
 
 
 def _take_gradient(weight: Tensor) -> Tensor:
