@@ -31,6 +31,7 @@ from covey.training.schedule import Schedule
 from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths
 from covey.training.trained_model import read_models
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
+from covey.utils.malloc import collecting_rarely
 
 if TYPE_CHECKING:
     from covey.learner.learner import Learner
@@ -62,7 +63,7 @@ def set_up(
     if training:
         refuse_untrainable(config, ranks)
     problems = _load_problems(config, training, data, test, validate)
-    with Grader(problems.rewards, warn=progress.warn) as grader:
+    with collecting_rarely(), Grader(problems.rewards, warn=progress.warn) as grader:
         criterion = SuccessCriterion(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
         with closing(build_loader(config, progress, ranks, images=any(problems.with_images()))) as loader:

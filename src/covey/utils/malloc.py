@@ -1,11 +1,13 @@
-"""Tunes glibc's allocator to reuse freed memory between steps. It does nothing on other platforms."""
+"""Tunes memory management for a job: glibc's allocator, where there is one, and Python's garbage collector."""
 
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_OBJECTS_PER_COLLECTION = 50_000
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -21,6 +23,17 @@ def reusing_memory() -> Iterator[None]:
     finally:
         _set_options(trim_threshold=2**26, mmap_max=2**16)
         release_memory()
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Look for reference cycles less often. Each full search walks through all of torch's and transformers' objects."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _OBJECTS_PER_COLLECTION))  # 0 means never
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def release_memory() -> None:

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 20
@@ -132,6 +133,7 @@ _VARIABLE = re.compile(r"(?<![\\a-z])(?!e[-+]?\d)[a-z]{1,2}(?![a-z])", re.IGNORE
 _BRACKET = r"(?P<open>[(\[{]|\\langle|\\begin)|(?P<close>[)\]}]|\\rangle|\\end)"
 
 
+@lru_cache(1024)  # a group's responses share their question, and often their answer
 def clean(text: str) -> str:
     """Remove typesetting, and write each operation in one standard way. Line breaks are kept."""
     if not text.isascii():
@@ -200,6 +202,7 @@ class Number:
         return any(abs(value - other.value) <= tolerance for value in readings)
 
 
+@lru_cache(1024)
 def read_number(text: str) -> Number | None:
     """Parse the whole of a cleaned text as a number, or return None."""
     if text.endswith("%"):
