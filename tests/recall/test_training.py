@@ -324,3 +324,12 @@ def test_a_file_of_the_users_is_not_replaced(project, tmp_path, name):
     (tmp_path / name).write_text("mine")
     assert "was not written by Covey" in refusal(project, *QUICK, "--out", tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_dry_run_tries_every_stage_and_writes_nothing(project, tmp_path):
+    result = command("recall", "train", project, *QUICK, "--dry-run", "--out", tmp_path / "out")
+    assert result.exit_code == 0 and not (tmp_path / "out").exists()
+    assert re.findall(r"Stage: ([\w-]+)", result.stdout) == ["rules", "warm-start", "rl"]
+    assert result.stdout.count("It fits.") == 3
+    teacher = [f"teacher.model={project.parent / 'model'}"]
+    assert "covey recall prepare" in command("recall", "train", project, *teacher, "--dry-run").stderr
