@@ -6,14 +6,14 @@ Each runs in a process of its own. A workload whose data file is not given is le
 """
 
 import argparse
-import json
 import os
 import statistics
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "step"))
-from compare import GIB, cpu_name, measure
+from compare import cpu_name
+from turn_taking import GIB, Arm, Turns, run_alone
 from workloads import GROUP_SIZE, LEARNING_RATE, MAX_NEW_TOKENS, MODEL, load_prompts, text_hash
 
 PROMPTS = {"short": 4, "gsm": 2, "tool": 1}
@@ -44,9 +44,9 @@ def forecast(job: dict) -> dict:
 
 
 def row(name: str, dry: dict, real: dict) -> str:
-    if "out_of_memory" in dry or "out_of_memory" in real:
+    if "out_of_memory" in dry:
         return f"| {name} | out of memory |"
-    step, peak = statistics.fmean(line["step"] for line in real["steps"][1:]), real["peak_gib"]
+    step, peak = statistics.fmean(line["step"] for line in real["steps"][1:]), real["steps"][-1]["peak_gib"]
     times = f"{dry['step']:.1f} | {step:.1f} | {dry['step'] / step - 1:+.0%}"
     memory = f"{dry['expected']:.2f} | {dry['trial']:.2f} | {peak:.2f} | {dry['expected'] / peak - 1:+.0%}"
     return f"| {name} | {times} | {memory} |"
@@ -57,13 +57,13 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--toolrl", type=Path, help="ToolRL's rlla_4k/test.parquet")
     parser.add_argument("--workloads", nargs="+", choices=PROMPTS, default=list(PROMPTS))
-    parser.add_argument("--prompts", type=int, help=f"prompts a step; by default {PROMPTS}")
+    parser.add_argument("--prompts", type=int, help=f"prompts per step; by default {PROMPTS}")
     parser.add_argument("--steps", type=int, default=4, help="of the real run; all but the first are timed")
-    parser.add_argument("--memory-cap", type=float, default=18, help="GiB of address space for each process")
-    parser.add_argument("result", nargs="?", type=Path, help=argparse.SUPPRESS)  # given to the dry run's process
+    parser.add_argument("pipe", nargs="?", help=argparse.SUPPRESS)  # given to the dry run's process
     args = parser.parse_args()
-    if args.result:
-        args.result.write_text(json.dumps(forecast(json.load(sys.stdin))))
+    if args.pipe:
+        with Turns() as turns:
+            turns.report(**forecast(turns.job))
         return
     if args.steps < 3:
         parser.error("--steps should be at least 3, so that the run has a step which the dry run did not time")
@@ -81,8 +81,8 @@ def main() -> None:
             "max_new_tokens": MAX_NEW_TOKENS[workload],
             "steps": args.steps,
         }
-        dry = measure(sys.executable, str(Path(__file__).resolve()), job, args.memory_cap)
-        real = measure(sys.executable, "run_covey.py", job, args.memory_cap)
+        [dry] = run_alone(Arm(str(Path(__file__).resolve()), job), 1)["steps"]
+        real = run_alone(Arm("run_covey.py", job), args.steps)
         print(row(f"`{workload}`, {prompts} × {GROUP_SIZE}", dry, real), flush=True)
 
 

@@ -7,11 +7,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def trl_python() -> Path:
+def trl_python(folder: Path = ROOT / ".venv-trl") -> Path:
     """TRL gets an environment of its own, with the torch and transformers that Covey has."""
-    folder = ROOT / ".venv-trl"
     python = folder / "bin/python"
-    if not python.exists() or subprocess.run([python, "-c", "import trl, PIL"], capture_output=True).returncode:
-        pins = ["trl==1.20.*", "pillow", f"transformers=={version('transformers')}"]
+    if not all(any(folder.glob(f"lib/*/site-packages/{name}")) for name in ("trl", "peft", "PIL")):
+        pins = ["trl==1.20.*", "peft", "pillow", f"transformers=={version('transformers')}"]
         subprocess.run([ROOT / "scripts/make-env", folder, *pins], check=True)
     return python

@@ -12,7 +12,6 @@ import json
 import random
 import statistics
 import string
-import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -22,10 +21,10 @@ import limits
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "tests"))
+sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks/step")]
 import real_sizes  # noqa: E402
+from turn_taking import Arm, run_alone  # noqa: E402
 
-STEP = ROOT / "benchmarks/step"
 STEPS = 4
 VLLM_SHARE = 0.3
 
@@ -52,16 +51,10 @@ def sides(args: argparse.Namespace) -> dict[str, tuple[str, dict]]:
     }
 
 
-def measure(script: str, job: dict, folder: Path) -> dict:
+def measure(script: str, job: dict) -> dict:
     """Return the medians of the warm steps, which run in a process of the side's own."""
-    result = folder / "result.json"
-    ran = subprocess.run(
-        [sys.executable, STEP / script, result], input=json.dumps(job), capture_output=True, text=True, check=False
-    )
-    if ran.returncode:
-        sys.exit(f"{script} failed:\n{ran.stderr[-3000:]}")
-    fallbacks = [line for line in ran.stderr.splitlines() if "which is slower" in line]
-    steps = json.loads(result.read_text())["steps"]
+    ran = run_alone(Arm(script, job), job["steps"])
+    steps, fallbacks = ran["steps"], [line for line in ran["log"].splitlines() if "which is slower" in line]
     warm = steps[len(steps) // 2 :]  # the others compile kernels and record graphs
     found = {key: statistics.median(step[key] for step in warm) for key in ("step", "sample", "learn", "tokens")}
     found |= {"every_step": [step["step"] for step in steps], "fallbacks": fallbacks}
@@ -83,7 +76,6 @@ def job_for(args: argparse.Namespace, folder: Path) -> dict:
         "max_new_tokens": args.new_tokens,
         "micro_batch": args.micro_batch,
         "steps": STEPS,
-        "unsaved": True,
     }
 
 
@@ -133,7 +125,7 @@ def main() -> None:
         for name, (script, own) in sides(args).items():
             if "vllm" in name and not with_vllm:
                 continue
-            found[name] = side = measure(script, job | own, Path(folder))
+            found[name] = side = measure(script, job | own)
             print("{:14}{step:8.2f}{sample:10.2f}{learn:9.2f}{tokens:8.0f}".format(name, **side), *side["fallbacks"])
             if args.out:
                 results = {"card": card, "workload": workload, "sides": found, "targets": targets(card, found)}

@@ -1,182 +1,207 @@
-"""Time a training step in Covey and in TRL, in turn, on this machine's CPU.
+"""Time Covey against its floor, an earlier revision and its peers on this machine's CPU, with the arms taking turns.
 
-    .venv/bin/python benchmarks/step/compare.py --gsm8k train.jsonl --toolrl test.parquet
+    .venv/bin/python benchmarks/step/compare.py --gsm8k train.jsonl --toolrl test.parquet --earlier REVISION
 
-A workload whose data file is not given is left out. Run nothing else meanwhile.
+Peers are installed and probed first, once. Each turn is saved as it ends, and the same command resumes. The tables
+cover everything in --out, so give a new folder after changing Covey. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import os
 import platform
-import resource
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from importlib.metadata import version
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from floor import Machine, Model, floor
-from workloads import GROUP_SIZE, MAX_NEW_TOKENS, MODEL, SEEING_MODEL, load_prompts
+from peers import ROOT, Peers
+from tables import FLOOR, print_tables, rounds_of
+from turn_taking import Arm, Process
+from workloads import GROUP_SIZE, MAX_NEW_TOKENS, MODEL, PROMPTS, SEEING_MODEL, load_prompts
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-from trl_env import trl_python
-
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-WARM_STEPS = 3
-GIB = 2**30
-PROBE_PROMPTS = {"short": 4, "gsm": 2, "tool": 1, "picture": 1}  # fewer for long workloads, to save time
+WORKLOADS = [*MAX_NEW_TOKENS, "sampling", "lab"]
+ARMS = ["earlier", "unsloth", "trl", "llama.cpp"]
+SAMPLING_NEW_TOKENS = 32
 
 
-def measure(python: Path | str, script: str, job: dict, memory_cap: float) -> dict:
-    """Run one side under the memory cap. Peak memory counts the trainer and every process that it starts."""
+@dataclass(frozen=True)
+class Case:
+    """One workload at one size, with the arms that take turns on it."""
 
-    def cap_memory():
-        resource.setrlimit(resource.RLIMIT_AS, (int(memory_cap * GIB),) * 2)
-
-    with tempfile.TemporaryDirectory() as folder:
-        job_file, result, log = (Path(folder, name) for name in ("job", "result", "log"))
-        job_file.write_text(json.dumps(job))
-        with job_file.open() as stdin, log.open("w") as output:
-            command = [python, HERE / script, result]
-            process = psutil.Popen(command, stdin=stdin, stdout=output, stderr=output, preexec_fn=cap_memory)
-            helpers = 0
-            while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-                helpers = max(helpers, children_memory(process))
-                time.sleep(1)
-        if not result.exists():
-            text = log.read_text()
-            if "allocate" in text or "MemoryError" in text or "bad_alloc" in text:
-                return {"out_of_memory": True}
-            sys.exit(f"{script} failed:\n{text[-3000:]}")
-        own = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return json.loads(result.read_text()) | {"peak_gib": (own + helpers) / GIB}
+    name: str
+    kind: str
+    """`step`, `sampling` or `lab`."""
+    arms: dict[str, Arm]
+    warm_up: bool = False
+    """Whether each arm's first turn goes uncounted."""
 
 
-def children_memory(process: psutil.Process) -> int:
-    try:
-        return sum(child.memory_info().rss for child in process.children(recursive=True))
-    except psutil.NoSuchProcess:
-        return 0
+def step_case(workload: str, args: argparse.Namespace, peers: Peers, saved: list[dict]) -> Case:
+    size, new_tokens = args.prompts or PROMPTS[workload], args.new_tokens or MAX_NEW_TOKENS[workload]
+    model = SEEING_MODEL if workload == "picture" else args.model
+    name = f"`{workload}`, {size} × {args.group_size} × {new_tokens}"
+    name += f", {Path(model).name}" * (model != MODEL) + f", LoRA {args.lora_rank}" * bool(args.lora_rank)
+    steps, used = args.steps + (not args.cold), len(rounds_of(saved, name))
+    prompts = load_prompts(workload, {"gsm": args.gsm8k, "tool": args.toolrl}.get(workload), (used + steps) * size)
+    job = {
+        "model": model,
+        "lora_rank": args.lora_rank,
+        "pictures": workload == "picture",
+        "prompts": prompts[used * size :],
+        "prompts_per_step": size,
+        "group_size": args.group_size,
+        "max_new_tokens": new_tokens,
+        "steps": steps,
+    }
+    arms = {f"covey {each}": Arm("run_covey.py", job | {"precision": each}) for each in args.precisions}
+    arms[FLOOR] = Arm("floor.py", {"precisions": args.precisions, "model": model, "lora_rank": args.lora_rank})
+    if "earlier" in args.arms:
+        earlier = peers.earlier_covey(args.earlier)
+        arms[f"{args.earlier} float32"] = Arm("run_covey.py", job | {"precision": "float32"}, environment=earlier)
+    for peer in ("unsloth", "trl"):
+        if peer in args.arms and (peer, workload) != ("unsloth", "picture"):  # its CPU back end takes no images
+            own = job | {"small_warm_up": not args.cold, "micro_batch": args.micro_batch}
+            arm = peers.trainer(peer, own, args.precisions, name)
+            arms[f"{peer} {arm.job['precision']}"] = arm
+    return Case(name, "step", arms, warm_up=not args.cold)
 
 
-def probe_micro_batches(job: dict, prompts: int, memory_cap: float) -> dict[str, float | None]:
-    """TRL's learning seconds on `prompts` groups at each micro-batch, doubling until memory or the gain runs out."""
-    seconds: dict[str, float | None] = {}
-    size = 2
-    while size <= prompts * GROUP_SIZE:
-        probe = job | {"prompts_per_step": prompts, "micro_batch": size, "steps": 1}
-        result = measure(trl_python(), "run_trl.py", probe, memory_cap)
-        learn = seconds[str(size)] = None if "out_of_memory" in result else result["steps"][0]["learn"]
-        print(f"  TRL, micro-batch {size}: {result}", file=sys.stderr, flush=True)
-        if learn is None or learn > 1.1 * min(filter(None, seconds.values())):
-            return seconds
-        size *= 2
-    if prompts < job["prompts_per_step"] and seconds[str(size // 2)] == min(filter(None, seconds.values())):
-        return probe_micro_batches(job, min(2 * prompts, job["prompts_per_step"]), memory_cap)  # still gaining
-    return seconds
+def sampling_case(args: argparse.Namespace, peers: Peers) -> Case:
+    new_tokens, arms = args.new_tokens or SAMPLING_NEW_TOKENS, {}
+    name = f"{Path(args.model).name}, {' '.join(map(str, args.rows))} rows, {new_tokens} new tokens"
+    for precision in args.precisions:
+        job = {"model": args.model, "precision": precision, "rows": args.rows, "new_tokens": new_tokens}
+        arms[f"covey {precision}"] = Arm("sample_covey.py", job)
+        if "llama.cpp" in args.arms:
+            arms[f"llama.cpp {precision}"] = peers.llama_cpp(job | {"threads": args.threads}, name)
+    return Case(name, "sampling", arms)
 
 
-def measure_trl(job: dict, probes: dict[str, float | None], memory_cap: float) -> dict:
-    """Later steps have longer prompts than the probe had, so the fastest size may not fit after all."""
-    for size in sorted(filter(probes.get, probes), key=probes.get):
-        result = measure(trl_python(), "run_trl.py", job | {"micro_batch": int(size)}, memory_cap)
-        if "out_of_memory" not in result:
-            return result | {"micro_batch": int(size)}
-        probes[size] = None
-    sys.exit("No micro-batch fits TRL under the memory cap: lower --prompts.")
-
-
-def measure_covey(job: dict, memory_cap: float) -> dict:
-    """With its floor, at the better of the machine's rates before and after."""
-
-    def rates() -> dict:
-        return json.loads(subprocess.run([sys.executable, HERE / "floor.py"], capture_output=True, check=True).stdout)
-
-    before, covey, after = rates(), measure(sys.executable, "run_covey.py", job, memory_cap), rates()
-    if "out_of_memory" in covey:
-        sys.exit("Covey does not fit under the memory cap: lower --prompts.")
-    machine = {name: max(before[name], after[name]) for name in before}
-    model = Model.of(SEEING_MODEL if job.get("pictures") else job.get("model", MODEL))
-    steps = [floor(step.pop("groups"), model, Machine(**machine)) for step in covey["steps"]]
-    return {"covey": covey, "floor": {"steps": steps, **machine}}
-
-
-def median(side: dict, key: str) -> float:
-    return statistics.median(step[key] for step in side["steps"][-WARM_STEPS:])
-
-
-def print_result(workload: str, result: dict) -> None:
-    tried = ", ".join(f"{size}: {f'{s:.1f} s' if s else 'out of memory'}" for size, s in result["probes"].items())
-    print(f"\n{workload}: TRL's micro-batch is {result['trl']['micro_batch']}; learning times: {tried or 'not probed'}")
-    print(f"  {'':14}{'step s':>8}{'sample s':>10}{'learn s':>9}{'tokens':>8}{'peak GiB':>10}")
-    tokens = {}
-    for name in ("covey", "trl"):
-        side = result[name]
-        tokens[name] = sum(step["tokens"] for step in side["steps"][-WARM_STEPS:]) / WARM_STEPS
-        print(
-            f"  {name + ' ' + side['version']:14}{median(side, 'step'):8.1f}{median(side, 'sample'):10.1f}"
-            f"{median(side, 'learn'):9.1f}{tokens[name]:8.0f}{side['peak_gib']:10.1f}"
-        )
-    least, ours, theirs = result["floor"], median(result["covey"], "step"), median(result["trl"], "step")
-    print(
-        f"  {'floor':14}{median(least, 'step'):8.1f}{median(least, 'sample'):10.1f}{median(least, 'learn'):9.1f}"
-        f"   at {least['flops'] / 1e9:.0f} GFLOP/s and {least['bandwidth'] / 1e9:.0f} GB/s"
+def lab_case(args: argparse.Namespace, peers: Peers) -> Case:
+    task, *overrides = args.lab
+    job = {"arguments": [str(peers.lab(task, args.earlier)), *overrides], "precision": "float32"}
+    earlier = Arm("run_lab.py", job, environment=peers.earlier_covey(args.earlier))
+    return Case(
+        " ".join(args.lab), "lab", {"covey float32": Arm("run_lab.py", job), f"{args.earlier} float32": earlier}
     )
-    print(
-        f"  Covey is {theirs / ours:.1f}x as fast on this CPU, at {ours / median(least, 'step'):.2f}x the floor, "
-        f"which would be {theirs / median(least, 'step'):.1f}x as fast"
-    )
-    if abs(tokens["covey"] / tokens["trl"] - 1) > 0.1:
-        print("  The token counts differ by more than 10%: this is not a fair comparison.")
-    sys.stdout.flush()
+
+
+def measure(case: Case, names: list[str], rounds: int, shared: dict, results: Path) -> None:
+    """Start some of a case's arms, and let them take turns. `shared` is saved with every turn."""
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(Process(case.arms[name])) for name in names}
+        descriptions = {name: process.answer() for name, process in processes.items()}
+        for number in range(-case.warm_up, rounds):
+            for name in names if number % 2 == 0 else reversed(names):  # so that a drift favours no arm
+                figures = processes[name].take_turn()
+                shown = {key: value for key, value in figures.items() if key not in ("groups", "model")}
+                brief = json.loads(json.dumps(shown), parse_float=lambda text: float(f"{float(text):.3g}"))
+                print(
+                    f"{case.name}; {name}; {f'turn {number + 1}' if number >= 0 else 'warm-up'}: {brief}",
+                    file=sys.stderr,
+                )
+                if number >= 0:
+                    job = case.arms[name].job
+                    settings = {key: job[key] for key in ("precision", "micro_batch", "settings") if key in job}
+                    turn = {"case": case.name, "kind": case.kind, "arm": name, "round": number}
+                    with results.open("a") as file:
+                        print(json.dumps(shared | turn | descriptions[name] | settings | figures), file=file)
+
+
+def load(results: Path) -> list[dict]:
+    return [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
+
+
+def cpu_info(key: str) -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if line.startswith(key)), "")
 
 
 def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
+    return cpu_info("model name") or platform.processor()
+
+
+def native_precisions() -> list[str]:
+    features = {*cpu_info("flags").split(), *cpu_info("Features").split()}
+    return ["float32", "bfloat16"] if features & {"avx512_bf16", "amx_bf16", "bf16"} else ["float32"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--gsm8k", type=Path, help="GSM8K's train.jsonl, for `gsm`")
+    add("--toolrl", type=Path, help="ToolRL's rlla_4k/test.parquet, for `tool`")
+    add("--earlier", metavar="REVISION", help="a git revision of Covey to compare with; `lab` needs it")
+    add("--only", nargs="+", choices=WORKLOADS, help="by default all that can run, except `long` and `picture`")
+    add("--arms", nargs="*", choices=ARMS, help="what Covey is compared with, besides its floor; by default all")
+    add("--steps", type=int, default=3, help="timed turns of each arm, counting those already saved")
+    add("--cold", action="store_true", help="count the first step too, where steps are so long that it hardly differs")
+    add("--one-at-a-time", action="store_true", help="run the arms one after another, if memory cannot hold them all")
+    add(
+        "--precisions",
+        nargs="+",
+        choices=("float32", "bfloat16"),
+        default=native_precisions(),
+        help="by default the native ones",
+    )
+    add("--threads", type=int, default=psutil.cpu_count(logical=False), help="of every arm; by default one per core")
+    add("--model", default=MODEL)
+    add("--lora-rank", type=int, default=0, help="0 trains all weights")
+    add("--prompts", type=int, help=f"prompts per step; by default {PROMPTS}")
+    add("--group-size", type=int, default=GROUP_SIZE)
+    add("--new-tokens", type=int, help=f"by default {MAX_NEW_TOKENS}, and {SAMPLING_NEW_TOKENS} for `sampling`")
+    add("--rows", nargs="+", type=int, default=[16, 32, 64], help="for `sampling`")
+    add("--lab", nargs="+", default=["countdown"], help="the task for `lab`, and then any overrides for its run")
+    add("--micro-batch", type=int, help="the peers' micro-batch, in place of a probe; they take the last precision")
+    add("--peers", type=Path, default=ROOT / "runs/peers", help="the folder for the peers and their probes")
+    add("--out", type=Path, default=ROOT / "runs/benchmark", help="the folder for the results")
+    add("--prepare", action="store_true", help="install and probe the peers, and then stop")
+    add("--tables", action="store_true", help="print the tables of the saved results, and measure nothing")
+    args = parser.parse_args()
+
+    needs = {"gsm": "gsm8k", "tool": "toolrl", "lab": "earlier", "earlier": "earlier"}
+    missing = {name: option for name, option in needs.items() if getattr(args, option) is None}
+    for name in [*(args.only or []), *(args.arms or [])]:
+        if name in missing:
+            parser.error(f"`{name}` needs --{missing[name]}")
+    if args.only is None:
+        args.only = [name for name in WORKLOADS if name not in ("long", "picture", *missing)]
+    if args.arms is None:
+        args.arms = [name for name in ARMS if name not in missing]
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--toolrl", type=Path, help="ToolRL's rlla_4k/test.parquet")
-    parser.add_argument("--only", nargs="+", choices=MAX_NEW_TOKENS, default=list(MAX_NEW_TOKENS))
-    parser.add_argument("--prompts", type=int, default=4, help="prompts a step, on both sides")
-    parser.add_argument("--memory-cap", type=float, default=18, help="GiB of address space for each side")
-    parser.add_argument("--out", type=Path, default=ROOT / "runs/benchmark", help="results; probes here are reused")
-    parser.add_argument("--micro-batch", type=int, help="TRL's, where an earlier probe has found it")
-    parser.add_argument("--probe-only", action="store_true", help="find TRL's micro-batch, then stop")
-    args = parser.parse_args()
+    args = parse_arguments()
+    results, peers = args.out / "turns.jsonl", Peers(args.peers.resolve())
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(args.threads)
+    saved, others = load(results), {"sampling": sampling_case, "lab": lab_case}
+    cases = [
+        others[name](args, peers) if name in others else step_case(name, args, peers, saved)
+        for name in ([] if args.tables else dict.fromkeys(args.only))
+    ]
+    if args.prepare:
+        return
 
+    describe = ["git", "-C", ROOT, "describe", "--always", "--dirty"]
+    shared = {
+        "session": time.time(),
+        "commit": subprocess.run(describe, capture_output=True, text=True, check=False).stdout.strip(),
+        "machine": f"{cpu_name()} (native: {', '.join(native_precisions())}); threads: {args.threads}",
+    }
     args.out.mkdir(parents=True, exist_ok=True)
-    print(f"{cpu_name()}, {os.cpu_count()} cores; torch {version('torch')}; median of {WARM_STEPS} warm steps")
-    paths = {"gsm": args.gsm8k, "tool": args.toolrl}
-    for workload in args.only:
-        if workload in paths and paths[workload] is None:
-            print(f"\n{workload}: left out, as its data file was not given")
-            continue
-        steps = 1 + WARM_STEPS
-        prompts = load_prompts(workload, paths.get(workload), steps * args.prompts)
-        job = {"prompts": prompts, "prompts_per_step": args.prompts, "max_new_tokens": MAX_NEW_TOKENS[workload]}
-        job["pictures"] = workload == "picture"
-        probes_file = args.out / f"{workload}-{args.prompts}-probes.json"
-        if not args.micro_batch and not probes_file.exists():
-            probes = probe_micro_batches(job, min(args.prompts, PROBE_PROMPTS[workload]), args.memory_cap)
-            probes_file.write_text(json.dumps(probes))
-        if args.probe_only:
-            continue
-        job["steps"] = steps
-        result = {"probes": {} if args.micro_batch else json.loads(probes_file.read_text())}
-        result |= measure_covey(job, args.memory_cap)
-        result["trl"] = measure_trl(job, result["probes"] or {str(args.micro_batch): 1}, args.memory_cap)
-        (args.out / f"{workload}-{args.prompts}.json").write_text(json.dumps(result, indent=1))
-        print_result(workload, result)
+    for case in cases:
+        # A ratio is taken within a round, so a round counts only if it has every arm.
+        done = sum(case.arms.keys() <= turns.keys() for turns in rounds_of(saved, case.name))
+        if done < args.steps:
+            for names in [[name] for name in case.arms] if args.one_at_a_time else [list(case.arms)]:
+                measure(case, names, args.steps - done, shared, results)
+    print_tables(load(results))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,11 @@ Each path runs in a process of its own, on the `tool` workload. The first step w
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from turn_taking import Arm, run_alone
 from workloads import MAX_NEW_TOKENS, MODEL, load_prompts
 
 SHAPES = {
@@ -54,11 +52,9 @@ def save_random_model(shape: str, folder: Path) -> int:
     return model.num_parameters()
 
 
-def median_seconds(job: dict, result: Path) -> dict[str, float]:
+def median_seconds(job: dict) -> dict[str, float]:
     """Run a job, and return the median seconds of its warm steps: in all, sampling and learning."""
-    script = Path(__file__).with_name("run_covey.py")
-    subprocess.run([sys.executable, script, result], input=json.dumps(job), text=True, check=True)
-    steps = json.loads(result.read_text())["steps"][1:]
+    steps = run_alone(Arm("run_covey.py", job), job["steps"])["steps"][1:]
     return {part: statistics.median(step[part] for step in steps) for part in ("step", "sample", "learn")}
 
 
@@ -83,7 +79,7 @@ def main() -> None:
                 "steps": 1 + args.steps,
                 "covey": {"model": {"fast_path": path == "fast", "lora_rank": args.lora_rank}},
             }
-            seconds[path] = median_seconds(job, Path(folder, f"{path}.json"))
+            seconds[path] = median_seconds(job)
     print(f"\n{args.model}, {weights / 1e6:.0f}M weights, {args.prompts} × 8 responses; median of {args.steps} steps")
     for part, fast in seconds["fast"].items():
         plain = seconds["plain"][part]

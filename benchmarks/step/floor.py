@@ -1,16 +1,18 @@
-"""The least time that a step could take on this machine, in float32, from the tokens that it had.
+"""The least time that a step could take on this machine, from the tokens that it had.
 
 Arithmetic is that of matrix products alone, with each shared prefix once: a pass to sample, and one forward and two
 backward to learn. A decoding pass takes its arithmetic's time or its traffic's, whichever is longer. Norms,
-activations, softmaxes, grading and Python count nothing.
+activations, softmaxes, grading and Python count nothing. With LoRA, frozen weights need only one backward product,
+and the adapters count nothing. As an arm, this script measures the machine's rates once per turn.
 """
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-FLOAT = 4
+from turn_taking import Turns
+
+BYTES = {"float32": 4, "bfloat16": 2}
 ADAMW_PASSES = 7  # it reads the weights, the gradients and two moments, and writes three of them
 
 
@@ -20,22 +22,22 @@ class Machine:
     bandwidth: float
 
 
-def measure_machine() -> Machine:
-    """The best that any of torch's kernels reaches."""
+def measure_machine(precision: str = "float32") -> Machine:
+    """Return the best rates that any of torch's kernels reaches, in operations and in bytes per second."""
     import torch
 
-    x, large = torch.randn(2048, 2048), torch.ones(2**16, 2048)
+    x, large = torch.randn(2048, 2048, dtype=getattr(torch, precision)), torch.ones(2**16, 2048)
     products = [lambda: x @ x.T, lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], "")]
     products = products if torch.backends.mkldnn.is_available() else products[:1]
     return Machine(
         flops=2 * 2048**3 / min(map(_fastest, products)),
-        bandwidth=large.nbytes / min(map(_fastest, (large.sum, lambda: large @ x[0]))),
+        bandwidth=large.nbytes / min(map(_fastest, (large.sum, lambda: large @ large[0]))),
     )
 
 
 def _fastest(work: Callable[[], object]) -> float:
     seconds = []
-    for _ in range(10):
+    for _ in range(4):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
@@ -48,15 +50,16 @@ class Model:
     """The weights of its layers' products."""
     head: int
     trained: int
+    """The weights that the optimiser updates, which is 0 with LoRA."""
     pair: int
     """The operations for one query to attend to one key, over all layers."""
     cached: int
-    """The bytes of a token's keys and values."""
+    """The numbers in a token's keys and values."""
     picture: int
     """The operations to encode one."""
 
     @classmethod
-    def of(cls, name: str) -> "Model":
+    def of(cls, name: str, lora: bool = False) -> "Model":
         from transformers import AutoConfig
 
         whole = AutoConfig.from_pretrained(name)
@@ -69,12 +72,12 @@ class Model:
         if tower := getattr(whole, "vision_config", None):
             patches, size = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size
             picture = tower.num_hidden_layers * patches * size * (8 * size + 4 * tower.intermediate_size + 4 * patches)
-        trained = body + head * (1 if whole.tie_word_embeddings else 2)
-        return cls(body, head, trained, 4 * layers * queries, 2 * FLOAT * layers * keys, picture)
+        trained = 0 if lora else body + head * (1 if whole.tie_word_embeddings else 2)
+        return cls(body, head, trained, 4 * layers * queries, 2 * layers * keys, picture)
 
 
-def floor(groups: list[dict], model: Model, machine: Machine) -> dict[str, float]:
-    """Seconds. A group has its `prompt` and its `responses`, as token ids."""
+def floor(groups: list[dict], model: Model, machine: Machine, precision: str = "float32") -> dict[str, float]:
+    """Return the least seconds of a step and its parts. A group has its `prompt` and its `responses`, as token ids."""
     # Two pictures have the same ids, so there a group shares nothing with another.
     marks = [(number if model.picture else 0,) for number in range(len(groups))]
     prompts = [(*mark, *group["prompt"]) for mark, group in zip(marks, groups, strict=True)]
@@ -87,9 +90,11 @@ def floor(groups: list[dict], model: Model, machine: Machine) -> dict[str, float
         rows = [(len(group["prompt"]), sum(n > done for n in own)) for group, own in zip(groups, lengths, strict=True)]
         arithmetic = sum(n * (2 * (model.body + model.head) + model.pair * (prompt + done)) for prompt, n in rows)
         cache = model.cached * sum(prompt + n * done for prompt, n in rows if n)
-        sample += max(arithmetic / machine.flops, (FLOAT * (model.body + model.head) + cache) / machine.bandwidth)
+        traffic = BYTES[precision] * (model.body + model.head + cache)
+        sample += max(arithmetic / machine.flops, traffic / machine.bandwidth)
     forward = _body_flops(fed, model) + 2 * model.head * sum(map(sum, lengths))
-    learn = 3 * forward / machine.flops + ADAMW_PASSES * FLOAT * model.trained / machine.bandwidth
+    products = 3 if model.trained else 2
+    learn = products * forward / machine.flops + ADAMW_PASSES * BYTES["float32"] * model.trained / machine.bandwidth
     return {"step": sample + learn, "sample": sample, "learn": learn}
 
 
@@ -105,5 +110,14 @@ def _body_flops(sequences: list[tuple[int, ...]], model: Model) -> int:
     return flops
 
 
+def main() -> None:
+    turns = Turns()
+    model = Model.of(turns.job["model"], lora=bool(turns.job["lora_rank"]))
+    with turns:
+        while True:
+            rates = {precision: vars(measure_machine(precision)) for precision in turns.job["precisions"]}
+            turns.report(rates=rates, model=vars(model))
+
+
 if __name__ == "__main__":
-    print(json.dumps(vars(measure_machine())))
+    main()

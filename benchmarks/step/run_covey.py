@@ -1,64 +1,66 @@
-"""Time Covey's GRPO steps. Reads a job as JSON on stdin, and writes the result to the path given."""
+"""Takes a GRPO step in Covey per turn. It uses only the public interface, so that earlier revisions can run it."""
 
-import contextlib
-import json
-import sys
 import tempfile
+import time
 from pathlib import Path
 
+import transformers.modeling_utils  # noqa: F401  (imported while the other arms start, not in the first turn)
+from turn_taking import Turns
 from workloads import GROUP_SIZE, IMAGE_PROCESSOR, LEARNING_RATE, MODEL, SEEING_MODEL, rows_of, text_hash
 
 import covey
 
 
-def groups_by_step(run: covey.Run) -> dict[int, list[dict]]:
-    steps: dict[int, dict[int, dict]] = {}
+def config_for(job: dict) -> dict:
+    prompts, group_size = job["prompts_per_step"], job.get("group_size", GROUP_SIZE)
+    seeing = {"name": SEEING_MODEL, "image_processor": IMAGE_PROCESSOR}
+    model = seeing if job.get("pictures") else {"name": job.get("model", MODEL)}
+    model |= {"device": "cpu", "precision": job.get("precision", "float32"), "lora_rank": job.get("lora_rank", 0)}
+    config = {
+        "model": model,
+        "task": {"shuffle": False},
+        "rollout": {"prompts": prompts, "group_size": group_size, "max_new_tokens": job["max_new_tokens"]},
+        # The last step is never reached, so the run does not spend time on saving its weights.
+        "train": {"steps": job["steps"] + 1, "learning_rate": LEARNING_RATE, "save_every": 0},
+        "eval": {"every": 0},
+        "log": {"episodes": prompts * group_size, "report": False},
+    }
+    for section, settings in job.get("covey", {}).items():
+        config[section] = config.get(section, {}) | settings
+    return config
+
+
+def groups_of(run: covey.Run, step: int) -> list[dict]:
+    """Return a step's groups, each with its `prompt` and its `responses` as token ids."""
+    groups: dict[int, dict] = {}
     for episode in run.episodes:
-        [turn], groups = episode["turns"], steps.setdefault(episode["step"], {})
-        group = groups.setdefault(episode["group"], {"prompt": turn["prompt_ids"], "responses": []})
-        group["responses"].append(turn["response_ids"])
-    return {step: list(groups.values()) for step, groups in steps.items()}
+        if episode["step"] == step:
+            [turn] = episode["turns"]
+            group = groups.setdefault(episode["group"], {"prompt": turn["prompt_ids"], "responses": []})
+            group["responses"].append(turn["response_ids"])
+    return list(groups.values())
 
 
-class Measured(Exception):
-    """Ends a run before it saves its weights, which takes long for a large model."""
+def main() -> None:
+    with Turns(version=covey.__version__) as turns, tempfile.TemporaryDirectory() as folder:
+        out, started = Path(folder, "run"), None
+
+        def report(line: dict) -> None:
+            nonlocal started
+            seconds, run = started and time.perf_counter() - started, covey.load_run(out)
+            turns.report(
+                # The first turn also loads the model, so there the run's own clock is taken.
+                step=seconds or line["time/step"],
+                sample=line["time/sample"],
+                learn=line["time/learn"],
+                tokens=line["tokens/sampled"],
+                groups=groups_of(run, line["step"]),
+                kernels=run.info.get("kernels"),
+            )
+            started = time.perf_counter()
+
+        covey.train(config_for(turns.job), data=rows_of(turns.job), rewards=[text_hash], on_step=report, out=out)
 
 
-def stop_when_measured(line: dict) -> None:
-    if job.get("unsaved") and line["step"] == job["steps"]:
-        raise Measured
-
-
-job = json.load(sys.stdin)
-group_size = job.get("group_size", GROUP_SIZE)
-model = (
-    {"name": SEEING_MODEL, "image_processor": IMAGE_PROCESSOR}
-    if job.get("pictures")
-    else {"name": job.get("model", MODEL)}
-)
-config = {
-    "model": model | {"device": "cpu"},
-    "task": {"shuffle": False},
-    "rollout": {"prompts": job["prompts_per_step"], "group_size": group_size, "max_new_tokens": job["max_new_tokens"]},
-    "train": {"steps": job["steps"] + job.get("unsaved", 0), "learning_rate": LEARNING_RATE, "save_every": 0},
-    "eval": {"every": 0},
-    "log": {"episodes": job["prompts_per_step"] * group_size, "report": False},
-}
-for section, settings in job.get("covey", {}).items():
-    config[section] = config.get(section, {}) | settings
-with tempfile.TemporaryDirectory() as folder:
-    with contextlib.suppress(Measured):
-        covey.train(config, data=rows_of(job), rewards=[text_hash], on_step=stop_when_measured, out=Path(folder, "run"))
-    run = covey.load_run(Path(folder, "run"))
-    groups = groups_by_step(run)
-    steps = [
-        {
-            "step": line["time/step"],
-            "sample": line["time/sample"],
-            "learn": line["time/learn"],
-            "tokens": line["tokens/sampled"],
-            "groups": groups[line["step"]],
-        }
-        for line in run.metrics
-    ]
-Path(sys.argv[1]).write_text(json.dumps({"version": covey.__version__, "steps": steps}))
+if __name__ == "__main__":
+    main()

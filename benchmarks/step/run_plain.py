@@ -1,18 +1,14 @@
-"""Time GRPO steps of transformers' `generate` and a padded update, in bfloat16 with float32 master weights.
+"""Takes a GRPO step per turn: transformers' `generate` and a padded update, in bfloat16 with float32 weights."""
 
-Reads a job as JSON on stdin, and writes the result to the path given.
-"""
-
-import json
-import sys
 import time
-from pathlib import Path
 
 import torch
 import transformers
+from turn_taking import Turns
 from workloads import GROUP_SIZE, LEARNING_RATE
 
-job = json.load(sys.stdin)
+turns = Turns(version=transformers.__version__)
+job = turns.job
 device = torch.device(job["device"])
 tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"], padding_side="left")
 learner, sampler = (
@@ -58,14 +54,12 @@ def learn(ids: torch.Tensor, mask: torch.Tensor, start: int) -> None:
     optimizer.zero_grad()
 
 
-steps, size = [], job["prompts_per_step"]
-for step in range(job["steps"]):
-    started = now()
-    ids, mask, start = sample(job["prompts"][step * size : (step + 1) * size])
-    sampled = now()
-    learn(ids, mask, start)
-    finished, tokens = now(), int(mask[:, start:].sum())
-    steps.append(
-        {"step": finished - started, "sample": sampled - started, "learn": finished - sampled, "tokens": tokens}
-    )
-Path(sys.argv[1]).write_text(json.dumps({"version": transformers.__version__, "steps": steps}))
+size = job["prompts_per_step"]
+with turns:
+    for step in range(job["steps"]):
+        started = now()
+        ids, mask, start = sample(job["prompts"][step * size : (step + 1) * size])
+        sampled = now()
+        learn(ids, mask, start)
+        finished, tokens = now(), int(mask[:, start:].sum())
+        turns.report(step=finished - started, sample=sampled - started, learn=finished - sampled, tokens=tokens)

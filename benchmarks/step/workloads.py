@@ -1,4 +1,4 @@
-"""The prompts and the reward that both trainers get. Both environments import this file."""
+"""The prompts and the reward that every arm gets. The peers' environments also import this file."""
 
 import json
 import random
@@ -10,7 +10,11 @@ SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_PROCESSOR = {"do_image_splitting": False}
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
-MAX_NEW_TOKENS = {"short": 32, "gsm": 128, "tool": 64, "picture": 32}
+MAX_NEW_TOKENS = {"short": 32, "gsm": 128, "tool": 64, "long": 1024, "picture": 32}
+PROMPTS = {"short": 4, "gsm": 2, "tool": 1, "long": 1, "picture": 1}
+SAMPLING_PROMPT_TOKENS = 64
+TOKEN_IDS = range(100, 30_000)  # ordinary tokens in any real vocabulary
+STORY = "Write a very long story, in ten chapters of several paragraphs each, about {} travellers who cross {}."
 
 
 def text_hash(completions, **_):
@@ -25,6 +29,9 @@ def load_prompts(workload: str, path: Path | None, count: int) -> list[list[dict
         return pyarrow.parquet.read_table(path)["prompt"].to_pylist()[:count]
     if workload == "picture":
         questions = ["Describe this picture in detail."] * count
+    elif workload == "long":
+        places = ("a desert", "an ocean", "a forest")
+        questions = [STORY.format(2 + number, places[number % len(places)]) for number in range(count)]
     elif workload == "gsm":
         lines = path.read_text(encoding="utf-8").splitlines()[:count]
         questions = [json.loads(line)["question"] for line in lines]
@@ -32,6 +39,11 @@ def load_prompts(workload: str, path: Path | None, count: int) -> list[list[dict
         rng = random.Random(0)
         questions = [f"What is {rng.randint(10, 99)} + {rng.randint(10, 99)}?" for _ in range(count)]
     return [[{"role": "user", "content": question}] for question in questions]
+
+
+def random_prompt(seed: int) -> list[int]:
+    """Return token ids for timing a sampler. Each turn has its own seed, so that no cache holds its prompt."""
+    return random.Random(str(seed)).choices(TOKEN_IDS, k=SAMPLING_PROMPT_TOKENS)
 
 
 def rows_of(job: dict) -> list[dict]:
