@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from covey.algorithm.parts import Part
-from covey.algorithm.presets import KINDS, PARTS
+from covey.algorithm.registry import KINDS, PARTS
 from covey.config.schema import Config
 from covey.data import readers as locations
 from covey.recall.config import RecallConfig, TeacherConfig

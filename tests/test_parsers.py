@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.algorithm.presets import PARTS
+from covey.algorithm.registry import PARTS
 from covey.comparison.plan import folder_name, read_grid
 from covey.config.loading import configure
 from covey.config.schema import Config

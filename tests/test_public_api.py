@@ -14,7 +14,7 @@ import typer
 
 import covey
 from covey.algorithm.parts import Part
-from covey.algorithm.presets import PARTS, PRESETS
+from covey.algorithm.registry import PARTS, PRESETS
 from covey.cli.commands import app
 from covey.lab_models.build import LAB_SPECS
 from covey.recall.config import RecallConfig, TeacherConfig

@@ -11,7 +11,7 @@ from episodes import batch, group, of_lengths
 import covey
 from covey.algorithm.filters import Dynamic
 from covey.algorithm.loss import estimate_advantages, with_shaping
-from covey.algorithm.presets import PARTS
+from covey.algorithm.registry import PARTS
 from covey.rollout.metrics import reward_variety
 from covey.types import with_worst_rewards
 

@@ -7,7 +7,7 @@ import pytest
 from runs import command, write_project
 
 import covey
-from covey.algorithm.presets import PRESETS
+from covey.algorithm.registry import PRESETS
 from covey.cli import main
 from covey.utils.text import printable
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.algorithm.presets import PRESETS
+from covey.algorithm.registry import PRESETS
 from covey.config.loading import configure
 from covey.config.schema import as_table, as_toml
 from covey.recall.plan import RecallSettings

@@ -8,7 +8,7 @@ import torch
 from episodes import group, turn
 
 import covey
-from covey.algorithm.presets import PARTS, PRESETS
+from covey.algorithm.registry import PARTS, PRESETS
 from covey.learner import microbatch as passes
 from covey.learner.budget import MicrobatchSize
 from covey.learner.config import TrainConfig

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import covey
-from covey.algorithm.presets import PRESETS
+from covey.algorithm.registry import PRESETS
 from covey.learner.microbatch import count_tokens
 from covey.model import policy
 from covey.model.policy import FastPolicy

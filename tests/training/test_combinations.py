@@ -10,7 +10,7 @@ import runs
 import torch
 
 import covey
-from covey.algorithm.presets import PARTS
+from covey.algorithm.registry import PARTS
 from covey.learner.learner import Learner
 from covey.model.support import as_policy
 from covey.rollout.collector import Collector, sampling_for

@@ -22,7 +22,7 @@ from runs import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
-from covey.algorithm.presets import PRESETS
+from covey.algorithm.registry import PRESETS
 from covey.learner.learner import Learner
 from covey.rollout.client import EngineBackend
 

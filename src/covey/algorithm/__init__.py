@@ -1,5 +1,8 @@
 """The tensor maths of RL algorithms: rewards → advantages → token weights → objective.
 
+To add a built-in part, such as an advantage estimator, subclass its base class in `parts.py` and give it a name in
+`registry.PARTS`. `loss.py` applies the parts in order.
+
 Parts use only tensor methods, so a config can be validated without importing torch.
 
 Shapes: G groups, K responses per group, R rewards, T response tokens (padded), N responses per micro-batch.

@@ -1,4 +1,7 @@
-"""Advantage estimators that need no critic.
+"""Advantage estimators that work from rewards alone.
+
+`gae.py` has those that use a critic, and `credit.py` those that assign credit to single tokens or turns. A config can
+name an estimator once it is listed in `registry.PARTS`.
 
 R is a response's weighted total reward. Means and standard deviations are over its group unless stated otherwise.
 """

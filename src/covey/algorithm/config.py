@@ -21,7 +21,7 @@ from covey.algorithm.parts import (
     Shaping,
     Weights,
 )
-from covey.algorithm.presets import KINDS, PRESETS, part_class
+from covey.algorithm.registry import KINDS, PRESETS, part_class
 from covey.algorithm.shaping import Overlong
 from covey.errors import InputError, describe_unknown
 from covey.utils import plugins

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from covey.algorithm.presets import PRESETS
+from covey.algorithm.registry import PRESETS
 from covey.config.schema import PRESET_NOTE, Config, preset
 from covey.errors import InputError, short_repr
 from covey.redaction import REFERENCES

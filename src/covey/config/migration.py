@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pydantic_core import to_jsonable_python
 
 from covey.algorithm.config import NONE, AlgorithmConfig
-from covey.algorithm.presets import KINDS, PARTS
+from covey.algorithm.registry import KINDS, PARTS
 from covey.config.schema import Config
 from covey.rewards.registry import REWARDS
 from covey.tasks.base import DEFAULTS_VERSION

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.algorithm.presets import PRESETS
+from covey.algorithm.registry import PRESETS
 from covey.config.schema import preset
 from covey.errors import InputError
 from covey.reporting.components import Page

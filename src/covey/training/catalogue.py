@@ -4,7 +4,7 @@ import inspect
 import json
 from typing import Any
 
-from covey.algorithm.presets import PARTS, PRESETS
+from covey.algorithm.registry import PARTS, PRESETS
 from covey.rewards.registry import REWARDS
 from covey.tasks.registry import TASKS
 from covey.utils import plugins

@@ -1,4 +1,8 @@
-"""The model families that Covey knows. Each file here declares one as `FAMILY`, and loads without PyTorch."""
+"""The model families that Covey knows. Each file here declares one as `FAMILY`, and loads without PyTorch.
+
+To add a family, copy `qwen3.py` and set the fields that `family.py` describes. Every file here is loaded, so there is
+nothing to register. A family's marks for reasoning and tool calls go in `chat_format/formats.py`.
+"""
 
 import importlib
 import pkgutil

@@ -14,7 +14,7 @@ class Family:
     """transformers' names for the architectures. A multimodal model has one, and its text model another."""
 
     since_transformers: tuple[int, int] = (0, 0)
-    """The first version of transformers with which it may."""
+    """The first version of transformers, as (major, minor), with which the family can use the fast path."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     """The entries of the config's `layer_types` that the fast path computes exactly."""
     recurrent: tuple[tuple[str, str], ...] = ()

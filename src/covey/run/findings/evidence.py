@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from covey.algorithm.parts import Advantage
-from covey.algorithm.presets import PARTS
+from covey.algorithm.registry import PARTS
 from covey.run import statistics as estimates
 from covey.run.inputs import RunInputs, grading_edits
 
