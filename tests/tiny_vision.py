@@ -16,7 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from covey import Problem
 from covey.chat_format.renderer import ChatRenderer
-from covey.data.images import ImageRef
+from covey.data.images import EncodedImage
 from covey.model.config import ModelConfig
 from covey.model.info import read_model_info
 from covey.model.support import open_policy
@@ -132,7 +132,7 @@ def save(folder, family):
 
 
 def random_image(seed, width=24, height=16):
-    return ImageRef.of(Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)))
+    return EncodedImage.of(Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)))
 
 
 def problem(*content):

@@ -1,12 +1,13 @@
 """The data that flows through a step: Problem → Turn → Episode → Group."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from covey.data.images import ImageRef
+    from PIL.Image import Image
 
 Message = Mapping[str, Any]
 Row = Mapping[str, Any]
@@ -14,6 +15,24 @@ Observation = str | Sequence[Message]
 """What an environment tells the model. Text is treated as a message from the user."""
 Ending = Literal["done", "turns", "tokens", "failed"]
 """Why an episode ended: it finished, reached the turn limit, reached the token limit, or its environment failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageRef(ABC):
+    """A validated image that is decoded on demand. Two references are equal if their files' bytes are."""
+
+    digest: str
+    """SHA-256 of the file."""
+    size: tuple[int, int] = field(compare=False)
+    """The width and height of the decoded image, in pixels."""
+    content: bytes | str = field(compare=False, repr=False)
+    """The file's bytes, or its absolute path."""
+    where: str = field(default="image", compare=False)
+    """The row that the image came from, for errors that appear only when it is decoded."""
+
+    @abstractmethod
+    def open(self) -> "Image":
+        """Decode the image to RGB, as a viewer would show it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +44,7 @@ class Problem:
     prompt: str | Sequence[Message]
     """Text or chat messages. With images it is messages, and each `content` is a list of `{"type": "text", "text":
     ...}` and `{"type": "image"}` parts."""
-    images: tuple["ImageRef", ...] = ()
+    images: tuple[ImageRef, ...] = ()
     """One image per image part of the prompt, in order."""
     answer: Any = None
     """The reference answer, if there is one."""

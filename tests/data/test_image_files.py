@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from covey.data import images as decoding
-from covey.data.images import ImageRef
+from covey.data.images import EncodedImage
 from covey.errors import InputError
 
 NOISE = Image.fromarray(np.random.RandomState(0).randint(0, 256, (24, 40, 3), dtype=np.uint8))
@@ -29,7 +29,7 @@ def row_of(mode, *pixels):
 
 
 def shown(content):
-    image = ImageRef.of(content).open()
+    image = EncodedImage.of(content).open()
     assert image.mode == "RGB"
     return np.asarray(image)[0].tolist()
 
@@ -64,7 +64,11 @@ def test_every_exif_orientation_is_set_upright_once(format):
         file = saved(NOISE, format, exif=exif)
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
         assert expected.size == ((24, 40) if orientation > 4 else (40, 24))
-        for picture in (ImageRef.of(file), ImageRef.of(Image.open(io.BytesIO(file))), ImageRef.of(expected)):
+        for picture in (
+            EncodedImage.of(file),
+            EncodedImage.of(Image.open(io.BytesIO(file))),
+            EncodedImage.of(expected),
+        ):
             assert picture.size == expected.size
             assert ImageOps.exif_transpose(picture.open()).tobytes() == expected.tobytes()
 
@@ -92,22 +96,22 @@ def claiming(width, height):
 )
 def test_a_bad_file_is_refused_as_it_is_read(file, cause):
     with pytest.raises(InputError, match=cause):
-        ImageRef.of(file)
+        EncodedImage.of(file)
 
 
 def test_a_huge_file_or_a_pipe_is_refused_unread(tmp_path):
     with (tmp_path / "huge.png").open("wb") as file:
         file.truncate(decoding.MAX_BYTES + 1)
     with pytest.raises(InputError, match="is larger than 64 MB"):
-        ImageRef.of(str(tmp_path / "huge.png"))
+        EncodedImage.of(str(tmp_path / "huge.png"))
     os.mkfifo(tmp_path / "pipe.png")
     with pytest.raises(InputError, match="is not a file"):
-        ImageRef.of(str(tmp_path / "pipe.png"))
+        EncodedImage.of(str(tmp_path / "pipe.png"))
 
 
 def test_a_file_that_changes_during_a_run_names_its_row(tmp_path):
     NOISE.save(tmp_path / "a.png")
-    picture = ImageRef.of(str(tmp_path / "a.png"), "train.jsonl:3: the image")
+    picture = EncodedImage.of(str(tmp_path / "a.png"), "train.jsonl:3: the image")
     NOISE.rotate(90).save(tmp_path / "a.png")
     with pytest.raises(InputError, match=r"train\.jsonl:3: the image has changed"):
         picture.open()
@@ -116,6 +120,6 @@ def test_a_file_that_changes_during_a_run_names_its_row(tmp_path):
 def test_a_pil_image_that_was_drawn_on_is_not_taken_for_its_file(tmp_path):
     row_of("L", 1, 2).save(tmp_path / "a.png")
     with Image.open(tmp_path / "a.png") as image:
-        assert ImageRef.of(image).content == str(tmp_path / "a.png")
+        assert EncodedImage.of(image).content == str(tmp_path / "a.png")
         image.putpixel((0, 0), 9)
         assert shown(image) == [[9] * 3, [2] * 3]

@@ -5,7 +5,7 @@ from reporting.made_up import comparison, evaluation, gated, group, lake, played
 from selenium.webdriver import ActionChains, Keys
 
 from covey.comparison.report import write_comparison
-from covey.data.images import ImageRef
+from covey.data.images import EncodedImage
 from covey.reporting.run_report import write_report
 from covey.run import logs as images
 
@@ -199,7 +199,7 @@ def test_the_gates_switches_are_drawn_and_go_with_their_run(browser, agent):
 
 
 def test_a_groups_images_are_drawn_offline_and_a_lost_one_is_counted(browser, tmp_path):
-    wide, lost = (ImageRef.of(Image.new("RGB", size, "red")) for size in ((1536, 400), (5, 5)))
+    wide, lost = (EncodedImage.of(Image.new("RGB", size, "red")) for size in ((1536, 400), (5, 5)))
     run = write_run(
         tmp_path / "run", episodes=[*group(1, images=list(map(images.image_name, (wide, lost)))), *group(2)]
     )

@@ -16,7 +16,7 @@ from reporting.made_up import Written, evaluation, group, metrics, write_run
 import covey
 from covey.comparison.report import write_comparison
 from covey.comparison.results import Curve, Difference
-from covey.data.images import ImageRef
+from covey.data.images import EncodedImage
 from covey.errors import InputError
 from covey.reporting import groups
 from covey.reporting.components import Chart
@@ -217,7 +217,7 @@ def test_a_large_log_gives_whole_groups_from_first_to_last(page, monkeypatch, li
 
 def test_images_are_embedded_once_and_within_the_limit(page, tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "MAX_IMAGE_CHARACTERS", 30_000)
-    pictures = [ImageRef.of(Image.frombytes("L", (64, 64), random.Random(n).randbytes(4096))) for n in range(41)]
+    pictures = [EncodedImage.of(Image.frombytes("L", (64, 64), random.Random(n).randbytes(4096))) for n in range(41)]
     names = list(map(images.image_name, pictures))
     episodes = [line for step in range(1, 41) for line in group(step, images=[names[0], names[step]])]
     run = write_run(tmp_path / "run", steps=40, episodes=episodes)

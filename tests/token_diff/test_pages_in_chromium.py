@@ -7,7 +7,7 @@ from reporting.browser import PLOTTED
 from runs import command
 from selenium.webdriver import ActionChains, Keys
 
-from covey.data.images import ImageRef
+from covey.data.images import EncodedImage
 from covey.token_diff.records import Diff, ScoredText
 from covey.token_diff.report import write_diff
 from covey.types import Problem
@@ -106,7 +106,7 @@ def test_a_ranked_token_a_search_and_a_tap_on_a_phone(browser, tmp_path):
 
 def test_one_question_about_two_pictures_is_two_prompts(browser, tmp_path):
     responses = [replace(scored(id, "given", ["A"], [1.0]), prompt=f"{'<image>' * 16}What?") for id in "ab"]
-    pictures = [ImageRef.of(Image.new("L", (width, 10))) for width in (20, 30)]
+    pictures = [EncodedImage.of(Image.new("L", (width, 10))) for width in (20, 30)]
     problems = [Problem(id=id, prompt="", images=(picture,)) for id, picture in zip("ab", pictures, strict=True)]
     diff = Diff(base="a", tuned="b", responses=responses, shown=2, right_or_wrong=False, spell=str)
     write_diff(diff, tmp_path / "diff.html", problems)

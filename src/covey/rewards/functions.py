@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
+from operator import methodcaller
 from typing import Any
 
-from covey.data.images import ImageRef
 from covey.data.images.parts import is_image, map_images, words_in
 from covey.errors import InputError, describe_unknown, short_repr
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
 from covey.rewards.results import Fault, RewardScores, as_note, as_reward
-from covey.types import Problem, Response, Row, as_python
+from covey.types import ImageRef, Problem, Response, Row, as_python
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -173,7 +173,7 @@ def _trl_arguments(
     def as_text(problem: Problem) -> bool:
         return input_format == "text" if input_format else problem.from_text or isinstance(problem.prompt, str)
 
-    open_image = cache(ImageRef.open)  # once for a whole group
+    open_image = cache(methodcaller("open"))  # once for a whole group
     problems = [response.problem for response in responses]
     rows = [map_images(columns_of(p), open_image) if p.images else columns_of(p) for p in problems]
     names = dict.fromkeys([*context.columns, *(name for row in rows for name in row)])

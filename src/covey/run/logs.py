@@ -15,10 +15,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-from covey.data.images import ImageRef, thumbnail
+from covey.data.images import thumbnail
 from covey.errors import InputError
 from covey.run import files
 from covey.run.inputs import RunInputs
+from covey.types import ImageRef
 
 Line = Mapping[str, Any]
 L = TypeVar("L", bound=Line)

@@ -12,13 +12,13 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from covey.data.images import ImageRef
 from covey.errors import InputError, RunError
 from covey.redaction import redact_known
 from covey.run import files
 from covey.run.logs import save_image
 from covey.run.reader import FORMAT, Run
 from covey.run.result import new_model
+from covey.types import ImageRef
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 LOGS = ("metrics", "episodes", "evals")

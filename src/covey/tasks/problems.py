@@ -17,7 +17,6 @@ import xxhash
 
 from covey.data import numbers, prompts
 from covey.data.columns import USUAL_NAMES, Column, SystemColumn, column_names, is_missing, plain_name
-from covey.data.images import ImageRef
 from covey.data.images.column import ImageColumn
 from covey.data.images.parts import MARK
 from covey.data.prompts import size_of, text_of
@@ -25,7 +24,7 @@ from covey.data.table import LazyRows, Table, errors_at
 from covey.data.template import Template
 from covey.errors import InputError, short_repr
 from covey.tasks.spec import DatasetSpec
-from covey.types import Problem, Row
+from covey.types import ImageRef, Problem, Row
 
 _SAMPLE_BYTES = 32 * 2**20
 

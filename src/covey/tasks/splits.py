@@ -9,11 +9,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from covey.data.images import ImageRef
 from covey.data.prompts import text_of
 from covey.data.table import LazyRows
 from covey.tasks.problems import ProblemSet, key_of
-from covey.types import Problem
+from covey.types import ImageRef, Problem
 
 _HALF = Fraction(1, 2)
 

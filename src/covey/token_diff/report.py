@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from covey.data.images import MAX_LOGGED_IMAGES, ImageRef, thumbnail
+from covey.data.images import MAX_LOGGED_IMAGES, thumbnail
 from covey.data.images.parts import counted_marks
 from covey.reporting.components import (
     HIGHER_IS_BETTER,
@@ -31,7 +31,7 @@ from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery, write_page
 from covey.run.logs import is_rate
 from covey.token_diff.analysis import Extrapolation, Line, Replacement, measure_name
 from covey.token_diff.records import MEASURES, MOVED, Diff, DiffText, RankedToken, ScoredText, histogram, title
-from covey.types import Problem
+from covey.types import ImageRef, Problem
 from covey.utils.text import align_columns, one_line, printable, title_of
 
 _EDGES = (0.01, 0.1, MOVED, 1, 3)

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
 from covey.errors import InputError
+from covey.types import ImageRef
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -176,18 +177,8 @@ def _in_srgb(image: "Image", profile: bytes | None) -> "Image":
     return image.convert("RGB")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ImageRef:
-    """A validated image that is decoded on demand. Two references are equal if their files' bytes are."""
-
-    digest: str
-    """SHA-256 of the file."""
-    size: tuple[int, int] = field(compare=False)
-    """Width and height of what `open` gives."""
-    content: bytes | str = field(compare=False, repr=False)
-    """The file's bytes, or its absolute path."""
-    where: str = field(default="image", compare=False)
-    """The row that the image came from, for errors that appear only when it is decoded."""
+class EncodedImage(ImageRef):
+    """An image file, in memory or on disk, that Pillow decodes."""
 
     @classmethod
     def of(cls, content: "bytes | str | Image", where: str = "image") -> Self:

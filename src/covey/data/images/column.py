@@ -15,11 +15,11 @@ from typing import Any, Self
 from urllib.parse import unquote, unquote_to_bytes
 
 from covey.data.columns import is_missing, lookup, plain_name
-from covey.data.images import ImageRef
+from covey.data.images import EncodedImage
 from covey.data.images.parts import MARK, as_parts, is_image
 from covey.data.prompts import as_messages
 from covey.errors import InputError, describe_unknown
-from covey.types import Message, Problem, Row
+from covey.types import ImageRef, Message, Problem, Row
 
 KEYS = ("bytes", "image", "image_url", "base64", "url", "path")
 """The keys under which a dict may hold an image, in order of preference. `datasets` keeps a stale path too."""
@@ -60,7 +60,7 @@ def read_image(cell: Any, *, folder: str, fetch: bool, row: str, number: int) ->
         elif not (isinstance(value, bytes) or hasattr(value, "getbands")):
             kind = f"a dict with none of {', '.join(KEYS)}" if isinstance(cell, Mapping) else type(cell).__name__
             raise InputError(f"should be a path, bytes, a data: URI or a PIL image, not {kind}")
-        return ImageRef.of(value, f"{row}: {name}")
+        return EncodedImage.of(value, f"{row}: {name}")
     except InputError as error:
         raise InputError(f"{name} {error}") from None
     except ValueError as error:  # a NUL, or half of a character

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from covey.data.images import ImageRef
-from covey.types import Row
+from covey.types import ImageRef, Row
 
 MARK = "<image>"
 """Where an image goes in plain text, as verl writes it."""

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from covey.data import images as decoding
-from covey.data.images import ImageRef
 from covey.errors import InputError, describe_unknown
+from covey.types import ImageRef
 
 _SETTINGS_FILE, _VIDEO_FILE = "processor_config.json", "video_preprocessor_config.json"
 PROCESSOR_FILES = (_SETTINGS_FILE, _VIDEO_FILE, "preprocessor_config.json")
