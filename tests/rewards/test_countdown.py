@@ -61,6 +61,20 @@ def test_right(expression):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>Perhaps <answer>(3 + 5) / 2</answer>, or", 0),
+        ("<think><answer>(3 + 5) / 2</answer></think>", 0),
+        ("<think><answer>3 + 5</answer></think><answer>(3 + 5) / 2</answer>", 1),
+        ("It was opened by the prompt.</think><answer>(3 + 5) / 2</answer>", 1),
+        ("<answer>3 + 5</answer><think><answer>(3 + 5) / 2</answer>", 0.1),
+    ],
+)
+def test_an_answer_inside_thinking_does_not_count(text, expected):
+    assert score(text) == expected
+
+
+@pytest.mark.parametrize(
     "expression",
     [
         "3 + 5 / 2",

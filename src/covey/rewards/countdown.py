@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from covey.errors import InputError
 from covey.rewards.base import Reward
 from covey.rewards.expressions import NUMERAL, evaluate
-from covey.rewards.markup import answer_tags, question_of
+from covey.rewards.markup import answer_tags, question_of, without_thinking
 from covey.types import Problem, Response, Row
 
 _WRONG_ANSWER_REWARD = 0.1
@@ -46,7 +46,7 @@ class CountdownReward(Reward):
             puzzle = read_puzzle(problem.columns, problem.answer)
         except InputError:
             return None
-        tags = [tag for tag in answer_tags(response.text) if "\n" not in tag.content]
+        tags = [tag for tag in answer_tags(without_thinking(response.text)) if "\n" not in tag.content]
         if not tags:
             return 0.0
         if puzzle.is_solved_by(tags[-1].content):

@@ -16,7 +16,7 @@ from covey.tasks.base import Split, Task
 from covey.types import Problem, Row, Step, as_python
 
 SEPARATOR = "||"
-_TAG = re.compile(r"</?answer>|</think>", re.IGNORECASE | re.ASCII)
+_TAG = re.compile(r"</?answer>|</?think>", re.IGNORECASE | re.ASCII)
 
 _MAX_MISSES = 3000
 """Generation stops after this many consecutive draws that give no new map."""
@@ -44,17 +44,24 @@ def format_reply(actions: Sequence[str], thought: str | None) -> str:
 
 
 def _extract_answer(reply: str) -> str:
-    """Return the last `<answer>` after the thinking, or else all the text after the thinking."""
-    thought_end, start, answer = 0, None, None
+    """Return the last `<answer>` after the thinking, or else all the text after the thinking.
+
+    Thinking that is never closed runs to the end of the reply, so nothing in it counts.
+    """
+    thought_end, unclosed_at, start, answer = 0, None, None, None
     for tag in _TAG.finditer(reply):
         match tag[0].lower():
             case "</think>":
-                thought_end, start, answer = tag.end(), None, None
+                thought_end, unclosed_at, start, answer = tag.end(), None, None, None
+            case _ if unclosed_at is not None:
+                pass
+            case "<think>":
+                unclosed_at = tag.start()
             case "<answer>":
                 start = tag.end()
             case _ if start is not None:
                 start, answer = None, slice(start, tag.start())
-    return reply[answer or slice(thought_end, None)]
+    return reply[answer or slice(thought_end, unclosed_at)]
 
 
 class Game(Task):
