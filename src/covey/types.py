@@ -96,7 +96,7 @@ class Response:
     text: str
     """The text of the last turn. See `Turn.text`."""
     message: Message = field(default_factory=dict)
-    """The last turn's reasoning, content and tool calls. See `Turn.message`. Empty for a saved response."""
+    """The last turn's reasoning, content and tool calls. See `Turn.message`. A saved response has only its calls."""
     token_ids: Sequence[int] | None = None
     """The sampled tokens of all turns, including stop tokens. None for a saved response, if no reward needs them."""
     truncated: bool = False

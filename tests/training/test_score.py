@@ -85,3 +85,20 @@ def test_the_first_traceback_of_a_reward_is_shown(score):
     assert said.count("Traceback") == 1
     assert 'mine.py", line 2, in compute_score' in said
     assert "second" not in said.replace(str(Path.cwd()), "")
+
+
+def test_rewards_get_the_tool_calls_of_saved_responses(score):
+    Path("calls.py").write_text(
+        "def sums(completions, **kwargs):\n"
+        "    calls = [[c['function'] for m in messages for c in m.get('tool_calls', [])] for messages in completions]\n"
+        "    return [each.count({'name': 'calculator', 'arguments': {'expression': '1+1'}}) for each in calls]\n"
+    )
+    tagged = '<tool_call>{"name": "calculator", "arguments": {"expression": "1+1"}}</tool_call>'
+    call = {"id": "a", "function": {"name": "calculator", "arguments": '{"expression": "1+1"}'}}
+    asks = {"role": "assistant", "content": None, "tool_calls": [call]}
+    episode = [asks, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "It is 2."}]
+    responses = [tagged, [asks], episode, f"<think>Perhaps {tagged}", "<tool_call>{</tool_call>", "It is 2."]
+    rows = [{"prompt": [{"role": "user", "content": "1+1?"}], "response": response} for response in responses]
+    reward = "rewards=[{name='calls.py:sums', in_process=true}]"
+    assert [row["sums"] for row in score(rows, reward, "task.tools=['calculator']")[0]] == [1, 1, 1, 0, 0, 0]
+    assert [row["sums"] for row in score(rows, reward)[0]] == [0, 1, 1, 0, 0, 0]

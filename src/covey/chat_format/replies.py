@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -147,23 +147,24 @@ class ReplyParser:
         text = began + sampled if is_open else sampled
         if self._hidden.search(text) or any(r.is_reasoning and r.field not in fields.think_fields for r in regions):
             text = _with_tags(regions).removeprefix("" if is_open else began)
-        message = self._message(regions, turn) | ({"tool_call_error": error} if error else {})
+        message = _message(regions, turn, self._clean) | ({"tool_call_error": error} if error else {})
         return Reply(self._clean(text), message)
-
-    def _message(self, regions: Sequence[_Region], turn: int) -> dict[str, Any]:
-        thoughts = [region.value.strip() for region in regions if region.is_reasoning]
-        calls = [region.value for region in regions if region.field == "tool_calls"]
-        content = self._clean("".join(region.value for region in regions if region.field == "content"))
-        message: dict[str, Any] = {"role": "assistant", "content": content.strip() if thoughts or calls else content}
-        if reasoning := self._clean("\n".join(thoughts)).strip():
-            message["reasoning_content"] = reasoning
-        if calls:  # Mistral's templates ask for ids of nine letters and digits
-            ids = (f"c{turn:04}{index:04}" for index in range(len(calls)))
-            message["tool_calls"] = [{"id": next(ids), "type": "function", "function": call} for call in calls]
-        return message
 
     def _clean(self, text: str) -> str:
         return self._hidden.sub("", text).replace(_BREAK, "")
+
+
+def parse_tagged_calls(text: str, tools: ToolSchemas) -> dict[str, Any]:
+    """Return the `tool_calls` or `tool_call_error` of a text in the form of `Turn.text`. No tokenizer is needed."""
+    if not tools or not any(mark in text for mark in ("<tool_call>", "<function=", '"name"')):
+        return {}
+    if (first_tag := _THINK_TAG.search(text)) and first_tag[0] == "</think>":
+        text = f"<think>{text}"
+    try:
+        calls = _message(_tagged_fields().regions(text, tools), 0, str).get("tool_calls")
+    except _BROKEN_CALL:
+        return {"tool_call_error": UNREADABLE_CALL}
+    return {"tool_calls": calls} if calls else {}
 
 
 class _Fields:
@@ -200,6 +201,24 @@ def _closings_before_text(text: str) -> Iterator[re.Match[str]]:
         rest = text[closing.end() :].lstrip()
         if not any(mark.startswith(rest[: len(mark)]) for mark in _CALL_MARKS):
             yield closing
+
+
+@cache
+def _tagged_fields() -> _Fields:
+    return _Fields({**formats.CONTENT, **formats.THINK, **formats.TAGGED_CALLS})
+
+
+def _message(regions: Sequence[_Region], turn: int, clean: Callable[[str], str]) -> dict[str, Any]:
+    thoughts = [region.value.strip() for region in regions if region.is_reasoning]
+    calls = [region.value for region in regions if region.field == "tool_calls"]
+    content = clean("".join(region.value for region in regions if region.field == "content"))
+    message: dict[str, Any] = {"role": "assistant", "content": content.strip() if thoughts or calls else content}
+    if reasoning := clean("\n".join(thoughts)).strip():
+        message["reasoning_content"] = reasoning
+    if calls:  # Mistral's templates ask for ids of nine letters and digits
+        ids = (f"c{turn:04}{index:04}" for index in range(len(calls)))
+        message["tool_calls"] = [{"id": next(ids), "type": "function", "function": call} for call in calls]
+    return message
 
 
 def _split(template: Any, text: str, tools: ToolSchemas) -> Iterator[_Region]:

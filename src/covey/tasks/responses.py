@@ -1,5 +1,6 @@
 """Loads saved responses for grading. Each row is a task's row with an extra `response` column."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from covey.chat_format.replies import ToolSchemas, parse_tagged_calls
+from covey.chat_format.template import in_openai_form
 from covey.data import readers
 from covey.data.columns import Column, SystemColumn, column_names, is_missing, messages_in, plain_name
 from covey.data.images.column import ImageColumn
@@ -21,7 +24,7 @@ from covey.tasks.detection import detect_task
 from covey.tasks.problems import RowConverter
 from covey.tasks.sources import known_headers, plan_data
 from covey.tasks.spec import DatasetSpec
-from covey.types import Problem, Response, Row
+from covey.types import Message, Problem, Response, Row
 
 _OWN_COLUMNS = ("response", "response_ids", "truncated")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -59,9 +62,10 @@ def load_responses(
             )
             problems = {index: converter.problem(index) for index in indices}
         graded_by[source] = spec.rewards
+        schemas = [tool.schema for tool in spec.tools]
         for index, problem in problems.items():
             with errors_at(table.where(index)):
-                responses[index] = _response(rows[index], problem)
+                responses[index] = _response(rows[index], problem, schemas or problem.tools)
     return [responses[index] for index in range(len(rows))], graded_by
 
 
@@ -87,7 +91,7 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
             problem = image_column.relative_to(table.file_of(index)[0].location).attach_images(
                 problem, table.where(index)
             )
-            responses.append(_response(row, problem))
+            responses.append(_response(row, problem, tools=None))
             if isinstance(row["response"], list) and len(row["response"]) > 1:
                 raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
             size_of(responses[-1].problem)  # refuses half a character
@@ -130,7 +134,8 @@ def _suggest_test_sets(test_sets: list[str]) -> Iterator[None]:
         raise InputError(f"{error}. For a row of a test set, set `source` to {' or '.join(test_sets)}") from error
 
 
-def _response(row: Row, problem: Problem) -> Response:
+def _response(row: Row, problem: Problem, tools: ToolSchemas) -> Response:
+    """Build a row's response. As in training, calls are parsed from its text only if there are `tools`."""
     if "response" not in row:
         raise InputError(f"has no `response`, only {short_repr(list(row))}")
     ids, truncated = row.get("response_ids"), row.get("truncated")
@@ -139,26 +144,48 @@ def _response(row: Row, problem: Problem) -> Response:
     flag = False if is_missing(truncated) else _FLAGS.get(str(truncated).strip().lower())
     if flag is None:
         raise InputError(f"`truncated` should be true or false, not {short_repr(truncated)}")
+    messages = _as_messages(messages_in(row["response"]))
+    last = next(message for message in reversed(messages) if message["role"] == "assistant")
+    is_episode = len(messages) > 1 and any("tool_calls" in message for message in messages)
     return Response(
         problem=problem,
-        text=_text(messages_in(row["response"])),
+        text=last["content"],
+        message={"tool_calls": last["tool_calls"]}
+        if "tool_calls" in last
+        else parse_tagged_calls(last["content"], tools),
+        messages=messages if is_episode else (),
         token_ids=None if is_missing(ids) else ids,
         truncated=flag,
     )
 
 
-def _text(response: Any) -> str:
-    """Return a response's text. For a list of messages, this is the assistant's last message."""
+def _as_messages(response: Any) -> list[Message]:
+    """Return a response as messages, of which at least one is the assistant's."""
     if isinstance(response, str):
-        return response
-    messages = response if isinstance(response, list) else [response]
-    replies = [m for m in messages if isinstance(m, Mapping) and role_of(m) in ("assistant", None)]
-    content = replies[-1].get("content") if replies else None
-    in_parts = isinstance(content, list) and all(
-        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-    )
-    if not (isinstance(content, str) or (content and in_parts)):
+        return [{"role": "assistant", "content": response}]
+    given = [m for m in (response if isinstance(response, list) else [response]) if isinstance(m, Mapping)]
+    try:
+        messages = in_openai_form([{**message, "role": role_of(message) or "assistant"} for message in given])
+    except ValueError as error:
+        raise InputError(f"`response`: {error}") from None
+    replies = [message for message in messages if message["role"] == "assistant"]
+    if not replies or not _is_text(replies[-1].get("content")):
         raise InputError(
             f"`response` should be text, or messages with the assistant's text, not {short_repr(response)}"
         )
-    return words_in(content)
+    return [{**m, "content": _reply_text(m)} if m["role"] == "assistant" else m for m in messages]
+
+
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list):
+        return bool(content) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content)
+    return isinstance(content, str)
+
+
+def _reply_text(message: Message) -> str:
+    """Return an assistant message's text, with its calls in `<tool_call>` tags as in `Turn.text`."""
+    text = words_in(message["content"]) if _is_text(message.get("content")) else ""
+    if "<tool_call>" in text:
+        return text
+    calls = (json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ()))
+    return text + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
