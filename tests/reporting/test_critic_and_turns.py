@@ -37,6 +37,8 @@ def test_a_trained_run_shows_its_own_critic(tiny_model, tmp_path):
         assert written.points(title, name) == pytest.approx({m["step"]: m[f"critic/{key}"] for m in run.metrics}, 1e-5)
     shown = [response["gate"] for own in written.groups[0] for response in own["responses"]]
     assert shown == [episode["gate"] for episode in run.episodes]
+    totals = [response["total"] for own in written.groups[0] for response in own["responses"]]
+    assert totals == [episode["rewards"]["coin"] for episode in run.episodes]
 
 
 def test_the_critics_curves_have_every_switch_marked(page):

@@ -114,7 +114,7 @@ def test_a_live_overlay_refreshes_and_keeps_the_readers_place(browser, tmp_path)
 def test_a_branch_and_the_best_step_are_marked(browser, tmp_path):
     write_report([branched_run(tmp_path / "run", [metrics(step) for step in range(1, 7)])], tmp_path / "page.html")
     browser.open(tmp_path / "page.html")
-    for title in ("Held-out accuracy (validation)", "Entropy"):
+    for title in ("Accuracy (validation)", "Entropy"):
         marks = browser.run(f"return {plot(title)}.layout.annotations.map(({{ x, text }}) => [x, text])")
         assert marks == [[2, "branch"], [4, "★"]]
     [subject], [text] = browser.texts(".subject"), browser.texts("#verdict")

@@ -70,7 +70,7 @@ def test_the_diff_page(browser, tmp_path):
 def test_a_ranked_token_a_search_and_a_tap_on_a_phone(browser, tmp_path):
     responses = [
         scored("one", "base", ["Well", " no"], [-1.0, 0.0]),
-        scored("two", "base", ["Well", " then", " yes"], [-3.0, 0.0, 2.0]),
+        scored("two", "base", ["Well", " then", " yes"], [-3.0, 0.5, 2.0]),
         scored("three", "tuned", ["Well", " maybe"], [-2.0, 0.0]),  # beyond those that the page colours
     ]
     spell = ["Well", " then", " yes"].__getitem__
@@ -101,7 +101,14 @@ def test_a_ranked_token_a_search_and_a_tap_on_a_phone(browser, tmp_path):
         browser.tap("button.context")
         browser.wait_for("document.querySelector('.chosen')")
         assert browser.texts("output, .chosen") == ["2 of 2: two", "Well"] and "−3.000" in browser.texts(".tip")[0]
-        assert browser.messages() == []
+
+        second_row = "[aria-label='Chart: Most raised'] .point:nth-child(2)"
+        browser.tap(second_row)
+        browser.wait_for("document.querySelector('.contexts h3').textContent.includes('then')")
+    browser.open(tmp_path / "diff.html")
+    point = browser.run("arguments[0].scrollIntoView({block: 'center'}); return arguments[0]", browser.find(second_row))
+    ActionChains(browser.driver).click(point).perform()
+    assert browser.texts(".contexts h3") == ["␣then in context (most raised first)"] and browser.messages() == []
 
 
 def test_one_question_about_two_pictures_is_two_prompts(browser, tmp_path):

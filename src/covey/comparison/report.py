@@ -58,7 +58,7 @@ _CURVES = {
 _OVER_SEEDS = "Lines are means over seeds, and bands are 95% confidence intervals."
 _OVER_TWO_SEEDS = (
     "Lines are means over seeds, and bands run from the lowest seed to the highest. They are not confidence intervals, "
-    "which with two seeds would be 13 times as wide."
+    "which with two seeds would be about 13 times as wide."
 )
 
 

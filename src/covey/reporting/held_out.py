@@ -9,7 +9,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.reporting.components import (
@@ -58,11 +58,11 @@ class _Binned:
 
 
 def held_out_section(logs: Sequence[RunLog]) -> Section:
-    """Chart the evaluations on each test set."""
+    """Chart the evaluations on each test set, and then the score on any validation set."""
     blocks: list[Block] = []
-    names = distinct(name for log in logs for name in log.evals)
+    names = distinct(name for log in logs for name in log.test_evals)
     for name in names:
-        runs = [(log, comparable(log.evals[name])) for log in logs if name in log.evals]
+        runs = [(log, comparable(log.evals[name])) for log in logs if name in log.test_evals]
         suffix = f" ({name})" if len(names) > 1 else ""
         charts = []
         # Runs that are judged by different rules do not share an axis.
@@ -71,8 +71,19 @@ def held_out_section(logs: Sequence[RunLog]) -> Section:
             charts += [_score(alike, f"Held-out {measure[0].lower()}{measure[1:]}{suffix}"), _pass_at(alike, suffix)]
             charts += _difficulty_charts(alike, measure, suffix)
         blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
-    reasons = (_why_no_difficulty(lines[0]) for log in logs for lines in log.evals.values())
+    blocks.append(Charts(list(_validation_charts(logs))))
+    reasons = (_why_no_difficulty(lines[0]) for log in logs for lines in log.test_evals.values())
     return Section("Evaluation", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
+
+
+def _validation_charts(logs: Sequence[RunLog]) -> Iterator[Chart]:
+    by_title: dict[str, list[tuple[RunLog, list[Line]]]] = {}
+    for log in logs:
+        for name, lines in log.evals.items():
+            if name not in log.test_evals:
+                by_title.setdefault(f"{measure_name(lines[-1])} ({name})", []).append((log, comparable(lines)))
+    caption = "The mean over the validation problems, which chooses the best step (★). The band is a 95% interval."
+    return (replace(_score(runs, title), caption=caption) for title, runs in by_title.items())
 
 
 def _left_out(logs: Sequence[RunLog]) -> Iterator[str]:

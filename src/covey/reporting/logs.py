@@ -31,7 +31,7 @@ class RunLog:
     """With its secrets redacted."""
     metrics: list[Line]
     evals: dict[str, list[Line]]
-    """By set, with the test sets before any validation sets."""
+    """By test or validation set."""
     best_step: int | None
 
     @property
@@ -41,6 +41,11 @@ class RunLog:
     @property
     def step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def test_evals(self) -> dict[str, list[Line]]:
+        """The evaluations of the test sets. A validation set chooses the checkpoint, so it gets no verdict."""
+        return {name: lines for name, lines in self.evals.items() if not is_validation(lines[0])}
 
     @property
     def stopped_early(self) -> bool:
@@ -79,7 +84,7 @@ def read_logs(runs: Sequence[Run]) -> list[RunLog]:
                 info=info,
                 config=redact_settings(config),
                 metrics=run.metrics,
-                evals=dict(sorted(evals.items(), key=lambda item: is_validation(item[1][0]))),
+                evals=evals,
                 best_step=run.best_step,
             )
         )

@@ -9,7 +9,6 @@ from covey.reporting.milestones import milestone_notes
 from covey.reporting.terminal import cause_of_worse, format_for, verdict
 from covey.run.inputs import grading_edits
 from covey.run.logs import direction, is_rate, what_changed
-from covey.run.validation import is_validation
 
 _TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
 
@@ -47,9 +46,7 @@ def measure_name(line: Line) -> str:
 
 
 def _verdicts(log: RunLog) -> Iterator[Verdict]:
-    # The validation set chooses the checkpoint, so its score is flattering and gets no verdict.
-    tests = {name: lines for name, lines in log.evals.items() if not is_validation(lines[0])}
-    for name, lines in tests.items():
+    for name, lines in log.test_evals.items():
         after = lines[-1]
         before = after if what_changed(lines[0], after) else lines[0]
         steps = (f"step {before['step']:,} → " if before is not after else "") + f"step {after['step']:,}"
@@ -61,7 +58,7 @@ def _verdicts(log: RunLog) -> Iterator[Verdict]:
             statistics=list(_statistics(before, after)) if log.owner is None else [_score(before, after)],
             owner=log.owner,
         )
-    if not tests:
+    if not log.test_evals:
         off = log.config.get("eval", {}).get("every") == 0
         why = "evaluation is off (eval.every = 0)" if off else "no test set has been evaluated"
         yield Verdict(text=f"No verdict: {why}.", subject=log.name, statistics=list(_losses(log)), owner=log.owner)

@@ -290,7 +290,8 @@ function logPercentRange(chart) {
   /** Makes the whole of each row a link, since a dot is too small for a finger. */
   function linkRows({ chart, plot }) {
     plot.classList.add("linked");
-    plot.addEventListener("click", ({ clientY }) => {
+    plot.addEventListener("click", ({ clientY, isTrusted }) => {
+      if (!isTrusted) return; // plotly repeats each click, and the page would scroll between the two
       const rows = [...plot.querySelectorAll(".ytick text")].map((label) => label.getBoundingClientRect());
       const distances = rows.map(({ top, bottom }) => Math.abs((top + bottom) / 2 - clientY));
       const detail = chart.links[distances.indexOf(Math.min(...distances))];

@@ -141,8 +141,9 @@ covey.widget("tokens", (root, { prompts, sources, ranked }) => {
     const token = ranked.find(({ id }) => String(id) === picker.value);
     contexts.hidden = !token;
     if (token) {
-      const which = `the ${token.contexts.length} most ${token.direction} of its ${token.count.toLocaleString("en")}`;
-      const heading = element("h3", "", element("code", "", visible(token.text)), ` in context: ${which} occurrences`);
+      const some = token.contexts.length < token.count ? `${token.contexts.length} of ${token.count}, ` : "";
+      const which = ` in context (${some}most ${token.direction} first)`;
+      const heading = element("h3", "", element("code", "", visible(token.text)), which);
       contexts.replaceChildren(heading, ...token.contexts.map(contextRow));
     }
     pager.refresh();
