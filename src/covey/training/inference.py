@@ -154,6 +154,10 @@ class _Responder:
                 raise RunError(f"{state.problem.id}: {state.fault.summary}")
         return states
 
+    def close(self) -> None:
+        self._loader.close()
+        vars(self).pop("_engine", None)  # which holds the weights
+
     def _envs(self) -> dict[str, EnvFactory]:
         if not self._format.tools:
             return {"": EnvFactory(make=_Unanswered, instant=True)} if self._format.schemas else {}
@@ -188,8 +192,7 @@ class Chat:
         if len(prompt_format.fields) > 1:
             _warn_of_columns(prompt_format, "Write each message as the template would")
         self._seed, self._format, self._count = config.seed, prompt_format, 0
-        self._loader = build_loader(config, Progress(), images=False)
-        self._responder = _Responder(config, prompt_format, self._loader)
+        self._responder = _Responder(config, prompt_format, build_loader(config, Progress(), images=False))
         self.messages: list[Message] = []
         self.turns: list[Turn] = []
 
@@ -215,8 +218,8 @@ class Chat:
         self.messages, self.turns = [], []
 
     def close(self) -> None:
-        """Free the engine."""
-        self._loader.close()
+        """Free the model's memory."""
+        self._responder.close()
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ from covey.reporting.run_report import describe_method
 from covey.reporting.terminal import estimate, verdict
 from covey.run.logs import by_set, is_rate, what_changed
 from covey.run.reader import Run
+from covey.run.validation import is_validation
 from covey.training.trained_model import run_of
 from covey.utils.text import escape_controls, one_line, size_of_test
 
@@ -94,14 +95,15 @@ def _training(run: Run) -> Iterator[tuple[str, str]]:
     yield "Data", ", ".join(_code(_short(name)) if name else "Rows that were passed from Python" for name in names)
     rewards = dict.fromkeys(item for weights in run.info.get("reward_weights", {}).values() for item in weights.items())
     yield "Rewards", ", ".join(f"{_code(_without_folders(name))} × {weight:g}" for name, weight in rewards)
-    responses = f"prompts × {rollout['group_size']} responses of up to {rollout['max_new_tokens']} tokens"
+    responses = f"× {rollout['group_size']} responses of up to {rollout['max_new_tokens']} tokens"
     yield "Batch", f"{rollout['prompts']} {'examples' if supervised else responses}"
     yield "Learning rate", f"{config['train']['learning_rate']:g}" if "learning_rate" in config["train"] else ""
 
 
 def _results(run: Run, step: int, dtype: str) -> list[str]:
     rows, verdicts = [], []
-    for name, lines in by_set(run.evals, run.info).items():
+    tests = [line for line in run.evals if not is_validation(line)]  # a validation set may have chosen the step
+    for name, lines in by_set(tests, run.info).items():
         if (after := next((line for line in lines if line["step"] == step), None)) is None:
             continue
         before, label = lines[0], _code(_without_folders(name))
