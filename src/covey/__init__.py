@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from covey.api.training import chat, doctor, dry_run, evaluate, export, generate, sft, train
     from covey.config.schema import Config, preset
     from covey.envs.base import Environment
-    from covey.errors import InputError, RunError
+    from covey.errors import InputError, RunError, Stop
     from covey.run.reader import Run, load_run
     from covey.tasks.base import Task
     from covey.training.inference import Chat
@@ -57,6 +57,7 @@ __all__ = [
     "RunError",
     "Shaping",
     "Step",
+    "Stop",
     "Task",
     "Tokens",
     "Turn",
@@ -106,7 +107,7 @@ _HOMES = {
     "api.training": ("chat", "doctor", "dry_run", "evaluate", "export", "generate", "sft", "train"),
     "training.inference": ("Chat",),
     "config.schema": ("Config", "preset"),
-    "errors": ("InputError", "RunError"),
+    "errors": ("InputError", "RunError", "Stop"),
     "run.reader": ("Run", "load_run"),
     "tasks.base": ("Task",),
     "envs.base": ("Environment",),

@@ -30,6 +30,10 @@ class Stopped(KeyboardInterrupt):
     """A run was interrupted, and saved a checkpoint before it stopped."""
 
 
+class Stop(Exception):
+    """Raise it in `on_step` or `on_eval` to end a run early. The run saves a checkpoint and `model/`, and returns."""
+
+
 def check_platform() -> None:
     """Raise on Windows, before an import of a POSIX-only module fails with a less helpful error."""
     if sys.platform == "win32":

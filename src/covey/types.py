@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Message = Mapping[str, Any]
+Callback = Callable[[dict[str, Any]], object]
 Row = Mapping[str, Any]
 Observation = str | Sequence[Message]
 """What an environment tells the model. Text is treated as a message from the user."""

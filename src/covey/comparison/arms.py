@@ -21,7 +21,8 @@ from covey.run import statistics as estimates
 from covey.run.findings import Finding
 from covey.run.inputs import RunInputs, grading_edits
 from covey.run.logs import Line
-from covey.run.reader import Run, load_run
+from covey.run.reader import Run, first_step, last_step, load_run
+from covey.run.validation import is_validation
 from covey.run.writer import holds_a_run
 
 TRAINING = {"reward": "reward/mean", "entropy": "entropy", "grad_norm": "grad_norm", "length": "length/mean"}
@@ -50,7 +51,7 @@ class SeedRun:
 
     @classmethod
     def read(cls, run: Run, measure: str = ACCURACY) -> Self:
-        config, metrics, evals = run.config, run.metrics, run.evals
+        config, metrics, evals = run.config, run.metrics, [line for line in run.evals if not is_validation(line)]
         if edits := grading_edits(run.info):  # what was graded before an edit is on another scale
             evals = [line for line in evals if line["step"] > edits[-1].step]
         first, last = at_step(evals, 0), at_step(evals, len(metrics))
@@ -146,12 +147,13 @@ def pair_seeds(arm: ArmRuns, baseline: ArmRuns) -> list[tuple[SeedRun, SeedRun]]
 def settings_of(run: Run) -> FlatSettings:
     """`covey sft` and `covey train` take the same config, so the kind of run counts as a setting."""
     remember_secrets(run.config)  # its findings may quote them
-    return flatten(run.config) | {"kind": run.info.get("kind", "train")}
+    branch = {"branched_at": first_step(run)} if run.info.get("branched_from") else {}
+    return flatten(run.config) | {"kind": run.info.get("kind", "train")} | branch
 
 
 def has_ended(run: Run) -> bool:
     """Its model is not needed, and may have been deleted. It is saved after the last evaluation."""
-    if (steps := run.config["train"]["steps"]) != len(run.metrics):
+    if (steps := last_step(run)) != len(run.metrics):
         return False
     return run.model_path.exists() or len(at_step(evals := run.evals, steps)) >= len(at_step(evals, 0))
 

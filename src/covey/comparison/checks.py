@@ -49,9 +49,10 @@ class ConfigChecker:
 
     def data(self, config: Config) -> TaskData:
         """Load the config's task data, or return it from the cache."""
-        key = _cache_key(config, "task", "rewards")
+        key = f"{_cache_key(config, 'task', 'rewards')} {config.keeps_best}"
         if key not in self._data:
-            self._data[key] = load_data(config.task, seed=config.seed, rewards=config.rewards)
+            data = load_data(config.task, seed=config.seed, rewards=config.rewards, need_validation=config.keeps_best)
+            self._data[key] = data.without_validation_sets()
         return self._data[key]
 
     def test_setup(self, config: Config) -> TestSetup:

@@ -33,8 +33,14 @@ EXECUTION_SETTINGS = (
 )
 """Settings that affect only speed, rounding or logs. Runs that differ only in these are the same experiment."""
 
-MAY_CHANGE_ON_RESUME = (*EXECUTION_SETTINGS, "train.steps", "rollout.max_staleness")
-"""Settings that a resumed run may change. The last two affect only the steps that are still to come."""
+MAY_CHANGE_ON_RESUME = (
+    *EXECUTION_SETTINGS,
+    "train.steps",
+    "train.patience",
+    "train.keep_best",
+    "rollout.max_staleness",
+)
+"""Settings that a resumed run may change. The last four affect only the steps that are still to come."""
 
 
 def flatten(table: Mapping[str, Any]) -> FlatSettings:

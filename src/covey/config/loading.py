@@ -4,7 +4,7 @@ import datetime
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -26,11 +26,16 @@ _DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment")
 _SAVED_CONFIGS = {"config.toml": "run.json", "recall.toml": ".covey-recall"}  # each with the file that marks its folder
 
 
-def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> Config:
-    """Load and validate a config. With `quickstart`, no file and no task, the overrides apply to the quickstart."""
+def configure(
+    given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True, base: Mapping[str, Any] | None = None
+) -> Config:
+    """Load and validate a config. With `quickstart`, no file and no task, the overrides apply to the quickstart.
+
+    With a `base`, such as the settings of a run to branch from, `given` and the overrides are changes to that.
+    """
     if isinstance(given, Config):
         return given
-    table = settings_table(given, overrides, quickstart=quickstart)
+    table = settings_table(given, overrides, quickstart=quickstart, base=base)
     if "recall" in table:
         raise InputError(
             "recall: is read only by `covey recall train`; each stage of that has a config.toml of its own"
@@ -38,7 +43,9 @@ def configure(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: b
     return Config.read(table)
 
 
-def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True) -> dict[str, Any]:
+def settings_table(
+    given: ConfigLike, overrides: Sequence[str] = (), *, quickstart: bool = True, base: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Return the unvalidated settings, with overrides applied and environment variables expanded."""
     changes = [_parse_override(text) for text in overrides]
     if given is None:
@@ -50,6 +57,8 @@ def settings_table(given: ConfigLike, overrides: Sequence[str] = (), *, quicksta
         table = read_table(os.fspath(given))
     else:
         raise InputError(f"the config should be a path, a dict or a covey.Config, not {type(given).__name__}")
+    if base is not None:
+        table, changes = _copy_containers(base), [*(_as_changes(table) if given is not None else ()), *changes]
     algorithm = table.get("algorithm")
     if isinstance(algorithm, dict) and any(path == ["algorithm", "preset"] for path, _ in changes):
         _drop_preset_values(algorithm, str(algorithm.get("preset")))
@@ -92,6 +101,16 @@ def _copy_containers(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _copy_containers(item) for key, item in value.items()}
     return [_copy_containers(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_changes(table: Mapping[str, Any], path: Sequence[str] = ()) -> Iterator[tuple[list[str], Any]]:
+    """Yield a table's settings as overrides. One that names a task or a part replaces the earlier one whole."""
+    for key, value in table.items():
+        inner = [*path, key]
+        if isinstance(value, dict) and key != REFERENCES and ("name" not in value or inner in (["model"], ["engine"])):
+            yield from _as_changes(value, inner)
+        else:
+            yield inner, value
 
 
 def _parse_override(text: str) -> tuple[list[str], Any]:

@@ -51,6 +51,15 @@ class Config(Section):
     references: dict[str, SettingReference] | None = None
     """The settings that came from environment variables, by key. Covey fills this in."""
 
+    @property
+    def keeps_best(self) -> bool:
+        """Whether a run evaluates on a validation set, and keeps the checkpoint that is best on it."""
+        train, task = self.train, self.task
+        # A run of format 1 used its validation set only for tuning, and a test set may already have that name.
+        by_default = task.validation and task.defaults_version > 1 and "validation" not in _test_names(task)
+        asked = by_default if train.keep_best is None else train.keep_best
+        return self.eval.every > 0 and bool(asked or train.patience)
+
     @model_validator(mode="before")
     @classmethod
     def _resolve_secrets(cls, table: Any) -> Any:
@@ -74,6 +83,9 @@ class Config(Section):
                 f"{self.train.updates} updates cannot share {prompts} whole groups (rollout.prompts); "
                 f"to pass over a batch several times, set train.epochs",
             )
+        if self.eval.every == 0 and (self.train.patience or self.train.keep_best):
+            key = "train.patience" if self.train.patience else "train.keep_best"
+            raise KeyProblem(key, "needs evaluations on the validation set, so set eval.every above 0")
         return self
 
     @model_validator(mode="after")
@@ -106,6 +118,10 @@ class Config(Section):
             if temperature and not lowest <= temperature <= highest:
                 raise SettingError(f"{key}.temperature", f"with vLLM, should be from {lowest:g} to {highest:g}")
         return self
+
+
+def _test_names(task: TaskConfig) -> list[str]:
+    return list(task.test) if isinstance(task.test, dict) else []
 
 
 def preset(name: str, **parts: Any) -> AlgorithmConfig:

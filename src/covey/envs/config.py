@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer
 
 from covey.envs.base import Environment
 from covey.envs.tools import Tool
@@ -54,4 +54,4 @@ def _checked_tools(given: Any) -> Any:
 
 _Saved = Annotated[Named, PlainSerializer(name_in_config, when_used="json")]
 EnvironmentName = Annotated[_Saved, BeforeValidator(_checked_environment)]
-ToolNames = Annotated[tuple[_Saved, ...], BeforeValidator(_checked_tools), Field(min_length=1)]
+ToolNames = Annotated[tuple[_Saved, ...], BeforeValidator(_checked_tools)]

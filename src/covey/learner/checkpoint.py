@@ -7,7 +7,7 @@ torch.distributed.checkpoint: its index is a pickle.
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -49,20 +49,34 @@ def save_learner(learner: Learner, folder: Path) -> None:
         (folder / _STATE_FILE).write_bytes(_pickled(state))
 
 
-def load_learner(learner: Learner, folder: Path) -> None:
-    """Restore the learner from a checkpoint written by any number of ranks."""
-    _load_weights(learner.policy.trained(), folder, WEIGHTS, learner.ranks)
-    if learner.critic is not None:
-        _load_weights(learner.critic.model.trained(), folder, CRITIC, learner.ranks)
+def load_learner(
+    learner: Learner, folder: Path, weights: Mapping[str, Tensor] | None = None, fresh_parts: Collection[str] = ()
+) -> None:
+    """Restore the learner from a checkpoint written by any number of ranks.
+
+    Args:
+        weights: the policy's whole weights, for a checkpoint that has neither them nor the optimisers' states.
+        fresh_parts: the kinds of algorithm parts whose saved states are not loaded.
+    """
     state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
-    for stem, (optimizer, weights) in _optimizers(learner).items():
+    if weights is None:
+        _load_weights(learner.policy.trained(), folder, WEIGHTS, learner.ranks)
+    else:
+        for name, weight in learner.policy.trained().items():
+            rows = local_rows(len(weight), learner.ranks)
+            local(weight).copy_(weights[name].detach()[rows.start : rows.stop])
+    if learner.critic is not None and "critic_optimizer" in state:  # a branch may add a critic
+        _load_weights(learner.critic.model.trained(), folder, CRITIC, learner.ranks)
+    for stem, (optimizer, names) in _optimizers(learner).items():
+        if weights is not None or stem not in state:
+            continue
         moments = _load_moments(folder, stem, learner.ranks)
         states = {_in_any_class(name): scalars | moments.get(name, {}) for name, scalars in state[stem].items()}
-        optimizer.restore(states[_in_any_class(name)] for name in weights)
+        optimizer.restore(states[_in_any_class(name)] for name in names)
         if optimizer.loss_scale is not None:  # the run may have been saved in another precision
             optimizer.loss_scale = LossScale(**state.get(f"{stem}_loss_scale", {}))
     learner.budget.restore(state["micro_batch_ceiling"])
-    learner.algorithm.restore(state["parts"])
+    learner.algorithm.restore({kind: part for kind, part in state["parts"].items() if kind not in fresh_parts})
 
 
 def load_weights(policy: Policy, folder: Path) -> None:

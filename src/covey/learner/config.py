@@ -55,8 +55,14 @@ class TrainConfig(Section):
     response that would not fit otherwise, because smaller micro-batches are cheaper."""
     save_every: NonNegativeInt = 20
     """Steps between checkpoints. The last step is always saved; 0 saves only that one."""
-    keep_checkpoints: PositiveInt = 2
-    """The number of checkpoints to keep. Older ones are deleted."""
+    keep_checkpoints: NonNegativeInt = 2
+    """The number of newest checkpoints to keep, besides the best. 0 keeps one while the run trains, and only `model/`
+    after its last step, so that training further restarts the optimiser."""
+    keep_best: bool | None = None
+    """Evaluate on the validation set too, and keep the best checkpoint on it as `RUN@best`. Without such a set, one is
+    held out of the training rows. By default it is on if `patience` or `task.validation` is set."""
+    patience: NonNegativeInt = 0
+    """Stop after this many evaluations in a row with no gain on the validation set. 0 never stops early."""
 
     def learning_rate_at(self, step: int) -> float:
         """Return the learning rate at `step`, counted from 1. Neither warm-up nor decay reaches 0 on any step."""

@@ -71,8 +71,10 @@ class Run:
     @property
     def best_step(self) -> int | None:
         """The step that `RUN@best` names: the best so far on the validation set. None without such a set."""
+        if not (scores := validation_scores(self)):
+            return None
         saved = max([*self.checkpoints, result_step(self) or 0])  # the logs may be ahead of what is saved
-        best = Best.of({step: score for step, score in validation_scores(self).items() if step <= saved})
+        best = Best.of({step: score for step, score in scores.items() if step <= saved})
         return None if best is None else best.step
 
     @property

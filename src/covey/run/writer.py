@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from covey.errors import InputError, RunError
 from covey.redaction import redact_known
 from covey.run import files
-from covey.run.logs import save_image
+from covey.run.logs import load_image, save_image
 from covey.run.reader import FORMAT, Run
 from covey.run.result import new_model
 from covey.types import ImageRef
@@ -35,6 +35,11 @@ def has_ended(run: Run) -> bool:
     if run.info["format"] == 1 and len(run.metrics) >= run.config["train"]["steps"]:
         return True
     return run.model_path.exists() or run.info.get("has_ended", False)
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    """Return a checkpoint's step, its position in the data, and the sizes that the logs had."""
+    return dict(json.loads((checkpoint / _STATE).read_text()))
 
 
 def refuse_if_taken(path: Path, resume: bool) -> None:
@@ -147,12 +152,28 @@ class RunWriter:
     def _rewind(self) -> tuple[Path, dict[str, Any]] | None:
         newest = next(reversed(self.run.checkpoints.values()), None)
         start: dict[str, Any] = {"step": 0, "logs": dict.fromkeys(LOGS, 0)}
-        state = json.loads((newest / _STATE).read_text()) if newest else start
+        state = read_state(newest) if newest else start
         if newest is None and len(self.run.metrics) > self.run.config["train"]["save_every"] > 0:
             self._set_logs_aside()
         for log in LOGS:
             _cut_log(self._log(log), state["logs"][log], state["step"])
         return (newest, state) if newest else None
+
+    def inherit_logs(self, parent: Run, step: int, evals: bool) -> None:
+        """Begin a branch's logs with its parent's, up to `step`. That step's evaluation is left to the branch."""
+
+        def copy() -> None:
+            sizes = read_state(parent.checkpoints[step])["logs"]
+            for log in LOGS if evals else ("metrics", "episodes"):
+                if (source := parent.path / f"{log}.jsonl").is_file():
+                    shutil.copyfile(source, self._log(log))
+                    _cut_log(self._log(log), sizes[log], step - (log == "evals"))
+            for path in parent.path.glob("images/*"):
+                if (image := load_image(parent.path, name := f"images/{path.name}")) is not None:
+                    (self.run.path / "images").mkdir(exist_ok=True)
+                    files.write_bytes(self.run.path / name, image)
+
+        self.ranks.run_on_main(copy)
 
     def _set_logs_aside(self) -> None:
         """The run got past a checkpoint that has since been deleted, so its logs are all that is left of it."""
@@ -182,25 +203,45 @@ class RunWriter:
             self.ranks.run_on_main(stack.close)
         self.ranks.run_on_main(lambda: self._prune(keep))
 
-    def result(self, note: dict[str, Any], fill: Callable[[Path], None]) -> None:
+    def result(self, note: dict[str, Any], fill: Callable[[Path], None], stop_reason: str | None = None) -> None:
         """Write `model/` by calling `fill` on rank 0. `note` has the `step`, and is saved as `covey.json`."""
 
         def write() -> None:
             with new_model(self.run.model_path, note) as folder:
                 fill(folder)
-            self._update_info({"has_ended": True})
+            stop = stop_reason and {"step": note["step"], "reason": stop_reason}
+            self._update_info({"has_ended": True, "stopped_early": stop})
 
         self.ranks.run_on_main(write)
+
+    def slim(self, step: int) -> None:
+        """Delete the bulk of the last step's checkpoint, unless it has to stay. Call it once `model/` is written."""
+
+        def delete() -> None:
+            if step in self._deletable():
+                files.slim(self.run.checkpoints[step])
+
+        self.ranks.run_on_main(delete)
 
     def _write_state(self, folder: Path, state: dict[str, Any]) -> None:
         sizes = {log: self._synced_size(log) for log in LOGS}
         (folder / _STATE).write_text(files.to_json({"format": FORMAT, **state, "logs": sizes}, indent=1) + "\n")
 
     def _prune(self, keep: int) -> None:
-        kept_through = self.run.info.get("keeps_checkpoints_through", 0)
-        for step, old in list(self.run.checkpoints.items())[:-keep]:
-            if step > kept_through and not files.added_files(old):
-                files.remove_folder(old)
+        """Keep the newest `keep` checkpoints, and at least one. A slim one is of no use once there is a newer."""
+        checkpoints = self.run.checkpoints
+        newest = list(checkpoints)[-max(keep, 1) :]
+        for step in self._deletable():
+            if step not in newest or files.is_slim(checkpoints[step]):
+                files.remove_folder(checkpoints[step])
+
+    def _deletable(self) -> list[int]:
+        """Return the steps of the checkpoints that are not the best, nor the user's to delete."""
+        kept_through, best = self.run.info.get("keeps_checkpoints_through", -1), self.run.best_step
+        checkpoints = self.run.checkpoints.items()
+        return [
+            step for step, path in checkpoints if step > kept_through and step != best and not files.added_files(path)
+        ]
 
     def _synced_size(self, log: str) -> int:
         with self._log(log).open("ab") as stream:

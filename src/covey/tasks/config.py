@@ -58,7 +58,7 @@ class TaskTable(Section):
     environment: EnvironmentName | None = None
     """A subclass of `covey.Environment`, such as `my_env.py:MyEnv`, which responds to each of the model's turns."""
     tools: ToolNames | None = None
-    """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`."""
+    """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`. `[]` is none."""
 
     def task(self, defaults_version: int = DEFAULTS_VERSION) -> Task:
         """Build the named task from its settings in this table."""
@@ -148,7 +148,7 @@ class TaskConfig(TaskTable):
     test: Tests | None = None
     """The test rows, or a table of named sets. By default the task's own, or else some rows are held out."""
     validation: Location | None = None
-    """The validation rows, on which settings are tuned. By default, the task's own."""
+    """The validation rows, which choose the best checkpoint and tuned settings. By default, the task's own."""
     response_column: str | None = None
     """The column that `covey sft` trains on. By default, it is found by the usual names."""
     fetch_images: bool | None = None

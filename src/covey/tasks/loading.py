@@ -37,6 +37,8 @@ class TaskData:
     warnings: tuple[str, ...]
     left_out: Mapping[str, int] = field(default_factory=dict)
     """The number of problems dropped from each test set as trained on. An emptied set is not in `tests`."""
+    validation_sets: tuple[str, ...] = ()
+    """The names in `tests` that choose the best checkpoint. They are evaluated like test sets, but are not results."""
 
     @property
     def rewards(self) -> dict[str, tuple[RewardConfig, ...]]:
@@ -53,6 +55,10 @@ class TaskData:
     @property
     def train_size(self) -> int:
         return sum(map(len, self.training.values()))
+
+    @property
+    def training_fingerprint(self) -> str:
+        return _fingerprint(list(self.training.values()))
 
     @property
     def training_keys(self) -> np.ndarray:
@@ -140,8 +146,13 @@ def load_data(
     test: Any = None,
     need_train: bool = True,
     need_test: bool = True,
+    need_validation: bool = False,
 ) -> TaskData:
-    """Read and check what a run needs. `data` and `test` are rows from Python, which replace the config's."""
+    """Read and check what a run needs. `data` and `test` are rows from Python, which replace the config's.
+
+    With `need_validation`, the validation set is put first among the tests. If there is none, it is held out of each
+    training source after the test set is, so that the test set stays the same.
+    """
     wanted = plan_data(config, DatasetSpec.of(config, rewards), data, test)
     loader = _Loader(config, wanted, seed)
     for training in wanted.training:
@@ -153,6 +164,8 @@ def load_data(
         all_its_own = data is None and test is None and not (config.train or config.test or config.sources)
         if config.validation or (need_train and all_its_own):
             loader.add_validation(wanted.validation)
+        if need_validation:
+            loader.choose_validation_sets()
     return loader.result()
 
 
@@ -167,6 +180,7 @@ class _Loader:
         self._training: dict[str, ProblemSet] = {}
         self._tests: dict[str, ProblemSet] = {}
         self._validation: ProblemSet | None = None
+        self._validation_sets: dict[str, ProblemSet] = {}
         self._specs: dict[str, DatasetSpec] = {}
         self._warnings: list[str] = []
 
@@ -195,6 +209,35 @@ class _Loader:
         if self._validation is not None:
             self._register(origin.name, self._validation.spec)
 
+    def choose_validation_sets(self) -> None:
+        """Take the validation set, or hold one out, without any test problem: the test set must never choose."""
+        sets = {} if self._validation is None else {"validation": self._validation}
+        for source, problems in self._training.items() if not sets else ():
+            name = "validation" if len(self._training) == 1 else f"validation/{source}"
+            self._training[source], sets[name] = splits.hold_out(
+                problems, self._config.test_size, self._config.split_seed, name
+            )
+            if len(sets[name]) < 10:
+                self._warnings.append(
+                    f"{problems.table.location}: only {len(sets[name])} of its rows could be held out for validation, "
+                    "so the best checkpoint is mostly luck; give task.validation"
+                )
+        tested = splits.merged(*(keys for each in self._tests.values() for keys in splits.all_keys(each)))
+        for name, problems in sets.items():
+            if name in self._tests:
+                raise InputError(f"task.test: {name!r} is the validation set's name; give the test set another")
+            self._register(name, problems.spec)
+            self._validation_sets[name] = own = problems.select(~splits.seen_in(tested, problems))
+            if not own:
+                raise InputError(
+                    f"task.validation: every problem of {name!r} is also a test problem, and the test set must not "
+                    "choose the best checkpoint; give other problems, or set train.keep_best = false"
+                )
+            if shared := len(problems) - len(own):
+                self._warnings.append(
+                    f"{shared} problems of {name!r} are also test problems, so they are left out of it"
+                )
+
     def open_required(self, origin: DataSource) -> ProblemSet:
         if (problems := self._open(origin)) is not None:
             return problems
@@ -209,8 +252,9 @@ class _Loader:
         data = TaskData(
             training=self._training,
             weights={name: self._weights[name] for name in self._training},
-            tests=self._tests,
+            tests=self._validation_sets | self._tests,
             validation=self._validation,
+            validation_sets=tuple(self._validation_sets),
             specs=self._specs,
             seed=self._seed,
             shuffle=self._config.shuffle,
@@ -269,7 +313,9 @@ class _Loader:
 def _overlaps(data: TaskData, left: TaskData) -> Iterator[str]:
     """Yield a warning for each test or validation set that lost problems because they occur in training."""
     pairs = [(problems, left.tests.get(name)) for name, problems in data.tests.items()]
-    for problems, kept in [*pairs, *([(data.validation, left.validation)] if data.validation else [])]:
+    if data.validation and not data.validation_sets:
+        pairs.append((data.validation, left.validation))
+    for problems, kept in pairs:
         if seen := problems.select(~np.isin(problems.indices, kept.indices if kept else [])):
             yield (
                 f"{len(seen)} of the {len(problems)} problems of {problems.source!r} also occur in training "

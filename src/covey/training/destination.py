@@ -25,7 +25,10 @@ from covey.run.writer import RunWriter, holds_a_run, refuse_if_taken
 from covey.tasks.loading import TaskData
 from covey.tasks.splits import union_of_keys
 from covey.training import held_out, provenance
+from covey.training.branch import Branch, StartFrom, parent_of
 from covey.training.console import Progress
+from covey.training.disk import refuse_if_no_room
+from covey.training.trained_model import with_step_resolved
 from covey.utils.distributed import Ranks
 
 if TYPE_CHECKING:
@@ -47,30 +50,75 @@ class Destination:
     made only then, so that bad input leaves nothing behind. The folder stays locked until `stack` closes.
     """
 
-    def __init__(self, stack: ExitStack, kind: RunKind, config: Config, out: Path, resume: bool, ranks: Ranks) -> None:
-        self._stack, self._kind, self._config, self._resume, self._ranks = stack, kind, config, resume, ranks
+    def __init__(
+        self,
+        stack: ExitStack,
+        kind: RunKind,
+        config: Config,
+        out: Path,
+        resume: bool,
+        ranks: Ranks,
+        start_from: StartFrom | None = None,
+    ) -> None:
+        self._stack, self._kind, self._resume, self._ranks = stack, kind, resume, ranks
         self._path = ranks.run_on_main(out.expanduser().absolute)  # a default name has the time in it
         if config.eval.guide is not None:
             raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
         check_sinks(config.log)
         ranks.run_on_main(lambda: refuse_if_taken(self._path, resume))
+        name = ranks.run_on_main(lambda: with_step_resolved(config.model).name)  # recorded, since the best may move
+        self._config = config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
         self._resumed: RunWriter | None = None
         self._changes: dict[str, Any] = {}  # to run.json
-        self.config = config
+        self.config = self._config
         """The settings to train with: a resumed run keeps its hub commit and its number of checkpoints."""
+        self.branch: Branch | None = None
+        """The checkpoint of another run to start from, until this run has one of its own."""
         if ranks.run_on_main(lambda: holds_a_run(self._path)):
             self._resumed = stack.enter_context(RunWriter(self._path, resume, ranks))
-            run = load_run(self._path)
-            if (began := run.info["kind"]) != kind:
-                raise InputError(
-                    f"{self._path} is a run of `covey {began}`; resume it with that, "
-                    f"or start a new run from its result with model.name={run.model_path}"
-                )
-            provenance.refuse_other_settings(run, config)
-            self._config = with_saved_defaults(self._keeping_checkpoints(run), run.config)
-            self.config = self._config.model_copy(update={"model": provenance.pinned(self._config.model, run)})
-        elif kind == "train":
+            start_from = self._open_resumed(load_run(self._path), start_from)
+        if start_from is not None:
+            self._continue(parent_of(start_from)[0])
+            self.branch = ranks.run_on_main(lambda: Branch.of(start_from, kind, self._config))
+        if kind == "train" and self._resumed is None and not self.restores_critic:
             saved_critic(config)
+
+    @property
+    def restores_critic(self) -> bool:
+        """Whether any critic comes from a checkpoint that is continued, and so not from `critic.start`."""
+        return self._checkpoint() is not None if self.branch is None else self.branch.has_critic
+
+    def _checkpoint(self) -> tuple[Run, int] | None:
+        """Return the run and the step that training continues from: this run's newest, or a branch's parent's."""
+        if self.branch is not None:
+            return self.branch.parent, self.branch.step
+        checkpoints = self._resumed.run.checkpoints if self._resumed is not None else {}
+        return (Run(self._path), max(checkpoints)) if checkpoints else None
+
+    def _open_resumed(self, run: Run, start_from: StartFrom | None) -> str | None:
+        """Check and adopt the run's settings. Return its parent's checkpoint, if it was killed before it had its own."""
+        if (began := run.info["kind"]) != self._kind:
+            raise InputError(
+                f"{self._path} is a run of `covey {began}`; resume it with that, "
+                f"or start a new run from its result with model.name={run.model_path}"
+            )
+        parent = run.info.get("branched_from")
+        if start_from is not None and parent is None:
+            raise InputError(f"--from: {self._path} holds a run that is not a branch; choose another --out")
+        provenance.refuse_other_settings(run, self._config)
+        self._config = self._keeping_checkpoints(run)
+        self._continue(run)
+        return f"{parent['run']}@{parent['step']}" if parent and not run.checkpoints else None
+
+    def _continue(self, run: Run) -> None:
+        """Take over what a run was trained with but its settings leave open: defaults, hub commit and validation."""
+        config = with_saved_defaults(self._config, run.config)
+        if run.info.get("validation_sets") and config.train.keep_best is None and not config.keeps_best:
+            # Its patience was turned off. Rows that were held out must not go back into training.
+            keep_best = True if config.eval.every else None
+            config = config.model_copy(update={"train": config.train.model_copy(update={"keep_best": keep_best})})
+        self._config = config
+        self.config = config.model_copy(update={"model": provenance.pinned(config.model, run)})
 
     def _keeping_checkpoints(self, run: Run) -> Config:
         """Keep the run's own `keep_checkpoints` unless another is given. A lower one prunes only new checkpoints."""
@@ -88,6 +136,12 @@ class Destination:
         if len(set(self._ranks.gather(fingerprint))) > 1:
             raise InputError("the ranks have different data; give each the same rows, and they will share the work")
         if self._resumed is not None:
+            info = self._resumed.run.info
+            if data.validation_sets and not info.get("validation_sets") and info["data_fingerprint"] != fingerprint:
+                raise InputError(
+                    f"the run in {self._path} began with no validation set, and holding one out would change its "
+                    f"data; branch it instead, with --from {self._path} --out NEW"
+                )
             provenance.refuse_other_data(self._resumed.run, fingerprint)
             if train.schedule != "constant" and train.steps != self._resumed.run.config["train"]["steps"]:
                 progress.warn(f"train.steps has changed, so the {train.schedule} schedule jumps")
@@ -101,24 +155,43 @@ class Destination:
                 f"train.keep_checkpoints is lower. The checkpoints up to step {kept} stay until you delete them."
             )
         inputs = self._ranks.run_on_main(lambda: provenance.inputs_of(self.config, model_info, fingerprint))
-        if self._resumed is not None and self._resumed.run.checkpoints:
-            inputs = self._resumed_inputs(self._resumed.run, inputs, model_info, progress)
-        elif self._kind == "train":
+        if self.branch is not None:
+            self.branch = self.branch.with_data(data)
+            self._announce(self.branch, progress)
+        if continued := self._checkpoint():
+            inputs = self._continued_inputs(*continued, inputs, model_info, progress)
+        if self._kind == "train" and not self.restores_critic:
             _check_critic_base(self.config, model_info)
-        self._changes["inputs"] = inputs.table()
+        self._changes |= {
+            "inputs": inputs.table(),
+            "training_fingerprint": data.training_fingerprint,
+            "validation_sets": list(data.validation_sets),
+        }
         if any(problem.tools for problems in data.training.values() for problem in problems[:_ROWS_SEARCHED]):
             # `covey.generate` shows the task's tools from here, as it must not run the code that defines them.
             self._changes["tools"] = [Tool(tool).redacted_schema for tool in self._config.task.tools or ()]
 
-    def _resumed_inputs(self, run: Run, now: RunInputs, model_info: ModelInfo, progress: Progress) -> RunInputs:
+    def _announce(self, branch: Branch, progress: Progress) -> None:
+        """Record the branch, and say what it changes and what starts afresh."""
+        self._changes["branched_from"] = branch.record()
+        for key, (old, new) in branch.changed.items():
+            progress.say(f"{key} changes from {old} to {new}.")
+        if not branch.keeps_position:
+            progress.warn(f"the training problems are not those of {branch.parent.path}, so they start from the first")
+
+    def _continued_inputs(
+        self, run: Run, done: int, now: RunInputs, model_info: ModelInfo, progress: Progress
+    ) -> RunInputs:
         """Refuse changed starting weights that the run still needs, and record and warn of edits to the user's code."""
-        config, done = self.config, max(run.checkpoints)
+        config = self.config
         needs = config.algorithm.needs
         if provenance.keeps_starting_weights(config.model, model_info) or (
             self._kind == "train" and (needs("ref_logprobs") or (needs("values") and config.critic.lora_rank))
         ):
             self._ranks.run_on_main(lambda: provenance.refuse_other_start(run, model_info))
         before = provenance.recorded_inputs(run, config, now)
+        if self.branch is not None and not self.branch.keeps_evals:
+            return replace(now, model=before.model)  # no earlier evaluation is kept, so no edit needs recording
         inputs = before.followed_by(now, done)
         for edit in inputs.edits[len(before.edits) :]:
             unpaired = " Later evaluations are not compared with earlier ones." if edit.grading else ""
@@ -127,17 +200,19 @@ class Destination:
 
     def trained_before(self, data: TaskData, model_info: ModelInfo) -> np.ndarray:
         """Return the digests of the problems that the starting or resumed weights were already trained on."""
-        checkpoints = self._resumed.run.checkpoints if self._resumed is not None else {}
-        if checkpoints and (keys := read_trained(checkpoints[max(checkpoints)])) is not None:
+        run, step = self._checkpoint() or (None, 0)
+        if run is not None and (keys := read_trained(run.checkpoints[step])) is not None:
             return keys
+        if self.branch is not None and self.branch.parent.info["data_fingerprint"] != data.fingerprint:
+            return held_out.trained_in_format_1(self.branch.parent, self.config)
         try:
             inherited = held_out.trained_on(model_info, self.config)
         except InputError:
-            if data.tests and not checkpoints:
+            if data.tests and run is None:
                 raise
             inherited = held_out.INCOMPLETE
         # A checkpoint of format 1 has no record, so every training problem counts.
-        return union_of_keys(inherited, *([data.training_keys] if checkpoints else []))
+        return union_of_keys(inherited, *([data.training_keys] if run is not None else []))
 
     def held_out(self, data: TaskData, trained: np.ndarray, progress: Progress) -> TaskData:
         """Return `data` without the test problems in `trained`. A resumed run continues even if none remain."""
@@ -155,7 +230,8 @@ class Destination:
     @contextmanager
     def writing(self, policy: "Policy", fingerprint: str, **info: Any) -> Iterator[RunWriter]:
         """Record the run's settings, yield its writer, and write its report afterwards, even if it stops early."""
-        config = self._config
+        config, (_, done) = self._config, self._checkpoint() or (None, 0)
+        self._ranks.run_on_main(lambda: refuse_if_no_room(config, policy, self._path, done))
         writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
         info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
         info = (provenance.path_info(policy) if self._resumed else info) | self._changes

@@ -114,6 +114,8 @@ class RunEvaluator:
         self._worker.use(policy, step)
         for name in self._evaluator.task.data.tests:
             line = self._evaluator.evaluate(self._worker, name, step) | {"grading": inputs.grading}
+            if name in self._evaluator.task.data.validation_sets:
+                line["split"] = "validation"
             first = self._first.setdefault(name, line)
             comparable = first is not line and self._measured_alike(first, line, inputs)
             line["change"] = change(first, line) if comparable else None

@@ -60,9 +60,10 @@ def unseen(data: TaskData, trained: np.ndarray, model: str, progress: Progress) 
 
 def refuse_if_none_remain(data: TaskData, training: bool = False) -> None:
     if name := next((name for name in data.left_out if name not in data.tests), None):
+        key = "task.validation" if name in data.validation_sets else "task.test"
         raise InputError(
-            f"task.test: no problem of {name!r} is held out, as the model is trained on all {data.left_out[name]}; "
-            f"give other problems in task.test" + (", or set eval.every = 0" if training else "")
+            f"{key}: no problem of {name!r} is held out, as the model is trained on all {data.left_out[name]}; "
+            f"give other problems in {key}" + (", or set eval.every = 0" if training else "")
         )
 
 

@@ -5,7 +5,7 @@ same code on the same groups, and computes its shard of the samples and micro-ba
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from covey.algorithm.loss import estimate_advantages, token_advantages, with_shaping
@@ -16,6 +16,7 @@ from covey.training.evaluator import RunEvaluator
 from covey.training.health import Health
 from covey.training.recording import Checkpointer, RunLogger
 from covey.training.schedule import Schedule, deferred_interrupts
+from covey.training.steering import Steering
 from covey.types import Group
 from covey.utils.malloc import release_memory, reusing_memory
 
@@ -31,21 +32,26 @@ def train_loop(
     health: Health,
     logger: RunLogger,
     checkpointer: Checkpointer,
-    on_step: Callable[[dict[str, Any]], object] | None = None,
+    steering: Steering,
 ) -> None:
-    """Train from the newest checkpoint, or from the start, to the last step, and save the model."""
+    """Train from the newest checkpoint, or from the start, to the last step or an early stop, and save the model."""
 
-    def evaluate(step: int) -> None:
-        if evaluator is not None:
-            batches.free_engine()
-            logger.log_evals(evaluator.evaluate(learner.policy, step))
+    def evaluate(step: int) -> list[dict[str, Any]]:
+        if evaluator is None:
+            return []
+        batches.free_engine()
+        return logger.log_evals(evaluator.evaluate(learner.policy, step))
 
-    ranks, start = learner.ranks, checkpointer.restore()
-    with deferred_interrupts() as interrupted, logger.running(start), reusing_memory():
-        if start == 0 or (start == schedule.steps and not logger.has_evals(start)):
-            evaluate(start)
-        for step in range(start + 1, schedule.steps + 1):
-            started, last = time.perf_counter(), step == schedule.steps
+    ranks, step = learner.ranks, checkpointer.restore()
+    with deferred_interrupts() as interrupted, logger.running(step), reusing_memory():
+        evals = evaluate(step) if schedule.evaluates_at(step) and not logger.has_evals(step) else []
+        if steering.is_best(step):
+            checkpointer.save(step)
+        stop = steering.reason_to_stop(step, None, evals)
+
+        while step < schedule.steps and not stop:
+            step += 1
+            started, last, is_eval_step = time.perf_counter(), step == schedule.steps, schedule.evaluates_at(step)
             with checkpointer.saving_previous_step_on_error(step):
                 batches.sync_weights(learner.policy, step)
                 groups = batches.next(step)  # sample and grade, or read SFT examples
@@ -57,22 +63,24 @@ def train_loop(
 
             with checkpointer.saving_on_error(step):
                 logger.show_step(metrics, result.warnings)
-                if schedule.evaluates_at(step):
-                    evaluate(step)
+                evals = evaluate(step) if is_eval_step else []
                 fault = next(filter(None, ranks.gather(health.check(metrics, last))), None)
-            if fault or schedule.saves_at(step):
+            if (is_eval_step and steering.is_best(step)) or fault or schedule.saves_at(step):
                 checkpointer.save(step)
-            if on_step is not None:  # after saving, since a callback may raise to end the run
-                on_step(metrics)
+            stop = steering.reason_to_stop(step, metrics, evals)
 
             if fault:
                 raise RunError(f"{fault}\n{checkpointer.resume_hint(step)}")
-            if any(ranks.gather(interrupted.is_set())) and not last:
+            if any(ranks.gather(interrupted.is_set())) and not (last or stop):
                 checkpointer.save(step)
                 raise Stopped(f"Stopped after step {step}. Go on with --out {checkpointer.run.path} --resume.")
             if step % _RELEASE_MEMORY_EVERY == 0:
                 release_memory()
-        checkpointer.save_model(schedule.steps)
+
+        checkpointer.save(step)
+        if schedule.eval_every and not logger.has_evals(step):  # after saving, so that a resume drops this extra one
+            steering.notify(step, None, evaluate(step))
+        checkpointer.save_model(step, stop)
 
 
 def learn(learner: Learner, groups: Sequence[Group], step: int) -> StepResult:

@@ -1,6 +1,5 @@
 """The `covey train` job: starting or resuming a run of reinforcement learning."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from covey.rollout.collector import Collector, sampling_for
 from covey.rollout.queue import RolloutQueue
 from covey.run.reader import Run
 from covey.training.batches import RolloutBatches
+from covey.training.branch import StartFrom
 from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.dry_run import warn_of_memory
@@ -18,6 +18,7 @@ from covey.training.evaluator import Evaluator, RunEvaluator
 from covey.training.held_out import TrainedProblems
 from covey.training.setup import build_learner, run_training, set_up
 from covey.training.task import PreparedTask
+from covey.types import Callback
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
@@ -31,7 +32,9 @@ def train(
     resume: bool = False,
     data: Any = None,
     test: Any = None,
-    on_step: Callable[[dict[str, Any]], object] | None = None,
+    start_from: StartFrom | None = None,
+    on_step: Callback | None = None,
+    on_eval: Callback | None = None,
     quiet: bool = False,
     validate: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
@@ -39,7 +42,7 @@ def train(
     """Check the inputs, load the model, and train it into the folder `out`. See `covey.train` and `set_up`."""
     progress = Progress(quiet or not ranks.is_main)
     with ExitStack() as stack:
-        destination = Destination(stack, "train", config, out, resume, ranks)
+        destination = Destination(stack, "train", config, out, resume, ranks, start_from)
         config = destination.config
         task, loader = stack.enter_context(
             set_up(config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks)
@@ -58,7 +61,7 @@ def train(
         weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}
         with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer:
             queue = stack.enter_context(closing(RolloutQueue(collector, worker, config.train.steps)))
-            exact, resuming = engine.exact and not overlapping, bool(writer.run.checkpoints)
+            exact, resuming = engine.exact and not overlapping, destination.restores_critic
             learner = build_learner(config, policy, exact=exact, resuming=resuming, ranks=ranks)
             loader.limit_kept_memory(engine, learner.budget.for_sampling)
             run_training(
@@ -72,7 +75,9 @@ def train(
                 writer=writer,
                 summary=_summary(config, task, learner),
                 progress=progress,
+                branch=destination.branch,
                 on_step=on_step,
+                on_eval=on_eval,
             )
     return writer.run
 

@@ -17,9 +17,11 @@ class Schedule:
     steps: int
     eval_every: int
     save_every: int
+    first: int = 0
+    """The step after which the run's own training begins, which is above 0 for a branch."""
 
     def evaluates_at(self, step: int) -> bool:
-        return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
+        return self.eval_every > 0 and (step % self.eval_every == 0 or step in (self.first, self.steps))
 
     def saves_at(self, step: int) -> bool:
         """Return whether a checkpoint is due. The last step always gets one."""

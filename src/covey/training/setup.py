@@ -3,7 +3,7 @@
 `set_up` does every check that needs no weights, so bad input is refused before torch is imported.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,11 @@ from covey.errors import InputError
 from covey.model.info import ModelInfo
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
+from covey.run.reader import first_step
 from covey.run.writer import RunWriter
 from covey.tasks.loading import TaskData, load_data
 from covey.training.batches import BatchSource
+from covey.training.branch import Branch
 from covey.training.console import Progress
 from covey.training.destination import saved_critic
 from covey.training.environments import open_environments
@@ -30,6 +32,7 @@ from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths
 from covey.training.trained_model import read_models
+from covey.types import Callback
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 from covey.utils.malloc import collecting_rarely
 
@@ -129,6 +132,7 @@ def _load_problems(config: Config, training: bool, data: Any, test: Any, validat
         # A built-in task's validation split comes with its training split.
         need_train=training or (validate and not config.task.validation),
         need_test=not training or config.eval.every > 0,
+        need_validation=training and config.keeps_best and not validate,
     )
     if not validate:
         return problems
@@ -166,8 +170,10 @@ def build_learner(
     return learner
 
 
-def schedule_of(config: Config) -> Schedule:
-    return Schedule(steps=config.train.steps, eval_every=config.eval.every, save_every=config.train.save_every)
+def schedule_of(config: Config, first: int = 0) -> Schedule:
+    return Schedule(
+        first=first, steps=config.train.steps, eval_every=config.eval.every, save_every=config.train.save_every
+    )
 
 
 def run_training(
@@ -182,13 +188,29 @@ def run_training(
     writer: RunWriter,
     summary: Mapping[str, str],
     progress: Progress,
-    on_step: Callable[[dict[str, Any]], object] | None,
+    branch: Branch | None,
+    on_step: Callback | None,
+    on_eval: Callback | None,
 ) -> None:
     """Build the parts that RL and SFT have in common, and run the training loop."""
     from covey.training.loop import train_loop
     from covey.training.recording import Checkpointer, RunLogger
+    from covey.training.steering import Steering
 
-    schedule, summary = schedule_of(config), {"model": _describe_model(config.model.name, learner), **summary}
+    schedule = schedule_of(config, first_step(writer.run))
+    summary = {"model": _describe_model(config.model.name, learner), **summary}
+    checkpointer = Checkpointer(
+        writer=writer,
+        learner=learner,
+        batches=batches,
+        history=history,
+        model_info=model_info,
+        is_adapter=bool(config.model.lora_rank),
+        keep=config.train.keep_checkpoints,
+        schedule=schedule,
+        branch=branch,
+        progress=progress,
+    )
     train_loop(
         schedule=schedule,
         batches=batches,
@@ -196,17 +218,17 @@ def run_training(
         evaluator=evaluator,
         health=Health(grader, progress, writer.run),
         logger=RunLogger(writer, config.log, schedule, summary, progress),
-        checkpointer=Checkpointer(
-            writer=writer,
-            learner=learner,
-            batches=batches,
-            history=history,
-            model_info=model_info,
-            is_adapter=bool(config.model.lora_rank),
-            keep=config.train.keep_checkpoints,
+        checkpointer=checkpointer,
+        steering=Steering(
+            steps=schedule.steps,
+            patience=config.train.patience,
+            on_step=on_step,
+            on_eval=on_eval,
+            samples_responses=evaluator is not None,
+            checkpointer=checkpointer,
+            ranks=learner.ranks,
             progress=progress,
         ),
-        on_step=on_step,
     )
 
 

@@ -3,7 +3,7 @@
 Cross-entropy is the policy gradient of a reward of 1, so each example is trained on as a group of one.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +13,15 @@ from covey.algorithm.config import AlgorithmConfig
 from covey.chat_format.conversation import DemonstrationEncoder
 from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config, preset
+from covey.errors import InputError
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
 from covey.run.reader import Run
+from covey.run.validation import VALIDATION_LOSS
 from covey.tasks.demonstrations import Demonstrations, filled_columns, size_of
 from covey.tasks.loading import load_data
 from covey.tasks.splits import union_of_keys
+from covey.training.branch import StartFrom
 from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.evaluator import Evaluator, RunEvaluator
@@ -28,7 +31,7 @@ from covey.training.schedule import Schedule
 from covey.training.setup import run_training, schedule_of, set_up
 from covey.training.task import enforce_length_limit
 from covey.training.trained_model import read_named_model
-from covey.types import Episode, Group, Problem, Turn
+from covey.types import Callback, Episode, Group, Problem, Turn
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
@@ -47,7 +50,9 @@ def sft(
     resume: bool = False,
     data: Any = None,
     test: Any = None,
-    on_step: Callable[[dict[str, Any]], object] | None = None,
+    start_from: StartFrom | None = None,
+    on_step: Callback | None = None,
+    on_eval: Callback | None = None,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> Run:
     """Fine-tune on the task's responses, into the folder `out`.
@@ -56,7 +61,7 @@ def sft(
     """
     progress = Progress(quiet=not ranks.is_main)
     with ExitStack() as stack:
-        destination = Destination(stack, "sft", config, out, resume, ranks)
+        destination = Destination(stack, "sft", config, out, resume, ranks, start_from)
         config = destination.config
         dataset = SFTDataset(config, progress, data, test)
         info, task = dataset.model_info, None
@@ -94,7 +99,9 @@ def sft(
                 writer=writer,
                 summary=_summary(dataset, config.train.steps, config.rollout.prompts),
                 progress=progress,
+                branch=destination.branch,
                 on_step=on_step,
+                on_eval=on_eval,
             )
     return writer.run
 
@@ -119,11 +126,22 @@ class SFTDataset:
     def __init__(self, config: Config, progress: Progress, data: Any = None, test: Any = None) -> None:
         rewards = [RewardConfig.read("length")]  # the rows need no answers, and this reward asks for none
         self.data = load_data(
-            config.task, seed=config.seed, rewards=rewards, data=data, test=test, need_test=config.eval.every > 0
+            config.task,
+            seed=config.seed,
+            rewards=rewards,
+            data=data,
+            test=test,
+            need_test=config.eval.every > 0,
+            need_validation=config.keeps_best,
         )
         column = config.task.response_column
         self._training = {name: Demonstrations.find(problems, column) for name, problems in self.data.training.items()}
         self._tests = dict(self._tests_with_responses())
+        if any(name not in self._tests for name in self.data.validation_sets):
+            raise InputError(
+                f"task.validation: has no responses in {', '.join(map(repr, self.columns))}, and `covey sft` chooses "
+                "the best checkpoint by the loss on them; give rows that have some, or set train.keep_best = false"
+            )
         self.model_info = info = read_named_model(config.model).for_job(config.model, any(self.data.with_images()))
         self._encoder = DemonstrationEncoder(ChatRenderer(config.model, info), info)
         self._cache: dict[str, tuple[Turn, ...]] = {}
@@ -154,9 +172,10 @@ class SFTDataset:
                 self._cache[problem.id] = turns
         return turns
 
-    def held_out(self) -> list[Turn]:
-        """Return the assistant turns of every test set that has responses."""
-        rows = (test.of(problem) for name, test in self._tests.items() for problem in self.data.tests.get(name, ()))
+    def held_out(self, validation: bool = False) -> list[Turn]:
+        """Return the assistant turns of every test set that has responses, or else of the validation sets."""
+        names = [name for name in self._tests if (name in self.data.validation_sets) == validation]
+        rows = (self._tests[name].of(problem) for name in names for problem in self.data.tests.get(name, ()))
         return [turn for row in rows for turn in self._encoder.turns(row)]
 
     def _tests_with_responses(self) -> Iterator[tuple[str, Demonstrations]]:
@@ -184,17 +203,18 @@ class SFTDataset:
 
 
 class SFTBatches:
-    """The `BatchSource` for supervised fine-tuning. A batch depends only on its step, so there is no state to save."""
+    """The `BatchSource` for supervised fine-tuning."""
 
     def __init__(
         self, dataset: SFTDataset, batch_size: int, policy: "Policy", schedule: Schedule, progress: Progress
     ) -> None:
         self._dataset, self._batch_size, self._policy = dataset, batch_size, policy
         self._schedule, self._progress = schedule, progress
-        self._tokens = 0
+        self._tokens = self._position = 0
 
     def next(self, step: int) -> list[Group]:
-        problems = self._dataset.data.take((step - 1) * self._batch_size, self._batch_size)
+        problems = self._dataset.data.take(self._position, self._batch_size)
+        self._position += self._batch_size
         episodes = [Episode(turns=self._dataset.example(problem), rewards={"sft": 1.0}) for problem in problems]
         self._tokens = sum(episode.length for episode in episodes)
         return [
@@ -210,8 +230,9 @@ class SFTBatches:
             "time/step": seconds,
             "time/learn": result.seconds,
         }
-        if self._schedule.evaluates_at(step) and (turns := self._dataset.held_out()):
-            metrics["held_out_loss"] = self._mean_loss(turns)
+        for key in ("held_out_loss", VALIDATION_LOSS) if self._schedule.evaluates_at(step) else ():
+            if turns := self._dataset.held_out(validation=key == VALIDATION_LOSS):
+                metrics[key] = self._mean_loss(turns)
         return metrics
 
     def sync_weights(self, policy: "Policy", step: int) -> None:
@@ -221,10 +242,10 @@ class SFTBatches:
         pass
 
     def state(self) -> dict[str, Any]:
-        return {}
+        return {"position": self._position}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        pass
+        self._position = state.get("position", state["step"] * self._batch_size)  # format 1 saved none
 
     def _mean_loss(self, turns: Sequence[Turn]) -> float:
         """Return the cross-entropy per response token, in nats."""

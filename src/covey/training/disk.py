@@ -1,0 +1,96 @@
+"""How much disk a run takes, in bytes, and whether it has that much."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from covey.config.schema import Config
+from covey.errors import RunError
+from covey.learner.config import OptimizerName
+
+if TYPE_CHECKING:
+    from covey.model.policy import Policy
+
+_WEIGHT_BYTES = 4  # trained weights are float32
+_OPTIMIZER_BYTES: dict[OptimizerName, int] = {"adamw": 8, "adamw-8bit": 2, "sgd": 0}  # per weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskEstimate:
+    """The sizes of a run's checkpoints and model. Logs are left out, as they are small beside these."""
+
+    checkpoint: int
+    model: int
+    peak: int
+    """The most at any moment. A checkpoint is written before an older one is deleted."""
+    final: int
+    """What the finished run leaves."""
+    best: int
+    """What the best checkpoint adds to both, if it is not among the newest."""
+    available: int
+    """This includes what the run's checkpoints already take."""
+    advice: tuple[str, ...]
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.available
+
+
+def estimate_disk(config: Config, policy: "Policy", folder: Path, done: int = 0) -> DiskEstimate:
+    """Estimate the disk use of a run in `folder` that has `done` steps behind it. The policy needs no weights."""
+    train, trained = config.train, sum(weight.numel() for weight in policy.trained().values())
+    every = sum(weight.numel() for weight in policy.model.parameters())
+    checkpoint = trained * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[train.optimizer])
+    if config.algorithm.needs("values"):
+        rank, own = config.model.lora_rank, config.critic.lora_rank
+        critic = trained if own in (None, rank) else every if own == 0 else trained * own // rank if rank else 0
+        checkpoint += critic * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[config.critic.optimizer or train.optimizer])
+    model = (trained if config.model.lora_rank else every) * _WEIGHT_BYTES
+
+    periodic = (train.steps - 1) // train.save_every - done // train.save_every if train.save_every else 0
+    saves, keep = bool(done) + periodic + 1, max(train.keep_checkpoints, 1)
+    advice = {
+        "set train.keep_checkpoints = 1": min(keep, saves) > 1,
+        "set train.save_every = 0": periodic > 0,
+        "set model.lora_rank (16, say)": not (config.model.lora_rank or done),
+    }
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    held = sum(file.stat().st_size for file in folder.glob("checkpoints/step-*/*.safetensors"))
+    return DiskEstimate(
+        checkpoint=checkpoint,
+        model=model,
+        peak=max(min(keep + 1, saves) * checkpoint, min(keep, saves) * checkpoint + model),
+        final=min(train.keep_checkpoints, saves) * checkpoint + model,
+        best=checkpoint if config.keeps_best else 0,
+        available=shutil.disk_usage(existing).free + held,
+        advice=("make room", "choose an --out on another disk", *filter(advice.get, advice)),
+    )
+
+
+def describe_disk(disk: DiskEstimate) -> list[str]:
+    """Return the sentences of a dry run's section on disk."""
+    best = [f"The best checkpoint can add {_size(disk.best)} to both."] if disk.best else []
+    return [
+        f"A checkpoint takes {_size(disk.checkpoint)}, and the model {_size(disk.model)}.",
+        f"The run needs {_size(disk.peak)} at its peak and leaves {_size(disk.final)}, besides its logs.",
+        *best,
+        f"{_size(disk.available)} is free.",
+    ]
+
+
+def describe_disk_shortfall(disk: DiskEstimate) -> str:
+    return (
+        f"this run needs {_size(disk.peak)} of disk space for its checkpoints and model, and "
+        f"{_size(disk.available)} is free; {', or '.join(disk.advice)}"
+    )
+
+
+def refuse_if_no_room(config: Config, policy: "Policy", folder: Path, done: int) -> None:
+    """Raise `RunError` if the run would fill the disk before it ends."""
+    if done < config.train.steps and not (disk := estimate_disk(config, policy, folder, done)).fits:
+        raise RunError(f"{folder}: {describe_disk_shortfall(disk)}")
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.1f} MiB"
