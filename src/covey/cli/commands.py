@@ -32,6 +32,10 @@ Resume = Annotated[bool, typer.Option("--resume", help="Resume from the run's la
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Preview an example, and estimate time and memory. Writes nothing.")
 ]
+From = Annotated[
+    Path | None,
+    typer.Option("--from", metavar="RUN[@STEP]", help="Branch from a checkpoint, with any settings changed."),
+]
 
 
 def _show_version(requested: bool) -> None:
@@ -61,6 +65,7 @@ def train(
     settings: Settings = None,
     out: Out = None,
     resume: Resume = False,
+    start_from: From = None,
     dry_run: Annotated[
         bool,
         typer.Option(
@@ -73,7 +78,7 @@ def train(
         from covey.cli.arguments import configure_run
 
         resume = resume or was_restarted()
-        config, out = configure_run(settings, out, resume)
+        config, out = configure_run(settings, out, resume, start_from=start_from)
         if dry_run:
             _refuse_several_processes("train --dry-run")
             from covey.training.dry_run import dry_run as run_dry
@@ -88,19 +93,19 @@ def train(
             from covey.training.rl import train
 
             with process_group(config.model.device) as ranks:
-                run = train(config, out=out, resume=resume, ranks=ranks)
+                run = train(config, out=out, resume=resume, start_from=start_from, ranks=ranks)
             if ranks.is_main:
                 print(describe_run(run))
 
 
 @app.command()
-def sft(settings: Settings = None, out: Out = None, resume: Resume = False, dry_run: DryRun = False) -> None:
+def sft(settings: Settings = None, out: Out = None, resume: Resume = False, start_from: From = None, dry_run: DryRun = False) -> None:
     """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
     with exit_on_error():
         from covey.cli.arguments import configure_run
 
         resume = resume or was_restarted()
-        config, out = configure_run(settings, out, resume, default_name="sft", quickstart=False)
+        config, out = configure_run(settings, out, resume, default_name="sft", quickstart=False, start_from=start_from)
         if dry_run:
             _refuse_several_processes("sft --dry-run")
             from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
@@ -113,7 +118,7 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False, dry_
         from covey.training.sft import sft
 
         with process_group(config.model.device) as ranks:
-            run = sft(config, out=out, resume=resume, ranks=ranks)
+            run = sft(config, out=out, resume=resume, start_from=start_from, ranks=ranks)
         if ranks.is_main:
             print(describe_run(run))
 

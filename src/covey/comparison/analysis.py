@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from covey.comparison import cautions, statistics, tuning
-from covey.comparison.arms import TRAINING, ArmRuns, SeedRun, pair_seeds, with_failures_last
+from covey.comparison.arms import TRAINING, ArmRuns, SeedRun, pair_seeds, sign_among, with_failures_last
 from covey.comparison.cautions import confounds
 from covey.comparison.results import (
     Arm,
@@ -23,7 +23,7 @@ from covey.comparison.results import (
     Measure,
     verdict,
 )
-from covey.comparison.scores import ACCURACY, LENGTH, complete_problems, refuse_unknown_measure, sign_of
+from covey.comparison.scores import ACCURACY, LENGTH, complete_problems, refuse_unknown_measure
 from covey.comparison.statistics import held_out, over_seeds
 from covey.config.comparing import BOOKKEEPING, differing_keys, format_setting
 from covey.errors import InputError, RunError
@@ -36,9 +36,12 @@ MAX_POINTS = 200
 
 
 def curves_of(trials: Sequence[SeedRun], *, bounds: Interval, samples: int | None) -> dict[str, Curve]:
-    """`bounds` and `samples` describe the held-out accuracy, as for `held_out`."""
-    seconds = np.mean([trial.seconds for trial in trials], axis=0)
+    """`bounds` and `samples` describe the held-out accuracy, as for `held_out`. A curve ends with its shortest run."""
+    shortest = min(len(trial.seconds) for trial in trials)
+    seconds = np.mean([trial.seconds[:shortest] for trial in trials], axis=0)
     evaluated = np.array(sorted(set.intersection(*(set(trial.accuracy) for trial in trials))))
+    if shortest == 1 or not len(evaluated):  # a run was stopped before any step, or no step was evaluated in all
+        return {}
     kept = evaluated[np.unique(np.linspace(0, len(evaluated) - 1, MAX_POINTS).round().astype(int))]
     tables = {int(step): complete_problems([trial.accuracy[step] for trial in trials]) for step in kept}
     graded = {step: table for step, table in tables.items() if table is not None}
@@ -101,8 +104,10 @@ def analyse(
             raise RunError(f"no problem has a value of {measure} in every run of {arm.name!r}; see their `ungraded`")
         refuse_unknown_measure(measure, arm.measures, arm.name)
     keys = differing_keys((arm_runs.settings for arm_runs in all_arms), ignore=("seed", *BOOKKEEPING))
+    lower_is_better = sign_among(measure, *all_arms) < 0
     return Comparison(
-        verdict=verdict(arms, measure, failures),
+        verdict=verdict(arms, measure, failures, lower_is_better),
+        lower_is_better=lower_is_better,
         measure=measure,
         problems=int(np.isfinite(all_arms[0].trials[0].after[measure]).sum()),
         arms=arms,
@@ -193,7 +198,7 @@ def _unless_biased(
     found = difference_from_baseline(name, arm, baseline, comparisons=comparisons, bounds=bounds)
     if found is None or found.call not in ("higher", "lower"):
         return found
-    winner, loser = (arm, baseline) if found.mean * sign_of(name) > 0 else (baseline, arm)
+    winner, loser = (arm, baseline) if found.mean * sign_among(name, arm, baseline) > 0 else (baseline, arm)
     bias = cautions.bias_towards(winner, loser, name, bounds)
     return replace(found, call="unconfirmed", bias=bias) if bias else found
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from covey.comparison.results import FailedRun, Tuning
-from covey.comparison.scores import ACCURACY, Grading, at_step, code_only, is_rate, scores_of
+from covey.comparison.scores import ACCURACY, Grading, at_step, code_only, is_rate, scores_of, sign_of
 from covey.config.comparing import BOOKKEEPING, EXECUTION_SETTINGS, FlatSettings, differing_keys, flatten
 from covey.errors import InputError
 from covey.redaction import remember_secrets
@@ -120,6 +120,11 @@ class ArmRuns:
     @property
     def control(self) -> bool:
         return COIN in self.settings.values()
+
+
+def sign_among(measure: str, *arms: ArmRuns) -> int:
+    """Return 1 if more of the measure is better for these arms, and -1 if less is."""
+    return sign_of(measure, (trial.info for arm in arms for trial in arm.trials))
 
 
 def with_failures_last(all_arms: Sequence[ArmRuns]) -> list[ArmRuns]:

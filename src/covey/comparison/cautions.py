@@ -45,6 +45,11 @@ def _may_be_negative(measure: str, arm: ArmRuns) -> bool:
 
 def run_cautions(all_arms: Sequence[ArmRuns], measure: str) -> Iterator[str]:
     trials = [trial for arm_runs in all_arms for trial in arm_runs.trials]
+    if early := [len(trial.seconds) - 1 for trial in trials if len(trial.seconds) <= trial.settings["train.steps"]]:
+        yield (
+            f"{len(early)} of the {len(trials)} runs stopped early, the first after step {min(early)}. "
+            "Each is compared at its last step."
+        )
     sampling = {f"eval.{key}" for key in (*SAMPLING, "samples")}
     if keys := [key for key in differing_keys(trial.settings for trial in trials) if key in sampling]:
         yield f"The arms are evaluated with different {', '.join(keys)}, which alone can open a gap."

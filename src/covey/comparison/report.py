@@ -95,16 +95,22 @@ def _verdicts(comparison: Comparison) -> Iterator[Block]:
     for index, text in enumerate(comparison.verdict):
         if index < len(others):
             result, stop, reason = text.partition("). ")  # the first sentence ends with its interval
-            yield Verdict(text=result + stop.rstrip(), cause=reason, tone=_tone(others[index], comparison.measure))
+            yield Verdict(
+                text=result + stop.rstrip(),
+                cause=reason,
+                tone=_tone(others[index], comparison.measure, comparison.lower_is_better),
+            )
         else:
             yield Verdict(text=text)
 
 
-def _tone(arm: Arm, name: str) -> Tone:
+def _tone(arm: Arm, name: str, lower_is_better: bool) -> Tone:
     difference = arm.measures[name].difference if name in arm.measures else None
     if difference is None or name == "length":  # which is neither good nor bad
         return "plain"
-    return "good" if difference.call == "higher" else "bad" if difference.call == "lower" else "plain"
+    if difference.call not in ("higher", "lower"):
+        return "plain"
+    return "good" if (difference.call == "lower") == lower_is_better else "bad"
 
 
 def _alerts(comparison: Comparison) -> Iterator[Alert]:
@@ -179,7 +185,7 @@ def _arms_chart(comparison: Comparison) -> Chart:
     return Chart(
         title=f"Held-out {_labels(comparison)[comparison.measure]} after training",
         caption="Each arm's mean and its 95% interval. Pale dots are single seeds.",
-        guidance=_sideways_guidance(comparison.measure),
+        guidance=_sideways_guidance(comparison),
         kind="dots",
         series=series,
         categories=[arm.name for _, arm, _ in measured],
@@ -193,7 +199,7 @@ def _differences_chart(comparison: Comparison) -> Chart:
     return Chart(
         title=f"Difference from {comparison.arms[0].name}" if measured else "",
         caption="Each arm minus the baseline. If the 95% interval includes 0, the difference may be noise.",
-        guidance=_sideways_guidance(comparison.measure),
+        guidance=_sideways_guidance(comparison),
         kind="dots",
         series=[with_intervals(Series(x=[name], y=[d.mean], owner=o), [d.interval]) for o, name, d in differences],
         categories=[name for _, name, _ in differences],
@@ -202,11 +208,11 @@ def _differences_chart(comparison: Comparison) -> Chart:
     )
 
 
-def _sideways_guidance(measure: str) -> str:
-    if measure == LENGTH:
+def _sideways_guidance(comparison: Comparison) -> str:
+    if comparison.measure == LENGTH:
         return "Further left is shorter, which is better only if accuracy holds up."
-    if measure.startswith("reward/"):
-        return "Further right is better, unless this reward has a negative weight."
+    if comparison.lower_is_better:
+        return "Further left is better, as this reward has a negative weight."
     return "Further right is better."
 
 

@@ -162,6 +162,8 @@ class Comparison:
     """In plain words: a sentence for each arm after the first, and any about the whole."""
     measure: str
     """The key of `Arm.measures` that decides."""
+    lower_is_better: bool = False
+    """Whether that measure is the length, or a reward with a negative weight."""
     problems: int
     arms: tuple[Arm, ...]
     """The first is the baseline."""
@@ -172,9 +174,11 @@ class Comparison:
     format: int = 1
 
 
-def verdict(arms: Sequence[Arm], measure: str, failures: Sequence[FailedRun]) -> tuple[str, ...]:
+def verdict(
+    arms: Sequence[Arm], measure: str, failures: Sequence[FailedRun], lower_is_better: bool = False
+) -> tuple[str, ...]:
     baseline, *others = arms
-    sentences = [_sentence(arm, baseline, measure) + _not_graded(arm, baseline) for arm in others]
+    sentences = [_sentence(arm, baseline, measure, lower_is_better) + _not_graded(arm, baseline) for arm in others]
     if not others:
         sentences.append(
             f"{baseline.name} is the only arm, so there is nothing to compare it with.{_not_graded(baseline)}"
@@ -228,7 +232,7 @@ def _doubt(doubt: Doubt, is_fraction: bool, unit: str) -> str:
     return f"with {doubt.arm} trained at {doubt.value} it is {size}"
 
 
-def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
+def _sentence(arm: Arm, baseline: Arm, measure: str, lower_is_better: bool) -> str:
     is_fraction, difference = arm.measures[measure].share, arm.measures[measure].difference
     name, unit = label(measure, is_fraction), " points" if is_fraction else " tokens" if measure == LENGTH else ""
     if difference is None:
@@ -255,7 +259,8 @@ def _sentence(arm: Arm, baseline: Arm, measure: str) -> str:
             f"is {size}, but {_doubt(difference.doubt, is_fraction, unit)}."
         )
     if difference.call != "undetected":
-        words = ("longer", "shorter") if measure == LENGTH else ("better", "worse")
+        words = ("worse", "better") if lower_is_better else ("better", "worse")
+        words = ("longer", "shorter") if measure == LENGTH else words
         return f"{arm.name} is {words[difference.call == 'lower']} than {baseline.name} in {name}: {size}."
     opening = f"No detectable difference between {arm.name} and {baseline.name} in {name}"
     if difference.detectable is None:

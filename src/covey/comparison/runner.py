@@ -221,7 +221,8 @@ class _Study:
     def _pick(self, arm: PlannedArm, scores: dict[str, dict[str, float | None]]) -> None:
         points = {_written(point): point for point in arm.configs}
         trained = next((value for value, point in points.items() if self._is_trained_at(arm, point)), None)
-        if (value := tuning.pick(scores[arm.name], list(scores.values()), self._measure, trained)) is None:
+        infos = [Run(job.folder).info for job in self._tuning_jobs(arm).values() if holds_a_run(job.folder)]
+        if (value := tuning.pick(scores[arm.name], list(scores.values()), self._measure, trained, infos)) is None:
             return
         point = self._picks[arm.name] = points[value]
         self._tunings[arm.name] = Tuning(

@@ -81,9 +81,14 @@ def is_rate(measure: str, lines: Sequence[Line]) -> bool:
     return kind.startswith("pass@")
 
 
-def sign_of(measure: str) -> int:
-    """1 if more of the measure is better, and -1 if less is."""
-    return -1 if measure == LENGTH else 1
+def sign_of(measure: str, infos: Iterable[Mapping[str, Any]] = ()) -> int:
+    """1 if more of the measure is better, and -1 if less is. `infos` are the `Run.info` of the runs being compared.
+
+    Less is better for the length, and for a reward that some run weights negatively and none positively.
+    """
+    sources = (source for info in infos for source in info.get("reward_weights", {}).values())
+    weights = [weight for source in sources for name, weight in source.items() if f"reward/{name}" == measure]
+    return -1 if measure == LENGTH or (any(weights) and max(weights) <= 0) else 1
 
 
 def complete_problems(rows: Sequence[np.ndarray | None]) -> np.ndarray | None:

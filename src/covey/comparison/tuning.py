@@ -9,8 +9,9 @@ does. This is an intersection-union test, which needs no allowance for the numbe
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
-from covey.comparison.arms import ArmRuns
+from covey.comparison.arms import ArmRuns, sign_among
 from covey.comparison.results import Difference, Doubt
 from covey.comparison.scores import sign_of
 from covey.config.comparing import differing_keys
@@ -20,13 +21,18 @@ ValidationScores = Mapping[str, float | None]
 
 
 def pick(
-    scores: ValidationScores, all_arms: Sequence[ValidationScores], measure: str, trained: str | None = None
+    scores: ValidationScores,
+    all_arms: Sequence[ValidationScores],
+    measure: str,
+    trained: str | None = None,
+    infos: Sequence[Mapping[str, Any]] = (),
 ) -> str | None:
     """The best value, or None if every run failed.
 
     A tie goes to the value at which the arm is already `trained`, and then to the best on average over all the arms.
+    `infos` are the tuning runs' `Run.info`, which say whether the measure is a penalty.
     """
-    sign = sign_of(measure)
+    sign = sign_of(measure, infos)
     known = {value: sign * score for value, score in scores.items() if score is not None}
 
     def rank(value: str) -> tuple[float, bool, float]:
@@ -48,7 +54,7 @@ def confirm_difference(
     found = difference(arm, baseline)
     if found is None or found.call not in ("higher", "lower"):
         return found
-    winner, loser = (arm, baseline) if found.mean * sign_of(measure) > 0 else (baseline, arm)
+    winner, loser = (arm, baseline) if found.mean * sign_among(measure, arm, baseline) > 0 else (baseline, arm)
     for value in _values_to_beat(winner, loser, measure, deciding):
         again = None
         if trials := loser.rechecks.get(value):
@@ -74,4 +80,4 @@ def _values_to_beat(winner: ArmRuns, loser: ArmRuns, measure: str, deciding: boo
     others = {value: score for value, score in tuning.scores.items() if score is not None and value != tuning.picked}
     if not deciding and theirs in tuning.scores:
         return [value for value in others if value == theirs]
-    return sorted(others, key=lambda value: (value != theirs, -sign_of(measure) * others[value]))
+    return sorted(others, key=lambda value: (value != theirs, -sign_among(measure, winner, loser) * others[value]))

@@ -85,7 +85,7 @@ class Config(Section):
             )
         if self.eval.every == 0 and (self.train.patience or self.train.keep_best):
             key = "train.patience" if self.train.patience else "train.keep_best"
-            raise KeyProblem(key, "needs evaluations on the validation set, so set eval.every above 0")
+            raise SettingError(key, "needs evaluations on the validation set, so set eval.every above 0")
         return self
 
     @model_validator(mode="after")

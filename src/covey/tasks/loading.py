@@ -83,6 +83,10 @@ class TaskData:
             left_out={**self.left_out, **{name: count for name, count in counts.items() if count}},
         )
 
+    def without_validation_sets(self) -> Self:
+        tests = {name: problems for name, problems in self.tests.items() if name not in self.validation_sets}
+        return replace(self, tests=tests, validation_sets=())
+
     @property
     def _sets(self) -> list[ProblemSet]:
         return [*self.training.values(), *self.tests.values(), *filter(None, [self.validation])]
@@ -222,7 +226,7 @@ class _Loader:
                     f"{problems.table.location}: only {len(sets[name])} of its rows could be held out for validation, "
                     "so the best checkpoint is mostly luck; give task.validation"
                 )
-        tested = splits.merged(*(keys for each in self._tests.values() for keys in splits.all_keys(each)))
+        tested = splits.union_of_keys(*(keys for each in self._tests.values() for keys in splits.all_keys(each)))
         for name, problems in sets.items():
             if name in self._tests:
                 raise InputError(f"task.test: {name!r} is the validation set's name; give the test set another")

@@ -73,8 +73,10 @@ class DatasetSpec:
             changes |= {"task": table.task(self.defaults_version), "task_name": table.name}
         if table.name and table.name != self.task_name:
             changes |= _settings_in(table, _COLUMN_SETTINGS, or_none=True)
-        if table.environment or table.tools is not None or (table.name and table.name != self.task_name):
+        if table.environment or table.tools or (table.name and table.name != self.task_name):
             changes |= {"environment": table.environment, "tool_names": table.tools}
+        elif table.tools is not None:
+            changes |= {"tool_names": None}
         inner = replace(self, listed_rewards=table.rewards or self.listed_rewards, **changes)
         inherits = inner.rewards == self.rewards or inner._gives(self.listed_success)
         return replace(inner, listed_success=table.success or (self.listed_success if inherits else None))

@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
-from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing, flatten, shown
+from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing_keys, flatten, format_setting
 from covey.config.schema import Config, as_table
 from covey.errors import InputError
 from covey.learner.config import CRITIC, tensor_files
 from covey.run.files import damage
 from covey.run.names import locate, no_such_step
 from covey.run.reader import Run, load_run, result_step
-from covey.run.writer import read_state
+from covey.run.writer import holds_a_run, read_state
 from covey.tasks.loading import TaskData
 
 StartFrom = Run | str | os.PathLike[str]
@@ -65,7 +65,10 @@ class Branch:
         if (began := parent.info["kind"]) != kind:
             raise InputError(f"--from: {parent.path} is a run of `covey {began}`; branch it with that, or {afresh}")
         old, new = flatten(parent.config), flatten(as_table(config))
-        changed = {key: (shown(old.get(key)), shown(new.get(key))) for key in differing([old, new], ["references"])}
+        changed = {
+            key: (format_setting(old.get(key)), format_setting(new.get(key)))
+            for key in differing_keys([old, new], ["references"])
+        }
         branch = cls(parent=parent, step=step, changed=changed)
         takes_critic = branch.has_critic and config.algorithm.needs("values")
         for key in (key for key in _FIXED if key in changed and (takes_critic or not key.startswith("critic."))):
@@ -114,6 +117,15 @@ class Branch:
     def record(self) -> dict[str, Any]:
         """Return what `run.json` says of the branch."""
         return {"run": str(self.parent.path), "step": self.step, "changed": self.changed}
+
+
+def base_settings(start_from: StartFrom | None, out: Path | None, resume: bool) -> dict[str, Any] | None:
+    """Return the settings that a branch's changes apply to: its parent's, or its own if it is being resumed."""
+    if start_from is None:
+        return None
+    if resume and out is not None and holds_a_run(out.expanduser()):
+        return load_run(out).config
+    return parent_of(start_from)[0].config
 
 
 def parent_of(start: StartFrom) -> tuple[Run, int | None]:

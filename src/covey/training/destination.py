@@ -96,7 +96,7 @@ class Destination:
         return (Run(self._path), max(checkpoints)) if checkpoints else None
 
     def _open_resumed(self, run: Run, start_from: StartFrom | None) -> str | None:
-        """Check and adopt the run's settings. Return its parent's checkpoint, if it was killed before it had its own."""
+        """Check and adopt the run's settings. For a branch with no checkpoint yet, return its parent's."""
         if (began := run.info["kind"]) != self._kind:
             raise InputError(
                 f"{self._path} is a run of `covey {began}`; resume it with that, "

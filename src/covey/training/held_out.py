@@ -84,9 +84,12 @@ def _folder_digests(name: str, config: Config, visited: tuple[str, ...]) -> np.n
         run = run_of(Path(name).parent / "warm-start")
     if run is None:
         raise _unknown_history(name, "its run folder is gone")
-    return union_of_keys(
-        _format_1_digests(run, config), _folder_digests(run.config["model"]["name"], config, (*visited, name))
-    )
+    return trained_in_format_1(run, config, (*visited, name))
+
+
+def trained_in_format_1(run: Run, config: Config, visited: tuple[str, ...] = ()) -> np.ndarray:
+    """Return digests of the problems that went into a run that kept no record of them, and into its starting model."""
+    return union_of_keys(_format_1_digests(run, config), _folder_digests(run.config["model"]["name"], config, visited))
 
 
 def _format_1_digests(run: Run, config: Config) -> np.ndarray:

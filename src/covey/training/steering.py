@@ -56,7 +56,7 @@ class Steering:
         return None
 
     def notify(self, step: int, metrics: dict[str, Any] | None, evals: Sequence[dict[str, Any]]) -> bool:
-        """Call the callbacks, and return whether one raised `Stop`. Any other exception saves `step`, and goes on up."""
+        """Call the callbacks, and return whether one raised `Stop`. Any other exception saves `step` first."""
         if metrics is not None and not self.samples_responses and metrics.keys() & _LOSSES:
             evals = [{key: metrics[key] for key in ("step", *_LOSSES) if key in metrics}]
         calls = [(self.on_step, metrics), *((self.on_eval, line) for line in evals)]

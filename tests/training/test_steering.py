@@ -1,0 +1,230 @@
+"""The best checkpoint, early stopping, named steps, branches, callbacks and disk."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from runs import TEST_ROWS, assert_same_run, command, config, digits, same_weights, untimed, write_project
+
+import covey
+from covey.config.loading import configure
+from covey.run.result import read_trained
+from covey.run.validation import Best
+from covey.tasks.loading import load_data
+from covey.training.sft import sft
+from covey.training.trained_model import trained_model
+
+ROWS = [{"prompt": f"{a}+{b}=", "answer": str(a + b), "response": f"it is {a + b}"} for a in range(4) for b in range(5)]
+EVAL = {"every": 1, "samples": 1}
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path):
+    def run(out="run", *, reward=digits, model=None, sections=None, **given):
+        settings = config(tiny_model, **(sections or {}))
+        settings["model"] |= model or {}
+        return covey.train(settings, data=ROWS, test=TEST_ROWS[:3], rewards=[reward], out=tmp_path / out, **given)
+
+    return run
+
+
+def raising(error, step):
+    def callback(line):
+        if line["step"] == step:
+            raise error
+
+    return callback
+
+
+class Scripted:
+    """A reward that is told the step. Validation peaks at step 2, and the test score rises throughout."""
+
+    def __init__(self):
+        self.step = 0
+
+    def reward(self):
+        def scripted(prompts, completions, **_):
+            held_out = {0: 0.2, 1: 0.1, 2: 0.7, 3: 0.7}.get(self.step, 0.3)
+            if len(completions) == 8:
+                return digits(completions)
+            return [self.step / 10 if "+7" in str(prompt) else held_out for prompt in prompts]
+
+        return scripted
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    from covey.training.evaluator import RunEvaluator
+
+    script, evaluate = Scripted(), RunEvaluator.evaluate
+
+    def telling(self, policy, step):
+        script.step = step
+        return evaluate(self, policy, step)
+
+    monkeypatch.setattr(RunEvaluator, "evaluate", telling)
+    return script.reward()
+
+
+def test_a_tie_or_a_missing_score_is_no_gain():
+    assert Best.of({0: 0.1, 5: 0.4, 10: 0.4, 15: None}) == Best(step=5, evaluations_since=2)
+    assert Best.of({0: None}) is None
+
+
+def test_patience_follows_the_validation_set_alone_and_survives_a_resume(train, scripted):
+    sections = {"train": {"steps": 9, "patience": 3, "save_every": 1, "keep_checkpoints": 1}, "eval": EVAL}
+    given = {"reward": scripted, "sections": sections}
+    run = train(**given)
+    assert (run.best_step, list(run.checkpoints)) == (2, [2, 5])
+    assert run.info["stopped_early"] == {"step": 5, "reason": "patience"}
+    assert trained_model(run.path) == str(run.model_path)
+
+    with pytest.raises(ZeroDivisionError):
+        train("broken", on_eval=raising(ZeroDivisionError, 3), **given)
+    for _ in range(2):  # the second finds it stopped
+        assert_same_run(train("broken", resume=True, **given), run)
+
+    sections["train"] |= {"patience": 0, "steps": 6}
+    longer = train(resume=True, **given)
+    assert (longer.best_step, list(longer.checkpoints), longer.info["stopped_early"]) == (2, [2, 6], None)
+
+
+def test_the_validation_set_shares_no_problem_and_leaves_the_test_set_as_it_is(tmp_path):
+    def prompts(problems):
+        return {problem.prompt for problem in problems}
+
+    task = configure({"task": {"test_size": 4}}).task
+    plain, data = (load_data(task, seed=0, rewards=None, data=ROWS, need_validation=need) for need in (False, True))
+    sets = [prompts(each) for each in (data.training["train"], data.tests["validation"], data.tests["test"])]
+    assert list(map(len, sets)) == [12, 4, 4] and len(set.union(*sets)) == 20
+    assert sets[2] == prompts(plain.tests["test"])
+
+    (file := tmp_path / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in TEST_ROWS))
+    task = configure({"task": {"test": str(file), "validation": str(file)}}).task
+    with pytest.raises(covey.InputError, match="the test set must not choose"):
+        load_data(task, seed=0, rewards=None, data=ROWS, need_validation=True)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_named_step_is_the_model_that_a_run_of_that_length_ends_with(train, tmp_path, rank):
+    model = {"lora_rank": rank}
+    short = train("short", model=model, sections={"train": {"steps": 2}})
+    run = train(model=model, sections={"train": {"save_every": 1}})
+    folder = run.path / "models" / "step-000002"
+    assert trained_model(f"{run.path}@2") == str(folder)
+    assert same_weights(folder, short.model_path)
+    assert list(read_trained(folder)) == list(read_trained(short.model_path))
+    assert covey.generate(f"{run.path}@2", ["1+1="]) == covey.generate(short, ["1+1="])
+    [line] = covey.evaluate(f"{run.path}@2", test=ROWS, rewards=[digits]).values()
+    assert line["left_out"] == 4  # two steps of two prompts
+
+    shutil.rmtree(run.checkpoints[2])
+    child = train("child", model=model | {"name": f"{run.path}@2"}, sections={"train": {"steps": 1}})
+    assert child.config["model"]["name"] == str(folder)
+    for name, message in {"1": "no checkpoint of step 1; it has 3", "best": "never chooses", "x": "number"}.items():
+        with pytest.raises(covey.InputError, match=message):
+            trained_model(f"{run.path}@{name}")
+
+
+def test_a_branch_continues_its_parent_exactly_until_a_setting_changes(tiny_model, tmp_path):
+    sections = {"train": {"steps": 4, "save_every": 2}, "eval": EVAL | {"every": 2}, "algorithm": {"kl": 0.1}}
+    parent = covey.train(write_project(tmp_path, tiny_model, **sections), out=tmp_path / "parent")
+    start = f"{parent.path}@2"
+    assert_same_run(covey.train(start_from=start, out=tmp_path / "same"), parent)
+
+    arguments = ("train", "--from", start, "--out", tmp_path / "new")
+    for setting, message in {
+        "model.lora_rank=2": "model.lora_rank: is 2",
+        "train.optimizer=sgd": "cannot take over",
+        "train.steps=2": "set a higher number",
+    }.items():
+        result = command(*arguments, setting)
+        assert result.exit_code == 2 and message in result.stderr and not (tmp_path / "new").exists()
+
+    assert command(*arguments, "train.learning_rate=0", "rollout.max_new_tokens=3").exit_code == 0
+    branch = covey.load_run(tmp_path / "new")
+    assert same_weights(branch.checkpoints[4], parent.checkpoints[2])
+    assert branch.metrics[:2] == parent.metrics[:2]
+    assert [line["problem_id"] for line in branch.episodes] == [line["problem_id"] for line in parent.episodes]
+    assert [line["step"] for line in branch.evals] == [2, 4]  # the parent's had another token limit
+    record = branch.info["branched_from"]
+    assert (record["run"], record["step"]) == (str(parent.path), 2)
+    assert record["changed"]["rollout.max_new_tokens"] == ["6", "3"]
+
+    critic = covey.train({"algorithm": {"preset": "ppo"}, "train": {"steps": 3}}, start_from=start, out=tmp_path / "c")
+    assert (critic.checkpoints[3] / "critic.safetensors").exists()
+
+
+def test_stop_ends_a_run_that_compares_and_can_go_on(tiny_model, tmp_path):
+    file = write_project(tmp_path, tiny_model, train={"steps": 4, "keep_best": True}, eval=EVAL | {"every": 4})
+    seen = []
+    run = covey.train(file, out=tmp_path / "run", on_step=raising(covey.Stop, 2), on_eval=seen.append)
+    assert [(line["step"], line["set"]) for line in seen] == [(s, n) for s in (0, 2) for n in ("validation", "test")]
+    assert [line["avg"] for line in seen] == [line["avg"] for line in run.evals]
+    assert run.info["stopped_early"] == {"step": 2, "reason": "callback"} and 2 in run.checkpoints
+    assert command("export", f"{run.path}@best", tmp_path / "best").exit_code == 0
+
+    whole = covey.train(file, out=tmp_path / "whole")
+    other = covey.train(configure(file, ["seed=1"]), out=tmp_path / "other")
+    result = command("compare", run.path, other.path, "--out", tmp_path / "comparison")
+    assert result.exit_code == 0 and "1 of the 2 runs stopped early" in result.stdout
+    assert f"{len(TEST_ROWS)} held-out problems" in result.stdout
+    assert_same_run(covey.train(file, out=run.path, resume=True), whole)
+
+
+def test_stop_before_the_first_step(train):
+    run = train(sections={"eval": EVAL, "log": {"report": True}}, on_eval=raising(covey.Stop, 0))
+    assert trained_model(run.path) == str(run.model_path) and run.metrics == []
+    assert_same_run(train(sections={"eval": EVAL}, resume=True), train("whole", sections={"eval": EVAL}))
+
+
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_an_exception_in_a_callback_loses_no_step(train, tmp_path, error):
+    with pytest.raises(error):
+        train(on_step=raising(error, 2))
+    assert list(covey.load_run(tmp_path / "run").checkpoints) == [2]
+
+
+def test_sft_stops_by_the_validation_loss_and_branches(tiny_model, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    train = {"steps": 30, "patience": 2, "learning_rate": 0.3}
+    settings, seen = configure(config(tiny_model, task={"train": str(file)}, train=train, eval=EVAL)), []
+    run = sft(settings, out=tmp_path / "run", on_eval=seen.append)
+    losses = {line["step"]: line["validation_loss"] for line in run.metrics}
+    assert run.best_step == min(losses, key=losses.get) == len(losses) - 2
+    assert {line["step"]: line["validation_loss"] for line in seen} == losses
+    assert command("sft", "--from", f"{run.path}@best", "--out", tmp_path / "new").exit_code == 0
+    assert untimed(covey.load_run(tmp_path / "new").metrics[: len(losses)]) == untimed(run.metrics)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_keeping_no_checkpoint_leaves_the_model_and_still_resumes(train, rank):
+    """SGD has no state to lose, so the longer run must equal one that never ended."""
+
+    def run(out, steps, **given):
+        sections = {"train": {"steps": steps, "keep_checkpoints": 0, "optimizer": "sgd"}}
+        return train(out, model={"lora_rank": rank}, sections=sections, **given)
+
+    assert not list(run("run", 2).path.glob("checkpoints/*/*.safetensors"))
+    longer = run("run", 3, resume=True)
+    assert_same_run(longer, run("whole", 3))
+    assert list(longer.checkpoints) == [3]
+    assert command("export", longer.path, longer.path.parent / "export").exit_code == 0
+
+
+def test_a_run_that_cannot_fit_on_the_disk_is_refused_before_it_starts(train, tmp_path, monkeypatch):
+    run = train("first", sections={"train": {"steps": 1}})
+    taken = sum(file.stat().st_size for file in run.path.rglob("*.safetensors"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=int(0.9 * taken)))
+    with pytest.raises(covey.RunError, match="of disk space"):
+        train()
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=taken))
+    assert len(train().metrics) == 3
+
+
+def test_an_override_empties_a_list():
+    settings = configure({"task": {"tools": ["calculator"]}}, ["task.tools=[]"])
+    data = load_data(settings.task, seed=0, rewards=None, data=ROWS, need_test=False)
+    assert not data.specs["train"].has_turns
