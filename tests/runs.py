@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import tomli_w
@@ -27,6 +29,22 @@ def coin(completions, **_):
 def stop_at_3(line):
     if line["step"] == 3:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def killed_after(step):
+    """The run in the block dies after this step, and saves nothing on its way out, unlike when a callback raises."""
+    from covey.training.steering import Steering
+
+    notify = Steering.notify
+
+    def dying(self, at, metrics, evals):
+        if at == step and metrics is not None:
+            raise SystemExit
+        return notify(self, at, metrics, evals)
+
+    with patch.object(Steering, "notify", dying), pytest.raises(SystemExit):
+        yield
 
 
 def config(model, **sections):

@@ -92,6 +92,15 @@ def test_every_figure_of_a_clear_win(tmp_path, compared):
     assert "old is worse than new" in (tmp_path / "out/report.html").read_text()
 
 
+def test_less_of_a_reward_with_a_negative_weight_is_better(tmp_path, compared):
+    old, new = write_arm(tmp_path / "old", [4, 8, 12]), write_arm(tmp_path / "new", [28, 32, 36], "algorithm=rloo")
+    assert compared(old, new, "--measure", "reward/math")["verdict"][0].startswith("new is better than old")
+    for file in tmp_path.glob("*/seed-*/run.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"reward_weights": {"train": {"math": -1.0}}}))
+    assert compared(old, new, "--measure", "reward/math")["verdict"][0].startswith("new is worse than old")
+    assert compared(old, new)["verdict"][0].startswith("new is better than old in accuracy")
+
+
 def test_noise_is_no_detectable_difference_and_one_seed_is_no_verdict(tmp_path, compared):
     a, b = write_arm(tmp_path / "a", [4, 12, 8, 8]), write_arm(tmp_path / "b", [12, 8, 8, 12], "train.updates=2")
     [sentence] = compared(a, b)["verdict"]

@@ -22,7 +22,10 @@ def test_the_public_api():
     }
     assert all(getattr(covey, name).__name__ == name for name in covey.__all__)
     given = "test rewards environment tools"
-    assert " ".join(inspect.signature(covey.train).parameters) == f"config data {given} on_step out resume"
+    assert (
+        " ".join(inspect.signature(covey.train).parameters)
+        == f"config data {given} on_step on_eval out resume start_from"
+    )
     assert " ".join(inspect.signature(covey.evaluate).parameters) == f"config {given} guide"
     sampling = "guide samples max_new_tokens temperature top_p seed"
     assert " ".join(inspect.signature(covey.generate).parameters) == f"model prompts {sampling}"

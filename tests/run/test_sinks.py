@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from runs import ROWS, TEST_ROWS, coin, command, config, write_project
+from runs import ROWS, TEST_ROWS, coin, command, config, killed_after, write_project
 
 import covey
 from covey.run.config import LogConfig
@@ -47,8 +47,8 @@ def resumed(offline, tiny_model, tmp_path_factory):
     """It crashed before its first checkpoint, and again a step after it."""
     out, log = tmp_path_factory.mktemp("sinks") / "run", {"tensorboard": True, "wandb": True}
     for last in (1, 3):
-        with pytest.raises(ZeroDivisionError):
-            train(tiny_model, out, log, resume=True, on_step=lambda line, last=last: 1 / (line["step"] - last))
+        with killed_after(last):
+            train(tiny_model, out, log, resume=True)
     return train(tiny_model, out, log, resume=True)
 
 

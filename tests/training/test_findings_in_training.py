@@ -1,7 +1,7 @@
 """Each finding, brought about in a real run of the tiny model."""
 
 import pytest
-from runs import ROWS, TEST_ROWS, coin, config, digits
+from runs import ROWS, TEST_ROWS, coin, config, digits, killed_after
 
 import covey
 from covey.learner.learner import Learner
@@ -135,13 +135,9 @@ def test_top_p_or_top_k_in_training_is_found_at_the_first_step(train, key, value
 
 
 def test_a_resumed_run_counts_the_steps_before_it_and_not_those_that_were_dropped(train, capsys):
-    def crash(line):
-        if line["step"] == 4:
-            raise ZeroDivisionError
-
     settings = {"train": {"steps": 6, "save_every": 3}}
-    with pytest.raises(ZeroDivisionError):
-        train(constant, on_step=crash, **settings)
+    with killed_after(4):
+        train(constant, **settings)
     assert "no learning signal" not in capsys.readouterr().err
     train(constant, resume=True, **settings)
     assert "no learning signal in steps 1 to 5" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from runs import assert_same_run, command, write_project
+from runs import assert_same_run, command, killed_after, write_project
 
 import covey
 from covey.run.writer import RunWriter
@@ -20,10 +20,6 @@ class Running(covey.Advantage):
         self.state["mean"] = 0.5 * self.state.get("mean", 0.0) + 0.5 * batch.total.mean()
         return batch.total - self.state["mean"]
 """
-
-
-class Crash(Exception):
-    pass
 
 
 def project(folder, model, steps=8, **sections):
@@ -45,13 +41,8 @@ def test_crashes_before_and_between_checkpoints(tiny_model, tmp_path, sections):
     file = project(tmp_path, tiny_model, **{key: value for key, value in sections.items() if key != "lora"})
     file.write_text(file.read_text().replace("[model]", f"[model]\nlora_rank = {sections.get('lora', 0)}"))
     for last in (1, 3, 5, 8):
-
-        def crash(line, last=last):
-            if line["step"] == last:
-                raise Crash
-
-        with pytest.raises(Crash):
-            covey.train(file, out=tmp_path / "broken", resume=True, on_step=crash)
+        with killed_after(last):
+            covey.train(file, out=tmp_path / "broken", resume=True)
     assert_same_run(covey.train(file, out=tmp_path / "broken", resume=True), covey.train(file, out=tmp_path / "whole"))
 
 

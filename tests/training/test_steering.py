@@ -5,17 +5,19 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from runs import TEST_ROWS, assert_same_run, command, config, digits, same_weights, untimed, write_project
+from runs import TEST_ROWS, assert_same_run, command, config, digits, killed_after, same_weights, untimed, write_project
 
 import covey
 from covey.config.loading import configure
 from covey.run.result import read_trained
 from covey.run.validation import Best
 from covey.tasks.loading import load_data
+from covey.training.evaluator import RunEvaluator
 from covey.training.sft import sft
 from covey.training.trained_model import trained_model
 
 ROWS = [{"prompt": f"{a}+{b}=", "answer": str(a + b), "response": f"it is {a + b}"} for a in range(4) for b in range(5)]
+COIN = [{"name": "mine.py:coin", "in_process": True}]
 EVAL = {"every": 1, "samples": 1}
 
 
@@ -24,7 +26,14 @@ def train(tiny_model, tmp_path):
     def run(out="run", *, reward=digits, model=None, sections=None, **given):
         settings = config(tiny_model, **(sections or {}))
         settings["model"] |= model or {}
-        return covey.train(settings, data=ROWS, test=TEST_ROWS[:3], rewards=[reward], out=tmp_path / out, **given)
+        return covey.train(
+            settings,
+            data=ROWS,
+            test=TEST_ROWS[:3],
+            rewards=[{"name": reward, "in_process": True}],
+            out=tmp_path / out,
+            **given,
+        )
 
     return run
 
@@ -37,34 +46,23 @@ def raising(error, step):
     return callback
 
 
-class Scripted:
-    """A reward that is told the step. Validation peaks at step 2, and the test score rises throughout."""
-
-    def __init__(self):
-        self.step = 0
-
-    def reward(self):
-        def scripted(prompts, completions, **_):
-            held_out = {0: 0.2, 1: 0.1, 2: 0.7, 3: 0.7}.get(self.step, 0.3)
-            if len(completions) == 8:
-                return digits(completions)
-            return [self.step / 10 if "+7" in str(prompt) else held_out for prompt in prompts]
-
-        return scripted
-
-
 @pytest.fixture
 def scripted(monkeypatch):
-    from covey.training.evaluator import RunEvaluator
-
-    script, evaluate = Scripted(), RunEvaluator.evaluate
+    """A reward under which validation peaks at step 2, and the test score rises throughout."""
+    now, evaluate = SimpleNamespace(step=0), RunEvaluator.evaluate
 
     def telling(self, policy, step):
-        script.step = step
+        now.step = step
         return evaluate(self, policy, step)
 
+    def reward(prompts, completions, **_):
+        if len(completions) == 8:  # a training batch
+            return digits(completions)
+        validation = {0: 0.2, 1: 0.1, 2: 0.7, 3: 0.7}.get(now.step, 0.3)
+        return [now.step / 10 if "+7" in prompt else validation for prompt in prompts]
+
     monkeypatch.setattr(RunEvaluator, "evaluate", telling)
-    return script.reward()
+    return reward
 
 
 def test_a_tie_or_a_missing_score_is_no_gain():
@@ -80,8 +78,8 @@ def test_patience_follows_the_validation_set_alone_and_survives_a_resume(train, 
     assert run.info["stopped_early"] == {"step": 5, "reason": "patience"}
     assert trained_model(run.path) == str(run.model_path)
 
-    with pytest.raises(ZeroDivisionError):
-        train("broken", on_eval=raising(ZeroDivisionError, 3), **given)
+    with killed_after(3):
+        train("broken", **given)
     for _ in range(2):  # the second finds it stopped
         assert_same_run(train("broken", resume=True, **given), run)
 
@@ -116,7 +114,7 @@ def test_a_named_step_is_the_model_that_a_run_of_that_length_ends_with(train, tm
     assert same_weights(folder, short.model_path)
     assert list(read_trained(folder)) == list(read_trained(short.model_path))
     assert covey.generate(f"{run.path}@2", ["1+1="]) == covey.generate(short, ["1+1="])
-    [line] = covey.evaluate(f"{run.path}@2", test=ROWS, rewards=[digits]).values()
+    [line] = covey.evaluate(f"{run.path}@2", test=ROWS, rewards=[{"name": digits, "in_process": True}]).values()
     assert line["left_out"] == 4  # two steps of two prompts
 
     shutil.rmtree(run.checkpoints[2])
@@ -129,7 +127,7 @@ def test_a_named_step_is_the_model_that_a_run_of_that_length_ends_with(train, tm
 
 def test_a_branch_continues_its_parent_exactly_until_a_setting_changes(tiny_model, tmp_path):
     sections = {"train": {"steps": 4, "save_every": 2}, "eval": EVAL | {"every": 2}, "algorithm": {"kl": 0.1}}
-    parent = covey.train(write_project(tmp_path, tiny_model, **sections), out=tmp_path / "parent")
+    parent = covey.train(write_project(tmp_path, tiny_model, rewards=COIN, **sections), out=tmp_path / "parent")
     start = f"{parent.path}@2"
     assert_same_run(covey.train(start_from=start, out=tmp_path / "same"), parent)
 
@@ -157,7 +155,9 @@ def test_a_branch_continues_its_parent_exactly_until_a_setting_changes(tiny_mode
 
 
 def test_stop_ends_a_run_that_compares_and_can_go_on(tiny_model, tmp_path):
-    file = write_project(tmp_path, tiny_model, train={"steps": 4, "keep_best": True}, eval=EVAL | {"every": 4})
+    file = write_project(
+        tmp_path, tiny_model, rewards=COIN, train={"steps": 4, "keep_best": True}, eval=EVAL | {"every": 4}
+    )
     seen = []
     run = covey.train(file, out=tmp_path / "run", on_step=raising(covey.Stop, 2), on_eval=seen.append)
     assert [(line["step"], line["set"]) for line in seen] == [(s, n) for s in (0, 2) for n in ("validation", "test")]
@@ -166,7 +166,7 @@ def test_stop_ends_a_run_that_compares_and_can_go_on(tiny_model, tmp_path):
     assert command("export", f"{run.path}@best", tmp_path / "best").exit_code == 0
 
     whole = covey.train(file, out=tmp_path / "whole")
-    other = covey.train(configure(file, ["seed=1"]), out=tmp_path / "other")
+    other = covey.train(configure(file, ["train.learning_rate=0"]), out=tmp_path / "other")
     result = command("compare", run.path, other.path, "--out", tmp_path / "comparison")
     assert result.exit_code == 0 and "1 of the 2 runs stopped early" in result.stdout
     assert f"{len(TEST_ROWS)} held-out problems" in result.stdout
@@ -213,13 +213,15 @@ def test_keeping_no_checkpoint_leaves_the_model_and_still_resumes(train, rank):
     assert command("export", longer.path, longer.path.parent / "export").exit_code == 0
 
 
-def test_a_run_that_cannot_fit_on_the_disk_is_refused_before_it_starts(train, tmp_path, monkeypatch):
+def test_a_run_that_cannot_fit_on_the_disk_is_refused_before_it_starts(train, tiny_model, tmp_path, monkeypatch):
     run = train("first", sections={"train": {"steps": 1}})
     taken = sum(file.stat().st_size for file in run.path.rglob("*.safetensors"))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=int(0.9 * taken)))
     with pytest.raises(covey.RunError, match="of disk space"):
         train()
     assert not (tmp_path / "run").exists()
+    result = command("train", write_project(tmp_path, tiny_model, rewards=COIN), "--dry-run")
+    assert result.exit_code == 1 and f"needs {taken / 2**20:.1f} MiB at its peak" in result.stdout
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=taken))
     assert len(train().metrics) == 3
 

@@ -18,6 +18,7 @@ from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run, locked
 from covey.training import evaluate as evaluation
 from covey.training import inference, rl
+from covey.training.branch import base_settings
 from covey.training.destination import new_folder_name
 from covey.training.doctor import diagnose
 from covey.training.dry_run import dry_run as rl_dry_run
@@ -46,8 +47,10 @@ def train(
     environment: type[Environment] | None = None,
     tools: Tools | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
+    on_eval: Callable[[dict[str, Any]], object] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    start_from: Run | str | os.PathLike[str] | None = None,
 ) -> Run:
     """Train a model, and return its run folder. Under torchrun, every process makes the same call.
 
@@ -59,16 +62,30 @@ def train(
         environment: a subclass of `Environment`, in place of `task.environment`.
         tools: functions or built-ins' names, in place of `task.tools`.
         on_step: called after each step with its line of `metrics.jsonl`.
+        on_eval: called after each evaluation with each of its lines of `evals.jsonl`. Either callback may raise
+            `Stop` to end the run early. Any other exception is passed on after the step is saved.
         out: the run folder; by default a new one under `runs/`.
         resume: continue from the newest checkpoint in `out`, if it has one.
+        start_from: a run, `"RUN@STEP"` or `"RUN@best"` to branch from. `config` then holds only the changes.
 
     Raises:
         InputError: a setting, file or row is wrong.
         RunError: the run cannot go on, as when a reward keeps failing.
     """
     config, folder, resume = _locate_run(config, out, resume, "run")
-    settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
-    return _run_job(rl.train, settings, folder, resume, data=data, test=test, on_step=on_step)
+    base = base_settings(start_from, folder, resume)
+    settings = _with_objects(configure(config, quickstart=data is None, base=base), rewards, environment, tools)
+    return _run_job(
+        rl.train,
+        settings,
+        folder,
+        resume,
+        data=data,
+        test=test,
+        start_from=start_from,
+        on_step=on_step,
+        on_eval=on_eval,
+    )
 
 
 def sft(
@@ -79,13 +96,26 @@ def sft(
     rewards: Rewards | None = None,
     tools: Tools | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
+    on_eval: Callable[[dict[str, Any]], object] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    start_from: Run | str | os.PathLike[str] | None = None,
 ) -> Run:
     """Fine-tune a model on responses or conversations, and return its run. The arguments are those of `train`."""
     config, folder, resume = _locate_run(config, out, resume, "sft")
-    settings = _with_objects(configure(config, quickstart=False), rewards, None, tools)
-    return _run_job(fine_tune, settings, folder, resume, data=data, test=test, on_step=on_step)
+    base = base_settings(start_from, folder, resume)
+    settings = _with_objects(configure(config, quickstart=False, base=base), rewards, None, tools)
+    return _run_job(
+        fine_tune,
+        settings,
+        folder,
+        resume,
+        data=data,
+        test=test,
+        start_from=start_from,
+        on_step=on_step,
+        on_eval=on_eval,
+    )
 
 
 def evaluate(
@@ -204,11 +234,11 @@ def dry_run(
     elif command == "sft":
         settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools)
         supervised = sft_dry_run(settings, data=data, test=test)
-        description, fits = describe_sft_dry_run(supervised), supervised.memory.fits
+        description, fits = describe_sft_dry_run(supervised), supervised.fits
     elif command == "train":
         settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
         result = rl_dry_run(settings, data=data, test=test)
-        description, fits = describe_dry_run(result), result.memory.fits
+        description, fits = describe_dry_run(result), result.fits
     else:
         raise InputError(f"command: {describe_unknown('command', command, ('train', 'sft', 'recall train'))}")
     print(printable(description))

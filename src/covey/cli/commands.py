@@ -84,9 +84,9 @@ def train(
             from covey.training.dry_run import dry_run as run_dry
             from covey.training.dry_run.forecast import describe_dry_run
 
-            result = run_dry(config)
+            result = run_dry(config, out=out)
             print(describe_dry_run(result))
-            if not result.memory.fits:
+            if not result.fits:
                 raise typer.Exit(1)
         else:
             from covey.reporting.terminal import describe_run
@@ -99,7 +99,9 @@ def train(
 
 
 @app.command()
-def sft(settings: Settings = None, out: Out = None, resume: Resume = False, start_from: From = None, dry_run: DryRun = False) -> None:
+def sft(
+    settings: Settings = None, out: Out = None, resume: Resume = False, start_from: From = None, dry_run: DryRun = False
+) -> None:
     """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
     with exit_on_error():
         from covey.cli.arguments import configure_run
@@ -110,9 +112,9 @@ def sft(settings: Settings = None, out: Out = None, resume: Resume = False, star
             _refuse_several_processes("sft --dry-run")
             from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
 
-            result = sft_dry_run(config)
+            result = sft_dry_run(config, out=out)
             print(describe_sft_dry_run(result))
-            raise typer.Exit(0 if result.memory.fits else 1)
+            raise typer.Exit(0 if result.fits else 1)
 
         from covey.reporting.terminal import describe_run
         from covey.training.sft import sft

@@ -87,13 +87,13 @@ def recall_dry_run(settings: RecallSettings) -> tuple[str, bool]:
             config, heading = stage.config.model_copy(update={"model": plan.model_after(None)}), stage.folder.name
             if stage.kind == "sft":
                 supervised = sft_dry_run(config)
-                text, memory = describe_sft_dry_run(supervised), supervised.memory
+                text, stage_fits = describe_sft_dry_run(supervised), supervised.fits
             else:
                 reinforced = dry_run(config)
-                text, memory = describe_dry_run(reinforced), reinforced.memory
+                text, stage_fits = describe_dry_run(reinforced), reinforced.fits
                 heading += " (sampled without the earlier stages, so expect low rewards)" * (len(stages) > 1)
             descriptions.append(f"Stage: {heading}\n\n{text}".replace(f"{folder}/", ""))
-            fits = fits and memory.fits
+            fits = fits and stage_fits
             gc.collect()
             release_memory()
     return "\n\n".join(descriptions), fits

@@ -18,6 +18,7 @@ from covey.utils.text import duration, printable
 
 _PRINT_INTERVAL = 1.0  # seconds
 _ALWAYS_PRINTED = 10  # steps
+_LOSSES = {"validation_loss": "validation loss", "held_out_loss": "held-out loss"}
 
 
 class Progress:
@@ -94,7 +95,7 @@ class Progress:
             now - self._last_printed >= _PRINT_INTERVAL
             or line["step"] <= _ALWAYS_PRINTED
             or line["step"] == steps
-            or "held_out_loss" in line
+            or line.keys() & _LOSSES
         ):
             self._last_printed = now
             self.say("  ".join(parts if self._bar else [*parts, left]))
@@ -124,7 +125,7 @@ class Progress:
 def _format_metrics(line: Mapping[str, Any]) -> list[str]:
     gradient = f"grad norm {_format_number(line['grad_norm'], '<6.3g')}"
     if "reward/mean" not in line:  # a supervised step
-        held_out = [f"held-out loss {line['held_out_loss']:.3f}"] if "held_out_loss" in line else []
+        held_out = [f"{label} {line[key]:.3f}" for key, label in _LOSSES.items() if key in line]
         return [f"loss {_format_number(line['loss'], '.3f')}", gradient, *held_out]
     optional = {"turns/mean": "turns {:.1f}", "invalid": "invalid {:4.0%}", "critic/gate": "gate {:4.0%}"}
     return [

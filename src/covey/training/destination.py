@@ -231,7 +231,8 @@ class Destination:
     def writing(self, policy: "Policy", fingerprint: str, **info: Any) -> Iterator[RunWriter]:
         """Record the run's settings, yield its writer, and write its report afterwards, even if it stops early."""
         config, (_, done) = self._config, self._checkpoint() or (None, 0)
-        self._ranks.run_on_main(lambda: refuse_if_no_room(config, policy, self._path, done))
+        with_critic = self._kind == "train" and config.algorithm.needs("values")
+        self._ranks.run_on_main(lambda: refuse_if_no_room(config, policy.model, self._path, with_critic, done))
         writer = self._resumed or self._stack.enter_context(RunWriter(self._path, resume=False, ranks=self._ranks))
         info = provenance.run_info(self._kind, policy, fingerprint, self._ranks.size) | info
         info = (provenance.path_info(policy) if self._resumed else info) | self._changes

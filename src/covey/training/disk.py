@@ -10,7 +10,7 @@ from covey.errors import RunError
 from covey.learner.config import OptimizerName
 
 if TYPE_CHECKING:
-    from covey.model.policy import Policy
+    from torch import nn
 
 _WEIGHT_BYTES = 4  # trained weights are float32
 _OPTIMIZER_BYTES: dict[OptimizerName, int] = {"adamw": 8, "adamw-8bit": 2, "sgd": 0}  # per weight
@@ -37,12 +37,12 @@ class DiskEstimate:
         return self.peak <= self.available
 
 
-def estimate_disk(config: Config, policy: "Policy", folder: Path, done: int = 0) -> DiskEstimate:
-    """Estimate the disk use of a run in `folder` that has `done` steps behind it. The policy needs no weights."""
-    train, trained = config.train, sum(weight.numel() for weight in policy.trained().values())
-    every = sum(weight.numel() for weight in policy.model.parameters())
+def estimate_disk(config: Config, module: "nn.Module", folder: Path, with_critic: bool, done: int = 0) -> DiskEstimate:
+    """Estimate the disk use of a run in `folder` that has `done` steps behind it. The model needs no weights."""
+    train, trained = config.train, sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    every = sum(weight.numel() for weight in module.parameters())
     checkpoint = trained * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[train.optimizer])
-    if config.algorithm.needs("values"):
+    if with_critic:
         rank, own = config.model.lora_rank, config.critic.lora_rank
         critic = trained if own in (None, rank) else every if own == 0 else trained * own // rank if rank else 0
         checkpoint += critic * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[config.critic.optimizer or train.optimizer])
@@ -86,9 +86,9 @@ def describe_disk_shortfall(disk: DiskEstimate) -> str:
     )
 
 
-def refuse_if_no_room(config: Config, policy: "Policy", folder: Path, done: int) -> None:
+def refuse_if_no_room(config: Config, module: "nn.Module", folder: Path, with_critic: bool, done: int) -> None:
     """Raise `RunError` if the run would fill the disk before it ends."""
-    if done < config.train.steps and not (disk := estimate_disk(config, policy, folder, done)).fits:
+    if done < config.train.steps and not (disk := estimate_disk(config, module, folder, with_critic, done)).fits:
         raise RunError(f"{folder}: {describe_disk_shortfall(disk)}")
 
 

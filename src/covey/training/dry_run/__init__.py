@@ -1,5 +1,6 @@
 """The `covey train --dry-run` job: what a run would do, and its cost in memory and time."""
 
+from pathlib import Path
 from typing import Any
 
 from covey.config.schema import Config
@@ -9,11 +10,11 @@ from covey.training.setup import schedule_of, set_up
 from covey.training.task import PreparedTask
 
 
-def dry_run(config: Config, *, data: Any = None, test: Any = None) -> DryRun:
-    """Estimate the run's memory and, if it fits, time a trial step. Nothing is written."""
+def dry_run(config: Config, *, data: Any = None, test: Any = None, out: Path | None = None) -> DryRun:
+    """Estimate the run's memory and disk use and, if it fits, time a trial step. Nothing is written."""
     progress = Progress()
     with set_up(config, training=True, data=data, test=test, progress=progress) as (task, loader):
-        from covey.training.dry_run.measuring import estimate_memory, run_trial
+        from covey.training.dry_run.measuring import estimate_disk_use, estimate_memory, run_trial
 
         [first], memory = task.data.take(0, 1), estimate_memory(config, task)
         tokens = task.renderer.encode(first)
@@ -23,6 +24,7 @@ def dry_run(config: Config, *, data: Any = None, test: Any = None) -> DryRun:
             prompt_tokens=len(tokens),
             plan=_plan(config, task),
             memory=memory,
+            disk=estimate_disk_use(config, loader.info, out, with_critic=config.algorithm.needs("values")),
             trial=run_trial(config, task, loader, progress) if memory.fits else None,
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from covey.data.images.parts import counted_marks
+from covey.training.disk import DiskEstimate, describe_disk, describe_disk_shortfall
 from covey.types import Group
 from covey.utils.text import duration, one_line, printable
 
@@ -99,8 +100,13 @@ class DryRun:
     prompt_tokens: int
     plan: RunPlan
     memory: MemoryEstimate
+    disk: DiskEstimate
     trial: TrialStep | None
-    """None if the run would not fit, so that no weights were loaded."""
+    """None if the run would not fit in memory, so that no weights were loaded."""
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.fits and self.disk.fits
 
 
 def is_constant(group: Group) -> bool:
@@ -118,13 +124,20 @@ def describe_dry_run(result: DryRun) -> str:
     if trial is not None:
         sections["A group sampled for that prompt"] = [*_group(trial), *_notes(plan, trial)]
     sections[f"Memory on {memory.device}"] = describe_memory(memory, trial)
+    sections["Disk"] = describe_disk(result.disk)
     if trial is None:
         ending = f"No weights were loaded: {describe_shortfall(memory)}."
     else:
         sections["Time"] = _time(plan, trial)
-        ending = "It fits. Nothing was trained or written."
+        ending = describe_ending(result.disk)
     blocks = ("\n".join([title, *(f"  {line}" for line in lines)]) for title, lines in sections.items())
     return "\n\n".join([*blocks, ending])
+
+
+def describe_ending(disk: DiskEstimate) -> str:
+    """Return the last line of a dry run that fits in memory."""
+    verdict = "It fits." if disk.fits else f"It does not fit: {describe_disk_shortfall(disk)}."
+    return f"{verdict} Nothing was trained or written."
 
 
 def describe_shortfall(memory: MemoryEstimate) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -26,6 +27,8 @@ from covey.model.vision.encoder import EMBEDDING_CACHE_BYTES
 from covey.rollout.collector import Collector, sampling_for
 from covey.rollout.worker import RolloutWorker
 from covey.training.console import Progress
+from covey.training.destination import RUNS
+from covey.training.disk import DiskEstimate, estimate_disk
 from covey.training.dry_run.forecast import MemoryEstimate, TrialStep, is_constant
 from covey.training.evaluator import Evaluator, report_failures
 from covey.training.loop import learn
@@ -96,6 +99,11 @@ def estimate_sft_memory(config: Config, model_info: ModelInfo, longest: int) -> 
         lowered=budget.lowered,
         advice=_advice(config, always | learning, available),
     )
+
+
+def estimate_disk_use(config: Config, model_info: ModelInfo, out: Path | None, with_critic: bool) -> DiskEstimate:
+    """Estimate the disk use of a run in `out`, by default under `runs/`, from a model without weights."""
+    return estimate_disk(config, empty_model(config.model, model_info), (out or RUNS).expanduser(), with_critic)
 
 
 def _fixed_memory(

@@ -2,11 +2,20 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from covey.config.schema import Config
 from covey.training.console import Progress
-from covey.training.dry_run.forecast import MemoryEstimate, describe_memory, describe_shortfall, quoted, time_span
+from covey.training.disk import DiskEstimate, describe_disk
+from covey.training.dry_run.forecast import (
+    MemoryEstimate,
+    describe_ending,
+    describe_memory,
+    describe_shortfall,
+    quoted,
+    time_span,
+)
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.setup import refuse_untrainable, set_up
@@ -35,12 +44,17 @@ class SFTDryRun:
     longest: int
     """The most tokens in a reply and its context, among the examples that were measured."""
     memory: MemoryEstimate
+    disk: DiskEstimate
     loss: float | None = None
     """The starting model's loss on the first batch. This and the time are None if the run would not fit."""
     step_seconds: float | None = None
 
+    @property
+    def fits(self) -> bool:
+        return self.memory.fits and self.disk.fits
 
-def sft_dry_run(config: Config, *, data: Any = None, test: Any = None) -> SFTDryRun:
+
+def sft_dry_run(config: Config, *, data: Any = None, test: Any = None, out: Path | None = None) -> SFTDryRun:
     """Check the data, estimate the memory and, if it fits, time a trial step. Nothing is written."""
     progress = Progress()
     refuse_untrainable(config, SINGLE_PROCESS)
@@ -49,7 +63,7 @@ def sft_dry_run(config: Config, *, data: Any = None, test: Any = None) -> SFTDry
         with set_up(config, training=False, data=data, test=test, progress=Progress(quiet=True)):
             pass
 
-    from covey.training.dry_run.measuring import estimate_sft_memory
+    from covey.training.dry_run.measuring import estimate_disk_use, estimate_sft_memory
 
     problems = dataset.data.take(0, min(config.train.steps * config.rollout.prompts, _EXAMPLES_MEASURED))
     examples: list[tuple[Turn, ...]] = [dataset.example(problem) for problem in problems]
@@ -69,6 +83,7 @@ def sft_dry_run(config: Config, *, data: Any = None, test: Any = None) -> SFTDry
         mean_tokens=sum(len(turn.response_ids) for turns in examples for turn in turns) / len(examples),
         longest=longest,
         memory=memory,
+        disk=estimate_disk_use(config, dataset.model_info, out, with_critic=False),
         loss=loss,
         step_seconds=seconds,
     )
@@ -111,12 +126,13 @@ def describe_sft_dry_run(result: SFTDryRun) -> str:
             *([] if result.loss is None else [f"The loss on the first batch is {result.loss:.3f} per token."]),
         ],
         f"Memory on {result.memory.device}": describe_memory(result.memory),
+        "Disk": describe_disk(result.disk),
     }
     if (seconds := result.step_seconds) is None:
         ending = f"No weights were loaded: {describe_shortfall(result.memory)}."
     else:
         total = f"total     {time_span(result.steps * seconds)}, without loading and evaluations"
         sections["Time"] = [f"per step  {time_span(seconds)}", total]
-        ending = "It fits. Nothing was trained or written."
+        ending = describe_ending(result.disk)
     blocks = ("\n".join([title, *(f"  {line}" for line in lines)]) for title, lines in sections.items())
     return "\n\n".join([*blocks, ending])
