@@ -24,7 +24,7 @@ Every name on this page is imported from `covey`. In tensor shapes, G is the num
 number of response tokens, R the number of rewards, and N the number of responses in a micro-batch.
 """
 SECTIONS = {
-    "Training and evaluation": "train sft dry_run evaluate doctor preset Config load_run Run InputError RunError",
+    "Training and evaluation": "train sft dry_run evaluate doctor preset Config load_run Run Stop InputError RunError",
     "Using a result": "generate chat Chat export report",
     "Comparing runs and models": "compare diff replace extrapolate",
     "Other commands": "score expert lab built_ins recall_rules recall_prepare recall_train",
