@@ -208,29 +208,39 @@ def paged_batch(key_heads, size, decoding, dtype, page_size=16):
     return metadata, pages
 
 
+def as_written_by(kernels, pages):
+    """The same pages in the back end's own order. Every other slot gets there as a copy of a spare one."""
+    slots, own = torch.arange(pages.shape[:2].numel()), torch.cat([pages, pages]).zero_()
+    spares = torch.where(slots % 2 == 0, slots, slots.flip(0) + len(slots))
+    kernels.write_pages(own, *pages.flatten(0, 1).unbind(1), spares, torch.stack([slots[1::2], spares[1::2]]))
+    return own[: len(pages)].clone()
+
+
 @both_types
 @pytest.mark.parametrize("decoding", [True, False])
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "size", "page_size"), [(3, 3, 7, 16), (6, 2, 64, 16), (7, 1, 40, 5), (67, 1, 2, 48)]
+    ("heads", "key_heads", "size", "page_size"), [(3, 3, 14, 16), (6, 2, 64, 16), (7, 1, 40, 5), (67, 1, 2, 48)]
 )
 def test_paged_attention(kernels, dtype, decoding, heads, key_heads, size, page_size):
     metadata, pages = paged_batch(key_heads, size, decoding, dtype, page_size)
     query = torch.randn(sum(metadata.new_tokens or [1] * len(metadata.lengths)), heads, size).to(dtype)
     attend, expected, scale = kernels.paged_attention(metadata), REFERENCE.paged_attention(metadata), 2 / size**0.5
+    own = as_written_by(kernels, pages)
     for scoring in [
         Scoring(scale=scale),
         Scoring(scale=scale, window=5, sinks=torch.randn(heads)),
         Scoring(scale=scale, window=41, softcap=4.0),
     ]:
-        assert_near(attend(query, pages, scoring), expected(query.double(), pages.double(), scoring), dtype)
+        assert_near(attend(query, own, scoring), expected(query.double(), pages.double(), scoring), dtype)
 
 
-@pytest.mark.parametrize("size", [512, 514])
-def test_the_largest_head_and_a_larger_one(kernels, size):
+@pytest.mark.parametrize("size", [512, 514, 7])
+def test_the_largest_head_and_heads_that_are_left_to_torch(kernels, size):
     metadata, pages = paged_batch(1, size, True, torch.float32)
     query, scoring = torch.randn(len(metadata.lengths), 8, size), Scoring(scale=0.05)
     expected = REFERENCE.paged_attention(metadata)(query.double(), pages.double(), scoring)
-    assert_near(kernels.paged_attention(metadata)(query, pages, scoring), expected, torch.float32)
+    actual = kernels.paged_attention(metadata)(query, as_written_by(kernels, pages), scoring)
+    assert_near(actual, expected, torch.float32)
 
 
 @pytest.mark.parametrize("vocabulary", [2, 11, 4096, 140_003])
@@ -327,14 +337,15 @@ def test_a_stack_of_layers(kernels, monkeypatch, dtype, decoding):
     layers, slots = random_layers(dtype), new_slots(metadata)
     copies = torch.stack([torch.tensor([16, 19]), slots[[0, -1]]])  # into the page that nearly all read
     x, (cos, sin) = torch.randn(len(slots), 38), 0.7 * torch.randn(2, len(slots), 1, 10)
-    own = Paged(kernels.paged_attention(metadata), slots, copies, [pages.clone(), pages.clone()])
+    own = Paged(kernels.paged_attention(metadata), slots, copies, [as_written_by(kernels, pages) for _ in layers])
     plain = Paged(REFERENCE.paged_attention(metadata), slots, copies, [pages.double(), pages.double()])
     actual = kernels.stack([packed(layer, kernels.pack) for layer in layers], 10)(x, cos, sin, own)
     wide = [packed(each, lambda w, b: REFERENCE.pack(w.double(), b if b is None else b.double())) for each in layers]
     expected = one_kernel_at_a_time(wide, x.double(), cos, sin, plain)
     error = 3e-5 if dtype == torch.float32 else 0.08
     results = [each.double() for each in (actual, *own.layers)]
-    torch.testing.assert_close(results, [expected, *plain.layers], atol=error, rtol=0, equal_nan=True)
+    written = [as_written_by(kernels, each.to(dtype)).double() for each in plain.layers]
+    torch.testing.assert_close(results, [expected, *written], atol=error, rtol=0, equal_nan=True)
 
 
 @both_types
@@ -344,7 +355,7 @@ def test_a_row_depends_neither_on_its_batch_nor_on_the_threads(kernels, dtype):
     stack = kernels.stack([packed(layer, kernels.pack) for layer in random_layers(dtype, inner=1601)], 10)
     head, slots = kernels.pack(torch.randn(1003, 38).to(dtype), None), new_slots(metadata)
     inputs = torch.randn(len(slots), 38), *torch.randn(2, len(slots), 1, 10), torch.rand(len(slots), 1), slots
-    cache = [pages.clone(), pages.clone()]
+    cache = [as_written_by(kernels, pages) for _ in range(2)]
 
     def run(metadata, x, cos, sin, uniforms, slots):
         logits = head.wide(stack(x, cos, sin, Paged(kernels.paged_attention(metadata), slots, None, cache)))

@@ -11,10 +11,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-import torch
 from torch import Tensor
 
-from covey.kernels.interface import Run
+from covey.kernels.interface import Kernels, Run
 from covey.model.prefix_tree import TokenIds, common_prefix
 
 _by_tokens = attrgetter("tokens")
@@ -222,8 +221,8 @@ def _unlink(page: Page) -> None:
 class KVCache:
     """One model's keys and values. A layer's pages, [pages, page size, 2, heads, D], are shaped by its first write."""
 
-    def __init__(self, page_size: int) -> None:
-        self._page_size, self._capacity = page_size, 0
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self._page_size, self._capacity = kernels, kernels.page_size, 0
         self._layers: dict[int, Tensor] = {}
 
     def grow(self, pages: int) -> None:
@@ -237,7 +236,7 @@ class KVCache:
         self._layers, self._capacity = {}, 0
 
     def read(self, layer: int, table: PageTable, length: int) -> Tensor:
-        """Return a layer's keys for a sequence's first tokens, [length, heads, D]."""
+        """Return the keys of a sequence's first tokens, [length, heads, D], from a layer that holds integers."""
         return self._layers[layer][table.ids.tolist(), :, 0].flatten(0, 1)[:length]
 
     def pages(self, layer: int, key: Tensor) -> Tensor:
@@ -249,8 +248,5 @@ class KVCache:
     def write(self, layer: int, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> Tensor:
         """Store new tokens, [T, heads, D], fill slots `copies[0]` from `copies[1]`, and return the layer's pages."""
         pages = self.pages(layer, key)
-        flat = pages.flatten(0, 1)
-        flat.index_copy_(0, slots, torch.stack([key, value], 1))
-        if copies is not None:
-            flat.index_copy_(0, copies[0], flat.index_select(0, copies[1]))
+        self._kernels.write_pages(pages, key, value, slots, copies)
         return pages

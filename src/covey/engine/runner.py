@@ -98,7 +98,7 @@ class ModelRunner:
         self._device, self._sampler = policies[0].device, sampler
         self.kernels = kernels_for(self._device)
         self._weights, self._loaded = SamplingWeights(policies, owned), False
-        self._models = [(model, KVCache(self.kernels.page_size), StateCache()) for model in self._weights.models]
+        self._models = [(model, KVCache(self.kernels), StateCache()) for model in self._weights.models]
         self._records_routes = records_routes and count_routers(policies[-1]) > 0
         self._route_parts: dict[bytes, bytes] = {}
         self._last_position = (context or 2**31) - 1

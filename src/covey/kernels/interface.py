@@ -129,7 +129,7 @@ class Draw(NamedTuple):
 PagedAttention = Callable[[Tensor, Tensor, Scoring], Tensor]
 """Maps queries, [T, H, D], and a layer's pages, [pages, page size, 2, K, D], to [T, H, D]. It has no gradient.
 
-The pages already hold the new tokens' keys and values.
+The pages already hold the new tokens' keys and values, as the same back end's `write_pages` put them there.
 """
 
 TreeAttention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
@@ -276,6 +276,12 @@ class Kernels(Protocol):
 
     def gate(self, gate_up: Tensor) -> Tensor:
         """Return silu(gate)·up, from both side by side, [T, 2·inner]. It may overwrite them."""
+
+    def write_pages(self, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> None:
+        """Store new tokens, [T, K, D], in their slots of a layer's pages, and then fill `copies[0]` from `copies[1]`.
+
+        A back end may order the floating-point values within a page in its own way.
+        """
 
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
         """Plan causal attention over the cache, for all the layers of one pass.

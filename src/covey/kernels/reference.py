@@ -100,6 +100,12 @@ class ReferenceKernels(Kernels):
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate).mul_(up)
 
+    def write_pages(self, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> None:
+        flat = pages.flatten(0, 1)
+        flat.index_copy_(0, slots, torch.stack([key, value], 1))
+        if copies is not None:
+            flat.index_copy_(0, copies[0], flat.index_select(0, copies[1]))
+
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
         if metadata.new_tokens is not None:
             return partial(_prefill_attention, metadata, metadata.new_tokens, metadata.lengths.tolist())

@@ -17,7 +17,7 @@ from covey.kernels.interface import (
     Segment,
     TreeAttention,
 )
-from covey.kernels.native.attention import NativePages
+from covey.kernels.native.attention import NativePages, serves, write_pages
 from covey.kernels.native.decoder import NativeStack, can_stack
 from covey.kernels.native.learning import Matmul, NativeTree
 from covey.kernels.native.library import TYPES, Library
@@ -78,6 +78,12 @@ class NativeKernels(CpuKernels):
         result = gate_up.new_empty(rows, width // 2)
         self.library.call("gate", gate_up.contiguous(), gate_up.dtype, rows, width // 2, result)
         return result
+
+    def write_pages(self, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> None:
+        if serves(pages.dtype, pages.shape[4]):
+            write_pages(self.library, pages, key, value, slots, copies)
+        else:
+            super().write_pages(pages, key, value, slots, copies)
 
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
         return NativePages(self.library, metadata)

@@ -1,4 +1,4 @@
-"""The plan of a pass's paged attention, for the native kernel."""
+"""Paged attention on the native kernel, which has its own order within a page: see `pages.h`."""
 
 from functools import cached_property
 
@@ -10,7 +10,21 @@ from covey.kernels.interface import AttentionMetadata, Scoring
 from covey.kernels.native.library import TYPES, Library, address
 from covey.kernels.native.structures import Attention, Batch
 
-LARGEST_HEAD = 512  # as in attention.h
+_LARGEST_HEAD = 512  # as in pages.h
+
+
+def serves(dtype: torch.dtype, head_size: int) -> bool:
+    """Return whether the native kernels write and read such a layer's pages. Otherwise torch's do both."""
+    return dtype in TYPES and head_size <= _LARGEST_HEAD and head_size % 2 == 0
+
+
+def write_pages(
+    library: Library, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None
+) -> None:
+    _, page_size, _, key_heads, size = pages.shape
+    key, value = (each.to(pages.dtype).expand(len(slots), key_heads, size).contiguous() for each in (key, value))
+    layer, count = (pages, pages.dtype, page_size, key_heads, size), 0 if copies is None else copies.shape[1]
+    library.call("write_pages", *layer, key, value, slots.long().contiguous(), len(slots), copies, count)
 
 
 class NativePages:
@@ -33,7 +47,7 @@ class NativePages:
 
     def __call__(self, query: Tensor, pages: Tensor, scoring: Scoring) -> Tensor:
         (tokens, heads, size), key_heads = query.shape, pages.shape[3]
-        if pages.dtype not in TYPES or size > LARGEST_HEAD:
+        if not serves(pages.dtype, pages.shape[4]):
             return self._on_torch(query, pages, scoring)
         if tokens != self.batch.tokens or heads % key_heads or pages.shape[1::3] != (self.batch.page_size, size):
             raise ValueError(f"queries {list(query.shape)} and pages {list(pages.shape)} do not fit this pass")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.kernels.interface import DecoderLayer, Norm, PagedPass
 from covey.kernels.native import structures
-from covey.kernels.native.attention import LARGEST_HEAD, NativePages, describe
+from covey.kernels.native.attention import NativePages, describe, serves
 from covey.kernels.native.library import Library, address
 from covey.kernels.native.products import NativeLinear, staging_room
 
@@ -19,7 +19,7 @@ _CHUNK = 512  # tokens of a prefill whose activations are held at a time
 def can_stack(layers: Sequence[DecoderLayer], head_size: int) -> bool:
     products = (product for layer in layers for product in _products(layer))
     plain = all(layer.scoring.sinks is None for layer in layers)
-    return plain and head_size <= LARGEST_HEAD and all(isinstance(product, NativeLinear) for product in products)
+    return plain and all(isinstance(each, NativeLinear) and serves(each.dtype, head_size) for each in products)
 
 
 class NativeStack:

@@ -3,7 +3,6 @@
 // Blocks start at fixed positions, so a query's result does not depend on its neighbours.
 #include "attention.h"
 
-#include "panels.h"
 #include "threads.h"
 
 namespace {
@@ -22,12 +21,19 @@ struct Query {
     bool sees(Index block) const { return first < block + kBlock && block <= last; }
 };
 
+// Neighbouring queries, from `start` up to `stop`, that read a block of keys together.
+struct Visit {
+    Index block, start, stop;
+    Index keys;  // how many any of them sees; later slots may hold anything
+    const Index* pages;
+};
+
 template <class Cached>
 class Task {
 public:
-    Task(const Attention& layer, const Batch& batch, const Cached* pages, Index key_head)
-        : layer_(layer), batch_(batch), keys_(pages + key_head * layer.size), key_head_(key_head), size_(layer.size),
-          stride_(round_up(layer.size, kPanel)), to_values_(layer.key_heads * layer.size) {}
+    Task(const Attention& layer, const Batch& batch, Cached* pages, Index key_head)
+        : layer_(layer), batch_(batch), cache_{pages, batch.page_size, layer.key_heads, layer.size},
+          key_head_(key_head), size_(layer.size), stride_(round_up(layer.size, kPanel)) {}
 
     // Runs the key head's queries from `start` up to `stop`, counted token by token in the batch's order.
     void run(float* queries, Index start, Index stop) {
@@ -40,18 +46,13 @@ public:
             const Index* pages = batch_.page_table + batch_.sequences[token] * batch_.table_width;
             queries_[i] = {Floats{}, -__FLT_MAX__, head, oldest, position, pages,
                            queries + (token * layer_.heads + head) * size_};
-            std::memset(operands_ + i * stride_, 0, stride_ * sizeof *operands_);
             std::memset(outputs_ + i * stride_, 0, stride_ * sizeof *outputs_);
             convert(queries_[i].values, operands_ + i * stride_, size_);
             first = min(first, oldest), last = max(last, position);
         }
-        for (Index block = first / kBlock * kBlock; block <= last; block += kBlock) {
-            for (Index i = 0, end; i < count; i = end) {
-                end = i + 1;
-                if (!queries_[i].sees(block)) continue;
-                while (end < count && queries_[end].sees(block) && share(queries_[i], queries_[end], block)) end++;
-                attend_to_block(block, i, end);
-            }
+        for (Visit visit = after({first / kBlock * kBlock}, count, last), next; visit.keys; visit = next) {
+            next = after(visit, count, last);
+            attend_to_block(visit, next);
         }
         for (Index i = 0; i < count; i++) finish(queries_[i], outputs_ + i * stride_);
     }
@@ -66,51 +67,91 @@ private:
         return true;
     }
 
-    // Finds `count` consecutive keys of a sequence.
-    void locate(const Index* pages, Index position, Index count, const Cached** keys) const {
-        Index page = position / batch_.page_size, offset = position % batch_.page_size;
-        for (Index i = 0; i < count; i++) {
-            keys[i] = keys_ + (pages[page] * batch_.page_size + offset) * 2 * to_values_;
-            if (++offset == batch_.page_size) page++, offset = 0;
+    // Returns the visit after this one. It has no keys if there is none.
+    Visit after(const Visit& visit, Index count, Index last) const {
+        for (Index block = visit.block, start = visit.stop; block <= last; block += kBlock, start = 0) {
+            while (start < count && !queries_[start].sees(block)) start++;
+            if (start == count) continue;
+            const Query* longest = queries_ + start;
+            Index stop = start + 1;
+            for (; stop < count && queries_[stop].sees(block) && share(queries_[start], queries_[stop], block); stop++) {
+                if (queries_[stop].last > longest->last) longest = queries_ + stop;
+            }
+            return {block, start, stop, min(kBlock, longest->last + 1 - block), longest->pages};
         }
+        return {};
     }
 
-    void attend_to_block(Index block, Index start, Index stop) {
-        const Query* longest = queries_ + start;
-        for (Index i = start; i < stop; i++) longest = queries_[i].last > longest->last ? queries_ + i : longest;
-        const Index rows = stop - start, left = longest->last + 1 - block;  // later slots may hold anything
-        const Index count = min(kBlock, left), coming = min(kBlock, left - count), size = size_;
-        const Cached* keys[2 * kBlock];
-        locate(longest->pages, block, count + coming, keys);
-
-        for (Index key = 0; key < count; key += kPanel) {
-            pack_panel<Cached>([&](Index i) { return keys[key + i]; }, count - key, size, panels_);
-            multiply_panel<Cached>({operands_ + start * stride_, stride_, panels_, ceil_div(size, kPerWord<Cached>),
-                                    scores_ + key, kBlock, kPanel, false, panels_},
+    void attend_to_block(const Visit& visit, const Visit& next) {
+        const Index rows = visit.stop - visit.start, words = cache_.words();
+        // Each product fetches a part of the next visit's pages, as large as its own panel.
+        Index next_page = next.block / cache_.page_size, fetched = 0;
+        auto ahead = [&](const Word* panel, Index panel_words) {
+            if (fetched >= cache_.head_bytes()) next_page++, fetched = 0;
+            if (next_page * cache_.page_size >= next.block + next.keys || !next.keys) return panel;
+            const Word* part = cache_.keys(next.pages[next_page], key_head_) + fetched / sizeof(Word);
+            fetched += panel_words * kPanel * sizeof(Word);
+            return part;
+        };
+        for (Index key = 0; key < visit.keys; key += kPanel) {
+            const Word* panel = key_panel(visit.pages, visit.block + key, min(kPanel, visit.keys - key));
+            multiply_panel<Cached>({operands_ + visit.start * stride_, stride_, panel, words, scores_ + key, kBlock, kPanel,
+                                    false, ahead(panel, words)},
                                    rows);
         }
-        for (Index i = 0; i < coming; i++) fetch(keys[kBlock + i]);
-        for (Index i = start; i < stop; i++) weigh(queries_[i], block, scores_ + (i - start) * kBlock, outputs_ + i * stride_);
-
-        // The values of a block are panels as they lie, with keys in place of inputs.
-        for (Index i = 0; i < count; i++) {
-            if (i < coming) fetch(keys[kBlock + i] + to_values_);
-            const Cached* values = keys[i] + to_values_;
-            for (Index at = 0; at < stride_; at += kLanes) {
-                Word* to = panels_ + (at / kPanel * kBlock + i) * kPanel + at % kPanel;
-                store_bits(to, at < size ? load(values + at, size - at) : Floats{});
-            }
-        }
-        for (Index at = 0; at < size; at += kPanel) {
+        float* outputs = outputs_ + visit.start * stride_;
+        for (Index i = 0; i < rows; i++) weigh(queries_[visit.start + i], visit.block, scores_ + i * kBlock, outputs + i * stride_);
+        gather_values(visit);
+        for (Index at = 0; at < size_; at += kPanel) {
             const Word* panel = panels_ + at * kBlock;
-            multiply_panel<float>({scores_, kBlock, panel, count, outputs_ + start * stride_ + at, stride_, kPanel, true, panel},
-                                  rows);
+            multiply_panel<float>(
+                {scores_, kBlock, panel, visit.keys, outputs + at, stride_, kPanel, true, ahead(panel, visit.keys)}, rows);
         }
     }
 
-    // A head's keys lie too far apart for the processor to fetch them ahead by itself.
-    INLINE void fetch(const Cached* head) const {
-        for (Index at = 0; at < size_; at += kCacheLine / sizeof(Cached)) __builtin_prefetch(head + at, 0, 2);
+    // Calls body(i, page, offset, n) for each run of n keys in one page, among `count` keys from `position` on.
+    template <class Body>
+    INLINE void for_each_page(const Index* pages, Index position, Index count, Body body) const {
+        Index page = position / cache_.page_size, offset = position % cache_.page_size;
+        for (Index i = 0, n; i < count; i += n, page++, offset = 0) {
+            body(i, pages[page], offset, n = min(count - i, cache_.page_size - offset));
+        }
+    }
+
+    // Returns `count` keys as a panel. A full page of a panel's size is one as it lies.
+    const Word* key_panel(const Index* pages, Index position, Index count) {
+        const Index page_size = cache_.page_size, words = cache_.words();
+        if (page_size == kPanel && count == kPanel) return cache_.keys(pages[position / kPanel], key_head_);
+        if (count < kPanel) std::memset(panels_, 0, words * kPanel * sizeof(Word));
+        for_each_page(pages, position, count, [&](Index first, Index page, Index offset, Index n) {
+            const Word* from = cache_.keys(page, key_head_) + offset;
+            for (Index i = 0; i < n; i += kLanes) {
+                // Where the page has a whole vector, its unused slots are read too, and replaced by 0.
+                const Index readable = page_size - offset - i, writable = kPanel - first - i;
+                const Ints used = lane_numbers() < int32_t(n - i);
+                for (Index word = 0; word < words; word++) {
+                    const Words keys = load_bits<Words>(from + word * page_size + i, readable) & (Words)used;
+                    store_bits(panels_ + word * kPanel + first + i, keys, writable);
+                }
+            }
+        });
+        return panels_;
+    }
+
+    // Lays out a block's values as panels in float32, with keys in place of inputs.
+    void gather_values(const Visit& visit) {
+        const Index size = size_;
+        for_each_page(visit.pages, visit.block, visit.keys, [&](Index first, Index page, Index offset, Index n) {
+            const Cached* from = cache_.values(page, key_head_) + offset * size;
+            for (Index key = 0; key < n; key++, from += size) {
+                for (Index at = 0; at < size; at += kPanel) {
+                    Word* to = panels_ + at * kBlock + (first + key) * kPanel;
+                    UNROLL for (Index i = 0; i < kPanel; i += kLanes) {
+                        store_bits(to + i, at + i < size ? load(from + at + i, size - at - i) : Floats{});
+                    }
+                }
+            }
+        });
     }
 
     // Turns a block's scores into weights, and rescales what the query has summed so far to match.
@@ -146,8 +187,8 @@ private:
 
     const Attention& layer_;
     const Batch& batch_;
-    const Cached* keys_;
-    const Index key_head_, size_, stride_, to_values_;
+    const Pages<Cached> cache_;
+    const Index key_head_, size_, stride_;
     Query queries_[kMostQueries];
     alignas(kCacheLine) Operand<Cached> operands_[kMostQueries * kLargestHead];
     alignas(kCacheLine) float outputs_[kMostQueries * kLargestHead];
@@ -157,7 +198,7 @@ private:
 
 }  // namespace
 
-EXPORT void attend(const Attention* layer, const Batch* batch, const void* pages, float* queries) {
+EXPORT void attend(const Attention* layer, const Batch* batch, void* pages, float* queries) {
     constexpr Index kWorkPerValue = 8, kTasksPerThread = 3;
     Index keys = 0;
     for (Index token = 0; token < batch->tokens; token++) keys += batch->positions[token] + 1;
@@ -170,8 +211,22 @@ EXPORT void attend(const Attention* layer, const Batch* batch, const void* pages
         using Cached = decltype(cached);
         parallel_for(ceil_div(total, step) * layer->key_heads, threads, [&](Index number) {
             const Index start = number / layer->key_heads * step;
-            Task<Cached> task(*layer, *batch, static_cast<const Cached*>(pages), number % layer->key_heads);
+            Task<Cached> task(*layer, *batch, static_cast<Cached*>(pages), number % layer->key_heads);
             task.run(queries, start, min(start + step, total));
         });
+    });
+}
+
+// Puts new tokens' keys and values, [tokens, key heads, size], in their slots. Then it makes the copies: see `Pages`.
+EXPORT void write_pages(void* pages, Type type, Index page_size, Index key_heads, Index size, const void* keys,
+                        const void* values, const Index* slots, Index tokens, const Index* copies, Index copy_count) {
+    with_type(type, [&](auto cached) {
+        using Cached = decltype(cached);
+        const Pages<Cached> cache{static_cast<Cached*>(pages), page_size, key_heads, size};
+        for_each_row(tokens * key_heads, 2 * size, [&](Index head) {
+            cache.write(slots[head / key_heads], head % key_heads, static_cast<const Cached*>(keys) + head * size,
+                        static_cast<const Cached*>(values) + head * size);
+        });
+        cache.copy(copies, copy_count);
     });
 }

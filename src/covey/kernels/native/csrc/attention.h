@@ -1,9 +1,7 @@
 // Causal attention over the paged cache. `structures.py` mirrors these structures.
 #pragma once
 
-#include "vectors.h"
-
-constexpr Index kLargestHead = 512;
+#include "pages.h"
 
 // Where the tokens of one pass have their keys.
 struct Batch {
@@ -24,5 +22,5 @@ struct Attention {
     const float* sinks;     // [heads], or null
 };
 
-// Replaces each query, [tokens, heads, size], by its output. The pages are [pages, page size, 2, key heads, size].
-EXPORT void attend(const Attention* layer, const Batch* batch, const void* pages, float* queries);
+// Replaces each query, [tokens, heads, size], by its output.
+EXPORT void attend(const Attention* layer, const Batch* batch, void* pages, float* queries);

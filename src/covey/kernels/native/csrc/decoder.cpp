@@ -37,21 +37,22 @@ void stage_normalized(const Matrix& matrix, const Norm& norm, const float* x, In
 
 // Computes a chunk's queries, and puts its keys and values in the cache.
 template <class Cached>
-void project(const Layer& layer, const Pass& pass, Index start, Index rows, Cached* cache) {
+void project(const Layer& layer, const Pass& pass, Index start, Index rows, const Pages<Cached>& cache) {
     const Index heads = layer.attention.heads, key_heads = layer.attention.key_heads, size = layer.attention.size;
     stage_normalized(layer.qkv, layer.attention_norm, pass.x + start * layer.qkv.inputs, rows, pass.staged);
     multiply(layer.qkv, pass.staged, rows, pass.products, false);
     for_each_row(rows, layer.qkv.outputs, [&](Index row) {
         const Index token = start + row;
         float* head = pass.products + row * layer.qkv.outputs;
-        auto rotate = [&](const Norm& norm, auto* to) {
+        auto rotate = [&](const Norm& norm, float* to) {
             if (norm.weight) normalize_row(head, norm.weight, norm.eps, size, head);
             rotate_head(head, pass.cos + token * size, pass.sin + token * size, size, to);
         };
-        Cached* slot = cache + pass.slots[token] * 2 * key_heads * size;
         for (Index i = 0; i < heads; i++, head += size) rotate(layer.query_norm, pass.queries + (token * heads + i) * size);
-        for (Index i = 0; i < key_heads; i++, head += size) rotate(layer.key_norm, slot + i * size);
-        convert(head, slot + key_heads * size, key_heads * size);
+        for (Index i = 0; i < key_heads; i++, head += size) {
+            rotate(layer.key_norm, head);
+            cache.write(pass.slots[token], i, head, head + key_heads * size);
+        }
     });
 }
 
@@ -79,12 +80,11 @@ EXPORT void run_layers(const Layer* layers, void* const* pages, Index count, con
     for (Index index = 0; index < count; index++) {
         const Layer& layer = layers[index];
         with_type(layer.attention.type, [&](auto cached) {
-            auto* cache = static_cast<decltype(cached)*>(pages[index]);
+            using Cached = decltype(cached);
+            const Attention& shape = layer.attention;
+            const Pages<Cached> cache{static_cast<Cached*>(pages[index]), batch->page_size, shape.key_heads, shape.size};
             for_each_chunk([&](Index start, Index rows) { project(layer, *pass, start, rows, cache); });
-            const Index slot = 2 * layer.attention.key_heads * layer.attention.size;
-            for (Index i = 0; i < pass->copy_count; i++) {
-                convert(cache + pass->copies[pass->copy_count + i] * slot, cache + pass->copies[i] * slot, slot);
-            }
+            cache.copy(pass->copies, pass->copy_count);
         });
         attend(&layer.attention, batch, pages[index], pass->queries);
         for_each_chunk([&](Index start, Index rows) { feed_forward(layer, *pass, start, rows); });

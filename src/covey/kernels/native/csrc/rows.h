@@ -14,7 +14,7 @@ void normalize_row(const In* x, const float* weight, float eps, Index size, Out*
     }
 }
 
-// Rotates one head. The first half of `sin` comes negated.
+// Rotates one head. The first half of `sin` comes negated. `out` may be x.
 template <class In, class Out>
 void rotate_head(const In* x, const In* cos, const In* sin, Index size, Out* out) {
     const Index half = size / 2;
