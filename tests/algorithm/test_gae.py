@@ -206,7 +206,7 @@ class PerReward(covey.Advantage):
         ({"algorithm": {"preset": "ppo", "objective": "lpo-forward"}}, "algorithm.advantage: gae gives.*per token"),
         ({"algorithm": {"preset": "lpo-reverse", "advantage": "evpo"}}, "algorithm.advantage: evpo gives.*per token"),
         ({"algorithm": "evpo", "rollout": {"group_size": 1}}, 'rollout.group_size: evpo.*scope = "batch"'),
-        ({"algorithm": {"advantage": PerReward}}, "algorithm.advantage: .*a critic has one value"),
+        ({"algorithm": {"advantage": PerReward}}, "algorithm.advantage: .*a critic predicts only the total reward"),
         ({"algorithm": {"preset": "ppo", "advantage": {"lam": 1.5}}}, "algorithm.advantage.lam"),
         ({"critic": {"noise": -1}}, "critic.noise"),
     ],

@@ -42,7 +42,7 @@ def project(tiny_model, tmp_path, monkeypatch):
         ("algorithm.preset=lpo-forward algorithm.advantage=reinforce++", "advantages per token"),
         ("algorithm.preset=lpo-forward algorithm.weights=low-probability", "weighs single tokens"),
         ("rollout.group_size=1", "rollout.group_size: grpo compares"),
-        ("train.updates=3", "train.updates: 3 updates cannot share 2"),
+        ("train.updates=3", "train.updates: 3 updates need at least as many groups, but rollout.prompts is 2"),
         ("task.train=gone.jsonl", "gone.jsonl: no such file"),
         ("task.train=columns.jsonl", "prompt"),
         ("task.train=torn.jsonl", "torn.jsonl:2"),

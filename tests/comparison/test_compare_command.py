@@ -74,14 +74,14 @@ def test_a_comparison_grows_and_reuses_its_runs(project, monkeypatch):
     assert "code was edited between them" in compare("out/grpo", "run.toml", "algorithm=dapo", status=2)
     (project / "mine.py").write_text(REWARD)
     (project / "train.jsonl").write_text('{"prompt": "1+1=", "answer": "2"}\n')
-    assert "the data is not what" in compare("run.toml", *PRESETS, status=2)
+    assert "the data has changed since" in compare("run.toml", *PRESETS, status=2)
 
 
 def test_no_seed_is_added_to_an_arm_whose_starting_weights_have_changed(project):
     arguments = ("run.toml", f"model.name={tiny.save(project / 'start', 'gemma2', seed=1)}", *PRESETS, "--seeds")
     compare(*arguments, 1)
     tiny.save(project / "start", "gemma2", seed=2)
-    assert "has other weights" in compare(*arguments, 2, status=2)
+    assert "has different weights" in compare(*arguments, 2, status=2)
     assert len(written(project)) == 2
 
 

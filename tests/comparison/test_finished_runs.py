@@ -201,7 +201,7 @@ def test_runs_that_cannot_be_compared_are_refused(tmp_path, compared):
     assert "different problems" in compared(a, other, status=2)
     assert "same settings and seed" in compared(a, write_arm(tmp_path / "again", [4]), status=2)
     assert "only arm" in compared(a, status=2)
-    assert "take no settings" in compared(a, b, "train.steps=5", status=2)
+    assert "settings cannot be applied to finished runs" in compared(a, b, "train.steps=5", status=2)
     assert "has to be a config" in compared(a, b, "--control", status=2)
     assert "eval.samples of at least 3" in compared(a, b, "--measure", "pass@3", status=2)
     assert "did you mean 'reward/math'" in compared(a, b, "--measure", "reward/maths", status=2)

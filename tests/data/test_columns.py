@@ -155,7 +155,9 @@ def test_a_saved_response_names_its_source_where_there_are_several(tmp_path):
     sources = [{"train": "a.csv"}, {"train": "b.csv", "rewards": ["length"]}]
     (response,), rewards = responses_of(tmp_path, [{"response": "7", "source": "b"}], sources=sources)
     assert [reward.label for reward in rewards[response.problem.source]] == ["length"]
-    with pytest.raises(InputError, match=r"r\.jsonl:1: `source` should say whose rewards apply: a or b"):
+    with pytest.raises(
+        InputError, match=r"r\.jsonl:1: `source` should name the set whose rewards grade this row: a or b"
+    ):
         responses_of(tmp_path, [{"response": "7", "answer": "7"}], sources=sources)
 
 

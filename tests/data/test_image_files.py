@@ -83,9 +83,9 @@ def claiming(width, height):
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        (b"", "is corrupt, or in none of the formats"),
-        (b"<html>Not found</html>", "is corrupt, or in none of the formats"),
-        (saved(NOISE, "EPS"), "in none of the formats"),
+        (b"", "is corrupt, or is not in a supported format"),
+        (b"<html>Not found</html>", "is corrupt, or is not in a supported format"),
+        (saved(NOISE, "EPS"), "not in a supported format"),
         *((saved(NOISE, format)[:-200], "is corrupt") for format in ("PNG", "JPEG", "WEBP", "GIF", "BMP")),
         (saved(NOISE)[:200] + b"x" * 9 + saved(NOISE)[209:], "is corrupt"),
         (claiming(9000, 9000), "has more than 64,000,000 pixels: 9,000 × 9,000"),

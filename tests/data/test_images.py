@@ -131,9 +131,9 @@ def test_pil_images_data_sets_and_their_parquet_files_read_alike(tmp_path):
         ({"image": "train.jsonl"}, r"the image '.*train\.jsonl' is corrupt"),
         ({"image": "python:3.12"}, """does not exist. If 'image' holds no images, set task.image_column = \"\""""),
         ({"images": [ONE, {"name": "x"}]}, "image 2 should be a path, bytes"),
-        ({"prompt": "<image><image>", "image": ONE}, "the prompt has 2 places for an image, and the row has 1 image"),
-        ({"prompt": "<image>Q", "image": None}, "the prompt has 1 place for an image, and the row has no images"),
-        ({"images": [ONE] * 65}, "has 65 images, and a problem may have 64"),
+        ({"prompt": "<image><image>", "image": ONE}, "the prompt has 2 image placeholders, but the row has 1 image"),
+        ({"prompt": "<image>Q", "image": None}, "the prompt has 1 image placeholder, but the row has no images"),
+        ({"images": [ONE] * 65}, "has 65 images, but the limit is 64"),
         ({"prompt": "<video>Q", "videos": ["a.mp4"]}, "only text and images"),
         ({"image": "s3://bucket/a.png"}, "download it, and give its path"),
     ],
@@ -148,9 +148,9 @@ def test_text_is_left_alone_and_needs_no_pillow(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert problems_of([{"prompt": "What is <image> in SVG?", "answer": "1"}])[0].prompt == "What is <image> in SVG?"
     assert problems_of([sums(1)[0] | {"image": "python:3.12"}], image_column="")[0].images == ()
-    with pytest.raises(InputError, match=r"1: image 1 needs one more package: pip install pillow"):
+    with pytest.raises(InputError, match=r"1: image 1 needs Pillow, which is not installed: pip install pillow"):
         problems_of([sums(1)[0] | {"image": b"\x89PNG"}])
-    with pytest.raises(InputError, match="'pictures' needs one more package"):
+    with pytest.raises(InputError, match="'pictures' needs Pillow"):
         load({"name": "pictures"})
 
 
@@ -248,7 +248,7 @@ def test_an_address_is_fetched_only_when_allowed_and_then_once(server):
     in_part = [user([{"type": "image_url", "image_url": {"url": f"{address}/moved"}}, text("Q")])]
     rows = [{"prompt": "Q", "image": f"{address}/moved", "answer": "1"}, {"prompt": in_part, "answer": "1"}]
     for row in rows:
-        with pytest.raises(InputError, match=r"1: the image .* none is fetched unless you set task\.fetch_images"):
+        with pytest.raises(InputError, match=r"1: the image .* to download images, set task\.fetch_images"):
             problems_of([row])
     assert asked == []
     assert list(map(seen, problems_of(rows, fetch_images=True))) == ["[8]Q", "[8]Q"]
@@ -258,7 +258,7 @@ def test_an_address_is_fetched_only_when_allowed_and_then_once(server):
 @pytest.mark.parametrize(
     ("path", "cause"),
     [
-        ("gone", "answers 404"),
+        ("gone", "returned HTTP 404"),
         ("loop", "redirects more than"),
         ("endless", "larger than"),
         ("slow", "not fetched within"),

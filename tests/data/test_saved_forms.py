@@ -165,7 +165,7 @@ def test_a_folder_or_glob_of_shards(tmp_path, monkeypatch, suffix, large):
 @pytest.mark.parametrize(
     ("names", "pattern", "message"),
     [
-        (["train.jsonl", "test.jsonl"], "", r"holds different splits \(test.jsonl and train.jsonl\)"),
+        (["train.jsonl", "test.jsonl"], "", r"contains several splits \(test.jsonl and train.jsonl\)"),
         (["a.jsonl", "b.parquet"], "", "mixes JSON .* and Parquet"),
         (["inner/a.jsonl"], "", "no data files directly in it"),
         (["a.jsonl"], "*.csv", "no data file matches"),
@@ -203,11 +203,11 @@ def test_an_ambiguous_workbook_is_refused(tmp_path):
     def table(answer):
         return [["prompt", "answer"], ["Q", answer]]
 
-    with pytest.raises(InputError, match="the sheets 'train', 'test' each hold a table"):
+    with pytest.raises(InputError, match="the sheets 'train', 'test' each contain a table"):
         problems_of(write_workbook(tmp_path / "a.xlsx", train=table(1), test=table(2)))
-    with pytest.raises(InputError, match=r"B2 holds the date .* from a fraction"):
+    with pytest.raises(InputError, match=r"B2 contains the date .* from a fraction"):
         problems_of(write_workbook(tmp_path / "a.xlsx", {"B2": "d-mmm"}, data=table(datetime(2024, 1, 2))))
-    with pytest.raises(InputError, match="B2 holds the error #DIV/0!"):
+    with pytest.raises(InputError, match="B2 contains the error #DIV/0!"):
         problems_of(write_workbook(tmp_path / "a.xlsx", data=table("#DIV/0!")))
     with pytest.raises(InputError, match="'1,5' could be a number with a decimal comma"):
         problems_of(write_workbook(tmp_path / "a.xlsx", data=table("1,5")))

@@ -67,7 +67,11 @@ def test_demonstrations_of_an_environment_are_conversations_that_vary(task):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["countdwn"], "did you mean 'countdown'"), (["model.name=gpt2"], "only the warm start"), ([], "not an empty")],
+    [
+        (["countdwn"], "did you mean 'countdown'"),
+        (["model.name=gpt2"], "only these settings of the warm start"),
+        ([], "not an empty"),
+    ],
 )
 def test_bad_input_changes_nothing(tmp_path, arguments, message):
     (tmp_path / "notes.txt").write_text("mine")

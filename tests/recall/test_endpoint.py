@@ -73,7 +73,7 @@ def test_the_key_is_sent_but_neither_saved_nor_shown(shop, monkeypatch):
 def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_named(shop, response, cause):
     timeout = 0.1 if "timeout" in cause else 10
     with serving(in_turn(response, response, response, stand_in)) as server:
-        with pytest.raises(RunError, match=f"gave up at try 2: .*{cause}"):
+        with pytest.raises(RunError, match=f"gave up after attempt 2: .*{cause}"):
             shop.prepare(chats(shop, 1), {"url": server.url, "retries": 1, "timeout": timeout})
         assert shop.prepare(chats(shop, 1), {"url": server.url, "timeout": 5 * timeout}).labelled_by == {
             "model:mock": 1
@@ -101,7 +101,7 @@ def test_retry_after_holds_every_worker(shop):
 
 def test_a_wait_of_hours_ends_the_command(shop):
     response = failure(429, "daily limit", {"Retry-After": "7200"})
-    with serving(in_turn(response)) as server, pytest.raises(RunError, match=r"wait of 7200 s.*daily limit"):
+    with serving(in_turn(response)) as server, pytest.raises(RunError, match=r"retry after 7200 s.*daily limit"):
         shop.prepare(chats(shop, 1), {"url": server.url})
 
 

@@ -154,7 +154,9 @@ def test_a_run_that_crashes_in_each_stage_ends_as_an_unbroken_one(project, tmp_p
     edited = tmp_path / "edited"
     shutil.copytree(broken / "prepared", edited)
     (edited / "rules.jsonl").write_text((edited / "rules.jsonl").read_text().replace("Deny", "Allow"))
-    assert "not what the run" in refusal(broken, f"recall={{prepared='{edited}'}}", "--resume", "--out", broken)
+    assert "have changed since the run" in refusal(
+        broken, f"recall={{prepared='{edited}'}}", "--resume", "--out", broken
+    )
 
 
 def test_a_policy_too_long_for_the_prompt_is_still_taught(project, tmp_path):
@@ -184,7 +186,7 @@ def test_the_arm_with_the_policy_in_its_prompt_on_support_with_lora(project, tmp
         ("recall={}", "exactly one way"),
         ("task.name=support", "exactly one way"),
         ("task.name=countdown", "has no policy"),
-        ("task.train=rows.jsonl", "task.train: plays no part"),
+        ("task.train=rows.jsonl", "task.train: is not used"),
         ("recall.conversations=[]", "recall.conversations: is required"),
         ("recall.warm_start.step=3", "did you mean 'steps'"),
         ("techer.model=x", "did you mean 'teacher'"),

@@ -192,7 +192,7 @@ def test_partials_and_objects_reach_a_worker():
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        (here(lambda response, gold: 1), r"takes \(response, gold\), but is called by keyword"),
+        (here(lambda response, gold: 1), r"takes \(response, gold\), but Covey passes arguments by keyword"),
         (here(lambda completions, /: 1), "only by position"),
         (here(lambda solution_str, cutoff: 1), "requires 'cutoff'"),
         (here(lambda completions, scale=1: 1, kwargs={"scael": 2}), "did you mean 'scale'"),

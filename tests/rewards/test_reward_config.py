@@ -72,7 +72,7 @@ def test_the_default_label(name, label):
         ({"name": "length", "max_tokens": 0}, "r.max_tokens: should be greater than 0"),
         ({"name": "length", "weight": True}, "r.weight: should be a number"),
         ({"name": "length", "weight": float("nan")}, "r.weight: should be a finite number"),
-        ({"name": "length", "kwargs": {"a": 1}}, "r.kwargs: is for your own functions"),
+        ({"name": "length", "kwargs": {"a": 1}}, "r.kwargs: applies only to your own functions"),
         ({"name": "length", "only_if": {"reward": "a", "atleast": 1}}, "r.only_if.atleast: .* 'at_least'"),
         ({"name": "a.py:f", "wieght": 1}, "r.wieght: .* did you mean 'weight'"),
         ({"name": "a.py:f", "kwargs": {"a": object()}}, "r.kwargs: .* functools.partial"),

@@ -152,11 +152,11 @@ def spin():
 FAULTS = {
     "raises": (lambda: 1 / 0, "ZeroDivisionError"),
     "exits": (sys.exit, "SystemExit"),
-    "hangs": (spin, "no answer in 1 s"),
-    "hangs awaiting": (lambda: asyncio.sleep(1000), "no answer in 1 s"),
+    "hangs": (spin, "timed out after 1 s"),
+    "hangs awaiting": (lambda: asyncio.sleep(1000), "timed out after 1 s"),
     "gives a tuple": (lambda: ("seen", 1.0, True), "not a covey.Step"),
     "gives NaN": (lambda: covey.Step(reward=float("nan")), "not a finite number"),
-    "gives half a character": (lambda: covey.Step("\ud800"), "half of a character"),
+    "gives half a character": (lambda: covey.Step("\ud800"), "invalid Unicode"),
 }
 
 
@@ -244,9 +244,9 @@ def test_sources_with_and_without_turns_share_a_batch(tiny_model, tmp_path):
         ({"environment": type("Mute", (covey.Environment,), {})}, "Mute has no step method"),
         ({"environment": type("Bad", (Digits,), {"reset": lambda self: self.problem.columns["m"]})}, "start.*KeyError"),
         ({"environment": type("Idle", (Digits,), {"max_turns": 0})}, "Idle.max_turns"),
-        ({"environment": Digits, "tools": ["calculator"]}, "cannot be given beside"),
+        ({"environment": Digits, "tools": ["calculator"]}, "cannot be combined with"),
         ({"tools": ["calculater"]}, "did you mean 'calculator'"),
-        ({}, "'environment' comes from an environment"),
+        ({}, "'environment' needs an environment"),
     ],
 )
 def test_refused_before_the_model_loads(task, message, tiny_model, tmp_path, monkeypatch):

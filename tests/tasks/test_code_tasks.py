@@ -144,7 +144,7 @@ def test_stdio_asks_for_a_function_where_the_tests_call_one():
         (HumanEval(), {"prompt": ""}, "no column 'entry_point'"),
         (HumanEval(), {"prompt": "", "entry_point": "f", "test": "pass"}, "should define check"),
         (Mbpp(), {"text": "", "test_list": "assert f()"}, "should be a list"),
-        (Mbpp(), {"text": "", "test_list": ["assert len([])"]}, "calls no function"),
+        (Mbpp(), {"text": "", "test_list": ["assert len([])"]}, "does not call a function"),
     ],
 )
 def test_bad_rows_are_refused(task, row, message):

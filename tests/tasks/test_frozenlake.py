@@ -188,11 +188,11 @@ def test_own_maps_in_any_spelling():
         (None, "'map' is empty or missing"),
         (7, "should be text or a list"),
         ("//", "is empty"),
-        ("SXG", "holds 'X'"),
+        ("SXG", "contains 'X'"),
         ("SF/G", "differ in length"),
         ("SSG", "needs one S"),
         ("SHG", "no path"),
-        ("S" + "F" * 10 + "G", "11 moves away, and task.max_actions is 10"),
+        ("S" + "F" * 10 + "G", "11 moves away, but task.max_actions is 10"),
         ("SG" + "F" * 15, "larger than 16 by 16"),
     ],
 )

@@ -148,7 +148,7 @@ def test_splits_have_their_own_seeds():
         ({**LAKE, "kwargs": {"render_mode": "human"}}, "task.kwargs: cannot set render_mode"),
         ({**LAKE, "actions": ["a", "b"]}, "task.actions: has 2 names, .* has 4"),
         ({**LAKE, "actions": ["a", "A"]}, "task.actions: names 'a' twice"),
-        ({**LAKE, "actions": ["a||b"]}, "task.actions: a name cannot"),
+        ({**LAKE, "actions": ["a||b"]}, "task.actions: .* a name cannot"),
         ({"id": "Counter-v0", "kwargs": {"seeded": False}}, "task.id: .*different starts"),
         ({"id": "Counter-v0", "kwargs": {"size": 20_000}}, "task.id: .*20,000 numbers"),
     ],

@@ -176,7 +176,11 @@ def test_saved_entries_can_be_scored(tmp_path):
         ("chain_sum", {"seed": 2}, "task.options.seed: unknown option"),
         ("chain_sum", {"allow_negation": "false"}, "task.options.allow_negation: should be of type bool"),
         ("chain_sum", {"min_terms": 9, "max_terms": 2}, "task.options: .*max_terms"),
-        ("simple_integration", {"symbols": []}, "task.options: simple_integration could make no problems: IndexError"),
+        (
+            "simple_integration",
+            {"symbols": []},
+            "task.options: simple_integration failed to generate problems: IndexError",
+        ),
         ("count_bits", {"max_n": 3}, "task.options: they allow only 3 different questions"),
     ],
 )

@@ -122,13 +122,13 @@ def test_level_files(tmp_path, text):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("#@x.#", "holds 'x'"),
+        ("#@x.#", "contains 'x'"),
         ("# $.#", "one player, not 0"),
         ("#@$..#", r"boxes \(1\) and targets \(2\)"),
-        ("#@*#", "no box that is off"),
+        ("#@*#", "already solved"),
         ("#@$#.#", "walled off"),
         ("#@.$#", "never reach"),
-        ("#@$" + " " * 10 + ".#", "at least 11 moves, and task.max_actions is 10"),
+        ("#@$" + " " * 10 + ".#", "at least 11 moves, but task.max_actions is 10"),
         ("#@$." + "#" * 29, "larger than 32"),
     ],
 )
@@ -140,7 +140,7 @@ def test_bad_levels_are_refused_by_line(tmp_path, row, message):
 
 def test_boxoban(shared_data, monkeypatch):
     path = str(shared_data / "boxoban/unfiltered_test_000.txt")
-    with pytest.raises(InputError, match="120 suits Boxoban"):
+    with pytest.raises(InputError, match="120 for Boxoban"):
         loaded(train=path)
     problems = loaded(train=path, max_actions=120).training["train"]
     assert len(problems) == 1000

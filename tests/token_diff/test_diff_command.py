@@ -141,8 +141,8 @@ def test_other_tokenizers_are_refused_before_any_weights_are_read(tiny_model, tm
     [
         ("M M", [ROWS[0], {"prompt": "a"}], "rows.jsonl:2: has no `response`"),
         ("M M", [ROWS[0], {"response": "a"}], "rows.jsonl:2: has no `prompt`"),
-        ("M M", [{"prompt": "a", "response": "\ud83d"}], "rows.jsonl:1: the response has half of a character"),
-        ("M M", [{"prompt": "\ud83d", "response": "a"}], "half of a character"),
+        ("M M", [{"prompt": "a", "response": "\ud83d"}], "rows.jsonl:1: the response contains invalid Unicode"),
+        ("M M", [{"prompt": "\ud83d", "response": "a"}], "invalid Unicode"),
         ("M M", [{"prompt": "a", "response": [{"role": "assistant", "content": "b"}] * 2}], "has several messages"),
         ("M M", [], "has no rows"),
         (

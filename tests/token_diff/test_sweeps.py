@@ -44,7 +44,7 @@ def test_generating_on_a_users_own_prompts(trained, tiny_model):
         ("1+1=", {}, "for one, write"),
         ([{"role": "user", "content": "a"}], {}, "for one, write"),
         ({"role": "user", "content": "a"}, {}, "for one, write"),
-        (["\ud83d"], {}, "half of a character"),
+        (["\ud83d"], {}, "invalid Unicode"),
         (["a"], {"samples": 0}, "^samples: should be greater than 0"),
         (["a", 5], {}, r"prompts\[1\]: the prompt should be text"),
         (["1" * 200], {}, "too many for a context"),

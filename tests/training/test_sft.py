@@ -216,11 +216,11 @@ def test_the_held_out_loss_is_that_of_the_saved_model(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"prompt": "1+1"}], "has nothing to imitate"),
+        ([{"prompt": "1+1"}], "has no responses to train on"),
         ([*PAIRS, {"prompt": "1+1", "response": " "}], "rows.jsonl:13: 'response' is empty"),
-        ([{"messages": CHAT}, {"messages": CHAT[:2]}], "rows.jsonl:2: 'messages' has no message of the assistant's"),
+        ([{"messages": CHAT}, {"messages": CHAT[:2]}], "rows.jsonl:2: 'messages' has no assistant message"),
         ([{"prompt": "1", "answer": "1"}, *PAIRS], "rows.jsonl:1: 'response' is empty"),
-        ([{"prompt": "1+1", "response": "x\ud83d"}], "half of a character"),
+        ([{"prompt": "1+1", "response": "x\ud83d"}], "invalid Unicode"),
         (
             [*[{"messages": CHAT}] * 300, {"messages": [CHAT[1], CHAT[2] | {"tool_calls": "add"}]}],
             "rows.jsonl:301: `tool_calls` should be",

@@ -34,10 +34,10 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, content):
         ("a.txt", None, "a.txt: no such file"),
         ("", None, "is a folder"),
         ("a.txt", "one\ntwo\nZoë".encode("cp1252"), "a.txt:3: byte 0xeb"),
-        ("a.txt", b"one\ntwo\0", "a.txt:2: holds a NUL byte"),
+        ("a.txt", b"one\ntwo\0", "a.txt:2: contains a NUL byte"),
         ("a.gz", gzip.compress(b"text" * 50, mtime=0)[:-12], "a.gz: cannot be read"),
         ("a.gz", b"plain text", "a.gz: cannot be read"),
-        ("a.gz", gzip.compress(b"x" * 1001, mtime=0), "more than 1,000 bytes"),
+        ("a.gz", gzip.compress(b"x" * 1001, mtime=0), "larger than 1,000 bytes"),
     ],
 )
 def test_unreadable_files_are_named(tmp_path, monkeypatch, name, content, message):

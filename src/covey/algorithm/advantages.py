@@ -128,7 +128,7 @@ def _success_rates(batch: Batch, name: str) -> Tensor:
     if (outside := batch.outcomes[(batch.outcomes < 0) | (batch.outcomes > 1)]).numel():
         raise InputError(
             f"algorithm.advantage: {name} needs a success rate, but responses are judged by a reward that is not "
-            f"between 0 and 1 ({outside[0]:g}); say in task.success which value counts as right"
+            f"between 0 and 1 ({outside[0]:g}); set task.success to say which values count as correct"
         )
     return batch.outcomes.nanmean(1, keepdim=True).nan_to_num(0.0)
 

@@ -114,10 +114,11 @@ class AlgorithmConfig(Section):
             raise SettingError("sampler_ratio_cap", "should be at least 1, or 0 for no correction")
         for kind, part in self.parts():
             if "demonstration" in part.inputs() and kind != "group_edit":
-                raise SettingError(kind, f"{part.name} needs a demonstration, which only a group_edit is given")
+                raise SettingError(kind, f"{part.name} needs a demonstration, but only a group_edit receives one")
         if self.advantage.per_reward and self.needs("values"):
             raise SettingError(
-                "advantage", f"{self.advantage.name} uses each reward separately, but a critic has one value"
+                "advantage",
+                f"{self.advantage.name} uses each reward separately, but a critic predicts only the total reward",
             )
         if isinstance(self.objective, ListwiseObjective):
             listwise = f"{self.objective.name} ranks whole responses"

@@ -151,7 +151,7 @@ class DemonstrationEncoder:
         if text is None or not all(name in text for name in _tools_called(reply)):
             raise InputError(
                 f"{problem.id}: message {index + 1} has tool calls or other content that the model's chat template "
-                f"does not write; give one that does as model.chat_template"
+                f"does not write; set model.chat_template to one that does"
             )
         ids = (*self._renderer.encode_after(opening, text), self._stop_token(ending))
         zeros = (0.0,) * len(ids)

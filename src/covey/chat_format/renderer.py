@@ -32,7 +32,7 @@ class ChatRenderer:
             self._tokenizer.chat_template = read_text(config.chat_template)
         self.template = ChatTemplate(self._tokenizer, config.chat_template_kwargs, model_info.multimodal)
         if config.chat is True and not self.template.exists:
-            raise InputError(f"model.chat: {config.name} has no chat template; give one as model.chat_template")
+            raise InputError(f"model.chat: {config.name} has no chat template; set model.chat_template")
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = (*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special))
 
@@ -71,7 +71,7 @@ class ChatRenderer:
         if marks:
             image_id, in_order = int(marks[0]), iter(marks)
             if ids.count(image_id) != len(marks):
-                raise InputError(f"{problem.id}: the model's tokenizer does not keep its image token whole")
+                raise InputError(f"{problem.id}: the model's tokenizer splits its image token into several tokens")
             return tuple(next(in_order) if id == image_id else id for id in ids)
         return tuple(ids)
 
@@ -91,8 +91,9 @@ class ChatRenderer:
         images = problem.images[: _count_images(problem.prompt)]
         if len(offsets) != len(images):
             raise InputError(
-                f"{problem.id}: has {len(images)} images, but the model's chat template writes {mark} for "
-                f"{len(offsets)}; give one that writes it for each as model.chat_template"
+                f"{problem.id}: has {len(images)} images, "
+                f"but the model's chat template writes {mark} for {len(offsets)}; "
+                "set model.chat_template to one that writes it once per image"
             )
         by_offset, marks = dict(zip(offsets, images, strict=True)), []
 

@@ -226,7 +226,7 @@ class FinishedArm:
         done = [run for run in runs if has_ended(run)]
         if not done:
             command = f"covey {self.settings['kind']} --out {runs[0].path} --resume"
-            raise InputError(f"{runs[0].path}: has not finished; go on with `{command}`")
+            raise InputError(f"{runs[0].path}: has not finished; resume it with `{command}`")
         failures = [
             FailedRun(arm=name, run=str(run.path), reason="it has not finished") for run in runs if run not in done
         ]
@@ -281,7 +281,7 @@ def _runs_in(folder: Path) -> list[Run]:
         if runs := [load_run(path) for path in paths if not path.name.startswith("tune-")]:
             indices = {home: _record_of(run.path).index for home, run in {r.path.parent: r for r in runs}.items()}
             return sorted(runs, key=lambda run: indices[run.path.parent])
-    raise InputError(f"{folder}: is not a run folder, and holds none")
+    raise InputError(f"{folder}: is not a run folder, and contains no runs")
 
 
 def _ended_runs(folder: Path) -> list[Run]:

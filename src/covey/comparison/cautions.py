@@ -52,7 +52,7 @@ def run_cautions(all_arms: Sequence[ArmRuns], measure: str) -> Iterator[str]:
         )
     sampling = {f"eval.{key}" for key in (*SAMPLING, "samples")}
     if keys := [key for key in differing_keys(trial.settings for trial in trials) if key in sampling]:
-        yield f"The arms are evaluated with different {', '.join(keys)}, which alone can open a gap."
+        yield f"The arms are evaluated with different {', '.join(keys)}, which can cause a difference by itself."
     yield from _about_inputs(all_arms)
     if left_out := max(sum(line.get("left_out", 0) for line in trial.last_evals) for trial in trials):
         yield f"{left_out} test problems are left out, because a model was trained on them."
@@ -63,7 +63,7 @@ def run_cautions(all_arms: Sequence[ArmRuns], measure: str) -> Iterator[str]:
     if _vary([trial.info.get("versions") for trial in trials]):
         yield "The runs were made with different versions of Covey or its libraries; see their run.json."
     if _vary([trial.info.get("hardware") for trial in trials]):
-        yield "The runs were made on different hardware or numbers of threads, so their times do not compare."
+        yield "The runs were made on different hardware or numbers of threads, so their times are not comparable."
 
 
 def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
@@ -72,7 +72,10 @@ def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
         yield f"The baseline, {baseline.name}, did not improve in {measure}, so this comparison says little."
     accuracy = baseline.measures.get(ACCURACY)
     if measure == ACCURACY and accuracy and accuracy.share and accuracy.after.mean >= _CEILING:
-        yield f"The baseline, {baseline.name}, ends at {accuracy.after.mean:.0%}, which leaves little room for a gap."
+        yield (
+            f"The baseline, {baseline.name}, ends at {accuracy.after.mean:.0%}, "
+            "which leaves little room for improvement."
+        )
     for arm in arms:
         difference = arm.measures[measure].difference
         beaten = "higher" if measure == LENGTH else "lower"
@@ -87,8 +90,9 @@ def _about_pairs(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
     for count in sorted({len(arm.trials) for arm in others} - {len(baseline.trials)}):
         names = ", ".join(arm.name for arm in others if len(arm.trials) == count)
         yield (
-            f"{names} against {baseline.name}: the numbers of runs differ ({count} against {len(baseline.trials)}), so "
-            f"the difference is over {min(count, len(baseline.trials))} of each, and is not that of the arms' means."
+            f"{names} against {baseline.name}: the numbers of runs differ ({count} against {len(baseline.trials)}), "
+            f"so the difference uses {min(count, len(baseline.trials))} runs of each and may not equal the difference "
+            "of the arms' means."
         )
 
 
@@ -180,8 +184,8 @@ def _aggregation(contrast: _Contrast) -> Iterator[str]:
     key = f"{_OBJECTIVE}.aggregation"
     if contrast.differs(key) and contrast.differs_besides(key):
         yield (
-            f"the loss's aggregation differs too ({contrast.values(key)}), which alone changes how long and short "
-            f"responses weigh. To rule that out, give every arm one {key}."
+            f"the loss's aggregation differs too ({contrast.values(key)}), "
+            f"which changes the weights of long and short responses. To rule that out, give every arm the same {key}."
         )
 
 
@@ -207,22 +211,28 @@ def _one_update(contrast: _Contrast) -> Iterator[str]:
         renamed = names[0] != names[1] and set(names) <= _ALIKE_ON_POLICY
         if renamed or (names[0] == names[1] and any("clip" in key for key in contrast.keys if _OBJECTIVE in key)):
             yield (
-                "with one update per batch every ratio is 1 and nothing is clipped, so the ways of clipping are not "
-                "being tested. Raise train.updates."
+                "with one update per batch every ratio is 1 and nothing is clipped, "
+                "so the clipping methods are not being tested. Raise train.updates."
             )
 
 
 def _extras(contrast: _Contrast) -> Iterator[str]:
     extras = [key for part in _EXTRAS if contrast.differs(key := f"algorithm.{part}")]
     if extras and (len(extras) > 1 or contrast.differs(_OBJECTIVE) or contrast.differs(_ADVANTAGE)):
-        yield f"several parts change at once, {' and '.join(extras)} among them, so no single part explains a gap."
+        yield (
+            f"several parts change at once, {' and '.join(extras)} among them, "
+            "so a difference cannot be attributed to any one part."
+        )
 
 
 def _learning_rate(contrast: _Contrast) -> Iterator[str]:
     if contrast.differs(_RATE) and contrast.differs_besides(_RATE):
-        yield f"the learning rate differs too ({contrast.values(_RATE)}). Give every arm one search: --tune {_RATE}=…"
+        yield (
+            f"the learning rate differs too ({contrast.values(_RATE)}). "
+            f"Tune it over the same values for every arm: --tune {_RATE}=…"
+        )
     elif _RATE not in contrast.tuned and any(contrast.differs(f"{part}.name") for part in (_OBJECTIVE, _ADVANTAGE)):
-        yield f"the methods share one learning rate, which may suit one better. Give each its own: --tune {_RATE}=…"
+        yield f"the methods share one learning rate, which may favour one of them. Tune it for each: --tune {_RATE}=…"
 
 
 def _budget(contrast: _Contrast) -> Iterator[str]:
@@ -233,7 +243,7 @@ def _budget(contrast: _Contrast) -> Iterator[str]:
     if ours != theirs:
         yield f"they train on different numbers of responses ({ours:,} against {theirs:,}); see the curves by time."
     elif contrast.differs("algorithm.filter"):
-        yield "a filter samples again for the groups that it drops, so a step costs more; see the curves by time."
+        yield "a filter resamples the groups that it drops, so a step costs more; see the curves by time."
 
 
 def _critic_warmup(contrast: _Contrast) -> Iterator[str]:

@@ -72,7 +72,7 @@ class ConfigChecker:
         """Refuse a measure that the arm's test sets would not report, or its validation set if it is tuned."""
         data = self.data(config)
         if tuning and data.validation is None:
-            raise InputError("--tune: needs a validation split, and this task has none; set task.validation")
+            raise InputError("--tune: needs a validation split, but this task has none; set task.validation")
         criterion = SuccessCriterion(data.success, Grader(data.rewards))
         for sets in (list(data.tests), *([["validation"]] if tuning else [])):
             known = measure_names(
@@ -112,12 +112,14 @@ class ConfigChecker:
             )
         tunes_data = any(key.startswith("task.") for key in tuned_keys)
         if not tunes_data and run.info["data_fingerprint"] != self.data(config).fingerprint:
-            raise InputError(f"the data is not what the run in {folder} had; {remedy}")
+            raise InputError(f"the data has changed since the run in {folder}; {remedy}")
         if files := edited_files(run, config):
             raise InputError(f"{', '.join(files)} has been edited since the run in {folder} was trained; {remedy}")
         inputs, tunes_model = RunInputs.of(run.info), any(key.startswith("model.") for key in tuned_keys)
         if inputs and not tunes_model and inputs.model != self._weight_digests(config):
-            raise InputError(f"{config.model.name} has other weights than the run in {folder} began from; {remedy}")
+            raise InputError(
+                f"{config.model.name} has different weights from those that the run in {folder} started with; {remedy}"
+            )
 
     def _weight_digests(self, config: Config) -> dict[str, str]:
         key = _cache_key(config, "model")

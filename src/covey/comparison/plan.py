@@ -76,7 +76,7 @@ def read_grid(flag: str, axes: Sequence[str]) -> list[GridPoint]:
     choices = [_read_axis(flag, axis) for axis in axes]
     keys = [axis[0].key for axis in choices]
     if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise InputError(f"{flag} {repeated[0]}: is given twice; list all its values in one")
+        raise InputError(f"{flag} {repeated[0]}: is given twice; list all its values in one option, as key=a,b,c")
     if (size := math.prod(map(len, choices))) > MAX_POINTS:
         raise InputError(f"{flag}: makes {size:,} combinations, and the limit is {MAX_POINTS}")
     return list(itertools.product(*choices))
@@ -198,11 +198,13 @@ def plan_arms(
     """Make the arms from `sources`, each a config file or a folder of finished runs, and the two grids."""
     varied, tuned = read_grid("--vary", vary), read_grid("--tune", tune)
     if both := {choice.key for choice in varied[0]} & {choice.key for choice in tuned[0]}:
-        raise InputError(f"--tune {min(both)}: is in --vary too; a setting either makes arms or is tuned for each")
+        raise InputError(f"--tune {min(both)}: is in --vary too; a setting can be varied or tuned, but not both")
     folders = [source for source in sources if source.is_dir()]
     files = [source for source in sources if source not in folders]
     if folders and not files and (overrides or vary or tune):
-        raise InputError(f"{folders[0]}: finished runs take no settings; to train anew, give a run's config.toml")
+        raise InputError(
+            f"{folders[0]}: settings cannot be applied to finished runs; to train again, give a run's config.toml"
+        )
     finished = collect_finished_arms(folders)
     arms: list[AnyArm] = []
     for source in dict.fromkeys(sources) or [None]:
@@ -235,7 +237,7 @@ def _configure(
 ) -> Config:
     config = configure(file, [*overrides, *(choice.override for choice in point)])
     if config.eval.every == 0:
-        raise InputError(f"eval.every: is 0 for {name!r}, but arms are compared by their evaluations")
+        raise InputError(f"eval.every: is 0 for {name!r}, but arms are compared by their evaluations; set it above 0")
     return config
 
 

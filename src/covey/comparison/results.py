@@ -185,7 +185,7 @@ def verdict(
         )
     if failures:
         names = ", ".join(dict.fromkeys(failure.arm for failure in failures))
-        sentences.append(f"Runs of {names} did not finish and are left out, which may flatter those that did.")
+        sentences.append(f"Runs of {names} did not finish and are left out, which may bias the result in their favour.")
     return tuple(sentences)
 
 
@@ -227,7 +227,10 @@ def _not_graded(*arms: Arm) -> str:
 
 def _doubt(doubt: Doubt, is_fraction: bool, unit: str) -> str:
     if (again := doubt.difference) is None or again.interval is None:
-        return f"{doubt.arm} has too few finished runs at {doubt.value} to rule out that its pick was unlucky"
+        return (
+            f"{doubt.arm} has too few finished runs at {doubt.value} to rule out that tuning picked a worse "
+            "value by chance"
+        )
     size = f"{gap(again.mean, is_fraction)}{unit} ({gap_range(again.interval, is_fraction)})"
     return f"with {doubt.arm} trained at {doubt.value} it is {size}"
 
@@ -241,14 +244,14 @@ def _sentence(arm: Arm, baseline: Arm, measure: str, lower_is_better: bool) -> s
     if difference.interval is None and measure != LENGTH and None in (arm.failed, baseline.failed):
         return (
             f"{arm.name} against {baseline.name} in {name}: {size}. No winner is called, because runs of format 1 "
-            f"left out the responses on which a reward failed, which flatters the arm that has more of them."
+            f"left out the responses on which a reward failed, which favours the arm that has more of them."
         )
     if difference.interval is None:
         lack = "seed" if min(len(arm.seeds), len(baseline.seeds)) < 2 else "problem"
         advice = " Use --seeds 3 to measure the noise and learn how many seeds would settle it." * (lack == "seed")
         return (
             f"{arm.name} against {baseline.name} in {name}: {size}. "
-            f"One {lack} cannot tell that from noise, so no winner is called.{advice}"
+            f"One {lack} cannot distinguish that from noise, so no winner is called.{advice}"
         )
     size += f" ({gap_range(difference.interval, is_fraction)})"
     if difference.bias:
@@ -370,7 +373,7 @@ def _settings_table(comparison: Comparison) -> list[str]:
             shown.remove(commonest)
             shown.append((commonest[0], [f"the other {len(commonest[1])} arms"]))
         lines.append(f"{key}: " + "; ".join(f"{value} ({', '.join(arms)})" for value, arms in shown))
-    none = ["The arms differ in no setting."] if len(comparison.arms) > 1 else []
+    none = ["The arms have the same settings."] if len(comparison.arms) > 1 else []
     return _list("Settings that differ", lines) or none
 
 

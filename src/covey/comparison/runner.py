@@ -52,7 +52,7 @@ def compare(
         raise InputError(f"--jobs: should be at least 1, not {jobs}")
     configs = (config for arm in arms if isinstance(arm, PlannedArm) for config in arm.configs.values())
     if jobs > 1 and any(config.engine.name == "vllm" for config in configs):
-        raise InputError("--jobs: runs cannot share vLLM's servers or its GPU, so they go one at a time")
+        raise InputError("--jobs: runs cannot share vLLM's servers or its GPU, so leave --jobs at 1")
     out = out.expanduser().absolute()
     _refuse_if_taken(out)
     study = _Study(arms, seeds=seeds, out=out, control=control, measure=read_measure(measure))
@@ -147,7 +147,9 @@ class _Study:
             return []
         point = next(point for point in arm.configs if _written(point) == value)
         folder, found = tuning_folders(list(arm.configs), "recheck")[point], self._tunings[name]
-        self._progress.say(f"{name} is behind, so it is also tried at {value}, in case its pick was unlucky")
+        self._progress.say(
+            f"{name} is behind, so it is also trained at {value}, in case tuning picked a worse value by chance"
+        )
         self._tunings[name] = replace(found, rechecks=found.rechecks | {value: folder})
         self._rechecks[name][value] = [
             replace(job, folder=self._folder(arm, folder) / job.folder.name) for job in self._seed_jobs(arm, point)
@@ -273,7 +275,7 @@ def _pinned_sampling(all_arms: Sequence[ArmRuns]) -> Iterator[str]:
         if f"rollout.{name}" in keys and f"eval.{name}" not in keys:
             yield (
                 f"The arms train with different rollout.{name}, and all are evaluated with "
-                f"{all_arms[0].settings[f'eval.{name}']}; eval.{name} sets that."
+                f"{all_arms[0].settings[f'eval.{name}']}; to change that, set eval.{name}."
             )
 
 
@@ -291,10 +293,10 @@ def _is_finished(folder: Path) -> bool:
 
 def _refuse_if_taken(out: Path) -> None:
     if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and a comparison needs a folder")
+        raise InputError(f"{out} is a file, but a comparison needs a folder; choose another --out")
     page, record = out / "report.html", out / "comparison.json"
     if holds_a_run(out) or (page.exists() and not record.exists()):
-        raise InputError(f"{out} holds a run or a report that is not a comparison's; choose another --out")
+        raise InputError(f"{out} contains a run or a report that is not part of a comparison; choose another --out")
     files.refuse_to_replace(page)
     if not _is_unmarked_comparison(record):
         files.refuse_to_replace(record)

@@ -36,7 +36,7 @@ def refuse_unknown_measure(measure: str, known: Iterable[str], arm: str) -> None
     if measure.startswith("pass@"):
         raise InputError(
             f"--measure: {measure} of {arm!r} needs eval.samples of at least {measure[len('pass@') :]}, "
-            f"and a success rule that is right or wrong"
+            f"and a success rule that marks each response as correct or wrong"
         )
     raise InputError(f"--measure: {arm!r} has an {describe_unknown('measure', measure, known)}")
 

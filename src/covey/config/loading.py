@@ -38,7 +38,8 @@ def configure(
     table = settings_table(given, overrides, quickstart=quickstart, base=base)
     if "recall" in table:
         raise InputError(
-            "recall: is read only by `covey recall train`; each stage of that has a config.toml of its own"
+            "recall: is read only by `covey recall train`; use that command, "
+            "or give the config.toml of one of its stages"
         )
     return Config.read(table)
 
@@ -80,7 +81,7 @@ def read_table(path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: is not valid TOML: {error}") from None
     except ValueError:
-        raise InputError(f"{path}: holds a number with too many digits") from None
+        raise InputError(f"{path}: contains a number with too many digits") from None
     except RecursionError:
         raise _too_deep(path) from None
     _check_depth(table, path)
@@ -147,7 +148,7 @@ def _assign(table: dict[str, Any], path: list[str], value: Any) -> None:
         if isinstance(container, list):
             if not re.fullmatch(r"\d{1,9}", key) or int(key) > len(container):
                 raise InputError(
-                    f"{where}: is a list of {len(container)}, so {short_repr(key)} should be a position from 0"
+                    f"{where}: is a list of {len(container)}, so {short_repr(key)} should be an index, counted from 0"
                 )
             index = int(key)
             container += [{}] * (index == len(container))

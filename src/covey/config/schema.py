@@ -80,7 +80,7 @@ class Config(Section):
         if self.train.updates > prompts:
             raise SettingError(
                 "train.updates",
-                f"{self.train.updates} updates cannot share {prompts} whole groups (rollout.prompts); "
+                f"{self.train.updates} updates need at least as many groups, but rollout.prompts is {prompts}; "
                 f"to pass over a batch several times, set train.epochs",
             )
         if self.eval.every == 0 and (self.train.patience or self.train.keep_best):
@@ -95,7 +95,8 @@ class Config(Section):
         if self.engine.name == "vllm":
             raise SettingError(
                 "model.quantize",
-                'vLLM would sample from the unquantised weights, which are another policy; set engine.name = "local"',
+                "vLLM would sample from the unquantised weights, which differ from the policy being trained; "
+                'set engine.name = "local"',
             )
         if self.critic.lora_rank not in (None, self.model.lora_rank) and self.algorithm.needs("values"):
             raise SettingError(
@@ -111,7 +112,8 @@ class Config(Section):
         if self.rollout.max_staleness and not self.engine.servers:
             raise SettingError(
                 "rollout.max_staleness",
-                "vLLM in this process takes turns with the learner on one GPU; to overlap them, set engine.servers",
+                "in-process vLLM shares a GPU with the learner, so it cannot sample during training; to overlap them, "
+                "set engine.servers",
             )
         lowest, highest = VLLM_TEMPERATURES
         for key, temperature in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature)):

@@ -36,7 +36,10 @@ def read_parquet(location: str, paths: Sequence[str]) -> Table:
             counts.append(file.metadata.num_rows)
             size += sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
         if differing := set(schemas[0].names) ^ set(schemas[-1].names):
-            raise InputError(f"{path}: only one of this file and {paths[0]} has the column {min(differing)!r}")
+            raise InputError(
+                f"{path}: only one of this file and {paths[0]} has the column {min(differing)!r}; "
+                "shards must have the same columns"
+            )
         files.append(Table(path, (), narrow_floats=_narrow_floats(schemas[-1])))
     row_bytes = _row_bytes(schemas[0], size, sum(counts))
     batches = _batches(paths, _batch_rows(row_bytes))

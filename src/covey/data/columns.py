@@ -53,7 +53,7 @@ def _calls(text: Any) -> list[dict[str, Any]]:
     try:
         calls = json.loads(text)
     except (TypeError, ValueError, RecursionError):
-        raise InputError(f"a `function_call` message should hold JSON, not {short_repr(text)}") from None
+        raise InputError(f"a `function_call` message should contain JSON, not {short_repr(text)}") from None
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
 
 

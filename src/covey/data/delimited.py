@@ -57,7 +57,7 @@ def table_from(location: str, records: Iterable[Record], delimiter: str = "") ->
     (header_line, header), *body = filled
     names = [name.strip() for name in header]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{location}:{header_line}: two columns are called {repeated[0]!r}")
+        raise InputError(f"{location}:{header_line}: two columns are called {repeated[0]!r}; rename one")
     # Files that were joined end to end repeat the header, perhaps after a byte-order mark.
     repeats = (header, ["\ufeff" + header[0], *header[1:]])
     body = [(line, cells) for line, cells in body if cells not in repeats]
@@ -70,7 +70,7 @@ def table_from(location: str, records: Iterable[Record], delimiter: str = "") ->
 def _row(names: list[str], cells: list[str], delimiter: str, where: str) -> dict[str, Any]:
     named = max(position for position, name in enumerate(names, 1) if name)
     if any(cell.strip() for cell in cells[named:]):
-        remedy = f"quote a cell that holds {delimiter!r}" if delimiter else "give every column a name"
+        remedy = f"put quotes around any cell that contains {delimiter!r}" if delimiter else "give every column a name"
         raise InputError(f"{where}: has {len(cells)} cells, but the header names {named}; {remedy}")
     if len(cells) == 1 < named:  # a note below the table, or another delimiter
         raise InputError(f"{where}: has only one cell, {short_repr(cells[0])}, but the header names {named}")

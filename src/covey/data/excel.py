@@ -30,7 +30,7 @@ def read_workbook(path: str, headings: Collection[str]) -> Table:
     } or dict.fromkeys(sheets, 0)
     if len(headers) > 1:
         names = ", ".join(map(repr, headers))
-        raise InputError(f"{path}: the sheets {names} each hold a table; hide or delete all but one")
+        raise InputError(f"{path}: the sheets {names} each contain a table; hide or delete all but one")
     return table_from(path, (record for name, header in headers.items() for record in sheets[name][header:]))
 
 
@@ -69,7 +69,9 @@ def _text(path: str, cell: Any) -> str:
     if value is None:
         return ""
     if cell.data_type == "e":
-        raise InputError(f"{path}:{cell.row}: the cell {cell.coordinate} holds the error {value}")
+        raise InputError(
+            f"{path}:{cell.row}: the cell {cell.coordinate} contains the error {value}; fix the cell or delete its row"
+        )
     if isinstance(value, str):
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):
@@ -77,7 +79,8 @@ def _text(path: str, cell: Any) -> str:
     if isinstance(value, datetime):
         if not {"d", "y"} <= set(cell.number_format.lower()):
             raise InputError(
-                f"{path}:{cell.row}: the cell {cell.coordinate} holds the date {value:%Y-%m-%d}, which Excel may have "
+                f"{path}:{cell.row}: the cell {cell.coordinate} contains the date {value:%Y-%m-%d}, "
+                "which Excel may have "
                 "made from a fraction such as 1/2; format the column as text and type the value again"
             )
         return str(value.date() if value.time() == time() else value)

@@ -30,14 +30,14 @@ def validate_prompt(prompt: Any) -> Prompt:
 def validate_message(message: Any, number: int) -> Message:
     """Validate one message, and drop its null fields. `number` counts from 1 and appears in errors."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"message {number} should have a `role` and a `content`, not be {short_repr(message)}")
+        raise InputError(f"message {number} should have a `role` and a `content`, but is {short_repr(message)}")
     if (role := role_of(message)) not in ROLES:  # chat templates skip such a message without a word
         raise InputError(f"message {number}: {describe_unknown('role', message['role'], ROLES)}")
     content = message.get("content")
     blocks = isinstance(content, list) and all(isinstance(block, Mapping) for block in content)
     if (call := message.get("function_call")) and not isinstance(call, Mapping):
         raise InputError(
-            f"message {number}: `function_call` should have a name and arguments, not be {short_repr(call)}"
+            f"message {number}: `function_call` should have a name and arguments, but is {short_repr(call)}"
         )
     calls = message.get("tool_calls") or call
     if not (isinstance(content, str) or blocks or (content is None and calls)):
@@ -129,5 +129,7 @@ def size_of(problem: Problem) -> int:
     try:
         size = sum(len(text.encode()) for text in texts)
     except UnicodeEncodeError as error:
-        raise InputError(f"the prompt holds {error.object[error.start]!a}, which is half of a character") from None
+        raise InputError(
+            f"the prompt contains {error.object[error.start]!a}, which is invalid Unicode (a lone surrogate); remove it"
+        ) from None
     return size + (0 if isinstance(problem.prompt, str) else MESSAGE_BYTES * len(messages))

@@ -116,7 +116,7 @@ def files_at(path: str) -> list[str]:
     if is_folder and len(splits) > 1:
         names = " and ".join(map(os.path.basename, splits.values()))
         example = os.path.join(path, f"*{max(splits)}*")
-        raise InputError(f"{path}: holds different splits ({names}); choose one with a pattern such as {example}")
+        raise InputError(f"{path}: contains several splits ({names}); choose one with a pattern such as {example}")
     return paths
 
 
@@ -145,7 +145,7 @@ def read_hub(location: str, default_split: str) -> Table:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"{location}: hub data sets need one more package: pip install datasets") from None
+        raise InputError(f"{location}: hub data sets need the datasets library: pip install datasets") from None
     repository, subset, split = hub_parts(location)
     try:
         dataset = datasets.load_dataset(repository, subset, split=split or default_split)
@@ -190,7 +190,9 @@ def _read_json(path: str) -> Table:
     while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         if line == lines[-1]:
-            raise InputError(f"{path}:{line}: invalid JSON: more follows the row, near {text[start : start + 20]!r}")
+            raise InputError(
+                f"{path}:{line}: invalid JSON: extra text after the row, near {text[start : start + 20]!r}"
+            )
         value, end = _decode(text, start, path, line)
         values.append(value)
         lines.append(line)
@@ -201,7 +203,7 @@ def _read_json(path: str) -> Table:
 
 def _decode(text: str, start: int, path: str, line: int) -> tuple[Any, int]:
     """Return the JSON value that begins at `start`, which is on `line`, and the position after it."""
-    too_deep = f"{path}:{line}: is nested more than {MAX_DEPTH} deep"
+    too_deep = f"{path}:{line}: is nested more than {MAX_DEPTH} levels deep"
     try:
         value, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
@@ -213,7 +215,7 @@ def _decode(text: str, start: int, path: str, line: int) -> tuple[Any, int]:
         near = text[max(error.pos - 20, 0) : error.pos + 20]
         raise InputError(f"{where}: invalid JSON: {cause}, near {near!r}") from None
     except ValueError:
-        raise InputError(f"{path}:{line}: holds a number with too many digits; write it as text") from None
+        raise InputError(f"{path}:{line}: contains a number with too many digits; write it as text") from None
     except RecursionError:
         raise InputError(too_deep) from None
     if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _depth(value) > MAX_DEPTH:

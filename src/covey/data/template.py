@@ -34,7 +34,7 @@ class Template:
         self.fields = Counter(name for piece in _PIECE.finditer(text) if (name := self._field(piece)))
         for name in sorted(self.fields):
             if not self._is_column(name):
-                advice = f"For the braces themselves, write {{{{{name}}}}}"
+                advice = f"For literal braces, write {{{{{name}}}}}"
                 raise InputError(f"task.prompt_template: {describe_unknown('column', name, self._columns)} ({advice})")
         if not self.fields:
             raise InputError("task.prompt_template: has no field such as {prompt}, so every prompt would be the same")
@@ -45,7 +45,7 @@ class Template:
             return self._fill({**row, "prompt": prompt})
         users = [index for index, message in enumerate(prompt) if message["role"] == "user"]
         if not users:
-            raise InputError("task.prompt_template needs a message from the user")
+            raise InputError("task.prompt_template is applied to the last user message, but the prompt has none")
         messages, last = list(prompt), prompt[users[-1]]
         messages[users[-1]] = {**last, "content": self._rewritten(last["content"], row)}
         return messages
@@ -68,7 +68,7 @@ class Template:
             return f"{{{text}}}" if piece["braced"] else text
 
         if all(is_missing(lookup(row, name)) for name in self.fields):
-            raise InputError(f"{min(self.fields)!r} is empty or missing, and task.prompt_template needs it")
+            raise InputError(f"{min(self.fields)!r} is empty or missing, but task.prompt_template needs it")
         return _PIECE.sub(replace, self._text)
 
     def _field(self, piece: re.Match[str]) -> str | None:
@@ -84,7 +84,7 @@ def _as_text(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
     if is_missing(value):
-        raise InputError(f"{name!r} is missing, and task.prompt_template needs it")
+        raise InputError(f"{name!r} is missing, but task.prompt_template needs it")
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, Mapping | list) else str(value)
 
 

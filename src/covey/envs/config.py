@@ -19,7 +19,9 @@ ENVIRONMENT_REWARDS = ("environment", {"name": "success", "weight": 0.0})
 def environment_class(given: Named) -> type[Environment]:
     """Load an environment class by name if needed, and check that it can be used."""
     if isinstance(given, str) and not plugins.is_plugin(given):
-        raise InputError(f"should be FILE.py:CLASS or MODULE:CLASS, not {given!r}; a built-in one goes in task.name")
+        raise InputError(
+            f"should be FILE.py:CLASS or MODULE:CLASS, not {given!r}; to use a built-in environment, set task.name"
+        )
     found = plugins.load(given) if isinstance(given, str) else given
     if not (inspect.isclass(found) and issubclass(found, Environment)):
         raise InputError(f"{name_in_config(given)} is not a subclass of covey.Environment")

@@ -67,7 +67,7 @@ class EnvExecutor:
         for index in overdue:
             del self._deadlines[index]
             self._threads.pop(index).abandon()
-        fault = Fault("timeout", f"gave no answer in {self._timeout:g} s (rollout.environment_timeout)")
+        fault = Fault("timeout", f"timed out after {self._timeout:g} s (rollout.environment_timeout)")
         return dict.fromkeys(overdue, fault)
 
 

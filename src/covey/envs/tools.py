@@ -67,7 +67,7 @@ class Tool:
 def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Build an OpenAI-style function schema, with descriptions from the docstring and its `Args:` section."""
     if arguments.get("type") != "object":
-        raise TypeError("each must be one that can be given by name")
+        raise TypeError("every parameter must accept a keyword argument")
     summary, *rest = re.split(r"^(?:Args|Arguments|Returns|Raises):\s*$", docstring, flags=re.MULTILINE)
     lines = re.findall(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 +.*)*)", "".join(rest), flags=re.MULTILINE)
     descriptions = {argument: " ".join(text.split()) for _, argument, text in lines}

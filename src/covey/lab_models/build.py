@@ -81,7 +81,9 @@ def build_lab(task: str, out: Path, overrides: Sequence[str] = ()) -> Run:
         raise InputError(describe_unknown("lab task", task, LAB_SPECS))
     for override in overrides:
         if not override.startswith(_WARM_START_SETTINGS):
-            raise InputError(f"{override}: only the warm start can be changed: {', '.join(_WARM_START_SETTINGS)}")
+            raise InputError(
+                f"{override}: only these settings of the warm start can be changed: {', '.join(_WARM_START_SETTINGS)}"
+            )
     out = out.expanduser().absolute()
     table = spec.warm_start()
     problems = configure(table, overrides)

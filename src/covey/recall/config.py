@@ -59,12 +59,14 @@ class RecallConfig(Section):
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.prepared and (self.policy or self.conversations or self.tools):
-            raise SettingError("prepared", "is ready to train on; leave out recall.policy, .conversations and .tools")
+            raise SettingError(
+                "prepared", "is already prepared, so remove recall.policy, recall.conversations and recall.tools"
+            )
         if self.policy and not self.conversations:
-            raise SettingError("conversations", "is required beside recall.policy")
+            raise SettingError("conversations", "is required with recall.policy")
         if (self.conversations or self.tools) and not self.policy:
             raise SettingError(
-                "policy", f"is required beside recall.{'conversations' if self.conversations else 'tools'}"
+                "policy", f"is required with recall.{'conversations' if self.conversations else 'tools'}"
             )
         return self
 
@@ -110,7 +112,7 @@ class TeacherConfig(Section):
             return None
         parts = urlsplit(url.strip())
         if parts.username or parts.password:
-            raise ValueError("holds a password, which would be saved with the settings; use api_key_env")
+            raise ValueError("contains a password, which would be saved with the settings; use api_key_env")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("should start with http:// or https:// and a host, as in http://localhost:8000/v1")
         return url.strip()
@@ -126,5 +128,5 @@ class TeacherConfig(Section):
     def _check_endpoint_settings(self) -> Self:
         for key in ("api_key_env", "requests_per_minute"):
             if self.url is None and getattr(self, key) is not None:
-                raise SettingError(key, "is a setting of an endpoint; give its url too")
+                raise SettingError(key, "applies only to an endpoint; set teacher.url too")
         return self

@@ -71,7 +71,7 @@ class UserLabels:
         if not isinstance(thought, str):
             raise InputError(f"`thought` should be text, not {short_repr(thought)}")
         if tag := MARKUP.search(thought):
-            raise InputError(f"`thought` holds {tag[0]}; write only the reasoning, and training adds the tags")
+            raise InputError(f"`thought` contains {tag[0]}; write only the reasoning, and training adds the tags")
         ids = dict.fromkeys(self._id(reference) for reference in self._references(cells["rules"]))
         return Label(rules=tuple(ids), thought=" ".join(thought.split()), by=by if by.startswith("model:") else USER)
 
@@ -97,7 +97,9 @@ class UserLabels:
         holders = [rule for rule, text in self._texts.items() if f" {words} " in text]
         if len(holders) != 1:
             cause = f"is in {len(holders)} rules ({', '.join(holders[:5])})" if holders else "is in no rule"
-            raise InputError(f"{short_repr(name)} {cause}; give the rule's id, or words that only it has")
+            raise InputError(
+                f"{short_repr(name)} {cause}; give the rule's id, or a quotation that matches only that rule"
+            )
         return holders[0]
 
 
@@ -111,7 +113,7 @@ def read_conversations(path: Path, labels: UserLabels) -> Iterator[LoggedConvers
         normalised_fields(row).keys() & _MESSAGE_COLUMNS for row in rows
     ):
         if "conversationid" in normalised_fields(rows[0]):
-            raise InputError(f"{path}: has a row for each message; give each conversation a row, with its `messages`")
+            raise InputError(f"{path}: has one row per message; use one row per conversation, with a `messages` column")
         with errors_at(str(path)):  # a bare list of messages is one conversation
             yield _read_conversation({"messages": list(rows)}, str(path), labels)
         return
@@ -168,7 +170,7 @@ def openai_message(given: Any, number: int) -> Message:
         return validate_message(given, number)
     cells = normalised_fields(given)
     if "role" not in cells or not (cells.keys() & {"toolcalls", "functioncall"} or "content" in map(plain_name, given)):
-        raise InputError(f"message {number} should have a `role` and a `content`, not be {short_repr(given)}")
+        raise InputError(f"message {number} should have a `role` and a `content`, but is {short_repr(given)}")
     content = cells.get("content", "")
     is_data = str(cells["role"]).lower() == "tool" and not isinstance(content, str) and not _is_text_blocks(content)
     content = _as_json(content) if is_data else content
@@ -226,7 +228,7 @@ def _openai_call(given: Any) -> dict[str, Any]:
     call = normalised_fields(given) if isinstance(given, Mapping) else {}
     function = normalised_fields(call["function"]) if isinstance(call.get("function"), Mapping) else call
     if not isinstance(function.get("name"), str):
-        raise InputError(f"a tool call should have a function's `name` and `arguments`, not be {short_repr(given)}")
+        raise InputError(f"a tool call should have a function's `name` and `arguments`, but is {short_repr(given)}")
     arguments = function.get("arguments", function.get("args", function.get("parameters", {})))
     written = {"name": function["name"], "arguments": arguments if isinstance(arguments, str) else _as_json(arguments)}
     return ({"id": str(call["id"])} if "id" in call else {}) | {"type": "function", "function": written}
@@ -246,7 +248,7 @@ def as_schemas(tools: Any) -> Schemas:
 def _schema(tool: Any) -> Mapping[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"a tool should have a function's `name` and `parameters`, not be {short_repr(tool)}")
+        raise InputError(f"a tool should have a function's `name` and `parameters`, but is {short_repr(tool)}")
     schema = {key: function[key] for key in ("name", "description", "parameters") if function.get(key) is not None}
     if isinstance(schema.get("parameters"), list):
         schema["parameters"] = _as_json_schema(schema["parameters"])
@@ -257,7 +259,7 @@ def _as_json_schema(parameters: list[Any]) -> dict[str, Any]:
     properties = {}
     for parameter in parameters:
         if not isinstance(parameter, Mapping) or not isinstance(parameter.get("name"), str):
-            raise InputError(f"a tool's parameter should have a `name`, not be {short_repr(parameter)}")
+            raise InputError(f"a tool's parameter should have a `name`, but is {short_repr(parameter)}")
         kind = _JSON_TYPES.get(str(parameter.get("type")).lower().partition("[")[0])
         described = {"type": kind, "description": parameter.get("description")}
         properties[parameter["name"]] = {key: value for key, value in described.items() if value}

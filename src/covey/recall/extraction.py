@@ -255,6 +255,8 @@ def _size(value: object, where: str) -> int:
         text = json.dumps(value, ensure_ascii=False)
         return len(text.encode())
     except UnicodeEncodeError as error:
-        raise InputError(f"{where}: holds {error.object[error.start]!a}, which is half of a character") from None
+        raise InputError(
+            f"{where}: contains {error.object[error.start]!a}, which is invalid Unicode (a lone surrogate); remove it"
+        ) from None
     except TypeError as error:
         raise InputError(f"{where}: cannot be written as JSON: {error}") from None

@@ -99,7 +99,7 @@ class DataFolder:
                 files.write_text(path, text)
             elif read_text(str(path)) != text:
                 raise InputError(
-                    f"the rules or decision points are not what the run in {self.path.parent} began with "
+                    f"the rules or decision points have changed since the run in {self.path.parent} began "
                     f"({path.name} would change); restore them, or start a new run"
                 )
 
@@ -136,17 +136,20 @@ class RecallSettings:
         run = Config.read(table)
         if run.task.name not in (None, "support"):
             raise InputError(
-                f"task.name: {run.task.name!r} has no policy to recall; the task that has one is 'support'"
+                f"task.name: {run.task.name!r} has no policy to recall; use 'support', or set recall.policy"
             )
         for key in run.task.model_dump(exclude_none=True).keys() - {"name", *_TASK_KEYS}:
-            raise InputError(f"task.{key}: plays no part in `covey recall train`, whose data is named under [recall]")
+            raise InputError(f"task.{key}: is not used by `covey recall train`; name the data under [recall]")
         if bool(run.task.name) == bool(recall.prepared or recall.policy):
             raise InputError(
                 "recall: name the data in exactly one way: recall.policy with recall.conversations, "
                 'or recall.prepared, or task.name = "support"'
             )
         if teacher and not recall.policy:
-            raise InputError("teacher: labels recall.conversations, and this data has its labels already")
+            raise InputError(
+                "teacher: is used only to label recall.conversations, but this data is already labelled; "
+                "remove [teacher]"
+            )
         return cls(run, recall, teacher)
 
     def as_toml(self) -> str:

@@ -78,7 +78,7 @@ class Preparation:
         if self.requests or self.cached_replies:
             lines.append(
                 f"Teacher: {self.requests:,} requests, and {self.cached_replies:,} replies from the cache. "
-                f"{self.refined:,} labels passed after being sent back."
+                f"{self.refined:,} labels passed after a retry."
             )
         return "\n".join(lines)
 
@@ -166,12 +166,14 @@ class PreparedFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(f"{self.path}: cannot be made a folder: {error.strerror}") from None
+            raise InputError(f"{self.path}: cannot create this folder: {error.strerror}") from None
         self._refuse_foreign_files()
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
-            raise InputError(f"{self.path}: another process is preparing data there") from None
+            raise InputError(
+                f"{self.path}: another process is preparing data there; wait for it, or choose another folder"
+            ) from None
         with lock:
             yield
 
@@ -281,7 +283,7 @@ def _select_points(
     usable = [point for point in points if has_teacher or point.label]
     if not usable:
         raise InputError(
-            f"{points[0].where}: has no `rules`, nor has any other message; label some, or name a teacher.model"
+            f"{points[0].where}: has no `rules`, and neither does any other message; label some, or set teacher.model"
         )
     if shortest is not None and shortest < 1:
         raise InputError(f"shortest: should be at least 1, not {shortest}")
@@ -341,18 +343,24 @@ def _progress_reporter(progress: Progress) -> Callable[[int, int], None]:
 def _warn_of_input(extractor: DecisionExtractor, progress: Progress) -> None:
     if kept := extractor.kept_instructions:
         progress.warn(
-            f"{kept.total():,} system messages say more than the policy, and the rest stays in the prompts. If it is "
-            f"policy too, use --drop-system. The longest: {one_line(max(kept, key=len))}"
+            f"{kept.total():,} system messages have text that is not in the policy, "
+            "and that text stays in the prompts. If it is policy too, use --drop-system. The longest: "
+            f"{one_line(max(kept, key=len))}"
         )
     if extractor.undeclared_tools:
-        progress.warn(f"called, but not among the tools: {one_line(', '.join(sorted(extractor.undeclared_tools)))}")
+        progress.warn(
+            "the conversations call tools that have no schema: "
+            f"{one_line(', '.join(sorted(extractor.undeclared_tools)))}"
+        )
 
 
 def _warn_of_splits(
     splits: Mapping[str, Sequence[DecisionPoint]], borrowers: Sequence[str], progress: Progress
 ) -> None:
     for name in borrowers:
-        progress.warn(f"no conversation fell to {name}, so one was moved there; it may move back as more are added")
+        progress.warn(
+            f"the {name} split was empty, so one conversation was moved there; it may move back if you add more"
+        )
     trained = {hash(json.dumps(point.prompt)) for point in splits["train"]}
     if seen := sum(hash(json.dumps(point.prompt)) in trained for point in (*splits["validation"], *splits["test"])):
         progress.warn(f"{seen:,} held-out decision points have a prompt that also opens a conversation in train")

@@ -86,7 +86,7 @@ class PolicyRecall(Citing):
         if (relevant := relevant_rules(problem)) is None:
             return "the row needs `rules`, a list of the ids that apply, which may be empty"
         if missing := relevant - self._rules(problem).keys():
-            return f"`rules` has {min(missing)!r}, which the rulebook lacks"
+            return f"`rules` has {min(missing)!r}, which is not in the rulebook"
         return None
 
     def score(self, response: Response) -> float | None:

@@ -195,7 +195,10 @@ def _pending_stages(stages: Sequence[Stage]) -> Sequence[Stage]:
     for stage in stages[:reached]:
         if fault := _unfinished_reason(stage):
             later = stages[reached].folder
-            raise InputError(f"{fault}, and {later} builds on it; restore that, or delete the stages from that one on")
+            raise InputError(
+                f"{fault}, and {later} builds on it; undo the change, "
+                "or delete that stage's folder and those of the later stages"
+            )
     newest = stages[reached]
     if _unfinished_reason(newest) is None:
         return stages[reached + 1 :]

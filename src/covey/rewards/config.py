@@ -109,18 +109,27 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
         try:
             return tomllib.loads(tomli_w.dumps(kwargs)) if kwargs else None
         except TypeError:
-            raise ValueError("should hold only what TOML can; bind other values with functools.partial") from None
+            raise ValueError(
+                "should contain only TOML values, so that the config can be saved; "
+                "bind other values with functools.partial"
+            ) from None
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
         for key in ("kwargs", "keys", "input_format"):
             if self.is_built_in and getattr(self, key):
-                raise SettingError(key, f"is for your own functions, and {self.name!r} is built in")
+                raise SettingError(key, f"applies only to your own functions, but {self.name!r} is built in; remove it")
         if self.in_process and self.timeout:
-            raise SettingError("timeout", "cannot be enforced with in_process = true, where there is no worker to kill")
+            raise SettingError(
+                "timeout",
+                "cannot be enforced with in_process = true, because only a worker process can be stopped; "
+                "remove one of the two",
+            )
         if "mean" in self.columns:
             key = "keys" if self.keys else "label"
-            raise SettingError(key, "a reward cannot be logged as 'mean', since reward/mean is the total")
+            raise SettingError(
+                key, "a reward cannot be logged as 'mean', since reward/mean is the total reward; give it another label"
+            )
         return self
 
     @field_serializer("name", when_used="json")
@@ -203,7 +212,7 @@ class RewardPlan:
         try:
             return list(TopologicalSorter(dependencies).static_order())
         except CycleError as error:
-            raise InputError(f"rewards: only_if goes in a circle: {' -> '.join(error.args[1])}") from None
+            raise InputError(f"rewards: only_if has a circular dependency: {' -> '.join(error.args[1])}") from None
 
 
 def plan_rewards(rewards: Mapping[str, Sequence[RewardConfig]]) -> dict[str, RewardPlan]:

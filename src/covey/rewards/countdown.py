@@ -68,7 +68,7 @@ def read_puzzle(row: Row, answer: Any = None) -> Puzzle:
         raise InputError(f"the numbers should be a list, such as [3, 5, 2], not {numbers!r}")
     puzzle = Puzzle(tuple(_integer(number, "each number") for number in numbers), _integer(target, "the target"))
     if min(puzzle.numbers) < 0:
-        raise InputError(f"the numbers should not be negative, as {min(puzzle.numbers)} is")
+        raise InputError(f"the numbers should not be negative, but one is {min(puzzle.numbers)}")
     return puzzle
 
 

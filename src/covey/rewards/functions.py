@@ -101,18 +101,22 @@ class UserFunction:
             named_for_verl = VERL_FUNCTION in (self._config.label, getattr(self._function, "__name__", None))
             return VERL_ARGUMENTS if named_for_verl else TRL_ARGUMENTS
         raise InputError(
-            f"takes ({', '.join(self._parameter_names)}), but is called by keyword, as TRL's f(completions, **kwargs) "
+            f"takes ({', '.join(self._parameter_names)}), but Covey passes arguments by keyword; "
+            "name them as in TRL's f(completions, **kwargs) "
             f"or verl's {VERL_FUNCTION}({', '.join(VERL_ARGUMENTS)})"
         )
 
     def _check_arguments(self) -> None:
         for name in self._kwargs:
             if name in self._convention:
-                raise InputError(f"kwargs: {name!r} is an argument that Covey passes")
+                raise InputError(f"kwargs: {name!r} is an argument that Covey passes; remove it")
             if name not in self._parameter_names and not self._takes_kwargs:
                 raise InputError(f"kwargs: {describe_unknown('argument', name, self._parameter_names)}")
         if self._config.input_format == "messages" and self._convention != TRL_ARGUMENTS:
-            raise InputError("input_format: a function in verl's form always gets text; take `completions` instead")
+            raise InputError(
+                "input_format: a verl-style function always gets text; to get messages, "
+                "write a TRL-style function of `completions`"
+            )
         if self._required_columns and self._convention != TRL_ARGUMENTS:
             passed = ", ".join(self._convention)
             raise InputError(f"requires {self._required_columns[0]!r}, which is neither in kwargs nor one of {passed}")
@@ -130,7 +134,7 @@ class UserFunction:
             keys = zip(config.columns, config.keys or ("score",), strict=True)
             return {column: _read_reward(key, result) for column, key in keys}
         if config.keys and result is not None:
-            fault = Fault("wrong-type", f"returned {short_repr(result)}, not a dict with the keys listed")
+            fault = Fault("wrong-type", f"returned {short_repr(result)}, not a dict with the entries that `keys` lists")
             return dict.fromkeys(config.keys, fault)
         return dict.fromkeys(config.columns, as_reward(result))
 
@@ -149,14 +153,14 @@ def columns_of(problem: Problem) -> Row:
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
     if inspect.isclass(function):
-        raise InputError("is a class: name an instance of it, or a function")
+        raise InputError("is a class; give an instance of it, or a function")
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         raise InputError(f"is {short_repr(function)}, not a Python function") from None
     for parameter in parameters:
         if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
-            raise InputError(f"takes {parameter.name!r} only by position, but is called by keyword")
+            raise InputError(f"takes {parameter.name!r} only by position, but Covey passes arguments by keyword")
     return parameters
 
 

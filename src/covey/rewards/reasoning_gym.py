@@ -63,7 +63,7 @@ class ReasoningGymReward(Reward):
             return str(error)
         field = READ_BY_SYMPY.get(metadata["source_dataset"])
         if field and not _is_formula({**metadata, "answer": problem.answer}.get(field)):
-            return f"the {field} is not a plain formula of modest size"
+            return f"the {field} is not a plain formula, or is too large to evaluate"
         return None
 
     def score(self, response: Response) -> float | None:
@@ -151,7 +151,7 @@ def _open_dataset(name: str, options: str) -> Any:
     try:
         return create_dataset(name, seed=1, **settings)
     except Exception as error:
-        raise InputError(f"options: {name} refuses them: {error or type(error).__name__}") from None
+        raise InputError(f"options: {name} rejects these options: {error or type(error).__name__}") from None
 
 
 def _validate_options(options: dict[str, Any], config_type: Any) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class SuccessCriterion:
             return f"a response is correct when {rule.reward!r} is at least {rule.at_least:g}"
         if self._rules[source].is_user_function:
             return f"judged by the mean of {rule.reward!r}, which is the accuracy if its values are all 0 or 1"
-        return f"judged by the mean of {rule.reward!r}; task.success can say which responses are correct"
+        return f"judged by the mean of {rule.reward!r}; to report an accuracy, set task.success"
 
 
 def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:

@@ -231,7 +231,7 @@ class _Slot:
 
 def _start_worker() -> WorkerProcess:
     if runner.in_worker:
-        raise InputError('it starts Covey when imported: put that under `if __name__ == "__main__":`')
+        raise InputError('it starts Covey when imported; put that call under `if __name__ == "__main__":`')
     # A fixed hash seed makes all workers, and those of a resumed run, iterate over sets in the same order.
     return WorkerProcess(runner.serve, {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")})
 
@@ -247,7 +247,7 @@ def resolve_script_function(config: RewardConfig) -> RewardConfig:
     location, attribute = plugins.split(config.name)
     if location == plugins.NOT_IMPORTABLE:
         raise InputError(
-            f"reward {config.label!r} was a Python object, which a config file cannot hold: pass the function again "
+            f"reward {config.label!r} was a Python object, which a config file cannot store; pass the function again "
             "from Python, as covey.train(..., rewards=[...]), or move it to a file and name it as FILE.py:NAME"
         )
     script = sys.modules["__main__"]
@@ -255,7 +255,9 @@ def resolve_script_function(config: RewardConfig) -> RewardConfig:
     if location == "__main__" or os.path.realpath(location) == script_path:
         function = getattr(script, attribute or VERL_FUNCTION, None)
         if not callable(function):
-            raise InputError(f"reward {config.label!r}: the running script has not yet defined it")
+            raise InputError(
+                f"reward {config.label!r}: the running script has not yet defined it; define it before calling Covey"
+            )
         return config.model_copy(update={"name": function})
     return config
 

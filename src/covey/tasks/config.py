@@ -21,7 +21,10 @@ RewardList = Annotated[tuple[RewardConfig, ...], Field(min_length=1)]
 def _refuse_swallowed_backslash(text: str) -> str:
     for character, example in (("\b", r"\boxed"), ("\f", r"\frac")):
         if character in text:
-            raise ValueError(f"holds a control character, as {example} becomes in double quotes; use single quotes")
+            raise ValueError(
+                f"contains a control character, because TOML reads {example} as an escape inside double quotes; "
+                "use single quotes"
+            )
     return text
 
 
@@ -117,7 +120,9 @@ def _one_or_named(test: Any, _: Any) -> Any:
         raise ValueError("names no test set; to turn evaluation off, set eval.every = 0")
     for label, entry in test.items():
         if label in ("name", "path") and not isinstance(entry, Mapping):
-            raise ValueError(f"holds named test sets: write test = {{ my_set = {{ {label} = {entry!r} }} }}")
+            raise ValueError(
+                f"should be a table of named test sets; write test = {{ my_set = {{ {label} = {entry!r} }} }}"
+            )
     tables = {label: e if isinstance(e, Mapping | TestSet) else {"path": e} for label, e in test.items()}
     return TypeAdapter(dict[str, TestSet]).validate_python(tables)
 
@@ -170,7 +175,7 @@ class TaskConfig(TaskTable):
     @validator(mode="after")
     def _check_sources(self) -> Self:
         if self.sources and self.train:
-            raise SettingError("train", "cannot be given beside task.sources; make it one of them")
+            raise SettingError("train", "cannot be combined with task.sources; list it as one of the sources")
         labels = [source.label for source in self.sources or ()]
         for index, source in enumerate(self.sources or ()):
             if not (source.train or source.name or self.name):

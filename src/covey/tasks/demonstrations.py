@@ -36,7 +36,7 @@ class Demonstrations:
         if column := setting or next((by_plain_name[name] for name in RESPONSE_COLUMNS if name in by_plain_name), None):
             return cls(problems, column)
         raise InputError(
-            f"{problems.table.location}: has nothing to imitate in {', '.join(RESPONSE_COLUMNS)}; "
+            f"{problems.table.location}: has no responses to train on in the columns {', '.join(RESPONSE_COLUMNS)}; "
             "set task.response_column"
         )
 
@@ -54,10 +54,12 @@ class Demonstrations:
                     context, spoken = prompts.as_messages(prompts.with_opening(context, spoken[:1])), spoken[1:]
             messages = [*context, *map(_as_templates_expect, spoken)]
             if sum(is_image(part) for m in messages for part in as_parts(m.get("content"))) != len(problem.images):
-                raise InputError(f"{self.column!r} has images that the prompt lacks; only a prompt may show them")
+                raise InputError(
+                    f"{self.column!r} has images that the prompt lacks; images are supported only in the prompt"
+                )
             imitated = tuple(i for i in range(max(len(context), 1), len(messages)) if _is_imitated(messages[i]))
             if not imitated:
-                raise InputError(f"{self.column!r} has no message of the assistant's to train on")
+                raise InputError(f"{self.column!r} has no assistant message to train on")
         prefilled = bool(context) and context[-1]["role"] == "assistant" and imitated[0] == len(context)
         return Demonstration(problem=problem, messages=messages, imitated=imitated, prefilled=prefilled)
 

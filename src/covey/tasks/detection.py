@@ -71,9 +71,12 @@ def _tasks_by_data_source(table: Table, defaults_version: int, warn: Callable[[s
         if defaults_version > 1:
             raise InputError(
                 f"{table.location}: data_source {names} is unknown, so no reward can be chosen for it. "
-                'List your reward under [[rewards]], or name = "math" there if the answers are maths'
+                'List your reward under [[rewards]]. For maths answers, use name = "math"'
             )
-        warn(f"{table.location}: data_source {names} is unknown, so 'math' grades it; to choose, set [[rewards]]")
+        warn(
+            f"{table.location}: data_source {names} is unknown, so the 'math' reward grades it; to use another reward, "
+            "set [[rewards]]"
+        )
     return signs
 
 

@@ -298,7 +298,7 @@ class _Loader:
         if unchanged:
             self._warnings.append(
                 f"task.shuffle_test_images: {unchanged} of the {len(problems)} problems of {problems.source!r} are "
-                "unchanged, having no images, or no other problem with as many"
+                "unchanged, because they have no images or no other problem has the same number"
             )
         return shuffled
 
@@ -306,7 +306,10 @@ class _Loader:
         """Record a set's spec. Problems find their rewards by name, so sets that share one must be graded alike."""
         needy = (r for r in spec.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
         if not spec.has_turns and (reward := next(needy, None)):
-            raise InputError(f"rewards: {reward.name!r} comes from an environment, and {name!r} has none")
+            raise InputError(
+                f"rewards: {reward.name!r} needs an environment, but {name!r} has none; remove the reward, "
+                "or set task.environment"
+            )
         other = self._specs.setdefault(name, spec)
         if any(
             getattr(other, key) != getattr(spec, key) for key in ("rewards", "success", "environment", "tool_names")
@@ -323,7 +326,7 @@ def _overlaps(data: TaskData, left: TaskData) -> Iterator[str]:
         if seen := problems.select(~np.isin(problems.indices, kept.indices if kept else [])):
             yield (
                 f"{len(seen)} of the {len(problems)} problems of {problems.source!r} also occur in training "
-                f"(the first is {seen[0].id}), so they are left out of it"
+                f"(the first is {seen[0].id}), so they are left out of that set"
             )
 
 

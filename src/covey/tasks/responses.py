@@ -96,7 +96,9 @@ def load_texts(path: str, config: TaskConfig | None = None) -> list[Response]:
                 raise InputError("`response` has several messages; move all but the last to the end of `prompt`")
             size_of(responses[-1].problem)  # refuses half a character
             if _HALF_A_CHARACTER.search(responses[-1].text):
-                raise InputError("the response has half of a character, which no tokenizer can read")
+                raise InputError(
+                    "the response contains invalid Unicode (a lone surrogate), which cannot be tokenised; remove it"
+                )
     return responses
 
 
@@ -119,7 +121,9 @@ def _source(table: Table, index: int, labels: list[str], default: str | None) ->
     given = row.get("source", next((row[key] for key in row if plain_name(key) == "source"), None))
     label = given if given in labels else default
     if label is None:
-        raise InputError(f"{table.where(index)}: `source` should say whose rewards apply: {' or '.join(labels)}")
+        raise InputError(
+            f"{table.where(index)}: `source` should name the set whose rewards grade this row: {' or '.join(labels)}"
+        )
     return label
 
 

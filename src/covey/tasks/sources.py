@@ -92,7 +92,7 @@ class DataPlan:
 def plan_data(config: TaskConfig, spec: DatasetSpec, data: Any, test: Any) -> DataPlan:
     """Plan a run's data sets. `data` and `test` are rows from Python, which replace the config's."""
     if data is not None and config.sources:
-        raise InputError("data: cannot be given beside task.sources")
+        raise InputError("data: cannot be combined with task.sources; list it as one of the sources")
     shared = _test_sets(config.test if test is None else test, "test", spec)
     sources = config.labelled_sources() or {"train": SourceConfig()}
     training, tests = [], []
@@ -110,7 +110,7 @@ def plan_data(config: TaskConfig, spec: DatasetSpec, data: Any, test: Any) -> Da
     tests += shared
     names = [origin.name for origin in tests] + [each.test.name for each in training if each.test]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"task.test: two test sets are called {repeated[0]!r}")
+        raise InputError(f"task.test: two test sets are called {repeated[0]!r}; rename one")
     return DataPlan(training, tests, DataSource("validation", "validation", spec, config.validation))
 
 

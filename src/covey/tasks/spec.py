@@ -43,10 +43,15 @@ class DatasetSpec:
 
     def __post_init__(self) -> None:
         if self.environment and self.tool_names:
-            raise InputError("task.tools: cannot be given beside task.environment, which answers every reply itself")
+            raise InputError(
+                "task.tools: cannot be combined with task.environment; run the tools in the environment's `step`, "
+                "or remove one setting"
+            )
         if self._task_has_turns and (self.environment or self.tool_names):
             key = "environment" if self.environment else "tools"
-            raise InputError(f"task.{key}: the task {self.task_name!r} has an environment of its own")
+            raise InputError(
+                f"task.{key}: the task {self.task_name!r} has an environment of its own; remove this setting"
+            )
 
     @classmethod
     def of(cls, config: TaskConfig, rewards: Sequence[RewardConfig] | None) -> Self:

@@ -152,7 +152,7 @@ def process_group(device: str) -> Iterator[Ranks]:
         return
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(
-            f'model.device: each of several processes takes a device of its own, so set "auto", not {device!r}'
+            f'model.device: in distributed training each process chooses its own device, so set "auto", not {device!r}'
         )
     _connect(ranks, device)
     _CONNECTION.last_job_failed = True
@@ -163,8 +163,9 @@ def process_group(device: str) -> Iterator[Ranks]:
         if isinstance(error, RunError) or not any(marker in str(error).lower() for marker in _LOST_CONTACT):
             raise
         raise RunError(
-            f"rank {ranks.rank} of {ranks.size} lost contact with another, which has probably died; --resume, or "
-            f"torchrun's --max-restarts, goes on from the newest checkpoint. The cause: {str(error).splitlines()[0]}"
+            f"rank {ranks.rank} of {ranks.size} lost contact with another rank, which has probably crashed. "
+            "To continue from the newest checkpoint, use --resume or torchrun's --max-restarts. The cause: "
+            f"{str(error).splitlines()[0]}"
         ) from None
 
 
@@ -176,7 +177,10 @@ def _connect(ranks: Ranks, device: str) -> None:
         return
     if on_gpus := device != "cpu" and torch.cuda.is_available():
         if ranks.local_size > (gpus := torch.cuda.device_count()):
-            raise InputError(f"torchrun started {ranks.local_size} processes on this node, which has {gpus} GPUs")
+            raise InputError(
+                f"torchrun started {ranks.local_size} processes on this node, which has {gpus} GPUs; "
+                "lower --nproc-per-node"
+            )
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     store, _, _ = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
     # torchrun's store survives a restart and still holds the old processes' addresses.

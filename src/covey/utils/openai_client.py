@@ -159,10 +159,12 @@ class ChatClient:
 
     async def _wait_to_retry(self, error: _RetryableError, attempt: int) -> None:
         if attempt == self._retries:
-            raise RunError(f"{self.url}: gave up at try {attempt + 1}: {error}") from None
+            raise RunError(f"{self.url}: gave up after attempt {attempt + 1}: {error}") from None
         wait = backoff(attempt) if error.wait is None else error.wait
         if wait > MAX_RETRY_AFTER:
-            raise RunError(f"{self.url}: asks for a wait of {wait:.0f} s: {error}") from None
+            raise RunError(
+                f"{self.url}: asks to retry after {wait:.0f} s, which is too long to wait: {error}"
+            ) from None
         if error.pauses_all:
             self._next_request_time = max(self._next_request_time, time.monotonic() + wait)
         if (kind := str(error).partition(":")[0]) not in self._warned:
@@ -191,7 +193,7 @@ class ChatClient:
         if not key:
             raise InputError(f"{self._section}.api_key_env: the environment variable {variable} is not set")
         if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{self._section}.api_key_env: ${variable} holds a line break or a non-ASCII character")
+            raise InputError(f"{self._section}.api_key_env: ${variable} contains a line break or a non-ASCII character")
         return key
 
     def _error_text(self, content: bytes) -> str:

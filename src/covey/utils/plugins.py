@@ -68,9 +68,11 @@ def load(name: str, default: str = "") -> Any:
     location, attribute = split(name)
     attribute = attribute or default
     if location == NOT_IMPORTABLE:
-        raise InputError(f"{attribute} was given from Python, and has no file to be loaded from; pass it again")
+        raise InputError(
+            f"{attribute} was passed as a Python object, so it cannot be loaded from a file; pass it again"
+        )
     if not attribute:
-        raise InputError(f"{name}: say what to take from the file, as {os.path.basename(name)}:NAME")
+        raise InputError(f"{name}: name the function or class in the file, as {os.path.basename(name)}:NAME")
     if location.endswith(".py") and not os.path.isfile(location):
         raise InputError(f"{location}: no such file")
     try:

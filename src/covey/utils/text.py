@@ -28,7 +28,7 @@ def read_text(path: str) -> str:
         raise InputError(f"{path}:{line}: byte {byte:#04x} is not valid here; save the file as UTF-8") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}:{line}: holds a NUL byte; remove it, or save the file as UTF-8")
+        raise InputError(f"{path}:{line}: contains a NUL byte; remove it, or save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -39,7 +39,7 @@ def _read_bytes(path: str) -> bytes:
             while chunk := file.read(2**24):
                 content += chunk
                 if len(content) > MAX_BYTES:
-                    raise InputError(f"{path}: holds more than {MAX_BYTES:,} bytes, the limit for a text file")
+                    raise InputError(f"{path}: is larger than {MAX_BYTES:,} bytes, the limit for a text file")
     except (OSError, EOFError, zlib.error) as error:
         raise read_error(path, error) from None
     return bytes(content)

@@ -123,7 +123,7 @@ def refuse_changed_variables(references: Mapping[str, SettingReference] | None) 
         if reference.value is not None and is_set and not _still_gives(path, reference.text, reference.value):
             raise InputError(
                 f"{key}: was {reference.value!r}, from {reference.text}, which has changed since. Unset the variable "
-                f"to keep the run's value, or add {key}='{reference.text}' to ask for the new one"
+                f"to keep the run's value, or add {key}='{reference.text}' to use the new one"
             )
 
 

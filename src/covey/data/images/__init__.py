@@ -41,7 +41,7 @@ def pillow() -> ModuleType:
     try:
         from PIL import Image
     except ImportError:
-        raise InputError("needs one more package: pip install pillow") from None
+        raise InputError("needs Pillow, which is not installed: pip install pillow") from None
     return Image
 
 
@@ -113,7 +113,7 @@ def _faults() -> Iterator[None]:
     except library.DecompressionBombError:
         raise InputError(f"has more than {MAX_PIXELS:,} pixels") from None
     except library.UnidentifiedImageError:
-        raise InputError(f"is corrupt, or in none of the formats {', '.join(FORMATS)}") from None
+        raise InputError(f"is corrupt, or is not in a supported format: {', '.join(FORMATS)}") from None
     except Exception as error:  # decoders raise a dozen unrelated types
         raise InputError(f"is corrupt: {error}") from None
 

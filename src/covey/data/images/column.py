@@ -99,9 +99,9 @@ def _decode_base64(text: bytes) -> bytes:
 
 def _download_if_allowed(url: str, allowed: bool) -> str:
     if url.partition(":")[0].lower() not in ("http", "https"):
-        raise InputError("is an address that cannot be fetched; download it, and give its path")
+        raise InputError("is not an http or https URL; download it, and give its path")
     if not allowed:
-        raise InputError("is an address, and none is fetched unless you set task.fetch_images = true")
+        raise InputError("is a URL; to download images, set task.fetch_images = true")
     from covey.data.images.download import download_image
 
     return download_image(url)
@@ -182,15 +182,15 @@ def split_into_parts(messages: Sequence[Message], count: int, marks: bool) -> tu
     if count and not empty:
         first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
         if first is None:
-            raise InputError("has images, and no message from the user to put them in")
+            raise InputError("has images, but no user message to attach them to; add one to the prompt")
         contents[first] = [{"type": "image"}] * count + contents[first]
     elif empty != count:
         raise InputError(
-            f"the prompt has {_count_of(empty, 'place')} for an image, and the row has {_count_of(count, 'image')}"
+            f"the prompt has {_count_of(empty, 'image placeholder')}, but the row has {_count_of(count, 'image')}"
         )
     slots = [unwrap_image(part) for part in chain(*contents) if is_image(part)]
     if len(slots) > MAX_IMAGES:
-        raise InputError(f"has {len(slots)} images, and a problem may have {MAX_IMAGES}")
+        raise InputError(f"has {len(slots)} images, but the limit is {MAX_IMAGES} per problem")
     return [{**m, "content": list(map(_plain, parts))} for m, parts in zip(messages, contents, strict=True)], slots
 
 
@@ -225,7 +225,7 @@ def _refuse_other_media(messages: Sequence[Message], row: Row) -> None:
         if _cell_values(row.get(f"{kind}s")) and any(f"<{kind}>" in str(message["content"]) for message in messages):
             kinds.append(kind)
     if kinds:
-        raise InputError(f"the prompt has a part of the type {kinds[0]!r}, and only text and images can be read")
+        raise InputError(f"the prompt has a part of the type {kinds[0]!r}, but only text and images are supported")
 
 
 def _cell_values(cell: Any) -> list[Any]:

@@ -53,7 +53,7 @@ def _download(client: httpx.Client, url: str) -> bytes:
                 url = str(response.next_request.url)
                 continue
             if not response.is_success:
-                raise InputError(f"cannot be fetched: the server answers {response.status_code}")
+                raise InputError(f"cannot be fetched: the server returned HTTP {response.status_code}")
             data = bytearray()
             for chunk in response.iter_raw():
                 data += chunk

@@ -93,7 +93,7 @@ def _assign_ids(clauses: Iterable[Clause], previous: Sequence[Rule], path: str) 
     for clause in clauses:
         same = copies.setdefault(f"[{clause.pinned_id.lower()}]" if clause.pinned_id else clause.identity, [])
         if same and clause.identity != same[0].identity:
-            raise InputError(f"{path}:{clause.line}: the id {clause.pinned_id} is taken on line {same[0].line}")
+            raise InputError(f"{path}:{clause.line}: the id {clause.pinned_id} is already used on line {same[0].line}")
         same.append(clause)
     drafts = {identity: _merge_duplicates(same) for identity, same in copies.items()}
     ids = {identity: draft.id for identity, draft in drafts.items() if draft.id}
@@ -134,7 +134,7 @@ def _check_size(text: str, earlier: int, where: str) -> None:
     if len(text) > MAX_RULE_CHARACTERS:
         raise InputError(f"{where}: the rule has more than {MAX_RULE_CHARACTERS:,} characters, the limit; split it")
     if earlier >= MAX_RULES:
-        raise InputError(f"{where}: is past {MAX_RULES:,} rules, the limit for a policy")
+        raise InputError(f"{where}: the policy has more than {MAX_RULES:,} rules, which is the limit")
 
 
 def _read_rules_file(text: str, path: str) -> tuple[Rule, ...]:
@@ -144,7 +144,7 @@ def _read_rules_file(text: str, path: str) -> tuple[Rule, ...]:
         rule = _rule(row, f"{path}:{line}")
         _check_size(rule.text, len(rules), f"{path}:{line}")
         if rule.id.lower() in lines:
-            raise InputError(f"{path}:{line}: the id {rule.id} is taken on line {lines[rule.id.lower()]}")
+            raise InputError(f"{path}:{line}: the id {rule.id} is already used on line {lines[rule.id.lower()]}")
         lines[rule.id.lower()] = line
         rules.append(rule)
     return tuple(rules)
@@ -158,7 +158,7 @@ def _json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
         start, line = gap.end(), text.count("\n", 0, gap.end()) + 1
         open_lists += gap[0].count("[") - gap[0].count("]")
         if open_lists < 0:
-            raise InputError(f"{path}:{line}: invalid JSON: a list ends that never began, so rules may be missing")
+            raise InputError(f"{path}:{line}: invalid JSON: a closing ] has no opening [, so rules may be missing")
         if start == len(text):
             if open_lists:
                 raise InputError(f"{path}:{line}: invalid JSON: the list has no closing ], so the file may be cut off")
@@ -169,7 +169,7 @@ def _json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
             near = text[max(error.pos - 20, start) : error.pos + 20]
             raise InputError(f"{path}:{line}: invalid JSON: {error.msg.removesuffix(' at')}, near {near!r}") from None
         except (ValueError, RecursionError):
-            raise InputError(f"{path}:{line}: is nested too deep, or holds a number with too many digits") from None
+            raise InputError(f"{path}:{line}: is nested too deep, or contains a number with too many digits") from None
         yield line, value
 
 
@@ -182,7 +182,7 @@ def _rule(row: Any, where: str) -> Rule:
     if not re.fullmatch(ID_PATTERN, name):
         raise InputError(f"{where}: the id {name[:50]!r} should be up to 40 letters and digits, with . _ or - between")
     if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{where}: the text holds half of a character")
+        raise InputError(f"{where}: the text contains invalid Unicode (a lone surrogate); remove it")
     return Rule(name, " ".join(text.split()), " ".join(section.split()) if isinstance(section, str) else "")
 
 

@@ -53,7 +53,7 @@ def read_suite(answer: Any) -> Suite:
         return _read_statements(table)
     inputs, outputs = _cases(table, "inputs"), _cases(table, "outputs")
     if len(inputs) != len(outputs):
-        raise InputError(f"the tests have {len(inputs)} inputs and {len(outputs)} outputs")
+        raise InputError(f"the tests have {len(inputs)} inputs and {len(outputs)} outputs; give one output per input")
     if table.get("fn_name"):
         tests = tuple(map(_call_test, inputs, outputs))
         return FunctionSuite(name=_function_name(table), tests=tests, starter="from typing import *\n")

@@ -327,6 +327,6 @@ def _read_text(text: str) -> str:
     if len(re.findall(r"(?<!\\)\{", gold)) != len(re.findall(r"(?<!\\)\}", gold)):
         raise UnreadableGold(f"the braces of the answer {gold[:60]!r} do not match")
     if len(re.findall(r"(?<![\\\w])[A-Za-z]{3,}", gold)) > MAX_WORDS:
-        raise UnreadableGold(r"the answer reads as a worked solution, but no \boxed{} or #### marks its result")
+        raise UnreadableGold(r"the answer looks like a worked solution, but no \boxed{} or #### marks its result")
     is_sentence = re.match(r"[A-Za-z]{2,} ", gold) and re.search(r"\b(?:is|are|has|have)\b.*\d", gold)
     return (unmarked_answer(gold, "") or gold) if is_sentence else gold

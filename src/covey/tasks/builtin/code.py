@@ -138,7 +138,7 @@ def _call_under_test(test: ast.Module, reference: str) -> ast.Call:
     found = [call for call in calls if ast.unparse(call.func) in defined]
     found += [call for call in calls if not hasattr(builtins, ast.unparse(call.func))]
     if not found:
-        raise InputError(f"the test {short_repr(ast.unparse(test))} calls no function to be written")
+        raise InputError(f"the test {short_repr(ast.unparse(test))} does not call a function for the model to write")
     return found[0]
 
 

@@ -45,7 +45,7 @@ class Lake:
         lines = [line.upper() for line in map_lines(_unspaced(given), LARGEST)]
         cells = "".join(lines)
         if strange := set(cells) - set("SFHG"):
-            raise InputError(f"the map holds {min(strange)!r}; use S (start), F (frozen), H (hole) and G (goal)")
+            raise InputError(f"the map contains {min(strange)!r}; use S (start), F (frozen), H (hole) and G (goal)")
         if any(len(line) != len(lines[0]) for line in lines):
             raise InputError(f"the map's rows differ in length: {[len(line) for line in lines]}")
         if cells.count("S") != 1 or "G" not in cells:
@@ -158,7 +158,7 @@ class FrozenLake(GridGame):
         if (distance := lake.shortest_path()) is None:
             raise InputError("the map has no path from S to G")
         if distance > self.max_actions:
-            raise InputError(f"the goal is {distance} moves away, and task.max_actions is {self.max_actions}")
+            raise InputError(f"the goal is {distance} moves away, but task.max_actions is {self.max_actions}; raise it")
         rules = "You are P on a frozen lake. Reach G and avoid the holes H."
         rules += " A move may slip sideways." if self.slip else ""
         return {"prompt": self.grid_opening(rules, lake.render(lake.start)), "map": str(lake)}

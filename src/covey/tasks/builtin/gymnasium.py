@@ -141,7 +141,10 @@ class Gymnasium(Game):
         names = [normalize_action(name) for name in self.actions]
         for given, name in zip(self.actions, names, strict=True):
             if parse_actions(name, 2) != [name]:
-                raise SettingError("actions", f"a name cannot be empty or hold || or an answer tag, as {given!r} does")
+                raise SettingError(
+                    "actions",
+                    f"{given!r} is not a valid action name: a name cannot be empty, or contain || or an answer tag",
+                )
             if names.count(name) > 1:
                 raise SettingError("actions", f"names {given!r} twice")
         return self
@@ -181,14 +184,17 @@ class Gymnasium(Game):
         if count > MAX_ACTIONS:
             raise InputError(f"task.id: {self.id!r} has {count:,} actions, and the limit is {MAX_ACTIONS:,}")
         if self.actions and len(self.actions) != count:
-            raise InputError(f"task.actions: has {len(self.actions)} names, and {self.id!r} has {count} actions")
+            raise InputError(f"task.actions: has {len(self.actions)} names, but {self.id!r} has {count} actions")
         kwargs = self.kwargs | ({"render_mode": "ansi"} if has_text else {})
         sample = _make_env(self.id, kwargs)
         weakref.finalize(self, sample.close)
         try:
             with closing(_make_env(self.id, kwargs)) as other:
                 if any(_first_observation(sample, seed) != _first_observation(other, seed) for seed in range(3)):
-                    raise InputError("one seed gives different starts, so a group could not share one")
+                    raise InputError(
+                        "the same seed gives different starts, but a group's episodes must start alike; "
+                        "make `reset` use its seed"
+                    )
         except Exception as error:
             raise InputError(f"task.id: cannot start {self.id!r}: {error}") from error
         numbers = {str(number): number for number in range(first, first + count)}

@@ -70,10 +70,13 @@ def _generate(name: str, options: str, count: int) -> list[Row]:
         )
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise InputError(f"options: {name} could make no problems: {cause or f'exit status {child.returncode}'}")
+        raise InputError(f"options: {name} failed to generate problems: {cause or f'exit status {child.returncode}'}")
     entries = pickle.loads(child.stdout)
     if len(entries) < len(_DEAL):
-        raise InputError(f"options: they allow only {len(entries)} different questions, and {len(_DEAL)} are needed")
+        raise InputError(
+            f"options: they allow only {len(entries)} different questions, but {len(_DEAL)} are needed; "
+            "widen their ranges"
+        )
     return entries
 
 

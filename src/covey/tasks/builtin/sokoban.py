@@ -93,7 +93,9 @@ class Level:
         width = max(map(len, lines))
         signs = "".join(line.ljust(width + 1, "#") for line in lines)
         if strange := set(signs) - set(SIGNS):
-            raise InputError(f"the map holds {min(strange)!r}; use # (wall), @ (player), $ (box), . (target), * and +")
+            raise InputError(
+                f"the map contains {min(strange)!r}; use # (wall), @ (player), $ (box), . (target), * and +"
+            )
         floor, player, boxes, targets = (
             sum(1 << at for at, sign in enumerate(signs) if sign in kind) for kind in (SIGNS[1:], "@+", "$*", ".*+")
         )
@@ -102,7 +104,7 @@ class Level:
         if boxes.bit_count() != targets.bit_count():
             raise InputError(f"the map's boxes ({boxes.bit_count()}) and targets ({targets.bit_count()}) should match")
         if boxes == targets:
-            raise InputError("the map has no box that is off its target")
+            raise InputError("the map is already solved: every box is on a target")
         inside = sum(Room(width, len(lines), floor, targets).rings(player))
         if (boxes ^ targets) & ~inside:
             raise InputError("the map has a box or a target that is walled off from the player")
@@ -297,8 +299,8 @@ class Sokoban(GridGame):
             raise InputError("the map has a box that can never reach a target")
         if pushes > self.max_actions:
             raise InputError(
-                f"the level takes at least {pushes} moves, and task.max_actions is {self.max_actions}; "
-                "120 suits Boxoban's levels"
+                f"the level takes at least {pushes} moves, but task.max_actions is {self.max_actions}; raise it, "
+                "to 120 for Boxoban's levels"
             )
         return level
 

@@ -42,7 +42,7 @@ class WebShop(Game):
     @validator(mode="after")
     def _check_files(self) -> Self:
         if self.instructions and self.products is None:
-            raise SettingError("products", "is required beside task.instructions")
+            raise SettingError("products", "is required with task.instructions")
         return self
 
     @functools.cached_property
