@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from covey.algorithm.presets import KINDS
+from covey.algorithm.registry import KINDS
 from covey.errors import EngineError, InputError
 from covey.learner.checkpoint import load_learner, save_learner
 from covey.learner.learner import Learner, StepResult
