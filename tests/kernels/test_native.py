@@ -1,6 +1,6 @@
 """The native kernels against the reference in float64, on odd shapes, for each instruction set that runs here.
 
-COVEY_TEST_LIBRARY names one library to test in place of those. `scripts/check-kernels` uses it.
+COVEY_TEST_LIBRARY names one library to test in place of those. `scripts/check_kernels.py` uses it.
 """
 
 import os
@@ -148,6 +148,16 @@ def test_new_weights_are_rounded_as_torch_rounds_them(kernels, dtype, source):
     expected = weight.to(dtype).T.clone()
     expected[:, 1] = torch.nan
     torch.testing.assert_close(packed(torch.eye(71, dtype=dtype)), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_few_rows_on_a_weight_that_is_too_large_to_pack_have_the_bits_of_many(kernels, biased):
+    x, weight, bias = torch.randn(70, 701), (torch.randn(191, 704) / 26)[:, 3:], torch.randn(191) if biased else None
+    many = kernels.linear(x, weight, bias)
+    assert_near(many, REFERENCE.linear(x.double(), weight, bias), torch.float32)
+    for rows, number in [(1, 1), (15, 3), (17, 1), (64, 2)]:
+        with threads(number):
+            assert kernels.linear(x[:rows], weight, bias).equal(many[:rows])
 
 
 def test_shapes_that_do_not_fit_are_refused(kernels):

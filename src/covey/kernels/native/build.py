@@ -37,6 +37,11 @@ def library_path(instruction_set: str, folder: Path = FOLDER) -> Path:
     return folder / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
 
 
+def translation_unit() -> str:
+    """Return a source that includes all others, so that the headers and their templates are compiled only once."""
+    return "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp")))
+
+
 def build(instruction_set: str, folder: Path = FOLDER, extra_flags: Sequence[str] = ()) -> Path:
     """Compile a library with `$CXX`, unless it is up to date, and delete those of older sources."""
     path = library_path(instruction_set, folder)
@@ -44,10 +49,8 @@ def build(instruction_set: str, folder: Path = FOLDER, extra_flags: Sequence[str
         compiler = shlex.split(os.environ.get("CXX", "c++"))
         extensions = [f"-m{name}" for name in INSTRUCTION_SETS[instruction_set]]
         unfinished = path.with_suffix(f".{os.getpid()}.tmp")
-        # As one translation unit, the headers and their templates are compiled only once.
-        unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp")))
         command = [*compiler, *FLAGS, *extensions, *extra_flags, f"-I{SOURCES}", "-shared", "-o", str(unfinished)]
-        subprocess.run([*command, "-x", "c++", "-"], input=unit, text=True, check=True)
+        subprocess.run([*command, "-x", "c++", "-"], input=translation_unit(), text=True, check=True)
         unfinished.replace(path)
     for stale in set(folder.glob(f"{instruction_set}-*.so")) - {path}:
         stale.unlink()

@@ -17,6 +17,7 @@ _WIDEST_PANEL = 32
 _LARGEST_HEAD = 256  # as in tree.cpp
 _NO_WINDOW = 2**31 - 1
 _FEWEST_ROWS = 48  # fewer do not pay for packing the weight
+_LARGE_WEIGHT = 2**17  # from this size on, few rows pay for a call that reads a float32 weight in place
 
 
 class Matmul:
@@ -35,7 +36,8 @@ class Matmul:
         """Return whether to use this kernel. Only it gives a bfloat16 product's result unrounded."""
         if x.dtype not in TYPES or weight.dtype not in TYPES or not (x.numel() and weight.numel()):
             return False
-        return x.dtype == torch.bfloat16 or x.numel() >= _FEWEST_ROWS * x.shape[-1]
+        in_place = weight.dtype == torch.float32 and weight.stride(-1) == 1 and weight.numel() >= _LARGE_WEIGHT
+        return x.dtype == torch.bfloat16 or in_place or x.numel() >= _FEWEST_ROWS * x.shape[-1]
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Return x·weightᵀ + bias in float32, for x of shape [..., inputs]."""

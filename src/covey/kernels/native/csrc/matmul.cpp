@@ -109,6 +109,46 @@ void multiply_all(const Strided& x, const Strided& weight, Index rows, Index out
     }
 }
 
+// With few rows, packing the weight would cost more than the product. So the roles are swapped: x is packed, and the
+// weight is read where it lies. The blocks of inputs are those of `multiply_all`, so the results have the same bits.
+constexpr Index kFewRows = 64;
+
+inline bool has_few_rows(const Strided& x, const Strided& weight, Index rows, Index inputs) {
+    const bool is_plain = x.type == kFloat32 && weight.type == kFloat32 && x.input_stride == 1 && weight.input_stride == 1;
+    return is_plain && rows <= kFewRows && round_up(rows, kPanel) * inputs <= kWords * kColumns;
+}
+
+inline void multiply_few(const Strided& x, const Strided& weight, Index rows, Index outputs, Index inputs, Word* panels,
+                         float* out, Index out_stride, bool adds) {
+    const Index threads = threads_for(kFewRows * outputs * inputs), input_blocks = ceil_div(inputs, kWords);
+    const Index stride = weight.row_stride, pace = ceil_div(kTileRows * sizeof(float), ceil_div(rows, kPanel));
+    pack_block<float>(x, {0, rows}, {0, inputs}, 1, panels);
+    parallel_for(threads, threads, [&](Index part) {
+        const Range share = part_of(outputs, part, threads, kTileRows);
+        for (Index first = share.start, end = first + share.count; first < end; first += kTileRows) {
+            const Index count = min<Index>(kTileRows, end - first);
+            const float* tile = static_cast<const float*>(weight.values) + first * stride;
+            const char* ahead = reinterpret_cast<const char*>(tile + count * stride);
+            alignas(kCacheLine) float sums[kTileRows][kFewRows] = {};
+            for (Index row = 0; row < rows && adds; row++) {
+                for (Index i = 0; i < count; i++) sums[i][row] = out[row * out_stride + first + i];
+            }
+            for (Index block = 0; block < input_blocks; block++) {
+                const Range depth = part_of(inputs, block, input_blocks, 32);
+                for (Index row = 0; row < rows; row += kPanel, ahead += pace * depth.count) {
+                    const Word* panel = panels + row * inputs + depth.start * kPanel;
+                    const PanelProduct<float> product{tile + depth.start, stride, panel, depth.count, sums[0] + row,
+                                                      kFewRows, kPanel, true, nullptr};
+                    multiply_tile_of(count, product, 0, ahead, pace);
+                }
+            }
+            for (Index row = 0; row < rows; row++) {
+                for (Index i = 0; i < count; i++) out[row * out_stride + first + i] = sums[i][row];
+            }
+        }
+    });
+}
+
 }  // namespace matmul_blocks
 
 // Says how many words of scratch memory `matmul` needs.
@@ -118,9 +158,13 @@ EXPORT void matmul_scratch(Index* words) { *words = matmul_blocks::kWords * matm
 EXPORT void matmul(const void* x, Type x_type, Index x_row_stride, Index x_input_stride, const void* weight,
                    Type weight_type, Index weight_row_stride, Index weight_input_stride, Index rows, Index outputs,
                    Index inputs, Word* scratch, float* out, Index out_stride, Index adds) {
+    using namespace matmul_blocks;
+    const Strided first{x, x_type, x_row_stride, x_input_stride};
+    const Strided second{weight, weight_type, weight_row_stride, weight_input_stride};
+    if (has_few_rows(first, second, rows, inputs)) {
+        return multiply_few(first, second, rows, outputs, inputs, scratch, out, out_stride, adds);
+    }
     with_type(x_type, [&](auto value) {
-        matmul_blocks::multiply_all<decltype(value)>({x, x_type, x_row_stride, x_input_stride},
-                                                     {weight, weight_type, weight_row_stride, weight_input_stride}, rows,
-                                                     outputs, inputs, scratch, out, out_stride, adds);
+        multiply_all<decltype(value)>(first, second, rows, outputs, inputs, scratch, out, out_stride, adds);
     });
 }
