@@ -9,6 +9,7 @@ from runs import TEST_ROWS, assert_same_run, command, config, digits, killed_aft
 
 import covey
 from covey.config.loading import configure
+from covey.reporting.terminal import describe_run
 from covey.run.result import read_trained
 from covey.run.validation import Best
 from covey.tasks.loading import load_data
@@ -76,7 +77,7 @@ def test_patience_follows_the_validation_set_alone_and_survives_a_resume(train, 
     run = train(**given)
     assert (run.best_step, list(run.checkpoints)) == (2, [2, 5])
     assert run.info["stopped_early"] == {"step": 5, "reason": "patience"}
-    assert trained_model(run.path) == str(run.model_path)
+    assert trained_model(run.path) == str(run.model_path) and "@best" in describe_run(run)
 
     with killed_after(3):
         train("broken", **given)
@@ -146,6 +147,8 @@ def test_a_branch_continues_its_parent_exactly_until_a_setting_changes(tiny_mode
     assert branch.metrics[:2] == parent.metrics[:2]
     assert [line["problem_id"] for line in branch.episodes] == [line["problem_id"] for line in parent.episodes]
     assert [line["step"] for line in branch.evals] == [2, 4]  # the parent's had another token limit
+    assert command("report", branch.path).exit_code == 0
+    assert "Branched from" in (branch.path / "report.html").read_text()
     record = branch.info["branched_from"]
     assert (record["run"], record["step"]) == (str(parent.path), 2)
     assert record["changed"]["rollout.max_new_tokens"] == ["6", "3"]
@@ -171,6 +174,16 @@ def test_stop_ends_a_run_that_compares_and_can_go_on(tiny_model, tmp_path):
     assert result.exit_code == 0 and "1 of the 2 runs stopped early" in result.stdout
     assert f"{len(TEST_ROWS)} held-out problems" in result.stdout
     assert_same_run(covey.train(file, out=run.path, resume=True), whole)
+
+
+def test_commands_take_a_named_step(tiny_model, tmp_path):
+    file = write_project(tmp_path, tiny_model, rewards=COIN, train={"steps": 2, "save_every": 1}, eval=EVAL)
+    run = covey.train(file, out=tmp_path / "run")
+    line = json.loads(command("eval", f"{run.path}@1", "--json").stdout)
+    assert [line["scores"], line["example"]] == [run.evals[1]["scores"], run.evals[1]["example"]]
+    result = command("diff", f"{run.path}@1", f"{run.path}@2", "--out", tmp_path / "diff")
+    assert result.exit_code == 0, result.stderr
+    assert command("chat", f"{run.path}@1").exit_code == 0
 
 
 def test_stop_before_the_first_step(train):
