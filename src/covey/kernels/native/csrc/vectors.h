@@ -52,25 +52,26 @@ template <int... I>
 INLINE Ints lane_numbers(std::integer_sequence<int, I...>) { return Ints{I...}; }
 INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>()); }
 
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+    Vector values;
+};
+
 // Loads and stores take the count of values that are left, so the end of a row needs no scalar copy of a loop.
 template <class Vector, class T>
 INLINE Vector load_bits(const T* from, Index left = kLanes) {
-    if (__builtin_expect(left >= kLanes, 1)) {
-        Vector whole;
-        std::memcpy(&whole, from, sizeof whole);
-        return whole;
-    }
-    Vector part{};
+    if (__builtin_expect(left >= kLanes, 1)) return reinterpret_cast<const Unaligned<Vector>*>(from)->values;
+    Unaligned<Vector> part{};
     std::memcpy(&part, from, left * sizeof(T));
-    return part;
+    return part.values;
 }
 
 template <class Vector, class T>
 INLINE void store_bits(T* to, Vector values, Index left = kLanes) {
     if (__builtin_expect(left >= kLanes, 1)) {
-        std::memcpy(to, &values, sizeof values);
+        reinterpret_cast<Unaligned<Vector>*>(to)->values = values;
     } else {
-        Vector part = values;  // a copy, so that the usual case stays in registers
+        const Unaligned<Vector> part{values};
         std::memcpy(to, &part, left * sizeof(T));
     }
 }
