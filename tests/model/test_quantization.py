@@ -141,6 +141,11 @@ def test_what_cannot_combine_is_refused(settings, processes, message):
         refuse_untrainable(configure(settings), SimpleNamespace(size=processes))
 
 
+def test_supervised_fine_tuning_refuses_4_bits_without_an_adapter(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="4-bit weights are frozen"):
+        covey.sft({"model": {"name": tiny_model, "quantize": "nf4"}}, data=runs.ROWS, out=tmp_path / "run")
+
+
 def mark_quantized(folder, **settings):
     path = Path(folder, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))

@@ -28,7 +28,7 @@ from covey.training.evaluator import Evaluator, RunEvaluator
 from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
-from covey.training.setup import run_training, schedule_of, set_up
+from covey.training.setup import refuse_untrainable, run_training, schedule_of, set_up
 from covey.training.task import enforce_length_limit
 from covey.training.trained_model import read_named_model
 from covey.types import Callback, Episode, Group, Problem, Turn
@@ -59,6 +59,7 @@ def sft(
 
     Evaluations measure the held-out loss, and also accuracy if the config names a task or lists rewards.
     """
+    refuse_untrainable(config, ranks)
     progress = Progress(quiet=not ranks.is_main)
     with ExitStack() as stack:
         destination = Destination(stack, "sft", config, out, resume, ranks, start_from)
