@@ -146,6 +146,22 @@ def test_a_model_without_a_template_gets_tools_as_text():
     assert [t.response_ids for t in DemonstrationEncoder(renderer, info).turns(row)] == [t.response_ids for t in turns]
 
 
+def test_a_base_model_is_saved_with_the_prompt_that_it_saw(tmp_path):
+    base = tiny.save(tmp_path / "base", chat=False, max_position_embeddings=1024)
+    settings = runs.config(base, train={"steps": 1}, rollout={"prompts": 1}, rewards=["length"])
+    run = covey.train(settings, data=[{"prompt": "6+7="}], tools=["calculator"], out=tmp_path / "run")
+    trained = run.episodes[0]["turns"][0]["prompt_ids"]
+    exported = covey.export(run, tmp_path / "exported")
+    for folder in (run.model_path, exported):
+        apply = AutoTokenizer.from_pretrained(folder).apply_chat_template
+        asked, tools = [{"role": "user", "content": "6+7="}], [Tool("calculator").schema]
+        assert apply(asked, tools=tools, add_generation_prompt=True)["input_ids"] == trained
+    # To Covey it is still a base model, so it trains on with the same prompts.
+    assert list(covey.generate(exported, ["6+7="], tools=["calculator"], max_new_tokens=1)[0][0].prompt_ids) == trained
+    with pytest.raises(covey.InputError, match="has no chat template"):
+        covey.generate({"model": {"name": str(exported), "chat": True}}, ["6+7="])
+
+
 def test_a_template_whose_calls_cannot_be_read_is_refused():
     template = chat_formats.chat("", "{{ f.name }}({{ f.arguments.values() | join }})")
     with pytest.raises(covey.InputError, match="cannot follow"):

@@ -89,7 +89,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any], multimodal: bool = False) -> None:
         self._tokenizer, self._variables, self._needs_parts = tokenizer, variables, False
-        self._given = tokenizer.chat_template
+        self._given = without_extension(tokenizer.chat_template) and tokenizer.chat_template
         self.exists = bool(self._given)
         self._source = tokenizer.get_chat_template(tools=PROBE_TOOLS) if self.exists else ""
         # Some vision models' templates silently drop content that is a string.
@@ -107,12 +107,15 @@ class ChatTemplate:
         messages = [_with_inline_reasoning({**m, "content": as_plain_text([m])}) for m in in_openai_form(messages)]
         if not tools and not _has_tool_use(messages):
             return as_plain_text(messages)
-        source = _extension(describe="true", calls="true", results="true") + _PLAIN_TEXT
-        return self._tokenizer.apply_chat_template(messages, chat_template=source, tools=tools, tokenize=False)
+        if not self.exists:
+            self.extend()
+        return self._tokenizer.apply_chat_template(messages, chat_template=_plain(), tools=tools, tokenize=False)
 
     def extend(self) -> None:
         """Give the tokenizer a template that writes tools, calls and results, if its own does not."""
-        if self._extension:
+        if not self.exists:
+            self._tokenizer.chat_template = self._plain_with_bos
+        elif self._extension:
             source = self._extension + self._source
             named = isinstance(self._given, dict)
             self._tokenizer.chat_template = {**self._given, "tool_use": source} if named else source
@@ -161,6 +164,12 @@ class ChatTemplate:
         call, result = _round()
         answer = {"role": "assistant", "content": "An answer", key: _THOUGHT}
         return self._probe(answer) + self._probe({**call, key: _THOUGHT}, result)
+
+    @cached_property
+    def _plain_with_bos(self) -> str:
+        """The template for a model that has none. Templated text gets no BOS from the tokenizer, so this writes it."""
+        adds_bos = self._tokenizer(".")["input_ids"][:1] == [self._tokenizer.bos_token_id]
+        return _plain("{{ bos_token }}" * adds_bos)
 
     @cached_property
     def _writes_calls(self) -> bool:
@@ -218,7 +227,7 @@ class ChatTemplate:
 def without_extension(template: Any) -> Any:
     """Return a tokenizer's `chat_template` as it was before `ChatTemplate.extend`."""
     if isinstance(template, str) and template.startswith(_EXTENSION_START):
-        return template.partition(_EXTENSION_END)[2]
+        return None if template.endswith(_PLAIN_TEXT) else template.partition(_EXTENSION_END)[2]
     return template
 
 
@@ -299,6 +308,11 @@ def _extension(*, describe: str, calls: str, results: str, call: str = _JSON_CAL
     """Return the Jinja that adds tool support. `describe`, `calls` and `results` are conditions in Jinja."""
     values = {"DESCRIBE_TOOLS": describe, "WRITE_CALLS": calls, "WRITE_RESULTS": results, "CALL": call}
     return _EXTENSION_START + re.sub("|".join(values), lambda name: values[name[0]], _EXTENSION) + _EXTENSION_END
+
+
+def _plain(start: str = "") -> str:
+    """Return a template that writes `start`, and then messages, tools and calls as plain text."""
+    return _extension(describe="true", calls="true", results="true") + start + _PLAIN_TEXT
 
 
 def _round(calls: int = 1, id: str = "probe000") -> list[Message]:
