@@ -146,17 +146,20 @@ def test_what_will_not_fit_is_not_loaded(llama_7b):
     ("sections", "advice"),
     [
         ({}, None),
-        ({"rollout": {"prompts": 64, "max_new_tokens": 1000}}, "lower engine.max_responses"),
+        ({"rollout": {"prompts": 64, "max_new_tokens": 1000}}, None),  # the fast path decodes fewer at once
+        ({"rollout": {"prompts": 64, "max_new_tokens": 1000, "max_staleness": 1}}, "lower engine.max_responses"),
         (
             {"rollout": {"prompts": 1024}, "train": {"micro_batch_tokens": 20_000, "activation_checkpointing": False}},
             "set train.micro_batch_tokens",
         ),
-        ({"eval": {"every": 1, "max_new_tokens": 1000}}, "lower engine.max_responses"),
+        ({"eval": {"every": 1, "max_new_tokens": 1000}, "fast_path": False}, "lower engine.max_responses"),
     ],
 )
 def test_a_real_run_is_warned_and_told_what_to_lower(llama_7b, capsys, sections, advice):
+    sections = dict(sections)
+    model = {"lora_rank": 16, "fast_path": sections.pop("fast_path", True)}
     settings = config(llama_7b, **sections)
-    settings = settings.model_copy(update={"model": settings.model.model_copy(update={"lora_rank": 16})})
+    settings = settings.model_copy(update={"model": settings.model.model_copy(update=model)})
     with set_up(settings, training=True, data=runs.ROWS, test=runs.TEST_ROWS) as (task, _):
         warn_of_memory(settings, task, Progress())
     said = capsys.readouterr().err

@@ -14,6 +14,7 @@ import torch
 from covey.config.schema import Config
 from covey.engine.footprint import sampling_memory
 from covey.engine.protocol import token_limit
+from covey.kernels import kernels_for
 from covey.learner.budget import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
 from covey.model.critic import Critic
 from covey.model.footprint import ModelFootprint
@@ -57,7 +58,7 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     rollout = config.rollout
     drawn = task.data.take(0, min(config.train.steps * rollout.prompts, _PROMPTS_MEASURED))
     lengths = _lengths(task, drawn, rollout.max_new_tokens)
-    sampling = _with_gaps(_peak_sampling_memory(config, task, policy, device, lengths))
+    sampling = _peak_sampling_memory(config, task, policy, lengths, available - _total(always))
     if config.engine.name == "vllm":  # a server's memory is not ours, and in this process vLLM takes its share at once
         sampling = {} if config.engine.servers else {"vLLM": round(config.engine.memory_share * available)}
     elif rollout.max_staleness and not policy.placement.low_precision:
@@ -137,13 +138,23 @@ def _lengths(task: PreparedTask, problems: Iterable[Problem], max_new_tokens: in
 
 
 def _peak_sampling_memory(
-    config: Config, task: PreparedTask, policy: Policy, device: torch.device, lengths: tuple[int, int]
+    config: Config, task: PreparedTask, policy: Policy, lengths: tuple[int, int], room: int
 ) -> dict[str, int]:
-    """Return the memory, by part, of a training batch or an evaluation, whichever needs more."""
+    """Return the memory, by part, of a training batch or an evaluation, whichever needs more.
+
+    The fast path decodes fewer responses at once until they fit in `room`. It cannot while the learner works beside it,
+    as the cache would take what the learner needs.
+    """
     calls = [(config.rollout.prompts, config.rollout.group_size, *lengths)]
     limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
     calls += [(len(test), config.eval.samples, *_lengths(task, test, limit)) for test in task.data.tests.values()]
-    return max((sampling_memory(policy, device, config.engine, *call) for call in calls), key=_total)
+    engine, shrinks = config.engine, policy.shares_prefixes and not config.rollout.max_staleness
+    while True:
+        parts = _with_gaps(max((sampling_memory(policy, policy.device, engine, *call) for call in calls), key=_total))
+        rows = engine.most_responses(kernels_for(policy.device).max_rows)
+        if _total(parts) <= room or not shrinks or rows == 1:
+            return parts
+        engine = engine.model_copy(update={"max_responses": rows // 2})
 
 
 def _with_gaps(parts: dict[str, int]) -> dict[str, int]:
