@@ -253,7 +253,15 @@ def test_a_response_does_not_depend_on_its_batch_mates(make, kind, monkeypatch):
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("architecture", "settings"), [("starcoder2", {"sliding_window": 6}), ("gpt_neox", {})])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("starcoder2", {"sliding_window": 6}),
+        ("gpt_neox", {}),
+        ("cohere", {"logit_scale": 0.4}),
+        ("granite", {"logits_scaling": 2.5}),
+    ],
+)
 def test_an_unlisted_dense_model_may_take_the_fast_path(architecture, settings):
     model = build(architecture, **settings)
     assert why_not_fast(Policy(model)) is None

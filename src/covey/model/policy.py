@@ -142,9 +142,10 @@ class FastPolicy(Policy):
         return Head(weight=layer.weight, bias=layer.bias, softcap=softcap)
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        """Return the last layer's states as the head has to read them. Granite divides its logits by a constant."""
-        scaling = getattr(self.causal_lm.config, "logits_scaling", 1)
-        return hidden if scaling == 1 else hidden / scaling
+        """Return the last layer's states as the head has to read them. Cohere and Granite scale their logits."""
+        config = self.causal_lm.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return hidden if scale == 1 else hidden * scale
 
     def rope_delta(self, prompt: TokenIds) -> int:
         """Return token index minus RoPE position after the prompt. It is 0 without images."""
