@@ -57,6 +57,7 @@ def assert_exact(folder, asked, groups):
         ("qwen3_5", "unfused", 3),
         ("gemma3", "plain", 64),
         ("gemma4", "unfused", 4),
+        ("gemma4", "plain", 64),
         ("gemma4_bidirectional", "plain", 64),
     ],
 )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import logging
 
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
@@ -101,7 +102,7 @@ def self_check(plain: Policy, info: ModelInfo, *, sampling: bool = True, learnin
     `sampling` includes the engine, and `learning` includes the backward pass.
     """
     try:
-        with _probe_models(plain, learning) as (oracle_model, fast_model, probed):
+        with _quiet_transformers(), _probe_models(plain, learning) as (oracle_model, fast_model, probed):
             oracle = Policy(oracle_model, plain.placement, info.processor)
             return _compare(oracle, FastPolicy(fast_model, plain.placement, info.processor), probed, info, sampling)
     except Exception as error:
@@ -237,6 +238,17 @@ def _add_rounding_noise(oracle: Policy) -> None:
 
     for block in repeated_layers(oracle):
         block.register_forward_pre_hook(perturb)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hide transformers' warnings that its own layers are slow without some package, as the run will not use those."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 @contextmanager

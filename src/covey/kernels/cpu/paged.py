@@ -96,10 +96,10 @@ class _InPlace:
 
 
 def silence_sparse_warning() -> None:
-    """Use up torch's one warning that sparse tensors are in beta."""
+    """Use up torch's one-time warnings that sparse tensors are in beta and, in torch 2.11, that they are unchecked."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.zeros(1, 1, device="cpu").to_sparse_csr()
+        torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), device="cpu", check_invariants=False)
 
 
 @dataclass(frozen=True)
