@@ -122,7 +122,7 @@ def test_runs_form_arms_by_their_settings_and_pair_whatever_their_seeds(tmp_path
     runs[1:1] = [write_run(tmp_path / f"runs/dapo-s{seed}", seed, 8, "algorithm=dapo") for seed in (2, 7)]
     result = compared(*runs)
     assert [(arm["name"], arm["seeds"]) for arm in result["arms"]] == [("grpo", [0, 1, 2]), ("dapo", [2, 7])]
-    assert any("over 2 of each" in warning for warning in result["warnings"])
+    assert any("uses 2 runs of each" in warning for warning in result["warnings"])
     assert [arm["name"] for arm in compared(tmp_path / "runs")["arms"]] == ["dapo", "grpo"]
 
 

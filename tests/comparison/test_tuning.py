@@ -21,7 +21,7 @@ def tuned_arm(name, accuracies, rng):
 
     def trials(accuracy):
         return [
-            SimpleNamespace(seed=seed, after={"accuracy": run(accuracy, 16)}, omits_failures=False)
+            SimpleNamespace(seed=seed, after={"accuracy": run(accuracy, 16)}, omits_failures=False, info={})
             for seed in range(SEEDS)
         ]
 
