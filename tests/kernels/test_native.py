@@ -17,7 +17,7 @@ import torch
 import covey.kernels
 from covey.kernels.cpu import CpuKernels
 from covey.kernels.interface import AttentionMetadata, DecoderLayer, Groups, Head, Norm, Scoring
-from covey.kernels.native import NativeKernels, build, decoder, library
+from covey.kernels.native import NativeKernels, allocation, build, decoder, library
 from covey.kernels.reference import ReferenceKernels
 from covey.model.prefix_tree import build_tree
 
@@ -114,6 +114,22 @@ def test_tree_attention_and_its_gradients(kernels, dtype, window, heads, key_hea
     for actual, expected in zip(alone, results(REFERENCE, torch.float64), strict=True):
         error = (actual - expected).abs().max() / expected.abs().max()
         assert actual.dtype == dtype and error < (1e-5 if dtype == torch.float32 else 0.02)
+
+
+@both_types
+def test_experts_in_learning(kernels, dtype):
+    sizes, weight = torch.tensor([1, 0, 230, 7]), torch.randn(4, 13, 35).mT
+    groups = Groups(experts=torch.repeat_interleave(sizes), ends=sizes.cumsum(0).int())
+    x = torch.randn(238, 13).to(dtype)
+    expected = torch.einsum("si,soi->so", x.double(), weight.to(dtype).double()[groups.experts])
+    assert_near(kernels.grouped_matmul(x, weight, groups), expected, dtype)
+
+
+@both_types
+def test_a_large_result_is_aligned_and_owns_its_memory(dtype):
+    first, second = (allocation.empty((3, 2**16 + 1), dtype).fill_(value) for value in (1, 2))
+    assert first.is_contiguous() and first.data_ptr() % 64 == 0 and first._base is None
+    assert first.shape == (3, 2**16 + 1) and first.dtype == dtype and (first == 1).all() and (second == 2).all()
 
 
 def test_the_head_in_bfloat16_does_not_round_its_logits(kernels):

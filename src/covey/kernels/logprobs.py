@@ -61,13 +61,15 @@ class _Score(torch.autograd.Function):
         picked = widened(hidden.new_zeros(len(hidden), 1))
         # For each tile and row: the largest logit, and from there Σ exp z, Σ z·exp z and Σ exp 2z.
         tops, sums, moments, squares = picked.new_zeros(4, len(tiles), len(hidden))
+        # Temporaries made for each tile would leave holes between the kept ones, as large as those.
+        scratch = picked.new_empty(1 + wanted[0], len(hidden) * tiles[0].stop)
         for number, tile in enumerate(tiles):
             logits = logits_of(kernels, hidden, head, temperature, tile)
             columns, inside = _columns(targets, tile)
             picked = logits.gather(1, columns).where(inside, picked)
             tops[number] = logits.amax(-1).clamp_(min=torch.finfo(logits.dtype).min)
-            shifted = logits - tops[number, :, None]
-            powers = shifted.exp() if wanted[0] else shifted.exp_()
+            shifted, powers = (scratch[row, : logits.numel()].view(logits.shape) for row in (0, -1))
+            torch.exp(torch.sub(logits, tops[number, :, None], out=shifted), out=powers)
             sums[number] = powers.sum(-1)
             if wanted[0]:
                 moments[number] = shifted.mul_(powers).sum(-1)

@@ -117,8 +117,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         weight = weight.to(x.dtype)
         normed = torch.rms_norm(x, weight.shape, weight, eps)
         return with_recipe(normed, lambda: torch.rms_norm(x, weight.shape, weight, eps))
-    scale = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-    return with_recipe(_RmsNorm.apply(x, weight, scale), lambda: (x * scale).mul_(weight))
+    return with_recipe(_RmsNorm.apply(x, weight, eps), partial(kernels_for(x.device).rms_norm, x, weight, eps))
 
 
 def _gated_mlp(module: Any, x: Tensor) -> Tensor:
@@ -171,13 +170,15 @@ class _RmsNorm(torch.autograd.Function):
     """x·scale·weight, where scale is 1/rms(x)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return kernels_for(x.device).rms_norm(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(ctx.eps).rsqrt_()
         unit = x * scale
         both = grads[0] * unit
         grad_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None

@@ -17,7 +17,7 @@ _TOO_LARGE_FOR_FLOAT16 = ("gemma", "glm4", "gpt_oss")  # prefixes of model types
 
 @dataclass(frozen=True)
 class Placement:
-    """A device and a compute precision. In 16 bits, trainable weights stay float32 and are cast on each use."""
+    """A device and a compute precision. In 16 bits, trainable weights stay float32, and the products round them."""
 
     device: torch.device
     precision: torch.dtype

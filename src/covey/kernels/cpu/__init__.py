@@ -67,7 +67,7 @@ class CpuKernels(ReferenceKernels):
         # As x·weight·√n / hypot(‖x‖, √(n·eps)), which takes half as many operators as torch's.
         size = x.shape[-1]
         unit = x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(_scalar((size * eps) ** 0.5))
-        return torch.addcmul(_scalar(0.0), unit, weight, value=size**0.5)
+        return torch.addcmul(_scalar(0.0), unit, weight, value=size**0.5, out=unit)
 
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
         return BlockedPages(metadata)

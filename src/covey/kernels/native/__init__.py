@@ -10,6 +10,7 @@ from covey.kernels.interface import (
     AttentionMetadata,
     DecoderLayer,
     Draw,
+    Groups,
     LayerStack,
     PackedExperts,
     PackedLinear,
@@ -17,6 +18,7 @@ from covey.kernels.interface import (
     Segment,
     TreeAttention,
 )
+from covey.kernels.native.allocation import empty
 from covey.kernels.native.attention import NativePages, serves, write_pages
 from covey.kernels.native.decoder import NativeStack, can_stack
 from covey.kernels.native.learning import Matmul, NativeTree
@@ -49,6 +51,15 @@ class NativeKernels(CpuKernels):
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         return NativeLinear(self.library, weight, bias) if _suits(weight) else super().pack(weight, bias)
 
+    def grouped_matmul(self, x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        if groups.capacity is not None or not self._matmul.suits(x[: len(x) // len(weight)], weight):
+            return super().grouped_matmul(x, weight, groups)
+        result = empty((len(x), weight.shape[1]), torch.float32)
+        for out, rows, matrix in zip(result.split(groups.sizes), x.split(groups.sizes), weight, strict=True):
+            if len(rows):
+                self._matmul.into(out, rows, matrix, adds=False)
+        return result.to(x.dtype)
+
     def pack_experts(self, weight: Tensor) -> PackedExperts:
         return NativeExperts(self.library, weight) if _suits(weight) else super().pack_experts(weight)
 
@@ -58,7 +69,7 @@ class NativeKernels(CpuKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not _suits(x) or weight.shape != x.shape[-1:]:
             return super().rms_norm(x, weight, eps)
-        size, result, weight = x.shape[-1], x.new_empty(x.shape), weight.float().contiguous()
+        size, result, weight = x.shape[-1], empty(x.shape, x.dtype), weight.float().contiguous()
         self.library.call("rms_norm", x.contiguous(), x.dtype, x.numel() // size, size, weight, float(eps), result)
         return result
 

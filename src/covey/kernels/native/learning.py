@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.kernels.cpu.tree import BlockedTree
 from covey.kernels.interface import Scoring, Segment
+from covey.kernels.native.allocation import empty
 from covey.kernels.native.library import TYPES, Library, address
 from covey.kernels.native.structures import Tree
 
@@ -41,7 +42,7 @@ class Matmul:
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Return x·weightᵀ + bias in float32, for x of shape [..., inputs]."""
-        result = x.new_empty(*x.shape[:-1], len(weight), dtype=torch.float32)
+        result = empty((*x.shape[:-1], len(weight)), torch.float32)
         if bias is not None:
             result.copy_(bias.detach())
         self.into(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight, adds=bias is not None)
@@ -55,7 +56,7 @@ class Matmul:
         x, weight = (
             each if 1 in each.stride() else each.clone(memory_format=torch.contiguous_format) for each in (x, weight)
         )
-        scratch = out.new_empty(self._scratch_words)
+        scratch = empty((self._scratch_words,), torch.float32)
         self._library.call(
             "matmul", *_strided(x), *_strided(weight), rows, outputs, inputs, scratch, out, outputs, adds
         )
@@ -90,7 +91,7 @@ class NativeTree:
         """Call a kernel on `tensors`: the query, key, value, output and log-sum-exp, contiguous and in float32."""
         query, key, value, output, lse = tensors
         (tokens, heads, size), key_heads = query.shape, key.shape[1]
-        scratch = query.new_empty(3 * key_heads + 2 * heads, _padded(tokens), _padded(size))
+        scratch = empty((3 * key_heads + 2 * heads, _padded(tokens), _padded(size)), torch.float32)
         pointers = map(address, (query, key, value, *self._table, output, lse, scratch))
         window = min(scoring.window or _NO_WINDOW, _NO_WINDOW)
         self.library.call(name, Tree(*pointers, tokens, heads, key_heads, size, window, scoring.scale), *arguments)
@@ -101,7 +102,7 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: NativeTree, scoring: Scoring) -> Tensor:
-        output, lse = (query.new_empty(shape, dtype=torch.float32) for shape in (query.shape, query.shape[:2]))
+        output, lse = (empty(shape, torch.float32) for shape in (query.shape, query.shape[:2]))
         tree.call("tree_attention", scoring, [*map(_dense_float, (query, key, value)), output, lse])
         output = output.to(value.dtype)
         ctx.save_for_backward(query, key, value, output, lse)
@@ -111,13 +112,14 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tensors = list(map(_dense_float, ctx.saved_tensors))
-        results = [each.new_empty(each.shape) for each in tensors[:3]]
+        results = [empty(each.shape, torch.float32) for each in tensors[:3]]
         ctx.tree.call("tree_attention_backward", ctx.scoring, tensors, _dense_float(grads[0]), *results)
         return *results, None, None
 
 
 def _dense_float(tensor: Tensor) -> Tensor:
-    return tensor.float().contiguous()
+    is_ready = tensor.dtype == torch.float32 and tensor.is_contiguous()
+    return tensor if is_ready else empty(tensor.shape, torch.float32).copy_(tensor)
 
 
 def _padded(length: int) -> int:
