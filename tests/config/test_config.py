@@ -1,4 +1,3 @@
-import inspect
 import tomllib
 from pathlib import Path
 
@@ -13,22 +12,9 @@ from covey.recall.plan import RecallSettings
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.toml"))
 
 
-def test_the_public_api():
-    """A name or argument here is a promise to every program that uses it."""
-    types = "Advantage Batch Environment Episode Filter Group Kl Lists ListwiseObjective Objective Problem Shaping"
-    types += " Step Task Tokens Turn Curriculum EpisodeEdit GroupEdit Pool"
-    assert set(covey.__all__) == {
-        *f"{types} Weights Config InputError Run RunError evaluate generate load_run preset train".split()
-    }
-    assert all(getattr(covey, name).__name__ == name for name in covey.__all__)
-    given = "test rewards environment tools"
-    assert (
-        " ".join(inspect.signature(covey.train).parameters)
-        == f"config data {given} on_step on_eval out resume start_from"
-    )
-    assert " ".join(inspect.signature(covey.evaluate).parameters) == f"config {given} guide"
-    sampling = "guide samples max_new_tokens temperature top_p seed"
-    assert " ".join(inspect.signature(covey.generate).parameters) == f"model prompts {sampling}"
+def test_every_public_name_is_the_object_of_that_name():
+    """A submodule of the same name would shadow a function. `public_api.txt` pins the names and their arguments."""
+    assert [name for name in covey.__all__ if getattr(covey, name).__name__ != name] == []
 
 
 def test_defaults():
