@@ -1,4 +1,4 @@
-"""A decoding pass's matrix products alone, on each of torch's CPU kernels, beside their floor. For x86 processors.
+"""A decoding pass's matrix products alone, on Covey's CPU kernels and torch's, beside their floor. For x86 processors.
 
     .venv/bin/python benchmarks/step/decoding.py
 
@@ -14,9 +14,11 @@ from floor import measure_machine
 from transformers import AutoConfig
 from workloads import MODEL
 
+from covey.kernels import kernels_for
 from covey.kernels.cpu.onednn import Packed
 
 ROWS = (8, 16, 32)
+COVEY = kernels_for(torch.device("cpu"))
 
 
 def mkl_packed(x, weight):
@@ -25,7 +27,8 @@ def mkl_packed(x, weight):
 
 
 KERNELS = {
-    "oneDNN, packed (Covey's)": lambda x, weight: partial(Packed(weight, None), x),
+    f"Covey's ({COVEY.name})": lambda x, weight: partial(COVEY.pack(weight, None), x),
+    "oneDNN, packed": lambda x, weight: partial(Packed(weight, None), x),
     "oneDNN, swapped": lambda x, weight: partial(torch.ops.mkldnn._linear_pointwise, weight, x, None, "none", [], ""),
     "MKL (transformers')": lambda x, weight: partial(torch.mm, x, weight.T),
     "MKL, swapped": lambda x, weight: partial(torch.mm, weight, x.T),
@@ -48,14 +51,14 @@ def seconds(kernel, rows: int, weights: list[torch.Tensor]) -> float:
 
 
 def print_row(name: str, times: list[float]) -> None:
-    print(f"{name:26}" + "".join(f"{1e3 * each:9.0f}" for each in times), flush=True)
+    print(f"{name:30}" + "".join(f"{1e3 * each:9.0f}" for each in times), flush=True)
 
 
 def main() -> None:
     machine, weights = measure_machine(), random_weights()
     traffic = sum(weight.nbytes for weight in weights) / machine.bandwidth
     a_row = 2 * sum(weight.numel() for weight in weights) / machine.flops
-    print(f"{'ms a pass':26}" + "".join(f"{rows:4} rows" for rows in ROWS))
+    print(f"{'ms per pass':30}" + "".join(f"{rows:4} rows" for rows in ROWS))
     print_row("floor", [max(traffic, rows * a_row) for rows in ROWS])
     for name, kernel in KERNELS.items():
         print_row(name, [seconds(kernel, rows, weights) for rows in ROWS])
