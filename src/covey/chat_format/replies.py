@@ -59,6 +59,7 @@ class ReplyParser:
         self._tokenizer, self._template, self._stop_ids = tokenizer, template, stop_ids
         added = tokenizer.added_tokens_decoder
         family = formats.family_fields(template.sample, {token.content for token in added.values()})
+        family = {name: field for name, field in family.items() if _can_parse(field)}
         built_in = {**formats.CONTENT, **formats.THINK, **formats.TAGGED_CALLS, **family}
         fields = _tokenizers_fields(tokenizer, template) or built_in
         self._text_fields, self._fields = _Fields(built_in), _Fields(fields)
@@ -308,6 +309,13 @@ def _compile(fields: formats.Fields) -> Any:
 
     # The anchor finds a reply's start in a prompt. It is never used, as the parser is given only the reply.
     return load_response_template({"start_anchor_pattern": r"\A", "fields": dict(fields)})
+
+
+def _can_parse(field: Mapping[str, Any]) -> bool:
+    """Whether transformers has a parser for a field's content. That for LFM2's calls came in 5.24."""
+    from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
+
+    return field.get("content", "text") in CONTENT_PARSERS
 
 
 def _is_reasoning(field: str) -> bool:

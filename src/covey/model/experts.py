@@ -85,7 +85,8 @@ def count_routers(model: nn.Module) -> int:
 def has_grouped_experts(model: nn.Module) -> bool:
     """Return whether every router feeds experts that this file computes exactly."""
     experts = {_base(module) for module in model.modules() if is_experts(module)}
-    return len(experts) == count_routers(model) and not any(each.has_post_expert_norm for each in experts)
+    normed = any(getattr(each, "has_post_expert_norm", False) for each in experts)  # transformers 5.17 has no such kind
+    return len(experts) == count_routers(model) and not normed
 
 
 def weight_names(module: Any) -> tuple[str, str]:

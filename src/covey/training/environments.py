@@ -93,7 +93,8 @@ def _check_tool_format(renderer: ChatRenderer) -> None:
     if not renderer.template.shows_results or not renderer.parser.reads_own_calls:
         raise InputError(
             "task.tools: the model's chat template writes tool calls or their results in a way that Covey cannot "
-            "follow; give the tokenizer a response_template, or set model.chat_template to a template without tools"
+            "follow; upgrade transformers, give the tokenizer a response_template, or set model.chat_template to a "
+            "template without tools"
         )
 
 

@@ -14,6 +14,7 @@ def _key_layer(config: Any, layer: int) -> int:
 FAMILY = Family(
     name="Gemma 4",
     model_types=("gemma4", "gemma4_text"),
+    since_transformers=(5, 23),  # before, its config had no `kv_sharing_modes`
     key_layer=_key_layer,
     norms=("Gemma4RMSNorm",),
     gated_mlps=("Gemma4TextMLP",),
