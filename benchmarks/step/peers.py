@@ -55,7 +55,9 @@ class Peers:
 
     def trainer(self, name: str, job: dict, precisions: list[str], case: str) -> Arm:
         """Return the arm of `trl` or `unsloth`, at the precision and micro-batch at which it learns fastest."""
-        arm = Arm(f"run_{name}.py", job, trl_python(self.folder / name) if name == "trl" else self._unsloth())
+        python = trl_python(self.folder / name) if name == "trl" else self._unsloth()
+        # Unsloth writes generated code, by default into the working directory.
+        arm = Arm(f"run_{name}.py", job, python, {"UNSLOTH_COMPILE_LOCATION": str(self.folder / "unsloth-cache")})
         tried = []
         for precision in precisions:
             if job["micro_batch"]:

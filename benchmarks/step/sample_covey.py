@@ -9,6 +9,7 @@ from workloads import random_prompt
 import covey
 from covey.engine.protocol import Engine, Request, Sampling
 from covey.training.console import Progress
+from covey.training.provenance import path_info
 from covey.training.setup import build_loader
 from covey.utils.malloc import reusing_memory
 
@@ -27,13 +28,14 @@ def main() -> None:
             model={"name": job["model"], "device": "cpu", "precision": job["precision"]},
             engine={"max_responses": max(job["rows"])},
         )
-        _, engine = build_loader(config, Progress(quiet=True)).load()
+        policy, engine = build_loader(config, Progress(quiet=True)).load()
         for rows in job["rows"]:
             tokens_per_second(engine, random_prompt(-rows), rows, 2)
         while True:
             prompts = {rows: random_prompt(next(seeds)) for rows in job["rows"]}
             turns.report(
-                rates={rows: tokens_per_second(engine, ids, rows, job["new_tokens"]) for rows, ids in prompts.items()}
+                rates={rows: tokens_per_second(engine, ids, rows, job["new_tokens"]) for rows, ids in prompts.items()},
+                **path_info(policy),
             )
 
 

@@ -113,7 +113,7 @@ def sampling_rows(case: str, rounds: list[Round]) -> Iterator[list[str]]:
         for rows in first["rates"]:
             rates = (spread([turn["rates"][rows] for turn in arms.get(arm, [])], digits=0) for arm in (ours, theirs))
             lead = spread(ratios(rounds, ours, theirs, lambda turn, rows=rows: turn["rates"][rows]), "×", 2)
-            yield [case.split(",")[0], rows, first["precision"], *rates, lead]
+            yield [f"{case.split(',')[0]}, kernels: {first['kernels']}", rows, first["precision"], *rates, lead]
 
 
 def lab_rows(case: str, rounds: list[Round]) -> Iterator[list[str]]:
