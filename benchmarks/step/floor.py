@@ -23,12 +23,15 @@ class Machine:
 
 
 def measure_machine(precision: str = "float32") -> Machine:
-    """Return the best rates that any of torch's kernels reaches, in operations and in bytes per second."""
+    """Return the best rates that torch's or Covey's kernels reach, in operations and in bytes per second."""
     import torch
 
+    from covey.kernels import kernels_for
+
     x, large = torch.randn(2048, 2048, dtype=getattr(torch, precision)), torch.ones(2**16, 2048)
-    products = [lambda: x @ x.T, lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], "")]
-    products = products if torch.backends.mkldnn.is_available() else products[:1]
+    products = [lambda: x @ x.T, lambda: kernels_for(x.device).linear(x, x)]
+    if torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
     return Machine(
         flops=2 * 2048**3 / min(map(_fastest, products)),
         bandwidth=large.nbytes / min(map(_fastest, (large.sum, lambda: large @ large[0]))),
