@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import covey
+from covey.algorithm.parts import Part
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 
@@ -44,6 +45,8 @@ def page() -> str:
     blocks = [OPENING.strip()]
     for title, names in sections.items():
         blocks.append(f"## {title}")
+        if title == "Algorithm parts":
+            blocks += ["Every part has these members:", "\n".join(line for _, line in _members(_definition(Part)))]
         for name in names:
             thing = getattr(covey, name)
             blocks += [f"### `{name}`", *(_class(thing) if inspect.isclass(thing) else _function(thing))]
@@ -64,11 +67,13 @@ def _function(function: Any) -> list[str]:
 
 def _class(kind: type) -> list[str]:
     """Members of private base classes are listed as the class's own. Those of a public base are linked to."""
+    if kind is covey.Config:
+        return [_markdown(ast.get_docstring(_definition(kind))), "The [config reference](reference.md) lists its keys."]
     public = next((base for base in kind.__mro__[1:] if base.__name__ in covey.__all__), object)
     owners = [owner for owner in kind.__mro__ if owner.__module__.startswith("covey.") and owner not in public.__mro__]
     members: dict[str, str] = {}
     for owner in owners:
-        if not _only_reads_settings(owner):
+        if owner is not Part and not _only_reads_settings(owner):
             for name, line in _members(_definition(owner)):
                 members.setdefault(name, line)
     base = "" if public is object else f"A subclass of [`{public.__name__}`](#{public.__name__.lower()})."
@@ -90,7 +95,7 @@ def _members(definition: ast.ClassDef) -> Iterator[tuple[str, str]]:
             continue
         if (
             name == "__call__"
-            or (name == "__init__" and definition.name != "Chat")
+            or (name == "__init__" and definition.name == "Environment")
             or not name.startswith(("_", "model_post_init"))
         ):
             yield name, f"- `{shown}`" + (f"<br>{' '.join(text.split())}" if text else "")

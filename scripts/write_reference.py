@@ -42,7 +42,7 @@ NOTES = {
     "rewards": "See [rewards](rewards.md). [Built-in rewards](#built-in-rewards) add keys of their own.",
     "algorithm": 'See [algorithms](algorithms.md). A part is a name, a table of `name` and its settings, or `"none"`.',
     "rollout": "See [staleness](scaling.md#asynchronous-sampling) and [episode limits](agents.md#limits-and-failures).",
-    "train": "See [memory](scaling.md#memory) and [checkpoints](runs.md).",
+    "train": "See [memory](scaling.md#memory) and [early stopping](runs.md#the-best-checkpoint-and-early-stopping).",
     "critic": "See [PPO and EVPO](algorithms.md#ppo-and-evpo).",
     "eval.guide": "See [decoding with both models](diff.md#decoding-with-both-models).",
     "engine": "See [vLLM](scaling.md#vllm).",
@@ -95,10 +95,15 @@ def _places() -> dict[type[Section], str]:
     pending = [(Config, ""), (RecallConfig, "recall"), (TeacherConfig, "teacher")]
     for section, place in pending:
         if places.setdefault(section, place) == place:
-            for key, field in section.model_fields.items():
+            for key, field in _fields(section).items():
                 pending += _tables_in(field.annotation, f"{place}.{key}".lstrip("."))
     tops = ["", *Config.model_fields, "recall", "teacher"]
     return dict(sorted(places.items(), key=lambda item: tops.index(item[1].partition(".")[0])))
+
+
+def _fields(section: type[Section]) -> dict[str, FieldInfo]:
+    """Covey fills in `references` itself, so the page leaves it out."""
+    return {key: field for key, field in section.model_fields.items() if (section, key) != (Config, "references")}
 
 
 def _tables_in(annotation: Any, place: str) -> Iterator[tuple[type[Section], str]]:
@@ -112,7 +117,7 @@ def _section(section: type[Section]) -> list[str]:
     """Keys that an earlier table has in the same form are only named."""
     place, rows, shared = _places()[section], [], {}
     earlier = list(itertools.takewhile(lambda other: other is not section, _places()))
-    for key in section.model_fields:
+    for key in _fields(section):
         owner = next(owner for owner in _lineage(section) if key in inspect.get_annotations(owner))
         if first := next((other for other in earlier if issubclass(other, owner)), None):
             shared.setdefault(_places()[first], []).append(f"`{key}`")
@@ -125,11 +130,17 @@ def _section(section: type[Section]) -> list[str]:
 
 
 def _built_ins(title: str, note: str, built_ins: dict[str, type[Section]]) -> list[str]:
-    lines = [f"## {title}", "", note, "", *HEADER]
+    """List what each built-in does, and then their settings. A setting that several share has one row."""
+    lines = [f"## {title}", ""]
+    owners: dict[str, list[str]] = {}
     for name, section in built_ins.items():
-        lines.append(_cells(f"**`{name}`**", "", "", inspect.getdoc(section).partition("\n")[0]))
-        lines += [_row(section, key) for key in section.model_fields if key != "name"]
-    return [*lines, ""]
+        summary = inspect.getdoc(section).partition("\n")[0]
+        lines.append(f"- **`{name}`**: {summary}")
+        for key in section.model_fields:
+            if key != "name":
+                owners.setdefault(_row(section, key), []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} {row}" for row, names in owners.items()]
+    return [*lines, "", note, "", f"| For {HEADER[0]}", f"|---{HEADER[1]}", *rows, ""]
 
 
 def _row(section: type[Section], key: str) -> str:

@@ -1,7 +1,7 @@
 """The README's and the docs' examples, links and generated pages.
 
 A block that starts with a comment such as `# guess.py` is that file, for every page. Some pages' examples are followed
-further in workflows/test_new_method.py, test_episodes.py and test_critic.py.
+further in algorithm/test_new_method.py, rollout/test_episodes.py and training/test_critic.py.
 """
 
 import contextlib

@@ -157,7 +157,7 @@ def generate(
     """Sample a list of responses per prompt. Every call loads the model, so give it many prompts at once.
 
     Args:
-        model: a run, a model's folder, a hub name, or a config. A run or config brings its `[model]`, system prompt,
+        model: a run, a model's folder, a Hub name, or a config. A run or config brings its `[model]`, system prompt,
             prompt template, tools, prefill and stop strings, and the settings that are not given here.
         prompts: each is text, a list of messages, or a dict of the prompt template's columns.
         guide: the keys of `eval.guide`, to extrapolate beyond the model: `{"gamma": 0.1, "tau": -0.3}`. Its `base`

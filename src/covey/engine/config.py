@@ -33,7 +33,7 @@ class EngineConfig(Section):
     name: Literal["local", "vllm"] = "local"
     """Covey's own sampler, or vLLM."""
     max_responses: PositiveInt | Literal["auto"] = "auto"
-    """The most that the local engine decodes at once, while the rest wait. Auto is 256 on a GPU's fast path, and 64
+    """The most responses that the local engine decodes at once. Auto is 256 on a GPU's fast path, and 64
     elsewhere. The fast path decodes fewer if memory runs short."""
     replay_routing: Literal["auto"] | bool = "auto"
     """For a mixture of experts on the local engine's fast path: make the learner use the experts that the sampler
@@ -42,9 +42,9 @@ class EngineConfig(Section):
     servers: tuple[str, ...] = ()
     """The addresses of vLLM servers. Without any, vLLM runs in this process."""
     timeout: Annotated[float, Field(gt=0, le=86400)] = 600.0
-    """Seconds for which a server may be silent, or down."""
+    """How long a server may be silent or down, in seconds."""
     weights_folder: AbsolutePath | None = None
-    """For weights that reach vLLM as files. By default the temporary folder. With several machines it is required,
+    """Where weights are written for vLLM. By default the temporary folder. With several machines it is required,
     and all must have it under one path."""
 
     memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
@@ -98,7 +98,7 @@ class GuideConfig(Section):
     """The base model proposes each token. Where the gate fires, one is drawn from the tuned model or beyond it."""
 
     base: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] | None = None
-    """A folder, run or hub name. By default the model that the run started from, or that the adapter is for."""
+    """A folder, run or Hub name. By default the model that the run started from, or that the adapter is for."""
     gate: Gate = "delta"
     """What is compared with `tau`: the proposal's Δlog p, the base's or the tuned model's entropy, KL(tuned ‖ base),
     KL(base ‖ tuned), or their mean."""

@@ -11,9 +11,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class ModelConfig(Section):
     name: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] = DEFAULT_MODEL
-    """The hub name or folder of a model or a LoRA adapter. Remote code is never run."""
+    """The Hub name or folder of a model or a LoRA adapter. Remote code is never run."""
     revision: str | None = None
-    """A branch or commit on the hub."""
+    """A branch or commit on the Hub."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`. Auto takes CUDA, else MPS, else the CPU."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -36,6 +36,7 @@ class StageConfig(TrainConfig):
     """The peak learning rate, which is higher than for RL."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     keep_checkpoints: PositiveInt = 1
+    """The number of newest checkpoints to keep, besides the best."""
 
 
 class RecallConfig(Section):
@@ -73,7 +74,7 @@ class RecallConfig(Section):
 
 class TeacherConfig(Section):
     model: Annotated[str, Field(min_length=1)]
-    """A hub name or folder, which runs on Covey's engine. With `url`, the name that the endpoint knows."""
+    """A Hub name or folder, which runs on Covey's engine. With `url`, the name that the endpoint knows."""
     url: str | None = None
     """An OpenAI-compatible endpoint, as in `http://localhost:8000/v1`. The rules and conversations are sent there."""
     api_key_env: str | None = None

@@ -59,12 +59,12 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """The signs of trouble that stand at the newest step. One that has passed is left out."""
+        """The problems that were detected and still hold at the latest step."""
         return Watch(self.path, RunSettings.read(self.config, self.info)).findings()
 
     @property
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """The checkpoint folders by step, oldest first."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
         return dict(sorted((int(name[1]), self.path / "checkpoints" / name[0]) for name in names if name))
 
@@ -79,7 +79,7 @@ class Run:
 
     @property
     def model_path(self) -> Path:
-        """The trained model, there once the run has ended."""
+        """The folder of the trained model, which exists once the run has ended."""
         return self.path / "model"
 
     def _lines(self, log: str) -> Iterator[dict[str, Any]]:

@@ -28,7 +28,7 @@ class Task(Section):
     success: ClassVar[Mapping[str, Any] | None] = None
     """The rule for which responses are correct, written as in `task.success`."""
     hub: ClassVar[Mapping[Split, str]] = {}
-    """The hub data set of each split, as `hf:owner/name[/subset]@split`. It is used if the config gives no file."""
+    """The Hub data set of each split, as `hf:owner/name[/subset]@split`. It is used if the config gives no file."""
 
     _defaults_version: int = DEFAULTS_VERSION
 

@@ -39,7 +39,7 @@ class TaskTable(Section):
     name: plugins.PluginName | None = None
     """A built-in task, or `my_task.py:MyTask`. Its own settings go in the same table."""
     prompt_column: str | None = None
-    """The prompt's column, or a nested field such as `extra_info.question`. By default, a usual name."""
+    """The prompt's column, or a nested field such as `extra_info.question`. By default, a known name."""
     answer_column: str | None = None
     """The column or field of the answer. By default it is found by the usual names."""
     decimal_mark: Literal[".", ","] | None = None
@@ -107,7 +107,7 @@ class TestSet(TaskTable):
     __test__ = False  # not for pytest to collect
 
     path: Location | None = None
-    """The file or hub data set of test rows. By default, the task's own test split."""
+    """The file or Hub data set of test rows. By default, the task's own test split."""
     rewards: RewardList | None = None
     """The rewards for this test set, instead of `[[rewards]]`."""
 
@@ -134,7 +134,7 @@ class SourceConfig(TaskTable):
     """One of several sources of training problems."""
 
     train: Location | None = None
-    """The file or hub data set of training rows. By default, the task's own training split."""
+    """The file or Hub data set of training rows. By default, the task's own training split."""
     test: Tests | None = None
     """This source's test rows, or a table of named test sets."""
     weight: PositiveFloat = 1.0
