@@ -43,8 +43,14 @@ def supervise(child: int, control: int) -> None:
     signal.signal(signal.SIGCHLD, exit_with_child)
     exit_with_child()
     try:
-        os.read(control, 1)
-        # The rest is for unsafe mode, where this is not process 1, and the program may have children of its own.
+        os.read(control, 1)  # raises if the trainer died before it had read "ready"
+    finally:
+        kill_all(child)
+
+
+def kill_all(child: int) -> None:
+    """Exit. In unsafe mode this is not process 1, so the program and any children of its own are killed first."""
+    try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
