@@ -18,7 +18,7 @@ EXAMPLES = [row | {"response": f"so {row['answer']}"} for row in runs.ROWS]
 def project(tiny_model, tmp_path_factory):
     task = {"train": "train.jsonl", "test": "test.jsonl", "validation": "validation.jsonl", "test_size": 3}
     folder, rewards = tmp_path_factory.mktemp("api"), [{"name": "mine.py:coin", "in_process": True}]
-    (folder / "validation.jsonl").write_text('{"prompt": "9+9="}\n{"prompt": "8+9="}\n')
+    (folder / "validation.jsonl").write_text('{"prompt": "9+9=", "answer": "18"}\n{"prompt": "8+9=", "answer": "17"}\n')
     sections = {"train": {"steps": 1}, "eval": {"every": 1, "samples": 1}}
     return runs.write_project(folder, tiny_model, task=task, rewards=rewards, **sections)
 

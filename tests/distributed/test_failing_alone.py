@@ -37,7 +37,7 @@ def fail_together_and_then_alone():
     torch.distributed.destroy_process_group = threading.Event().wait
     with distributed.process_group("cpu") as ranks:
         checkpointer = SimpleNamespace(
-            _writer=SimpleNamespace(ranks=ranks), save=lambda step, _: print("saved step", ranks.gather(step)[0])
+            _writer=SimpleNamespace(ranks=ranks), _rescue=lambda step, _: print("saved step", ranks.gather(step)[0])
         )
         try:
             with Checkpointer.saving_on_error(checkpointer, 1):

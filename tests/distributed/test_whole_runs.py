@@ -105,7 +105,7 @@ def test_a_killed_rank_ends_the_job_and_a_restart_resumes_it(tiny_model, tmp_pat
     (tmp_path / "mine.py").write_text(FATAL)
     status, out, said = torchrun(2, "-m", "covey", "train", file, "--out", tmp_path / "run", restarts=1)
     assert status == 0, said
-    assert "rank 0 of 2 lost contact with another" in said and "resuming after step 2" in said
+    assert "resuming after step 2" in said  # torchrun may kill the survivor before its error; see test_failing_alone.py
     assert out.count("The model is in") == 1
     assert [line["step"] for line in covey.load_run(tmp_path / "run").metrics] == [1, 2, 3, 4, 5]
     assert_close(tmp_path / "run/model", covey.train(file, out=tmp_path / "one").model_path, tiny.model().state_dict())

@@ -47,8 +47,8 @@ def test_conditions_chain_in_any_order(text, expected):
         (["length", "length"], "two are logged as 'length'"),
         (["length", {"name": "a.py", "keys": ["length"]}], "two are logged as 'length'"),
         (["length", read_digit(0, only_if={"reward": "lenght"})], "did you mean 'length'"),
-        ([read_digit(0, only_if={"reward": "a"})], "circle: a -> a"),
-        ([read_digit(0, only_if={"reward": "b"}), read_digit(1, only_if={"reward": "a"})], "circle"),
+        ([read_digit(0, only_if={"reward": "a"})], "circular dependency: a -> a"),
+        ([read_digit(0, only_if={"reward": "b"}), read_digit(1, only_if={"reward": "a"})], "circular dependency"),
     ],
 )
 def test_rewards_that_do_not_fit_together_are_refused(rewards, message):

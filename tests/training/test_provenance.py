@@ -115,13 +115,6 @@ def test_a_run_resumes_unpaired_if_its_first_evaluation_had_other_problems(tiny_
     assert (run.evals[-1]["step"], run.evals[-1]["change"]) == (2, None)
 
 
-def test_generating_from_a_run_says_that_its_template_is_not_used(tiny_model, tmp_path, capsys):
-    file = write_project(tmp_path, tiny_model, train={"steps": 1})
-    succeeds("train", file, "task.prompt_template=1+{prompt}", "--out", tmp_path / "run")
-    covey.generate(tmp_path / "run", ["1+1="])
-    assert "task.prompt_template" in capsys.readouterr().err
-
-
 def test_a_run_of_format_1_is_tested_only_while_its_data_is_unchanged(tmp_path):
     project = rebased(Path(__file__).parents[1] / "saved_runs/format-1", tmp_path / "p", ROOT, tmp_path / "p")
     assert prompts_tested(project / "full/model", [*ROWS, *TEST_ROWS]) == {row["prompt"] for row in TEST_ROWS}

@@ -22,4 +22,4 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     storage = torch.from_numpy(np.empty(size + _SLACK, np.uint8)).untyped_storage()
     offset = -storage.data_ptr() % _ALIGNMENT // dtype.itemsize
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, tuple(shape))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, tuple(shape))  # type: ignore[call-overload]
