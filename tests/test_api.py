@@ -48,7 +48,10 @@ def test_an_sft_dry_run_that_does_not_fit_exits_with_1(project, monkeypatch):
 
 def test_a_run_is_reported_diffed_and_swept(project, tmp_path):
     run = covey.train(project, out=tmp_path / "run")
-    assert covey.report(run) == run.path / "report.html" and (run.path / "report.html").exists()
+    assert (
+        covey.report(run) == covey.report(run, watch=True) == run.path / "report.html"
+        and (run.path / "report.html").exists()
+    )
     assert len((covey.diff(run, problems=2, out=tmp_path / "a") / "tokens.jsonl").read_text().splitlines()) == 4
     log = covey.replace(run, gates=["random"], rates=[0.5], out=tmp_path / "b") / "replace.jsonl"
     assert [json.loads(line)["arm"] for line in log.read_text().splitlines()] == ["tuned", "base", "random"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from covey.kernels.cpu import CpuKernels, scan
-from covey.kernels.interface import Recurrence, Run
+from covey.kernels.interface import Recurrence, ScanRun
 from covey.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ def forest(seed, with_slots=False):
         start, parent = runs[-1].stop if runs else 0, rng.choice([None, *range(index)])
         source = rng.randrange(4) if with_slots and parent is None else 0
         targets = tuple(free.pop(0) for _ in range(min(len(free), rng.randrange(3)))) if with_slots else ()
-        runs.append(Run(start=start, stop=start + length, parent=parent, source=source, targets=targets))
+        runs.append(ScanRun(start=start, stop=start + length, parent=parent, source=source, targets=targets))
     return runs
 
 
@@ -105,7 +105,7 @@ def test_a_prefill_starts_from_slots_and_fills_others(kind, seed):
 def test_a_decoding_step_advances_only_its_own_slots(kind, kernels, monkeypatch):
     monkeypatch.setattr(scan, "_LARGE_STATE", 0)
     slots = [5, 1, 3]
-    runs = [Run(start=row, stop=row + 1, source=slot, targets=(slot,)) for row, slot in enumerate(slots)]
+    runs = [ScanRun(start=row, stop=row + 1, source=slot, targets=(slot,)) for row, slot in enumerate(slots)]
     _, shape, step, call = case(kind, len(slots))
     states = torch.randn(8, *shape).double()
     expected = textbook(runs, step, states)

@@ -27,7 +27,7 @@ def test_a_lab_model_is_an_ordinary_model_that_its_config_trains(tmp_path):
     assert trained.exit_code == 0 and covey.load_run(tmp_path / "run").info["path"] == "fast"
 
     (lab / "run.toml").write_text("# mine")
-    assert command("lab", "tool-calls", *QUICK, "--out", lab).exit_code == 0
+    assert covey.lab("tool-calls", overrides=QUICK, out=lab) == lab / "run.toml"
     assert (lab / "run.toml").read_text() == "# mine"
     assert "holds the lab model for tool-calls" in command("lab", "countdown", "--out", lab).stderr
 

@@ -11,6 +11,7 @@ from chat_server import THOUGHT, completion, in_turn, serving
 from runs import command, same_weights
 
 import covey
+from covey.config.loading import settings_table
 from covey.lab_models.blank import save_blank_model
 from covey.recall import evaluation as recall_table
 from covey.recall import support
@@ -103,6 +104,13 @@ def test_a_teacher_labels_the_conversations_once(project, tmp_path, monkeypatch)
     assert "Refund broken things. [R1]" in (tmp_path / "run/data/test.jsonl").read_text()
 
 
+def test_the_function_starts_from_a_named_step_and_resumes(project, finished, tmp_path):
+    settings = settings_table(project, [*QUICK, f"model.name={finished[0]}/rules@3"])
+    table = covey.recall_train(settings, out=tmp_path / "run")
+    assert table == json.loads((tmp_path / "run/evaluation.json").read_text())
+    assert covey.recall_train(settings, out=tmp_path / "run", resume=True) == table
+
+
 def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished, monkeypatch):
     monkeypatch.setattr(recall_table, "_TOKEN_LIMITS", BASELINE_LIMITS)
     out, table = finished
@@ -112,6 +120,7 @@ def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished, mon
     # The blank model writes at random, and with the policy in its prompt it mostly fills its context.
     assert [cell.split()[0] for cell in re.split(r" {3,}", accuracy)[1:]] == ["truncated", "0.0%", "100.0%", "100.0%"]
     assert json.loads((out / "evaluation.json").read_text()) == table
+    assert covey.recall_train(out=out, resume=True) == table
 
 
 @pytest.mark.parametrize(
@@ -120,6 +129,7 @@ def test_a_finished_run_prints_its_table_again_and_repeats_nothing(finished, mon
         ([], "--resume"),
         (["--resume", "recall.warm_start.steps=200"], "builds on it"),
         (["--resume", "recall.policy_in_prompt=true"], "builds on it"),
+        (["--resume", "train.patience=2", "eval.every=1"], "stages run to their last step"),
         (["--resume", "train.learning_rate=0.5"], "in the rl stage: train.learning_rate"),
     ],
 )

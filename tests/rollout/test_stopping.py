@@ -64,7 +64,7 @@ def test_a_turn_ends_at_the_end_of_its_calls(calls):
     assert "999" not in renderer.decode(second.prompt_ids)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "mistral"])
 def test_calls_end_a_turn_in_each_format_that_could_run_on(name):
     renderer = chat_formats.renderer(name)
     call = FAMILIES[name].call.replace("THOUGHT", "Hm").replace("NUMBER", "1").replace("NOTE", "ok")
@@ -72,6 +72,19 @@ def test_calls_end_a_turn_in_each_format_that_could_run_on(name):
     (first, _), _ = play(renderer, [call + " It is 999.", FAMILIES[name].answer])
     assert renderer.decode(first.response_ids, special_tokens=True) == call
     assert first.observation[0]["content"] == "2 ok"
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        '[TOOL_CALLS]add[ARGS]{"a": 1, "note": "} x"}[TOOL_CALLS]add[ARGS]{"a": 1, "note": "ok"}',
+        '[TOOL_CALLS][{"name": "add", "arguments": {"a": 1, "note": "] x"}}, ' + CALL[11:-12] + "]",
+    ],
+)
+def test_mistrals_calls_end_with_the_json_of_the_last(calls):
+    renderer = chat_formats.renderer("mistral")
+    (first, _), _ = play(renderer, [calls + INVENTED, "2"])
+    assert renderer.decode(first.response_ids, special_tokens=True) == calls and len(first.observation) == 2
 
 
 def test_a_shortened_completion_keeps_the_routes_of_its_tokens():

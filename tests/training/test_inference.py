@@ -79,6 +79,22 @@ def test_a_runs_own_tools_run_only_if_they_are_trusted_or_given(run, reciting, c
         assert turn.text == "A: Done." and f"<tool_response>{result}<" in TOKENIZER.decode(turn.prompt_ids)
 
 
+def test_tools_that_cannot_be_imported_are_shown_and_named_as_missing(run, tmp_path, capsys):
+    def triple(n: int):
+        """Triple it."""
+
+    config = runs.config(str(run.model_path), train={"steps": 1}, rollout={"prompts": 1, "group_size": 2})
+    given = {"rewards": [{"name": runs.coin, "in_process": True}]}
+    own = covey.train(config, data=[{"prompt": "Hi"}], tools=[triple], out=tmp_path / "own", **given)
+    [[turn]] = covey.generate(own, ["Hi"], trust_code=True)
+    assert list(turn.prompt_ids) == own.episodes[0]["turns"][0]["prompt_ids"]
+    assert "tools that are not run here; pass them as `tools` in Python\n" in capsys.readouterr().err
+
+    rows = covey.train(config, data=[{"prompt": "Hi", "tools": own.info["tools"]}], out=tmp_path / "rows", **given)
+    covey.chat(rows).close()
+    assert "not run here, nor shown" in capsys.readouterr().err
+
+
 def test_built_in_tools_run_without_trust(run, reciting):
     call = {"name": "calculator", "arguments": {"expression": "6 * 7"}}
     contexts = reciting(f"<tool_call>{json.dumps(call)}</tool_call>", "Done.")

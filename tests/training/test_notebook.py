@@ -10,6 +10,7 @@ import torch
 from nbclient import NotebookClient
 
 import covey
+from covey.run.writer import locked
 from covey.training import notebook
 
 
@@ -43,3 +44,9 @@ def test_a_cell_that_fails_leaves_the_earlier_run_and_others_files_in_place(tiny
     assert len(run.metrics) == 1 and list(tmp_path.iterdir()) == [run.path]
     with pytest.raises(covey.InputError, match="not an empty folder"):
         covey.export(run, tiny_model)
+
+    (run.path / "notes.txt").write_text("mine")
+    with locked(run.path), pytest.raises(covey.InputError, match="already holds a run"):
+        covey.train(config, data=runs.ROWS, rewards=rewards, out=run.path)
+    covey.train(config, data=runs.ROWS, rewards=rewards, out=run.path)
+    assert (tmp_path / "run.earlier/notes.txt").read_text() == "mine"

@@ -1,18 +1,27 @@
 """The best checkpoint, early stopping, named steps, branches, callbacks and disk."""
 
+import fcntl
 import json
 import shutil
+import signal
+from contextlib import suppress
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+import tiny
 from runs import TEST_ROWS, assert_same_run, command, config, digits, killed_after, same_weights, untimed, write_project
 
 import covey
 from covey.config.loading import configure
+from covey.errors import Stopped
 from covey.reporting.terminal import describe_run
 from covey.run.result import read_trained
 from covey.run.validation import Best
+from covey.run.writer import is_being_written, locked
 from covey.tasks.loading import load_data
+from covey.training.destination import saved_critic
+from covey.training.disk import estimate_disk
 from covey.training.evaluator import RunEvaluator
 from covey.training.sft import sft
 from covey.training.trained_model import trained_model
@@ -78,6 +87,7 @@ def test_patience_follows_the_validation_set_alone_and_survives_a_resume(train, 
     assert (run.best_step, list(run.checkpoints)) == (2, [2, 5])
     assert run.info["stopped_early"] == {"step": 5, "reason": "patience"}
     assert trained_model(run.path) == str(run.model_path) and "@best" in describe_run(run)
+    assert "--resume train.patience=0 " in describe_run(run)  # with more steps alone, it would stop again at once
 
     with killed_after(3):
         train("broken", **given)
@@ -119,11 +129,37 @@ def test_a_named_step_is_the_model_that_a_run_of_that_length_ends_with(train, tm
     assert line["left_out"] == 4  # two steps of two prompts
 
     shutil.rmtree(run.checkpoints[2])
+    exports = [covey.export(name, tmp_path / out) for name, out in ((f"{run.path}@2", "a"), (short, "b"))]
+    assert same_weights(*exports)
     child = train("child", model=model | {"name": f"{run.path}@2"}, sections={"train": {"steps": 1}})
     assert child.config["model"]["name"] == str(folder)
     for name, message in {"1": "no checkpoint of step 1; it has 3", "best": "never chooses", "x": "number"}.items():
         with pytest.raises(covey.InputError, match=message):
             trained_model(f"{run.path}@{name}")
+
+
+def test_an_adapter_on_a_runs_last_step_survives_training_that_run_further(train, tmp_path):
+    parent = train(sections={"train": {"steps": 1, "keep_checkpoints": 0}})
+    model = {"name": f"{parent.path}@1", "lora_rank": 2}
+    child = train("child", model=model, sections={"train": {"steps": 1}})
+    before = covey.export(child, tmp_path / "before")
+    train(sections={"train": {"steps": 2, "keep_checkpoints": 0}}, resume=True)
+    assert same_weights(covey.export(child, tmp_path / "after"), before)
+    assert len(train("child", model=model, sections={"train": {"steps": 2}}, resume=True).metrics) == 2
+
+
+def test_a_comparison_starts_from_a_named_step_and_keeps_its_best_ones(tiny_model, tmp_path):
+    file = write_project(tmp_path, tiny_model, rewards=COIN, train={"steps": 1}, eval=EVAL)
+    start = covey.train(file, out=tmp_path / "start")
+    settings = (f"model.name={start.path}@1", "train.keep_best=true", "train.learning_rate=0")  # a tie: step 0 is best
+    for _ in range(2):  # the second reuses the runs
+        result = command("compare", file, *settings, "--control", "--seeds", 1, "--out", tmp_path / "out")
+        assert result.exit_code == 0, result.stderr
+    run = covey.load_run(tmp_path / "out/run/seed-0")
+    shutil.rmtree(run.model_path)
+    assert not run.checkpoints and same_weights(covey.export(f"{run.path}@best", tmp_path / "best"), start.model_path)
+    assert "at their last step" in command("compare", f"{run.path}@best", start.path).stderr
+    assert "names one step" in command("report", f"{run.path}@best").stderr
 
 
 def test_a_branch_continues_its_parent_exactly_until_a_setting_changes(tiny_model, tmp_path):
@@ -149,12 +185,19 @@ def test_a_branch_continues_its_parent_exactly_until_a_setting_changes(tiny_mode
     assert [line["step"] for line in branch.evals] == [2, 4]  # the parent's had another token limit
     assert command("report", branch.path).exit_code == 0
     assert "Branched from" in (branch.path / "report.html").read_text()
+    card = (covey.export(branch, tmp_path / "export") / "README.md").read_text()
+    assert "Up to step 2, these settings had other values: `eval.max_new_tokens`, `rollout.max_new_tokens`" in card
+    assert str(parent.path) not in card
+    for text in (card, describe_run(branch)):  # its first evaluation is not of the untrained model
+        assert "as at step 2." in text and "before training" not in text
     record = branch.info["branched_from"]
     assert (record["run"], record["step"]) == (str(parent.path), 2)
     assert record["changed"]["rollout.max_new_tokens"] == ["6", "3"]
 
     critic = covey.train({"algorithm": {"preset": "ppo"}, "train": {"steps": 3}}, start_from=start, out=tmp_path / "c")
     assert (critic.checkpoints[3] / "critic.safetensors").exists()
+    settings = configure(critic.config, [f"critic.start={critic.path}@2"])
+    assert saved_critic(settings) == critic.checkpoints[2]
 
 
 def test_stop_ends_a_run_that_compares_and_can_go_on(tiny_model, tmp_path):
@@ -226,6 +269,37 @@ def test_keeping_no_checkpoint_leaves_the_model_and_still_resumes(train, rank):
     assert command("export", longer.path, longer.path.parent / "export").exit_code == 0
 
 
+@pytest.mark.parametrize("how", ["stop", "interrupt"])
+def test_keeping_no_checkpoint_still_keeps_that_of_an_early_end(train, tmp_path, how):
+    def end(line):
+        if line["step"] == 2:
+            if how == "stop":
+                raise covey.Stop
+            signal.raise_signal(signal.SIGINT)
+
+    sections = {"train": {"keep_checkpoints": 0}}
+    with suppress(Stopped):
+        train(sections=sections, on_step=end)
+    assert same_weights(covey.export(tmp_path / "run", tmp_path / "out"), tmp_path / "run/checkpoints/step-000002")
+    assert_same_run(train(sections=sections, resume=True), train("whole", sections=sections))
+
+
+def test_the_disk_estimate_has_room_for_the_best_checkpoint(train, scripted, tmp_path):
+    sections = {"train": {"steps": 4, "keep_best": True, "save_every": 0, "keep_checkpoints": 1}, "eval": EVAL}
+    run = train(reward=scripted, sections=sections)
+    disk = estimate_disk(configure(config("", **sections) | {"model": {}}), tiny.model(), tmp_path, with_critic=False)
+    taken = sum(file.stat().st_size for file in run.path.rglob("*.safetensors"))
+    assert list(run.checkpoints) == [2, 4] and disk.final == pytest.approx(taken, rel=0.1)
+    assert disk.peak == 3 * disk.checkpoint  # the best, the newest, and the one being written
+
+
+def test_a_resume_waits_for_a_watch_that_is_probing_the_lock(tmp_path):
+    with (tmp_path / ".lock").open("w") as probe:
+        fcntl.flock(probe, fcntl.LOCK_SH)
+        with patch("time.sleep", lambda _: fcntl.flock(probe, fcntl.LOCK_UN)), locked(tmp_path):
+            assert is_being_written(tmp_path)
+
+
 def test_a_run_that_cannot_fit_on_the_disk_is_refused_before_it_starts(train, tiny_model, tmp_path, monkeypatch):
     run = train("first", sections={"train": {"steps": 1}})
     taken = sum(file.stat().st_size for file in run.path.rglob("*.safetensors"))
@@ -243,3 +317,7 @@ def test_an_override_empties_a_list():
     settings = configure({"task": {"tools": ["calculator"]}}, ["task.tools=[]"])
     data = load_data(settings.task, seed=0, rewards=None, data=ROWS, need_test=False)
     assert not data.specs["train"].has_turns
+    given = {"rewards": ["length"], "task": {"sources": [{"name": "countdown", "rewards": ["length"]}]}}
+    emptied = configure(given, ["rewards=[]", "task.sources.0.rewards=[]"])
+    assert emptied == configure({"task": {"sources": [{"name": "countdown"}]}})
+    assert configure(given, ["task.sources=[]"]).task.sources is None

@@ -13,6 +13,7 @@ from covey.config.loading import ConfigLike, configure
 from covey.config.schema import Config, as_table
 from covey.errors import InputError
 from covey.reporting.run_report import write_report
+from covey.reporting.watch import watch_report
 from covey.run.files import replaceable_name
 from covey.run.reader import Run, load_run
 from covey.token_diff.diff import PAGE, TOKENS, diff_samples, diff_texts
@@ -26,12 +27,17 @@ PathLike = str | os.PathLike[str]
 Grid = Mapping[str, Sequence[Any]]
 
 
-def report(*runs: Run | PathLike, out: PathLike | None = None) -> Path:
-    """Write the HTML report of a run, or of several overlaid, and return its path."""
+def report(*runs: Run | PathLike, out: PathLike | None = None, watch: bool = False) -> Path:
+    """Write the HTML report of a run, or of several overlaid, and return its path.
+
+    With `watch`, keep the page up to date, and return once the runs have ended.
+    """
+    if not runs:
+        raise InputError("runs: give at least one")
     loaded = [run if isinstance(run, Run) else load_run(run) for run in runs]
     default = (loaded[0].path if len(loaded) == 1 else Path()) / "report.html"
     path = replaceable_name(default) if out is None else Path(out).expanduser()
-    write_report(loaded, path)
+    (watch_report if watch else write_report)(loaded, path)
     show("", path)
     return path
 

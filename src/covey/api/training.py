@@ -15,7 +15,7 @@ from covey.rollout.config import EvalConfig
 from covey.run.files import replaceable_name
 from covey.run.names import run_and_step
 from covey.run.reader import Run, load_run
-from covey.run.writer import holds_a_run, locked
+from covey.run.writer import holds_a_run
 from covey.training import evaluate as evaluation
 from covey.training import inference, rl
 from covey.training.branch import base_settings
@@ -66,7 +66,8 @@ def train(
             `Stop` to end the run early. Any other exception is passed on after the step is saved.
         out: the run folder; by default a new one under `runs/`.
         resume: continue from the newest checkpoint in `out`, if it has one.
-        start_from: a run, `"RUN@STEP"` or `"RUN@best"` to branch from. `config` then holds only the changes.
+        start_from: a run, `"RUN@STEP"` or `"RUN@best"` to branch from. A file or dicts in `config` are then
+            changes to its settings, while a `Config` replaces them all.
 
     Raises:
         InputError: a setting, file or row is wrong.
@@ -266,14 +267,7 @@ def _locate_run(
 
 def _run_job(job: Callable[..., Run], config: Config, folder: Path, resume: bool, **arguments: Any) -> Run:
     """Run a training job. In a notebook, make way for it first, and show its table and report afterwards."""
-
-    def is_earlier_run(path: Path) -> bool:
-        if resume or not holds_a_run(path):
-            return False
-        with locked(path):  # which refuses a run that another process is writing
-            return True
-
-    with rerunnable(folder, is_earlier_run), process_group(config.model.device) as ranks:
+    with rerunnable(folder, lambda path: not resume and holds_a_run(path)), process_group(config.model.device) as ranks:
         run = job(config, out=folder, resume=resume, ranks=ranks, **arguments)
     if in_notebook():
         show(describe_run(run), replaceable_name(run.path / "report.html"))

@@ -26,6 +26,7 @@ _THINK_TAG = re.compile(r"</?think>")
 _CALL_MARKS = (*formats.CALL_OPENINGS, *formats.CALL_CLOSINGS)
 _CLOSING = re.compile("|".join(map(re.escape, formats.CALL_CLOSINGS)))
 _DANGLING = re.compile(rf"({_CLOSING.pattern})\s*+</?\Z")  # a token such as `><` ends one tag and starts the next
+_MISTRAL_JSON = re.compile(r"\[ARGS\]\s*+|\[TOOL_CALLS\]\s*+(?=\[)")
 _TAIL_TOKENS = 40  # room for a closing mark, some white space and an opening mark, at one character per token
 _BROKEN_CALL = (ValueError, KeyError, RecursionError)
 
@@ -100,11 +101,18 @@ class ReplyParser:
     ) -> int | None:
         """Return the number of tokens up to the end of a reply's calls, if it goes on with anything but a call."""
         text = self._decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+
+        def tokens_to(end: int) -> int:
+            return bisect_left(range(len(ids)), end, key=lambda count: len(self._decode(ids[:count])))
+
         for closing in _closings_before_text(text):
-            count = bisect_left(range(len(ids)), closing.end(), key=lambda count: len(self._decode(ids[:count])))
+            count = tokens_to(closing.end())
             message = self.parse(ids[:count], prompt_ids, tools, prefill).message
             # A mark in the reasoning closes no call, and nor does XML's in the arguments of a JSON call.
             if "tool_calls" in message or ("tool_call_error" in message and closing[0] != "</function>"):
+                return count
+        for end in _json_ends_before_text(text):
+            if "tool_calls" in self.parse(ids[: (count := tokens_to(end))], prompt_ids, tools, prefill).message:
                 return count
         return None
 
@@ -202,6 +210,17 @@ def _closings_before_text(text: str) -> Iterator[re.Match[str]]:
         rest = text[closing.end() :].lstrip()
         if not any(mark.startswith(rest[: len(mark)]) for mark in _CALL_MARKS):
             yield closing
+
+
+def _json_ends_before_text(text: str) -> Iterator[int]:
+    """Like `_closings_before_text` for Mistral's calls, which have no closing mark and end where their JSON does."""
+    for opening in islice(_MISTRAL_JSON.finditer(text), _MAX_REGIONS):
+        try:
+            _, end = json.JSONDecoder(strict=False).raw_decode(text, opening.end())
+        except _BROKEN_CALL:
+            continue
+        if (rest := text[end:].lstrip()) and not rest.startswith("[TOOL_CALLS]"):
+            yield end
 
 
 @cache

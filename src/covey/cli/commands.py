@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Settings = Annotated[
+ConfigArguments = Annotated[
     list[str] | None,
     typer.Argument(metavar="[RUN.toml] [key.path=value ...]", help="A config file, followed by overrides."),
 ]
@@ -30,7 +30,7 @@ Settings = Annotated[
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: a new folder under runs/.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Resume from the run's latest checkpoint.")]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Preview an example, and estimate time and memory. Writes nothing.")
+    bool, typer.Option("--dry-run", help="Preview an example, and estimate time, memory and disk. Writes nothing.")
 ]
 From = Annotated[
     Path | None,
@@ -62,16 +62,11 @@ def _refuse_several_processes(command: str) -> None:
 
 @app.command()
 def train(
-    settings: Settings = None,
+    settings: ConfigArguments = None,
     out: Out = None,
     resume: Resume = False,
     start_from: From = None,
-    dry_run: Annotated[
-        bool,
-        typer.Option(
-            "--dry-run", help="Preview a prompt and its responses, and estimate time and memory. Writes nothing."
-        ),
-    ] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Train a model with RL. With no config file or task, runs a short quickstart."""
     with exit_on_error():
@@ -100,7 +95,11 @@ def train(
 
 @app.command()
 def sft(
-    settings: Settings = None, out: Out = None, resume: Resume = False, start_from: From = None, dry_run: DryRun = False
+    settings: ConfigArguments = None,
+    out: Out = None,
+    resume: Resume = False,
+    start_from: From = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
     with exit_on_error():
@@ -127,7 +126,7 @@ def sft(
 
 @app.command()
 def expert(
-    settings: Settings = None,
+    settings: ConfigArguments = None,
     episodes: Annotated[int, typer.Option(min=1, help="The number of episodes to generate.")] = 1000,
 ) -> None:
     """Generate demonstrations for `covey sft`. Prints episodes played by the environment's scripted expert."""
@@ -199,7 +198,7 @@ def report(
 
 @app.command("eval")
 def evaluate(
-    settings: Settings = None,
+    settings: ConfigArguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON per test set.")] = False,
 ) -> None:
     """Evaluate a model: Avg@k and Pass@k with confidence intervals. Also takes RUN, RUN@STEP or RUN@best."""
@@ -228,7 +227,7 @@ def evaluate(
 @app.command()
 def score(
     responses: Annotated[Path, typer.Option(help="A data file whose rows also have a `response` column.")],
-    settings: Settings = None,
+    settings: ConfigArguments = None,
 ) -> None:
     """Score saved responses, to test a reward. Loads no model."""
     with exit_on_error():
@@ -265,7 +264,7 @@ def export(
 
 @app.command()
 def doctor(
-    settings: Settings = None,
+    settings: ConfigArguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")] = False,
 ) -> None:
     """Check this machine with a model. Needs no data, and prints what a bug report should include."""

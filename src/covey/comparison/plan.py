@@ -20,9 +20,11 @@ from covey.redaction import redact_settings
 from covey.rewards.coin import COIN
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
+from covey.run.names import locate
 from covey.tasks.base import Task
 from covey.tasks.loading import TaskData
 from covey.tasks.registry import TASKS
+from covey.training.trained_model import with_start_pinned
 from covey.utils import plugins
 
 MAX_POINTS = 100
@@ -199,6 +201,9 @@ def plan_arms(
     varied, tuned = read_grid("--vary", vary), read_grid("--tune", tune)
     if both := {choice.key for choice in varied[0]} & {choice.key for choice in tuned[0]}:
         raise InputError(f"--tune {min(both)}: is in --vary too; a setting can be varied or tuned, but not both")
+    for source in sources:
+        if not source.exists() and (found := locate(source)):
+            raise InputError(f"{source}: runs are compared at their last step; give {found[0].path}")
     folders = [source for source in sources if source.is_dir()]
     files = [source for source in sources if source not in folders]
     if folders and not files and (overrides or vary or tune):
@@ -269,6 +274,7 @@ def _evaluated_alike(arms: Sequence[AnyArm]) -> list[AnyArm]:
     seed = min(baseline.runs.runs) if isinstance(baseline, GivenArm) else settings["seed"]
 
     def pinned(config: Config) -> Config:
+        config = with_start_pinned(config)
         sampling = {key: settings[f"eval.{key}"] for key in SAMPLING if getattr(config.eval, key) is None}
         return with_overrides(config, seed=seed, eval=sampling, log={"report": False}, train={"keep_checkpoints": 1})
 

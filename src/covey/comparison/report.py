@@ -24,9 +24,9 @@ from covey.reporting.components import (
     Chart,
     Charts,
     Note,
-    Page,
-    PageTable,
-    Section,
+    ReportPage,
+    ReportSection,
+    ReportTable,
     Series,
     Tone,
     Verdict,
@@ -67,18 +67,18 @@ def write_comparison(comparison: Comparison, path: Path) -> None:
     arms = comparison.arms
     seeds = " or ".join(map(str, sorted({len(arm.seeds) for arm in arms})))
     bands = Note(_OVER_SEEDS if _has_intervals(arms) else _OVER_TWO_SEEDS)
-    page = Page(
+    page = ReportPage(
         title="Comparison",
         subtitle=f"{len(arms)} arms · {seeds} seed{'s' * (seeds != '1')} each · {comparison.problems:,} test problems",
         owners=[arm.name for arm in arms],
         sections=[
-            Section("Verdict", [*_verdicts(comparison), *_alerts(comparison)]),
-            Section("Results", _arms(comparison)),
-            Section("Differences", _differences(comparison)),
-            Section("Settings", [*_settings(comparison), *_tuning(arms)]),
-            Section("Curves by step", [Charts(list(_curves(comparison, by_time=False))), bands]),
-            Section("Curves by time", [Charts(list(_curves(comparison, by_time=True))), bands]),
-            Section("Runs", [_runs(arms)], folded=True),
+            ReportSection("Verdict", [*_verdicts(comparison), *_alerts(comparison)]),
+            ReportSection("Results", _arms(comparison)),
+            ReportSection("Differences", _differences(comparison)),
+            ReportSection("Settings", [*_settings(comparison), *_tuning(arms)]),
+            ReportSection("Curves by step", [Charts(list(_curves(comparison, by_time=False))), bands]),
+            ReportSection("Curves by time", [Charts(list(_curves(comparison, by_time=True))), bands]),
+            ReportSection("Runs", [_runs(arms)], folded=True),
         ],
     )
     write_page(page, path)
@@ -133,7 +133,7 @@ def _labels(comparison: Comparison) -> dict[str, str]:
 def _arms(comparison: Comparison) -> list[Block]:
     arms, names = comparison.arms, _labels(comparison)
     training = distinct(name for arm in arms for name in arm.training)
-    held_out = PageTable(
+    held_out = ReportTable(
         title="Test results after training",
         columns=["arm", "seeds", f"{names[comparison.measure]} before training", *names.values()],
         rows=[
@@ -146,7 +146,7 @@ def _arms(comparison: Comparison) -> list[Block]:
             for arm in arms
         ],
     )
-    over_steps = PageTable(
+    over_steps = ReportTable(
         title="Training metrics, over all steps",
         columns=["arm", *(TRAINING_LABELS.get(name, name) for name in training)],
         rows=[[arm.name, *(_estimate(arm.training.get(name)) for name in training)] for arm in arms],
@@ -250,7 +250,7 @@ def _differences(comparison: Comparison) -> list[Block]:
             "An unconfirmed difference is larger than the noise, but may come from tuning, unfinished runs, failed "
             "responses or different sampling settings."
         )
-    table = PageTable(title=f"Difference from {comparison.arms[0].name}", columns=columns, rows=rows)
+    table = ReportTable(title=f"Difference from {comparison.arms[0].name}", columns=columns, rows=rows)
     return [table, *map(Note, notes)]
 
 
@@ -281,12 +281,12 @@ def _settings(comparison: Comparison) -> Iterator[Block]:
     names = [arm.name for arm in comparison.arms]
     rows = [[key, *shown_settings([own.get(n, "–") for n in names])] for key, own in comparison.settings.items()]
     if rows:
-        yield PageTable(title="Every setting in which the arms differ", columns=["setting", *names], rows=rows)
+        yield ReportTable(title="Every setting in which the arms differ", columns=["setting", *names], rows=rows)
     else:
         yield Note("The arms differ in no setting.")
 
 
-def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
+def _tuning(arms: Sequence[Arm]) -> Iterator[ReportTable]:
     rows = []
     for arm in arms:
         if tuning := arm.tuning:
@@ -296,7 +296,7 @@ def _tuning(arms: Sequence[Arm]) -> Iterator[PageTable]:
                 for tried, score in tuning.scores.items()
             ]
     if rows:
-        yield PageTable(
+        yield ReportTable(
             title="Tuning, on one seed and the validation split",
             columns=["arm", "value tried", "validation score", "result"],
             rows=rows,
@@ -335,6 +335,6 @@ def _around(means: Sequence[float]) -> tuple[float, float] | None:
     return (max(below, 0.0) if low >= 0 else below, high + (high - low) / 2) if low < high else None
 
 
-def _runs(arms: Sequence[Arm]) -> PageTable:
+def _runs(arms: Sequence[Arm]) -> ReportTable:
     rows = [[arm.name, str(seed), run] for arm in arms for seed, run in zip(arm.seeds, arm.runs, strict=True)]
-    return PageTable(title="", columns=["arm", "seed", "run folder (open it with covey report)"], rows=rows)
+    return ReportTable(title="", columns=["arm", "seed", "run folder (open it with covey report)"], rows=rows)

@@ -37,8 +37,6 @@ from covey.run.writer import holds_a_run, locked
 from covey.training.console import Progress
 from covey.utils.text import duration
 
-"""Tuning runs on the seed after these, so that the luck which picked a value is in none of the runs compared."""
-
 
 def compare(
     arms: Sequence[AnyArm], *, seeds: int, out: Path, control: bool = False, jobs: int = 1, measure: str = "accuracy"
@@ -179,7 +177,10 @@ class _Study:
         return not all(_is_finished(job.folder) for job in (*searches, *seeds))
 
     def _tuning_jobs(self, arm: PlannedArm) -> dict[GridPoint, TrainingJob]:
-        """The control takes the baseline's pick. Only a tuning run's last evaluation counts, so it has no others."""
+        """The control takes the baseline's pick. Only a tuning run's last evaluation counts, so it has no others.
+
+        Its seed is none of the arms', so that the luck which picked a value is in none of the runs compared.
+        """
         names = tuning_folders(list(arm.configs))
         return {
             point: TrainingJob(

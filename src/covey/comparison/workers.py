@@ -109,10 +109,13 @@ def _serve(channel: MessageChannel) -> None:
 
 def _train(job: TrainingJob) -> str | None:
     """Train or resume one run, and return the error message if that fails."""
+    from covey.training.checkpoint_model import model_of_step
     from covey.training.rl import train
 
     try:
-        train(Config.read(job.settings), out=job.folder, resume=True, quiet=True, validate=job.validate)
+        run = train(Config.read(job.settings), out=job.folder, resume=True, quiet=True, validate=job.validate)
+        if (best := run.best_step) is not None:
+            model_of_step(run, best)  # so that `RUN@best` outlives the checkpoints
     except (InputError, RunError, OSError) as error:
         return str(error)
     except Exception as error:

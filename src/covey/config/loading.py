@@ -32,6 +32,7 @@ def configure(
     """Load and validate a config. With `quickstart`, no file and no task, the overrides apply to the quickstart.
 
     With a `base`, such as the settings of a run to branch from, `given` and the overrides are changes to that.
+    A `Config` is complete, and is returned as it is.
     """
     if isinstance(given, Config):
         return given
@@ -135,6 +136,8 @@ def _parse_override(text: str) -> tuple[list[str], Any]:
     value = parsed["value"]
     if len(parsed) > 1 or isinstance(value, datetime.date | datetime.time):
         return path, written
+    if value == [] and (path == ["rewards"] or (path[0] == "task" and path[-1] in ("rewards", "sources"))):
+        return path, None  # these lists are never empty, so emptying one unsets it
     _check_depth(value, key, len(path))
     return path, value
 

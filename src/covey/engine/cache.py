@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from torch import Tensor
 
-from covey.kernels.interface import Kernels, Run
+from covey.kernels.interface import Kernels, ScanRun
 from covey.model.prefix_tree import TokenIds, common_prefix
 
 _by_tokens = attrgetter("tokens")
@@ -128,7 +128,7 @@ class BlockManager:
         self._copied_from = []
         return copies
 
-    def take_runs(self) -> list[Run]:
+    def take_runs(self) -> list[ScanRun]:
         """Return what the next pass's recurrent layers have to compute. See `HybridBlockManager`."""
         return []
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from covey.engine.config import Gate, GuideConfig
-from covey.engine.sampler import Sampler, Settings
+from covey.engine.sampler import Sampler, SamplingRows
 from covey.engine.sequence import SequenceState
 from covey.kernels.interface import Draw
 from covey.model.pair import Contrast, entropy
@@ -29,7 +29,7 @@ class GuidedSampler(Sampler):
         self._guide = guide
 
     def draw(
-        self, logits: Sequence[Tensor], uniforms: Tensor, settings: Settings, sequences: Sequence[SequenceState]
+        self, logits: Sequence[Tensor], uniforms: Tensor, settings: SamplingRows, sequences: Sequence[SequenceState]
     ) -> Draw:
         both = Contrast.of_logits(*logits)
         proposed = settings.draw(both.base[:, : both.vocabulary].clone(), uniforms)
@@ -38,7 +38,7 @@ class GuidedSampler(Sampler):
             return proposed
         rows, chosen = proposed.tokens.new_tensor(fired), [sequences[row] for row in fired]
         second = uniforms.new_tensor([[sequence.second_stream.random()] for sequence in chosen])
-        redrawn = Settings(chosen, rows.device, settings.kernels).draw(
+        redrawn = SamplingRows(chosen, rows.device, settings.kernels).draw(
             both.extrapolated(rows, self._guide.gamma), second
         )
         for sequence, changed in zip(chosen, (redrawn.tokens != proposed.tokens[rows]).tolist(), strict=True):

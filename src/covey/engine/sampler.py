@@ -16,7 +16,7 @@ NextLogits = Callable[[Tensor | None], Sequence[Tensor]]
 """Given the tokens just drawn, or None at first, returns each model's logits, [sequences, vocabulary], to overwrite."""
 
 
-class Settings:
+class SamplingRows:
     """The rows of a batch, grouped by how they are sampled."""
 
     def __init__(self, sequences: Sequence[SequenceState], device: torch.device, kernels: Kernels) -> None:
@@ -61,7 +61,7 @@ class Sampler:
         """
         logits = next_logits(None)
         uniforms = logits[0].new_tensor([sequence.uniforms(steps) for sequence in sequences]).split(1, 1)
-        settings = Settings(sequences, logits[0].device, kernels or kernels_for(logits[0].device))
+        settings = SamplingRows(sequences, logits[0].device, kernels or kernels_for(logits[0].device))
         draws = [self.draw(logits, uniforms[0], settings, sequences)]
         for uniform in uniforms[1:]:
             draws.append(self.draw(next_logits(draws[-1].tokens), uniform, settings, sequences))
@@ -78,6 +78,6 @@ class Sampler:
                     sequence.append(int(token), logprob, entropy)
 
     def draw(
-        self, logits: Sequence[Tensor], uniforms: Tensor, settings: Settings, sequences: Sequence[SequenceState]
+        self, logits: Sequence[Tensor], uniforms: Tensor, settings: SamplingRows, sequences: Sequence[SequenceState]
     ) -> Draw:
         return settings.draw(logits[0][:, : self._vocabulary].contiguous(), uniforms)

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 
 from covey.engine.cache import BlockManager, PageTable
 from covey.engine.sequence import SequenceState
-from covey.kernels.interface import Run
+from covey.kernels.interface import ScanRun
 from covey.model.prefix_tree import TokenIds
 
 PREFILL_TOKENS = 4096  # a pass takes no further prompt once it has this many new tokens
@@ -34,7 +34,7 @@ class Prefill:
     new_tokens: int = 0
     copies: dict[int, int] = field(default_factory=dict)
     """See `BlockManager.take_copies`."""
-    runs: list[Run] = field(default_factory=list)
+    runs: list[ScanRun] = field(default_factory=list)
     """See `BlockManager.take_runs`."""
 
 

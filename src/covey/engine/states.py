@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from covey.engine.cache import BlockManager, PageTable
-from covey.kernels.interface import Run
+from covey.kernels.interface import ScanRun
 from covey.model.prefix_tree import TokenIds
 
 
@@ -132,9 +132,9 @@ class HybridBlockManager(BlockManager):
         for snapshot in holding.snapshots:
             snapshot.references -= 1
 
-    def take_runs(self) -> list[Run]:
+    def take_runs(self) -> list[ScanRun]:
         """Return the planned contexts' new tokens, in one row, cut wherever a state is saved."""
-        runs: list[Run] = []
+        runs: list[ScanRun] = []
         written_by: dict[State | None, int] = {}
         for context in self._planned.values():
             by_length = defaultdict(list)
@@ -145,7 +145,7 @@ class HybridBlockManager(BlockManager):
             offset = start - context.start
             for length, states in sorted(by_length.items()):
                 targets = tuple(state.slot for state in states)
-                runs.append(Run(start=start, stop=offset + length, parent=parent, source=source, targets=targets))
+                runs.append(ScanRun(start=start, stop=offset + length, parent=parent, source=source, targets=targets))
                 start, parent, source = offset + length, len(runs) - 1, 0
                 written_by |= dict.fromkeys(states, parent)
         self._planned, self._unwritten = {}, set()

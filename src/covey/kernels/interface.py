@@ -69,7 +69,7 @@ class Groups:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class ScanRun:
     """Consecutive tokens of a flat row, as a recurrent layer sees them. Runs are listed in the row's order."""
 
     start: int
@@ -292,7 +292,7 @@ class Kernels(Protocol):
     def tree_attention(self, segments: Sequence[Segment], positions: Tensor) -> TreeAttention:
         """Plan attention in which a token sees its ancestors and itself. `positions`, [T], are depths in the tree."""
 
-    def scan(self, runs: Sequence[Run], device: torch.device) -> Scan:
+    def scan(self, runs: Sequence[ScanRun], device: torch.device) -> Scan:
         """Plan recurrent layers in which each run continues from its parent's state, for all layers of one pass."""
 
     def scan_step(self, slots: Tensor) -> Scan:

@@ -22,8 +22,8 @@ from covey.kernels.interface import (
     PackedLinear,
     PagedAttention,
     Recorder,
-    Run,
     Scan,
+    ScanRun,
     Scores,
     Scoring,
     Segment,
@@ -122,7 +122,7 @@ class ReferenceKernels(Kernels):
             tiles.append((torch.arange(start, stop, device=positions.device), positions.new_tensor(seen)))
         return partial(_tree_attention, tiles, ends, positions)
 
-    def scan(self, runs: Sequence[Run], device: torch.device) -> Scan:
+    def scan(self, runs: Sequence[ScanRun], device: torch.device) -> Scan:
         return TreeScan(runs, device)
 
     def scan_step(self, slots: Tensor) -> Scan:

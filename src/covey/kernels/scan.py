@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.kernels.interface import Recurrence, Run, widened
+from covey.kernels.interface import Recurrence, ScanRun, widened
 
 _CHUNK_SIZES = (16, 32, 64)
 _CHUNK_OVERHEAD = 16  # handing a state to a chunk costs about as much as this many tokens
@@ -45,7 +45,7 @@ class TreeScan:
     Autograd adds up the gradients that a state gets from its children.
     """
 
-    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
+    def __init__(self, runs: Sequence[ScanRun], device: torch.device) -> None:
         self._runs, self._device, self._length = runs, device, runs[-1].stop
         self._roots = [run for run in runs if run.parent is None]
         self._sources = self._tensor([run.source for run in self._roots])
@@ -124,7 +124,7 @@ class TreeScan:
     def _chunks(self) -> _Chunks:
         lengths = [run.stop - run.start for run in self._runs]
         size = min(_CHUNK_SIZES, key=lambda size: sum(-(-each // size) for each in lengths) * (size + _CHUNK_OVERHEAD))
-        by_level: list[list[tuple[int, Run, int]]] = []  # each chunk's start, run and parent
+        by_level: list[list[tuple[int, ScanRun, int]]] = []  # each chunk's start, run and parent
         lasts: list[tuple[int, int]] = []  # the level of each run's last chunk, and its index there
         for run in self._runs:
             depth, index = (-1, 0) if run.parent is None else lasts[run.parent]

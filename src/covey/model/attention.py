@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from covey.kernels import kernels_for
-from covey.kernels.interface import Recurrence, Run, Scan, Scoring
+from covey.kernels.interface import Recurrence, Scan, ScanRun, Scoring
 from covey.model.families import family_of
 from covey.model.prefix_tree import PrefixTree
 
@@ -50,7 +50,7 @@ class TreeLayout:
         for index, segment in enumerate(self._segments):
             while ancestors and self._segments[ancestors[-1]].end <= segment.start:
                 ancestors.pop()
-            runs.append(Run(start=segment.start, stop=segment.stop, parent=ancestors[-1] if ancestors else None))
+            runs.append(ScanRun(start=segment.start, stop=segment.stop, parent=ancestors[-1] if ancestors else None))
             ancestors.append(index)
         return kernels_for(self._device).scan(runs, self._device)
 

@@ -9,12 +9,13 @@ from covey.chat_format.renderer import ChatRenderer
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Engine, Request, Sampling
 from covey.model.config import ModelConfig
-from covey.model.info import ModelInfo, read_model_info
+from covey.model.info import ModelInfo
 from covey.recall.config import LOCAL_MAX_NEW_TOKENS, TeacherConfig
 from covey.recall.labelling import answer_prefix
 from covey.recall.teacher import Chat, Identity
 from covey.training.console import Progress
 from covey.training.model_loader import ModelLoader
+from covey.training.trained_model import read_named_model
 from covey.types import ChatReply, Problem
 
 
@@ -64,7 +65,7 @@ class LocalTeacher:
 
     @cached_property
     def _model_info(self) -> ModelInfo:
-        return read_model_info(self._model, "teacher.model")
+        return read_named_model(self._model, "teacher.model")
 
     @cached_property
     def _engine(self) -> Engine:

@@ -140,6 +140,9 @@ class RecallSettings:
             )
         for key in run.task.model_dump(exclude_none=True).keys() - {"name", *_TASK_KEYS}:
             raise InputError(f"task.{key}: is not used by `covey recall train`; name the data under [recall]")
+        if run.train.patience or run.train.keep_best:
+            key = "patience" if run.train.patience else "keep_best"
+            raise InputError(f"train.{key}: is not used by `covey recall train`, whose stages run to their last step")
         if bool(run.task.name) == bool(recall.prepared or recall.policy):
             raise InputError(
                 "recall: name the data in exactly one way: recall.policy with recall.conversations, "

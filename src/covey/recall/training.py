@@ -27,7 +27,7 @@ from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
 from covey.training.rl import train
 from covey.training.setup import set_up
 from covey.training.sft import SFTDataset, sft
-from covey.training.trained_model import read_named_model
+from covey.training.trained_model import read_named_model, with_start_pinned
 from covey.utils.malloc import release_memory
 from covey.utils.variables import refuse_changed_variables
 
@@ -43,6 +43,7 @@ def train_recall(settings: RecallSettings, *, out: Path, resume: bool = False) -
     _refuse_if_taken(out, begun, resume)
     if begun:
         refuse_changed_variables(settings.run.references)
+    settings = replace(settings, run=with_start_pinned(settings.run))
     with _locked_folder(out):
         if begun and not (out / MARK).read_text():  # format 1 did not list its outputs
             files.write_text(out / MARK, "\n".join(_OUTPUTS))

@@ -25,7 +25,7 @@ class Series:
     high: Sequence[float | None] = ()
     name: str = ""
     owner: int | None = None
-    """An index into `Page.owners`, which sets the colour. If it is None, the name sets the colour."""
+    """An index into `ReportPage.owners`, which sets the colour. If it is None, the name sets the colour."""
     faint: bool = False
     """A reference for the others, such as the untrained model."""
     noisy: bool = False
@@ -133,7 +133,7 @@ class Verdict:
     subject: str = ""
     statistics: Sequence[Statistic] = ()
     owner: int | None = None
-    """An index into `Page.owners`."""
+    """An index into `ReportPage.owners`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +146,7 @@ class Alert:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PageTable:
+class ReportTable:
     """A table. The first cell of a row is its heading, and a cell's second line is in small type."""
 
     title: str
@@ -169,11 +169,11 @@ class Widget:
     data: Any
 
 
-Block = Note | Verdict | Alert | PageTable | Charts | Widget
+Block = Note | Verdict | Alert | ReportTable | Charts | Widget
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
     """A titled part of a page. A folded one is closed until the reader opens it."""
 
     title: str
@@ -182,12 +182,12 @@ class Section:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Page:
+class ReportPage:
     """Everything that `write_page` needs to write one HTML file."""
 
     title: str
     subtitle: str
-    sections: Sequence[Section]
+    sections: Sequence[ReportSection]
     """Those with no blocks are left out."""
     owners: Sequence[str] = ()
     """The runs or arms that charts overlay. Each has one colour, and one switch for the whole page."""

@@ -15,7 +15,7 @@ from covey.reporting.components import (
     Charts,
     Mark,
     Note,
-    Section,
+    ReportSection,
     Series,
     is_number,
     thinned,
@@ -126,7 +126,7 @@ _OTHER_CHARTS = {
 _UNKNOWN_METRIC = ("The value logged under this name in metrics.jsonl.", "Which way is good depends on the metric.")
 
 
-def training_section(logs: Sequence[RunLog]) -> Section:
+def training_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart the rewards, the health of training and the time per step."""
     rewards = _named(logs, "reward/")
     total = rewards.pop("reward/mean", None)
@@ -142,10 +142,10 @@ def training_section(logs: Sequence[RunLog]) -> Section:
         text = ChartText(f"Reward: {name}", "Mean over the batch, before weighting.", reward_guidance(logs, name))
         charts.append(metric_chart(logs, {key: ""}, text))
     charts += [metric_chart(logs, {key: ""}, text) for key, text in TRAINING_CHARTS.items()]
-    return Section("Training", [Charts([*charts, _time_chart(logs)]), _how_drawn(logs)])
+    return ReportSection("Training", [Charts([*charts, _time_chart(logs)]), _how_drawn(logs)])
 
 
-def signal_section(logs: Sequence[RunLog]) -> Section:
+def signal_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart how much the responses to one prompt differ, which is what a group-based method learns from."""
     charts = [
         *(metric_chart(logs, {key: ""}, text) for key, text in _GROUP_CHARTS.items()),
@@ -153,12 +153,12 @@ def signal_section(logs: Sequence[RunLog]) -> Section:
         metric_chart(logs, _named(logs, "reward_spread/"), _REWARD_SPREAD),
     ]
     if not any(chart.without_blanks().series for chart in charts):
-        return Section("Within groups", [])
+        return ReportSection("Within groups", [])
     note = Note("A group is the set of responses sampled for one prompt (num_generations in TRL).")
-    return Section("Within groups", [Charts(charts), note])
+    return ReportSection("Within groups", [Charts(charts), note])
 
 
-def other_metrics_section(logs: Sequence[RunLog]) -> Section:
+def other_metrics_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart every logged metric that no other section shows."""
     shown = {"step", "held_out_loss", VALIDATION_LOSS, *TRAINING_CHARTS, *_GROUP_CHARTS, *_TIMES, *_ADVANTAGES}
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
@@ -167,7 +167,7 @@ def other_metrics_section(logs: Sequence[RunLog]) -> Section:
     blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, _other_text(key)) for key in keys[:_MAX_OTHERS]])]
     if len(keys) > _MAX_OTHERS:
         blocks.append(Note(f"{len(keys) - _MAX_OTHERS:,} more are left out, and are in metrics.jsonl."))
-    return Section("Other metrics", blocks, folded=True)
+    return ReportSection("Other metrics", blocks, folded=True)
 
 
 def reward_guidance(logs: Sequence[RunLog], name: str) -> str:
@@ -238,7 +238,7 @@ def _how_drawn(logs: Sequence[RunLog]) -> Note:
     return Note(f"{text} Drag to zoom, and double-click to reset.")
 
 
-def critic_section(logs: Sequence[RunLog]) -> Section:
+def critic_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart the critic's quality, and mark where most groups switch between it and the group mean."""
     marks: list[Mark] = []
     notes: list[Block] = []
@@ -248,7 +248,7 @@ def critic_section(logs: Sequence[RunLog]) -> Section:
             marks += [_mark(log, step, opens) for step, opens in kept]
             notes.append(Note(log.about(_about_switches(len(every), len(kept)))))
     charts = [replace(chart(logs), marks=marks) for chart in (_explained, _gate, _variances)]
-    return Section("Critic", [Charts(charts), *notes])
+    return ReportSection("Critic", [Charts(charts), *notes])
 
 
 def switches(fractions: Sequence[tuple[int, float]], lead: float = 0.0) -> list[Switch]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from covey.data.images import MAX_LOGGED_IMAGES
 from covey.redaction import redact_known
-from covey.reporting.components import Block, Note, Section, Widget, is_number
-from covey.reporting.logs import GroupReader, Line, LoggedGroup, RunLog
+from covey.reporting.components import Block, Note, ReportSection, Widget, is_number
+from covey.reporting.logs import GroupReader, LoggedGroup, RunLog
 from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery
-from covey.run.logs import load_image
+from covey.run.logs import Line, load_image
 from covey.run.statistics import mean
 from covey.types import weighted_sum
 
@@ -32,7 +32,7 @@ _HOW_TO_READ = (
 _NOTICE = 32  # characters that it takes to say that some are left out
 
 
-def groups_section(logs: Sequence[RunLog]) -> Section:
+def groups_section(logs: Sequence[RunLog]) -> ReportSection:
     """Embed as many logged groups as fit, spread evenly over each run."""
     logs = [log for log in logs if not log.supervised]
     runs, notes = [], []
@@ -44,7 +44,7 @@ def groups_section(logs: Sequence[RunLog]) -> Section:
             runs.append({"name": log.name, "groups": groups, "images": shown.sources})
         notes.append(Note(log.about(_coverage(len(groups), reader.total))))
     blocks: list[Block] = [Widget("groups", runs), Note(_HOW_TO_READ)] if runs else []
-    return Section("Responses", [*blocks, *notes])
+    return ReportSection("Responses", [*blocks, *notes])
 
 
 def _take(reader: GroupReader, log: RunLog, room: int, shown: Gallery) -> list[dict[str, Any]]:

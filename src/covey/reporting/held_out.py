@@ -18,7 +18,7 @@ from covey.reporting.components import (
     Chart,
     Charts,
     Note,
-    Section,
+    ReportSection,
     Series,
     is_number,
     number,
@@ -26,10 +26,10 @@ from covey.reporting.components import (
     with_intervals,
 )
 from covey.reporting.curves import reward_guidance
-from covey.reporting.logs import Line, RunLog, distinct
+from covey.reporting.logs import RunLog, distinct
 from covey.reporting.verdict import measure_name
 from covey.run.findings.evidence import span
-from covey.run.logs import comparable, is_rate, stretches, what_changed
+from covey.run.logs import Line, comparable, is_rate, stretches, what_changed
 from covey.run.statistics import mean, mean_interval, proportion_interval, range_of
 from covey.utils.text import one_line
 
@@ -44,7 +44,7 @@ _BY_OUTCOME = (
 Bins = dict[str, list[int]]
 """The indices of each bin's problems, with the bins in the order to show them."""
 
-Evaluated = Sequence[tuple[RunLog, list[Line]]]
+Evaluated = Sequence[tuple[RunLog, Sequence[Line]]]
 """Runs, each with its evaluations of one test set."""
 
 
@@ -57,7 +57,7 @@ class _Binned:
     """The first sample that is scored. The earlier ones were used to choose the bins."""
 
 
-def held_out_section(logs: Sequence[RunLog]) -> Section:
+def held_out_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart the evaluations on each test set, and then the score on any validation set."""
     blocks: list[Block] = []
     names = distinct(name for log in logs for name in log.test_evals)
@@ -73,11 +73,11 @@ def held_out_section(logs: Sequence[RunLog]) -> Section:
         blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
     blocks.append(Charts(list(_validation_charts(logs))))
     reasons = (_why_no_difficulty(lines[0]) for log in logs for lines in log.test_evals.values())
-    return Section("Evaluation", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
+    return ReportSection("Evaluation", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
 
 
 def _validation_charts(logs: Sequence[RunLog]) -> Iterator[Chart]:
-    by_title: dict[str, list[tuple[RunLog, list[Line]]]] = {}
+    by_title: dict[str, list[tuple[RunLog, Sequence[Line]]]] = {}
     for log in logs:
         for name, lines in log.evals.items():
             if name not in log.test_evals:

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, groupby, islice
@@ -11,11 +11,9 @@ from typing import Any, BinaryIO
 
 from covey.errors import InputError
 from covey.redaction import redact_settings, remember_secrets
-from covey.run.logs import by_set
+from covey.run.logs import Line, by_set
 from covey.run.reader import Run
 from covey.run.validation import is_validation
-
-Line = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +27,8 @@ class RunLog:
     info: dict[str, Any]
     config: dict[str, Any]
     """With its secrets redacted."""
-    metrics: list[Line]
-    evals: dict[str, list[Line]]
+    metrics: Sequence[Line]
+    evals: Mapping[str, Sequence[Line]]
     """By test or validation set."""
     best_step: int | None
 
@@ -43,7 +41,7 @@ class RunLog:
         return self.metrics[-1]["step"] if self.metrics else 0
 
     @property
-    def test_evals(self) -> dict[str, list[Line]]:
+    def test_evals(self) -> dict[str, Sequence[Line]]:
         """The evaluations of the test sets. A validation set chooses the checkpoint, so it gets no verdict."""
         return {name: lines for name, lines in self.evals.items() if not is_validation(lines[0])}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from covey.reporting.components import Chart, Charts, Mark, Note, Section
+from covey.reporting.components import Chart, Charts, Mark, Note, ReportSection
 from covey.reporting.logs import RunLog
 from covey.utils.text import one_line
 
@@ -28,7 +28,7 @@ def milestone_notes(log: RunLog) -> Iterator[Note]:
         yield Note(log.about(text + " The verdict is about the latest evaluation." * (log.best_step != log.step)))
 
 
-def with_milestones(section: Section, logs: Sequence[RunLog]) -> Section:
+def with_milestones(section: ReportSection, logs: Sequence[RunLog]) -> ReportSection:
     """Mark the branch points and the best steps on each of a section's charts that is drawn against the step."""
     marks = [mark for log in logs for mark in _marks(log)]
 

@@ -18,7 +18,7 @@ from typing import Any
 from markupsafe import Markup
 
 from covey.errors import InputError, RunError
-from covey.reporting.components import Block, Charts, Page, Section, Widget
+from covey.reporting.components import Block, Charts, ReportPage, ReportSection, Widget
 from covey.run import files
 from covey.utils.text import printable
 
@@ -28,7 +28,7 @@ _ASSETS = Path(__file__).parent / "assets"
 _IMAGE = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]*")  # left alone, since it may look like a key by chance
 
 
-def write_page(page: Page, path: Path) -> None:
+def write_page(page: ReportPage, path: Path) -> None:
     """Write a page atomically. It never replaces a file that Covey did not write."""
     if path.is_dir():
         raise InputError(f"{path}: is a folder, and the page needs a file name, such as {path / 'report.html'}")
@@ -43,7 +43,7 @@ def write_page(page: Page, path: Path) -> None:
         raise kind(f"{path}: cannot be written: {error.strerror}") from None
 
 
-def _render(page: Page) -> str:
+def _render(page: ReportPage) -> str:
     import jinja2
 
     sections = [section for section in map(_without_blanks, page.sections) if section.blocks]
@@ -72,7 +72,7 @@ def _render(page: Page) -> str:
     )
 
 
-def _without_blanks(section: Section) -> Section:
+def _without_blanks(section: ReportSection) -> ReportSection:
     blocks: list[Block] = []
     for block in section.blocks:
         if not isinstance(block, Charts):

@@ -7,7 +7,7 @@ from typing import Any
 from covey.algorithm.registry import PRESETS
 from covey.config.schema import preset
 from covey.errors import InputError
-from covey.reporting.components import Page
+from covey.reporting.components import ReportPage
 from covey.reporting.curves import critic_section, other_metrics_section, signal_section, training_section
 from covey.reporting.groups import groups_section
 from covey.reporting.held_out import held_out_section
@@ -40,7 +40,7 @@ def write_report(runs: Sequence[Run], path: Path, refresh_seconds: float | None 
         raise InputError(f"a report shows from 1 to {MAX_RUNS} runs, not {len(runs)}")
     logs = read_logs(runs)
     alone = len(logs) == 1
-    page = Page(
+    page = ReportPage(
         title=logs[0].name if alone else f"{len(logs)} runs",
         subtitle=_subtitle(logs[0]) if alone else "",
         sections=[

@@ -4,16 +4,13 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from covey.run.files import replaceable_name
 from covey.run.findings import Finding, RunSettings, likeliest_cause
-from covey.run.logs import by_set, direction, is_rate, what_changed
+from covey.run.logs import Line, by_set, direction, is_rate, what_changed
 from covey.run.reader import Run, last_step
 from covey.run.validation import is_validation
 from covey.utils.text import one_line, printable, title_of, with_interval
-
-Line = Mapping[str, Any]
 
 _LONGEST_PATHS = 10_000  # characters
 _FRACTIONS = {
@@ -44,16 +41,15 @@ def describe_evaluation(line: Line) -> str:
 def describe_run(run: Run) -> str:
     """Describe a finished run: each test set before and after, any warnings, and what to run next."""
     folder, steps = shlex.quote(str(_shown(run.path))), run.config["train"]["steps"]
-    supervised = run.info.get("kind") == "sft"
+    supervised, stop = run.info.get("kind") == "sft", (run.info.get("stopped_early") or {}).get("reason")
     commands = (
         {f"covey eval {folder} eval.samples=16": "evaluate with more samples"} if run.evals or not supervised else {}
     )
     findings = run.findings
     is_harmed = any(finding.kind in _HARMFUL for finding in findings)
     if not is_harmed:
-        commands[f"covey {'sft' if supervised else 'train'} --out {folder} --resume train.steps={2 * steps}"] = (
-            "continue training"
-        )
+        further = " train.patience=0" if stop == "patience" else "" if stop else f" train.steps={2 * steps}"
+        commands[f"covey {'sft' if supervised else 'train'} --out {folder} --resume{further}"] = "continue training"
     if all(finding.kind != "collapse" for finding in findings):
         commands[f"covey export {folder} my-model"] = "save as a Hugging Face model"
     best = run.best_step
@@ -96,7 +92,8 @@ def _held_out(run: Run, supervised: bool) -> list[str]:
     if losses := [line for line in run.metrics if line.get("held_out_loss") is not None] if supervised else []:
         last, best = losses[-1], min(losses, key=lambda line: line["held_out_loss"])
         earlier = "" if best is last else f" It was lowest at step {best['step']}: {best['held_out_loss']:.3f}."
-        text += [f"Held-out loss: {last['held_out_loss']:.3f} per token.{earlier}", ""]
+        when = "" if last["step"] == last_step(run) else f" at step {last['step']}"
+        text += [f"Held-out loss{when}: {last['held_out_loss']:.3f} per token.{earlier}", ""]
     if text:
         return text
     if run.config["eval"]["every"]:
@@ -198,7 +195,8 @@ def _comparison(lines: Sequence[Line]) -> str:
     mean, low, high = ((100 if is_rate(after) else 1) * value for value in (change["avg"], *change["interval"]))
     spec, unit = ("+.1f", " points") if is_rate(after) else (f"+{format_for(mean, (low, high))}", "")
     word = {1: "Better", -1: "Worse", 0: "No detectable change"}[direction(after)]
-    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}) on the same problems as before training."
+    since = f"at step {before['step']:,}" if before["step"] else "before training"  # a branch may start later
+    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}) on the same problems as {since}."
 
 
 def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:

@@ -3,17 +3,28 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from covey.reporting.components import Alert, Block, Note, Section, Statistic, Tone, Verdict, is_number, number, span
-from covey.reporting.logs import Line, RunLog, distinct
+from covey.reporting.components import (
+    Alert,
+    Block,
+    Note,
+    ReportSection,
+    Statistic,
+    Tone,
+    Verdict,
+    is_number,
+    number,
+    span,
+)
+from covey.reporting.logs import RunLog, distinct
 from covey.reporting.milestones import milestone_notes
 from covey.reporting.terminal import cause_of_worse, format_for, verdict
 from covey.run.inputs import grading_edits
-from covey.run.logs import direction, is_rate, what_changed
+from covey.run.logs import Line, direction, is_rate, what_changed
 
 _TONES: dict[int, Tone] = {1: "good", -1: "bad", 0: "plain"}
 
 
-def verdict_section(logs: Sequence[RunLog], live: bool) -> Section:
+def verdict_section(logs: Sequence[RunLog], live: bool) -> ReportSection:
     """Give each run's verdict on each test set, followed by any warnings. A `live` page refreshes itself."""
     blocks: list[Block] = [block for log in logs for block in _verdicts(log)]
     if len(logs) > 1:
@@ -38,7 +49,7 @@ def verdict_section(logs: Sequence[RunLog], live: bool) -> Section:
         for log in logs
         for finding in log.run.findings
     ]
-    return Section("Verdict", [*blocks, *(findings or [Note("No problems detected.")])])
+    return ReportSection("Verdict", [*blocks, *(findings or [Note("No problems detected.")])])
 
 
 def measure_name(line: Line) -> str:

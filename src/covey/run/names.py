@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from covey.errors import InputError
@@ -52,8 +53,14 @@ def model_folder(run: Run, step: int) -> Path:
     return run.path / MODELS / f"step-{step:06}"
 
 
-def no_such_step(run: Run, step: int) -> InputError:
-    saved = sorted({*run.checkpoints, result_step(run)} - {None}, key=lambda step: step or 0)
+def saved_steps(run: Run) -> list[int]:
+    """Return the steps whose weights the run still has: in a checkpoint, in `models/` or in `model/`."""
+    models = (_STEP_FOLDER.fullmatch(path.name) for path in run.path.glob(f"{MODELS}/*"))
+    steps = {*run.checkpoints, *(int(name[1]) for name in models if name), result_step(run)}
+    return sorted(step for step in steps if step is not None)
+
+
+def no_such_step(run: Run, step: int, saved: Collection[int]) -> InputError:
     others = f"it has {', '.join(map(str, saved))}" if saved else "it has none yet"
     return InputError(f"{run.path} has no checkpoint of step {step}; {others}")
 

@@ -12,14 +12,13 @@ from typing import Any
 from covey.errors import InputError
 from covey.run.findings import Finding, RunSettings, Watch
 from covey.run.logs import Tail, unpack
+from covey.run.result import NOTE
 from covey.run.validation import Best, scores_from_evals, scores_from_losses
 from covey.utils.text import read_text
 from covey.utils.variables import as_recorded
 
 FORMAT = 2
 """Format 2 added `prompt_delta` to `episodes.jsonl`. A resumed run of format 1 has lines of both kinds."""
-RESULT_NOTE = "covey.json"
-"""In `model/`. It has the `step`, since a run that is made longer keeps its earlier result until it ends."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,8 @@ class Run:
         if not (scores := validation_scores(self)):
             return None
         saved = max([*self.checkpoints, result_step(self) or 0])  # the logs may be ahead of what is saved
+        if not self.checkpoints and self.info.get("has_ended"):  # then they are final, even with `model/` deleted
+            saved = max(scores)
         best = Best.of({step: score for step, score in scores.items() if step <= saved})
         return None if best is None else best.step
 
@@ -90,6 +91,8 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, finished or not."""
     run = Run(Path(path).expanduser().absolute())
     if not (run.path / "run.json").is_file():
+        if (whole := Path(str(run.path).rpartition("@")[0])).name and (whole / "run.json").is_file():
+            raise InputError(f"{path}: names one step, but this takes a whole run; give {whole}")
         raise InputError(f"{path}: is not a run folder, as it has no run.json")
     version = run.info.get("format")
     if version not in range(1, FORMAT + 1):
@@ -101,7 +104,7 @@ def result_step(run: Run) -> int | None:
     """The step whose weights are in `model/`, if there are any."""
     if not run.model_path.is_dir():
         return None
-    note = run.model_path / RESULT_NOTE
+    note = run.model_path / NOTE
     return _parse(note, json.loads).get("step") if note.is_file() else len(run.metrics)
 
 

@@ -16,12 +16,13 @@ from covey.errors import InputError
 from covey.run import files
 
 NOTE = "covey.json"
-"""In a run's `model/`. An adapter's has `base`, the identity of the weights that it was trained on."""
+"""In a run's `model/`. It has the `step`, since a run that is made longer keeps its earlier result until it ends.
+An adapter's also has `base`, the identity of the weights that it was trained on."""
 TRAINED = "trained_problems.npy"
 """In `model/`, checkpoints and exports: sorted 64-bit digests of every problem that went into these weights."""
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
-_CARD = "README.md"
+CARD = "README.md"
 
 
 def note_of(folder: str | Path) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def _users_files(old: Path, written: dict[str, str]) -> Iterator[Path]:
         name = file.relative_to(old).as_posix()
         if (file.parent == old and _is_bulk(file)) or not (file.is_file() or file.is_symlink()):
             continue
-        if listed is None and name in written and name != _CARD:
+        if listed is None and name in written and name != CARD:
             continue  # format 1 kept no list
         known = {written.get(name), (listed or {}).get(name)} - {None}
         if not (known and file.is_file() and file_digest(file) in known):
@@ -95,7 +96,7 @@ def _users_files(old: Path, written: dict[str, str]) -> Iterator[Path]:
 
 
 def _keep(file: Path, target: Path) -> None:
-    if target.name == _CARD:
+    if target.name == CARD:
         target.unlink(missing_ok=True)
     target = next(free for free in files.numbered(target) if not os.path.lexists(free))
     target.parent.mkdir(parents=True, exist_ok=True)

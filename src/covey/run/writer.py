@@ -23,6 +23,7 @@ from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 LOGS = ("metrics", "episodes", "evals")
 _LOCK = ".lock"
+_LOCK_WAIT = 0.25  # seconds, since `is_being_written` holds the lock for an instant
 _STATE = "state.json"
 
 
@@ -63,7 +64,7 @@ def locked(folder: Path, mark: str | None = None) -> ExitStack:
         folder.mkdir(parents=True, exist_ok=True)
         if mark is not None:
             (folder / mark).touch()
-        held.enter_context(FileLock(folder / _LOCK, timeout=0))
+        held.enter_context(FileLock(folder / _LOCK, timeout=_LOCK_WAIT))
     except Timeout:
         raise InputError(f"{folder} is being written by another process") from None
     except OSError as error:

@@ -4,19 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from covey.engine.config import Gate
 from covey.reporting.terminal import estimate
 from covey.run import statistics as estimates
-from covey.run.logs import is_rate
+from covey.run.logs import Line, is_rate
 from covey.run.statistics import Interval, scores_with_failures_at, worst_score
 from covey.token_diff.records import ScoredText
 from covey.utils.text import with_interval
 
-Line = Mapping[str, Any]
 """As in `evals.jsonl`, with an `arm`."""
 
 

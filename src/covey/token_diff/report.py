@@ -18,9 +18,9 @@ from covey.reporting.components import (
     Chart,
     Charts,
     Note,
-    Page,
-    PageTable,
-    Section,
+    ReportPage,
+    ReportSection,
+    ReportTable,
     Series,
     Tone,
     Verdict,
@@ -28,8 +28,8 @@ from covey.reporting.components import (
     with_intervals,
 )
 from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery, write_page
-from covey.run.logs import is_rate
-from covey.token_diff.analysis import Extrapolation, Line, Replacement, measure_name
+from covey.run.logs import Line, is_rate
+from covey.token_diff.analysis import Extrapolation, Replacement, measure_name
 from covey.token_diff.records import MEASURES, MOVED, Diff, DiffText, RankedToken, ScoredText, histogram, title
 from covey.types import ImageRef, Problem
 from covey.utils.text import align_columns, one_line, printable, title_of
@@ -73,16 +73,16 @@ def write_diff(diff: Diff, path: Path, problems: Iterable[Problem] = ()) -> None
     raised, lowered = diff.movers(_MOVERS)
     tokens = [_scatter(diff), _movers("Most raised", raised, "right"), _movers("Most lowered", lowered, "left")]
     sections = [
-        Section("Summary", [_verdict(diff)]),
-        Section(
+        ReportSection("Summary", [_verdict(diff)]),
+        ReportSection(
             "Responses", _responses(diff, [*raised, *lowered], {problem.id: problem.images for problem in problems})
         ),
-        Section("Tokens", [Charts(tokens)]),
-        Section("Histograms", [Charts([_histogram(diff, measure) for measure in MEASURES])]),
-        Section("Statistics", [PageTable(title="", columns=headings, rows=rows)]),
+        ReportSection("Tokens", [Charts(tokens)]),
+        ReportSection("Histograms", [Charts([_histogram(diff, measure) for measure in MEASURES])]),
+        ReportSection("Statistics", [ReportTable(title="", columns=headings, rows=rows)]),
     ]
     write_page(
-        Page(
+        ReportPage(
             title="Which tokens training changed",
             subtitle=f"Tuned model: {diff.tuned} · Base model: {diff.base}",
             sections=sections,
@@ -235,9 +235,11 @@ def write_replacement(sweeps: Sequence[Replacement], base: str, tuned: str, path
         tables = [_table(rows) for rows in (sweep.needs_table(), sweep.points_table()) if rows]
         return [Verdict(text=sweep.verdict(), subject=title_of(sweep.base)), Note(_REPLACEMENT), charts, *tables]
 
-    sections = [Section(sweep.base["set"], blocks(sweep)) for sweep in sweeps]
+    sections = [ReportSection(sweep.base["set"], blocks(sweep)) for sweep in sweeps]
     write_page(
-        Page(title="Selective replacement", subtitle=f"Tuned model: {tuned} · Base model: {base}", sections=sections),
+        ReportPage(
+            title="Selective replacement", subtitle=f"Tuned model: {tuned} · Base model: {base}", sections=sections
+        ),
         path,
     )
 
@@ -247,15 +249,18 @@ def write_extrapolation(sweeps: Sequence[Extrapolation], base: str, tuned: str, 
         verdict = Verdict(text=sweep.verdict(), tone=_TONES[sweep.sign], subject=title_of(sweep.arms[0]))
         return [verdict, Note(_EXTRAPOLATION), *map(Note, sweep.notes()), _table(sweep.arms_table())]
 
-    sections = [Section(sweep.arms[0]["set"], blocks(sweep)) for sweep in sweeps]
-    sections.append(Section("Search for γ and τ", [Charts([_search(sweeps[0].grid)]), _table(sweeps[0].grid_table())]))
+    sections = [ReportSection(sweep.arms[0]["set"], blocks(sweep)) for sweep in sweeps]
+    sections.append(
+        ReportSection("Search for γ and τ", [Charts([_search(sweeps[0].grid)]), _table(sweeps[0].grid_table())])
+    )
     write_page(
-        Page(title="Extrapolation", subtitle=f"Tuned model: {tuned} · Base model: {base}", sections=sections), path
+        ReportPage(title="Extrapolation", subtitle=f"Tuned model: {tuned} · Base model: {base}", sections=sections),
+        path,
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> PageTable:
-    return PageTable(title="", columns=rows[0], rows=[[cell.replace(" (", "\n(") for cell in r] for r in rows[1:]])
+def _table(rows: Sequence[Sequence[str]]) -> ReportTable:
+    return ReportTable(title="", columns=rows[0], rows=[[cell.replace(" (", "\n(") for cell in r] for r in rows[1:]])
 
 
 def _series(name: str, x: Sequence[float], lines: Sequence[Line]) -> Series:

@@ -10,8 +10,8 @@ from covey.config.comparing import EXECUTION_SETTINGS, differing_keys, flatten
 from covey.config.schema import Config, as_table
 from covey.errors import InputError, Stopped
 from covey.run.files import to_json, write_bytes
+from covey.run.logs import Line
 from covey.run.writer import locked
-from covey.token_diff.analysis import Line
 from covey.training.evaluator import Evaluator
 from covey.training.model_loader import ModelLoader
 from covey.training.provenance import digest_of, grading_code

@@ -14,9 +14,10 @@ from covey.engine.protocol import Engine
 from covey.errors import InputError, describe_unknown
 from covey.reporting.terminal import estimate
 from covey.run.files import refuse_to_replace
+from covey.run.logs import Line
 from covey.run.reader import Run
 from covey.token_diff import analysis as extrapolation
-from covey.token_diff.analysis import Extrapolation, Line, Replacement, threshold
+from covey.token_diff.analysis import Extrapolation, Replacement, threshold
 from covey.token_diff.records import ScoredText
 from covey.token_diff.report import write_extrapolation, write_replacement
 from covey.token_diff.scoring import TokenDecoder, score_texts, texts_of

@@ -60,7 +60,7 @@ class Branch:
             raise InputError(f"--from: {parent.path} has no checkpoint{again}")
         step = max(parent.checkpoints) if step is None else step
         if step not in parent.checkpoints:
-            raise no_such_step(parent, step)
+            raise no_such_step(parent, step, parent.checkpoints)
         afresh = f"start a new run with model.name={parent.path}@{step}"
         if (began := parent.info["kind"]) != kind:
             raise InputError(f"--from: {parent.path} is a run of `covey {began}`; branch it with that, or {afresh}")

@@ -1,5 +1,6 @@
 """Making a model from a checkpoint, which holds only the trained weights, under the learner's names for them."""
 
+import shutil
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from covey.learner.config import WEIGHTS
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, read_model_info
 from covey.run.files import CHECKSUMS, damage
-from covey.run.names import model_folder, no_such_step
+from covey.run.names import MODELS, model_folder, no_such_step, saved_steps
 from covey.run.reader import Run, result_step
 from covey.run.result import file_digest, new_model, note_of, read_trained, write_trained
 from covey.run.writer import copies_of
@@ -20,19 +21,21 @@ from covey.training.console import Progress
 from covey.training.provenance import keeps_starting_weights, pinned, refuse_other_start
 
 
-def model_of_step(run: Run, step: int) -> Path:
+def model_of_step(run: Run, step: int, lasting: bool = False) -> Path:
     """Return a folder like the run's `model/` with the weights of `step`, and write it if it is not there yet.
 
-    It outlives its checkpoint, because a run or an adapter that starts from it goes on needing it.
+    It outlives its checkpoint, because a run or an adapter that starts from it goes on needing it. The last
+    step is in `model/` already, but training further replaces that, so a `lasting` folder is a copy.
     """
     folder, checkpoint = model_folder(run, step), run.checkpoints.get(step)
     if _is_made_from(folder, checkpoint):
         return folder
     if step == result_step(run):
-        return run.model_path
-    if checkpoint is None:
-        raise no_such_step(run, step)
-    if fault := damage(checkpoint, WEIGHTS):
+        if not lasting:
+            return run.model_path
+    elif checkpoint is None:
+        raise no_such_step(run, step, saved_steps(run))
+    elif fault := damage(checkpoint, WEIGHTS):
         raise InputError(f"{checkpoint} is damaged: {fault}; name another step")
     try:
         folder.parent.mkdir(exist_ok=True)
@@ -47,14 +50,16 @@ def model_of_step(run: Run, step: int) -> Path:
     return folder
 
 
-def load_checkpoint_model(run: Run, checkpoint: Path | None) -> tuple[Any, ModelInfo]:
-    """Load a checkpoint, or with None the run's `model/`, on the CPU. An adapter is not merged.
+def load_checkpoint_model(run: Run, folder: Path) -> tuple[Any, ModelInfo]:
+    """Load one of the run's checkpoints or models on the CPU. An adapter is not merged.
 
     Only the `[model]` section of the run's config is read, so none of the run's code is executed.
     """
-    config = _model_config(run).model_copy(update={"quantize": "none"})  # 4 bits would round a merged adapter away
+    is_model = folder == run.model_path or folder.parent == run.path / MODELS
+    saved = folder if is_model else run.model_path
+    config = _model_config(run, saved).model_copy(update={"quantize": "none"})  # 4 bits would round an adapter away
     model_info = read_model_info(config)
-    if not run.model_path.is_dir() and keeps_starting_weights(config, model_info):
+    if not saved.is_dir() and keeps_starting_weights(config, model_info):
         refuse_other_start(run, model_info)
     renderer = ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
     if "tools" in run.info or (run.info["format"] == 1 and run.config["task"].get("tools")):
@@ -65,8 +70,8 @@ def load_checkpoint_model(run: Run, checkpoint: Path | None) -> tuple[Any, Model
     from covey.model.policy import Policy
 
     model = load_model(config, model_info, seed=0)
-    if checkpoint is not None:
-        load_weights(Policy(model), checkpoint)
+    if not is_model:
+        load_weights(Policy(model), folder)
     return model, model_info
 
 
@@ -79,34 +84,40 @@ def _is_made_from(folder: Path, checkpoint: Path | None) -> bool:
     return note.get("checkpoint") == file_digest(checkpoint / CHECKSUMS)
 
 
-def _write_model(run: Run, step: int, checkpoint: Path, folder: Path) -> None:
+def _write_model(run: Run, step: int, checkpoint: Path | None, folder: Path) -> None:
     from covey.model.loading import save_model
 
     Progress().say(f"Saving step {step} as a model in {folder}. Delete it once nothing needs it.")
+    sums = checkpoint and checkpoint / CHECKSUMS
+    note = {"step": step, "checkpoint": file_digest(sums) if sums and sums.is_file() else None}
+    if checkpoint is None or step == result_step(run):
+        with new_model(folder, note_of(run.model_path) | note) as partial:
+            shutil.copytree(run.model_path, partial, symlinks=True, dirs_exist_ok=True)
+        return
     model, model_info = load_checkpoint_model(run, checkpoint)
     base = {"base": model_info.identities()["base"]} if run.config["model"]["lora_rank"] else {}
-    with new_model(folder, {"step": step, **base, "checkpoint": file_digest(checkpoint / CHECKSUMS)}) as partial:
+    with new_model(folder, note | base) as partial:
         save_model(model, model_info, partial)
         if (trained := read_trained(checkpoint)) is not None:
             write_trained(partial, trained)
 
 
-def _model_config(run: Run) -> ModelConfig:
-    """Return the config that loads the run's model.
+def _model_config(run: Run, saved: Path) -> ModelConfig:
+    """Return the config that loads the model in `saved`, or if there is none yet, the run's starting model.
 
     The chat template is copied into the model, so it must lie inside the run. Otherwise a run from someone else could
     leak one of the user's files.
     """
     settings = run.config["model"]
-    if run.model_path.is_dir():
+    if saved.is_dir():
         # The result has the architecture and tokenizer, so a full run needs nothing from outside its folder.
-        settings |= {"name": str(run.model_path), "revision": None, "chat_template": None}
+        settings |= {"name": str(saved), "revision": None, "chat_template": None}
     elif "chat_template" in settings:
         copies = copies_of(Path(str(settings["chat_template"])), run)
         settings["chat_template"] = [next(copies), *takewhile(Path.exists, copies)][-1]
-    templates = [*run.model_path.glob("*.jinja"), *run.model_path.glob("*/*.jinja"), settings.get("chat_template")]
+    templates = [*saved.glob("*.jinja"), *saved.glob("*/*.jinja"), settings.get("chat_template")]
     for path in filter(None, templates):
         if not any(path.resolve().is_relative_to(own.resolve()) for own in (run.path, run.model_path)):
             raise InputError(f"{path} is a link that leads out of the run; if you trust it, put a copy in its place")
     config = ModelConfig.read(settings, "model")
-    return config if run.model_path.is_dir() else pinned(config, run)
+    return config if saved.is_dir() else pinned(config, run)

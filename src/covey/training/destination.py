@@ -12,12 +12,12 @@ import numpy as np
 
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_toml, user_files
-from covey.envs.tools import Tool
 from covey.errors import InputError, RunError, Stopped
 from covey.learner.config import CRITIC, tensor_files
 from covey.model.info import ModelInfo
 from covey.run.files import NO_ROOM, damage, replaceable_name
 from covey.run.inputs import RunInputs
+from covey.run.names import locate
 from covey.run.reader import Run, load_run
 from covey.run.result import read_trained
 from covey.run.sinks import check_sinks
@@ -28,7 +28,7 @@ from covey.training import held_out, provenance
 from covey.training.branch import Branch, StartFrom, parent_of
 from covey.training.console import Progress
 from covey.training.disk import refuse_if_no_room
-from covey.training.trained_model import with_step_resolved
+from covey.training.trained_model import with_start_pinned
 from covey.utils.distributed import Ranks
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 
 RunKind = Literal["train", "sft"]
-
 
 _ROWS_SEARCHED = 100
 
@@ -66,7 +65,7 @@ class Destination:
             raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
         check_sinks(config.log)
         ranks.run_on_main(lambda: refuse_if_taken(self._path, resume))
-        name = ranks.run_on_main(lambda: with_step_resolved(config.model).name)  # recorded, since the best may move
+        name = ranks.run_on_main(lambda: with_start_pinned(config).model.name)
         self._config = config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
         self._resumed: RunWriter | None = None
         self._changes: dict[str, Any] = {}  # to run.json
@@ -169,7 +168,7 @@ class Destination:
         }
         if any(problem.tools for problems in data.training.values() for problem in problems[:_ROWS_SEARCHED]):
             # `covey.generate` shows the task's tools from here, as it must not run the code that defines them.
-            self._changes["tools"] = [Tool(tool).redacted_schema for tool in self._config.task.tools or ()]
+            self._changes["tools"] = [tool.redacted_schema for tool in data.specs[next(iter(data.training))].tools]
 
     def _announce(self, branch: Branch, progress: Progress) -> None:
         """Record the branch, and say what it changes and what starts afresh."""
@@ -266,11 +265,10 @@ def saved_critic(config: Config) -> Path | None:
     if config.critic.start is None or not config.algorithm.needs("values"):
         return None
     given = Path(config.critic.start)
-    folder = given.parent.parent if given.parent.name == "checkpoints" else given
-    if not holds_a_run(folder):
+    if (found := locate(given)) is None:
         raise InputError(f"critic.start: {given} is neither a run's folder nor one of its checkpoints")
-    run = load_run(folder)
-    checkpoint = next(reversed(run.checkpoints.values()), None) if folder == given else given
+    run, step = found
+    checkpoint = next(reversed(run.checkpoints.values()), None) if step is None else run.checkpoints.get(step)
     if checkpoint is None or not tensor_files(checkpoint, CRITIC):
         raise InputError(f"critic.start: {given} holds no saved critic")
     if fault := damage(checkpoint, f"{CRITIC}."):

@@ -18,7 +18,10 @@ _OPTIMIZER_BYTES: dict[OptimizerName, int] = {"adamw": 8, "adamw-8bit": 2, "sgd"
 
 @dataclass(frozen=True, kw_only=True)
 class DiskEstimate:
-    """The sizes of a run's checkpoints and model. Logs are left out, as they are small beside these."""
+    """The sizes of a run's checkpoints and model. Logs are left out, as they are small beside these.
+
+    The best checkpoint is counted as if it were not among the newest.
+    """
 
     checkpoint: int
     model: int
@@ -26,8 +29,6 @@ class DiskEstimate:
     """The most at any moment. A checkpoint is written before an older one is deleted."""
     final: int
     """What the finished run leaves."""
-    best: int
-    """What the best checkpoint adds to both, if it is not among the newest."""
     available: int
     """This includes what the run's checkpoints already take."""
     advice: tuple[str, ...]
@@ -48,10 +49,14 @@ def estimate_disk(config: Config, module: "nn.Module", folder: Path, with_critic
         checkpoint += critic * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[config.critic.optimizer or train.optimizer])
     model = (trained if config.model.lora_rank else every) * _WEIGHT_BYTES
 
-    periodic = (train.steps - 1) // train.save_every - done // train.save_every if train.save_every else 0
-    saves, keep = bool(done) + periodic + 1, max(train.keep_checkpoints, 1)
+    def times(interval: int) -> int:
+        return (train.steps - 1) // interval - done // interval if interval else 0
+
+    periodic, best, keep = times(train.save_every), int(config.keeps_best), max(train.keep_checkpoints, 1)
+    saves = (best or bool(done)) + periodic + best * times(config.eval.every) + 1
+    left = keep if train.patience else train.keep_checkpoints  # a run that stops early keeps its last checkpoint
     advice = {
-        "set train.keep_checkpoints = 1": min(keep, saves) > 1,
+        "set train.keep_checkpoints = 1": keep > 1 and saves > 1 + best,
         "set train.save_every = 0": periodic > 0,
         "set model.lora_rank (16, say)": not (config.model.lora_rank or done),
     }
@@ -60,9 +65,8 @@ def estimate_disk(config: Config, module: "nn.Module", folder: Path, with_critic
     return DiskEstimate(
         checkpoint=checkpoint,
         model=model,
-        peak=max(min(keep + 1, saves) * checkpoint, min(keep, saves) * checkpoint + model),
-        final=min(train.keep_checkpoints, saves) * checkpoint + model,
-        best=checkpoint if config.keeps_best else 0,
+        peak=max(min(keep + best + 1, saves) * checkpoint, min(keep + best, saves) * checkpoint + model),
+        final=min(left + best, saves) * checkpoint + model,
         available=shutil.disk_usage(existing).free + held,
         advice=("make room", "choose an --out on another disk", *filter(advice.get, advice)),
     )
@@ -70,11 +74,9 @@ def estimate_disk(config: Config, module: "nn.Module", folder: Path, with_critic
 
 def describe_disk(disk: DiskEstimate) -> list[str]:
     """Return the sentences of a dry run's section on disk."""
-    best = [f"The best checkpoint can add {_size(disk.best)} to both."] if disk.best else []
     return [
         f"A checkpoint takes {_size(disk.checkpoint)}, and the model {_size(disk.model)}.",
         f"The run needs {_size(disk.peak)} at its peak and leaves {_size(disk.final)}, besides its logs.",
-        *best,
         f"{_size(disk.available)} is free.",
     ]
 

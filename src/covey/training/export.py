@@ -6,13 +6,13 @@ from typing import Any
 from covey.errors import InputError, RunError, describe_unknown
 from covey.learner.config import WEIGHTS
 from covey.run.files import damage, filling, is_slim, new_folder
-from covey.run.names import locate
+from covey.run.names import locate, model_folder, no_such_step, saved_steps
 from covey.run.reader import Run, load_run, result_step
-from covey.run.result import read_trained, write_trained
+from covey.run.result import CARD, read_trained, write_trained
 from covey.training import hub
 from covey.training.checkpoint_model import load_checkpoint_model
 from covey.training.console import Progress
-from covey.training.model_card import CARD, model_card, remove_local_paths
+from covey.training.model_card import model_card, remove_local_paths
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -37,17 +37,16 @@ def export(
     folder = folder.expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder; choose another")
-    run, checkpoint = _locate(path, step)
+    run, step, weights = _locate(path, step)
     if push is not None:
         hub.check_push(push, public)
-    trained = read_trained(checkpoint or run.model_path)
-    model, model_info = load_checkpoint_model(run, checkpoint)
+    trained = read_trained(weights)
+    model, model_info = load_checkpoint_model(run, weights)
 
     from covey.model.adapters import merge_adapter
     from covey.model.loading import save_model
 
-    step = int(checkpoint.name.removeprefix("step-")) if checkpoint else result_step(run)
-    card = model_card(run, step or 0, name=push or folder.name, dtype=dtype, multimodal=model_info.multimodal)
+    card = model_card(run, step, name=push or folder.name, dtype=dtype, multimodal=model_info.multimodal)
     model = merge_adapter(model) if run.config["model"]["lora_rank"] else model
     if dtype != "float32":
         _round_weights(model, dtype)  # after merging, so that they are rounded once
@@ -80,27 +79,26 @@ def _round_weights(model: Any, dtype: str) -> None:
             config.dtype = getattr(torch, dtype)
 
 
-def _locate(path: Path, step: int | None) -> tuple[Run, Path | None]:
-    """Return the run and the checkpoint to export. None stands for the weights in `model/`."""
+def _locate(path: Path, step: int | None) -> tuple[Run, int, Path]:
+    """Return the run, the step to export, and the checkpoint or model that has its weights."""
     run, named = locate(path) or (load_run(path), None)
     if named is not None and step not in (None, named):
         raise InputError(f"--step: is {step}, but {path} names step {named}; give only one of them")
-    path, step = run.path, step if named is None else named
-    checkpoints, final_step = run.checkpoints, result_step(run)
-    steps = sorted({*checkpoints, *([] if final_step is None else [final_step])})
+    step = step if named is None else named
+    checkpoints, final_step, steps = run.checkpoints, result_step(run), saved_steps(run)
     if not steps:
-        raise InputError(f"{path} has no checkpoint yet")
+        raise InputError(f"{run.path} has no checkpoint yet")
     wanted = steps[-1] if step is None else step
     if wanted not in steps:
-        raise InputError(f"{path} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
+        raise no_such_step(run, wanted, steps)
     if wanted not in checkpoints or (wanted == final_step and is_slim(checkpoints[wanted])):
-        return run, None
+        return run, wanted, run.model_path if wanted == final_step else model_folder(run, wanted)
     if not (fault := damage(checkpoints[wanted], WEIGHTS)):
-        return run, checkpoints[wanted]
+        return run, wanted, checkpoints[wanted]
     message = f"{checkpoints[wanted]} is damaged: {fault}."
     if step is None and wanted == final_step:  # the same weights are in `model/`
         Progress().warn(f"{message} Exporting step {wanted}, from {run.model_path}.")
-        return run, None
+        return run, wanted, run.model_path
     for other in reversed(steps):
         if other != wanted and (other not in checkpoints or not damage(checkpoints[other], WEIGHTS)):
             raise InputError(f"{message} To export the newest intact step instead, pass --step {other}")

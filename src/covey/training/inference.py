@@ -29,6 +29,7 @@ from covey.training.model_loader import ModelLoader
 from covey.training.setup import build_loader
 from covey.types import Message, Problem, Row, Step, Turn
 from covey.utils.malloc import reusing_memory
+from covey.utils.plugins import NOT_IMPORTABLE
 from covey.utils.seeds import derive_seeds
 
 _PROMPT_KEYS = ("system_prompt", "prompt_template", "tools")
@@ -89,14 +90,15 @@ def inference_settings(
         given = {"model": {"name": os.fspath(name)}}
         if (found := locate(name)) is not None:
             run, given = found[0], _settings_of(*found)
-            own = given["task"].get("tools") or ()
-            if tools is not None or not (trust_code or all(tool in TOOLS for tool in own)):
-                given["task"].pop("tools", None)
-            if own and tools is None and "tools" not in given["task"]:
-                schemas = run.info.get("tools", [])  # format 1 did not record them
+            own = given["task"].pop("tools", ())
+            importable = bool(own) and not any(tool.startswith(NOT_IMPORTABLE) for tool in own)
+            if tools is None and importable and (trust_code or all(tool in TOOLS for tool in own)):
+                given["task"]["tools"] = own
+            elif tools is None and (own or "tools" in run.info):
+                schemas = run.info.get("tools", [])  # none for tools in the rows, or in format 1
                 Progress().warn(
-                    f"{run.path} was trained with tools from Python code, which are not run"
-                    f"{' or shown' * (not schemas)}; pass them as `tools`, or pass trust_code=True to import them"
+                    f"{run.path} was trained with tools that are not run here{', nor shown' * (not schemas)}; "
+                    f"pass them as `tools` in Python{', or pass trust_code=True to import them' * importable}"
                 )
     config = configure(given, overrides, quickstart=False)
     task = config.task if tools is None else type(config.task).read({"tools": tools or None}, "task")
@@ -115,6 +117,8 @@ def _settings_of(run: Run, step: int | None) -> dict[str, Any]:
         if any(value != values[0] for value in values):
             Progress().warn(f"the sources of {run.path} differ in task.{key}, so the first one's is used")
         saved["task"] |= {key: values[0]} if values[0] else {}
+    if any(table.get("environment") for table in (task, *task.get("sources", ()))):
+        Progress().warn(f"{run.path} was trained in an environment, which is not run here; write what it would say")
     # Its servers are not called, nor its options for vLLM taken, which may include trust_remote_code.
     saved["engine"] = {key: value for key, value in saved["engine"].items() if key == "max_responses"}
     return {key: value for key, value in saved.items() if key != "rewards"}

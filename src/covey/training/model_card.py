@@ -4,21 +4,24 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from covey import __version__
+from covey.config.comparing import MAY_CHANGE_ON_RESUME
 from covey.errors import InputError
 from covey.redaction import redact_text, reference_of
 from covey.reporting.run_report import describe_method
 from covey.reporting.terminal import estimate, verdict
 from covey.run.logs import by_set, is_rate, what_changed
 from covey.run.reader import Run
+from covey.run.result import CARD
 from covey.run.validation import is_validation
 from covey.training.trained_model import run_of
 from covey.utils.text import escape_controls, one_line, size_of_test
 
-CARD = "README.md"
 _MARK = "<!-- Written by covey export. -->"
 _MAX_ANCESTORS = 16
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -63,8 +66,9 @@ def model_card(run: Run, step: int, *, name: str, dtype: str, multimodal: bool) 
         f"Covey {__version__} saved the weights in {dtype}.",
         "## Training",
         "\n".join(["| Setting | Value |", "|---|---|", *(f"| {key} | {v} |" for key, v in _training(run) if v)]),
+        *_branch(run),
         "## Results",
-        *_results(run, step, dtype),
+        *_results(run, step, dtype, stages),
         *_prompt(config),
     ]
     return redact_text("\n\n".join(blocks)) + "\n"
@@ -100,7 +104,17 @@ def _training(run: Run) -> Iterator[tuple[str, str]]:
     yield "Learning rate", f"{config['train']['learning_rate']:g}" if "learning_rate" in config["train"] else ""
 
 
-def _results(run: Run, step: int, dtype: str) -> list[str]:
+def _branch(run: Run) -> list[str]:
+    """Say which steps the table of settings does not describe. The other run's path and values may be private."""
+    branch = run.info.get("branched_from") or {}
+    keys = [key for key in branch.get("changed", ()) if not any(map(partial(fnmatchcase, key), MAY_CHANGE_ON_RESUME))]
+    if not (keys and branch["step"]):
+        return []
+    listed = ", ".join(_code(_without_folders(key)) for key in keys)
+    return [f"This is a branch. Up to step {branch['step']:,}, these settings had other values: {listed}."]
+
+
+def _results(run: Run, step: int, dtype: str, stages: int) -> list[str]:
     rows, verdicts = [], []
     tests = [line for line in run.evals if not is_validation(line)]  # a validation set may have chosen the step
     for name, lines in by_set(tests, run.info).items():
@@ -110,7 +124,8 @@ def _results(run: Run, step: int, dtype: str) -> list[str]:
         comparable = before is not after and not what_changed(before, after)
         measure = "Accuracy" if is_rate(after) else f"Mean {_code(_without_folders(after['rule']['reward']))}"
         size = size_of_test(after["problems"], after["samples"])
-        rows.append(f"| {label} | {size} | {measure} | {estimate(before) if comparable else '-'} | {estimate(after)} |")
+        start = estimate(before) + (f", at step {before['step']:,}" if before["step"] else "") if comparable else "-"
+        rows.append(f"| {label} | {size} | {measure} | {start} | {estimate(after)} |")
         verdicts += [f"- {label}: {verdict([before, after])}"] if comparable else []
     losses = (line.get("held_out_loss") for line in run.metrics if line["step"] == step)
     blocks = [f"The held-out loss is {loss:.3f} per token." for loss in losses if loss is not None]
@@ -118,6 +133,8 @@ def _results(run: Run, step: int, dtype: str) -> list[str]:
         return blocks or ["These weights were not evaluated during training."]
     table = "\n".join(["| Set | Size | Measure | Before | After |", "|---|---|---|---|---|", *rows])
     caveat = "Intervals are 95% over problems, and do not cover variation between training seeds."
+    if stages:
+        caveat += " The earlier figures are from the start of the last run, and are not the base model's."
     if dtype != "float32":
         caveat += f" The results were measured before the weights were rounded to {dtype}."
     return [table, *(["\n".join(verdicts)] if verdicts else []), *blocks, caveat]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.run.files import numbered
+from covey.run.writer import is_being_written
 from covey.utils.text import printable
 
 _REFRESH_INTERVAL = 0.5  # seconds
@@ -64,7 +65,7 @@ def rerunnable(folder: Path, is_earlier_result: Callable[[Path], bool]) -> Itera
     folder, aside = folder.expanduser().absolute(), None
     if in_notebook():
         gc.collect()  # the last execution's model may still hold the GPU's memory
-        if is_earlier_result(folder) and not Path.cwd().is_relative_to(folder):
+        if is_earlier_result(folder) and not (is_being_written(folder) or Path.cwd().is_relative_to(folder)):
             aside = next(free for free in numbered(folder.with_name(f"{folder.name}.earlier")) if not free.exists())
             folder.rename(aside)
     try:

@@ -69,7 +69,7 @@ class Checkpointer:
         if is_slim(checkpoint):
             if result_step(run) != step:
                 raise InputError(f"{run.model_path} no longer holds step {step}, whose weights were only there")
-            weights = Policy(load_checkpoint_model(run, None)[0]).trained()
+            weights = Policy(load_checkpoint_model(run, run.model_path)[0]).trained()
             if step < self._schedule.steps:
                 self._progress.warn(
                     f"{run.path} ended with train.keep_checkpoints = 0, so the optimiser starts afresh; "

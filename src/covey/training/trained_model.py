@@ -38,17 +38,24 @@ def trained_model(name: str | os.PathLike[str]) -> str:
     return str(run.model_path)
 
 
-def with_step_resolved(model: ModelConfig) -> ModelConfig:
-    """Return the `[model]` section with a name such as `RUN@best` replaced by the folder that it stands for now."""
+def with_start_pinned(config: Config) -> Config:
+    """Return the config with a `model.name` such as `RUN@best` replaced by a folder that keeps today's weights.
+
+    A job that trains records this name, since the best step may move, and `RUN/model` may be replaced.
+    """
+    return config.model_copy(update={"model": _with_step_resolved(config.model, lasting=True)})
+
+
+def _with_step_resolved(model: ModelConfig, lasting: bool = False) -> ModelConfig:
     run, step = locate(model.name) or (None, None)
     if run is None or step is None:
         return model
-    return model.model_copy(update={"name": str(model_of_step(run, step))})
+    return model.model_copy(update={"name": str(model_of_step(run, step, lasting))})
 
 
-def read_named_model(model: ModelConfig) -> ModelInfo:
+def read_named_model(model: ModelConfig, key: str = "model.name") -> ModelInfo:
     """Like `read_model_info`, for a name from the user, which may be that of a checkpoint."""
-    return read_model_info(with_step_resolved(model))
+    return read_model_info(_with_step_resolved(model), key)
 
 
 def run_of(name: str | os.PathLike[str]) -> Run | None:

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 
 from covey.run.findings import held_out
-from covey.run.findings.evidence import Finding, Line, RunSettings, Words
+from covey.run.findings.evidence import Finding, RunSettings, Words
 from covey.run.findings.held_out import likeliest_cause
 from covey.run.findings.training import RULES, WINDOW, FindingRule, History
-from covey.run.logs import Tail
+from covey.run.logs import Line, Tail
 
 __all__ = ["Finding", "RunSettings", "Watch", "likeliest_cause"]
 

@@ -8,8 +8,7 @@ from covey.algorithm.parts import Advantage
 from covey.algorithm.registry import PARTS
 from covey.run import statistics as estimates
 from covey.run.inputs import RunInputs, grading_edits
-
-Line = Mapping[str, Any]
+from covey.run.logs import Line
 
 
 @dataclass(frozen=True, kw_only=True)

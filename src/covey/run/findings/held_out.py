@@ -7,8 +7,9 @@ from statistics import StatisticsError, correlation, fmean, linear_regression, s
 
 from covey.run import logs as evaluations
 from covey.run import statistics as estimates
-from covey.run.findings.evidence import Finding, Line, RunSettings, Words, lower_rate, more_tokens, upper_tail
+from covey.run.findings.evidence import Finding, RunSettings, Words, lower_rate, more_tokens, upper_tail
 from covey.run.findings.training import steep_fall
+from covey.run.logs import Line
 
 KEYS = ("step", "reward/mean", "accuracy", "groups/sampled", "loss", "held_out_loss")
 """Those of a step's metrics that these rules read."""

@@ -7,7 +7,8 @@ from statistics import fmean, pvariance
 from typing import Self
 
 from covey.run import statistics as estimates
-from covey.run.findings.evidence import Line, RunSettings, Words, lower_rate, mean, more_tokens, span, upper_tail
+from covey.run.findings.evidence import RunSettings, Words, lower_rate, mean, more_tokens, span, upper_tail
+from covey.run.logs import Line
 
 _COLLAPSE = 0.5  # the part of its best level that the reward has lost
 _LEVEL = 0.002  # shared among the steps, since the best of many windows is partly luck
