@@ -133,7 +133,7 @@ def test_a_named_step_is_the_model_that_a_run_of_that_length_ends_with(train, tm
     assert same_weights(*exports)
     child = train("child", model=model | {"name": f"{run.path}@2"}, sections={"train": {"steps": 1}})
     assert child.config["model"]["name"] == str(folder)
-    for name, message in {"1": "no checkpoint of step 1; it has 3", "best": "never chooses", "x": "number"}.items():
+    for name, message in {"1": "no checkpoint of step 1; it has 2, 3", "best": "never chooses", "x": "number"}.items():
         with pytest.raises(covey.InputError, match=message):
             trained_model(f"{run.path}@{name}")
 

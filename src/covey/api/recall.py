@@ -1,5 +1,6 @@
 """The `covey recall` commands as Python functions."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -14,6 +15,7 @@ from covey.recall.plan import MARK, SETTINGS, RecallSettings
 from covey.recall.preparation import prepare
 from covey.recall.rules import read_previous_rules, read_rules, write_rules
 from covey.recall.training import train_recall
+from covey.run.files import to_json
 from covey.training.destination import new_folder_name
 from covey.training.notebook import rerunnable, show
 from covey.utils.variables import resolve_references
@@ -76,4 +78,4 @@ def recall_train(config: ConfigLike = None, *, out: PathLike | None = None, resu
     with rerunnable(folder, lambda path: not resume and settings.teacher is None and (path / MARK).exists()):
         table = train_recall(settings, out=folder, resume=resume)
     show(describe_recall(table, folder))
-    return dict(table)
+    return json.loads(to_json(table))
