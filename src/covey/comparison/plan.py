@@ -201,9 +201,9 @@ def plan_arms(
     varied, tuned = read_grid("--vary", vary), read_grid("--tune", tune)
     if both := {choice.key for choice in varied[0]} & {choice.key for choice in tuned[0]}:
         raise InputError(f"--tune {min(both)}: is in --vary too; a setting can be varied or tuned, but not both")
-    for source in sources:
-        if not source.exists() and (found := locate(source)):
-            raise InputError(f"{source}: runs are compared at their last step; give {found[0].path}")
+    for path in sources:
+        if not path.exists() and (found := locate(path)):
+            raise InputError(f"{path}: runs are compared at their last step; give {found[0].path}")
     folders = [source for source in sources if source.is_dir()]
     files = [source for source in sources if source not in folders]
     if folders and not files and (overrides or vary or tune):

@@ -211,7 +211,8 @@ class Chat:
         if self.messages:
             problem = replace(problem, prompt=[*self.messages, as_messages(problem.prompt)[-1]])
         self._count += 1  # not reset, so that asking again gives another sample
-        [state] = self._responder.episodes([(problem, *derive_seeds(1, self._seed, "chat", self._count))])
+        [seed] = derive_seeds(1, self._seed, "chat", self._count)
+        [state] = self._responder.episodes([(problem, seed)])
         self.turns = state.turns
         replies = (message for turn in state.turns for message in (turn.message, *turn.observation))
         self.messages = [*as_messages(problem.prompt), *replies]

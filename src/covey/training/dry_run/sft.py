@@ -89,7 +89,7 @@ def sft_dry_run(config: Config, *, data: Any = None, test: Any = None, out: Path
     )
 
 
-def _trial(config: Config, dataset: SFTDataset, progress: Progress) -> tuple[float, float]:
+def _trial(config: Config, dataset: SFTDataset, progress: Progress) -> tuple[float | None, float]:
     """Take two steps at a learning rate of 0. Return the first one's loss, and the seconds of the second."""
     from covey.learner.learner import Learner
     from covey.training.loop import learn
