@@ -45,15 +45,28 @@ class NF4Linear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """A dequantised copy, [outputs, inputs], in float32. Writing to it does not change the layer."""
-        return bitsandbytes().functional.dequantize_4bit(self.codes, self._state(torch.float32))
+        state = self._state(torch.float32)
+        shape, state.shape = state.shape, _with_whole_blocks(state.shape, _BLOCK)
+        return bitsandbytes().functional.dequantize_4bit(self.codes, state).view(shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        result = bitsandbytes().matmul_4bit(x, self.codes, self._state(x.dtype))
+        if x.is_cpu and self.in_features % _BLOCK:  # see `_with_whole_blocks`
+            result = x @ self.weight.to(x.dtype).T
+        else:
+            result = bitsandbytes().matmul_4bit(x, self.codes, self._state(x.dtype))
         return result if self.bias is None else result + self.bias.to(result.dtype)
 
     def _state(self, dtype: torch.dtype) -> Any:
         shape, scales = torch.Size((self.out_features, self.in_features)), self.scales.view(torch.float32)
         return bitsandbytes().functional.QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
+
+
+def _with_whole_blocks(shape: torch.Size, block: int) -> torch.Size:
+    """Return the shape to dequantise a weight in: its own, or one row if its blocks run across rows.
+
+    The AVX-512 kernel of bitsandbytes may assume that every row starts a block, and would then take the wrong scales.
+    """
+    return torch.Size((1, shape.numel())) if shape[-1] % block else shape
 
 
 def quantize_base(model: Any, device: torch.device) -> Any:
@@ -122,7 +135,14 @@ def dequantizing_options(model_info: ModelInfo) -> dict[str, Any]:
 def dequantized(model: Any) -> Any:
     """Return a model that `from_pretrained` has loaded, with ordinary layers in place of those of bitsandbytes."""
     if getattr(model, "is_quantized", False):
+        shapes = {}
+        for name, weight in model.named_parameters():
+            if (state := getattr(weight, "quant_state", None)) is not None:
+                shapes[name], state.shape = state.shape, _with_whole_blocks(state.shape, state.blocksize)
         model = model.dequantize(model.dtype).requires_grad_(True)
+        for name, shape in shapes.items():
+            weight = model.get_parameter(name)
+            weight.data = weight.data.view(shape)
         # PEFT would otherwise still look for quantised layers.
         model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
     return model
