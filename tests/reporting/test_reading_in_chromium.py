@@ -93,6 +93,7 @@ def test_a_live_overlay_refreshes_and_keeps_the_readers_place(browser, tmp_path)
     browser.find("[name=next-turn]").send_keys(Keys.RIGHT)
     shown = ["step 2 · group 2 of 3", "turn 2 of 3"]
     assert browser.texts("output")[:2] == shown
+    browser.wait_for_charts()
     before = browser.run(f"scrollBy(0, {top} - 70); return {top}")
 
     write("later", 9, [1, 9], None)  # step 2 is no longer in the sample

@@ -3,6 +3,7 @@
 
 (() => {
   const IDLE_SECONDS = 3;
+  const ACTIVITIES = ["keydown", "pointerdown", "wheel", "touchmove"];
   const sections = [...document.querySelectorAll("main > section")];
   const controls = [...document.querySelectorAll(".controls [name]")];
   const boxes = () => [...document.querySelectorAll(".turns, .prompt dd")];
@@ -23,7 +24,16 @@
       boxes().forEach((box, index) => (box.scrollTop = saved.boxes[index] ?? 0));
       controls[saved.focus]?.focus({ preventScroll: true });
       const section = sections.find(({ id }) => id === saved.section);
-      scrollTo(0, section ? scrollY + section.getBoundingClientRect().top - saved.offset : 0);
+      const align = () => scrollTo(0, section ? scrollY + section.getBoundingClientRect().top - saved.offset : 0);
+      align();
+      // Charts change height as they are drawn, so align again after the last one, unless the reader has moved on.
+      const drawn = new MutationObserver(() => {
+        if (document.body.ariaBusy === "true") return;
+        drawn.disconnect();
+        align();
+      });
+      if (document.body.ariaBusy === "true") drawn.observe(document.body, { attributeFilter: ["aria-busy"] });
+      for (const activity of ACTIVITIES) addEventListener(activity, () => drawn.disconnect(), { passive: true, once: true });
     },
   );
 
@@ -36,7 +46,7 @@
 
   const save = () => history.replaceState(covey.state(), "");
   let due = performance.now() + 1000 * seconds;
-  for (const activity of ["keydown", "pointerdown", "pointermove", "wheel", "touchmove"]) {
+  for (const activity of [...ACTIVITIES, "pointermove"]) {
     addEventListener(activity, () => (due = Math.max(due, performance.now() + 1000 * IDLE_SECONDS)), { passive: true });
   }
   addEventListener("beforeunload", save); // for a reload by the reader
