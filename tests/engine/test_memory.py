@@ -75,7 +75,8 @@ def test_sampling_weights_exist_once_and_are_freed(architecture, kernels, apart,
     engine = build_engine(policy, EngineConfig(), 128, apart=apart)
     with torch.inference_mode():
         engine.runner.load_weights()
-    assert 0.7 * one_copy < live_bytes(torch.bfloat16) <= one_copy
+    padding = 1.4 if kernels == "native" else 1  # AVX-512's panels are wider than some of these tiny layers
+    assert 0.7 * one_copy < live_bytes(torch.bfloat16) <= padding * one_copy
     engine.generate(REQUESTS, SAMPLING)
     engine.rest()
     assert live_bytes(torch.bfloat16) == (one_copy if apart else 0)

@@ -173,6 +173,7 @@ def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(tmp_path, mon
 
 
 def test_a_model_that_amplifies_rounding_is_allowed_its_own_noise(tiny_model, monkeypatch):
+    back_ends.use(monkeypatch, "reference")  # with no fixed allowance, the result would depend on the processor
     monkeypatch.setitem(module._TOLERANCES, torch.bfloat16, module.Gaps(0, 0))
     check = self_check(*plain_policy(tiny_model, precision="bfloat16"))
     assert check.fault is None and check.tolerance.gradient < 0.25
