@@ -11,17 +11,29 @@ from covey.data.prompts import as_messages
 from covey.engine.protocol import Completion, Engine, Sampling, token_limit
 from covey.errors import short_repr
 from covey.rewards.results import Fault
-from covey.rollout.episode import EpisodeFailed, EpisodeState, next_result
+from covey.rollout.episode import EpisodeFailed, EpisodeState
+from covey.rollout.scheduler import next_result
 from covey.types import Message, Problem, Turn
 from covey.utils.seeds import derive_seeds
 
 
 class EngineBackend:
-    """Samples the turns of a batch of episodes in one engine session. `context` limits each episode, in tokens."""
+    """Samples the turns of many episodes in one engine session.
 
-    def __init__(self, engine: Engine, renderer: ChatRenderer, sampling: Sampling, context: int | None) -> None:
+    `context` limits each turn's prompt and reply, in tokens. `episode_context` replaces it where turns are answered.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        renderer: ChatRenderer,
+        sampling: Sampling,
+        context: int | None,
+        episode_context: int | None = None,
+    ) -> None:
         self._session, self._version = engine.session(sampling), engine.version
-        self._renderer, self._sampling, self._context = renderer, sampling, context
+        self._renderer, self._sampling = renderer, sampling
+        self._context, self._episode_context = context, episode_context or context
         self._last_start: tuple[Problem, str | Sequence[Message], Conversation] | None = None
 
     @property
@@ -45,15 +57,16 @@ class EngineBackend:
         return copy(last[2])
 
     async def sample(
-        self, index: int, conversation: Conversation, seed: int, number: int, awaits_results: bool
+        self, index: int, conversation: Conversation, seed: int, number: int, is_answered: bool
     ) -> Turn | None:
         """Sample an episode's turn `number`, from 0, or return None if the context has no room for a token.
 
-        If its tool calls will be answered (`awaits_results`), the turn ends where they do. Another call may follow any
-        call, so that is known only from the next token or two, which are dropped.
+        If an environment will answer it (`is_answered`), the turn ends where its tool calls do. Another call may follow
+        any call, so that is known only from the next token or two, which are dropped.
         """
-        prompt_ids = conversation.ids
-        if (limit := token_limit(len(prompt_ids), self._sampling.max_new_tokens, self._context)) <= 0:
+        prompt_ids, context = conversation.ids, self._episode_context if is_answered else self._context
+        awaits_results = is_answered and bool(conversation.tools)
+        if (limit := token_limit(len(prompt_ids), self._sampling.max_new_tokens, context)) <= 0:
             return None
         sampling = replace(self._sampling, stop_when=conversation.has_run_on) if awaits_results else None
         self._session.submit(index, prompt_ids, seed, limit, sampling)
@@ -78,8 +91,8 @@ class EngineClient:
     async def chat(self, messages: str | Sequence[Message]) -> Turn | None:
         turns, conversation = self._state.turns, self._conversation_for(messages)
         seed = derive_seeds(1, self._seed, len(turns))[0] if turns else self._seed
-        awaits_results = bool(conversation.tools) and self._state.environment is not None
-        turn = await self._backend.sample(self._index, conversation, seed, len(turns), awaits_results)
+        is_answered = self._state.environment is not None
+        turn = await self._backend.sample(self._index, conversation, seed, len(turns), is_answered)
         if turn is not None:
             turns.append(turn)
             self._conversation = conversation

@@ -1,15 +1,11 @@
-"""Episodes as coroutines, and the scheduler that runs many of them at once.
+"""Episodes as coroutines, and running many of them at once.
 
 An episode awaits `client.chat` for each reply. A problem without an environment is an episode of one turn.
-
-The scheduler resumes the coroutines itself, in the calling thread and in index order, instead of leaving that to
-asyncio. The engine therefore receives the same requests in the same order whenever the environments are instant or
-`rollout.lockstep` is set, which makes a run repeatable bit for bit.
 """
 
-import types
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,11 +13,12 @@ from typing import Any, Protocol
 
 from covey.data import prompts
 from covey.envs.base import Environment
-from covey.envs.executor import EnvCall, EnvExecutor
+from covey.envs.executor import EnvCall, EnvThread, call_here
 from covey.errors import InputError, short_repr
 from covey.rewards.failures import Watchdog
 from covey.rewards.results import ENVIRONMENT, Fault, as_reward
 from covey.rollout.config import RolloutConfig
+from covey.rollout.scheduler import TIMED_OUT, Backend, Scheduler
 from covey.types import Ending, Message, Problem, Step, Turn
 from covey.utils.output import user_code
 from covey.utils.seeds import derive_seeds
@@ -45,7 +42,7 @@ class EnvFactory:
     """Is told of each failure at once, so that it can stop a batch whose environments never work."""
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class EpisodeState:
     """An episode that is running, or that has ended and is not yet graded."""
 
@@ -81,20 +78,94 @@ class PolicyClient(Protocol):
         """
 
 
-class PolicyBackend(Protocol):
-    """Serves the clients of one batch of episodes, from a model or from a scripted expert."""
-
-    @property
-    def busy(self) -> bool:
-        """Whether any client is waiting for a result."""
+class PolicyBackend(Backend, Protocol):
+    """Serves the clients of many episodes, from a model or from a scripted expert."""
 
     def client(self, index: int, state: EpisodeState, seed: int) -> PolicyClient: ...
 
-    def advance(self) -> Sequence[tuple[int, Any]]:
-        """Do some work, and return the results that are ready, each with the index of the episode that awaits it."""
-
     def release(self, index: int) -> None:
         """Free what is held for an episode that has ended."""
+
+
+class EpisodeRunner:
+    """Runs episodes that may be added at any time, and hands each back as soon as it ends.
+
+    `envs` has the factories by source, and at most `concurrency` episodes have an environment open at once. With
+    `max_turns=0`, each environment is only reset and closed. Only `wake` may be called from another thread.
+    """
+
+    def __init__(
+        self,
+        envs: Mapping[str, EnvFactory],
+        backend: PolicyBackend,
+        config: RolloutConfig,
+        concurrency: int,
+        max_turns: int | None,
+    ) -> None:
+        self._envs, self._backend, self._config = envs, backend, config
+        self._concurrency, self._max_turns = concurrency, max_turns
+        self._scheduler = Scheduler(backend, config.lockstep)
+        self._waiting: deque[tuple[EpisodeState, int]] = deque()
+        self._running: dict[EpisodeState, int] = {}
+        self._open_envs = 0
+        self._ended: list[EpisodeState] = []
+
+    @property
+    def busy(self) -> bool:
+        """Whether any episode has yet to end."""
+        return bool(self._waiting or self._running)
+
+    def add(self, problem: Problem, seed: int) -> EpisodeState:
+        """Queue an episode, and return its state, which is filled in as it runs."""
+        self._waiting.append((state := EpisodeState(problem=problem), seed))
+        return state
+
+    def advance(self) -> list[EpisodeState]:
+        """Work a little, and return the episodes that have ended. With no work, wait until `wake` is called."""
+        with user_code():
+            while self._waiting and (
+                self._open_envs < self._concurrency or self._waiting[0][0].problem.source not in self._envs
+            ):
+                state, seed = self._waiting.popleft()
+                index = self._running[state] = self._scheduler.new_index()
+                self._scheduler.start(index, self._run(index, state, seed))
+            if not self._ended:
+                self._scheduler.advance()
+        ended, self._ended = self._ended, []
+        return ended
+
+    def wake(self) -> None:
+        """Make `advance` return, if it is waiting."""
+        self._scheduler.wake()
+
+    def cancel(self, state: EpisodeState) -> None:
+        """Drop an episode, unless it has ended. It is never handed back."""
+        if (index := self._running.pop(state, None)) is None:
+            self._waiting = deque(start for start in self._waiting if start[0] is not state)
+        else:
+            self._scheduler.cancel(index)
+            self._backend.release(index)
+
+    def close(self) -> None:
+        """Drop the episodes that have not ended."""
+        self._waiting.clear()
+        while self._running:
+            self._scheduler.cancel(self._running.popitem()[1])
+
+    async def _run(self, index: int, state: EpisodeState, seed: int) -> None:
+        client = self._backend.client(index, state, seed)
+        if (factory := self._envs.get(state.problem.source)) is None:
+            await _single_turn(state.problem, client)
+        else:
+            self._open_envs += 1
+            try:
+                timeout = self._config.environment_timeout
+                await _EnvEpisode(index, state, client, factory, self._scheduler, timeout).run(seed, self._max_turns)
+            finally:
+                self._open_envs -= 1
+        del self._running[state]
+        self._backend.release(index)
+        self._ended.append(state)
 
 
 def run_episodes(
@@ -105,54 +176,12 @@ def run_episodes(
     concurrency: int,
     max_turns: int | None,
 ) -> list[EpisodeState]:
-    """Run an episode for each problem and seed, at most `concurrency` at a time.
-
-    `envs` has the factories by source. With `max_turns=0`, each environment is only reset and closed.
-    """
-    executor = EnvExecutor(config.environment_timeout)
-    states = [EpisodeState(problem=problem) for problem, _ in starts]
-
-    def episode(index: int) -> Coroutine[Any, Any, None]:
-        state, seed = states[index], starts[index][1]
-        client = backend.client(index, state, seed)
-        if (factory := envs.get(state.problem.source)) is None:
-            return _single_turn(state.problem, client)
-        return _EnvEpisode(index, state, client, factory, executor).run(seed, max_turns)
-
-    waiting = deque(range(len(starts)))
-    running: dict[int, Coroutine[Any, Any, None]] = {}
-
-    def resume(index: int, result: Any) -> None:
-        try:
-            running[index].send(result)
-        except StopIteration:
-            del running[index]
-            executor.release(index)
-            backend.release(index)
-
-    try:
-        with user_code():
-            while waiting or running:
-                while waiting and len(running) < concurrency:
-                    index = waiting.popleft()
-                    running[index] = episode(index)
-                    resume(index, None)
-                results = executor.results(at_least=executor.pending if config.lockstep else int(not backend.busy))
-                # Environments go first, so that as many turns as possible share the model's next forward pass.
-                for index, result in results or backend.advance():
-                    resume(index, result)
-    finally:
-        for index, coroutine in running.items():  # left by an interrupt or an error
-            coroutine.close()
-            environment = states[index].environment
-            executor.release(index, None if environment is None else environment.close)
+    """Run an episode for each problem and seed to its end. See `EpisodeRunner`."""
+    with closing(EpisodeRunner(envs, backend, config, concurrency, max_turns)) as runner:
+        states = [runner.add(problem, seed) for problem, seed in starts]
+        while runner.busy:
+            runner.advance()
     return states
-
-
-@types.coroutine
-def next_result() -> Generator[None, Any, Any]:
-    """Suspend an episode until the backend or the executor has a result under its index, and return that result."""
-    return (yield)
 
 
 async def _single_turn(problem: Problem, client: PolicyClient) -> None:
@@ -160,7 +189,7 @@ async def _single_turn(problem: Problem, client: PolicyClient) -> None:
         raise InputError(f"{problem.id}: the prompt leaves no room for a reply in the model's context")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _EnvEpisode:
     """An episode in which the policy and an environment take turns."""
 
@@ -168,10 +197,22 @@ class _EnvEpisode:
     state: EpisodeState
     client: PolicyClient
     factory: EnvFactory
-    executor: EnvExecutor
+    scheduler: Scheduler
+    timeout: float
+    thread: EnvThread | None = None
 
     async def run(self, seed: int, max_turns: int | None) -> None:
         """Fill in the state. If the environment fails, its fault is recorded there instead of being raised."""
+        self.thread = None if self.factory.instant else EnvThread(partial(self.scheduler.post, self.index))
+        try:
+            await self._play(seed, max_turns)
+        finally:
+            if self.thread is not None:
+                if self.state.environment is not None:  # the episode was cancelled
+                    self.thread.submit(self.state.environment.close)
+                self.thread.finish()
+
+    async def _play(self, seed: int, max_turns: int | None) -> None:
         state = self.state
         try:
             [env_seed] = derive_seeds(1, seed, "environment")
@@ -226,8 +267,15 @@ class _EnvEpisode:
         state.environment = None
 
     async def _call(self, function: EnvCall) -> Any:
-        self.executor.submit(self.index, function, self.factory.instant)
-        if isinstance(result := await next_result(), Fault):
+        if self.thread is None:
+            self.scheduler.post(self.index, call_here(function))
+        else:
+            self.thread.submit(function)
+        if (result := await self.scheduler.receive(self.index, self.timeout)) is TIMED_OUT:
+            assert self.thread is not None
+            self.thread.abandon()
+            result = Fault("timeout", f"timed out after {self.timeout:g} s (rollout.environment_timeout)")
+        if isinstance(result, Fault):
             raise EpisodeFailed(result)
         return result
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,14 +14,12 @@ from covey.rewards.results import Failure, Grades
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.client import EngineBackend, empty_turn
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, EpisodeState, run_episodes
+from covey.rollout.episode import EnvFactory, EpisodeRunner, EpisodeState
 from covey.types import Episode, Group, Problem, Response
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
     from covey.model.policy import Policy
-
-_GroupStarts = Sequence[tuple[Problem, tuple[int, ...]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +41,11 @@ class Rollout:
         )
 
 
-class _Shard(NamedTuple):
-    """The part of a batch that one rank sampled."""
+class Graded(NamedTuple):
+    """Groups that one rank sampled and graded together."""
 
-    episodes: list[tuple[Episode, ...]]
+    episodes: dict[int, tuple[Episode, ...]]
+    """By the key that each group was added under, in ascending order."""
     failures: list[Failure]
     logged: dict[str, float]
     grading_seconds: float
@@ -87,58 +87,108 @@ class RolloutWorker:
 
         `done` is the `global_step` that rewards receive. It defaults to the version of the engine's weights.
         """
-        starts, ranks = list(zip(problems, seeds, strict=True)), self.ranks
+        starts, ranks = list(enumerate(zip(problems, seeds, strict=True))), self.ranks
         step = self.engine.version if done is None else done
-        shards = ranks.run_on_all(lambda: self._sample_shard(starts[ranks.rank :: ranks.size], sampling, step))
-        episodes = [shards[index % ranks.size].episodes[index // ranks.size] for index in range(len(problems))]
+        shards = ranks.run_on_all(lambda: self._sample_shard(dict(starts[ranks.rank :: ranks.size]), sampling, step))
+        episodes = [shards[key % ranks.size].episodes[key] for key in range(len(problems))]
         return Rollout(
-            groups=self.criterion.judged(list(map(self._group, problems, episodes))),
+            groups=self.criterion.judged(list(map(self.group, problems, episodes))),
             failures=[failure for shard in shards for failure in shard.failures],
             logged=_weighted_means([(len(shard.episodes), shard.logged) for shard in shards]),
             grading_seconds=max(shard.grading_seconds for shard in shards),
         )
 
-    def _sample_shard(self, starts: _GroupStarts, sampling: Sampling, step: int) -> _Shard:
+    def group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
+        """Return a problem's episodes as a group, which `criterion.judged` has yet to give its outcomes."""
+        weights = self.grader.weights(problem.source)
+        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
+
+    def _sample_shard(
+        self, starts: Mapping[int, tuple[Problem, tuple[int, ...]]], sampling: Sampling, step: int
+    ) -> Graded:
         if not starts:
-            return _Shard([], [], {}, 0.0)
-        states = self._run_episodes([(problem, seed) for problem, seeds in starts for seed in seeds], sampling)
+            return Graded({}, [], {}, 0.0)
+        with closing(GroupStream(self, sampling)) as stream:
+            # Episodes of one turn end first, so that no environment's timing affects how they round.
+            for has_env in (False, True):
+                for key, (problem, seeds) in starts.items():
+                    if (problem.source in self.envs) == has_env:
+                        stream.add(key, problem, seeds)
+                while stream.busy:
+                    stream.advance()
+            return stream.take(step)
+
+
+class GroupStream:
+    """Samples groups on this rank, in one engine session. They may be added at any time, and taken as they end.
+
+    Only `wake` may be called from another thread.
+    """
+
+    def __init__(self, worker: RolloutWorker, sampling: Sampling) -> None:
+        self._worker, config = worker, worker.config
+        backend = EngineBackend(worker.engine, worker.renderer, sampling, worker.renderer.context, worker.context)
+        # Where environments take time, twice a full batch keeps the model busy meanwhile.
+        instant = all(factory.instant for factory in worker.envs.values())
+        max_open = config.max_environments or worker.engine.max_responses * (1 if instant else 2)
+        self._runner = EpisodeRunner(worker.envs, backend, config, max_open, config.max_turns)
+        self._groups: dict[int, list[EpisodeState]] = {}
+        self._unfinished: dict[EpisodeState, int] = {}
+        self.ended: set[int] = set()
+        """The keys of the groups that have ended, and have not been taken."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether any group has yet to end."""
+        return self._runner.busy
+
+    def add(self, key: int, problem: Problem, seeds: Sequence[int]) -> None:
+        """Queue a group, with an episode per seed."""
+        self._groups[key] = [self._runner.add(problem, seed) for seed in seeds]
+        self._unfinished |= dict.fromkeys(self._groups[key], key)
+
+    def advance(self) -> None:
+        """Work a little. With no work, wait until `wake` is called."""
+        for state in self._runner.advance():
+            key = self._unfinished.pop(state)
+            if not any(other in self._unfinished for other in self._groups[key]):
+                self.ended.add(key)
+
+    def take(self, step: int) -> Graded:
+        """Grade the groups that have ended as one batch, and return them. Rewards receive `step` as `global_step`."""
+        grader, groups = self._worker.grader, {key: self._groups.pop(key) for key in sorted(self.ended)}
+        states = [state for group in groups.values() for state in group]
+        self.ended.clear()
 
         started = time.perf_counter()
         faults = {row: state.fault for row, state in enumerate(states) if state.fault is not None}
         responses = [as_response(state) for state in states]
-        grades = self.grader.grade(responses, step=step, max_steps=self.max_steps, broken=faults)
+        grades = grader.grade(responses, step=step, max_steps=self._worker.max_steps, broken=faults)
         seconds = time.perf_counter() - started
 
-        graded = as_episodes(list(map(self._with_at_least_one_turn, states)), grades, self.grader)
-        return _Shard([tuple(islice(graded, len(own))) for _, own in starts], grades.failures, grades.metrics, seconds)
+        graded = as_episodes(list(map(self._with_at_least_one_turn, states)), grades, grader)
+        episodes = {key: tuple(islice(graded, len(group))) for key, group in groups.items()}
+        return Graded(episodes, grades.failures, grades.metrics, seconds)
 
-    def _run_episodes(self, starts: Sequence[tuple[Problem, int]], sampling: Sampling) -> list[EpisodeState]:
-        """Run the episodes without an environment first, so that no environment's timing affects how they round."""
+    def cancel(self, key: int) -> None:
+        """Drop a group that has not been taken."""
+        self.ended.discard(key)
+        for state in self._groups.pop(key):
+            if self._unfinished.pop(state, None) is not None:
+                self._runner.cancel(state)
 
-        def run(subset: Sequence[tuple[Problem, int]], context: int | None, concurrency: int) -> list[EpisodeState]:
-            if not subset:
-                return []
-            backend = EngineBackend(self.engine, self.renderer, sampling, context)
-            return run_episodes(subset, self.envs, backend, self.config, concurrency, self.config.max_turns)
+    def wake(self) -> None:
+        """Make `advance` return, if it is waiting."""
+        self._runner.wake()
 
-        without_env = [start for start in starts if start[0].source not in self.envs]
-        with_env = [start for start in starts if start[0].source in self.envs]
-        # Where environments take time, twice a full batch keeps the model busy meanwhile.
-        instant = all(self.envs[problem.source].instant for problem, _ in with_env)
-        max_open = self.config.max_environments or self.engine.max_responses * (1 if instant else 2)
-        single_turn = iter(run(without_env, self.renderer.context, len(without_env)))
-        multi_turn = iter(run(with_env, self.context, max_open))
-        return [next(multi_turn if problem.source in self.envs else single_turn) for problem, _ in starts]
+    def close(self) -> None:
+        self._runner.close()
 
     def _with_at_least_one_turn(self, state: EpisodeState) -> EpisodeState:
         """Give an empty turn to an episode whose environment failed before the first reply."""
         if state.turns:
             return state
-        return replace(state, turns=[empty_turn(state.problem, self.renderer, self.engine.version)])
-
-    def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
-        weights = self.grader.weights(problem.source)
-        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
+        return replace(state, turns=[empty_turn(state.problem, self._worker.renderer, self._worker.engine.version)])
 
 
 def as_episodes(states: Sequence[EpisodeState], grades: Grades, grader: Grader) -> Iterator[Episode]:
