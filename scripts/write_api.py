@@ -29,7 +29,7 @@ SECTIONS = {
     "Using a result": "generate chat Chat export report",
     "Comparing runs and models": "compare diff replace extrapolate",
     "Other commands": "score expert lab built_ins recall_rules recall_prepare recall_train",
-    "Tasks and environments": "Task Environment Step",
+    "Tasks and environments": "Task Environment Step Endpoint",
     "Algorithm parts": (
         "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
     ),

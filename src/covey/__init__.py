@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from covey.run.reader import Run, load_run
     from covey.tasks.base import Task
     from covey.training.inference import Chat
-    from covey.types import Episode, Group, Problem, Step, Turn
+    from covey.types import Endpoint, Episode, Group, Problem, Step, Turn
 
 __all__ = [
     "Advantage",
@@ -40,6 +40,7 @@ __all__ = [
     "Chat",
     "Config",
     "Curriculum",
+    "Endpoint",
     "Environment",
     "Episode",
     "EpisodeEdit",
@@ -111,7 +112,7 @@ _HOMES = {
     "run.reader": ("Run", "load_run"),
     "tasks.base": ("Task",),
     "envs.base": ("Environment",),
-    "types": ("Episode", "Group", "Problem", "Step", "Turn"),
+    "types": ("Endpoint", "Episode", "Group", "Problem", "Step", "Turn"),
 }
 
 

@@ -89,6 +89,18 @@ class Step:
     """Whether the reply contained no action, or one that is not allowed."""
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    """An OpenAI-compatible server, as a client needs to know it."""
+
+    base_url: str
+    """The address on loopback, ending in `/v1`."""
+    api_key: str = field(repr=False)
+    """An episode's key identifies it, and stops working when the episode ends."""
+    model: str
+    """The model's name. A request that gives another name reaches the same model."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Response:
     """The model's output for one problem, as a reward sees it."""
