@@ -9,6 +9,7 @@ from covey.errors import InputError, RunError
 from covey.rewards import registry
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
+from covey.rewards.results import Fault
 from covey.types import Problem
 
 
@@ -185,3 +186,43 @@ def test_threads_can_share_a_grader():
     with grader_of(compute_score) as grader, ThreadPoolExecutor(4) as threads:
         graded = threads.map(lambda texts: column(grader.grade(responses(*texts)), "compute_score"), batches)
         assert list(graded) == [[*map(int, texts)] for texts in batches]
+
+
+def test_a_response_is_graded_before_its_group_is_full_and_a_batch_function_gets_every_group(tmp_path):
+    def compute_score(solution_str):
+        (tmp_path / solution_str).touch()
+        return int(solution_str)
+
+    def share(completions):
+        return [int(text) / sum(map(int, completions)) for text in completions]
+
+    one, two, five, lost = responses(*"1259")
+    with grader_of(compute_score, share) as grader:
+        first, second = grader.open_group(2), grader.open_group(2)
+        first.submit(1, two)
+        first.calls[0][2].result(30)
+        assert (tmp_path / "2").exists()
+        assert not first.done.done()
+        second.submit(1, lost, Fault("error", "the environment raised"))
+        second.submit(0, five)
+        first.submit(0, one)
+        assert first.done.result(30) is second.done.result(30) is None
+        grades = grader.collect([first, second])
+    assert column(grades, "compute_score") == [1, 2, 5, None]
+    assert column(grades, "share") == [1 / 8, 2 / 8, 5 / 8, None]
+
+
+def test_groups_that_are_collected_one_by_one_count_as_parts_of_a_batch():
+    with grader_of(read_digit(0)) as grader:
+
+        def collect(texts):
+            for response in responses(*texts):
+                group = grader.open_group(1)
+                group.submit(0, response)
+                grader.collect([group], groups_per_batch=3)
+
+        collect("111" + "x" * 8)
+        grader.raise_if_broken()
+        collect("x")
+        with pytest.raises(RunError, match="each of the last 3 batches"):
+            grader.raise_if_broken()

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 
 from covey.errors import RunError
 from covey.redaction import redact_text
@@ -170,9 +171,16 @@ class FailureLog:
 
     def __init__(self) -> None:
         self._histories: dict[tuple[str, str], _BatchHistory] = defaultdict(_BatchHistory)
+        self._lock = threading.Lock()
+        # The batch so far:
+        self._share = Fraction(0)
+        self._failures: dict[tuple[str, str], list[Failure]] = defaultdict(list)
+        self._counts: Counter[tuple[str, str]] = Counter()
 
-    def record(self, responses: Sequence[Response], values: Sequence[Mapping[str, object]]) -> list[Failure]:
-        """Record one batch, given its rewards by name for each response, and return its failures."""
+    def record(
+        self, responses: Sequence[Response], values: Sequence[Mapping[str, object]], share: Fraction = Fraction(1)
+    ) -> list[Failure]:
+        """Record a `share` of a batch, given its rewards by name for each response, and return its failures."""
         failures: dict[tuple[str, str], list[Failure]] = defaultdict(list)
         counts: Counter[tuple[str, str]] = Counter()
         for response, row in zip(responses, values, strict=True):
@@ -183,14 +191,23 @@ class FailureLog:
                     detail = redact_text(value.detail)  # a worker knows only its own reward's secrets
                     failure = Failure(value.kind, detail, reward=reward, problem_id=response.problem.id)
                     failures[key].append(failure)
-        for key, count in counts.items():
-            self._histories[key].add(failures[key], count)
+        with self._lock:
+            self._share += share
+            self._counts += counts
+            for key in counts:
+                self._failures[key] += failures[key]
+            if self._share >= 1:
+                for key, count in self._counts.items():
+                    self._histories[key].add(self._failures.pop(key), count)
+                self._share, self._counts = Fraction(0), Counter()
         return [failure for key in counts for failure in failures[key]]
 
     def raise_if_broken(self, last: bool = False) -> None:
         """Raise `RunError` for a reward that keeps failing or, after the `last` batch, one that never worked."""
-        working = {reward for (_, reward), history in self._histories.items() if history.has_worked}
-        for (_, reward), history in self._histories.items():
+        with self._lock:
+            histories = list(self._histories.items())
+        working = {reward for (_, reward), history in histories if history.has_worked}
+        for (_, reward), history in histories:
             diagnosis = history.diagnosis()
             if diagnosis is None and last and reward not in working:
                 diagnosis = "failed on every response of every step"

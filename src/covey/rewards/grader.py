@@ -5,8 +5,10 @@ import statistics
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, Self
 
 from covey.errors import InputError, describe_unknown
@@ -15,9 +17,10 @@ from covey.rewards.config import RewardConfig, RewardPlan, plan_rewards
 from covey.rewards.environment import TurnReward
 from covey.rewards.failures import FailureLog, Warn, Watchdog
 from covey.rewards.functions import TRL_ARGUMENTS, RewardContext, RewardNeeds, TrainerState, columns_of
+from covey.rewards.pending import PendingGroup, StartedCall
 from covey.rewards.results import ENVIRONMENT, Fault, Grades, RewardScores
 from covey.rewards.runner import RewardCall, RewardRunner
-from covey.rewards.workers import OnResult, RewardJob, WorkerPool, pickle_config, resolve_script_function
+from covey.rewards.workers import WorkerPool, pickle_config, resolve_script_function
 from covey.types import Problem, Response, Step
 from covey.utils.output import user_code
 from covey.utils.workers import available_cores
@@ -27,6 +30,9 @@ FUNCTION_SECONDS = 30.0
 
 _MAX_DEFAULT_WORKERS = 8
 _VALIDATION_BATCH_SIZE = 4096
+
+_Place = tuple[PendingGroup, int]
+_OnResult = Callable[[RewardCall, Any], None]
 
 
 @dataclass(eq=False)
@@ -43,6 +49,11 @@ class _RewardEntry:
         """Whether the reward runs in this process instead of a worker."""
         inline = self.built_in is not None and self.built_in.runs_inline and self.config.timeout is None
         return inline or self.config.in_process
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether the reward starts in the background when an episode ends, and not when its batch is collected."""
+        return not (self.is_local or self.needs.whole_batch)
 
     @property
     def checks_problems(self) -> bool:
@@ -98,6 +109,8 @@ class Grader:
 
     def start(self) -> None:
         """Load every reward, and raise `InputError` if one cannot be loaded or called."""
+        if self._is_started:  # without the lock, which an in-process function holds while it runs
+            return
         with self._lock:
             if self._is_started:
                 return
@@ -109,9 +122,8 @@ class Grader:
             self._is_started = True
 
     def close(self) -> None:
-        """Stop the workers. They start again if the grader is used later."""
-        with self._lock:
-            self._pool.close()
+        """Stop the workers, abandoning any calls under way. They start again if the grader is used later."""
+        self._pool.close()
 
     def plan(self, source: str) -> RewardPlan:
         return self._plans[source]
@@ -152,6 +164,24 @@ class Grader:
             warnings.append(message)
         return warnings
 
+    def open_group(self, size: int, *, seed: int = 0, step: int = 0, max_steps: int = 0) -> PendingGroup:
+        """Begin a group of `size` responses. Submit each to it when its episode ends, and then `collect` it."""
+        self.start()
+        context = RewardContext(TrainerState(step, max_steps), tuple(self._columns))
+        return PendingGroup(size, seed, context, self._start_calls)
+
+    def collect(self, groups: Sequence[PendingGroup], *, groups_per_batch: int = 0) -> Grades:
+        """Wait for full groups, and return the rewards of their responses in order.
+
+        These groups are the batch that batch functions get. A caller that collects a few groups at a time gives
+        `groups_per_batch`, and failures are then counted per that many. Before the first update, `RunError` is raised
+        as soon as it is clear that a reward never works.
+        """
+        places = [(group, index) for group in groups for index in range(group.size)]
+        return self._collect(
+            groups, places, watched=True, share=Fraction(len(groups), groups_per_batch or len(groups) or 1)
+        )
+
     def grade(
         self,
         responses: Sequence[Response],
@@ -161,34 +191,17 @@ class Grader:
         broken: Mapping[int, Fault] = {},
         watched: bool = True,
     ) -> Grades:
-        """Return the rewards of a batch of responses.
+        """Return the rewards of a batch of responses, among which those to one prompt form a group.
 
         `broken` maps the index of each response whose environment failed to its fault; those get no rewards. With
-        `watched=False`, reward failures do not count towards aborting the run. Before the first update, `RunError` is
-        raised as soon as it is clear that a reward never works.
+        `watched=False`, reward failures do not count towards aborting the run.
         """
-        self.start()
-        context = RewardContext(TrainerState(step, max_steps), tuple(self._columns))
-        rows_by_call = self._score_calls(responses, context, skipped=broken)
-        batch_calls: list[RewardCall] = []
-        row_jobs: dict[int, list[RewardCall]] = {row: [] for row in _interleave_problems(responses)}
-        for call, rows in rows_by_call.items():
-            (batch_calls if self._rewards[call.reward_index].needs.whole_batch else row_jobs[rows[0]]).append(call)
-
-        def watch(call: RewardCall, result: Any) -> None:
-            if watched and call.method == "score" and not _raised_on_batch(call, result):
-                self._watch(call, result)
-
-        rewards = (self._rewards[index] for index in dict.fromkeys(call.reward_index for call in rows_by_call))
-        functions = [reward.config.columns[0] for reward in rewards if watched and reward.built_in is None]
-        with self._lock, self.watchdog.warn_if_silent(functions):
-            if watched:
-                self.watchdog.set_step(step)
-            results = self._run([*([call] for call in batch_calls), *row_jobs.values()], watch)
-            for call in batch_calls:
-                if _raised_on_batch(call, results[call]):
-                    results[call] = self._retry_without_offenders(call, results[call], watch)
-            return self._gather(responses, rows_by_call, results, broken, self._failures if watched else FailureLog())
+        keys = [(r.problem.source, repr((r.problem.prompt, r.problem.answer))) for r in responses]
+        groups = {key: self.open_group(size, step=step, max_steps=max_steps) for key, size in Counter(keys).items()}
+        places = [(groups[key], rank) for key, rank in zip(keys, _ranks(keys), strict=True)]
+        for row, (group, index) in enumerate(places):
+            group.submit(index, responses[row], broken.get(row))
+        return self._collect(list(groups.values()), places, watched, share=Fraction(1))
 
     def turn_rewards(self, source: str, steps: Sequence[Step]) -> list[dict[str, float]]:
         """Return each `TurnReward` per turn. One with `only_if` is left out, since that applies to the sum."""
@@ -198,20 +211,63 @@ class Grader:
 
     def raise_if_broken(self, last: bool = False) -> None:
         """Raise `RunError` if a reward or environment has stopped working or, after the `last` batch, never worked."""
-        with self._lock:
-            self._failures.raise_if_broken(last)
+        self._failures.raise_if_broken(last)
 
-    def _score_calls(
-        self, responses: Sequence[Response], context: RewardContext, skipped: Container[int]
-    ) -> dict[RewardCall, list[int]]:
-        """Return the calls that grade a batch, each with the indices of the responses that it covers."""
+    def _start_calls(self, group: PendingGroup, index: int) -> list[StartedCall]:
+        """Start the calls that a response makes possible, for the rewards that run in the background."""
+        response = group.responses[index]
+        rewards = () if index in group.faults else dict.fromkeys(self._rewards_by_source[response.problem.source])
+        calls = [reward.score_call([response], group.context) for reward in rewards if reward.starts_early]
+        return [(call, [index], future) for call, future in self._pool.submit(calls, rank=index).items()]
+
+    def _collect(
+        self, groups: Sequence[PendingGroup], places: Sequence[_Place], watched: bool, share: Fraction
+    ) -> Grades:
+        """Finish grading a `share` of a batch. `places` gives each of its rows as a group and an index in that group."""
+        responses = [group.responses[index] for group, index in places]
+        broken = {row: group.faults[index] for row, (group, index) in enumerate(places) if index in group.faults}
+        row_of = {place: row for row, place in enumerate(places)}
+        rows_by_call = {call: [row_of[g, index] for index in own] for g in groups for call, own, _ in g.calls}
+        futures = {call: future for group in groups for call, _, future in group.calls}
+        rows_by_call |= self._remaining_calls(places)
+        # The order is fixed, so that neither a stateful function's results nor an abort depends on timing.
+        ranks = _ranks([response.problem.id for response in responses])
+        order = {call: (ranks[rows[0]], rows[0], call.reward_index) for call, rows in rows_by_call.items()}
+        calls = sorted(order, key=order.__getitem__)
+
+        def watch(call: RewardCall, result: Any) -> None:
+            if watched and not self._raised_on_batch(call, result):
+                self._watch(call, result)
+
+        rewards = (self._rewards[index] for index in sorted({call.reward_index for call in calls}))
+        functions = [reward.config.columns[0] for reward in rewards if watched and reward.built_in is None]
+        with self.watchdog.warn_if_silent(functions):
+            if watched and groups:
+                self.watchdog.set_step(_latest(groups).state.global_step)
+            results = self._run(calls, watch, futures)
+            for call in calls:
+                if self._raised_on_batch(call, results[call]):
+                    results[call] = self._retry_without_offenders(call, results[call], watch)
+            rows_by_call = dict(sorted(rows_by_call.items(), key=lambda item: (item[0].reward_index, item[1])))
+            return self._gather(
+                responses, rows_by_call, results, broken, self._failures if watched else FailureLog(), share
+            )
+
+    def _remaining_calls(self, places: Sequence[_Place]) -> dict[RewardCall, list[int]]:
+        """Return the calls that wait until a batch is collected, each with the rows that it covers."""
+        responses = [group.responses[index] for group, index in places]
+        intact = [row for row, (group, index) in enumerate(places) if index not in group.faults]
         rows_by_call = {}
-        for reward in self._rewards:
-            sources = {source for source, rewards in self._rewards_by_source.items() if reward in rewards}
-            rows = [row for row, r in enumerate(responses) if r.problem.source in sources and row not in skipped]
+        for reward in (reward for reward in self._rewards if not reward.starts_early):
+            rows = [row for row in intact if reward in self._rewards_by_source[responses[row].problem.source]]
             for part in [rows] if rows and reward.needs.whole_batch else [[row] for row in rows]:
+                context = _latest(places[row][0] for row in part)
                 rows_by_call[reward.score_call([responses[row] for row in part], context)] = part
         return rows_by_call
+
+    def _raised_on_batch(self, call: RewardCall, result: Any) -> bool:
+        is_function = self._rewards[call.reward_index].built_in is None
+        return is_function and isinstance(result, Fault) and result.kind == "error" and len(call.arguments[0]) > 1
 
     def _watch(self, call: RewardCall, result: RewardScores | Fault) -> None:
         responses, _ = call.arguments
@@ -224,7 +280,7 @@ class Grader:
             return RewardScores.failed(result, self._rewards[call.reward_index].config.columns, len(call.arguments[0]))
         return result
 
-    def _retry_without_offenders(self, call: RewardCall, fault: Fault, watch: OnResult) -> RewardScores | Fault:
+    def _retry_without_offenders(self, call: RewardCall, fault: Fault, watch: _OnResult) -> RewardScores | Fault:
         """Grade a batch on which a function raised, so that one bad answer does not cost the others their reward.
 
         Each response is tried alone, to find those on which the function raises. The others are then graded in one
@@ -234,7 +290,7 @@ class Grader:
 
         def graded(rows: Sequence[int]) -> RewardScores | Fault:
             part = replace(call, arguments=([responses[row] for row in rows], context))
-            result: RewardScores | Fault = self._run([[part]], watch)[part]
+            result: RewardScores | Fault = self._run([part], watch)[part]
             return result
 
         offenders: dict[int, Fault] = {}
@@ -274,25 +330,42 @@ class Grader:
         # Users' functions come first, since one that takes a batch keeps the worker that loaded it.
         for reward in sorted(self._rewards, key=lambda reward: reward.built_in is not None):
             call = RewardCall(reward.index, "describe", ())
-            needs = self._run([[call]])[call]
+            needs = self._run([call])[call]
             if isinstance(needs, Fault):
                 raise InputError(f"reward {reward.config.label!r}: {needs.summary}")
             reward.needs = needs
             if needs.whole_batch and not reward.is_local:
                 self._pool.dedicate(reward.index)
 
-    def _run(self, jobs: Sequence[RewardJob], on_result: OnResult | None = None) -> dict[RewardCall, Any]:
-        """Make the calls that need a worker, then the local ones, and return each call's result or `Fault`."""
-        remote = [[call for call in job if not self._rewards[call.reward_index].is_local] for job in jobs]
-        with self._lock:
-            results = self._pool.run(remote, on_result)
-            with user_code():
-                for call in itertools.chain(*jobs):
-                    if self._rewards[call.reward_index].is_local:
-                        results[call] = self._local.run(call)
-                        if on_result is not None:
-                            on_result(call, results[call])
+    def _run(
+        self,
+        calls: Sequence[RewardCall],
+        on_result: _OnResult | None = None,
+        started: Mapping[RewardCall, Future[Any]] = {},
+    ) -> dict[RewardCall, Any]:
+        """Return each call's result or `Fault`. The local calls are made in this thread while the others run.
+
+        If `on_result` raises, the remaining calls are cancelled.
+        """
+        results = {}
+        with user_code():
+            futures = dict(started)
+            for call in calls:
+                if call not in started and not self._rewards[call.reward_index].is_local:
+                    futures |= self._pool.submit([call])
+            try:
+                for call in sorted(calls, key=futures.__contains__):
+                    results[call] = futures[call].result() if call in futures else self._run_locally(call)
+                    if on_result is not None:
+                        on_result(call, results[call])
+            except BaseException:
+                self.close()
+                raise
         return results
+
+    def _run_locally(self, call: RewardCall) -> Any:
+        with self._lock:  # a user's function need not be thread-safe
+            return self._local.run(call)
 
     def _invalid_problems(self, problems: Sequence[Problem]) -> Iterable[tuple[Problem, str, str]]:
         jobs = [
@@ -303,7 +376,7 @@ class Grader:
             ]
             for problem in problems
         ]
-        results = self._run(jobs)
+        results = self._run([call for job in jobs for call in job])
         for problem, job in zip(problems, jobs, strict=True):
             for call in job:
                 if (fault := results[call]) is not None:
@@ -327,6 +400,7 @@ class Grader:
         results: Mapping[RewardCall, Any],
         broken: Mapping[int, Fault],
         log: FailureLog,
+        share: Fraction,
     ) -> Grades:
         """Merge the calls' results per response, record the failures, and apply the `only_if` conditions."""
         values: list[dict[str, Any]] = [{} for _ in responses]
@@ -339,7 +413,7 @@ class Grader:
                 notes[row].update(row_notes)
             for name, value in scores.metrics:
                 logged[name].append(value)
-        failures = log.record(responses, [row | {ENVIRONMENT: broken.get(i)} for i, row in enumerate(values)])
+        failures = log.record(responses, [row | {ENVIRONMENT: broken.get(i)} for i, row in enumerate(values)], share)
         for row, fault in broken.items():
             values[row] = dict.fromkeys(self._plans[responses[row].problem.source].by_column, fault)
         planned = [(self._plans[r.problem.source], v) for r, v in zip(responses, values, strict=True)]
@@ -352,15 +426,19 @@ class Grader:
         )
 
 
-def _raised_on_batch(call: RewardCall, result: Any) -> bool:
-    return isinstance(result, Fault) and result.kind == "error" and len(call.arguments[0]) > 1
+def _latest(groups: Iterable[PendingGroup]) -> RewardContext:
+    return max((group.context for group in groups), key=lambda context: context.state.global_step)
+
+
+def _ranks(keys: Sequence[Hashable]) -> list[int]:
+    """Return how many equal keys come before each."""
+    counters: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
+    return [next(counters[key]) for key in keys]
 
 
 def _interleave_problems(responses: Sequence[Response]) -> list[int]:
     """Return row indices with each problem's first response first, so that one hard problem cannot abort a run."""
-    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
-    ranks = [next(counters[response.problem.id]) for response in responses]
-    return sorted(range(len(responses)), key=ranks.__getitem__)
+    return sorted(range(len(responses)), key=_ranks([response.problem.id for response in responses]).__getitem__)
 
 
 def _in_source(source: str) -> str:

@@ -1,14 +1,18 @@
 """Runs reward calls in worker processes, and replaces any worker that hangs, crashes or uses too much memory."""
 
 import contextlib
+import heapq
+import itertools
 import os
 import pickle
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -29,72 +33,114 @@ _EXIT_SECONDS = 1.0  # how long a worker gets to exit by itself
 _POLL_SECONDS = 0.05  # between checks of a silent worker
 _MAX_FAILED_STARTS = 3
 
-RewardJob = Sequence[RewardCall]
-"""Calls to make one after another in the same worker."""
-OnResult = Callable[[RewardCall, Any], None]
-"""A callback that gets each call's result or `Fault` at once. If it raises, the remaining calls are cancelled."""
-
 
 class WorkerPool:
-    """Runs jobs on up to `size` shared workers, which start as they are needed, and on dedicated ones.
+    """Runs calls in the background, on dedicated workers and on up to `size` shared ones, which start as needed.
 
-    `configs` maps each reward's index to its pickled config, from which a worker loads the reward on first use.
+    `configs` maps each reward's index to its pickled config, from which a worker loads the reward on first use. One
+    thread talks to the workers for as long as there are calls, and only that thread touches a busy slot.
     """
 
     def __init__(self, configs: Mapping[int, bytes], size: int) -> None:
         self._configs = configs
         self._shared = [_Slot(configs) for _ in range(size)]
         self._dedicated: dict[int, _Slot] = {}
+        self._lock = threading.Lock()
+        self._inbox: list[_Job] = []
+        self._arrivals = itertools.count()
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Lock()
 
     def dedicate(self, reward_index: int) -> None:
         """Give a reward a worker of its own, so that it keeps its state and runs in parallel with the others.
 
-        It takes over the first shared worker, which has just loaded it, so that it is not imported twice.
+        It takes over the first shared worker, which has just loaded it, so that it is not imported twice. Call it only
+        while no call is under way.
         """
-        if reward_index not in self._dedicated:
-            self._dedicated[reward_index], self._shared[0] = self._shared[0], _Slot(self._configs)
+        with self._lock:
+            if reward_index not in self._dedicated:
+                self._dedicated[reward_index], self._shared[0] = self._shared[0], _Slot(self._configs)
 
-    def run(self, jobs: Sequence[RewardJob], on_result: OnResult | None = None) -> dict[RewardCall, Any]:
-        """Return each call's result or `Fault`. A call of a reward with a dedicated worker must be a job by itself."""
-        queue: deque[RewardJob] = deque()
-        for job in filter(None, jobs):
-            slot = self._dedicated.get(job[0].reward_index)
-            (queue if slot is None else slot.assigned).append(job)
-        results = _Results(on_result)
-        waiting_since = time.monotonic()
-        try:
-            while queue or any(slot.is_busy or slot.assigned for slot in self._slots):
-                if any(slot.is_loading for slot in self._shared):
-                    waiting_since = time.monotonic()
-                self._assign(queue, scale_up=time.monotonic() - waiting_since > _SCALE_UP_SECONDS)
-                for slot in self._slots:
-                    if slot.assigned and not slot.is_busy:
-                        slot.submit(results)
-                self._poll(results)
-        except BaseException:
-            self.close()  # otherwise the next run would read this one's results
-            raise
-        return results.by_call
+    def submit(self, calls: Sequence[RewardCall], rank: int = 0) -> dict[RewardCall, Future[Any]]:
+        """Queue calls to be made in turn by one worker, and return the future of each one's result or `Fault`.
+
+        Of the jobs that wait, those of lowest `rank` go first. A reward with a dedicated worker needs a job to itself.
+        """
+        futures: dict[RewardCall, Future[Any]] = {call: Future() for call in calls}
+        with self._lock:
+            if calls:
+                self._inbox.append(_Job(rank, next(self._arrivals), futures))
+            if calls and self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="covey-rewards", daemon=True)
+                self._thread.start()
+        return futures
 
     def close(self) -> None:
-        """Stop every worker. A later `run` starts them again."""
-        for slot in self._slots:
-            slot.stop()
-            slot.assigned.clear()
+        """Stop every worker, and cancel the calls that have not ended. A later call starts the workers again."""
+        with self._closing:
+            if (thread := self._thread) is not None:
+                thread.join()
+            self._stop_workers()
 
     @property
     def _slots(self) -> list["_Slot"]:
         return [*self._dedicated.values(), *self._shared]
 
-    def _assign(self, queue: deque[RewardJob], *, scale_up: bool) -> None:
+    def _serve(self) -> None:
+        results = _Results()
+        try:
+            self._run_until_idle(results)
+        except BaseException as error:
+            self._stop_workers()  # otherwise later calls would read these ones' results
+            with self._lock:
+                futures = [*results.futures.values(), *(f for job in self._inbox for f in job.futures.values())]
+                self._inbox, self._thread = [], None
+            for future in futures:
+                with contextlib.suppress(InvalidStateError):  # it was cancelled
+                    future.set_exception(error)
+
+    def _run_until_idle(self, results: "_Results") -> None:
+        queue: list[_Job] = []  # a heap
+        waiting_since = time.monotonic()
+        while not self._closing.locked():
+            with self._lock:
+                arrived, self._inbox = self._inbox, []
+                if not (arrived or queue or any(slot.is_busy or slot.assigned for slot in self._slots)):
+                    self._thread = None
+                    return
+            if not queue or any(slot.is_loading for slot in self._shared):
+                waiting_since = time.monotonic()
+            for job in arrived:
+                results.futures |= job.futures
+                if (slot := self._dedicated.get(next(iter(job.futures)).reward_index)) is None:
+                    heapq.heappush(queue, job)
+                else:
+                    slot.assigned += job.futures
+            self._assign(queue, results, scale_up=time.monotonic() - waiting_since > _SCALE_UP_SECONDS)
+            for slot in self._slots:
+                if slot.assigned and not slot.is_busy:
+                    slot.submit(results)
+            self._poll(results)
+        raise CancelledError
+
+    def _stop_workers(self) -> None:
+        for slot in self._slots:
+            slot.stop()
+            slot.assigned.clear()
+
+    def _assign(self, queue: list["_Job"], results: "_Results", *, scale_up: bool) -> None:
         """Give a chunk of jobs to each idle shared worker. With `scale_up`, use up to twice as many workers."""
         running = sum(slot.process is not None for slot in self._shared)
         wanted = max(1, 2 * running if scale_up else running)
         for index, slot in enumerate(self._shared):
             if queue and not slot.is_busy and not slot.assigned and (slot.process or index < wanted):
                 # Chunks shrink with the queue, so that the workers finish together.
-                count = min(_MAX_CHUNK, max(1, len(queue) // (2 * len(self._shared))))
-                slot.assigned.extend(queue.popleft() for _ in range(count))
+                for _ in range(min(_MAX_CHUNK, max(1, len(queue) // (2 * len(self._shared))))):
+                    for call, future in heapq.heappop(queue).futures.items():
+                        if future.cancelled():
+                            del results.futures[call]
+                        else:
+                            slot.assigned.append(call)
 
     def _poll(self, results: "_Results") -> None:
         """Read a result from each worker that has one, and kill those that are past a limit."""
@@ -109,20 +155,26 @@ class WorkerPool:
                 slot.fail(fault, results)
 
 
-class _Results:
-    """Collects the results of one `WorkerPool.run`."""
+class _Job(NamedTuple):
+    rank: int
+    arrival: int
+    futures: dict[RewardCall, Future[Any]]
 
-    def __init__(self, on_result: OnResult | None) -> None:
-        self._on_result = on_result
-        self.by_call: dict[RewardCall, Any] = {}
+
+class _Results:
+    """Hands each result to the future of its call."""
+
+    def __init__(self) -> None:
+        self.futures: dict[RewardCall, Future[Any]] = {}
+        """Those of the calls that have not ended."""
         self.load_faults: dict[int, Fault] = {}
 
     def record(self, call: RewardCall, result: Any) -> None:
-        self.by_call[call] = result
-        if call.method == "load" and isinstance(result, Fault):
+        if call.method != "load":
+            with contextlib.suppress(InvalidStateError):  # it was cancelled
+                self.futures.pop(call).set_result(result)
+        elif isinstance(result, Fault):
             self.load_faults[call.reward_index] = result
-        if self._on_result is not None:
-            self._on_result(call, result)
 
 
 class _Slot:
@@ -130,7 +182,7 @@ class _Slot:
 
     def __init__(self, configs: Mapping[int, bytes]) -> None:
         self.process: WorkerProcess | None = None
-        self.assigned: list[RewardJob] = []  # not yet sent
+        self.assigned: list[RewardCall] = []  # not yet sent
         self._in_flight: deque[RewardCall] = deque()
         self._configs = configs
         self._loaded: set[int] = set()
@@ -148,15 +200,15 @@ class _Slot:
         return self.is_busy and self._in_flight[0].method == "load"
 
     def submit(self, results: _Results) -> None:
-        """Send the assigned jobs to the worker, or first make it load the rewards that they need."""
+        """Send the assigned calls to the worker, or first make it load the rewards that they need."""
         calls = []
-        for call in (call for job in self.assigned for call in job):
+        for call in self.assigned:
             if call.reward_index in results.load_faults:
                 results.record(call, results.load_faults[call.reward_index])
             else:
                 calls.append(call)
         unloaded = sorted({call.reward_index for call in calls} - self._loaded)
-        self.assigned = [calls] if unloaded else []
+        self.assigned = calls if unloaded else []
         if unloaded:
             calls = [RewardCall(index, "load", (self._configs[index],)) for index in unloaded]
         if calls:
@@ -204,8 +256,7 @@ class _Slot:
             self._failed_starts += 1
             if self._failed_starts >= _MAX_FAILED_STARTS:
                 raise RunError(f"a reward worker failed to start {self._failed_starts} times: {fault.summary}")
-        unfinished = [call for call in self._in_flight if call.method != "load" and call not in results.by_call]
-        self.assigned.append(unfinished)
+        self.assigned += [call for call in self._in_flight if call in results.futures]
         self.stop()
 
     def stop(self) -> None:

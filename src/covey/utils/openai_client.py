@@ -79,7 +79,7 @@ class ChatClient:
     async def __aenter__(self) -> Self:
         self._key = self._read_key()
         self._slots, self._draining = asyncio.Semaphore(self._concurrency), asyncio.Event()
-        http_client = openai.DefaultAsyncHttpxClient(
+        http_client = openai.DefaultAsyncHttpx2Client(
             follow_redirects=False, event_hooks={"request": [self._set_headers], "response": [_limit_size]}
         )
         # Retries are ours, because they count towards the rate limit. `_set_headers` replaces the key.
