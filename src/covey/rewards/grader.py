@@ -164,11 +164,16 @@ class Grader:
             warnings.append(message)
         return warnings
 
-    def open_group(self, size: int, *, seed: int = 0, step: int = 0, max_steps: int = 0) -> PendingGroup:
-        """Begin a group of `size` responses. Submit each to it when its episode ends, and then `collect` it."""
+    def open_group(
+        self, size: int, *, seed: int = 0, step: int = 0, max_steps: int = 0, held_out: bool = False
+    ) -> PendingGroup:
+        """Begin a group of `size` responses. Submit each to it when its episode ends, and then `collect` it.
+
+        The scores of a `held_out` group have to compare with those of other groups.
+        """
         self.start()
         context = RewardContext(TrainerState(step, max_steps), tuple(self._columns))
-        return PendingGroup(size, seed, context, self._start_calls)
+        return PendingGroup(size, None if held_out else seed, context, self._start_calls)
 
     def collect(self, groups: Sequence[PendingGroup], *, groups_per_batch: int = 0) -> Grades:
         """Wait for full groups, and return the rewards of their responses in order.
@@ -223,7 +228,7 @@ class Grader:
     def _collect(
         self, groups: Sequence[PendingGroup], places: Sequence[_Place], watched: bool, share: Fraction
     ) -> Grades:
-        """Finish grading a `share` of a batch. `places` gives each of its rows as a group and an index in that group."""
+        """Finish grading a `share` of a batch. `places` gives each row as a group and an index in that group."""
         responses = [group.responses[index] for group, index in places]
         broken = {row: group.faults[index] for row, (group, index) in enumerate(places) if index in group.faults}
         row_of = {place: row for row, place in enumerate(places)}

@@ -15,10 +15,17 @@ StartedCall = tuple[RewardCall, list[int], Future[Any]]
 
 
 class PendingGroup:
-    """The responses to one problem, between `Grader.open_group` and `Grader.collect`. It is thread-safe."""
+    """The responses to one problem, between `Grader.open_group` and `Grader.collect`. It is thread-safe.
+
+    `seed` orders the responses for a reward that compares them. With None, each is graded alone.
+    """
 
     def __init__(
-        self, size: int, seed: int, context: RewardContext, start: Callable[["PendingGroup", int], list[StartedCall]]
+        self,
+        size: int,
+        seed: int | None,
+        context: RewardContext,
+        start: Callable[["PendingGroup", int], list[StartedCall]],
     ) -> None:
         self.size, self.seed, self.context = size, seed, context
         self.responses: dict[int, Response] = {}

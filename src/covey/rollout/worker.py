@@ -1,7 +1,7 @@
 """Sampling and grading a group of episodes for each problem."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Engine, Sampling
 from covey.rewards.grader import Grader
+from covey.rewards.pending import PendingGroup
 from covey.rewards.results import Failure, Grades
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.client import EngineBackend, empty_turn
@@ -85,11 +86,10 @@ class RolloutWorker:
     ) -> Rollout:
         """Sample a group per problem, with an episode per seed. Ranks split the work, and each gets the whole result.
 
-        `done` is the `global_step` that rewards receive. It defaults to the version of the engine's weights.
+        `done` is the `global_step` that rewards receive. Without it, this is an evaluation of the engine's weights.
         """
         starts, ranks = list(enumerate(zip(problems, seeds, strict=True))), self.ranks
-        step = self.engine.version if done is None else done
-        shards = ranks.run_on_all(lambda: self._sample_shard(dict(starts[ranks.rank :: ranks.size]), sampling, step))
+        shards = ranks.run_on_all(lambda: self._sample_shard(dict(starts[ranks.rank :: ranks.size]), sampling, done))
         episodes = [shards[key % ranks.size].episodes[key] for key in range(len(problems))]
         return Rollout(
             groups=self.criterion.judged(list(map(self.group, problems, episodes))),
@@ -104,28 +104,29 @@ class RolloutWorker:
         return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
 
     def _sample_shard(
-        self, starts: Mapping[int, tuple[Problem, tuple[int, ...]]], sampling: Sampling, step: int
+        self, starts: Mapping[int, tuple[Problem, tuple[int, ...]]], sampling: Sampling, done: int | None
     ) -> Graded:
         if not starts:
             return Graded({}, [], {}, 0.0)
-        with closing(GroupStream(self, sampling)) as stream:
+        step = self.engine.version if done is None else done
+        with closing(GroupStream(self, sampling, held_out=done is None)) as stream:
             # Episodes of one turn end first, so that no environment's timing affects how they round.
             for has_env in (False, True):
                 for key, (problem, seeds) in starts.items():
                     if (problem.source in self.envs) == has_env:
-                        stream.add(key, problem, seeds)
+                        stream.add(key, problem, seeds, step)
                 while stream.busy:
                     stream.advance()
-            return stream.take(step)
+            return stream.take(stream.ended)
 
 
 class GroupStream:
     """Samples groups on this rank, in one engine session. They may be added at any time, and taken as they end.
 
-    Only `wake` may be called from another thread.
+    Grading starts as each episode ends. `held_out` marks an evaluation. Only `wake` may be called from another thread.
     """
 
-    def __init__(self, worker: RolloutWorker, sampling: Sampling) -> None:
+    def __init__(self, worker: RolloutWorker, sampling: Sampling, held_out: bool = False) -> None:
         self._worker, config = worker, worker.config
         backend = EngineBackend(worker.engine, worker.renderer, sampling, worker.renderer.context, worker.context)
         # Where environments take time, twice a full batch keeps the model busy meanwhile.
@@ -133,6 +134,8 @@ class GroupStream:
         max_open = config.max_environments or worker.engine.max_responses * (1 if instant else 2)
         self._runner = EpisodeRunner(worker.envs, backend, config, max_open, config.max_turns)
         self._groups: dict[int, list[EpisodeState]] = {}
+        self._grading: dict[int, PendingGroup] = {}
+        self._held_out = held_out
         self._unfinished: dict[EpisodeState, int] = {}
         self.ended: set[int] = set()
         """The keys of the groups that have ended, and have not been taken."""
@@ -142,8 +145,17 @@ class GroupStream:
         """Whether any group has yet to end."""
         return self._runner.busy
 
-    def add(self, key: int, problem: Problem, seeds: Sequence[int]) -> None:
-        """Queue a group, with an episode per seed."""
+    @property
+    def ready(self) -> set[int]:
+        """The keys in `ended` for which `take` need not wait. `advance` returns when a group becomes ready."""
+        return {key for key in self.ended if self._grading[key].done.done()}
+
+    def add(self, key: int, problem: Problem, seeds: Sequence[int], step: int) -> None:
+        """Queue a group, with an episode per seed. Rewards receive `step` as `global_step`."""
+        self._grading[key] = self._worker.grader.open_group(
+            len(seeds), seed=seeds[0], step=step, max_steps=self._worker.max_steps, held_out=self._held_out
+        )
+        self._grading[key].done.add_done_callback(lambda _: self.wake())
         self._groups[key] = [self._runner.add(problem, seed) for seed in seeds]
         self._unfinished |= dict.fromkeys(self._groups[key], key)
 
@@ -151,19 +163,18 @@ class GroupStream:
         """Work a little. With no work, wait until `wake` is called."""
         for state in self._runner.advance():
             key = self._unfinished.pop(state)
-            if not any(other in self._unfinished for other in self._groups[key]):
+            self._grading[key].submit(self._groups[key].index(state), as_response(state), state.fault)
+            if self._grading[key].is_full:
                 self.ended.add(key)
 
-    def take(self, step: int) -> Graded:
-        """Grade the groups that have ended as one batch, and return them. Rewards receive `step` as `global_step`."""
-        grader, groups = self._worker.grader, {key: self._groups.pop(key) for key in sorted(self.ended)}
+    def take(self, keys: Iterable[int], groups_per_batch: int = 0) -> Graded:
+        """Finish grading groups that have ended, and return them. See `Grader.collect`."""
+        grader, groups = self._worker.grader, {key: self._groups.pop(key) for key in sorted(keys)}
         states = [state for group in groups.values() for state in group]
-        self.ended.clear()
+        self.ended -= groups.keys()
 
         started = time.perf_counter()
-        faults = {row: state.fault for row, state in enumerate(states) if state.fault is not None}
-        responses = [as_response(state) for state in states]
-        grades = grader.grade(responses, step=step, max_steps=self._worker.max_steps, broken=faults)
+        grades = grader.collect([self._grading.pop(key) for key in groups], groups_per_batch=groups_per_batch)
         seconds = time.perf_counter() - started
 
         graded = as_episodes(list(map(self._with_at_least_one_turn, states)), grades, grader)
@@ -173,6 +184,7 @@ class GroupStream:
     def cancel(self, key: int) -> None:
         """Drop a group that has not been taken."""
         self.ended.discard(key)
+        self._grading.pop(key).cancel()
         for state in self._groups.pop(key):
             if self._unfinished.pop(state, None) is not None:
                 self._runner.cancel(state)
@@ -182,6 +194,8 @@ class GroupStream:
         self._runner.wake()
 
     def close(self) -> None:
+        for pending in self._grading.values():
+            pending.cancel()
         self._runner.close()
 
     def _with_at_least_one_turn(self, state: EpisodeState) -> EpisodeState:
