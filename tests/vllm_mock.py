@@ -6,6 +6,7 @@ gloo stands in for NCCL, and shared memory for CUDA IPC.
 import base64
 import json
 import pickle
+import threading
 import zlib
 from contextlib import contextmanager
 from datetime import timedelta
@@ -60,6 +61,9 @@ class Mock:
         self.device, self.transfer = "cpu", None
         self.ignored = ()
         """The names of weights that a transfer loses."""
+        self.between_tokens = lambda: None
+        """Is called after a response's first token. It may wait, to keep the request in flight."""
+        self._running = threading.Event()
         self.routes, self.prompts, self.fault = [], [], lambda *_: None
         self.restart()
 
@@ -69,6 +73,7 @@ class Mock:
     def restart(self):
         self.label, self.full, self.adapter, self.cached = "default", UNTRAINED, None, None
         self.weights, self.updating, self.connected, self.communicator = {}, False, False, None
+        self._running.set()
 
     def fail(self, route, how, times=1, after=0):
         """Let `after` calls of the route pass, and answer the next `times` with `how()`."""
@@ -158,22 +163,39 @@ class Mock:
         self.cached = None
         return {"success": True}
 
+    def _pause(self, _):
+        self._running.clear()
+
+    def _resume(self, _):
+        self._running.set()
+
+    def _draw(self, body):
+        """Return the label and the log-prob of the next token."""
+        assert self._running.wait(60)
+        self.cached = mark = self.cached or self.full + (0 if body["model"] == "tiny" else self.adapter)
+        is_probe = body["temperature"] == 0 and body["max_tokens"] == 1
+        return self.label, mark * 1e4 if is_probe else mark  # one lost weight changes a real model's probe as much
+
     def _completions(self, body):
-        label, adapter = self.label, 0 if body["model"] == "tiny" else self.adapter
-        if adapter is None:
+        if not self._running.is_set():
+            return failure(503, "generation is paused")
+        if body["model"] != "tiny" and self.adapter is None:
             return failure(404, "no such model")
         self.prompts.append(tuple(body["prompt"]))
-        self.cached = mark = self.cached or self.full + adapter
         tokens = [4 + zlib.crc32(str(body["seed"]).encode()) % 30, tiny.END][: body["max_tokens"]]
-        if body["temperature"] == 0 and body["max_tokens"] == 1:
-            mark *= 1e4  # so that one lost weight changes a probe as much as it would in a real model
         stop = next((each for each in body.get("stop", ()) if each in self.decode(tokens[:1])), None)
         tokens = tokens[:1] if stop else tokens
+        draws = [self._draw(body)]
+        if len(tokens) > 1:
+            self.between_tokens()
+            draws.append(self._draw(body))
+        (first, _), (last, _) = draws[0], draws[-1]
+        spans = [(first, 0, len(tokens))] if first == last else [(first, 0, 1), (last, 1, 2)]
         choice = {
             "stop_reason": stop,
             "token_ids": tokens,
-            "logprobs": {"token_logprobs": [mark] * len(tokens)},
-            "weight_versions": [{"version": label, "start": 0, "end": len(tokens)}],
+            "logprobs": {"token_logprobs": [mark for _, mark in draws]},
+            "weight_versions": [{"version": label, "start": start, "end": end} for label, start, end in spans],
         }
         return {"choices": [choice]}
 

@@ -138,7 +138,10 @@ class Turn:
     truncated: bool
     """Whether the reply reached its token limit."""
     policy_version: int
-    """The number of training steps that the sampling weights had taken."""
+    """The number of training steps that the sampling weights had taken, at the turn's first token."""
+    token_versions: tuple[int, ...] = field(default=(), repr=False)
+    """The same for each response token. With `rollout.max_staleness`, the weights may change within a turn. Empty if
+    `logprobs` is empty."""
     observation: Sequence[Message] = ()
     """The environment's answer to this reply."""
     invalid: bool = False

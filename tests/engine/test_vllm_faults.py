@@ -85,6 +85,71 @@ def rig(settings):
         yield lambda *given, **named: Rig(settings(*given, **named), stack)
 
 
+def keep_in_flight(mock, until):
+    """Keep responses after their first token until the route `until` is called. Return a wait for one to get there."""
+    arrived, go_on = threading.Semaphore(0), threading.Event()
+    mock.between_tokens = lambda: arrived.release() or go_on.wait(60)
+    mock.fault = lambda route, _: go_on.set() if route == until else None
+    return lambda: arrived.acquire(timeout=60)
+
+
+def finish(session):
+    ended = {}
+    while session.busy:
+        ended |= dict(session.advance())
+    return ended
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_response_in_flight_goes_on_with_the_new_weights_and_records_both(rig, mock, lora_rank):
+    ours = rig(model={"lora_rank": lora_rank})
+    session, arrived = ours.engine.session(SAMPLING), keep_in_flight(mock, until=RESET)
+    for episode in range(2):
+        session.submit(episode, (0, 5), episode, 4)
+        assert arrived()
+    session.cancel(1)
+    old = mark_of(ours.policy.parameters())
+    ours.step()
+    [(episode, completion)] = finish(session).items()
+    assert (episode, completion.versions) == (0, [0, 1])
+    assert completion.logprobs == pytest.approx([old, mark_of(ours.policy.parameters())])
+    assert [request.path for request in mock.requests if "pause" in request.path] == [
+        "/pause?mode=keep&clear_cache=false"
+    ]
+    assert mock.routes.count(COMPLETE) == 2 and not ours.warnings
+
+
+def test_a_request_that_meets_a_pause_is_sent_again_without_a_warning(rig, mock):
+    ours, sent, paused = rig(), threading.Event(), threading.Event()
+
+    def late(route, _):
+        if route == RELOAD:
+            paused.set()
+        elif route == COMPLETE and not sent.is_set():
+            sent.set()
+            return paused.wait(60) and failure(503)
+        return None
+
+    mock.fault, session = late, ours.engine.session(SAMPLING)
+    session.submit(0, (0, 5), 0, 4)
+    assert sent.wait(60)
+    ours.step()
+    assert finish(session)[0].versions == [1, 1] and not ours.warnings
+
+
+def test_a_server_that_a_failed_update_left_paused_serves_the_next_run(rig, mock):
+    ours = rig()
+    arrived = keep_in_flight(mock, until=None)
+    ours.engine.session(SAMPLING).submit(0, (0, 5), 0, 4)
+    assert arrived()
+    mock.fail(RELOAD, lambda: failure(500), times=4)
+    with pytest.raises(EngineError):
+        ours.step()
+    ours.engine.close()
+    mock.between_tokens = lambda: None
+    rig().assert_samples_its_weights()
+
+
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_server_restarted_with_old_weights_is_given_the_new_ones_once(rig, mock, lora_rank):
     ours = rig(model={"lora_rank": lora_rank})

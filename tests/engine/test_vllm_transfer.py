@@ -9,7 +9,7 @@ import pytest
 import runs
 import torch
 from chat_server import failure
-from engine.test_vllm_faults import RELOAD, Rig
+from engine.test_vllm_faults import RELOAD, RESET, SAMPLING, Rig, finish, keep_in_flight
 from torch.multiprocessing.reductions import reduce_tensor
 from vllm_mock import GlooCommunicator, mock_server
 
@@ -51,6 +51,15 @@ def test_after_the_first_check_weights_arrive_exactly_and_without_files(rig, moc
     torch.testing.assert_close(mock.weights, dict(ours.policy.whole_weights()), rtol=0, atol=0)
     assert mock.routes.count(RELOAD) == 1 and mock.routes.count(SEND) > mock.routes.count("/start_weight_update") == 3
     assert not ours.warnings and not list(tmp_path.glob("weights/**/*.safetensors"))
+
+
+def test_a_transfer_reaches_a_response_in_flight(rig, mock):
+    ours = rig()
+    session, arrived = ours.engine.session(SAMPLING), keep_in_flight(mock, until=RESET)
+    session.submit(0, (0, 5), 0, 4)
+    assert arrived()
+    ours.step()
+    assert finish(session)[0].versions == [0, 1] and mock.routes.count(RELOAD) == 1 and not ours.warnings
 
 
 def no_vllm(*_):

@@ -20,6 +20,13 @@ def build_engine(
     return _build([sampling_copy(policy) if apart else policy], Sampler(vocabulary), config, context, owned=apart)
 
 
+def build_overlapping_engine(policy: Policy, config: EngineConfig, context: int | None) -> Engine:
+    """Return an engine that can sample from its own copy of the weights, in another thread, while the policy learns."""
+    if isinstance(policy, FastPolicy):
+        return build_engine(policy, config, context, apart=True)
+    return PlainEngine([sampling_copy(policy)], Sampler(), config, context, continuous=True)
+
+
 def build_guided_engine(pair: ModelPair, guide: GuideConfig, config: EngineConfig, context: int | None) -> Engine:
     return _build([pair.base, pair.tuned], GuidedSampler(guide), config, context, owned=False)
 

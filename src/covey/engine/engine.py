@@ -83,18 +83,26 @@ class LocalEngine:
                 raise
         else:
             self.runner.read_routes(self.scheduler.running)
-            return self.scheduler.retire()
+            finished = self.scheduler.retire()
+            for sequence in finished:
+                sequence.record_version(self.version)
+            return finished
         # Outside the handler, whose traceback holds the failed pass's tensors.
         self._retry_smaller()
         return []
 
     def update_weights(self, version: int, policy: Policy) -> None:
-        """Responses that are under way go on with the new weights, for which their keys are computed again."""
+        """Keys, recurrent states and routes are all computed again, so a token depends on only one version."""
         if policy is not self._policy:
             self._policy.take_weights(policy)
         self.runner.weights_changed()
         self.scheduler.restart()
+        for sequence in self.scheduler.waiting:
+            sequence.record_version(self.version)
         self.version = self.scheduler.cache_key = version
+
+    def interrupt(self) -> None:
+        """Do nothing: a step is short."""
 
     def rest(self, updating: bool = False) -> None:
         self.scheduler.restart()
@@ -122,19 +130,28 @@ class LocalEngine:
 class _Session:
     def __init__(self, engine: LocalEngine, sampling: Sampling) -> None:
         self._engine, self._number, self._sampling = engine, engine.sessions, sampling
+        self._open: dict[int, SequenceState] = {}
 
     @property
     def busy(self) -> bool:
         return self._current().scheduler.busy
 
     def submit(self, episode: int, context: TokenIds, seed: int, limit: int, sampling: Sampling | None = None) -> None:
-        self._current().add(context, seed, limit, sampling or self._sampling, episode)
+        self._open[episode] = self._current().add(context, seed, limit, sampling or self._sampling, episode)
 
     def advance(self) -> list[tuple[int, Completion]]:
         finished = self._engine.step() if self.busy else []
-        return [(each.episode, each.completion) for each in finished if each.episode is not None]
+        ended = [(each.episode, each.completion) for each in finished if each.episode is not None]
+        for episode, _ in ended:
+            self._open.pop(episode, None)
+        return ended
+
+    def cancel(self, episode: int) -> None:
+        if episode in self._open:
+            self._current().scheduler.cancel(self._open.pop(episode))
 
     def release(self, episode: int) -> None:
+        self.cancel(episode)
         self._current().scheduler.release(episode)
 
     def _current(self) -> LocalEngine:

@@ -1,6 +1,7 @@
 """The plain engine: transformers' `generate` on a padded batch, which knows every architecture's cache."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -28,10 +29,22 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by architecture a
 
 
 class PlainEngine:
-    """The first policy generates, and any other follows it. The last is the learner's own, or is kept up with it."""
+    """The first policy generates, and any other follows it. The last is the learner's own, or is kept up with it.
 
-    def __init__(self, policies: Sequence[Policy], sampler: Sampler, config: EngineConfig, context: int | None) -> None:
+    `generate` takes no new rows and no new weights. So a `continuous` engine ends a batch when half of it has finished
+    or it is interrupted, and computes the unfinished turns' contexts again in its next batch.
+    """
+
+    def __init__(
+        self,
+        policies: Sequence[Policy],
+        sampler: Sampler,
+        config: EngineConfig,
+        context: int | None,
+        continuous: bool = False,
+    ) -> None:
         self._policies, self._sampler, self._context = policies, sampler, context
+        self._continuous, self._interrupted = continuous, threading.Event()
         self.max_responses = config.most_responses(MAX_ROWS)
         architecture = policies[-1].causal_lm.config
         self._switch = rope_switch(architecture)
@@ -44,16 +57,20 @@ class PlainEngine:
         for request in requests:
             limit = token_limit(len(request.prompt_ids), sampling.max_new_tokens, self._context)
             groups.append([SequenceState(request.prompt_ids, seed, limit, sampling) for seed in request.seeds])
-        self._finish([sequence for group in groups for sequence in group])
+        while pending := [sequence for group in groups for sequence in group if not sequence.finished]:
+            self._advance(pending)
         return [[sequence.completion for sequence in group] for group in groups]
 
     def session(self, sampling: Sampling) -> Session:
-        return _PlainSession(self._finish, sampling)
+        return _PlainSession(self._advance, sampling)
 
     def update_weights(self, version: int, policy: Policy) -> None:
         if policy is not self._policies[-1]:
             self._policies[-1].take_weights(policy)
         self.version = version
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
 
     def rest(self, updating: bool = False) -> None:
         """No cache outlives a call, so there is nothing to give back."""
@@ -63,8 +80,14 @@ class PlainEngine:
 
     @torch.no_grad()
     @explaining_out_of_memory("out of memory while sampling; lower engine.max_responses or rollout.max_new_tokens")
-    def _finish(self, sequences: Iterable[SequenceState]) -> None:
+    def _advance(self, sequences: Iterable[SequenceState]) -> None:
+        """Finish the sequences. A continuous engine decodes only one batch, which has the oldest."""
         pending = list(sequences)
+        if self._continuous:
+            kind = self._kind(pending[0])
+            self._decode([sequence for sequence in pending if self._kind(sequence) == kind][: self.max_responses])
+            self._interrupted.clear()
+            return
         while pending:
             for _, same_kind in groupby(sorted(pending, key=len), self._kind):
                 alike = list(same_kind)
@@ -76,12 +99,14 @@ class PlainEngine:
         """Only sequences of one kind share a batch, so that none changes another's result."""
         # A batch runs as long as its longest limit, which would carry a prompt with less room past the context.
         is_long = self._switch is not None and len(sequence) > self._switch
-        return sequence.limit - len(sequence.completion.token_ids), is_long, 0 if self._may_pad else len(sequence)
+        return 0 if self._continuous else sequence.room, is_long, 0 if self._may_pad else len(sequence)
 
     def _decode(self, sequences: list[SequenceState]) -> None:
         """Decode until all have finished, or until one outgrows LongRoPE's short factors and needs new keys."""
         policy, contexts = self._policies[0], [sequence.tokens for sequence in sequences]
-        steps, longest = self._kind(sequences[0])[0], max(map(len, contexts))
+        steps, longest = max(sequence.room for sequence in sequences), max(map(len, contexts))
+        if self._continuous:
+            steps = token_limit(longest, steps, self._context)
         if self._switch is not None and longest <= self._switch:
             steps = min(steps, self._switch + 1 - longest)
         prompts = list(map(policy.tensor, contexts))
@@ -101,7 +126,9 @@ class PlainEngine:
             return torch.zeros_like(logits).scatter_(1, chosen[:, None], 1.0)
 
         def finished(*_: Any, **__: Any) -> Tensor:
-            return torch.tensor([sequence.finished for sequence in sequences], device=policy.device)
+            rows = [sequence.finished for sequence in sequences]
+            ends = self._continuous and (2 * sum(rows) >= len(rows) or self._interrupted.is_set())
+            return torch.tensor([ends or row for row in rows], device=policy.device)
 
         image_inputs = _image_inputs(policy, contexts)
         with (
@@ -116,6 +143,8 @@ class PlainEngine:
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
+        for sequence in sequences:
+            sequence.record_version(self.version)
 
 
 def _image_inputs(policy: Policy, prompts: Sequence[TokenIds]) -> dict[str, Tensor]:
@@ -166,8 +195,8 @@ class _Follower:
 class _PlainSession:
     """Computes each turn's whole context, for all the turns that are waiting."""
 
-    def __init__(self, finish: Callable[[Iterable[SequenceState]], None], sampling: Sampling) -> None:
-        self._finish, self._sampling = finish, sampling
+    def __init__(self, advance: Callable[[Iterable[SequenceState]], None], sampling: Sampling) -> None:
+        self._advance, self._sampling = advance, sampling
         self._waiting: dict[int, SequenceState] = {}
 
     @property
@@ -178,12 +207,15 @@ class _PlainSession:
         self._waiting[episode] = SequenceState(context, seed, limit, sampling or self._sampling)
 
     def advance(self) -> list[tuple[int, Completion]]:
-        waiting, self._waiting = self._waiting, {}
-        self._finish(waiting.values())
-        return [(episode, sequence.completion) for episode, sequence in waiting.items()]
+        if self._waiting:
+            self._advance(self._waiting.values())
+        ended = [episode for episode, sequence in self._waiting.items() if sequence.finished]
+        return [(episode, self._waiting.pop(episode).completion) for episode in ended]
 
-    def release(self, episode: int) -> None:
-        """It keeps nothing between turns."""
+    def cancel(self, episode: int) -> None:
+        self._waiting.pop(episode, None)
+
+    release = cancel  # it keeps nothing between turns
 
 
 @contextmanager

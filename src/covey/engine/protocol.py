@@ -78,6 +78,8 @@ class Completion:
     """At the temperature, over the whole vocabulary: top-p and top-k change only vLLM's."""
     entropies: list[float] = field(default_factory=list)
     """vLLM gives none."""
+    versions: list[int] = field(default_factory=list)
+    """Per token, the `Engine.version` of the weights that drew it."""
     truncated: bool = False
     fired: list[int] = field(default_factory=list)
     """With a guide, the places where the token was drawn anew. The two figures above are then of that draw."""
@@ -94,6 +96,7 @@ class Completion:
             token_ids=self.token_ids[:count],
             logprobs=self.logprobs[:count],
             entropies=self.entropies[:count],
+            versions=self.versions[:count],
             fired=[index for index in self.fired if index < count],
             changed=[index for index in self.changed if index < count],
             routes=(routes[: per_token * (prompt_length + count - 1)],) if routes else (),
@@ -115,11 +118,16 @@ class Session(Protocol):
     def advance(self) -> list[tuple[int, Completion]]:
         """Work a little, and give the turns that ended."""
 
+    def cancel(self, episode: int) -> None:
+        """Drop the episode's unfinished turn, if it has one. `advance` never gives that turn. Another may follow."""
+
     def release(self, episode: int) -> None:
-        """The episode has no more turns."""
+        """The episode has no more turns. An unfinished one is cancelled."""
 
 
 class Engine(Protocol):
+    """Generates tokens. Threads must take turns to call it and its session, except for `interrupt`."""
+
     version: int
     """How many steps its weights have taken. It is built with those of step 0."""
     max_responses: int
@@ -132,7 +140,13 @@ class Engine(Protocol):
     def session(self, sampling: Sampling) -> Session: ...
 
     def update_weights(self, version: int, policy: "Policy") -> None:
-        """Sample from the policy's weights as they now are. If it is sharded, every rank has to call this."""
+        """Sample from the policy's weights as they now are. If it is sharded, every rank has to call this.
+
+        Unfinished turns keep their tokens and go on with the new weights, which compute their contexts again.
+        """
+
+    def interrupt(self) -> None:
+        """Make an `advance` that is running in another thread return soon, if the engine was built to overlap."""
 
     def rest(self, updating: bool = False) -> None:
         """Leave the device's memory to the learner, until it is next asked for anything.

@@ -79,6 +79,12 @@ class Scheduler:
     def add(self, sequence: SequenceState) -> None:
         self.waiting.append(sequence)
 
+    def cancel(self, sequence: SequenceState) -> None:
+        """Drop an unfinished sequence. What it has computed stays cached."""
+        if sequence in self.running:
+            self._preempt(sequence)
+        self.waiting.remove(sequence)
+
     def release(self, episode: int | None) -> None:
         """Let an episode's history be evicted."""
         if episode in self._histories:

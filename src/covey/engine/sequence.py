@@ -28,6 +28,11 @@ class SequenceState:
     def tokens(self) -> TokenIds:
         return self.prompt + tuple(self.completion.token_ids)
 
+    @property
+    def room(self) -> int:
+        """How many more tokens the limit allows."""
+        return self.limit - len(self.completion.token_ids)
+
     @cached_property
     def second_stream(self) -> Random:
         """An independent stream, for a guide."""
@@ -39,6 +44,11 @@ class SequenceState:
         while len(uniforms) < done + count:
             uniforms.append(self._random.random())
         return uniforms[done : done + count]
+
+    def record_version(self, version: int) -> None:
+        """Note which weights drew the tokens since the last call."""
+        completion = self.completion
+        completion.versions += [version] * (len(completion.token_ids) - len(completion.versions))
 
     def append(self, token: int, logprob: float, entropy: float) -> None:
         completion = self.completion

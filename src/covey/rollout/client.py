@@ -31,7 +31,7 @@ class EngineBackend:
         context: int | None,
         episode_context: int | None = None,
     ) -> None:
-        self._session, self._version = engine.session(sampling), engine.version
+        self._engine, self._session = engine, engine.session(sampling)
         self._renderer, self._sampling = renderer, sampling
         self._context, self._episode_context = context, episode_context or context
         self._last_start: tuple[Problem, str | Sequence[Message], Conversation] | None = None
@@ -73,7 +73,7 @@ class EngineBackend:
         completion = await next_result()
         if awaits_results and (count := conversation.end_of_calls(completion.token_ids)):
             completion = completion.first(count, len(prompt_ids))
-        return _turn(prompt_ids, completion, conversation.parse(completion.token_ids, number), self._version)
+        return _turn(prompt_ids, completion, conversation.parse(completion.token_ids, number), self._engine.version)
 
 
 class EngineClient:
@@ -166,7 +166,8 @@ def _turn(prompt_ids: tuple[int, ...], completion: Completion, reply: Reply, ver
         text=reply.text,
         message=reply.message,
         truncated=completion.truncated,
-        policy_version=version,
+        policy_version=min(completion.versions, default=version),
+        token_versions=tuple(completion.versions),
         routes=completion.routes,
         fired=tuple(completion.fired),
         changed=tuple(completion.changed),

@@ -42,7 +42,7 @@ class TurnEncoder:
             if (context, ids) == (turn.prompt_ids, turn.response_ids):
                 yield turn
             else:
-                yield replace(turn, prompt_ids=context, response_ids=ids, logprobs=(), entropies=(), routes=())
+                yield _as_written(replace(turn, prompt_ids=context, response_ids=ids))
             if number + 1 < len(turns):
                 conversation.add(reply, ids, turn.observation)
 
@@ -78,6 +78,11 @@ class TurnEncoder:
         )
         [encoded] = self.demonstration_encoder.turns(demonstration)
         return encoded.response_ids[:-1] if truncated else encoded.response_ids
+
+
+def _as_written(turn: Turn) -> Turn:
+    """Return a turn without what the sampler recorded."""
+    return replace(turn, logprobs=(), entropies=(), token_versions=(), routes=())
 
 
 def _fits(turns: Sequence[Turn], context: int | None) -> bool:
@@ -144,7 +149,7 @@ class Demonstrator:
             return f"{problem.id}: the solution has {longest} tokens, and rollout.max_new_tokens is {limit}"
         if not _fits(turns, self.context):
             return f"{problem.id}: the solution does not fit in an episode of {self.context} tokens"
-        return replace(state, turns=[replace(turn, logprobs=(), entropies=(), routes=()) for turn in turns])
+        return replace(state, turns=list(map(_as_written, turns)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,11 @@ class ModelLoader:
         self.prepare_engine()
         if self._start_vllm is None:
             policy = self.load_policy(trainable, sampling=True)
-            return policy, self.engine_for(policy, copy_weights=overlapping or policy.staged)
+            if not overlapping:
+                return policy, self.engine_for(policy, copy_weights=policy.staged)
+            from covey.engine.build import build_overlapping_engine
+
+            return policy, self._owned(build_overlapping_engine(policy, self._engine, self.info.context))
 
         from covey.model.support import open_policy
 

@@ -37,6 +37,9 @@ MODELS = ServerCall("GET", "/v1/models")
 SETTINGS = ServerCall("GET", "/server_info?config_format=json")
 LABEL = ServerCall("GET", "/weight_info")
 RESET_CACHE = ServerCall("POST", "/reset_prefix_cache?reset_running_requests=true")
+FREEZE_REQUESTS = ServerCall("POST", "/pause?mode=keep&clear_cache=false")  # `RESET_CACHE` follows the new weights
+FINISH_REQUESTS = ServerCall("POST", "/pause?mode=wait")
+RESUME = ServerCall("POST", "/resume")
 ZERO_WEIGHTS = ServerCall("POST", "/weight_checker", {"action": "reset"})
 WORLD_SIZE = ServerCall("GET", "/get_world_size")
 OPEN_IPC = ServerCall("POST", "/init_weight_transfer_engine", {"init_info": {"packed": False}})
@@ -117,15 +120,18 @@ def stop_fields(sampling: Sampling) -> dict[str, Any]:
 class CompletionResponse(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
-    labels: set[str]
-    """The labels of all the weight versions that sampled one of its tokens."""
+    labels: list[str | None]
+    """Per token, the label of the weights that sampled it, or None if the server gave none."""
     met_stop_string: bool
 
 
 def read_completion(body: Any) -> CompletionResponse:
     [choice] = body["choices"]
-    labels = {span["version"] for span in choice["weight_versions"] or ()}
     token_ids, logprobs = list(map(int, choice["token_ids"])), list(map(float, choice["logprobs"]["token_logprobs"]))
+    labels: list[str | None] = [None] * len(token_ids)
+    for span in choice["weight_versions"] or ():
+        for index in range(len(labels))[span["start"] : span["end"]]:
+            labels[index] = str(span["version"])
     return CompletionResponse(token_ids, logprobs, labels, isinstance(choice.get("stop_reason"), str))
 
 

@@ -67,13 +67,16 @@ class EmbeddedEngine:
             self._load(policy, self._use_files)
         self._is_first_update, self.version = False, version
 
+    def interrupt(self) -> None:
+        """Do nothing: it never samples beside the learner."""
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         return generate_in(self.session(sampling), requests, sampling, self._context)
 
     def session(self, sampling: Sampling) -> Session:
         assert self._has_weights, "update_weights must follow rest(updating=True)"
         self._wake(_MEMORY)
-        return _Session(self._llm.llm_engine, self._adapter, sampling)
+        return _Session(self._llm.llm_engine, self._adapter, self.version, sampling)
 
     def rest(self, updating: bool = False) -> None:
         """Free the GPU. Sleep level 1 moves the weights to host memory, and level 2 drops them."""
@@ -176,8 +179,8 @@ class EmbeddedEngine:
 class _Session:
     """A `Session` that relies on vLLM's prefix cache to reuse group prompts and earlier turns."""
 
-    def __init__(self, engine: Any, adapter: Any, sampling: Sampling) -> None:
-        self._engine, self._adapter, self._sampling = engine, adapter, sampling
+    def __init__(self, engine: Any, adapter: Any, version: int, sampling: Sampling) -> None:
+        self._engine, self._adapter, self._version, self._sampling = engine, adapter, version, sampling
         self._open: dict[int, tuple[Sampling, int]] = {}
 
     @property
@@ -211,8 +214,12 @@ class _Session:
                 self._engine.abort_request([result.request_id for result in stopped])
         return [self._ended(result) for result in (*stopped, *(each for each in results if each.finished))]
 
-    def release(self, episode: int) -> None:
-        """Do nothing: vLLM evicts its own cache."""
+    def cancel(self, episode: int) -> None:
+        if self._open.pop(episode, None) is not None:
+            with _as_engine_error("cancel a request"):
+                self._engine.abort_request([str(episode)])
+
+    release = cancel  # vLLM evicts its own cache
 
     def _stops(self, result: Any) -> bool:
         token_ids = result.outputs[0].token_ids
@@ -227,6 +234,7 @@ class _Session:
         completion = as_completion(list(output.token_ids), logprobs, *self._open.pop(episode))
         if completion is None:
             raise EngineError(f"vLLM broke off a response, and gave the reason {output.finish_reason!r}")
+        completion.versions = [self._version] * len(completion.token_ids)
         return episode, completion
 
 

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import lru_cache
+from itertools import cycle
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -61,19 +63,32 @@ class RemoteEngine:
         self._updates = 0
         self._settings, self._warn = servers, warn
         self._in_memory: HostWeights | None = None
-        self._background, self._file_requests = TaskSet(), TaskSet()
+        self._session: _Session | None = None
+        self._background, self._updating, self._file_requests = TaskSet(), TaskSet(), TaskSet()
         # anyio warns so when a request is cancelled as it connects.
         warnings.filterwarnings("ignore", "coroutine 'connect_tcp", RuntimeWarning)
         _raise_open_file_limit(self.max_responses)
 
     def update_weights(self, version: int, policy: Policy) -> None:
-        self._background.cancel_all()
+        try:
+            self._updating.run_all([server.hold() for server in self._servers])
+            # Every rank has to be held first, as a recovery on any of them may need the last version's files.
+            self._update(version, policy, any(self._ranks.gather(self._session is not None and self._session.busy)))
+        finally:
+            self._updating.run_all([server.let_go() for server in self._servers])
+
+    def interrupt(self) -> None:
+        """Do nothing: `advance` waits only briefly."""
+
+    def _update(self, version: int, policy: Policy, in_flight: bool) -> None:
         self._file_requests.cancel_all()
         self._updates += 1
         if self._updates == 1 and not self._requirements.lora_rank:  # vLLM takes an adapter only as files
             self._choose_transport(policy.device)
-        weights, held = self._write(policy), self._in_memory
-        self._ranks.run_on_main(lambda: self._background.run_all([each.push(weights, held) for each in self._servers]))
+        weights, held = self._write(version, policy), self._in_memory
+        self._ranks.run_on_all(lambda: [server.expect(weights) for server in self._servers])
+        pushes = (server.push(weights, held, in_flight) for server in self._servers)
+        self._ranks.run_on_main(lambda: self._updating.run_all(pushes))
         self._weights, self.version = weights, version
         if self._store is not None:
             self._store.keep_only((weights.full, weights.adapter))
@@ -84,7 +99,9 @@ class RemoteEngine:
     def session(self, sampling: Sampling) -> Session:
         assert self._weights is not None, "update_weights comes first"
         first = self._ranks.rank % len(self._servers)
-        return _Session(self._servers[first:] + self._servers[:first], self._weights, sampling, self._background)
+        self._background.cancel_all()
+        self._session = _Session(self._servers[first:] + self._servers[:first], sampling, self._background)
+        return self._session
 
     def rest(self, updating: bool = False) -> None:
         """Do nothing: the servers do not share memory with the learner."""
@@ -105,7 +122,7 @@ class RemoteEngine:
         if not all(reasons.values()):
             self._in_memory = HostWeights(device)
 
-    def _write(self, policy: Policy) -> WeightVersion:
+    def _write(self, version: int, policy: Policy) -> WeightVersion:
         """Write the policy's weights to the store. With LoRA, the base weights are written only once."""
         number, adapter = self._updates, None
         if self._requirements.lora_rank and self._weights is not None:
@@ -117,7 +134,12 @@ class RemoteEngine:
             named = adapter_weights(policy, self._dtype)
             adapter = self._write_folder(f"adapter-{number}", named, lambda named, to: write_adapter(named, policy, to))
         return WeightVersion(
-            store_id=self._id, number=number, full=full, adapter=adapter, fused_experts=adapts_fused_experts(policy)
+            store_id=self._id,
+            number=number,
+            version=version,
+            full=full,
+            adapter=adapter,
+            fused_experts=adapts_fused_experts(policy),
         )
 
     def _hold(self, weights: NamedWeights, folder: Path) -> None:
@@ -144,26 +166,26 @@ class RemoteEngine:
 class _Session:
     """A `Session` that routes episodes with the same prompt to the same server, to reuse its prefix cache."""
 
-    def __init__(self, servers: list[Server], weights: WeightVersion, sampling: Sampling, background: TaskSet) -> None:
-        self._servers, self._weights, self._sampling, self._background = servers, weights, sampling, background
-        self._by_prompt: dict[tuple[int, ...], Server] = {}
+    def __init__(self, servers: list[Server], sampling: Sampling, background: TaskSet) -> None:
+        self._sampling, self._background = sampling, background
+        in_turn = cycle(servers)
+        self._server_for: Callable[[tuple[int, ...]], Server] = lru_cache(IN_FLIGHT)(lambda prompt: next(in_turn))
         self._by_episode: dict[int, Server] = {}
         self._ended: SimpleQueue[tuple[int, Future[Completion]]] = SimpleQueue()
-        self._open = 0
+        self._open: dict[int, Future[Completion]] = {}
 
     @property
     def busy(self) -> bool:
-        return self._open > 0
+        return bool(self._open)
 
     def submit(
         self, episode: int, context: tuple[int, ...], seed: int, limit: int, sampling: Sampling | None = None
     ) -> None:
         if episode not in self._by_episode:
-            round_robin = self._servers[len(self._by_prompt) % len(self._servers)]
-            self._by_episode[episode] = self._by_prompt.setdefault(context, round_robin)
-        work = self._by_episode[episode].complete(self._weights, context, sampling or self._sampling, seed, limit)
-        self._open += 1
-        self._background.start(work).add_done_callback(lambda future: self._ended.put((episode, future)))
+            self._by_episode[episode] = self._server_for(context)
+        work = self._by_episode[episode].complete(context, sampling or self._sampling, seed, limit)
+        self._open[episode] = self._background.start(work)
+        self._open[episode].add_done_callback(lambda future: self._ended.put((episode, future)))
 
     def advance(self) -> list[tuple[int, Completion]]:
         ended: list[tuple[int, Completion]] = []
@@ -171,14 +193,19 @@ class _Session:
             with suppress(Empty):
                 while True:
                     episode, future = self._ended.get(block=not ended, timeout=_POLL_SECONDS)
-                    self._open -= 1
-                    ended.append((episode, future.result()))
+                    if self._open.get(episode) is future:  # it has not been cancelled
+                        ended.append((episode, self._open.pop(episode).result()))
         except BaseException:
             self._background.cancel_all()
             raise
         return ended
 
+    def cancel(self, episode: int) -> None:
+        if episode in self._open:
+            self._open.pop(episode).cancel()  # vLLM drops a request whose connection closes
+
     def release(self, episode: int) -> None:
+        self.cancel(episode)
         self._by_episode.pop(episode, None)
 
 

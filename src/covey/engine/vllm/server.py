@@ -1,7 +1,8 @@
 """Keeps one vLLM server on the run's latest weights, and recovers from failures and restarts.
 
 vLLM reports the weight label under which each token was sampled. A server gets a unique label only after it has loaded
-the weights and reset its cache. A response with any other label, as after a restart, is discarded.
+the weights and reset its cache. Requests in flight are frozen meanwhile, so a response may have several labels: that of
+the weights that it was asked of, and later ones. A response with any other label, as after a restart, is discarded.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,6 +46,8 @@ class WeightVersion:
     """The id of the `WeightStore`, which identifies the run."""
     number: int
     """The number of the weight update, counted from 1."""
+    version: int
+    """How many steps the weights have taken."""
     full: str
     """If the weights are held in memory, this folder is written only on request."""
     adapter: str | None
@@ -72,17 +76,35 @@ class Server:
         self._connection, self._settings, self._requirements = Connection(url, timeout), settings, requirements
         self._timeout, self._warn = timeout, warn
         self._name = f"the vLLM server at {url}"
-        self._slots, self._recovery_lock = asyncio.Semaphore(IN_FLIGHT), asyncio.Lock()
+        self._slots = asyncio.Semaphore(IN_FLIGHT)
+        self._loading = asyncio.Lock()  # held during an update or a recovery, so that no request starts
+        self._holds, self._is_held = 0, False
+        self._latest: WeightVersion | None = None
+        self._by_label: dict[str | None, WeightVersion] = {}
         self._recovered_at = self._warned_at = 0.0
         self._transfer: Transfer | None = None  # set once verified
         self._use_files = False
 
-    async def push(self, weights: WeightVersion, held: HostWeights | None = None) -> None:
+    async def hold(self) -> None:
+        """Wait for any recovery to end, and start no request or recovery until `let_go`."""
+        await self._loading.acquire()
+        self._holds, self._is_held = self._holds + 1, True
+
+    async def let_go(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            self._loading.release()
+
+    def expect(self, weights: WeightVersion) -> None:
+        """Accept tokens from these weights, and ask for them from now on. Every rank calls this before the push."""
+        self._latest = self._by_label[weights.label] = weights
+
+    async def push(self, weights: WeightVersion, held: HostWeights | None = None, in_flight: bool = False) -> None:
         """Load these weights on the server. A run's first push may take the server over from an earlier run.
 
-        If they are `held` in memory, they go by NCCL or IPC where that works.
+        If they are `held` in memory, they go by NCCL or IPC where that works. Requests `in_flight` go on with them.
         """
-        await self._retry(lambda: self._load(weights, held, taking_over=weights.number == 1))
+        await self._retry(lambda: self._load(weights, held, taking_over=weights.number == 1, in_flight=in_flight))
         self._recovered_at = time.monotonic()
 
     def close(self) -> None:
@@ -90,20 +112,21 @@ class Server:
         if transfer is not None:
             transfer.close()
 
-    async def complete(
-        self, weights: WeightVersion, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int
-    ) -> Completion:
-        """Sample one response with these weights, reloading them first if an attempt has failed."""
+    async def complete(self, prompt: tuple[int, ...], sampling: Sampling, seed: int, limit: int) -> Completion:
+        """Sample one response with the latest weights, reloading them first if an attempt has failed."""
         failed_at: float | None = None
 
         async def attempt() -> Completion:
             nonlocal failed_at
-            if failed_at is not None:
-                await self._recover(weights, failed_at)
-            try:
-                return await self._sample(weights, prompt, sampling, seed, limit)
-            finally:
-                failed_at = time.monotonic()
+            while True:
+                weights, holds = await self._ready_weights(failed_at), self._holds
+                try:
+                    return await self._sample(weights, prompt, sampling, seed, limit)
+                except TransientServerError as error:
+                    # A request that arrives just after a pause is turned away, which is no fault.
+                    if error.status != HTTPStatus.SERVICE_UNAVAILABLE or self._holds == holds:
+                        failed_at = time.monotonic()
+                        raise
 
         async with self._slots:
             return await self._retry(attempt)
@@ -117,9 +140,11 @@ class Server:
         for stops in (api.stop_fields(sampling) if self._settings.has_tokenizer else {}, {}):
             call = api.complete(model, prompt, api.sampling_fields(sampling, seed, limit) | stops)
             response: api.CompletionResponse = await self._connection.request(call, api.read_completion)
-            if response.token_ids and response.labels != {weights.label}:
+            drew = [self._by_label[label] for label in response.labels if label in self._by_label]
+            if len(drew) < len(response.labels) or any(each.number < weights.number for each in drew):
                 raise TransientServerError("sampled with other weights than it was sent")
             if (completion := as_completion(response.token_ids, response.logprobs, sampling, limit)) is not None:
+                completion.versions = [each.version for each in drew[: len(completion.token_ids)]]
                 return completion
             if not response.met_stop_string:
                 break
@@ -148,18 +173,28 @@ class Server:
             self._warned_at = time.monotonic()
             self._warn(f"{self._name} {error}; trying again")
 
-    async def _recover(self, weights: WeightVersion, since: float) -> None:
-        """Reload the weights if necessary, unless another request has already done so after the time `since`."""
-        async with self._recovery_lock:
-            if self._recovered_at <= since:
-                await self._load(weights)
+    async def _ready_weights(self, failed_at: float | None) -> WeightVersion:
+        """Return the latest weights once no update runs. After a failure, reload them unless that has been done."""
+        async with self._loading:
+            assert self._latest is not None, "an update comes first"
+            if failed_at is not None and self._recovered_at <= failed_at:
+                await self._load(self._latest)
                 self._recovered_at = time.monotonic()
+            return self._latest
 
-    async def _load(self, weights: WeightVersion, held: HostWeights | None = None, taking_over: bool = False) -> None:
+    async def _load(
+        self,
+        weights: WeightVersion,
+        held: HostWeights | None = None,
+        taking_over: bool = False,
+        in_flight: bool = False,
+    ) -> None:
         await self._wait_until_up()
         async with self._rank_lock(weights):
             current_label = await self._connection.request(api.LABEL, api.read_label)
             if current_label == weights.label:
+                if in_flight:  # an earlier attempt may have failed only to resume
+                    await self._connection.request(api.RESUME)
                 return
             if store_id_of(current_label) not in (None, weights.store_id) and not taking_over:
                 raise UnusableServerError("has been taken over by another run; each needs servers of its own.")
@@ -168,14 +203,27 @@ class Server:
             )
             if not has_base:  # it may have been started again in another way
                 self._settings = await self._connection.checked_settings(self._requirements)
+            if current_label == label_for(store_id_of(current_label) or "", "loading"):
+                await self._connection.request(api.RESUME)  # an update that failed may have left it paused
+            if in_flight and self._sends_from_memory(held) and (self._transfer is None or not has_base):
+                # Verifying a transfer takes samples, which a paused server refuses.
+                await self._connection.request(api.FINISH_REQUESTS)
+                await self._connection.request(api.RESUME)
+            elif in_flight:
+                await self._connection.request(api.FREEZE_REQUESTS)
             await self._replace(weights, held, has_base)
+            if in_flight:
+                await self._connection.request(api.RESUME)
+
+    def _sends_from_memory(self, held: HostWeights | None) -> bool:
+        return held is not None and not self._use_files and why_no_transfer(self._settings, held.device) is None
 
     async def _replace(self, weights: WeightVersion, held: HostWeights | None, has_base: bool) -> None:
         request, loading = self._connection.request, label_for(weights.store_id, "loading")
         await request(api.set_label(loading))
         if not has_base:
             self.close()  # a restarted server has left the group
-        if held is not None and not self._use_files and why_no_transfer(self._settings, held.device) is None:
+        if held is not None and self._sends_from_memory(held):
             await (self._start_transfers(weights, held) if self._transfer is None else self._send(weights))
         elif weights.adapter is None or not has_base:
             await self._load_full(weights)
