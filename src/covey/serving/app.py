@@ -146,12 +146,12 @@ class _Exchange(Response):
 
     def _new_text(self, message: Message) -> Iterator[bytes]:
         for field, sent in self._sent.items():
-            # A reply that turns out to have calls loses the white space around its text.
             text = message.get(field) or ""
+            # A reply that turns out to have calls or reasoning loses the white space before its text.
             known = sent if text.startswith(sent) else sent.lstrip()
-            if text.startswith(known) and len(text) > len(known):
+            if not known.startswith(text):
                 self._sent[field] = text
-                yield from self._writer.text(field, text[len(known) :])
+                yield from self._writer.text(field, text.removeprefix(known))
 
     def _last_events(self, reply: Reply) -> Iterator[bytes]:
         yield from self._new_text(reply.message)

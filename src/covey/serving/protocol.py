@@ -107,7 +107,7 @@ class Call(Future[Reply]):
         self.add_done_callback(_notify)
 
     def show(self, partial: Message) -> None:
-        """Stream the text fields of the reply so far. Each may only grow, up to what the final reply has."""
+        """Stream the text fields of the reply so far. A field that changes, other than by growing, is sent again."""
         self.partial = partial
         _notify(self)
 
