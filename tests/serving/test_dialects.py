@@ -18,7 +18,7 @@ from covey.types import Turn
 
 CHAT, RESPONSES = "chat/completions", "responses"
 QUESTION = {"role": "user", "content": "Add 2 and 3."}
-BODIES = {CHAT: {"model": "gpt-4o", "messages": [QUESTION]}, RESPONSES: {"model": "gpt-4o", "input": [QUESTION]}}
+BODIES = {CHAT: {"messages": [QUESTION]}, RESPONSES: {"input": [QUESTION]}}
 FUNCTION = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"a": {}}}}
 CALLS = [
     {"id": "c00000000", "type": "function", "function": {"name": "add", "arguments": {"a": 2, "note": "é\n"}}},
@@ -96,7 +96,7 @@ def test_a_chat_stream_adds_up_to_the_completion(caller, usage):
     assert not any(chunk.usage for chunk in chunks) and chunks[0].choices[0].delta.role == "assistant"
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 5 + ["tool_calls"]
 
-    with caller.openai.chat.completions.stream(**BODIES[CHAT], **options) as stream:
+    with caller.openai.chat.completions.stream(model="x", **BODIES[CHAT], **options) as stream:
         message = stream.get_final_completion().choices[0].message
     assert (message.content, message.reasoning_content) == ("I will add.", "Use the tool.")
     made = [(call.id, json.loads(call.function.arguments)) for call in message.tool_calls]
@@ -146,13 +146,13 @@ def test_text_is_streamed_before_the_reply_is_done_and_a_late_failure_is_reporte
             elif route == RESPONSES and event.type == "response.failed":
                 raise openai.OpenAIError(event.response.error.message)
 
-    stream = texts(api.create(**BODIES[route], stream=True))
+    stream = texts(api.create(model="x", **BODIES[route], stream=True))
     assert next(stream) == " It"
     caller.message = {"reasoning_content": "Hm", "content": "It is 5."}
     caller.answer(caller.calls[-1])
     assert list(stream) == [" is 5."]
 
-    stream = texts(api.create(**BODIES[route], stream=True))
+    stream = texts(api.create(model="x", **BODIES[route], stream=True))
     next(stream)
     caller.calls[-1].refuse(ApiError("the engine died", status=500))
     with pytest.raises(openai.OpenAIError, match="the engine died"):
@@ -256,9 +256,12 @@ def test_limits_and_settings_reach_the_handler(caller):
         "tool_choice": "none",
     }
     tools = [{"type": "function", "function": FUNCTION}]
-    caller.post(CHAT, {"messages": [{"role": "developer", "content": parts}], "tools": tools, **fields})
+    caller.post(
+        CHAT, {"messages": [{"role": "developer", "content": parts}], "tools": tools, "model": "gpt-4o", **fields}
+    )
     assert caller.calls[0].request == Request(
         messages=[{"role": "system", "content": "One\nTwo"}],
+        model="gpt-4o",
         tools=[],
         parallel_calls=False,
         max_tokens=5,

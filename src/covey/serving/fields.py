@@ -29,9 +29,12 @@ NO_CONSTRAINTS = "sampling is not constrained here, so ask for this in the promp
 NO_LOGPROBS = "log-probs are not returned; leave it out"
 _NO_RESHAPING = "the model's probabilities are not reshaped here; leave it out"
 
-_READ = ("tools", "tool_choice", "parallel_tool_calls", "stream", "temperature", "top_p", "top_k", "seed", "stop")
+_READ = (
+    *("model", "tools", "tool_choice", "parallel_tool_calls", "stream", "stop"),
+    *("temperature", "top_p", "top_k", "seed"),
+)
 _IGNORED = (
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 _UNSUPPORTED: Unsupported = {
@@ -165,6 +168,7 @@ def read_request(body: Json, messages: Sequence[Message], limit_field: str, hint
         raise ApiError(f"should be at least 1, not {short_repr(max_tokens)}", limit_field, code="invalid_value")
     return Request(
         messages=messages,
+        model=optional(body, "model", str),
         tools=_read_tools(body),
         parallel_calls=optional(body, "parallel_tool_calls", bool) is not False,
         max_tokens=max_tokens,

@@ -45,6 +45,8 @@ class Request:
     """The roles are `system`, `user`, `assistant` and `tool`, and `content` is always a string. An assistant message
     has the form of `Turn.message`, with each call's arguments parsed unless they are no JSON object. If the last
     message is the assistant's, the reply is a new message after it."""
+    model: str | None = None
+    """The name that the client gave, which need not be the served model's."""
     tools: Sequence[Mapping[str, Any]] | None = None
     """Function schemas for the chat template. None if the request has no say, and empty if it forbids calls."""
     parallel_calls: bool = True
