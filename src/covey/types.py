@@ -101,6 +101,21 @@ class Endpoint:
     """The model's name. A request that gives another name reaches the same model."""
 
 
+@dataclass(frozen=True, eq=False)
+class FinishedEnvironment:
+    """An instance of a class for TRL, as its episode left it."""
+
+    instance: Any
+    reward: Any
+    """What its `get_reward` returned, or None if it has none."""
+    release: Callable[[], object]
+    """Lets another episode use the instance. Call it once every reward has been computed."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Leave the instance in this process. A reward worker receives None."""
+        return type(None), ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Response:
     """The model's output for one problem, as a reward sees it."""
@@ -116,8 +131,12 @@ class Response:
     """Whether any turn reached its token limit."""
     messages: Sequence[Message] = ()
     """With an environment, the replies and observations that followed the prompt."""
+    opening: Sequence[Message] = ()
+    """With an environment, the messages that its `reset` added to the prompt."""
     steps: Sequence[Step] = ()
     """With an environment, what it returned for each turn."""
+    environment: FinishedEnvironment | None = None
+    """With a class for TRL, the instance that the episode ran in."""
 
 
 @dataclass(frozen=True, kw_only=True)

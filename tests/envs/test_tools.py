@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sandboxing import needs_sandbox
 
 import covey
-from covey.envs.tools import Tool, ToolEnv, calculator, python
+from covey.envs.tools import Tool, ToolEnv, calculator, python, redacted_schema
 
 
 def weather(city: str, days: int = 1, unit: Literal["C", "F"] = "C") -> dict:
@@ -121,9 +121,9 @@ def test_a_saved_schema_has_no_secret():
     def search(query: str = "news", api_key: str = "abcdefgh12345678"):
         """Search."""
 
-    saved = json.dumps(Tool(search).redacted_schema)
+    saved = json.dumps(redacted_schema(Tool(search).schema))
     assert "abcdefgh" not in saved and "news" in saved
-    assert Tool(weather).redacted_schema == Tool(weather).schema
+    assert redacted_schema(Tool(weather).schema) == Tool(weather).schema
 
 
 def test_calculator():

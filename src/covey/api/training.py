@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from covey.config.loading import ConfigLike, configure
 from covey.config.schema import Config
 from covey.engine.config import GuideConfig
-from covey.envs.base import Environment
+from covey.envs.config import EnvironmentLike, adapter_for
 from covey.errors import InputError, describe_unknown
 from covey.reporting.terminal import describe_evaluation, describe_run
 from covey.rollout.config import EvalConfig
@@ -44,7 +45,8 @@ def train(
     data: Any = None,
     test: Any = None,
     rewards: Rewards | None = None,
-    environment: type[Environment] | None = None,
+    environment: EnvironmentLike | None = None,
+    environment_factory: EnvironmentLike | None = None,
     tools: Tools | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
     on_eval: Callable[[dict[str, Any]], object] | None = None,
@@ -59,7 +61,8 @@ def train(
         data: training rows, as a list of dicts or a Hugging Face dataset, in place of `task.train`.
         test: test rows, or a dict of named sets, in place of `task.test`.
         rewards: functions, built-ins' names or `[[rewards]]` tables, in place of the config's.
-        environment: a subclass of `Environment`, in place of `task.environment`.
+        environment: a subclass of `Environment`, or anything else that `task.environment` takes, in place of that.
+        environment_factory: TRL's name for `environment`.
         tools: functions or built-ins' names, in place of `task.tools`.
         on_step: called after each step with its line of `metrics.jsonl`.
         on_eval: called after each evaluation with each of its lines of `evals.jsonl`. Either callback may raise
@@ -73,9 +76,14 @@ def train(
         InputError: a setting, file or row is wrong.
         RunError: the run cannot go on, as when a reward keeps failing.
     """
+    if environment is not None and environment_factory is not None:
+        raise InputError("environment_factory: is another name for `environment`; give only one")
+    environment = environment_factory if environment is None else environment
     config, folder, resume = _locate_run(config, out, resume, "run")
     base = base_settings(start_from, folder, resume)
-    settings = _with_objects(configure(config, quickstart=data is None, base=base), rewards, environment, tools)
+    settings = _with_objects(
+        configure(config, quickstart=_has_no_rows(data, environment), base=base), rewards, environment, tools
+    )
     return _run_job(
         rl.train,
         settings,
@@ -124,7 +132,7 @@ def evaluate(
     *,
     test: Any = None,
     rewards: Rewards | None = None,
-    environment: type[Environment] | None = None,
+    environment: EnvironmentLike | None = None,
     tools: Tools | None = None,
     guide: Mapping[str, Any] | None = None,
 ) -> dict[str, dict[str, Any]]:
@@ -134,7 +142,7 @@ def evaluate(
     """
     run, step = run_and_step(config)
     given: Any = config if run is None else evaluation.settings_of_trained(run, step)
-    settings = _with_objects(configure(given, quickstart=test is None), rewards, environment, tools)
+    settings = _with_objects(configure(given, quickstart=_has_no_rows(test, environment)), rewards, environment, tools)
     if guide is not None:
         settings = with_eval(settings, guide=GuideConfig.read(dict(guide), "guide"))
     lines = evaluation.evaluate(settings, test, run)
@@ -223,7 +231,7 @@ def dry_run(
     data: Any = None,
     test: Any = None,
     rewards: Rewards | None = None,
-    environment: type[Environment] | None = None,
+    environment: EnvironmentLike | None = None,
     tools: Tools | None = None,
 ) -> bool:
     """Print what `command` would print with `--dry-run`, and return whether the run fits. See `train` for the rest."""
@@ -237,7 +245,9 @@ def dry_run(
         supervised = sft_dry_run(settings, data=data, test=test)
         description, fits = describe_sft_dry_run(supervised), supervised.fits
     elif command == "train":
-        settings = _with_objects(configure(config, quickstart=data is None), rewards, environment, tools)
+        settings = _with_objects(
+            configure(config, quickstart=_has_no_rows(data, environment)), rewards, environment, tools
+        )
         result = rl_dry_run(settings, data=data, test=test)
         description, fits = describe_dry_run(result), result.fits
     else:
@@ -280,8 +290,15 @@ def _with_sampling(config: Config, seed: int | None, **given: Any) -> Config:
     return config.model_copy(update={"eval": sampling, "seed": config.seed if seed is None else seed})
 
 
+def _has_no_rows(rows: Any, environment: EnvironmentLike | None) -> bool:
+    """Whether a call gives neither rows nor an environment that can do without them."""
+    with suppress(InputError):  # reading the config reports it
+        return rows is None and not (environment and adapter_for(environment).writes_prompts)
+    return False
+
+
 def _with_objects(
-    config: Config, rewards: Rewards | None, environment: type[Environment] | None, tools: Tools | None
+    config: Config, rewards: Rewards | None, environment: EnvironmentLike | None, tools: Tools | None
 ) -> Config:
     """Return the config with the given Python objects in place of its own rewards, environment and tools."""
     changes: dict[str, Any] = {}

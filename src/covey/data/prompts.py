@@ -15,14 +15,14 @@ MESSAGE_BYTES = 16
 """What each message adds to a prompt's size, for the marks that a chat template puts around it."""
 
 
-def validate_prompt(prompt: Any) -> Prompt:
+def validate_prompt(prompt: Any, may_be_empty: bool = False) -> Prompt:
     """Validate a prompt, and return it with its messages normalised."""
     if isinstance(prompt, str):
         return prompt
     if not isinstance(prompt, list | tuple):
         raise InputError(f"the prompt should be text or a list of messages, not {short_repr(prompt)}")
     messages = [validate_message(message, number) for number, message in enumerate(prompt, 1)]
-    if not any(_has_content(message) for message in messages if message["role"] != "system"):
+    if not (may_be_empty and messages) and not any(_has_content(m) for m in messages if m["role"] != "system"):
         raise InputError("the prompt is empty")
     return messages
 
@@ -90,21 +90,23 @@ def with_system_prompt(prompt: Prompt, system_prompt: str) -> Prompt:
 def with_opening(prompt: Prompt, opening: Sequence[Message]) -> Prompt:
     """Append an environment's opening messages to a prompt.
 
-    Two adjacent user messages are merged, because many chat templates refuse them.
+    Two adjacent user messages are merged, because many chat templates refuse them. An opening that is marked
+    `continues` is added to the last message, whatever its role, with nothing between them.
     """
     *earlier, last = as_messages(prompt)
-    if not last["role"] == opening[0]["role"] == "user":
+    continues = opening[0].get("continues")
+    if not (continues or last["role"] == opening[0]["role"] == "user"):
         return [*earlier, last, *opening]
-    joined = _joined(last["content"], opening[0]["content"])
+    joined = _joined(last["content"], opening[0]["content"], "" if continues or not last["content"] else "\n\n")
     if isinstance(prompt, str) and isinstance(joined, str) and len(opening) == 1:
         return joined
     return [*earlier, {**last, "content": joined}, *opening[1:]]
 
 
-def _joined(first: Any, second: Any) -> Any:
+def _joined(first: Any, second: Any, between: str = "\n\n") -> Any:
     if isinstance(first, str) and isinstance(second, str):
-        return f"{first}\n\n{second}"
-    return [*as_parts(first), *as_parts("\n\n"), *as_parts(second)]
+        return f"{first}{between}{second}"
+    return [*as_parts(first), *as_parts(between), *as_parts(second)]
 
 
 def as_messages(prompt: Prompt) -> list[Message]:

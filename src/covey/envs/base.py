@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from random import Random
 from typing import ClassVar
 
-from covey.types import Message, Observation, Problem, Step
+from covey.types import FinishedEnvironment, Message, Observation, Problem, Step
 
 
 class Environment:
@@ -18,6 +18,7 @@ class Environment:
     """The turn limit. `rollout.max_turns` overrides it."""
     instant: ClassVar[bool] = False
     """Set this if no method can block or hang. They then run in the sampling thread, with no time limit."""
+    _finished: FinishedEnvironment | None = None  # what `close` leaves for the rewards
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.problem = problem

@@ -1,38 +1,82 @@
 """Validating and saving the `task.environment` and `task.tools` settings."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer
 
+from covey.envs.adapter import Adapter, NativeAdapter
 from covey.envs.base import Environment
 from covey.envs.tools import Tool
-from covey.errors import InputError
+from covey.envs.trl import TrlAdapter
+from covey.errors import InputError, short_repr
 from covey.utils import plugins
 
 Named = str | Callable[..., Any]
+EnvironmentLike = Named | Mapping[str, Named]
 
-ENVIRONMENT_REWARDS = ("environment", {"name": "success", "weight": 0.0})
 
+def adapter_for(given: EnvironmentLike) -> Adapter:
+    """Return the adapter for a value of `task.environment`, after importing any class that it names."""
+    if isinstance(given, Mapping):
+        if not given:
+            raise InputError("should name at least one environment")
+        return TrlAdapter({name: _trl_factory(_loaded(each)) for name, each in given.items()})
+    if isinstance(given, str) and given.startswith("openenv:"):
+        from covey.envs.openenv import OpenEnvAdapter
 
-def environment_class(given: Named) -> type[Environment]:
-    """Load an environment class by name if needed, and check that it can be used."""
-    if isinstance(given, str) and not plugins.is_plugin(given):
-        raise InputError(
-            f"should be FILE.py:CLASS or MODULE:CLASS, not {given!r}; to use a built-in environment, set task.name"
-        )
-    found = plugins.load(given) if isinstance(given, str) else given
-    if not (inspect.isclass(found) and issubclass(found, Environment)):
-        raise InputError(f"{name_in_config(given)} is not a subclass of covey.Environment")
+        return OpenEnvAdapter(given.removeprefix("openenv:"))
+    found = _loaded(given)
+    if not _is_native(found):
+        return TrlAdapter(_trl_factory(found))
     if found.step is Environment.step:
         raise InputError(f"{found.__name__} has no step method")
-    return found
+    return NativeAdapter(found)
+
+
+def code_names(given: EnvironmentLike | None) -> list[Named]:
+    """Return the classes and functions that a value of `task.environment` refers to."""
+    named = given.values() if isinstance(given, Mapping) else [given]
+    return [each for each in named if each and not (isinstance(each, str) and each.startswith("openenv:"))]
 
 
 def name_in_config(given: Named) -> str:
     """Return the name under which a class or function is written to a run's config."""
     return given if isinstance(given, str) else plugins.saved_name(given)
+
+
+def _loaded(given: Named) -> Any:
+    if isinstance(given, str) and not plugins.is_plugin(given):
+        raise InputError(
+            f"should be FILE.py:CLASS, MODULE:CLASS or openenv:URL, not {given!r}; "
+            "to use a built-in environment, set task.name"
+        )
+    if isinstance(given, str) and "://" in given:
+        raise InputError(f"should be openenv:{given} for an OpenEnv server")
+    return plugins.load(given) if isinstance(given, str) else given
+
+
+def _is_native(found: Any) -> bool:
+    return inspect.isclass(found) and issubclass(found, Environment)
+
+
+def _trl_factory(found: Any) -> Callable[[], Any]:
+    """Check that something can be TRL's `environment_factory`, as far as is possible without calling it."""
+    if not callable(found):
+        raise InputError(f"should be a class, not {short_repr(found)}")
+    name = plugins.short_name(found)
+    if _is_native(found):
+        raise InputError(f"{name} is a covey.Environment, which rows cannot choose; give it a table in task.sources")
+    if inspect.isclass(found) and not hasattr(found, "reset"):
+        raise InputError(f"{name} is not a subclass of covey.Environment, nor a class for TRL, which has `reset`")
+    try:
+        inspect.signature(found).bind()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} is not a subclass of covey.Environment, nor a factory for TRL, which takes no arguments ({error})"
+        ) from None
+    return found
 
 
 def _is_placeholder(given: Any) -> bool:
@@ -41,9 +85,19 @@ def _is_placeholder(given: Any) -> bool:
 
 
 def _checked_environment(given: Any) -> Any:
-    if not _is_placeholder(given := plugins.normalize_name(given)):
-        environment_class(given)
+    if isinstance(given, Mapping):
+        given = {name: plugins.normalize_name(each) for name, each in given.items()}
+    else:
+        given = plugins.normalize_name(given)
+    if not any(map(_is_placeholder, code_names(given))):
+        adapter_for(given)
     return given
+
+
+def _saved_environment(given: EnvironmentLike) -> str | dict[str, str]:
+    if isinstance(given, Mapping):
+        return {name: name_in_config(each) for name, each in given.items()}
+    return name_in_config(given)
 
 
 def _checked_tools(given: Any) -> Any:
@@ -54,6 +108,11 @@ def _checked_tools(given: Any) -> Any:
     return listed
 
 
-_Saved = Annotated[Named, PlainSerializer(name_in_config, when_used="json")]
-EnvironmentName = Annotated[_Saved, BeforeValidator(_checked_environment)]
-ToolNames = Annotated[tuple[_Saved, ...], BeforeValidator(_checked_tools)]
+EnvironmentName = Annotated[
+    Named | dict[str, Named],
+    PlainSerializer(_saved_environment, when_used="json"),
+    BeforeValidator(_checked_environment),
+]
+ToolNames = Annotated[
+    tuple[Annotated[Named, PlainSerializer(name_in_config, when_used="json")], ...], BeforeValidator(_checked_tools)
+]

@@ -54,14 +54,14 @@ class Tool:
             cause = str(error).splitlines()[0]
             raise InputError(f"the arguments of {self.name} cannot be described in JSON: {cause}") from None
 
-    @property
-    def redacted_schema(self) -> dict[str, Any]:
-        """The schema for saving, without a secret that is the default of an argument such as `api_key`."""
-        return map_settings(self.schema, lambda path, v: redact_setting(path[:-1], v) if path[-1] == "default" else v)
-
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Convert arguments to the function's annotated types, or raise `ValidationError`."""
         return self._arguments.validate_python(arguments)
+
+
+def redacted_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a tool's schema for saving, without a secret that is the default of an argument such as `api_key`."""
+    return map_settings(schema, lambda path, v: redact_setting(path[:-1], v) if path[-1] == "default" else v)
 
 
 def _schema(name: str, docstring: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -124,9 +124,14 @@ class ToolEnv(Environment):
             result, fault = redact_text(f"Error: {type(error).__name__}: {error}"), Fault.of(error)
         if self._watchdog is not None and not tool.is_built_in:  # a built-in raises only on bad arguments
             self._watchdog.record_tool(tool.name, self.problem.id, fault)
-        text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
-        text = text[:MAX_RESULT_CHARACTERS] + " [cut off]" * (len(text) > MAX_RESULT_CHARACTERS)
-        return text.encode(errors="replace").decode(), True
+        return as_result(result), True
+
+
+def as_result(result: Any) -> str:
+    """Return what a tool returned as the text that the model is shown."""
+    text = json.dumps(result, default=str) if isinstance(result, dict | list) else str(result)
+    text = text[:MAX_RESULT_CHARACTERS] + " [cut off]" * (len(text) > MAX_RESULT_CHARACTERS)
+    return text.encode(errors="replace").decode()
 
 
 def calculator(expression: str) -> str:

@@ -31,6 +31,15 @@ class EnvironmentReward(TurnReward):
         return step.reward
 
 
+class GetReward(FromEnvironment):
+    """What `get_reward` returned, in an environment that was written for TRL."""
+
+    right_at: ClassVar[float | None] = None
+
+    def score(self, response: Response) -> float | None:
+        return None if response.environment is None else response.environment.reward
+
+
 class Invalid(TurnReward):
     """The number of turns whose action the environment reported as invalid. Give it a negative weight."""
 

@@ -3,18 +3,19 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from operator import methodcaller
 from typing import Any
 
 from covey.data.images.parts import is_image, map_images, words_in
+from covey.data.prompts import with_opening
 from covey.errors import InputError, describe_unknown, short_repr
 from covey.rewards.config import VERL_FUNCTION, RewardConfig
 from covey.rewards.results import Fault, RewardScores, as_note, as_reward
 from covey.types import ImageRef, Problem, Response, Row, as_python
 
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 VERL_BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
@@ -61,6 +62,7 @@ class UserFunction:
         self._whole_batch = self._convention != VERL_ARGUMENTS
         required = [p.name for p in parameters if p.name in self._parameter_names and p.default is p.empty]
         self._required_columns = tuple(name for name in required if name not in (*self._convention, *self._kwargs))
+        self._needs_environments = "environments" in required
         self._check_arguments()
 
     def describe(self) -> RewardNeeds:
@@ -74,6 +76,8 @@ class UserFunction:
         """Call the function once on the responses, and convert what it returns."""
         scores = RewardScores([], [{} for _ in responses])
         arguments = self._arguments(responses, context, scores) | self._kwargs
+        if self._needs_environments and "environments" not in arguments:
+            raise InputError("`environments` needs a class for TRL in task.environment, and a reward with no timeout")
         if not self._takes_kwargs:
             arguments = {name: value for name, value in arguments.items() if name in self._parameter_names}
         returned = self._function(**arguments)
@@ -178,7 +182,8 @@ def _trl_arguments(
         return input_format == "text" if input_format else problem.from_text or isinstance(problem.prompt, str)
 
     open_image = cache(methodcaller("open"))  # once for a whole group
-    problems = [response.problem for response in responses]
+    problems = list(map(_as_trl_has_it, responses))
+    instances = [response.environment and response.environment.instance for response in responses]
     rows = [map_images(columns_of(p), open_image) if p.images else columns_of(p) for p in problems]
     names = dict.fromkeys([*context.columns, *(name for row in rows for name in row)])
     columns = [name for name in names if isinstance(name, str) and name not in ("prompt", "completion")]
@@ -187,10 +192,19 @@ def _trl_arguments(
         "prompts": [_prompt_text(p) if as_text(p) else _prompt_messages(p, open_image) for p in problems],
         "completions": [r.text if as_text(r.problem) else _as_messages(r) for r in responses],
         "completion_ids": [None if response.token_ids is None else list(response.token_ids) for response in responses],
+        **({"environments": instances} if any(response.environment for response in responses) else {}),
         "trainer_state": context.state,
         "log_extra": log_extra,
         "log_metric": lambda name, value: _log_metric(scores, name, value),
     }
+
+
+def _as_trl_has_it(response: Response) -> Problem:
+    """Return a response's problem. As in TRL, its prompt includes what the `reset` of a class for TRL returned."""
+    problem = response.problem
+    if response.environment is None or not response.opening:
+        return problem
+    return replace(problem, prompt=with_opening(problem.prompt, response.opening))
 
 
 def _prompt_text(problem: Problem) -> str:

@@ -19,6 +19,7 @@ REWARDS = {
     "bug": "covey.rewards.code:Bug",
     "reasoning-gym": "covey.rewards.reasoning_gym:ReasoningGymReward",
     "environment": "covey.rewards.environment:EnvironmentReward",
+    "get-reward": "covey.rewards.environment:GetReward",
     "success": "covey.rewards.environment:Succeeded",
     "invalid": "covey.rewards.environment:Invalid",
 }

@@ -105,7 +105,7 @@ def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
     names = sorted(rewards, key=lambda name: (-rewards[name].weight, name))
     names = [name for name in names if rewards[name].name != COIN] or names  # a control is judged like its baseline
     correctness = [name for name in names if rewards[name].name in _CORRECTNESS]
-    objectives = [name for name in names if not rewards[name].is_built_in or rewards[name].name == "environment"]
+    objectives = [name for name in names if _is_users(rewards[name]) or rewards[name].name == "environment"]
     candidates = correctness[:1] or objectives or names
     deciding = [name for name in candidates if rewards[name].weight] or candidates
     name, reward = deciding[0], rewards[deciding[0]]
@@ -114,7 +114,12 @@ def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
         return _Rule(Success(reward=_formula(weights), mean=True), weights)
     right_at = reward.built_in().right_at if reward.is_built_in else None
     success = Success(reward=name, at_least=right_at or 1.0, mean=right_at is None)
-    return _Rule(success, {name: 1.0}, is_user_function=not reward.is_built_in)
+    return _Rule(success, {name: 1.0}, is_user_function=_is_users(reward))
+
+
+def _is_users(reward: RewardConfig) -> bool:
+    """Whether the user's own code computes a reward."""
+    return not reward.is_built_in or reward.name == "get-reward"
 
 
 def _formula(weights: Mapping[str, float]) -> str:

@@ -4,7 +4,7 @@ An episode awaits `client.chat` for each reply. A problem without an environment
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from covey.data import prompts
+from covey.envs.adapter import MakeEnv
 from covey.envs.base import Environment
 from covey.envs.executor import EnvCall, EnvThread, call_here
 from covey.errors import InputError, short_repr
@@ -19,14 +20,12 @@ from covey.rewards.failures import Watchdog
 from covey.rewards.results import ENVIRONMENT, Fault, as_reward
 from covey.rollout.config import RolloutConfig
 from covey.rollout.scheduler import TIMED_OUT, Backend, Scheduler
-from covey.types import Ending, Message, Problem, Step, Turn
+from covey.types import Ending, FinishedEnvironment, Message, Problem, Step, Turn
 from covey.utils.output import user_code
 from covey.utils.seeds import derive_seeds
 
 MAX_OBSERVATION_BYTES = 1_000_000
 _NO_ROOM = "the prompt leaves no room for a reply, in the context or rollout.max_episode_tokens"
-
-MakeEnv = Callable[[Problem, int], Environment]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +37,10 @@ class EnvFactory:
     """See `Environment.instant`."""
     max_turns: int = 0
     """The turn limit of the first environment that was created. It is used only for estimates."""
+    max_open: int | None = None
+    """The most environments that can be open at once, if they have a limit of their own."""
+    lives_until_graded: bool = False
+    """See `Adapter.lives_until_graded`."""
     watchdog: Watchdog | None = None
     """Is told of each failure at once, so that it can stop a batch whose environments never work."""
 
@@ -54,6 +57,7 @@ class EpisodeState:
     fault: Fault | None = None
     environment: Environment | None = None
     """Set while the environment is open."""
+    finished: FinishedEnvironment | None = None
 
     @property
     def messages(self) -> list[Message]:
@@ -262,6 +266,7 @@ class _EnvEpisode:
         if state.environment is not None and (state.fault is None or state.fault.kind != "timeout"):
             try:
                 await self._call(state.environment.close)
+                state.finished = state.environment._finished
             except EpisodeFailed as failure:
                 state.fault = state.fault or failure.fault
         state.environment = None

@@ -132,6 +132,7 @@ class GroupStream:
         # Where environments take time, twice a full batch keeps the model busy meanwhile.
         instant = all(factory.instant for factory in worker.envs.values())
         max_open = config.max_environments or worker.engine.max_responses * (1 if instant else 2)
+        max_open = min([max_open, *(factory.max_open or max_open for factory in worker.envs.values())])
         self._runner = EpisodeRunner(worker.envs, backend, config, max_open, config.max_turns)
         self._groups: dict[int, list[EpisodeState]] = {}
         self._grading: dict[int, PendingGroup] = {}
@@ -176,6 +177,8 @@ class GroupStream:
         started = time.perf_counter()
         grades = grader.collect([self._grading.pop(key) for key in groups], groups_per_batch=groups_per_batch)
         seconds = time.perf_counter() - started
+        for finished in filter(None, (state.finished for state in states)):
+            finished.release()
 
         graded = as_episodes(list(map(self._with_at_least_one_turn, states)), grades, grader)
         episodes = {key: tuple(islice(graded, len(group))) for key, group in groups.items()}
@@ -226,5 +229,7 @@ def as_response(state: EpisodeState) -> Response:
         token_ids=tuple(token for turn in state.turns for token in turn.response_ids),
         truncated=any(turn.truncated for turn in state.turns),
         messages=state.messages if state.ending else (),
+        opening=state.opening,
         steps=state.steps,
+        environment=state.finished,
     )

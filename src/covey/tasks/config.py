@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, PositiveFloat, PositiveI
 from pydantic import model_validator as validator
 
 from covey.data.readers import Location, short_name
-from covey.envs.config import EnvironmentName, ToolNames, name_in_config
+from covey.envs.config import EnvironmentName, ToolNames, code_names, name_in_config
 from covey.errors import InputError, describe_unknown
 from covey.rewards.config import RewardConfig, Success
 from covey.tasks.base import DEFAULTS_VERSION, Task
@@ -59,7 +59,8 @@ class TaskTable(Section):
     """What counts as correct. By default the task's rule, then the built-in correctness reward, then the mean of
     your own reward functions."""
     environment: EnvironmentName | None = None
-    """A subclass of `covey.Environment`, such as `my_env.py:MyEnv`, which responds to each of the model's turns."""
+    """What responds to the model's turns: a subclass of `covey.Environment` or a class for TRL, such as
+    `my_env.py:MyEnv`, or a server as `openenv:URL`. In a table of classes for TRL, each row's `environment` chooses."""
     tools: ToolNames | None = None
     """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`. `[]` is none."""
 
@@ -192,8 +193,7 @@ class TaskConfig(TaskTable):
         names += [
             name_in_config(each)
             for table in self._tables()
-            for each in (table.environment, *(table.tools or ()))
-            if each
+            for each in (*code_names(table.environment), *(table.tools or ()))
         ]
         files = (plugins.file_of(name) for name in names if isinstance(name, str))
         return tuple(dict.fromkeys(file for file in files if file))

@@ -304,6 +304,11 @@ class _Loader:
 
     def _register(self, name: str, spec: DatasetSpec) -> None:
         """Record a set's spec. Problems find their rewards by name, so sets that share one must be graded alike."""
+        if not spec.rewards:
+            raise InputError(
+                "task.environment: is not a subclass of covey.Environment, so it is read as a class for TRL, and "
+                "nothing grades it; give it a get_reward method, or list [[rewards]]"
+            )
         needy = (r for r in spec.rewards if r.is_built_in and isinstance(r.built_in(), FromEnvironment))
         if not spec.has_turns and (reward := next(needy, None)):
             raise InputError(

@@ -48,13 +48,17 @@ class RowConverter:
         self._source = source
         self._need_prompt = need_prompt
         self._built_ins = {reward.label: reward.built_in() for reward in spec.rewards if reward.is_built_in}
-        self._schemas = [tool.schema for tool in spec.tools]
+        if need_prompt and spec.named_adapter is not None:
+            spec.named_adapter.describe()  # so that its faults are not blamed on the first row
         self.names = column_names(sample)
         self.prompt = Column("prompt", ())
         self.template: Template | None = None
         # A saved response can be graded without the columns that its prompt was made from.
         with errors_at(table.location) if need_prompt else suppress(InputError):
-            self.prompt = Column.find("prompt", spec.prompt_column, sample, self.names)
+            # An environment that writes prompts gets a column such as `question`, and decides what to show of it.
+            only_prompt = spec.writes_prompts and not spec.prompt_column
+            names = [name for name in self.names if name == "prompt" or not only_prompt]
+            self.prompt = Column.find("prompt", spec.prompt_column, sample, names)
             if spec.prompt_template:
                 self.template = Template(spec.prompt_template, self.names)
         with errors_at(table.location):
@@ -129,13 +133,14 @@ class RowConverter:
         if not is_missing(answer):
             columns.setdefault("answer", answer)
         prompt = self._prompt(row, converted, columns)
+        schemas = self._spec.schemas(columns) if self._need_prompt else [tool.schema for tool in self._spec.tools]
         problem = Problem(
             id=id,
             prompt=self._with_system(prompt, row) if prompt else prompt,
             from_text=isinstance(prompt, str),
             answer=None if is_missing(answer) else answer,
             columns=columns,
-            tools=self._schemas or prompts.validate_tools(converted.get("tools", row.get("tools"))),
+            tools=schemas or prompts.validate_tools(converted.get("tools", row.get("tools"))),
             source=self._source,
         )
         if problem.answer is None:
@@ -176,10 +181,12 @@ class RowConverter:
         else:
             given = None if from_fields and len(self.prompt.names) > 1 else self.prompt.value(row)
         if is_missing(given) and not from_fields:
-            if self._need_prompt:
+            if not self._need_prompt:
+                return ""
+            if not self._spec.writes_prompts:
                 raise InputError(self._lack_of(self.prompt))
-            return ""
-        prompt = None if is_missing(given) else prompts.validate_prompt(given)
+            given = prompts.as_messages("")
+        prompt = None if is_missing(given) else prompts.validate_prompt(given, self._spec.writes_prompts)
         if self.template is not None:
             prompt = self.template.apply(prompt, columns)
         assert prompt is not None

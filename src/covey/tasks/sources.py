@@ -32,11 +32,11 @@ class DataSource:
             return readers.short_name(self.given)
         if self.given is not None:
             return "data" if self.split == "train" else self.name
-        return f"{(self.spec.task_name or '').rpartition(':')[2]}/{self.split}"
+        return f"{(self.spec.task_name or 'environment').rpartition(':')[2]}/{self.split}"
 
     def generate(self) -> Table | None:
         """Return the rows that the task generates, or None if rows were given or it generates none."""
-        rows = self.spec.task.rows(self.split) if self.given is None else None
+        rows = self.spec.rows(self.split) if self.given is None else None
         return None if rows is None else table_of(self.short_name, rows)
 
     def read(self) -> Table | None:

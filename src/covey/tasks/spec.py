@@ -1,19 +1,19 @@
 """The settings that say how one data set is read and graded."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from covey.envs.base import Environment
-from covey.envs.config import ENVIRONMENT_REWARDS, Named, environment_class
+from covey.envs.adapter import Adapter, NativeAdapter, Schemas
+from covey.envs.config import EnvironmentLike, Named, adapter_for
 from covey.envs.tools import Tool
 from covey.errors import InputError
 from covey.rewards.config import RewardConfig, Success
-from covey.tasks.base import Task
+from covey.tasks.base import Split, Task
 from covey.tasks.config import SourceConfig, TaskConfig, TaskTable, TestSet
 from covey.tasks.registry import TASKS
-from covey.types import Problem
+from covey.types import Row
 
 _PROMPT_SETTINGS = ("system_prompt", "prompt_template", "shuffle_test_images")
 _COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_column", "image_column")
@@ -38,11 +38,13 @@ class DatasetSpec:
     listed_rewards: tuple[RewardConfig, ...] | None
     """The rewards that the config lists, or None to use the task's."""
     listed_success: Success | None
-    environment: Named | None = None
+    environment: EnvironmentLike | None = None
+    named_adapter: Adapter | None = field(default=None, compare=False)
+    """The adapter of `environment`. The specs that inherit that setting share it."""
     tool_names: tuple[Named, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.environment and self.tool_names:
+        if self.tool_names and self.named_adapter and not self.named_adapter.takes_tools:
             raise InputError(
                 "task.tools: cannot be combined with task.environment; run the tools in the environment's `step`, "
                 "or remove one setting"
@@ -63,7 +65,7 @@ class DatasetSpec:
             fetch_images=bool(config.fetch_images),
             listed_rewards=tuple(rewards) if rewards else None,
             listed_success=config.success,
-            environment=config.environment,
+            **_environment_in(config),
             tool_names=config.tools,
             **_settings_in(config, _PROMPT_SETTINGS + _COLUMN_SETTINGS, or_none=True),
         )
@@ -79,7 +81,7 @@ class DatasetSpec:
         if table.name and table.name != self.task_name:
             changes |= _settings_in(table, _COLUMN_SETTINGS, or_none=True)
         if table.environment or table.tools or (table.name and table.name != self.task_name):
-            changes |= {"environment": table.environment, "tool_names": table.tools}
+            changes |= {**_environment_in(table), "tool_names": table.tools}
         elif table.tools is not None:
             changes |= {"tool_names": None}
         inner = replace(self, listed_rewards=table.rewards or self.listed_rewards, **changes)
@@ -95,8 +97,25 @@ class DatasetSpec:
         return bool(self.environment) or (self._task_has_turns and self.task_name not in TASKS)
 
     @property
-    def make_environment(self) -> Callable[[Problem, int], Environment]:
-        return environment_class(self.environment) if self.environment else self.task.environment
+    def adapter(self) -> Adapter | None:
+        """What supplies the environments, which are those of `task.environment` or else the task's own."""
+        return NativeAdapter(self.task.environment) if self._task_has_turns else self.named_adapter
+
+    @property
+    def writes_prompts(self) -> bool:
+        """Whether the environment may supply the whole prompt, so that a row needs none."""
+        return self.named_adapter is not None and self.named_adapter.writes_prompts
+
+    def rows(self, split: Split) -> Sequence[Row] | None:
+        """Return the rows that the task generates or, if no task is named, those of the environment."""
+        if self.task_name is None and self.named_adapter is not None:
+            return self.named_adapter.rows(split)
+        return self.task.rows(split)
+
+    def schemas(self, row: Row) -> Schemas:
+        """Return the schemas of `task.tools`, and of the tools of the row's environment."""
+        own = () if self.named_adapter is None else self.named_adapter.schemas(row)
+        return [*(tool.schema for tool in self.tools), *own]
 
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
@@ -105,10 +124,13 @@ class DatasetSpec:
     @property
     def rewards(self) -> tuple[RewardConfig, ...]:
         """The rewards that grade this data set: the config's, or else the task's defaults."""
-        if self.listed_rewards:
-            return self.listed_rewards
-        if self._graded_by_environment:
-            return tuple(map(RewardConfig.read, ENVIRONMENT_REWARDS))
+        if (adapter := self.adapter) is None:
+            return self.listed_rewards or self._task_rewards
+        task_has_own = self.task.rewards is not Task.rewards
+        return adapter.rewards(self.listed_rewards or (self._task_rewards if task_has_own else None))
+
+    @property
+    def _task_rewards(self) -> tuple[RewardConfig, ...]:
         where = f"{type(self.task).__name__}.rewards"
         if not isinstance(self.task.rewards, list | tuple) or not self.task.rewards:
             raise InputError(f"{where}: should be a list of one or more rewards, not {self.task.rewards!r}")
@@ -129,14 +151,14 @@ class DatasetSpec:
     def _task_has_turns(self) -> bool:
         return type(self.task).environment is not Task.environment
 
-    @property
-    def _graded_by_environment(self) -> bool:
-        """Whether there is an environment and the task names no rewards of its own."""
-        return bool(self.environment or self._task_has_turns) and self.task.rewards is Task.rewards
-
     def _gives(self, rule: Success | None) -> bool:
         """Whether the reward that a success rule refers to is among this data set's rewards."""
         return rule is not None and any(rule.reward in reward.columns for reward in self.rewards)
+
+
+def _environment_in(table: TaskTable) -> dict[str, Any]:
+    given = table.environment
+    return {"environment": given, "named_adapter": adapter_for(given) if given else None}
 
 
 def _settings_in(table: TaskTable, keys: Sequence[str], or_none: bool = False) -> dict[str, Any]:

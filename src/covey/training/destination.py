@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_toml, user_files
+from covey.envs.tools import redacted_schema
 from covey.errors import InputError, RunError, Stopped
 from covey.learner.config import CRITIC, tensor_files
 from covey.model.info import ModelInfo
@@ -168,7 +169,8 @@ class Destination:
         }
         if any(problem.tools for problems in data.training.values() for problem in problems[:_ROWS_SEARCHED]):
             # `covey.generate` shows the task's tools from here, as it must not run the code that defines them.
-            self._changes["tools"] = [tool.redacted_schema for tool in data.specs[next(iter(data.training))].tools]
+            first = next(iter(data.training.values()))
+            self._changes["tools"] = list(map(redacted_schema, first.spec.schemas(first[0].columns)))
 
     def _announce(self, branch: Branch, progress: Progress) -> None:
         """Record the branch, and say what it changes and what starts afresh."""

@@ -10,6 +10,7 @@ from covey.config.schema import Config
 from covey.data.images.column import as_text
 from covey.data.images.parts import map_images
 from covey.envs import tools as built_in_tools
+from covey.envs.adapter import EnvOptions, MakeEnv, NativeAdapter
 from covey.envs.base import Environment
 from covey.envs.tools import MAX_CALLS_PER_REPLY, ToolEnv
 from covey.errors import InputError, RunError
@@ -17,7 +18,7 @@ from covey.rewards.environment import Succeeded
 from covey.rewards.failures import Watchdog
 from covey.rollout.client import ExpertBackend
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, EpisodeState, MakeEnv, run_episodes
+from covey.rollout.episode import EnvFactory, EpisodeState, run_episodes
 from covey.tasks.loading import TaskData, load_data
 from covey.tasks.spec import DatasetSpec
 from covey.training.console import Progress
@@ -30,7 +31,12 @@ _TRIES = 3  # an environment that fails now and then may still be trained on
 
 
 def open_environments(
-    data: TaskData, config: RolloutConfig, renderer: ChatRenderer, progress: Progress, watchdog: Watchdog
+    data: TaskData,
+    config: RolloutConfig,
+    renderer: ChatRenderer,
+    progress: Progress,
+    watchdog: Watchdog,
+    processes: int,
 ) -> dict[str, EnvFactory]:
     """Return a factory for each source that has environments, after checking that one of them starts."""
     envs, notes = {}, set()
@@ -38,16 +44,31 @@ def open_environments(
         spec = data.specs[source]
         if source in envs or not spec.has_turns:
             continue
-        make = spec.make_environment
-        if spec.tools:
+        max_calls = MAX_CALLS_PER_REPLY
+        if spec.schemas(problems[0].columns):
             template, is_templated = renderer.template, renderer.render(problems[0])[1]
             if is_templated:
-                _check_tool_format(renderer)
+                _check_tool_format(renderer, "task.environment" if spec.environment else "task.tools")
             if not (is_templated and template.shows_tools):
                 notes.add("The chat template does not show tools, so the prompt describes them.")
             max_calls = MAX_CALLS_PER_REPLY if template.takes_parallel_calls or not is_templated else 1
-            make = partial(ToolEnv, tools=spec.tools, max_calls=max_calls, watchdog=watchdog)
-        envs[source] = replace(_probe(make, problems, config), watchdog=watchdog)
+        if (adapter := spec.adapter) is None:
+            factory = _probe(
+                partial(ToolEnv, tools=spec.tools, max_calls=max_calls, watchdog=watchdog), problems, config
+            )
+        else:
+            options = EnvOptions(
+                timeout=config.environment_timeout,
+                max_open=config.max_environments,
+                processes=processes,
+                tools=spec.tools,
+                max_calls=max_calls,
+                watchdog=watchdog,
+                warn=progress.warn,
+            )
+            factory = _probe(adapter.open(problems[0], options), problems, config)
+            factory = replace(factory, max_open=adapter.max_open, lives_until_graded=adapter.lives_until_graded)
+        envs[source] = replace(factory, watchdog=watchdog)
         _check_sandbox(spec)
     for note in notes:
         progress.say(note)
@@ -66,6 +87,8 @@ def _probe(make: MakeEnv, problems: Sequence[Problem], config: RolloutConfig) ->
         [state] = run_episodes(
             [(problem, 0)], {problem.source: EnvFactory(make=make_and_keep)}, ExpertBackend(), config, 1, max_turns=0
         )
+        if state.finished is not None:
+            state.finished.release()
         if state.fault is None:
             max_turns = config.max_turns or created[-1].max_turns
             if not isinstance(max_turns, int) or max_turns < 1:
@@ -88,11 +111,11 @@ def _check_sandbox(spec: DatasetSpec) -> None:
             raise InputError(f"task.tools: python needs a sandbox, and {error}. Install bubblewrap 0.8+") from None
 
 
-def _check_tool_format(renderer: ChatRenderer) -> None:
+def _check_tool_format(renderer: ChatRenderer, key: str = "task.tools") -> None:
     """Raise `InputError` unless a call that the chat template writes is read back, and its result is shown."""
     if not renderer.template.shows_results or not renderer.parser.reads_own_calls:
         raise InputError(
-            "task.tools: the model's chat template writes tool calls or their results in a way that Covey cannot "
+            f"{key}: the model's chat template writes tool calls or their results in a way that Covey cannot "
             "follow; upgrade transformers, give the tokenizer a response_template, or set model.chat_template to a "
             "template without tools"
         )
@@ -131,10 +154,10 @@ def _as_row(state: EpisodeState) -> dict[str, Any]:
 
 
 def _expert_envs(data: TaskData, config: Config) -> dict[str, EnvFactory]:
-    for source in data.train_sources:
-        if not data.specs[source].has_turns or data.specs[source].tools:
-            raise InputError("task: has no environment, and so no expert; try task.name=frozenlake")
-    return {
-        source: _probe(data.specs[source].make_environment, problems[:1], config.rollout)
-        for source, problems in data.training.items()
-    }
+    envs = {}
+    for source, problems in data.training.items():
+        if not isinstance(adapter := data.specs[source].adapter, NativeAdapter):
+            lack = "no environment" if adapter is None else "no covey.Environment"
+            raise InputError(f"task: has {lack}, and so no expert; try task.name=frozenlake")
+        envs[source] = _probe(adapter.make, problems[:1], config.rollout)
+    return envs

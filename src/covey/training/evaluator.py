@@ -18,7 +18,7 @@ from covey.rewards.success import SuccessCriterion
 from covey.rollout.collector import sampling_for
 from covey.rollout.config import EvalConfig
 from covey.rollout.metrics import distinct_answers, reward_mean, reward_means, turn_metrics
-from covey.rollout.worker import RolloutWorker
+from covey.rollout.worker import Rollout, RolloutWorker
 from covey.run import statistics as estimates
 from covey.run.inputs import RunInputs
 from covey.run.logs import what_changed, with_grading
@@ -51,7 +51,11 @@ class Evaluator:
         """Return a graded group per problem. The seeds never vary, so two evaluations differ only by the model."""
         seeds = [derive_seeds(self.config.samples, self.seed, "eval", problem.id) for problem in problems]
         sampling = sampling_for(self.task.rollout, self.task.model_info, self.config)
-        rollout = worker.sample(problems, seeds, sampling)
+        size, config = max(1, len(problems)), self.task.rollout
+        if any(factory.lives_until_graded for factory in self.task.envs.values()):
+            size = max(1, config.prompts * config.group_size // self.config.samples)  # no more at once than in a step
+        parts = (slice(start, start + size) for start in range(0, len(problems), size))
+        rollout = sum((worker.sample(problems[part], seeds[part], sampling) for part in parts), Rollout())
         report_failures(self.progress, rollout.failures)
         return rollout.groups
 

@@ -21,6 +21,7 @@ from covey.chat_format.template import without_extension
 from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing_keys, flatten, format_setting
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files
+from covey.envs.config import code_names
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import COMMIT, check_base_unchanged
@@ -58,14 +59,16 @@ def digest_of(content: bytes) -> str:
 
 def _code_references(value: Any, key: str = "") -> Iterator[Any]:
     """Yield the names and callables in a config section that may refer to the user's code."""
-    if isinstance(value, BaseModel | dict):
+    if key == "environment":
+        yield from code_names(value)
+    elif isinstance(value, BaseModel | dict):
         for inner, item in value.items() if isinstance(value, dict) else value:
             if inner != "kwargs":
                 yield from _code_references(item, inner)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _code_references(item, key)
-    elif key in ("name", "environment", "tools") and (isinstance(value, str) or callable(value)):
+    elif key in ("name", "tools") and (isinstance(value, str) or callable(value)):
         yield value
 
 

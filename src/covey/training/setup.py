@@ -90,7 +90,7 @@ def set_up(
                 data=problems,
                 grader=grader,
                 criterion=criterion,
-                envs=open_environments(problems, config.rollout, renderer, progress, grader.watchdog),
+                envs=open_environments(problems, config.rollout, renderer, progress, grader.watchdog, ranks.size),
                 renderer=renderer,
                 model_info=info,
                 rollout=config.rollout,
