@@ -50,7 +50,7 @@ def backend_of(engine, renderer, context=None):
 
 def test_a_group_is_one_turn_each_and_renders_its_prompt_once(renderer, monkeypatch):
     expected, engine, rendered, render = renderer.encode(PROBLEM), FixedEngine(), [], renderer.render
-    monkeypatch.setattr(renderer, "render", lambda problem: rendered.append(problem) or render(problem))
+    monkeypatch.setattr(renderer, "render", lambda *given: rendered.append(given) or render(*given))
     starts = [(PROBLEM, seed) for seed in (7, 8, 9)]
     states = run_episodes(starts, {}, backend_of(engine, renderer), RolloutConfig(), 3, None)
     assert [[(turn.prompt_ids, turn.text) for turn in state.turns] for state in states] == [[(expected, "12")]] * 3

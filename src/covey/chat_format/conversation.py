@@ -23,17 +23,18 @@ class Conversation:
     again. Pieces that it writes as before keep their ids, and the text from the first changed piece on is tokenized
     again. A shallow copy can be continued independently.
 
-    The renderer's prefill is given to the model as the end of its context, and is read as the start of its reply.
+    The renderer's prefill is given to the model as the end of its context, and is read as the start of its reply. A
+    prompt's final assistant message is continued, unless `may_continue` is false.
     """
 
-    def __init__(self, renderer: ChatRenderer, problem: Problem) -> None:
+    def __init__(self, renderer: ChatRenderer, problem: Problem, may_continue: bool = True) -> None:
         self._renderer, self._problem = renderer, problem
-        text, self._templated = renderer.render(problem)
+        text, self._templated = renderer.render(problem, may_continue)
         self._pieces: list[_Piece] = [(text, renderer.encode_rendered(problem, text, self._templated))]
         prompt = problem.prompt
         self._messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
-        self._is_new = True
-        self.forced_ids = () if starts_reply(prompt) else renderer.prefill_ids(text)
+        self._is_prefilled = may_continue and starts_reply(prompt)
+        self.forced_ids = () if self._is_prefilled else renderer.prefill_ids(text)
         """The ids of the renderer's prefill, with which the next reply starts."""
 
     @property
@@ -55,7 +56,7 @@ class Conversation:
     @property
     def prefill(self) -> str:
         """The start of the next reply, if the prompt ends with one."""
-        return prefill_of(self._problem.prompt) if self._is_new else ""
+        return prefill_of(self._problem.prompt) if self._is_prefilled else ""
 
     def parse(self, reply_ids: Sequence[int], turn: int = 0) -> Reply:
         """Parse the ids that were sampled next. `turn` counts an episode's replies."""
@@ -75,7 +76,7 @@ class Conversation:
     def add(self, reply: Reply, reply_ids: Sequence[int], observation: Sequence[Message]) -> None:
         """Append a reply and the observation that answered it."""
         renderer, reply_ids = self._renderer, (*self.forced_ids, *reply_ids)
-        earlier = self._messages[:-1] if self._is_new and self._messages[-1]["role"] == "assistant" else self._messages
+        earlier = self._messages[:-1] if self._is_prefilled else self._messages
         messages = [*earlier, self._replayed(reply, observation), *observation]  # copies share the old list
         problem = replace(self._problem, prompt=messages)
         text = renderer.render(problem, may_continue=False)[0] if self._templated else renderer.render_plain(problem)
@@ -83,7 +84,7 @@ class Conversation:
         if sampled not in text:  # it has special tokens that are no part of the message
             sampled = renderer.decode(reply_ids)
 
-        self._messages, self._is_new, self.forced_ids = messages, False, renderer.prefill_ids(text)
+        self._messages, self._is_prefilled, self.forced_ids = messages, False, renderer.prefill_ids(text)
         kept, end = [], 0
         for piece in (*self._pieces, (sampled, renderer.without_stop(reply_ids))):
             if not text.startswith(piece[0], end):

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from covey.chat_format.conversation import Conversation
 from covey.chat_format.renderer import ChatRenderer
 from covey.chat_format.replies import Reply
 from covey.data.prompts import as_messages
-from covey.engine.protocol import Completion, Engine, Sampling, token_limit
+from covey.engine.protocol import Completion, Engine, Sampling, StopStrings, token_limit
 from covey.errors import short_repr
 from covey.rewards.results import Fault
 from covey.rollout.episode import EpisodeFailed, EpisodeState
@@ -33,8 +34,9 @@ class EngineBackend:
     ) -> None:
         self._engine, self._session = engine, engine.session(sampling)
         self._renderer, self._sampling = renderer, sampling
-        self._context, self._episode_context = context, episode_context or context
+        self._context, self.episode_context = context, episode_context or context
         self._last_start: tuple[Problem, str | Sequence[Message], Conversation] | None = None
+        self._last_chat: tuple[Problem, Conversation] | None = None
 
     @property
     def busy(self) -> bool:
@@ -49,6 +51,17 @@ class EngineBackend:
     def release(self, index: int) -> None:
         self._session.release(index)
 
+    def sampling_for(self, max_tokens: int | None, stop: Sequence[str]) -> Sampling:
+        """Return the session's settings for a turn that asks for a lower token limit or for more stop strings."""
+        usual = self._sampling
+        strings = (*(usual.stop_strings.strings if usual.stop_strings else ()), *stop)
+        decode = partial(self._renderer.decode, special_tokens=True)
+        return replace(
+            usual,
+            max_new_tokens=min(usual.max_new_tokens, max_tokens or usual.max_new_tokens),
+            stop_strings=StopStrings(strings, decode) if stop else usual.stop_strings,
+        )
+
     def new_conversation(self, problem: Problem, prompt: str | Sequence[Message]) -> Conversation:
         """Tokenize a prompt. A group's episodes start one after another, so they share this work."""
         last = self._last_start
@@ -56,19 +69,33 @@ class EngineBackend:
             last = self._last_start = problem, prompt, Conversation(self._renderer, replace(problem, prompt=prompt))
         return copy(last[2])
 
+    def new_chat(self, problem: Problem) -> Conversation:
+        """Tokenize a chat API's request, whose reply is always a new message. Equal requests in a row share this."""
+        if self._last_chat is None or self._last_chat[0] != problem:
+            self._last_chat = problem, Conversation(self._renderer, problem, may_continue=False)
+        return copy(self._last_chat[1])
+
     async def sample(
-        self, index: int, conversation: Conversation, seed: int, number: int, is_answered: bool
+        self,
+        index: int,
+        conversation: Conversation,
+        seed: int,
+        number: int,
+        is_answered: bool,
+        sampling: Sampling | None = None,
     ) -> Turn | None:
         """Sample an episode's turn `number`, from 0, or return None if the context has no room for a token.
 
-        If an environment will answer it (`is_answered`), the turn ends where its tool calls do. Another call may follow
-        any call, so that is known only from the next token or two, which are dropped.
+        If an environment or an agent will answer it (`is_answered`), the turn ends where its tool calls do. Another
+        call may follow any call, so that is known only from the next token or two, which are dropped.
         """
-        prompt_ids, context = conversation.ids, self._episode_context if is_answered else self._context
-        awaits_results = is_answered and bool(conversation.tools)
-        if (limit := token_limit(len(prompt_ids), self._sampling.max_new_tokens, context)) <= 0:
+        prompt_ids, context = conversation.ids, self.episode_context if is_answered else self._context
+        settings, awaits_results = sampling or self._sampling, is_answered and bool(conversation.tools)
+        if (limit := token_limit(len(prompt_ids), settings.max_new_tokens, context)) <= 0:
             return None
-        sampling = replace(self._sampling, stop_when=conversation.has_run_on) if awaits_results else None
+        if awaits_results:
+            tests = tuple(filter(None, (settings.stop_when, conversation.has_run_on)))
+            sampling = replace(settings, stop_when=lambda ids: any(test(ids) for test in tests))
         self._session.submit(index, prompt_ids, seed, limit, sampling)
         completion = await next_result()
         if awaits_results and (count := conversation.end_of_calls(completion.token_ids)):

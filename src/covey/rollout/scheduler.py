@@ -86,6 +86,7 @@ class Scheduler:
             self._resume(index, result)
 
     def _resume(self, index: int, result: Any) -> None:
+        self._deadlines.pop(index, None)  # it may have been set since this result arrived
         if index in self._running:
             try:
                 self._running[index].send(result)
