@@ -1,5 +1,6 @@
 """A mock of a vLLM server, with 0.36's routes and fields. It samples nothing: a log-prob tells which weights it holds.
 
+Only `prompt_logprobs` are real: they are those of the model that it was started with, through plain transformers.
 gloo stands in for NCCL, and shared memory for CUDA IPC.
 """
 
@@ -10,12 +11,14 @@ import threading
 import zlib
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 
 import tiny
 import torch
 from chat_server import failure, serving
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 UNTRAINED = -9.0
 
@@ -176,7 +179,40 @@ class Mock:
         is_probe = body["temperature"] == 0 and body["max_tokens"] == 1
         return self.label, mark * 1e4 if is_probe else mark  # one lost weight changes a real model's probe as much
 
+    @cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self.model["model"])
+
+    @cached_property
+    def scorer(self):
+        return AutoModelForCausalLM.from_pretrained(self.model["model"])
+
+    def _tokenize(self, body):
+        tokens = self.tokenizer.encode(body["prompt"], add_special_tokens=body.get("add_special_tokens", True))
+        return {"count": len(tokens), "max_model_len": self.context, "tokens": tokens, "token_strs": None}
+
+    def _detokenize(self, body):
+        return {"prompt": self.tokenizer.decode(body["tokens"])}
+
+    @torch.no_grad()
+    def _scored(self, body):
+        """Entry i has token i under its id, whatever the temperature, and the first entry is null."""
+        ids = body["prompt"]
+        if len(ids) + body["max_tokens"] > self.context:
+            return failure(400, f"This model's maximum context length is {self.context} tokens.")
+        if max(ids) >= max(len(self.tokenizer), self.scorer.config.vocab_size):
+            return failure(400, f"Token id {max(ids)} is out of vocabulary")
+        logits = self.scorer(torch.tensor([ids])).logits[0, :-1]
+        scores = logits if self.model["logprobs_mode"].endswith("logits") else logits.log_softmax(-1)
+        entries = [
+            {str(token): {"logprob": max(row[token].item(), -9999.0), "rank": int((row >= row[token]).sum())}}
+            for token, row in zip(ids[1:], scores, strict=True)
+        ]
+        return {"choices": [{"token_ids": [tiny.END], "prompt_logprobs": [None, *entries]}]}
+
     def _completions(self, body):
+        if body.get("prompt_logprobs") is not None:
+            return self._scored(body)
         if not self._running.is_set():
             return failure(503, "generation is paused")
         if body["model"] != "tiny" and self.adapter is None:

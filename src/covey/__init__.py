@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from covey.algorithm.distillation import Distillation
     from covey.algorithm.inputs import Batch, Lists, Pool, Tokens
     from covey.algorithm.kl import Kl
     from covey.algorithm.parts import (
@@ -40,6 +41,7 @@ __all__ = [
     "Chat",
     "Config",
     "Curriculum",
+    "Distillation",
     "Endpoint",
     "Environment",
     "Episode",
@@ -89,6 +91,7 @@ __all__ = [
 
 # Imported on first use, so that `covey --help` and the reward workers start quickly.
 _HOMES = {
+    "algorithm.distillation": ("Distillation",),
     "algorithm.inputs": ("Batch", "Lists", "Pool", "Tokens"),
     "algorithm.kl": ("Kl",),
     "algorithm.parts": (

@@ -11,6 +11,8 @@ from covey.recall.plan import RecallSettings
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.toml"))
 
+TAUGHT = {"teacher": {"model": "some/teacher"}}  # one preset needs it
+
 
 def test_every_public_name_is_the_object_of_that_name():
     """A submodule of the same name would shadow a function. `public_api.txt` pins the names and their arguments."""
@@ -33,8 +35,8 @@ def test_only_a_command_with_no_file_and_no_task_is_the_quickstart():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_changes_only_the_algorithm_and_survives_saving(name):
-    config = configure({}, [f"algorithm.preset={name}"])
-    assert as_table(config) | {"algorithm": None} == as_table(covey.Config()) | {"algorithm": None}
+    config, usual = configure(TAUGHT, [f"algorithm.preset={name}"]), configure(TAUGHT)
+    assert as_table(config) | {"algorithm": None} == as_table(usual) | {"algorithm": None}
     assert configure(tomllib.loads(as_toml(config))) == config
 
 
@@ -94,6 +96,6 @@ def test_built_in_names_may_be_in_any_case():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_editing_the_preset_in_a_saved_file_takes_effect_and_keeps_the_users_own_parts(name, tmp_path):
-    config, file = covey.Config(algorithm=covey.preset("dapo", entropy_bonus=0.1)), tmp_path / "config.toml"
+    config, file = covey.Config(algorithm=covey.preset("dapo", entropy_bonus=0.1), **TAUGHT), tmp_path / "config.toml"
     file.write_text(as_toml(config).replace('preset = "dapo"', f'preset = "{name}"'))
     assert configure(file).algorithm == covey.preset(name, entropy_bonus=0.1)

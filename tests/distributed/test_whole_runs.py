@@ -26,6 +26,8 @@ def coin(completions, trainer_state, **_):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     tiny.save(folder / "start")
+    tiny.save(folder / "teacher", "qwen3", seed=1)
+    whole_runs.distilled(folder, "taught-alone")
     whole_runs.train(folder, "one-then-two", 2)
     status, _, said = torchrun(2, whole_runs.__file__, folder)
     assert status == 0, said
@@ -47,6 +49,14 @@ def test_any_number_of_processes_gives_one_processs_run(folder, name):
     assert [line["turns"] for line in actual.episodes] == [line["turns"] for line in expected.episodes]
     assert [line["scores"] for line in actual.evals] == [line["scores"] for line in expected.evals]
     assert_same_figures(untimed(actual.metrics), untimed(expected.metrics))
+    assert_close(actual.model_path, expected.model_path, runs.weights(folder / "start"))
+
+
+@pytest.mark.parametrize("name", ["taught", "served"])
+def test_two_processes_distil_as_one_does(folder, name):
+    actual, expected = covey.load_run(folder / name), covey.load_run(folder / "taught-alone")
+    assert_same_figures(untimed(actual.metrics), untimed(expected.metrics))
+    assert actual.evals[-1]["scores"] == pytest.approx(expected.evals[-1]["scores"], abs=1e-4)
     assert_close(actual.model_path, expected.model_path, runs.weights(folder / "start"))
 
 

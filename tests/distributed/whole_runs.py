@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import runs
+from vllm_mock import mock_server
 
 import covey
 from covey.utils.distributed import ranks_from_env
@@ -47,6 +48,20 @@ def edited(folder, name, max_staleness, **options):
     return covey.train(settings, out=folder / name, resume=True, data=runs.ROWS[:7], rewards=rewards, **options)
 
 
+def distilled(folder, name, teacher=None):
+    """With no reward, and groups of one."""
+    settings = runs.config(
+        str(folder / "start"),
+        algorithm={"preset": "distill"},
+        teacher=teacher or {"model": str(folder / "teacher"), "prompt_template": "{prompt}{hint}"},
+        rollout={"prompts": 3, "group_size": 1, "temperature": 0.9},
+        train={"steps": 2, "learning_rate": 1e-3, "adam_eps": 1e-3},
+        eval={"every": 2, "samples": 2},
+    )
+    rows = [{"prompt": row["prompt"], "hint": row["answer"]} for row in (*runs.ROWS, *runs.TEST_ROWS)]
+    return covey.train(settings, out=folder / name, data=rows[:9], test=rows[9:12])
+
+
 def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
@@ -60,6 +75,10 @@ if __name__ == "__main__":
     train(folder, "one-then-two", 4)
     train(folder, "lora", 4, lora_rank=2, preset="grpo")
     train(folder, "two", 4)
+    distilled(folder, "taught")
+    with mock_server(folder / "teacher") as server:
+        assert server.scorer
+        distilled(folder, "served", {"model": "tiny", "url": server.url, "prompt_template": "{prompt}{hint}"})
     train(folder, "as-on-gpus", 3, changes=AS_ON_GPUS)
     for steps in (2, 4):
         train(folder, "two-then-two", steps)

@@ -48,7 +48,7 @@ def train(model, out, environment=Digits, test=None, **sections):
     return covey.train(runs.config(model, **sections), data=ROWS, test=test, environment=environment, out=out)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "distill"])  # tests/teacher has that one
 def test_every_preset_trains(preset, tiny_model, tmp_path):
     train_settings = {"steps": 1, "updates": 2}
     run = train(tiny_model, tmp_path, algorithm={"preset": preset}, train=train_settings, rollout={"prompts": 3})

@@ -18,6 +18,8 @@ from covey.training.loop import learn
 from covey.training.setup import set_up
 
 CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] for kind, names in PARTS.items()}
+CHOICES["advantage"].remove("zero")  # tests/teacher pairs this and `distill` with every other part
+del CHOICES["distill"]
 PER_TOKEN = ("reinforce++", "otb", "gigpo", "gae", "evpo")
 LISTWISE = ("lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo")
 REFUSED = {
@@ -59,7 +61,7 @@ def test_a_refusal_comes_before_a_model_is_looked_for(tmp_path):
 
 def covering():
     """Algorithms that between them hold every accepted pair. Each takes one that is left, and adds what it can."""
-    singles = [(kind, name) for kind, names in PARTS.items() for name in names]
+    singles = [(kind, name) for kind, names in CHOICES.items() for name in names if name != "none"]
     accepted = (frozenset({a, b}) for a, b in combinations(singles, 2) if a[0] != b[0] and {a, b} not in list(REFUSED))
     left = dict.fromkeys(sorted(accepted, key=lambda pair: set(dict(pair)) != {"advantage", "objective"}))
     while left:

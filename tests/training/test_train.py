@@ -50,7 +50,7 @@ def logits(model):
     return (AutoModelForCausalLM.from_pretrained(model) if isinstance(model, str) else model)(IDS).logits
 
 
-NEED_MORE = {"gigpo", "turn-ratio", "cleaner", "rvpo", "heapa", "hapo"}  # turns, rewards, passes or solutions
+NEED_MORE = {"gigpo", "turn-ratio", "cleaner", "rvpo", "heapa", "hapo", "distill"}  # turns, a teacher and so on
 
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name not in NEED_MORE])

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import NonNegativeFloat, ValidationInfo, field_serializer, field_validator, model_validator
 
 from covey.algorithm.advantages import MaxRl
+from covey.algorithm.distillation import TEACHER, Distillation
 from covey.algorithm.filters import Dynamic
 from covey.algorithm.kl import Kl
 from covey.algorithm.parts import (
@@ -28,7 +29,9 @@ from covey.utils import plugins
 from covey.utils.settings import Section, SettingError
 
 NONE = "none"
-_INPUTS = ("ref_logprobs", "entropy", "values", "old_entropy", "old_square_sums", "demonstration")
+_INPUTS = ("ref_logprobs", "entropy", "values", "old_entropy", "old_square_sums", "demonstration", TEACHER)
+SHORTHANDS = {"kl": ("k3", "beta"), "distill": ("reverse-kl", "weight")}
+"""The kinds that may be given as a number, each with its default part and the setting that the number is for."""
 
 
 class AlgorithmConfig(Section):
@@ -38,6 +41,9 @@ class AlgorithmConfig(Section):
     """Adds a shaping term, such as a length penalty, as an extra reward."""
     advantage: Advantage
     """Turns rewards into advantages."""
+    distill: Distillation | None = None
+    """Adds a term from the `[teacher]` to each token's advantage. A number is short for `reverse-kl` with that
+    `weight`."""
     weights: Weights | None = None
     """Multiplies each token's advantage."""
     objective: Objective
@@ -72,10 +78,11 @@ class AlgorithmConfig(Section):
         if name not in PRESETS:
             raise SettingError("preset", describe_unknown("preset", name, PRESETS))
         filled = PRESETS[name] | table | {"preset": name}
-        if type(filled.get("kl")) in (int, float):
-            filled["kl"] = {"beta": filled["kl"]}
+        for kind, (_, setting) in SHORTHANDS.items():
+            if type(filled.get(kind)) in (int, float):
+                filled[kind] = {setting: filled[kind]}
         # A table with no name changes settings of the preset's own part.
-        for kind, default in ({"kl": "k3"} | PRESETS[name]).items():
+        for kind, default in ({kind: part for kind, (part, _) in SHORTHANDS.items()} | PRESETS[name]).items():
             if isinstance(filled.get(kind), dict) and "name" not in filled[kind]:
                 filled[kind] = _as_table(default) | filled[kind]
         return filled
@@ -100,7 +107,7 @@ class AlgorithmConfig(Section):
         built = part.model_validate(table | {"name": name})
         for needed in set(built.inputs()) - set(_INPUTS):
             raise InputError(f"{name} needs an {describe_unknown('input', needed, _INPUTS)}")
-        return None if isinstance(built, Kl) and not built.beta else built
+        return None if kind in SHORTHANDS and not getattr(built, SHORTHANDS[kind][1]) else built
 
     @field_serializer(*KINDS)
     def _dump(self, part: Part | None) -> Any:
@@ -115,6 +122,14 @@ class AlgorithmConfig(Section):
         for kind, part in self.parts():
             if "demonstration" in part.inputs() and kind != "group_edit":
                 raise SettingError(kind, f"{part.name} needs a demonstration, but only a group_edit receives one")
+        if not self.advantage.uses_rewards:
+            ignored = f"the advantage {self.advantage.name} ignores the rewards"
+            if self.distill is None:
+                raise SettingError("distill", f"is off and {ignored}, so nothing would be learnt; change either")
+            for kind, part in self.parts():
+                if part.uses_rewards:
+                    advice = "to learn from both, set algorithm.advantage, to grpo for example"
+                    raise SettingError(kind, f"{part.name} works on the rewards, but {ignored}; {advice}")
         if self.advantage.per_reward and self.needs("values"):
             raise SettingError(
                 "advantage",
@@ -124,6 +139,8 @@ class AlgorithmConfig(Section):
             listwise = f"{self.objective.name} ranks whole responses"
             if self.advantage.per_token:
                 raise SettingError("advantage", f"{self.advantage.name} gives advantages per token, but {listwise}")
+            if self.distill is not None:
+                raise SettingError("distill", f"{self.distill.name} gives advantages per token, but {listwise}")
             if self.weights is not None:
                 raise SettingError("weights", f"{self.weights.name} weighs single tokens, but {listwise}")
         return self

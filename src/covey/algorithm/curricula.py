@@ -1,6 +1,7 @@
 """Curricula, which choose the problems to sample next."""
 
 from statistics import mean
+from typing import ClassVar
 
 from covey.algorithm.inputs import Pool
 from covey.algorithm.parts import Curriculum
@@ -14,6 +15,8 @@ class Heapa(Curriculum):
     latest group. Drawn problems leave the pool, as in the authors' verl recipe; we return them all when too few remain.
     A sort replaces the paper's two heaps, and its generation of new problems is not implemented.
     """
+
+    uses_rewards: ClassVar[bool] = True
 
     rest: bool = True
     """Remove drawn problems from the pool until too few remain. False allows immediate repeats."""

@@ -22,6 +22,7 @@ class Hapo(GroupEdit):
     """
 
     needs: ClassVar[tuple[str, ...]] = ("demonstration",)
+    uses_rewards: ClassVar[bool] = True
 
     threshold: _Fraction = 0.8
     """A group whose estimated success rate is below it gets the solution."""

@@ -1,7 +1,7 @@
 """Filters, which decide whether a group is trained on."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import ClassVar, Literal
 
 from covey.algorithm.parts import Filter
 from covey.types import Group
@@ -9,6 +9,8 @@ from covey.types import Group
 
 class Dynamic(Filter):
     """Drops groups that are all right or all wrong, and samples more. DAPO, arXiv 2503.14476."""
+
+    uses_rewards: ClassVar[bool] = True
 
     by: Literal["accuracy", "rewards"] = "accuracy"
     """`"accuracy"` drops a group whose outcomes are all equal. `"rewards"`, the default with `gdpo` and `rvpo`, drops

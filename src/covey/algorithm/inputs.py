@@ -61,6 +61,10 @@ class Batch:
     """[G, K, T]. Log-probs under the reference model, the run's initial policy. Set if a part `needs` it."""
     values: Tensor | None = None
     """[G, K, T]. The critic's value before each `scored` token, prior to this step. Set if a part `needs` it."""
+    teacher_logprobs: Tensor | None = None
+    """[G, K, T]. Log-probs under the teacher, at `teacher.temperature`. Set if a part `needs` it."""
+    student_logprobs: Tensor | None = None
+    """[G, K, T]. `old_logprobs` at `teacher.temperature`. Set together with `teacher_logprobs`."""
     log: Callable[[str, Tensor], None] = _discard
     """`log(name, values)` adds the mean of a tensor to the step's metrics."""
 
@@ -80,6 +84,11 @@ class Batch:
     def scored(self) -> Tensor:
         """[G, K, T], bool. True at the trained tokens of graded responses."""
         return self.mask & self.graded[..., None]
+
+    @property
+    def sampled(self) -> Tensor:
+        """[G, K, T], bool. True at the trained tokens that the engine sampled, as opposed to those of an edit."""
+        return self.mask & ~self.sampler_logprobs.isnan()
 
     def token_rewards(self, by_turn: bool = False) -> Tensor:
         """Return per-token rewards, [G, K, T], that sum to `total`.

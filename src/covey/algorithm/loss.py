@@ -29,12 +29,16 @@ def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
 
 
 def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
-    """Return advantages per response, [G, K], or per token, [G, K, T], before token weights."""
+    """Return advantages per response, [G, K], or per token, [G, K, T], with any teacher's term and no token weights."""
     responses, tokens = shaped.mask.shape[:2], shaped.mask.shape
     shapes = [responses] if isinstance(algorithm.objective, ListwiseObjective) else [responses, tokens]
     advantages = _check_shape(algorithm.advantage, algorithm.advantage(shaped), *shapes).detach()
     # The worst rewards do not always give the lowest advantage: RVPO averages over only the rewards that apply.
-    return shaped.with_failed_last(advantages) if advantages.dim() == 2 else advantages
+    advantages = shaped.with_failed_last(advantages) if advantages.dim() == 2 else advantages
+    if (distill := algorithm.distill) is None:
+        return advantages
+    from_teacher = distill.weight * _check_shape(distill, distill(shaped), tokens).detach()
+    return torch.atleast_3d(advantages) + from_teacher
 
 
 def returns_and_targets(algorithm: AlgorithmConfig, shaped: Batch) -> tuple[Tensor, Tensor]:

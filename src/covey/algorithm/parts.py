@@ -23,6 +23,8 @@ class Part(Section):
 
     needs: ClassVar[tuple[str, ...]] = ()
     """The optional inputs that this part reads, such as "ref_logprobs" or "values". They are computed on request."""
+    uses_rewards: ClassVar[bool] = False
+    """True if it acts on the rewards or outcomes, and so has no place in an algorithm that only distils."""
 
     name: str = ""
     _state: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -40,6 +42,8 @@ class Part(Section):
 class Shaping(Part):
     """Returns an extra reward per response, [G, K], which the advantage estimator sees with weight 1."""
 
+    uses_rewards: ClassVar[bool] = True
+
     def __call__(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
@@ -47,6 +51,7 @@ class Shaping(Part):
 class Advantage(Part):
     """Returns an advantage for each response, [G, K], or for each token, [G, K, T]."""
 
+    uses_rewards: ClassVar[bool] = True
     per_token: ClassVar[bool] = False
     """True if it returns advantages per token."""
     per_reward: ClassVar[bool] = False

@@ -11,6 +11,7 @@ from covey.algorithm import (
     advantages,
     credit,
     curricula,
+    distillation,
     edits,
     filters,
     gae,
@@ -28,6 +29,7 @@ from covey.utils import plugins
 KINDS: dict[str, type[parts.Part]] = {
     "shaping": parts.Shaping,
     "advantage": parts.Advantage,
+    "distill": distillation.Distillation,
     "weights": parts.Weights,
     "objective": parts.Objective,
     "filter": parts.Filter,
@@ -55,7 +57,9 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
         "gigpo": credit.Gigpo,
         "gae": gae.Gae,
         "evpo": gae.Evpo,
+        "zero": distillation.Zero,
     },
+    "distill": {"reverse-kl": distillation.ReverseKl},
     "weights": {"low-probability": weights.LowProbability, "ppl": weights.Ppl, "dominate": weights.Dominate},
     "objective": {
         "clipped": objectives.Clipped,
@@ -108,6 +112,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "heapa": _GRPO | {"curriculum": "heapa"},
     "hapo": _GRPO | {"group_edit": "hapo"},
     "cleaner": _GRPO | {"episode_edit": "cleaner"},
+    "distill": {
+        "advantage": "zero",
+        "distill": "reverse-kl",
+        "objective": {"name": "clipped", "aggregation": "token-mean"},
+    },
 }
 
 

@@ -15,7 +15,7 @@ from covey.run import inputs
 from covey.run.statistics import Interval
 
 _CEILING = 0.9
-_NAMED_BY = {"data": "task.", "starting weights": "model.", "algorithm code": "algorithm."}
+_NAMED_BY = {"data": "task.", "starting weights": "model.", "teacher": "teacher.", "algorithm code": "algorithm."}
 
 
 def bias_towards(winner: ArmRuns, loser: ArmRuns, measure: str, bounds: Interval) -> str | None:

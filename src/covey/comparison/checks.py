@@ -49,9 +49,15 @@ class ConfigChecker:
 
     def data(self, config: Config) -> TaskData:
         """Load the config's task data, or return it from the cache."""
-        key = f"{_cache_key(config, 'task', 'rewards')} {config.keeps_best}"
+        key = f"{_cache_key(config, 'task', 'rewards')} {config.keeps_best} {config.needs_rewards}"
         if key not in self._data:
-            data = load_data(config.task, seed=config.seed, rewards=config.rewards, need_validation=config.keeps_best)
+            data = load_data(
+                config.task,
+                seed=config.seed,
+                rewards=config.rewards,
+                need_validation=config.keeps_best,
+                need_rewards=config.needs_rewards,
+            )
             self._data[key] = data.without_validation_sets()
         return self._data[key]
 
@@ -87,8 +93,8 @@ class ConfigChecker:
     def check_setup(self, config: Config) -> None:
         """Run the checks that training makes before it loads weights. Runs train silently, so warnings appear here."""
         check_sinks(config.log)
-        key = f"{_cache_key(config, 'model', 'task', 'rewards', 'engine')} {config.rollout.max_prompt_tokens}"
-        key += f" {config.algorithm.needs('demonstration')}"
+        key = _cache_key(config, "model", "task", "rewards", "engine", "teacher")
+        key += f" {config.rollout.max_prompt_tokens} {config.algorithm.needs('demonstration')} {config.needs_rewards}"
         if key not in self._checked:
             self._checked.add(key)
             with set_up(config, training=True):

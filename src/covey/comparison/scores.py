@@ -12,6 +12,7 @@ import numpy as np
 from covey.config.comparing import FlatSettings
 from covey.errors import InputError, describe_unknown
 from covey.run import logs as evaluations
+from covey.run.divergence import NEGATIVE_KL
 from covey.run.logs import Line
 from covey.run.statistics import pass_at
 from covey.utils import plugins
@@ -122,6 +123,7 @@ def _pass_at(k: int, outcomes: Sequence[float | None]) -> float | None:
 
 _REWARD_KEY = re.compile(r"(?P<owner>(?:task\.(?:sources|test)\..+?\.)?)rewards\.(?P<index>\d+)\.(?P<inner>.+)")
 _NOT_IN_THE_VALUE = ("weight", "timeout", "in_process")
+_TEACHER_KEYS = ("model", "revision", "quantize", "temperature", "prompt_template")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +148,9 @@ class Grading:
             sets = [each for each in self.rules if name in ("", each)]
             if any(self.rules[each] != other.rules.get(each) for each in sets):
                 return "they are judged by different success rules; give them the same task.success"
+            teachers = ([each.settings.get(f"teacher.{key}") for key in _TEACHER_KEYS] for each in (self, other))
+            if any(self.rules[each]["reward"] == NEGATIVE_KL for each in sets) and next(teachers) != next(teachers):
+                return "each is judged by its KL to another teacher; give them a reward to be measured by"
             labels = [term for each in sets for term in _terms(self.rules[each]["reward"])]
         by_content = bool(self.code and other.code)
         ours, theirs = self._definitions(by_content), other._definitions(by_content)

@@ -28,6 +28,7 @@ EXECUTION_SETTINGS = (
     "rollout.max_environments",
     "rollout.lockstep",
     "engine.*",
+    *("teacher.url", "teacher.api_key_env", "teacher.concurrency", "teacher.timeout"),
     "*rewards.*.timeout",
     "*rewards.*.in_process",
 )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from covey.algorithm.config import SHORTHANDS
 from covey.algorithm.registry import PRESETS
 from covey.config.schema import PRESET_NOTE, Config, preset
 from covey.errors import InputError, short_repr
@@ -171,8 +172,8 @@ def _assign(table: dict[str, Any], path: list[str], value: Any) -> None:
 
 def _expand_shorthand(path: list[str], value: Any) -> Any:
     """Expand a part or reward given in shorthand to a table, so that one of its settings can be overridden."""
-    if path == ["algorithm", "kl"] and isinstance(value, int | float):
-        return {"beta": value}
+    if len(path) == 2 and path[0] == "algorithm" and path[1] in SHORTHANDS and isinstance(value, int | float):
+        return {SHORTHANDS[path[1]][1]: value}
     if isinstance(value, str) and path[0] in ("algorithm", "rewards"):
         return {"preset" if path == ["algorithm"] else "name": value}
     return value

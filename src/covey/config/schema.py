@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from covey.algorithm.config import AlgorithmConfig
+from covey.algorithm.distillation import TEACHER
 from covey.algorithm.parts import ListwiseObjective
 from covey.engine.config import VLLM_TEMPERATURES, EngineConfig
 from covey.learner.config import CriticConfig, TrainConfig
@@ -15,6 +16,7 @@ from covey.rewards.config import RewardConfig
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.run.config import LogConfig
 from covey.tasks.config import TaskConfig
+from covey.teacher.config import TeacherConfig
 from covey.utils import plugins
 from covey.utils.settings import Section, SettingError
 from covey.utils.variables import SettingReference, as_saved, resolve_references
@@ -42,6 +44,8 @@ class Config(Section):
     """The optimiser, its schedule and checkpoints."""
     critic: CriticConfig = Field(default_factory=CriticConfig)
     """The value model, if the algorithm needs one."""
+    teacher: Annotated[TeacherConfig | None, BeforeValidator(lambda given: None if given is False else given)] = None
+    """The model to distil from, and to measure the held-out KL against. `teacher = false` removes it."""
     eval: EvalConfig = Field(default_factory=EvalConfig)
     """When and how the test sets are evaluated."""
     engine: EngineConfig = Field(default_factory=EngineConfig)
@@ -60,6 +64,11 @@ class Config(Section):
         asked = by_default if train.keep_best is None else train.keep_best
         return self.eval.every > 0 and bool(asked or train.patience)
 
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether training learns from rewards. If it only distils, a reward is just a measure, and may be missing."""
+        return self.algorithm.advantage.uses_rewards
+
     @model_validator(mode="before")
     @classmethod
     def _resolve_secrets(cls, table: Any) -> Any:
@@ -75,8 +84,10 @@ class Config(Section):
             raise SettingError(
                 "rollout.group_size",
                 f"{[*comparing, *listwise][0].name} compares the responses of a group, so it needs at least 2; "
-                f'the reinforce++ and ppo presets work with 1, and so does evpo with scope = "batch"',
+                f'the reinforce++, ppo and distill presets work with 1, and so does evpo with scope = "batch"',
             )
+        if self.teacher is None and algorithm.needs(TEACHER):
+            raise SettingError("teacher.model", "is required, since the algorithm learns from a teacher")
         if self.train.updates > prompts:
             raise SettingError(
                 "train.updates",

@@ -26,18 +26,18 @@ _PIECE = re.compile(
 
 
 class Template:
-    """A prompt template whose fields have been checked against a table's columns."""
+    """A prompt template whose fields have been checked against a table's columns. Errors name the setting `key`."""
 
-    def __init__(self, text: str, columns: Collection[str]) -> None:
-        self._text = text
+    def __init__(self, text: str, columns: Collection[str], key: str = "task.prompt_template") -> None:
+        self._text, self._key = text, key
         self._columns = {"prompt", *columns}
         self.fields = Counter(name for piece in _PIECE.finditer(text) if (name := self._field(piece)))
         for name in sorted(self.fields):
             if not self._is_column(name):
                 advice = f"For literal braces, write {{{{{name}}}}}"
-                raise InputError(f"task.prompt_template: {describe_unknown('column', name, self._columns)} ({advice})")
+                raise InputError(f"{key}: {describe_unknown('column', name, self._columns)} ({advice})")
         if not self.fields:
-            raise InputError("task.prompt_template: has no field such as {prompt}, so every prompt would be the same")
+            raise InputError(f"{key}: has no field such as {{prompt}}, so every prompt would be the same")
 
     def apply(self, prompt: Prompt | None, row: Row) -> Prompt:
         """Fill in the template. For a list of messages, only the last user message is rewritten."""
@@ -45,7 +45,7 @@ class Template:
             return self._fill({**row, "prompt": prompt})
         users = [index for index, message in enumerate(prompt) if message["role"] == "user"]
         if not users:
-            raise InputError("task.prompt_template is applied to the last user message, but the prompt has none")
+            raise InputError(f"{self._key} is applied to the last user message, but the prompt has none")
         messages, last = list(prompt), prompt[users[-1]]
         messages[users[-1]] = {**last, "content": self._rewritten(last["content"], row)}
         return messages
@@ -64,11 +64,11 @@ class Template:
             name = self._field(piece)
             if name is None:
                 return piece["escaped"] or piece[0]
-            text = _as_text(name, lookup(row, name))
+            text = _as_text(name, lookup(row, name), self._key)
             return f"{{{text}}}" if piece["braced"] else text
 
         if all(is_missing(lookup(row, name)) for name in self.fields):
-            raise InputError(f"{min(self.fields)!r} is empty or missing, but task.prompt_template needs it")
+            raise InputError(f"{min(self.fields)!r} is empty or missing, but {self._key} needs it")
         return _PIECE.sub(replace, self._text)
 
     def _field(self, piece: re.Match[str]) -> str | None:
@@ -80,11 +80,11 @@ class Template:
         return name in self._columns or name.partition(".")[0] in self._columns
 
 
-def _as_text(name: str, value: Any) -> str:
+def _as_text(name: str, value: Any, key: str) -> str:
     if isinstance(value, str):
         return value
     if is_missing(value):
-        raise InputError(f"{name!r} is missing, but task.prompt_template needs it")
+        raise InputError(f"{name!r} is missing, but {key} needs it")
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, Mapping | list) else str(value)
 
 

@@ -29,6 +29,18 @@ VLLM_TEMPERATURES = (0.01, 2.0)
 """It would raise a lower one in silence, and refuses a higher one."""
 
 
+def server_address(given: str) -> str:
+    """Return a vLLM server's address without a final `/v1`, or raise `ValueError` if it is not a plain one."""
+    url = given.rstrip("/").removesuffix("/v1")
+    parts = urlsplit(url)
+    if "@" in parts.netloc:
+        raise ValueError("an address is saved with the run, so give the key in $VLLM_API_KEY instead")
+    plain = url.isprintable() and not set(url) & set("?# ")
+    if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise ValueError(f'{url!r} is not an address such as "http://127.0.0.1:8000"')
+    return url
+
+
 class EngineConfig(Section):
     name: Literal["local", "vllm"] = "local"
     """Covey's own sampler, or vLLM."""
@@ -63,14 +75,8 @@ class EngineConfig(Section):
     @field_validator("servers")
     @classmethod
     def _read_addresses(cls, given: tuple[str, ...]) -> tuple[str, ...]:
-        urls = tuple(url.rstrip("/").removesuffix("/v1") for url in given)
+        urls = tuple(map(server_address, given))
         for url in urls:
-            parts = urlsplit(url)
-            if "@" in parts.netloc:
-                raise ValueError("an address is saved with the run, so give the key in $VLLM_API_KEY instead")
-            plain = url.isprintable() and not set(url) & set("?# ")
-            if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
-                raise ValueError(f'{url!r} is not an address such as "http://127.0.0.1:8000"')
             if urls.count(url) > 1:
                 raise ValueError(f"{url} is listed twice")
         return urls

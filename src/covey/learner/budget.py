@@ -95,11 +95,19 @@ def microbatch_memory(footprint: ModelFootprint, tokens: int, recomputing: bool 
 class MemoryBudget:
     """Chooses the micro-batch size for a run, given the bytes `available` for one pass.
 
-    With "auto" the size only decreases, so a run does not hit the same memory limit repeatedly.
+    With "auto" the size only decreases, so a run does not hit the same memory limit repeatedly. The models in
+    `scoring`, such as a teacher, take turns with the policy on micro-batches of the same size.
     """
 
-    def __init__(self, footprint: ModelFootprint, config: TrainConfig, device: torch.device, available: int) -> None:
-        self._footprint, self._setting = footprint, config.micro_batch_tokens
+    def __init__(
+        self,
+        footprint: ModelFootprint,
+        config: TrainConfig,
+        device: torch.device,
+        available: int,
+        scoring: Sequence[ModelFootprint] = (),
+    ) -> None:
+        self._footprint, self._scoring, self._setting = footprint, scoring, config.micro_batch_tokens
         self._fastest = _FASTEST_TOKENS.get(device.type, _FASTEST_TOKENS["other"])
         self._checkpointing = config.activation_checkpointing
         spare = available - self._needed(_AMPLE_TOKENS if self._setting == "auto" else self._setting) / _USABLE_FRACTION
@@ -163,4 +171,5 @@ class MemoryBudget:
 
     def _needed(self, tokens: int) -> float:
         parts = microbatch_memory(self._footprint, tokens, self._checkpointing is True)
-        return (1 + FRAGMENTATION) * sum(parts.values())
+        passes = [sum(parts.values()), *(model.pass_without_gradients(tokens) for model in self._scoring)]
+        return (1 + FRAGMENTATION) * max(passes)

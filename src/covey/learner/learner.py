@@ -17,6 +17,7 @@ from torch import Tensor
 
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.critic_metrics import critic_gates, critic_metric_names, critic_metrics
+from covey.algorithm.distillation import TEACHER
 from covey.algorithm.inputs import Batch
 from covey.algorithm.loss import UpdateLoss, returns_and_targets
 from covey.learner.budget import (
@@ -31,7 +32,7 @@ from covey.learner.critic import CriticLearner
 from covey.learner.fsdp import replicate_frozen_weights, sharded_copy
 from covey.learner.microbatch import MicrobatchRunner
 from covey.learner.optimizer import Optimizer
-from covey.learner.scorers import ReferenceModel, as_batch
+from covey.learner.scorers import ModelScorer, ReferenceModel, Scorer, as_batch
 from covey.model.footprint import ModelFootprint
 from covey.model.memory import explaining_out_of_memory, free_memory_after_loading
 from covey.model.policy import Policy
@@ -42,9 +43,6 @@ _STATE_OUT_OF_MEMORY = f"out of memory for the gradients, the optimiser or the r
 
 ByTurn = list[list[float]]
 """One number per token, in one list per turn."""
-
-Scorer = Callable[[MicrobatchRunner, Batch], dict[str, Any]]
-"""Runs a model over a batch, and returns per-token fields of `Batch` by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +72,7 @@ class Learner:
         temperature: the sampling temperature, at which log-probs are computed.
         max_length: the most tokens in one turn.
         exact: whether the engine's log-probs are the policy's own. If not, they only describe the sampled distribution.
+        scorers: those with models of their own. They run last, and so see the fields that the learner's own add.
     """
 
     def __init__(
@@ -87,6 +86,7 @@ class Learner:
         seed: int = 0,
         ranks: Ranks = SINGLE_PROCESS,
         exact: bool = True,
+        scorers: Sequence[ModelScorer] = (),
     ) -> None:
         self._unsharded, self.algorithm, self.config, self.ranks = policy, algorithm, config, ranks
         self.temperature, self.max_length, self.exact = temperature, max_length, exact
@@ -96,7 +96,8 @@ class Learner:
         footprint, needs_reference = ModelFootprint.of(policy), algorithm.needs("ref_logprobs")
         with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
             replicated = replicate_frozen_weights(policy, ranks)
-        free = free_memory_after_loading(footprint.weights, policy.device)
+        scoring = [model for scorer in scorers if (model := scorer.footprint) is not None]
+        free = free_memory_after_loading(sum(model.weights for model in (footprint, *scoring)), policy.device)
         persistent = persistent_memory(footprint, config, needs_reference)
         self.critic: CriticLearner | None = None
         if algorithm.needs("values"):
@@ -104,7 +105,7 @@ class Learner:
             persistent |= critic_memory(self.critic.model, self.critic.config.training(config))
         to_shard = replace(footprint, weights=footprint.trained) if replicated else footprint
         room = memory_for_microbatch(free, persistent, to_shard, policy.device, ranks)
-        self.budget = MemoryBudget(footprint, config, policy.device, room)
+        self.budget = MemoryBudget(footprint, config, policy.device, room, scoring)
 
         self.scorers: list[Scorer] = [partial(_score_old_policy, algorithm, config, exact)]
         """Only those whose fields the algorithm's parts ask for in `needs`."""
@@ -115,6 +116,7 @@ class Learner:
                 self.scorers.append(partial(_score_reference, ReferenceModel(self.policy.trained().values())))
         if self.critic is not None:
             self.scorers.append(partial(_score_values, self.critic))
+        self.scorers += scorers
 
     def start_step(self, groups: Sequence[Group], step: int) -> "LearnerStep":
         return LearnerStep(self, groups, step)
@@ -150,7 +152,7 @@ def _score_old_policy(
     """Recompute old log-probs when the engine's are missing or inexact. A first update computes its own anyway."""
     needs, several_updates = algorithm.needs, config.updates * config.epochs > 1
     missing = any(field is not None and field.isnan().any() for field in (batch.old_logprobs, batch.old_entropy))
-    if not (missing or needs("old_square_sums") or (several_updates and not exact)):
+    if not (missing or needs("old_square_sums") or ((several_updates or needs(TEACHER)) and not exact)):
         return {}
     logprobs, entropy, square_sums = runner.retry_on_oom(partial(runner.token_statistics, batch))
     optional = {"old_entropy": entropy, "old_square_sums": square_sums}
@@ -159,7 +161,7 @@ def _score_old_policy(
 
 def _score_reference(reference: ReferenceModel, runner: MicrobatchRunner, batch: Batch) -> dict[str, Any]:
     with reference.in_place_of_policy():
-        return {"ref_logprobs": runner.retry_on_oom(partial(runner.logprobs, batch))}
+        return {"ref_logprobs": runner.retry_on_oom(partial(runner.logprobs, batch.mask))}
 
 
 def _score_values(critic: CriticLearner, runner: MicrobatchRunner, batch: Batch) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class MicrobatchRunner:
         temperature: float,
         ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
-        self._policy, self._budget, self._temperature, self._ranks = policy, budget, temperature, ranks
+        self._policy, self.budget, self.temperature, self.ranks = policy, budget, temperature, ranks
         self._episodes = [episode for group in groups for episode in group.episodes]
         self._turns = [[turn for turn in episode.turns if turn.response_ids] for episode in self._episodes]
         self._group_size = len(groups[0].episodes)
@@ -63,30 +63,33 @@ class MicrobatchRunner:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if self._ranks.size > 1:  # the other ranks are mid-pass and cannot retry
+                if self.ranks.size > 1:  # the other ranks are mid-pass and cannot retry
                     raise RunError(
-                        f"rank {self._ranks.rank} ran out of memory while learning; set train.micro_batch_tokens "
-                        f"below {self._budget.size.tokens:,}, and resume"
+                        f"rank {self.ranks.rank} ran out of memory while learning; set train.micro_batch_tokens "
+                        f"below {self.budget.size.tokens:,}, and resume"
                     ) from None
             undo()
             reclaim_memory()
-            self._budget.back_off([(len(rows), self._tokens(rows)) for rows in self._last_split])
+            self.budget.back_off([(len(rows), self._tokens(rows)) for rows in self._last_split])
             self.backed_off = True
 
-    def logprobs(self, batch: Batch) -> Tensor:
-        """Return the batch's log-probs, [G, K, T], without gradients. The weights in place choose their own experts."""
+    def logprobs(self, mask: Tensor, temperature: float | None = None, replay: bool = False) -> Tensor:
+        """Return the log-probs, [G, K, T], of the responses in `mask`, without gradients.
+
+        The weights in place choose their own experts, unless they `replay` the sampler's.
+        """
 
         def forward(rows: list[int]) -> Tensor:
-            turns = [replace(turn, routes=()) for turn in self.turns(rows)]
-            return self.padded(self._policy(turns, self._temperature).logprobs, rows)
+            turns = [turn if replay else replace(turn, routes=()) for turn in self.turns(rows)]
+            return self.padded(self._policy(turns, temperature or self.temperature).logprobs, rows)
 
-        return self.tabulate(forward, batch.mask)
+        return self.tabulate(forward, mask)
 
     def token_statistics(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs, entropies and Σπ², stacked as [3, G, K, T], without gradients."""
 
         def forward(rows: list[int]) -> Tensor:
-            scores = self._policy(self.turns(rows), self._temperature, entropy=True, square_sums=True)
+            scores = self._policy(self.turns(rows), self.temperature, entropy=True, square_sums=True)
             return self.padded(torch.stack(tuple(scores), -1), rows)
 
         return self.tabulate(forward, batch.mask, 3).movedim(-1, 0)
@@ -99,7 +102,7 @@ class MicrobatchRunner:
             outputs = forward(rows)
             if rows:
                 table.flatten(0, 1)[rows, : outputs.shape[1]] = outputs.cpu().to(table)
-        return self._ranks.all_reduce(table)
+        return self.ranks.all_reduce(table)
 
     def backward(self, loss: UpdateLoss, microbatches: list[list[int]], entropy: bool, scale: float = 1.0) -> float:
         """Accumulate the gradient of the policy loss times `scale`, and return the loss."""
@@ -120,15 +123,15 @@ class MicrobatchRunner:
         """Accumulate gradients of `scale * loss_fn(rows, *forward(rows))`, and return the loss summed over ranks."""
         total = 0.0
         for rows in microbatches:
-            with recomputing(model) if rows and self._budget.recomputes(self._tokens(rows)) else nullcontext():
+            with recomputing(model) if rows and self.budget.recomputes(self._tokens(rows)) else nullcontext():
                 outputs = forward(rows)
             loss = loss_fn(rows, *outputs) if rows else torch.zeros(())
             total += loss.item()
-            if self._ranks.size > 1:  # FSDP2 averages over ranks, and needs a backward pass on each
-                loss = loss * self._ranks.size + 0 * outputs[0].sum()
+            if self.ranks.size > 1:  # FSDP2 averages over ranks, and needs a backward pass on each
+                loss = loss * self.ranks.size + 0 * outputs[0].sum()
             if loss.requires_grad:
                 (loss * scale).backward()
-        return sum(self._ranks.gather(total))
+        return sum(self.ranks.gather(total))
 
     @torch.no_grad()
     def _observe_split_groups(self, loss: UpdateLoss, microbatches: list[list[int]]) -> None:
@@ -143,18 +146,18 @@ class MicrobatchRunner:
     def split(self, rows: list[int]) -> list[list[int]]:
         """Return this rank's micro-batches of `rows`, padded with empty ones to the same count on every rank."""
         shares_prefixes = self._policy.shares_prefixes
-        if self._ranks.size > 1:
+        if self.ranks.size > 1:
             groups = [list(members) for _, members in groupby(rows, lambda row: row // self._group_size)]
-            shard = self._ranks.balanced_shard(list(map(self._tokens, groups)))
+            shard = self.ranks.balanced_shard(list(map(self._tokens, groups)))
             rows = [row for index in shard for row in groups[index]]
-        self._last_split = micro_batches(rows, self._turns, self._group_size, self._budget.size, shares_prefixes)
+        self._last_split = micro_batches(rows, self._turns, self._group_size, self.budget.size, shares_prefixes)
         return self._with_fillers(self._last_split)
 
     def _tokens(self, rows: list[int]) -> int:
         return count_tokens(rows, self._turns, self._policy.shares_prefixes)
 
     def _with_fillers(self, microbatches: list[list[int]]) -> list[list[int]]:
-        return microbatches + [[]] * (max(self._ranks.gather(len(microbatches))) - len(microbatches))
+        return microbatches + [[]] * (max(self.ranks.gather(len(microbatches))) - len(microbatches))
 
     def turns(self, rows: list[int]) -> list[Turn]:
         """Return the turns of these responses, or a dummy turn for an empty micro-batch."""
@@ -166,7 +169,7 @@ class MicrobatchRunner:
 
     def _score(self, rows: list[int], entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         """Return log-probs and, if requested, entropies, each [N, T]."""
-        logprobs, entropies, _ = self._policy(self.turns(rows), self._temperature, entropy)
+        logprobs, entropies, _ = self._policy(self.turns(rows), self.temperature, entropy)
         return self.padded(logprobs, rows), None if entropies is None else self.padded(entropies, rows)
 
 

@@ -1,8 +1,9 @@
-"""Converts groups to the tensors that an algorithm reads, and holds the reference model that scores them."""
+"""Converts groups to the tensors that an algorithm reads, and defines the scorers that add per-token fields to them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,25 @@ from torch.nn.utils.rnn import pad_sequence
 
 from covey.algorithm.inputs import Batch
 from covey.learner.fsdp import local
+from covey.learner.microbatch import MicrobatchRunner
+from covey.model.footprint import ModelFootprint
 from covey.model.placement import is_sharded
 from covey.types import Episode, Group, Turn, weighted_sum, with_worst_rewards
 
 _HUGE_REWARD = 1e12
+
+Scorer = Callable[[MicrobatchRunner, Batch], dict[str, Any]]
+"""Runs a model over a batch, and returns per-token fields of `Batch` by name. Every rank calls it."""
+
+
+class ModelScorer(Protocol):
+    """A `Scorer` with a model of its own, such as a teacher. The job loads it before it builds the learner."""
+
+    @property
+    def footprint(self) -> ModelFootprint | None:
+        """The model's memory use, which the micro-batch size must allow for. None if it runs elsewhere."""
+
+    def __call__(self, runner: MicrobatchRunner, batch: Batch) -> dict[str, Any]: ...
 
 
 class ReferenceModel:
@@ -57,12 +73,10 @@ def as_batch(
     def by_response(values: list) -> Tensor:
         return torch.tensor(values, dtype=torch.float64).unflatten(0, (len(groups), -1))
 
-    def by_token(rows: Iterable[list], padding: float = 0.0) -> Tensor:
-        tensors = [torch.tensor(row, dtype=torch.float64) for row in rows]
-        return pad_sequence(tensors, batch_first=True, padding_value=padding).unflatten(0, (len(groups), -1))
-
     def recorded(field: str) -> Tensor:
-        return by_token([value for turn in episode.turns for value in _recorded(turn, field)] for episode in episodes)
+        return by_token(
+            groups, lambda _, episode: [value for turn in episode.turns for value in _recorded(turn, field)]
+        )
 
     lengths = by_response([episode.length for episode in episodes]).long()
     mask = torch.arange(int(lengths.max())) < lengths[..., None]
@@ -83,11 +97,19 @@ def as_batch(
         sampler_logprobs=sampled,
         old_logprobs=sampled,
         old_entropy=recorded("entropies") if with_entropy else None,
-        turn_index=by_token(map(_turn_index, episodes), padding=-1).long(),
-        turn_rewards=_compressed(by_token(_turn_rewards(e, group) for group in groups for e in group.episodes)),
+        turn_index=by_token(groups, lambda _, episode: _turn_index(episode), padding=-1).long(),
+        turn_rewards=_compressed(by_token(groups, _turn_rewards)),
         groups=groups,
         log=log,
     )
+
+
+def by_token(
+    groups: Sequence[Group], row_of: Callable[[Group, Episode], Sequence[float]], padding: float = 0
+) -> Tensor:
+    """Return a number per token of each episode as [G, K, T], in float64."""
+    rows = [torch.tensor(row_of(group, episode), dtype=torch.float64) for group in groups for episode in group.episodes]
+    return pad_sequence(rows, batch_first=True, padding_value=padding).unflatten(0, (len(groups), -1))
 
 
 def _recorded(turn: Turn, field: str) -> Sequence[float]:
@@ -98,7 +120,7 @@ def _turn_index(episode: Episode) -> list[int]:
     return [index for index, turn in enumerate(episode.turns) for _ in turn.response_ids]
 
 
-def _turn_rewards(episode: Episode, group: Group) -> list[float]:
+def _turn_rewards(group: Group, episode: Episode) -> list[float]:
     """Return a reward per token: each turn's weighted reward on its last token, and 0 elsewhere.
 
     Only rewards that count in the episode's total are included. A failed episode gets none.

@@ -78,6 +78,11 @@ class ModelFootprint:
     def pass_activations(self, tokens: int, recomputing: bool = False) -> int:
         return tokens * ((self.recomputed if recomputing else self.activations) + self.scratch)
 
+    def pass_without_gradients(self, tokens: int) -> int:
+        """Return the bytes of a pass that only scores, and so keeps neither activations nor logits."""
+        logits = tokens * self.logits
+        return tokens * self.scratch + 3 * (min(logits, self.logits_at_once) if self.fast else logits)
+
     def pass_logits(self, tokens: int) -> int:
         """Return the bytes of logits in a pass. The fast path bounds them; the plain path holds three full copies."""
         whole = tokens * self.logits

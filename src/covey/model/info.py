@@ -129,14 +129,7 @@ def paired_model_info(tuned: ModelInfo, base: ModelInfo) -> ModelInfo:
 
     The result has the stop tokens of both models, and the shorter context length.
     """
-    ours, theirs = tuned.tokenizer.get_vocab(), base.tokenizer.get_vocab()
-    if ours != theirs:
-        _, piece = min((id, piece) for piece, id in ours.items() ^ theirs.items())
-        ids = " and ".join(f"id {each[piece]}" if piece in each else "missing" for each in (theirs, ours))
-        raise InputError(
-            f"{base.name} and {tuned.name} have different tokenizers, so their tokens cannot be compared: "
-            f"they have {len(theirs):,} and {len(ours):,} tokens, and {piece!r} is {ids}"
-        )
+    refuse_other_tokenizer(base, tuned)
     kinds = base.architecture.model_type, tuned.architecture.model_type
     text_kinds = {each.architecture.get_text_config().model_type for each in (base, tuned)}
     if base.multimodal != tuned.multimodal and len(text_kinds) == 1:  # one is the other's text model
@@ -147,6 +140,18 @@ def paired_model_info(tuned: ModelInfo, base: ModelInfo) -> ModelInfo:
         )
     context = min(filter(None, (tuned.context, base.context)), default=None)
     return replace(tuned, stop_ids=tuned.stop_ids | base.stop_ids, context=context)
+
+
+def refuse_other_tokenizer(one: ModelInfo, other: ModelInfo, prefix: str = "") -> None:
+    """Raise `InputError` unless every token has the same id in both models. Their embeddings may be padded unalike."""
+    first, second = one.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    if first != second:
+        _, piece = min((id, piece) for piece, id in first.items() ^ second.items())
+        ids = " and ".join(f"id {each[piece]}" if piece in each else "missing" for each in (first, second))
+        raise InputError(
+            f"{prefix}{one.name} and {other.name} have different tokenizers, so their tokens cannot be compared: "
+            f"they have {len(first):,} and {len(second):,} tokens, and {piece!r} is {ids}"
+        )
 
 
 def silence_transformers() -> None:

@@ -21,6 +21,7 @@ from covey.reporting.components import (
     thinned,
 )
 from covey.reporting.logs import RunLog, distinct
+from covey.run.divergence import TEACHER_KL
 from covey.run.logs import is_rate
 from covey.run.validation import VALIDATION_LOSS
 
@@ -51,6 +52,9 @@ class ChartText(NamedTuple):
 
 TRAINING_CHARTS = {
     "accuracy": ChartText("Training accuracy", "Correct responses in each step's batch.", HIGHER_IS_BETTER),
+    TEACHER_KL: ChartText(
+        "KL to the teacher", "Nats per token, estimated on each step's batch.", "Lower is closer to the teacher."
+    ),
     "entropy": ChartText(
         "Entropy", "Mean per token, in nats.", "A slow fall is normal; near 0, the model has stopped exploring."
     ),

@@ -28,6 +28,7 @@ from covey.reporting.components import (
 from covey.reporting.curves import reward_guidance
 from covey.reporting.logs import RunLog, distinct
 from covey.reporting.verdict import measure_name
+from covey.run.divergence import TEACHER_KL, is_judged_by_kl
 from covey.run.findings.evidence import span
 from covey.run.logs import Line, comparable, is_rate, stretches, what_changed
 from covey.run.statistics import mean, mean_interval, proportion_interval, range_of
@@ -66,13 +67,14 @@ def held_out_section(logs: Sequence[RunLog]) -> ReportSection:
         suffix = f" ({name})" if len(names) > 1 else ""
         charts = []
         # Runs that are judged by different rules do not share an axis.
-        for measure in distinct(measure_name(lines[-1]) for _, lines in runs):
+        for measure in distinct(measure_name(lines[-1]) for _, lines in runs if not is_judged_by_kl(lines[-1])):
             alike = [(log, lines) for log, lines in runs if measure_name(lines[-1]) == measure]
             charts += [_score(alike, f"Held-out {measure[0].lower()}{measure[1:]}{suffix}"), _pass_at(alike, suffix)]
             charts += _difficulty_charts(alike, measure, suffix)
-        blocks.append(Charts([*charts, *_other_charts(runs, suffix)]))
+        blocks.append(Charts([*charts, _teacher_kl(runs, suffix), *_other_charts(runs, suffix)]))
     blocks.append(Charts(list(_validation_charts(logs))))
-    reasons = (_why_no_difficulty(lines[0]) for log in logs for lines in log.test_evals.values())
+    firsts = (lines[0] for log in logs for lines in log.test_evals.values())
+    reasons = (_why_no_difficulty(line) for line in firsts if not is_judged_by_kl(line))
     return ReportSection("Evaluation", [*blocks, *map(Note, distinct([*_left_out(logs), *filter(None, reasons)]))])
 
 
@@ -106,6 +108,20 @@ def _score(runs: Evaluated, title: str) -> Chart:
         guidance=HIGHER_IS_BETTER,
         series=list(map(thinned, series)),
         percent=percent,
+    )
+
+
+def _teacher_kl(runs: Evaluated, suffix: str) -> Chart:
+    series = []
+    for log, lines in runs:
+        estimates = [line.get(TEACHER_KL, {}) for line in lines]
+        curve = _curve(log, lines, [each.get("avg") for each in estimates])
+        series.append(thinned(with_intervals(curve, [each.get("interval") for each in estimates])))
+    return Chart(
+        title=f"Held-out KL to the teacher{suffix}",
+        caption="Nats per token, on the model's own responses to the test problems. The band is a 95% interval.",
+        guidance="Lower is closer to the teacher, which is good only if the teacher is.",
+        series=series,
     )
 
 

@@ -68,4 +68,6 @@ def describe_method(algorithm: dict[str, Any]) -> str:
     usual = preset(name).table() if name in PRESETS else {}
     parts = {part: algorithm[part]["name"] for part in ("advantage", "objective") if part in algorithm}
     others = [f"{part} {own}" for part, own in parts.items() if own != usual.get(part, {}).get("name")]
+    if algorithm.get("distill", "none") != "none" and usual.get("distill", "none") == "none":
+        others.append("distillation")
     return f"{name} with {' and '.join(others)}" if others else name

@@ -5,12 +5,15 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from covey.run.divergence import TEACHER_KL, is_judged_by_kl
 from covey.run.files import replaceable_name
 from covey.run.findings import Finding, RunSettings, likeliest_cause
 from covey.run.logs import Line, by_set, direction, is_rate, what_changed
 from covey.run.reader import Run, last_step
 from covey.run.validation import is_validation
 from covey.utils.text import one_line, printable, title_of, with_interval
+
+KL_NAME, KL_FORMAT = "KL to the teacher", ".3f"
 
 _LONGEST_PATHS = 10_000  # characters
 _FRACTIONS = {
@@ -28,7 +31,9 @@ _HARMFUL = {"collapse", "entropy-collapse", "no-signal", "held-out-falls", "held
 
 def headline(line: Line) -> str:
     """Summarise one evaluation in a line."""
-    return f"{_measure(line)} {estimate(line)}, {line['truncated']:.0%} truncated" + (
+    figures = [] if is_judged_by_kl(line) else [f"{_measure(line)} {estimate(line)}"]
+    figures += [f"{KL_NAME} {kl_estimate(line)}"] if TEACHER_KL in line else []
+    return ", ".join([*figures, f"{line['truncated']:.0%} truncated"]) + (
         f", grading failed on {_failed(line)}" if line.get("failed") else ""
     )
 
@@ -130,6 +135,11 @@ def estimate(line: Line, k: int | str | None = None) -> str:
     return with_interval(value, interval, ".1%" if k or is_rate(line) else format_for(value, interval))
 
 
+def kl_estimate(line: Line) -> str:
+    """Format an evaluation's KL to the teacher, with the 95% interval."""
+    return with_interval(line[TEACHER_KL]["avg"], line[TEACHER_KL]["interval"], KL_FORMAT)
+
+
 def format_for(value: float, interval: Sequence[float] | None = None) -> str:
     """Choose a format spec with four significant digits, or enough to tell the interval's ends apart."""
     digits = len(f"{abs(value):.0f}") if abs(value) < 1e9 else 0
@@ -139,10 +149,11 @@ def format_for(value: float, interval: Sequence[float] | None = None) -> str:
 
 
 def _cells(line: Line) -> dict[str, str]:
-    cells = {f"{_measure(line)} (Avg@{line['samples']})": estimate(line)}
+    cells = {} if is_judged_by_kl(line) else {f"{_measure(line)} (Avg@{line['samples']})": estimate(line)}
     for k in line["pass_at"] or ():
         if k != "1":
             cells[f"Pass@{k}"] = estimate(line, k)
+    cells |= {f"{KL_NAME} per token": kl_estimate(line)} if TEACHER_KL in line else {}
     cells |= {label: f"{line[key]:.1%}" for key, label in _FRACTIONS.items() if line.get(key) is not None}
     cells |= {"truncated": f"{line['truncated']:.1%}", "mean length": f"{line['length']:.1f} tokens"}
     cells |= {"mean turns": f"{line['turns/mean']:.1f}"} if line.get("turns/mean") is not None else {}
@@ -192,11 +203,22 @@ def _comparison(lines: Sequence[Line]) -> str:
     change = after.get("change")
     if not change or not change["interval"]:
         return "Too few problems were graded both times to compare."
+    since = f"at step {before['step']:,}" if before["step"] else "before training"  # a branch may start later
+    if is_judged_by_kl(after):
+        caveat = "No reward was measured, so this does not show whether the responses are better."
+        return f"{_kl_comparison(after)} on the same problems as {since}. {caveat}"
     mean, low, high = ((100 if is_rate(after) else 1) * value for value in (change["avg"], *change["interval"]))
     spec, unit = ("+.1f", " points") if is_rate(after) else (f"+{format_for(mean, (low, high))}", "")
     word = {1: "Better", -1: "Worse", 0: "No detectable change"}[direction(after)]
-    since = f"at step {before['step']:,}" if before["step"] else "before training"  # a branch may start later
-    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}) on the same problems as {since}."
+    kl = f" {_kl_comparison(after)}." if after.get(TEACHER_KL, {}).get("change") else ""
+    return f"{word}: {mean:{spec}}{unit} ({low:{spec}} to {high:{spec}}) on the same problems as {since}.{kl}"
+
+
+def _kl_comparison(line: Line) -> str:
+    change = line[TEACHER_KL]["change"]
+    word = {-1: "Closer to the teacher", 1: "Further from the teacher", 0: "No detectable change in the KL"}
+    figure = with_interval(change["avg"], change["interval"], f"+{KL_FORMAT}")
+    return f"{word[direction(line[TEACHER_KL])]}: {figure} nats per token"
 
 
 def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:

@@ -17,7 +17,8 @@ from covey.reporting.components import (
 )
 from covey.reporting.logs import RunLog, distinct
 from covey.reporting.milestones import milestone_notes
-from covey.reporting.terminal import cause_of_worse, format_for, verdict
+from covey.reporting.terminal import KL_FORMAT, KL_NAME, cause_of_worse, format_for, verdict
+from covey.run.divergence import TEACHER_KL, is_judged_by_kl
 from covey.run.inputs import grading_edits
 from covey.run.logs import Line, direction, is_rate, what_changed
 
@@ -75,7 +76,19 @@ def _verdicts(log: RunLog) -> Iterator[Verdict]:
         yield Verdict(text=f"No verdict: {why}.", subject=log.name, statistics=list(_losses(log)), owner=log.owner)
 
 
+def _kl(before: Line, after: Line) -> Statistic:
+    old, new = before.get(TEACHER_KL), after[TEACHER_KL]
+    return Statistic(
+        label=f"{KL_NAME} per token",
+        before="" if before is after or old is None else f"{old['avg']:{KL_FORMAT}}",
+        value=f"{new['avg']:{KL_FORMAT}}",
+        detail=" to ".join(f"{end:{KL_FORMAT}}" for end in new["interval"] or ()),
+    )
+
+
 def _score(before: Line, after: Line) -> Statistic:
+    if is_judged_by_kl(after) and TEACHER_KL in after:
+        return _kl(before, after)
     spec = ".1%" if is_rate(after) else format_for(after["avg"] or 0, after["interval"])
     old, new = ("–" if line["avg"] is None else f"{line['avg']:{spec}}" for line in (before, after))
     return Statistic(
@@ -95,6 +108,8 @@ def _statistics(before: Line, after: Line) -> Iterator[Statistic]:
     if (k := max(after["pass_at"] or ["1"], key=int)) != "1":
         interval = span(after["pass_at_interval"][k], True)
         yield statistic(f"Pass@{k}", (before["pass_at"] or {}).get(k), after["pass_at"][k], True, interval)
+    if TEACHER_KL in after and not is_judged_by_kl(after):
+        yield _kl(before, after)
     for name, value in after["rewards"].items():
         if name != after["rule"]["reward"]:
             yield statistic(f"Reward: {name}", before["rewards"].get(name), value, False)

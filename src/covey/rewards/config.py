@@ -171,8 +171,6 @@ class RewardPlan:
     """The rewards of one source, with the `only_if` conditions between them."""
 
     def __init__(self, configs: Sequence[RewardConfig]) -> None:
-        if not configs:
-            raise InputError("rewards: at least one is required")
         self.configs = tuple(configs)
         self.by_column: dict[str, RewardConfig] = {}
         for config in configs:

@@ -7,6 +7,7 @@ from covey.errors import InputError, describe_unknown
 from covey.rewards.coin import COIN
 from covey.rewards.config import RewardConfig, Success
 from covey.rewards.grader import Grader
+from covey.run.divergence import NEGATIVE_KL
 from covey.types import Episode, Group, weighted_sum, with_worst_rewards
 
 _CORRECTNESS = (
@@ -37,7 +38,8 @@ class SuccessCriterion:
 
     The rule is `task.success` if it is set, or else the built-in correctness reward with the greatest weight. Without
     one, responses are judged by the mean of the user's function, or of the weighted sum of several. Rewards such as
-    `length` and `format` decide only if there is nothing else.
+    `length` and `format` decide only if there is nothing else. Without any reward, responses have no outcome, and an
+    evaluation is judged by its KL to the teacher.
     """
 
     def __init__(self, configured: Mapping[str, Success | None], grader: Grader) -> None:
@@ -94,6 +96,8 @@ class SuccessCriterion:
     def describe(self, source: str) -> str:
         """Describe a source's rule in words, for the console."""
         rule = self.rule(source)
+        if rule.reward == NEGATIVE_KL:
+            return "there is no reward, so only the KL to the teacher is measured"
         if not rule.mean:
             return f"a response is correct when {rule.reward!r} is at least {rule.at_least:g}"
         if self._rules[source].is_user_function:
@@ -102,6 +106,8 @@ class SuccessCriterion:
 
 
 def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
+    if not rewards:
+        return _Rule(Success(reward=NEGATIVE_KL, mean=True), {})
     names = sorted(rewards, key=lambda name: (-rewards[name].weight, name))
     names = [name for name in names if rewards[name].name != COIN] or names  # a control is judged like its baseline
     correctness = [name for name in names if rewards[name].name in _CORRECTNESS]

@@ -98,7 +98,7 @@ def rollout_metrics(rollout: Rollout, criterion: SuccessCriterion, sources: Sequ
         "truncated": mean(episode.truncated for episode in episodes),
         "tokens/sampled": sum(episode.length for episode in episodes),
         "groups/sampled": len(groups),
-        "groups/constant": mean(len({group.total(e) for e in group.episodes} - {None}) < 2 for group in groups),
+        "groups/constant": mean(len(set(map(g.total, g.episodes)) - {None}) < 2 for g in groups if g.reward_weights),
         "answers/distinct": distinct_answers(groups),
         **reward_variety(groups),
         **turn_metrics(episodes),

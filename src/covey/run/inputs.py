@@ -4,9 +4,12 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
 from typing import Any, Self
 
 from covey.errors import InputError
+
+_PROBE_ROUNDING = 0.05  # nats per token, which allows for bfloat16 in batches of other sizes
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class RunInputs:
     grading_code: dict[str, str]
     """Rewards, tasks, tools, environments, the modules that they import, and the chat template."""
     algorithm_code: dict[str, str]
+    teacher: dict[str, Any] = field(default_factory=dict)
+    """A local teacher's weights, like `model`. For one on a server, `probe` has its log-probs of a fixed text."""
     first_grading: str = ""
     """`grading` as it was at the first evaluation, if it has been edited since."""
     edits: list[GradingEdit] = field(default_factory=list)
@@ -59,7 +64,7 @@ class RunInputs:
         if files := sorted({*grading, *changed_files(self.algorithm_code, now.algorithm_code)}):
             edits.append(GradingEdit(step, files, grading=bool(grading)))
         first = self.first_grading or (self.grading if grading else "")
-        return replace(now, model=self.model, first_grading=first, edits=edits)
+        return replace(now, model=self.model, teacher=self.teacher or now.teacher, first_grading=first, edits=edits)
 
 
 def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
@@ -67,6 +72,13 @@ def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[s
     if sorted(before.values()) == sorted(after.values()):
         return []
     return sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
+
+
+def same_teacher(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two records are of one teacher. A server's log-probs may differ by rounding."""
+    if "probe" not in one or "probe" not in other:
+        return one == other
+    return fmean(abs(a - b) for a, b in zip(one["probe"], other["probe"], strict=False)) <= _PROBE_ROUNDING
 
 
 def grading_edits(info: Mapping[str, Any]) -> list[GradingEdit]:
@@ -78,7 +90,7 @@ def grading_edits(info: Mapping[str, Any]) -> list[GradingEdit]:
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
     """The inputs in which two runs differ, from their `Run.info`. If either has format 1, only data is compared.
 
-    The result is any of "data", "starting weights", "grading code" and "algorithm code".
+    The result is any of "data", "starting weights", "teacher", "grading code" and "algorithm code".
     """
     found = ["data"] if one.get("data_fingerprint") != other.get("data_fingerprint") else []
     ours, theirs = RunInputs.of(one), RunInputs.of(other)
@@ -86,6 +98,7 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
         return found
     differs = {
         "starting weights": ours.model != theirs.model,
+        "teacher": not same_teacher(ours.teacher, theirs.teacher),
         "grading code": (ours.grading, ours.first_grading) != (theirs.grading, theirs.first_grading),
         "algorithm code": bool(changed_files(ours.algorithm_code, theirs.algorithm_code)),
     }

@@ -13,6 +13,7 @@ from covey.errors import InputError
 from covey.redaction import redact_settings, redact_text
 from covey.run import files
 from covey.run.config import LogConfig
+from covey.run.divergence import TEACHER_KL
 from covey.run.reader import Run
 
 _log = logging.getLogger(__name__)
@@ -107,6 +108,7 @@ class Sinks:
         metrics |= dict(zip(("avg_low", "avg_high"), line.get("interval") or (), strict=False))
         metrics |= {f"pass_at_{k}": value for k, value in (line.get("pass_at") or {}).items()}
         metrics |= {f"reward/{name}": value for name, value in (line.get("rewards") or {}).items()}
+        metrics |= {TEACHER_KL: line[TEACHER_KL]["avg"]} if TEACHER_KL in line else {}
         self._write(line["step"], {f"eval/{line['set']}/{key}": value for key, value in metrics.items()})
 
     def close(self, failed: bool) -> None:

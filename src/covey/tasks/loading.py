@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -151,14 +152,16 @@ def load_data(
     need_train: bool = True,
     need_test: bool = True,
     need_validation: bool = False,
+    need_rewards: bool = True,
 ) -> TaskData:
     """Read and check what a run needs. `data` and `test` are rows from Python, which replace the config's.
 
     With `need_validation`, the validation set is put first among the tests. If there is none, it is held out of each
-    training source after the test set is, so that the test set stays the same.
+    training source after the test set is, so that the test set stays the same. Without `need_rewards`, a set whose
+    reward is not named gets none, unless the default reward can grade it.
     """
     wanted = plan_data(config, DatasetSpec.of(config, rewards), data, test)
-    loader = _Loader(config, wanted, seed)
+    loader = _Loader(config, wanted, seed, need_rewards)
     for training in wanted.training:
         loader.add_source(training, need_train, need_test)
     if need_test:
@@ -176,8 +179,9 @@ def load_data(
 class _Loader:
     """Opens the sets of a `DataPlan` one by one, and collects them into a `TaskData`."""
 
-    def __init__(self, config: TaskConfig, wanted: DataPlan, seed: int) -> None:
+    def __init__(self, config: TaskConfig, wanted: DataPlan, seed: int, need_rewards: bool) -> None:
         self._config = config
+        self._need_rewards = need_rewards
         self._seed = seed
         self._stems = wanted.id_stems()
         self._weights = {training.origin.name: training.weight for training in wanted.training}
@@ -272,10 +276,17 @@ class _Loader:
         generated = origin.generate()
         if (table := generated or origin.read()) is None:
             return None
-        spec = detect_task(origin.spec, table, self._warnings.append)
+        try:
+            spec = detect_task(origin.spec, table, self._warnings.append)
+        except InputError:  # no reward can be chosen for these rows
+            if self._need_rewards:
+                raise
+            spec = replace(origin.spec, listed_rewards=origin.spec.listed_rewards or ())
         if spec.task is not origin.spec.task and spec.defaults_version > 1:
             table = origin.official_split(spec.task) or table
-        problems = read_problems(table, spec, stem=self._stems[origin], source=origin.name)
+        read = partial(read_problems, table, stem=self._stems[origin], source=origin.name)
+        bare = read(replace(spec, listed_rewards=())) if spec.guesses_reward and not self._need_rewards else None
+        problems = read(spec) if bare is None or _can_grade(spec, bare) else bare
         if problems.unanswered and not generated:
             self._warnings.append(f"{table.location}: {problems.unanswered} of {len(problems)} rows have no answer")
         size = self._config.test_size or (splits.DEFAULT_TEST_SIZE if generated else None)
@@ -320,6 +331,12 @@ class _Loader:
             getattr(other, key) != getattr(spec, key) for key in ("rewards", "success", "environment", "tool_names")
         ):
             raise InputError(f"task: two sets called {name!r} are graded differently; rename one")
+
+
+def _can_grade(spec: DatasetSpec, problems: ProblemSet) -> bool:
+    """Whether the problems have answers, and the spec's built-in reward can read some of the first."""
+    [reward] = (config.built_in() for config in spec.rewards)
+    return problems.has_answers and any(reward.validate_problem(problem) is None for problem in problems[:16])
 
 
 def _overlaps(data: TaskData, left: TaskData) -> Iterator[str]:

@@ -229,6 +229,8 @@ class ProblemSet(Sequence[Problem]):
     digest: str
     unanswered: int
     """How many rows have no answer, though the table has a column for it."""
+    has_answers: bool
+    """Whether every row has an answer, from a column or the task. A conversation's last reply does not count."""
     # One entry for each problem in the set:
     indices: np.ndarray
     keys: np.ndarray
@@ -339,6 +341,7 @@ def read_problems(table: Table, spec: DatasetSpec, *, stem: str, source: str) ->
         system=converter.system,
         digest=(table.rows.digest() if isinstance(table.rows, LazyRows) else "") + _digest(stored) + stats.image_digest,
         unanswered=stats.unanswered if converter.answer.names else 0,
+        has_answers=not stats.unanswered and bool(converter.answer.names or spec.task_name),
         indices=np.arange(len(table.rows)),
         keys=stats.keys,
         sizes=stats.sizes,

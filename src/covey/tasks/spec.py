@@ -36,7 +36,7 @@ class DatasetSpec:
     system_prompt: str | None
     prompt_template: str | None
     listed_rewards: tuple[RewardConfig, ...] | None
-    """The rewards that the config lists, or None to use the task's."""
+    """The rewards that the config lists, or None to use the task's. It is empty for rows that go without any."""
     listed_success: Success | None
     environment: EnvironmentLike | None = None
     named_adapter: Adapter | None = field(default=None, compare=False)
@@ -125,7 +125,7 @@ class DatasetSpec:
     def rewards(self) -> tuple[RewardConfig, ...]:
         """The rewards that grade this data set: the config's, or else the task's defaults."""
         if (adapter := self.adapter) is None:
-            return self.listed_rewards or self._task_rewards
+            return self._task_rewards if self.listed_rewards is None else self.listed_rewards
         task_has_own = self.task.rewards is not Task.rewards
         return adapter.rewards(self.listed_rewards or (self._task_rewards if task_has_own else None))
 
@@ -135,6 +135,11 @@ class DatasetSpec:
         if not isinstance(self.task.rewards, list | tuple) or not self.task.rewards:
             raise InputError(f"{where}: should be a list of one or more rewards, not {self.task.rewards!r}")
         return tuple(RewardConfig.read(reward, where) for reward in self.task.rewards)
+
+    @property
+    def guesses_reward(self) -> bool:
+        """Whether nothing names a reward, so that `math` is assumed."""
+        return self.listed_rewards is None and self.task.rewards is Task.rewards and self.adapter is None
 
     @property
     def success(self) -> Success | None:

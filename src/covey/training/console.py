@@ -13,6 +13,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from covey.reporting.terminal import headline
+from covey.run.divergence import TEACHER_KL
 from covey.training.notebook import LiveDisplay, in_notebook
 from covey.utils.text import duration, printable
 
@@ -128,8 +129,11 @@ def _format_metrics(line: Mapping[str, Any]) -> list[str]:
         held_out = [f"{label} {line[key]:.3f}" for key, label in _LOSSES.items() if key in line]
         return [f"loss {_format_number(line['loss'], '.3f')}", gradient, *held_out]
     optional = {"turns/mean": "turns {:.1f}", "invalid": "invalid {:4.0%}", "critic/gate": "gate {:4.0%}"}
+    signals = {"reward": line["reward/mean"]}
+    if TEACHER_KL in line:
+        signals = ({} if line["reward/mean"] is None else signals) | {"teacher KL": line[TEACHER_KL]}
     return [
-        f"reward {_format_number(line['reward/mean'], '.3f')}",
+        *(f"{name} {_format_number(value, '.3f')}" for name, value in signals.items()),
         gradient,
         f"entropy {_format_number(line['entropy'], '.2f')}",
         f"length {line['length/mean']:5.1f}",

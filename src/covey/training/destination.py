@@ -29,6 +29,7 @@ from covey.training import held_out, provenance
 from covey.training.branch import Branch, StartFrom, parent_of
 from covey.training.console import Progress
 from covey.training.disk import refuse_if_no_room
+from covey.training.teacher import PreparedTeacher
 from covey.training.trained_model import with_start_pinned
 from covey.utils.distributed import Ranks
 
@@ -66,8 +67,8 @@ class Destination:
             raise InputError("eval.guide: is for `covey eval` on a trained model, and cannot be set in training")
         check_sinks(config.log)
         ranks.run_on_main(lambda: refuse_if_taken(self._path, resume))
-        name = ranks.run_on_main(lambda: with_start_pinned(config).model.name)
-        self._config = config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
+        models = ranks.run_on_main(lambda: {k: v for k, v in with_start_pinned(config) if k in ("model", "teacher")})
+        self._config = config.model_copy(update=models)
         self._resumed: RunWriter | None = None
         self._changes: dict[str, Any] = {}  # to run.json
         self.config = self._config
@@ -118,7 +119,8 @@ class Destination:
             keep_best = True if config.eval.every else None
             config = config.model_copy(update={"train": config.train.model_copy(update={"keep_best": keep_best})})
         self._config = config
-        self.config = config.model_copy(update={"model": provenance.pinned(config.model, run)})
+        commits = {"model": provenance.pinned(config.model, run), "teacher": provenance.pinned_teacher(config, run)}
+        self.config = config.model_copy(update=commits)
 
     def _keeping_checkpoints(self, run: Run) -> Config:
         """Keep the run's own `keep_checkpoints` unless another is given. A lower one prunes only new checkpoints."""
@@ -129,8 +131,10 @@ class Destination:
             self._changes["keeps_checkpoints_through"] = max(run.checkpoints)
         return self._config
 
-    def check(self, data: TaskData, model_info: ModelInfo, progress: Progress) -> None:
-        """Check the data, the starting weights, the user's code, and the checkpoint that is to be resumed."""
+    def check(
+        self, data: TaskData, model_info: ModelInfo, progress: Progress, teacher: PreparedTeacher | None = None
+    ) -> None:
+        """Check the data, the starting weights, the teacher, the user's code, and the checkpoint to be resumed."""
         fingerprint = data.fingerprint
         train = self._config.train
         if len(set(self._ranks.gather(fingerprint))) > 1:
@@ -155,6 +159,8 @@ class Destination:
                 f"train.keep_checkpoints is lower. The checkpoints up to step {kept} stay until you delete them."
             )
         inputs = self._ranks.run_on_main(lambda: provenance.inputs_of(self.config, model_info, fingerprint))
+        if teacher is not None:
+            inputs = replace(inputs, teacher=self._ranks.run_on_main(teacher.identity))
         if self.branch is not None:
             self.branch = self.branch.with_data(data)
             self._announce(self.branch, progress)
@@ -191,6 +197,8 @@ class Destination:
         ):
             self._ranks.run_on_main(lambda: provenance.refuse_other_start(run, model_info))
         before = provenance.recorded_inputs(run, config, now)
+        if config.teacher is not None and provenance.names_same_teacher(config, run):
+            provenance.refuse_other_teacher(run, config.teacher.model, before.teacher, now.teacher)
         if self.branch is not None and not self.branch.keeps_evals:
             return replace(now, model=before.model)  # no earlier evaluation is kept, so no edit needs recording
         inputs = before.followed_by(now, done)

@@ -26,9 +26,15 @@ from covey.utils.malloc import reusing_memory
 
 def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[str, dict[str, Any]]:
     """Evaluate the config's model, and return each test set's metrics by name. `run` is the run that trained it."""
-    with set_up_test(without_training(config), run, test) as (evaluator, loader):
+    with set_up_test(without_training(config), run, test, measuring_kl=config.eval.guide is None) as (
+        evaluator,
+        loader,
+    ):
         task, progress = evaluator.task, evaluator.progress
         worker = task.worker(loader.load_for_inference(config.eval.guide))
+        if task.teacher is not None:
+            teacher = task.teacher.load(loader)
+            evaluator = replace(evaluator, teacher=teacher, budget=teacher.budget_alone(config.train))
         lines: dict[str, dict[str, Any]] = {}
         with progress.live(0, len(task.data.tests)), reusing_memory():
             for name, problems in task.data.tests.items():
@@ -40,11 +46,14 @@ def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[s
 
 @contextmanager
 def set_up_test(
-    config: Config, run: Run | None, test: Any = None, validate: bool = False
+    config: Config, run: Run | None, test: Any = None, validate: bool = False, measuring_kl: bool = False
 ) -> Iterator[tuple[Evaluator, ModelLoader]]:
     """Set up an evaluation on the test problems that neither the model nor its guide's base was trained on."""
     progress = Progress()
-    with set_up(config, training=False, test=test, progress=progress, validate=validate) as (task, loader):
+    with set_up(config, training=False, test=test, progress=progress, validate=validate, measuring_kl=measuring_kl) as (
+        task,
+        loader,
+    ):
         data = task.data
         for info in filter(None, (loader.info, loader.base_info)):
             data = held_out.unseen(data, held_out.trained_on(info, config), info.name, progress)

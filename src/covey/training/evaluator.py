@@ -20,6 +20,7 @@ from covey.rollout.config import EvalConfig
 from covey.rollout.metrics import distinct_answers, reward_mean, reward_means, turn_metrics
 from covey.rollout.worker import Rollout, RolloutWorker
 from covey.run import statistics as estimates
+from covey.run.divergence import TEACHER_KL, estimate_kl, is_judged_by_kl, kl_change, negated
 from covey.run.inputs import RunInputs
 from covey.run.logs import what_changed, with_grading
 from covey.run.reader import Run
@@ -31,7 +32,9 @@ from covey.types import Episode, Group, Problem, Response
 from covey.utils.seeds import derive_seeds
 
 if TYPE_CHECKING:
+    from covey.learner.budget import MemoryBudget
     from covey.model.policy import Policy
+    from covey.teacher.scoring import Teacher
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Evaluator:
     config: EvalConfig
     seed: int
     progress: Progress
+    teacher: "Teacher | None" = None
+    """The model to measure the KL against."""
+    budget: "MemoryBudget | None" = None
+    """Sizes the micro-batches of a local teacher."""
 
     def with_settings(self, **changes: Any) -> Self:
         """Return a copy with these keys of `[eval]` changed."""
@@ -70,7 +77,8 @@ class Evaluator:
         outcomes = [[outcome for outcome in group.outcomes if outcome is not None] for group in groups]
         scores, rewards = [mean(graded) for graded in outcomes], reward_means(groups)
         has_accuracy = any(outcomes) and criterion.has_accuracy(groups)
-        return {
+        kl = self.teacher_kl(worker, groups)
+        line = {
             "step": step,
             "set": name,
             **(_accuracy_metrics(outcomes) if has_accuracy else _mean_metrics(scores)),
@@ -79,7 +87,9 @@ class Evaluator:
             "samples": self.config.samples,
             "failed": sum(bool(episode.failed) for episode in episodes),
             "worst_score": criterion.worst_outcome(source, groups),
-            "ungraded": sum(not e.failed and criterion.outcome(source, e.rewards) is None for e in episodes),
+            "ungraded": sum(
+                criterion.outcome(source, e.rewards) is None for e in episodes if e.rewards and not e.failed
+            ),
             "truncated": mean(episode.truncated for episode in episodes),
             "length": mean(episode.length for episode in episodes),
             "distinct_answers": distinct_answers(groups),
@@ -94,6 +104,24 @@ class Evaluator:
             "by_problem": _by_problem(groups, rewards, criterion),
             "left_out": data.left_out.get(name, 0),
         }
+        if kl is None:
+            return line
+        return line | {TEACHER_KL: kl} | (negated(kl) if is_judged_by_kl(line) else {})
+
+    def teacher_kl(self, worker: RolloutWorker, groups: Sequence[Group]) -> dict[str, Any] | None:
+        """Estimate the KL to the teacher on the problems of these groups. None without a teacher.
+
+        The estimate needs samples from the student's whole distribution, so it draws its own if `[eval]` narrows that.
+        """
+        if self.teacher is None:
+            return None
+        whole = {"temperature": self.teacher.temperature, "top_p": 1.0, "top_k": 0}
+        sampling = sampling_for(self.task.rollout, self.task.model_info, self.config)
+        if any(getattr(sampling, key) != value for key, value in whole.items()):
+            groups = self.with_settings(**whole).sample(worker, [group.problem for group in groups])
+        worker.engine.rest()  # the teacher needs the memory of its cache
+        tokens = [sum(episode.length for episode in group.episodes) for group in groups]
+        return estimate_kl(self.teacher.log_ratios(groups, self.budget, worker.ranks), tokens) if any(tokens) else None
 
     def evaluate_or_raise(self, worker: RolloutWorker, name: str) -> dict[str, Any]:
         """Evaluate a test set outside a run, where it is an error if no response could be graded."""
@@ -123,6 +151,9 @@ class RunEvaluator:
             first = self._first.setdefault(name, line)
             comparable = first is not line and self._measured_alike(first, line, inputs)
             line["change"] = change(first, line) if comparable else None
+            if comparable and TEACHER_KL in first and TEACHER_KL in line:
+                line[TEACHER_KL]["change"] = closer = kl_change(first[TEACHER_KL], line[TEACHER_KL])
+                line["change"] = negated(closer) if is_judged_by_kl(line) else line["change"]
             yield line
         self._worker.engine.rest()
 

@@ -36,7 +36,8 @@ class Health:
         refused = line.get("refused_updates")
         self._non_finite_steps = self._non_finite_steps + 1 if refused else 0
         failures = line.get("reward_failures") or line.get("environment_failures")
-        self._ungraded_steps = self._ungraded_steps + 1 if line.get("reward/mean") is None and failures else 0
+        ungraded = line.get("reward/mean") is None and failures and self._grader.names
+        self._ungraded_steps = self._ungraded_steps + 1 if ungraded else 0
         try:
             self._grader.raise_if_broken(last)
         except RunError as error:

@@ -93,6 +93,9 @@ def _training(run: Run) -> Iterator[tuple[str, str]]:
         "Method",
         "Supervised fine-tuning" if supervised else _code(_without_folders(describe_method(config["algorithm"]))),
     )
+    if not supervised and config["algorithm"].get("distill", "none") != "none":
+        teacher = config["teacher"]["model"]
+        yield "Teacher", _code(teacher if _HUB_NAME.fullmatch(teacher) else _short(teacher))
     yield "Weights trained", f"A LoRA adapter of rank {rank}, now merged" if rank else "All"
     sources = config["task"].get("sources") or [config["task"]]
     names = (source.get("train") or source.get("name") or config["task"].get("name") for source in sources)

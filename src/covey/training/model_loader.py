@@ -92,6 +92,20 @@ class ModelLoader:
         self._report_fallback(reason)
         return policy
 
+    def load_teacher(self, model: ModelConfig, info: ModelInfo) -> "Policy":
+        """Return a frozen model, whole on every rank. It has a self-check of its own."""
+        from covey.model.memory import explaining_out_of_memory
+        from covey.model.support import open_policy
+
+        def objection(plain: "Policy") -> str | None:
+            return self._checked(plain, info, sampling=False, learning=False)[0]
+
+        with explaining_out_of_memory('out of memory for the teacher; set teacher.quantize = "nf4", or teacher.url'):
+            teacher, reason = open_policy(model, info, self._seed, trained=False, objection=objection)
+        if reason is not None:
+            self._progress.say(f"The teacher takes the plain path, which is slower than the fast one: {reason}.")
+        return teacher
+
     def load_pair(self) -> "ModelPair":
         """Load the base model and the tuned one."""
         from covey.model.pair import load_pair
@@ -134,13 +148,17 @@ class ModelLoader:
         return engine
 
     def _objection(self, plain: "Policy", sampling: bool, learning: bool) -> str | None:
+        reason, self.check = self._checked(plain, self.info, sampling, learning)
+        return reason
+
+    def _checked(
+        self, plain: "Policy", info: ModelInfo, sampling: bool, learning: bool
+    ) -> tuple[str | None, "SelfCheck | None"]:
         """Check the fast path on every rank. If any of them objects, all take the plain path."""
         from covey.training.self_check import check_fast_path
 
-        check = partial(check_fast_path, plain, self.info, sampling=sampling, learning=learning)
-        outcomes = self._ranks.run_on_all(check)
-        reason, self.check = next((outcome for outcome in outcomes if outcome[0]), outcomes[0])
-        return reason
+        outcomes = self._ranks.run_on_all(partial(check_fast_path, plain, info, sampling=sampling, learning=learning))
+        return next((outcome for outcome in outcomes if outcome[0]), outcomes[0])
 
     def _report_fallback(self, reason: str | None) -> None:
         self.why_plain = reason

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -26,9 +26,10 @@ from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import COMMIT, check_base_unchanged
 from covey.model.info import ModelInfo, read_model_info
-from covey.run.inputs import RunInputs, changed_files
+from covey.run.inputs import RunInputs, changed_files, same_teacher
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
+from covey.teacher.config import TeacherConfig
 from covey.utils import plugins
 from covey.utils.variables import refuse_changed_variables
 
@@ -270,9 +271,38 @@ def _saved_copy_digests(run: Run, config: Config) -> dict[str, str]:
 def pinned(model: ModelConfig, run: Run) -> ModelConfig:
     """Pin a hub model to the commit that the run started from."""
     inputs = RunInputs.of(run.info)
-    named = inputs.model.get("adapter", inputs.model["base"]) if inputs else ""
-    commit = named.removeprefix(COMMIT) if named.startswith(COMMIT) else None
-    return model.model_copy(update={"revision": commit}) if commit else model
+    return model.model_copy(update=_revision(inputs.model)) if inputs else model
+
+
+def pinned_teacher(config: Config, run: Run) -> TeacherConfig | None:
+    """Pin a teacher on the hub to the commit that the run learnt from, unless a branch names another teacher."""
+    inputs, teacher = RunInputs.of(run.info), config.teacher
+    if inputs is None or teacher is None or not names_same_teacher(config, run):
+        return teacher
+    return teacher.model_copy(update=_revision(inputs.teacher))
+
+
+def _revision(identities: Mapping[str, Any]) -> dict[str, str]:
+    named = identities.get("adapter", identities.get("base", ""))
+    return {"revision": commit} if named.startswith(COMMIT) and (commit := named.removeprefix(COMMIT)) else {}
+
+
+def names_same_teacher(config: Config, run: Run) -> bool:
+    """Return whether the config names the run's teacher. A run that is pinned to a commit still names it."""
+    saved, given = run.config.get("teacher", {}), config.teacher
+    if given is None or saved.get("model") != given.model:
+        return False
+    recorded = inputs.teacher if (inputs := RunInputs.of(run.info)) else {}
+    return given.revision in (saved.get("revision"), _revision(recorded).get("revision", saved.get("revision")))
+
+
+def refuse_other_teacher(run: Run, name: str, recorded: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if recorded and now and not same_teacher(recorded, now):
+        raise InputError(
+            f"teacher.model: {name} is not the teacher that the run in {run.path} began with, as its weights have "
+            f"changed or it has moved to or from a server; put that one back, or give the new one another name and "
+            f"branch with --from {run.path} --out NEW"
+        )
 
 
 def refuse_other_start(run: Run, model_info: ModelInfo) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from covey.algorithm.distillation import TEACHER
 from covey.config.schema import Config
 from covey.rollout.collector import Collector, sampling_for
 from covey.rollout.queue import RolloutQueue
@@ -47,7 +48,7 @@ def train(
         task, loader = stack.enter_context(
             set_up(config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks)
         )
-        destination.check(task.data, loader.info, progress)
+        destination.check(task.data, loader.info, progress, task.teacher)
         trained = destination.trained_before(task.data, loader.info)
         task = replace(task, data=destination.held_out(task.data, trained, progress))
         if ranks.size == 1:
@@ -55,6 +56,7 @@ def train(
 
         rollout, overlapping = config.rollout, config.rollout.max_staleness > 0
         policy, engine = loader.load(overlapping=overlapping)
+        teacher = task.teacher.load(loader) if task.teacher else None
         worker = task.worker(engine, ranks.with_new_group() if overlapping else ranks)
         sampling = sampling_for(rollout, loader.info)
         collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
@@ -62,13 +64,14 @@ def train(
         with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer:
             queue = stack.enter_context(closing(RolloutQueue(collector, worker, config.train.steps)))
             exact, resuming = engine.exact and not overlapping, destination.restores_critic
-            learner = build_learner(config, policy, exact=exact, resuming=resuming, ranks=ranks)
+            learner = build_learner(config, policy, exact=exact, teacher=teacher, resuming=resuming, ranks=ranks)
             loader.limit_kept_memory(engine, learner.budget.for_sampling)
+            evaluator = Evaluator(task, config.eval, config.seed, progress, teacher, learner.budget)
             run_training(
                 config,
                 batches=RolloutBatches(queue, task, progress),
                 learner=learner,
-                evaluator=RunEvaluator(Evaluator(task, config.eval, config.seed, progress), worker, writer.run),
+                evaluator=RunEvaluator(evaluator, worker, writer.run),
                 grader=task.grader,
                 history=TrainedProblems(task.data, trained),
                 model_info=loader.info,
@@ -86,6 +89,9 @@ def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str
     """Return the lines that describe the run when it starts, by label."""
     parts = ", ".join(f"{kind} {part.name}" for kind, part in config.algorithm.parts())
     summary = {"algorithm": f"{config.algorithm.preset} ({parts})"}
+    if (teacher := config.teacher) is not None:
+        use = "" if config.algorithm.needs(TEACHER) else ", only to measure the KL; algorithm.distill learns from it"
+        summary["teacher"] = teacher.model + (f" at {teacher.url}" if teacher.url else "") + use
     if learner.critic is not None:
         weights = sum(weight.numel() for weight in learner.critic.model.trained().values())
         rate, warmup = config.critic.training(config.train).learning_rate, config.critic.warmup_steps
@@ -96,4 +102,6 @@ def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str
     rules = {source: task.criterion.describe(source) for source in (*task.data.train_sources, *task.data.tests)}
     distinct = set(rules.values())
     summary["success"] = "; ".join(distinct if len(distinct) == 1 else (f"{k}: {rule}" for k, rule in rules.items()))
+    if not config.needs_rewards and task.grader.names:
+        summary["success"] += "; rewards are measured, and not trained on"
     return summary

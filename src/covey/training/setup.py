@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from covey.algorithm.distillation import TEACHER
 from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config
 from covey.errors import InputError
@@ -31,6 +32,7 @@ from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths
+from covey.training.teacher import prepare_teacher
 from covey.training.trained_model import read_models
 from covey.types import Callback
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
@@ -39,6 +41,7 @@ from covey.utils.malloc import collecting_rarely
 if TYPE_CHECKING:
     from covey.learner.learner import Learner
     from covey.model.policy import Policy
+    from covey.teacher.scoring import Teacher
 
 _PROBLEMS_CHECKED = 2000  # per training source; test sets are checked in full
 
@@ -52,6 +55,7 @@ def set_up(
     test: Any = None,
     progress: Progress | None = None,
     validate: bool = False,
+    measuring_kl: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> Iterator[tuple[PreparedTask, ModelLoader]]:
     """Load and check the task, and yield it with a loader for the model. Reward workers and engines close on exit.
@@ -61,11 +65,16 @@ def set_up(
         data: training rows, in place of `task.train`.
         test: test rows, in place of `task.test`.
         validate: use the validation split in place of the test sets.
+        measuring_kl: whether a job that does not train uses the config's teacher.
     """
     progress = progress or Progress()
     if training:
         refuse_untrainable(config, ranks)
-    problems = _load_problems(config, training, data, test, validate)
+        has_teacher = config.teacher is not None and (config.algorithm.needs(TEACHER) or config.eval.every > 0)
+    else:
+        has_teacher = config.teacher is not None and measuring_kl
+    need_rewards = config.needs_rewards if training else config.teacher is None
+    problems = _load_problems(config, training, data, test, validate, need_rewards)
     with collecting_rarely(), Grader(problems.rewards, warn=progress.warn) as grader:
         criterion = SuccessCriterion(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
@@ -95,6 +104,7 @@ def set_up(
                 model_info=info,
                 rollout=config.rollout,
                 max_steps=config.train.steps,
+                teacher=prepare_teacher(config, info, renderer, problems, progress) if has_teacher else None,
             )
             if training:
                 task = replace(task, editor=build_editor(task, config.algorithm, config.task.response_column, progress))
@@ -122,7 +132,9 @@ def refuse_untrainable(config: Config, ranks: Ranks) -> None:
             raise InputError(f"{key} needs one more package: pip install bitsandbytes")
 
 
-def _load_problems(config: Config, training: bool, data: Any, test: Any, validate: bool) -> TaskData:
+def _load_problems(
+    config: Config, training: bool, data: Any, test: Any, validate: bool, need_rewards: bool
+) -> TaskData:
     problems = load_data(
         config.task,
         seed=config.seed,
@@ -133,6 +145,7 @@ def _load_problems(config: Config, training: bool, data: Any, test: Any, validat
         need_train=training or (validate and not config.task.validation),
         need_test=not training or config.eval.every > 0,
         need_validation=training and config.keeps_best and not validate,
+        need_rewards=need_rewards,
     )
     if not validate:
         return problems
@@ -154,7 +167,13 @@ def build_loader(
 
 
 def build_learner(
-    config: Config, policy: "Policy", *, exact: bool, resuming: bool = False, ranks: Ranks = SINGLE_PROCESS
+    config: Config,
+    policy: "Policy",
+    *,
+    exact: bool,
+    teacher: "Teacher | None" = None,
+    resuming: bool = False,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> "Learner":
     """Return the learner for reinforcement learning. Unless it is `resuming`, a critic starts from `critic.start`."""
     from covey.learner.checkpoint import warm_start_critic
@@ -162,8 +181,18 @@ def build_learner(
 
     algorithm = config.algorithm.model_copy(deep=True)  # its parts keep state
     rollout, critic = config.rollout, config.critic
+    scorers = [teacher] if teacher is not None and algorithm.needs(TEACHER) else []
     learner = Learner(
-        policy, algorithm, config.train, rollout.temperature, rollout.max_new_tokens, critic, config.seed, ranks, exact
+        policy,
+        algorithm,
+        config.train,
+        rollout.temperature,
+        rollout.max_new_tokens,
+        critic,
+        config.seed,
+        ranks,
+        exact,
+        scorers,
     )
     if not resuming and (checkpoint := saved_critic(config)):
         warm_start_critic(learner, checkpoint)

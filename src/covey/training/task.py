@@ -21,6 +21,7 @@ from covey.tasks.demonstrations import RESPONSE_COLUMNS, Demonstrations, filled_
 from covey.tasks.loading import TaskData
 from covey.tasks.problems import ProblemSet
 from covey.training.console import Progress
+from covey.training.teacher import PreparedTeacher
 from covey.types import Episode, Message
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -44,6 +45,8 @@ class PreparedTask:
     """The run's length, which reward functions are told."""
     editor: Editor | None = None
     """Set for training, if the algorithm edits what is sampled."""
+    teacher: PreparedTeacher | None = None
+    """Set if the job learns from a teacher, or measures the KL to one."""
 
     @property
     def max_episode_tokens(self) -> int | None:

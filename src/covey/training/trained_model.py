@@ -39,11 +39,15 @@ def trained_model(name: str | os.PathLike[str]) -> str:
 
 
 def with_start_pinned(config: Config) -> Config:
-    """Return the config with a `model.name` such as `RUN@best` replaced by a folder that keeps today's weights.
+    """Return the config with a model or teacher such as `RUN@best` replaced by a folder that keeps today's weights.
 
     A job that trains records this name, since the best step may move, and `RUN/model` may be replaced.
     """
-    return config.model_copy(update={"model": _with_step_resolved(config.model, lasting=True)})
+    changes: dict[str, Any] = {"model": _with_step_resolved(config.model, lasting=True)}
+    if (teacher := config.teacher) is not None and teacher.url is None:
+        name = _with_step_resolved(teacher.as_model(config.model), lasting=True).name
+        changes["teacher"] = teacher.model_copy(update={"model": name})
+    return config.model_copy(update=changes)
 
 
 def _with_step_resolved(model: ModelConfig, lasting: bool = False) -> ModelConfig:

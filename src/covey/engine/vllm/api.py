@@ -135,6 +135,40 @@ def read_completion(body: Any) -> CompletionResponse:
     return CompletionResponse(token_ids, logprobs, labels, isinstance(choice.get("stop_reason"), str))
 
 
+def score_prompt(model: str, ids: Sequence[int]) -> ServerCall:
+    """Ask for the log-probs of given tokens. vLLM always samples at least one more, which is discarded."""
+    return complete(model, ids, {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0})
+
+
+def read_prompt_logprobs(ids: Sequence[int], body: Any) -> list[float]:
+    """Return the log-prob of every token of `ids` but the first, which has none."""
+    [choice] = body["choices"]
+    entries = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
+    return [float(entry[str(token)]["logprob"]) for token, entry in entries]
+
+
+def tokenize(model: str, text: str) -> ServerCall:
+    return ServerCall("POST", "/tokenize", {"model": model, "prompt": text, "add_special_tokens": False})
+
+
+def read_tokens(body: Any) -> list[int]:
+    return list(map(int, body["tokens"]))
+
+
+def detokenize(model: str, ids: Sequence[int]) -> ServerCall:
+    return ServerCall("POST", "/detokenize", {"model": model, "tokens": list(ids)})
+
+
+def read_text(body: Any) -> str:
+    return str(body["prompt"])
+
+
+def read_contexts(body: Any) -> dict[str, int]:
+    """Return the context length of each model that a server has, by name. An adapter has that of the base model."""
+    models = body["data"]
+    return {str(model["id"]): int(model.get("max_model_len") or models[0]["max_model_len"]) for model in models}
+
+
 def read_world_size(body: Any) -> int:
     return int(body["world_size"])
 

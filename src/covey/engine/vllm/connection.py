@@ -14,6 +14,7 @@ import httpx
 
 from covey.engine.vllm import api
 from covey.engine.vllm.api import ServerCall, ServerSettings
+from covey.redaction import redact_known, remember_secrets
 
 Value = TypeVar("Value")
 
@@ -63,12 +64,15 @@ class ServerRequirements:
 
 
 class Connection:
-    """Sends requests to one server, with the key in `VLLM_API_KEY` if that is set."""
+    """Sends requests to one server, with the key in `key_variable` if that is set. Messages name `timeout_key`."""
 
-    def __init__(self, url: str, timeout: float) -> None:
-        self.url, self._timeout = url, timeout
+    def __init__(
+        self, url: str, timeout: float, key_variable: str = "VLLM_API_KEY", timeout_key: str = "engine.timeout"
+    ) -> None:
+        self.url, self._timeout, self._timeout_key = url, timeout, timeout_key
         self._last_response_time = 0.0
-        key = os.environ.get("VLLM_API_KEY", "").strip()
+        key = os.environ.get(key_variable, "").strip()
+        remember_secrets({"api_key": key})  # an error may quote the request
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     async def request(self, call: ServerCall, read: Callable[[Any], Value] | None = None) -> Any:
@@ -80,7 +84,7 @@ class Connection:
         try:
             while not sending.done():
                 if (left := max(started, self._last_response_time) + self._timeout - time.monotonic()) <= 0:
-                    raise TransientServerError(f"answered nothing for {self._timeout:g} s (engine.timeout)")
+                    raise TransientServerError(f"answered nothing for {self._timeout:g} s ({self._timeout_key})")
                 await asyncio.wait([sending], timeout=left)
         finally:
             sending.cancel()  # vLLM drops a request whose connection closes
@@ -168,7 +172,7 @@ def _architecture_of(model: str) -> dict[str, Any]:
 
 
 def _excerpt(response: httpx.Response) -> str:
-    return "".join(filter(str.isprintable, response.text[:300]))
+    return "".join(filter(str.isprintable, redact_known(response.text[:10_000])[:300]))
 
 
 @functools.cache

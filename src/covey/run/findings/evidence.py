@@ -10,6 +10,8 @@ from covey.run import statistics as estimates
 from covey.run.inputs import RunInputs, grading_edits
 from covey.run.logs import Line
 
+CHECK_THE_TEACHER = "Check with `covey eval` that the teacher scores higher than the student, under the same settings."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -40,6 +42,7 @@ class RunSettings:
     rollout: Mapping[str, Any]
     masks_truncated: bool
     has_curriculum: bool
+    distils: bool
     advantage: Advantage | None
     """None for a user's own estimator, whose code is never run to read a folder."""
     reward_weights: Mapping[str, Mapping[str, float]]
@@ -47,6 +50,11 @@ class RunSettings:
     inputs: RunInputs | None
     edits: frozenset[int]
     """The steps after which the grading code was edited."""
+
+    @property
+    def only_distils(self) -> bool:
+        """Whether the teacher alone trains the model, so that any reward is only a measure."""
+        return self.advantage is not None and not self.advantage.uses_rewards
 
     @classmethod
     def read(cls, config: Mapping[str, Any], info: Mapping[str, Any]) -> Self:
@@ -58,6 +66,7 @@ class RunSettings:
             rollout=config.get("rollout", {}),
             masks_truncated=algorithm.get("mask_truncated", False),
             has_curriculum=algorithm.get("curriculum", "none") != "none",
+            distils=algorithm.get("distill", "none") != "none",
             advantage=_built_in(algorithm.get("advantage", {})),
             reward_weights=info.get("reward_weights", {}),
             inputs=RunInputs.of(info),

@@ -7,11 +7,20 @@ from statistics import StatisticsError, correlation, fmean, linear_regression, s
 
 from covey.run import logs as evaluations
 from covey.run import statistics as estimates
-from covey.run.findings.evidence import Finding, RunSettings, Words, lower_rate, more_tokens, upper_tail
+from covey.run.divergence import TEACHER_KL, is_judged_by_kl
+from covey.run.findings.evidence import (
+    CHECK_THE_TEACHER,
+    Finding,
+    RunSettings,
+    Words,
+    lower_rate,
+    more_tokens,
+    upper_tail,
+)
 from covey.run.findings.training import steep_fall
 from covey.run.logs import Line
 
-KEYS = ("step", "reward/mean", "accuracy", "groups/sampled", "loss", "held_out_loss")
+KEYS = ("step", "reward/mean", "accuracy", "groups/sampled", "loss", "held_out_loss", TEACHER_KL)
 """Those of a step's metrics that these rules read."""
 
 _LEVEL = 0.025  # one side of a 95% interval
@@ -59,7 +68,7 @@ def findings(settings: RunSettings, steps: Sequence[Line], sets: Mapping[str, Se
             text = f"{_gain(settings, trend)} while {setback.words}. {cause.text}"
             add("held-out-worsens", setback, text, cause.advice)
     # When the score itself fell, the other rewards usually fall with it, and add nothing.
-    for setback in () if found or settings.supervised else _reward_setbacks(settings, sets):
+    for setback in () if found or settings.supervised or settings.only_distils else _reward_setbacks(settings, sets):
         advice = "Training may be trading it for another reward. If it matters, raise its weight in [[rewards]]."
         add("held-out-reward-falls", setback, f"{setback.words}.", advice)
     return list(found.values())
@@ -67,12 +76,15 @@ def findings(settings: RunSettings, steps: Sequence[Line], sets: Mapping[str, Se
 
 def likeliest_cause(settings: RunSettings, steps: Sequence[Line], before: Line, after: Line) -> Words:
     """Why a test set's score fell between two evaluations. There is always an answer."""
-    trend = _trend(settings, steps, before, after)
+    trend, loss = _trend(settings, steps, before, after), _loss_name(settings)
+    closer = evaluations.direction(after.get(TEACHER_KL, {})) < 0
+    if settings.only_distils and closer and not is_judged_by_kl(after):
+        return _cause("a teacher that does worse here than the student did", CHECK_THE_TEACHER)
     # A model that training has broken also rambles and makes rewards fail, so the learning rate is blamed first.
     # A crash in the first steps leaves a flat line after it, which has no trend.
     between = [line for line in steps if before["step"] < line["step"] <= after["step"]]
     if trend < 0 or steep_fall(settings, between[:1], between[1 + len(between) // 2 :], len(between)):
-        moved = "loss rose" if settings.supervised else "reward fell too"
+        moved = f"{loss} rose" if loss else "reward fell too"
         return _cause(f"a learning rate that is too high, since the training {moved}", lower_rate(settings))
     old, new = (line.get("failed", 0) / (line.get("problems", 1) * line.get("samples", 1)) for line in (before, after))
     if new - old > _MORE_RESPONSES:
@@ -85,7 +97,7 @@ def likeliest_cause(settings: RunSettings, steps: Sequence[Line], before: Line, 
         return _cause(f"that {new:.0%} of responses are now truncated, up from {old:.0%}", more_tokens(settings))
     if trend > 0:
         return _overfitting(settings, before["step"])
-    still = "loss did not clearly fall" if settings.supervised else "reward did not clearly rise"
+    still = f"{loss} did not clearly fall" if loss else "reward did not clearly rise"
     return _cause(f"a learning rate that is too high, since the training {still}", lower_rate(settings))
 
 
@@ -94,7 +106,7 @@ def _cause(cause: str, advice: str) -> Words:
 
 
 def _overfitting(settings: RunSettings, best: int) -> Words:
-    if settings.supervised:
+    if _loss_name(settings):
         shorter = f"Lower train.steps to about {best}" if best else "Lower train.learning_rate"
         return _cause("that the model is memorising its examples", f"{shorter}, or add data to task.train.")
     return _cause(
@@ -118,6 +130,8 @@ def _score_setbacks(sets: Mapping[str, Sequence[Line]]) -> Iterator[_Setback]:
                 shares = evaluations.is_rate(before) and evaluations.is_rate(latest)
                 figure, spec = ("accuracy", ".1%") if shares else ("score", ".3g")
                 words = f"the {figure} on {name!r} fell from {before['avg']:{spec}} to {latest['avg']:{spec}}"
+                if is_judged_by_kl(latest):
+                    words = f"the KL to the teacher on {name!r} rose from {-before['avg']:.3g} to {-latest['avg']:.3g}"
                 yield _Setback(before, latest, words)
                 break
 
@@ -159,8 +173,10 @@ def _chance_of_fall(before: Sequence[float | None], after: Sequence[float | None
 
 
 def _progress(settings: RunSettings, steps: Sequence[Line], before: Line, after: Line) -> dict[int, float]:
-    """By step, between two evaluations: the training reward, or in a supervised run the negated loss."""
-    key, sign = ("loss", -1) if settings.supervised else ("reward/mean", 1)
+    """By step, between two evaluations: the training reward, or the negated loss or KL of a run that has none."""
+    key, sign = (
+        ("loss", -1) if settings.supervised else (TEACHER_KL, -1) if settings.only_distils else ("reward/mean", 1)
+    )
     between = (line for line in steps if before["step"] < line["step"] <= after["step"])
     return {line["step"]: sign * line[key] for line in between if line.get(key) is not None}
 
@@ -183,4 +199,10 @@ def _trend(settings: RunSettings, steps: Sequence[Line], before: Line, after: Li
 
 
 def _gain(settings: RunSettings, trend: float) -> str:
-    return f"the training {'loss fell' if settings.supervised else 'reward rose'} by about {trend:.2g}"
+    loss = _loss_name(settings)
+    return f"the training {f'{loss} fell' if loss else 'reward rose'} by about {trend:.2g}"
+
+
+def _loss_name(settings: RunSettings) -> str | None:
+    """What training lowers, in a run that does not learn from a reward."""
+    return "loss" if settings.supervised else "KL to the teacher" if settings.only_distils else None

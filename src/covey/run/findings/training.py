@@ -7,7 +7,17 @@ from statistics import fmean, pvariance
 from typing import Self
 
 from covey.run import statistics as estimates
-from covey.run.findings.evidence import RunSettings, Words, lower_rate, mean, more_tokens, span, upper_tail
+from covey.run.divergence import TEACHER_KL
+from covey.run.findings.evidence import (
+    CHECK_THE_TEACHER,
+    RunSettings,
+    Words,
+    lower_rate,
+    mean,
+    more_tokens,
+    span,
+    upper_tail,
+)
 from covey.run.logs import Line
 
 _COLLAPSE = 0.5  # the part of its best level that the reward has lost
@@ -86,7 +96,9 @@ def _rewards_seen(settings: RunSettings, earlier: Mapping[str, Seen], line: Line
 
 def constant_reward(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     by_group = settings.advantage is not None and settings.advantage.compares_within_group()
-    if by_group and len(history.rewards) == 1:
+    if settings.only_distils:
+        return None
+    if by_group and len(history.rewards) == 1 and not settings.distils:
         return None  # the rule `no-signal` reports this
     facts = []
     for name, seen in history.rewards.items():
@@ -109,6 +121,8 @@ def collapse(settings: RunSettings, lines: Sequence[Line], history: History) -> 
     for earlier in (history.best, history.start):
         later = [line for line in lines if earlier and line["step"] > earlier[-1]["step"]]
         if fall := steep_fall(settings, earlier, later, history.steps):
+            if settings.only_distils and (mean(later, TEACHER_KL) or 0) < (history.first.get(TEACHER_KL) or 0):
+                return Words(f"As the model came closer to the teacher, {fall}.", CHECK_THE_TEACHER)
             return Words(
                 f"Training has collapsed: {fall}. The usual cause is a learning rate that is too high.",
                 lower_rate(settings),
@@ -193,7 +207,7 @@ def _has_nothing_to_compare(settings: RunSettings, line: Line) -> bool:
     advantage = settings.advantage
     if advantage is None or not advantage.compares_within_group() or line.get("groups/constant") != 1:
         return False
-    if line.get("critic/gate"):
+    if line.get("critic/gate") or settings.distils:
         return False
     # Equal totals may hide rewards that differ, which an estimator that takes them one by one still sees.
     return not (advantage.per_reward and any(v for key, v in line.items() if key.startswith("reward_spread/")))
@@ -201,9 +215,11 @@ def _has_nothing_to_compare(settings: RunSettings, line: Line) -> bool:
 
 def _why_no_signal(settings: RunSettings, lines: Sequence[Line]) -> Words:
     truncated, accuracy = mean(lines, "truncated") or 0, mean(lines, "accuracy")
-    if mean(lines, "reward/mean") is None:
+    if settings.distils and mean(lines, TEACHER_KL) == 0:
+        return Words("the teacher gave every token the student's own log-prob", "Check teacher.model.")
+    if mean(lines, "reward/mean") is None and not settings.only_distils:
         return Words("no reward applied to any response", "Check that the functions in [[rewards]] return numbers.")
-    if mean(lines, "groups/constant") != 1:
+    if mean(lines, "groups/constant") != 1 or settings.only_distils:
         if not mean(lines, "groups/trained"):
             return Words("the filter dropped every group", 'Check task.success, or set algorithm.filter = "none".')
         if settings.masks_truncated and truncated > _MOST:
@@ -232,6 +248,8 @@ def _cut_off(settings: RunSettings, lines: Sequence[Line], history: History) -> 
 
 def _entropy_collapse(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
     """Low entropy is also what success looks like, so it counts only while the model still fails."""
+    if settings.only_distils:  # the student takes on the teacher's entropy, and has nothing to explore for
+        return None
     start = history.first.get("entropy") or 0
     if not _is_stuck(lines):
         lines = lines[-_LATEST:]
@@ -281,7 +299,7 @@ def _sampler_gap(settings: RunSettings, lines: Sequence[Line], history: History)
 
 
 def _drowned_reward(settings: RunSettings, lines: Sequence[Line], history: History) -> Words | None:
-    if settings.advantage is None:
+    if settings.advantage is None or settings.only_distils:
         return None
     ratio, loud, quiet = max(_contrasts(settings, lines, settings.advantage.per_reward), default=(0, "", ""))
     if ratio <= _DROWNED:

@@ -27,6 +27,7 @@ from covey.model.support import as_policy
 from covey.model.vision.encoder import EMBEDDING_CACHE_BYTES
 from covey.rollout.collector import Collector, sampling_for
 from covey.rollout.worker import RolloutWorker
+from covey.teacher.scoring import Teacher
 from covey.training.console import Progress
 from covey.training.destination import RUNS
 from covey.training.disk import DiskEstimate, estimate_disk
@@ -36,6 +37,7 @@ from covey.training.loop import learn
 from covey.training.model_loader import ModelLoader
 from covey.training.setup import build_learner
 from covey.training.task import PreparedTask
+from covey.training.teacher import LocalModel
 from covey.types import Group, Problem
 from covey.utils.malloc import reusing_memory
 
@@ -55,6 +57,8 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     if config.algorithm.needs("values"):
         with torch.device("meta"):
             always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
+    teachers = _local_teachers(task)
+    always["teacher"] = sum(teacher.weights for teacher in teachers)
     rollout = config.rollout
     drawn = task.data.take(0, min(config.train.steps * rollout.prompts, _PROMPTS_MEASURED))
     lengths = _lengths(task, drawn, rollout.max_new_tokens)
@@ -65,10 +69,12 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
         sampling["sampler's weights"] = footprint.trained
     if rollout.max_staleness:  # the two no longer take turns
         always, sampling = always | sampling, {}
-    budget = MemoryBudget(footprint, config.train, device, available - sum(always.values()))
+    budget = MemoryBudget(footprint, config.train, device, available - sum(always.values()), teachers)
     groups = -(-rollout.prompts // config.train.updates)
     tokens = budget.size.largest(*lengths, rollout.group_size, groups, policy.shares_prefixes)
     learning = _with_gaps(microbatch_memory(footprint, tokens, budget.recomputes(tokens)))
+    scoring = (_with_gaps({"teacher's pass": teacher.pass_without_gradients(tokens)}) for teacher in teachers)
+    learning = max([learning, *scoring], key=_total)
     if config.engine.name != "vllm" and policy.shares_prefixes:
         learning["kept for sampling"] = min(budget.for_sampling, _total(sampling))
     return MemoryEstimate(
@@ -127,6 +133,15 @@ def _fixed_memory(
     return policy, footprint, available, always
 
 
+def _local_teachers(task: PreparedTask) -> list[ModelFootprint]:
+    """Return the footprint of the job's teacher, if it has one that is loaded here."""
+    if task.teacher is None or not isinstance(local := task.teacher.source, LocalModel):
+        return []
+    model = empty_model(local.config, local.info).requires_grad_(False)
+    placement = placement_for(local.config, local.info.architecture)
+    return [ModelFootprint.of(as_policy(model, local.config.fast_path, placement, local.info.processor)[0])]
+
+
 def _lengths(task: PreparedTask, problems: Iterable[Problem], max_new_tokens: int) -> tuple[int, int]:
     """Return the tokens in the longest prompt, and the most tokens that may follow it."""
     measured = list(islice(problems, _PROMPTS_MEASURED))
@@ -183,6 +198,8 @@ def _advice(config: Config, parts: Mapping[str, int], available: int) -> tuple[s
         "optimiser": [lora, f'set train.optimizer = "{leaner}"'],
         "reference": [lora, 'set algorithm.kl = "none"'],
         "critic": [lora if config.critic.lora_rank is None else smaller_critic, 'set critic.optimizer = "sgd"'],
+        "teacher": ['set teacher.quantize = "nf4"', "put the teacher on a server, with teacher.url"],
+        "teacher's pass": [*smaller_pass, shorter],
         "activations": [*smaller_pass, shorter],
         "logits": [*smaller_pass, shorter],
         "vLLM": ["lower engine.memory_share"],
@@ -197,9 +214,10 @@ def _advice(config: Config, parts: Mapping[str, int], available: int) -> tuple[s
 def run_trial(config: Config, task: PreparedTask, loader: ModelLoader, progress: Progress) -> TrialStep:
     """Take two steps and time the second, since the first pays for page faults, kernels and the optimiser's state."""
     (policy, engine), loading = _timed(loader.load)
+    teacher, loading_teacher = _timed(task.teacher.load, loader) if task.teacher else (None, 0.0)
     worker = task.worker(engine)
-    steps = _TrialSteps(config, task, policy, worker, progress)
-    evaluator = Evaluator(task, config.eval, config.seed, progress)
+    steps = _TrialSteps(config, task, policy, teacher, worker, progress)
+    evaluator = Evaluator(task, config.eval, config.seed, progress, teacher, steps.budget)
     with reusing_memory():
         first, _ = steps.sample(1)
         steps.learn(_with_distinct_rewards(first), 1)
@@ -210,16 +228,16 @@ def run_trial(config: Config, task: PreparedTask, loader: ModelLoader, progress:
             kept = fmean(map(keep, groups))
             rounds = expected_rounds(kept, config.rollout.prompts, keep.max_rounds)
             learning *= min(1.0, kept * keep.max_rounds)
-        elif any(map(is_constant, second)) or steps.algorithm.mask_truncated:
+        elif (any(map(is_constant, second)) and steps.algorithm.distill is None) or steps.algorithm.mask_truncated:
             learning = min(learning, steps.learn(second, 2))
         evaluation = sum(_evaluation_seconds(evaluator, worker, name) for name in task.data.tests)
     return TrialStep(
         group=steps.unedited[0],
         groups=len(groups),
-        constant_groups=sum(map(is_constant, groups)),
+        constant_groups=sum(map(is_constant, groups)) if config.needs_rewards else 0,
         truncated=fmean(episode.truncated for group in groups for episode in group.episodes),
         rounds=rounds,
-        loading=loading,
+        loading=loading + loading_teacher,
         sampling=sampling * rounds,
         learning=learning,
         full_learning=full_learning,
@@ -239,7 +257,13 @@ class _TrialSteps:
     """Takes steps with no filter and a learning rate of 0. A large batch is cut down, and its seconds are scaled up."""
 
     def __init__(
-        self, config: Config, task: PreparedTask, policy: Policy, worker: RolloutWorker, progress: Progress
+        self,
+        config: Config,
+        task: PreparedTask,
+        policy: Policy,
+        teacher: Teacher | None,
+        worker: RolloutWorker,
+        progress: Progress,
     ) -> None:
         self._progress, self._engine, rollout = progress, worker.engine, config.rollout
         prompts = min(rollout.prompts, -(-_FULL_BATCHES * worker.engine.max_responses // rollout.group_size))
@@ -254,9 +278,11 @@ class _TrialSteps:
             "train": config.train.model_copy(update={"learning_rate": 0.0, "updates": updates}),
             "critic": config.critic.model_copy(update={"learning_rate": 0.0, "warmup_steps": 0}),
         }
-        self._learner = build_learner(config.model_copy(update=frozen), policy, exact=worker.engine.exact)
+        self._learner = build_learner(
+            config.model_copy(update=frozen), policy, exact=worker.engine.exact, teacher=teacher
+        )
         ModelLoader.limit_kept_memory(worker.engine, self._learner.budget.for_sampling)
-        self.algorithm = self._learner.algorithm
+        self.algorithm, self.budget = self._learner.algorithm, self._learner.budget
 
     def sample(self, step: int) -> tuple[list[Group], float]:
         self._progress.say(f"trial step {step} of 2: sampling")
@@ -279,8 +305,9 @@ def _evaluation_seconds(evaluator: Evaluator, worker: RolloutWorker, name: str) 
     problems = evaluator.task.data.tests[name]
     evaluator.progress.say(f"timing an evaluation on {name}")
     count = min(len(problems), max(1, worker.engine.max_responses // evaluator.config.samples))
-    _, seconds = _timed(evaluator.sample, worker, [problems[len(problems) * i // count] for i in range(count)])
-    return seconds * len(problems) / count
+    groups, sampling = _timed(evaluator.sample, worker, [problems[len(problems) * i // count] for i in range(count)])
+    _, scoring = _timed(evaluator.teacher_kl, worker, groups)
+    return (sampling + scoring) * len(problems) / count
 
 
 def _with_distinct_rewards(groups: Sequence[Group]) -> list[Group]:
