@@ -23,6 +23,6 @@ nav:
   - Setting up a run: [configuration.md, data.md, rewards.md, models.md, tasks.md]
   - Training methods: [algorithms.md, new-method.md, sft.md, recall.md]
   - Multi-turn training: [agents.md, environments.md]
-  - Understanding results: [runs.md, using.md, compare.md, diff.md]
+  - Understanding results: [runs.md, using.md, serving.md, compare.md, diff.md]
   - Hardware: [scaling.md, benchmarks.md]
   - Reference: [reference.md, api.md, architecture.md]

@@ -26,12 +26,12 @@ number of response tokens, R the number of rewards, and N the number of response
 """
 SECTIONS = {
     "Training and evaluation": "train sft dry_run evaluate doctor preset Config load_run Run Stop InputError RunError",
-    "Using a result": "generate chat Chat export report",
+    "Using a result": "generate chat Chat serve export report",
     "Comparing runs and models": "compare diff replace extrapolate",
     "Other commands": "score expert lab built_ins recall_rules recall_prepare recall_train",
     "Tasks and environments": "Task Environment Step Endpoint",
     "Algorithm parts": (
-        "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
+        "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit Distillation"
     ),
     "Inputs of algorithm parts": "Batch Tokens Lists Pool Group Episode Turn Problem",
 }

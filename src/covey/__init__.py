@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from covey.api.analysis import compare, diff, extrapolate, replace, report
     from covey.api.recall import recall_prepare, recall_rules, recall_train
     from covey.api.tasks import built_ins, expert, lab, score
-    from covey.api.training import chat, doctor, dry_run, evaluate, export, generate, sft, train
+    from covey.api.training import chat, doctor, dry_run, evaluate, export, generate, serve, sft, train
     from covey.config.schema import Config, preset
     from covey.envs.base import Environment
     from covey.errors import InputError, RunError, Stop
@@ -85,6 +85,7 @@ __all__ = [
     "replace",
     "report",
     "score",
+    "serve",
     "sft",
     "train",
 ]
@@ -108,7 +109,7 @@ _HOMES = {
     "api.analysis": ("compare", "diff", "extrapolate", "replace", "report"),
     "api.recall": ("recall_prepare", "recall_rules", "recall_train"),
     "api.tasks": ("built_ins", "expert", "lab", "score"),
-    "api.training": ("chat", "doctor", "dry_run", "evaluate", "export", "generate", "sft", "train"),
+    "api.training": ("chat", "doctor", "dry_run", "evaluate", "export", "generate", "serve", "sft", "train"),
     "training.inference": ("Chat",),
     "config.schema": ("Config", "preset"),
     "errors": ("InputError", "RunError", "Stop"),

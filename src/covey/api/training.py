@@ -1,8 +1,8 @@
 """The Python functions that train a model, and evaluate, try and export it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,9 +29,10 @@ from covey.training.export import export as export_run
 from covey.training.inference import Chat, inference_settings
 from covey.training.model_card import is_export
 from covey.training.notebook import in_notebook, rerunnable, show
+from covey.training.serve import serving
 from covey.training.sft import sft as fine_tune
 from covey.training.trained_model import with_eval
-from covey.types import Message, Row, Turn
+from covey.types import Endpoint, Message, Row, Turn
 from covey.utils.distributed import process_group, was_restarted
 from covey.utils.text import printable
 
@@ -198,6 +199,33 @@ def chat(
     config, prompt_format = inference_settings(model, (), tools, trust_code)
     sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
     return Chat(_with_sampling(config, seed, **sampling), prompt_format)
+
+
+@contextmanager
+def serve(
+    model: ConfigLike | Run,
+    *,
+    port: int = 0,
+    api_key: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    tools: Tools | None = None,
+    trust_code: bool = False,
+) -> Iterator[Endpoint]:
+    """Serve a model over OpenAI's API, as it was trained, during a `with` block that gets the `Endpoint`.
+
+    By default it takes any free port on loopback, and makes a new key. The other arguments are those of `generate`, and
+    a request's own settings come before them.
+    """
+    config, prompt_format = inference_settings(model, (), tools, trust_code)
+    config = _with_sampling(config, seed, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
+    name = (
+        model.path if isinstance(model, Run) else model if isinstance(model, str | os.PathLike) else config.model.name
+    )
+    with serving(config, prompt_format, os.fspath(name), port, api_key) as (endpoint, _):
+        yield endpoint
 
 
 def export(

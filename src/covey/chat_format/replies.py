@@ -289,15 +289,18 @@ def _with_tags(regions: Sequence[_Region]) -> str:
 def _with_definitions(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Put each `$ref` of a function's parameters in place, since the parser takes types only from there."""
     parameters = schema.get("parameters")
-    if not isinstance(parameters, dict) or "$defs" not in parameters:
+    if not isinstance(parameters, dict) or not isinstance(parameters.get("$defs"), dict):
         return dict(schema)
 
     def resolved(part: Any) -> Any:
-        if "anyOf" in part:
-            return {"anyOf": [resolved(choice) for choice in part["anyOf"]]}
-        return parameters["$defs"].get(part.get("$ref", "").rpartition("/")[2], part)
+        match part:
+            case {"anyOf": list(choices)}:
+                return {"anyOf": [resolved(choice) for choice in choices]}
+            case {"$ref": str(path)}:
+                return parameters["$defs"].get(path.rpartition("/")[2], part)
+        return part
 
-    properties = {name: resolved(part) for name, part in parameters.get("properties", {}).items() if part}
+    properties = {name: resolved(part) for name, part in (parameters.get("properties") or {}).items() if part}
     return {**schema, "parameters": {"properties": properties}}
 
 

@@ -11,6 +11,7 @@ from covey.cli.chat import chat
 from covey.cli.compare import compare
 from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
+from covey.cli.serve import serve
 from covey.errors import InputError
 from covey.utils.distributed import process_group, ranks_from_env, was_restarted
 
@@ -144,6 +145,7 @@ def expert(
 
 
 app.command()(chat)
+app.command()(serve)
 app.command()(compare)
 app.command()(diff)
 app.command()(replace)

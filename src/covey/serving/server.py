@@ -57,8 +57,8 @@ class Server:
             timeout_graceful_shutdown=_SHUTDOWN,
         )
         self._uvicorn = uvicorn.Server(config)
-        serving = self._uvicorn.serve([listener])
-        self._thread = threading.Thread(target=asyncio.run, args=(serving,), name="covey-server", daemon=True)
+        self._may_start = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(listener,), name="covey-server", daemon=True)
         self._thread.start()
         bypass_proxies()
 
@@ -66,8 +66,9 @@ class Server:
         self, handler: Handler, model: str, api_key: str | None = None, patience: float = RETRY_PATIENCE
     ) -> Endpoint:
         """Route a new key's calls to `handler`. `model` is the name in replies; a request may give any name."""
-        api_key = api_key or f"covey-{secrets.token_urlsafe(24)}"
+        api_key = (api_key or "").strip() or f"covey-{secrets.token_urlsafe(24)}"
         self._keys[api_key] = Key(handler, model, patience)
+        self._may_start.set()
         return Endpoint(self.base_url, api_key, model)
 
     def close_key(self, endpoint: Endpoint) -> None:
@@ -80,6 +81,7 @@ class Server:
         while self._keys:
             self._keys.popitem()[1].close()
         self._uvicorn.should_exit = True
+        self._may_start.set()
         self._thread.join()
 
     def __enter__(self) -> Self:
@@ -87,6 +89,11 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _run(self, listener: socket.socket) -> None:
+        self._may_start.wait()  # a client that comes while the model loads waits, instead of having its key refused
+        with listener:
+            asyncio.run(self._uvicorn.serve([listener]))
 
     def _warn_of_settings(self, call: Call) -> None:
         for name, asked in call.request.settings.items():

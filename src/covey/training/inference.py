@@ -45,6 +45,8 @@ class PromptFormat:
     """The tools that the model is shown."""
     tools: Sequence[Tool]
     """The tools that are run. If there are none, calls are returned unanswered."""
+    has_agent: bool = False
+    """Whether the model was trained as an agent, which wrote the prompts itself."""
 
     @cached_property
     def fields(self) -> set[str]:
@@ -73,6 +75,11 @@ class PromptFormat:
         prompt = with_system_prompt(prompt, self.system_prompt) if self.system_prompt else prompt
         return Problem(id=id, prompt=prompt, tools=list(self.schemas) or None)
 
+    def environment(self, renderer: ChatRenderer) -> EnvFactory:
+        """Return the factory of the environments that run the tools."""
+        max_calls = MAX_CALLS_PER_REPLY if renderer.template.takes_parallel_calls else 1
+        return EnvFactory(make=partial(ToolEnv, tools=self.tools, max_calls=max_calls))
+
 
 def inference_settings(
     model: ConfigLike | Run,
@@ -85,11 +92,13 @@ def inference_settings(
     A run gives nothing that could call a server, and its own Python files are imported only with `trust_code`.
     """
     name, schemas = model.path if isinstance(model, Run) else model, []
+    has_agent = False
     given: Any = name
     if isinstance(name, str | os.PathLike) and not os.path.isfile(name):
         given = {"model": {"name": os.fspath(name)}}
         if (found := locate(name)) is not None:
             run, given = found[0], _settings_of(*found)
+            has_agent = _has_agent(run.config["task"])
             own = given["task"].pop("tools", ())
             importable = bool(own) and not any(tool.startswith(NOT_IMPORTABLE) for tool in own)
             if tools is None and importable and (trust_code or all(tool in TOOLS for tool in own)):
@@ -104,9 +113,14 @@ def inference_settings(
     task = config.task if tools is None else type(config.task).read({"tools": tools or None}, "task")
     runnable = [Tool(tool) for tool in task.tools or ()]
     shown = [tool.schema for tool in runnable] or schemas
+    has_agent = has_agent or _has_agent(dict(config.task))
     return without_training(config), PromptFormat(
-        config.task.system_prompt, config.task.prompt_template, shown, runnable
+        config.task.system_prompt, config.task.prompt_template, shown, runnable, has_agent
     )
+
+
+def _has_agent(task: Row) -> bool:
+    return bool(task.get("agent") or task.get("agent_command"))
 
 
 def _settings_of(run: Run, step: int | None) -> dict[str, Any]:
@@ -129,6 +143,9 @@ class _Unanswered(Environment):
 
     def step(self, reply: str) -> Step:
         return Step(done=True)
+
+
+UNANSWERED = EnvFactory(make=_Unanswered, instant=True)
 
 
 class _Responder:
@@ -164,9 +181,8 @@ class _Responder:
 
     def _envs(self) -> dict[str, EnvFactory]:
         if not self._format.tools:
-            return {"": EnvFactory(make=_Unanswered, instant=True)} if self._format.schemas else {}
-        max_calls = MAX_CALLS_PER_REPLY if self._renderer.template.takes_parallel_calls else 1
-        return {"": EnvFactory(make=partial(ToolEnv, tools=self._format.tools, max_calls=max_calls))}
+            return {"": UNANSWERED} if self._format.schemas else {}
+        return {"": self._format.environment(self._renderer)}
 
 
 def generate(config: Config, prompt_format: PromptFormat, prompts: Sequence[Any]) -> list[list[Turn]]:
@@ -175,7 +191,7 @@ def generate(config: Config, prompt_format: PromptFormat, prompts: Sequence[Any]
     if any(
         not isinstance(given, Mapping) and prompt_format.templated(given) == validate_prompt(given) for given in prompts
     ):
-        _warn_of_columns(prompt_format, "To fill it in, give each prompt as a dict of them")
+        warn_of_columns(prompt_format, "To fill it in, give each prompt as a dict of them")
     samples, images = config.eval.samples, any(problem.images for problem in problems)
     starts = [(problem, seed) for problem in problems for seed in derive_seeds(samples, config.seed, problem.id)]
     with closing(build_loader(config, Progress(), images=images)) as loader:
@@ -183,7 +199,7 @@ def generate(config: Config, prompt_format: PromptFormat, prompts: Sequence[Any]
     return [[next(states).turns[-1] for _ in range(samples)] for _ in problems]
 
 
-def _warn_of_columns(prompt_format: PromptFormat, advice: str) -> None:
+def warn_of_columns(prompt_format: PromptFormat, advice: str) -> None:
     if prompt_format.fields - {"prompt"}:
         columns = ", ".join(sorted(prompt_format.fields))
         Progress().warn(f"the prompt template needs the columns {columns}, so it is not applied. {advice}")
@@ -194,7 +210,7 @@ class Chat:
 
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
         if len(prompt_format.fields) > 1:
-            _warn_of_columns(prompt_format, "Write each message as the template would")
+            warn_of_columns(prompt_format, "Write each message as the template would")
         self._seed, self._format, self._count = config.seed, prompt_format, 0
         self._responder = _Responder(config, prompt_format, build_loader(config, Progress(), images=False))
         self.messages: list[Message] = []
