@@ -76,7 +76,7 @@ def recorded_run(config, out, chatty=False, **arguments):
     def recording(learner, groups, step):
         record["weights"][step - 1] = {name: weight.cpu().clone() for name, weight in learner.policy.whole_weights()}
         for turn in (turn for group in groups for episode in group.episodes for turn in episode.turns):
-            record["turns"].append((step, turn.policy_version, turn.prompt_ids, turn.response_ids, turn.logprobs))
+            record["turns"].append((step, turn.token_versions, turn.prompt_ids, turn.response_ids, turn.logprobs))
         return learn(learner, groups, step)
 
     if chatty:

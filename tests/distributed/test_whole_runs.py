@@ -87,8 +87,8 @@ def test_lora(folder):
     assert_close(folder / "lora/model", alone.model_path, start)
 
 
-def test_a_curriculum_and_an_edit_with_overlap_and_a_resume(folder):
-    actual, expected = covey.load_run(folder / "edited"), whole_runs.edited(folder, "edited-alone", 0)
+def test_a_curriculum_and_an_edit_with_a_resume(folder):
+    actual, expected = covey.load_run(folder / "edited"), whole_runs.edited(folder, "edited-alone")
     assert expected.metrics[-1]["reordered"] > 0 and expected.metrics[-1]["edited"] > 0
     assert actual.episodes == expected.episodes
     assert [line["grad_norm"] for line in actual.metrics] == pytest.approx(
@@ -96,13 +96,21 @@ def test_a_curriculum_and_an_edit_with_overlap_and_a_resume(folder):
     )
 
 
+def test_asynchronous_ranks_pass_a_slow_group_and_train_on_each_problem_once(folder):
+    run = covey.load_run(folder / "asynchronous")
+    steps = {line["problem_id"]: line["step"] for line in run.episodes}
+    assert steps.keys() == {f"data:{row}" for row in range(1, 16)} and len(run.episodes) == 30
+    assert steps["data:1"] == 3 and max(line["staleness/max"] for line in run.metrics) == 2
+
+
 def test_bfloat16_checkpointing_and_overlap_together(folder):
-    alone = whole_runs.train(folder, "as-on-a-gpu", 3, changes=whole_runs.AS_ON_GPUS)
+    alone = whole_runs.train(folder, "as-on-a-gpu", 1, changes=whole_runs.AS_ON_GPUS)
     two = covey.load_run(folder / "as-on-gpus")
-    assert [line["staleness"] for line in two.metrics] == [0, 1, 1]
     for name in ("grad_norm", "critic/grad_norm"):
         assert two.metrics[0][name] == pytest.approx(alone.metrics[0][name], rel=0.05)
-    assert {weight.dtype for weight in runs.weights(two.model_path).values()} == {tiny.model().dtype}
+    overlapping = covey.load_run(folder / "overlapping")
+    assert max(line["staleness/max"] or 0 for line in overlapping.metrics) == 1
+    assert {weight.dtype for weight in runs.weights(overlapping.model_path).values()} == {tiny.model().dtype}
 
 
 def test_ranks_with_different_data_all_refuse(folder):

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from covey.utils.distributed import ranks_from_env
 
 AS_ON_GPUS = {
     "model": {"precision": "bfloat16"},
-    "rollout": {"max_staleness": 1},
     "train": {"activation_checkpointing": True},
 }
 
@@ -35,13 +35,13 @@ def train(folder, name, steps, lora_rank=0, preset="evpo", changes=None, **optio
     return covey.train(settings, out=folder / name, resume=True, **given)
 
 
-def edited(folder, name, max_staleness, **options):
-    """With a curriculum and an edit. The weights stay, so that it does not matter which step's are sampled from."""
+def edited(folder, name, **options):
+    """With a curriculum and an edit. The weights stay, so that rounding cannot change a sample."""
     settings = runs.config(
         str(folder / "start"),
         task={"response_column": "answer"},
         algorithm={"preset": "hapo", "curriculum": "heapa"},
-        rollout={"prompts": 3, "group_size": 2, "max_new_tokens": 3, "max_staleness": max_staleness},
+        rollout={"prompts": 3, "group_size": 2, "max_new_tokens": 3},
         train={"steps": 5, "save_every": 3, "learning_rate": 0},
     )
     rewards = [{"name": f"{runs.__file__}:digits", "in_process": True}]
@@ -62,6 +62,34 @@ def distilled(folder, name, teacher=None):
     return covey.train(settings, out=folder / name, data=rows[:9], test=rows[9:12])
 
 
+def asynchronous(folder):
+    """One rank's first group is slow until step 2 has ended. The run is interrupted after step 3, and resumed."""
+    go_on = threading.Event()
+
+    class Slow(covey.Environment):
+        def step(self, reply):
+            assert self.problem.id != "data:1" or go_on.wait(60)
+            return covey.Step(done=True)
+
+    def after(line):
+        if line["step"] == 2:
+            go_on.set()
+        runs.stop_at_3(line)
+
+    settings = runs.config(
+        str(folder / "start"),
+        task={"environment": Slow, "shuffle": False},
+        rollout={"prompts": 3, "group_size": 2, "max_staleness": 2},
+        train={"steps": 5},
+        eval={"every": 4, "samples": 1},
+    )
+    rows, rewards = [{"prompt": f"{n}="} for n in range(20)], [{"name": f"{runs.__file__}:coin", "in_process": True}]
+    given = {"out": folder / "asynchronous", "resume": True, "data": rows, "test": runs.TEST_ROWS, "rewards": rewards}
+    with suppress(KeyboardInterrupt):
+        covey.train(settings, on_step=after, **given)
+    covey.train(settings, **given)
+
+
 def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
@@ -79,7 +107,8 @@ if __name__ == "__main__":
     with mock_server(folder / "teacher") as server:
         assert server.scorer
         distilled(folder, "served", {"model": "tiny", "url": server.url, "prompt_template": "{prompt}{hint}"})
-    train(folder, "as-on-gpus", 3, changes=AS_ON_GPUS)
+    train(folder, "as-on-gpus", 1, changes=AS_ON_GPUS)
+    train(folder, "overlapping", 3, changes=AS_ON_GPUS | {"rollout": {"max_staleness": 1}})
     for steps in (2, 4):
         train(folder, "two-then-two", steps)
     if ranks_from_env().is_main:
@@ -87,6 +116,7 @@ if __name__ == "__main__":
         runs.flip_a_byte(folder / "damaged/checkpoints/step-000004/optimizer.00001-of-00002.safetensors")
     train(folder, "damaged", 4)
     with suppress(KeyboardInterrupt):
-        edited(folder, "edited", 1, on_step=runs.stop_at_3)
-    edited(folder, "edited", 1)
+        edited(folder, "edited", on_step=runs.stop_at_3)
+    edited(folder, "edited")
+    asynchronous(folder)
     refusal(folder, "other-data", data=runs.ROWS[ranks_from_env().rank :])

@@ -78,17 +78,19 @@ def settings(model, engine, lora_rank=0, max_staleness=0, **sections):
 
 
 def gaps(model, run, version=None):
-    """By step, how far a sampled log-prob is at most from transformers' under the turn's weights, or a version's."""
+    """By step, how far a sampled log-prob is at most from transformers' under its own weights, or a version's."""
     record, plain = torch.load(run / "record.pt"), AutoModelForCausalLM.from_pretrained(model)
     if rank := covey.load_run(run).config["model"]["lora_rank"]:
         plain = get_peft_model(plain, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
     worst = {}
     for step, own, prompt, response, logprobs in record["turns"]:
-        weights = record["weights"][own if version is None else version]
-        assert not plain.load_state_dict(weights, strict=False).unexpected_keys
-        with torch.no_grad():
-            expected, _ = tiny.logprobs(plain.eval(), prompt, response, TEMPERATURE)
-        worst[step] = max(worst.get(step, 0), (expected - torch.tensor(logprobs)).abs().max().item())
+        for each in set(own):
+            weights = record["weights"][each if version is None else version]
+            assert not plain.load_state_dict(weights, strict=False).unexpected_keys
+            with torch.no_grad():
+                expected, _ = tiny.logprobs(plain.eval(), prompt, response, TEMPERATURE)
+            gap = (expected - torch.tensor(logprobs))[torch.tensor(own) == each].abs().max().item()
+            worst[step] = max(worst.get(step, 0), gap)
     return worst
 
 
@@ -129,9 +131,9 @@ def test_later_turns_are_sampled_in_their_whole_context(model, server, tmp_path)
     assert_follows_the_weights(model, tmp_path)
 
 
-def test_with_overlap_each_batch_is_of_the_weights_a_step_back(model, server, tmp_path):
+def test_with_staleness_each_token_is_of_the_weights_that_it_records(model, server, tmp_path):
     recorded_run(settings(model, served(server), max_staleness=1), tmp_path)
-    assert {turn[:2] for turn in torch.load(tmp_path / "record.pt")["turns"]} == {(1, 0), (2, 0), (3, 1), (4, 2)}
+    assert max(step - 1 - own[0] for step, own, *_ in torch.load(tmp_path / "record.pt")["turns"]) == 1
     assert_follows_the_weights(model, tmp_path)
 
 

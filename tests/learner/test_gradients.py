@@ -1,6 +1,7 @@
 """The learner's steps against autograd on the textbook losses, through plain transformers."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -258,6 +259,55 @@ def test_a_sampler_that_differs_is_corrected_by_truncated_importance_sampling(ca
     gaps = torch.cat([gap(episode.length) for g in (0, 2, 3) for episode in GROUPS[g].episodes])
     assert metrics["sampler_gap"] == pytest.approx(gaps.abs().mean().item(), abs=1e-4)
     assert metrics["sampler_capped"] == (pytest.approx((gaps > 0.5).float().mean().item()) if cap else None)
+
+
+def stale_groups():
+    """For step 3. A response's tokens come from versions 0, 1 and 2 in turn, and version 2 is `tiny.model()`."""
+    models = [tiny.model() for _ in range(3)]
+    for version, model in enumerate(models[:2]):
+        generator = torch.Generator().manual_seed(version)
+        for weight in model.parameters():
+            weight.data += 0.03 * torch.randn(weight.shape, generator=generator)
+
+    def redrawn(episode):
+        [own], versions = episode.turns, [3 * at // max(episode.length, 2) for at in range(episode.length)]
+        under = [tiny.logprobs(model, own.prompt_ids, own.response_ids, TEMPERATURE)[0] for model in models]
+        logprobs = tuple(under[version][at].item() for at, version in enumerate(versions))
+        return replace(own, logprobs=logprobs, token_versions=tuple(versions))
+
+    return [group(rewards, list(map(redrawn, g.episodes))) for rewards, g in zip(REWARDS, GROUPS, strict=True)]
+
+
+STALE_GROUPS = stale_groups()
+
+
+@pytest.mark.parametrize("case", [case for case in TEXTBOOK if case != "entropy"])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_stale_tokens_follow_the_textbook_loss_with_each_gradient_weighted(case, epochs):
+    """The loss is the on-policy one, with the gradient through each token's log-prob scaled by min(π_old/μ, 1.5)."""
+    name, parts, loss = TEXTBOOK[case]
+
+    def weighted(groups):
+        for responses, stale in zip(groups, STALE_GROUPS, strict=True):
+            for r, episode in zip(responses, stale.episodes, strict=True):
+                weights = (r["old"] - torch.tensor(episode.turns[0].logprobs)).exp().clamp(max=1.5)
+                r["logprobs"].register_hook(lambda gradient, weights=weights: gradient * weights)
+        return loss(groups)
+
+    trained = learner(covey.preset(name, sampler_ratio_cap=1.5, **parts), exact=False, epochs=epochs)
+    assert 0.02 < learn(trained, STALE_GROUPS, step=3).metrics["sampler_capped"] < 0.5
+    assert_same(movement(trained.policy.model), by_the_book(weighted, [range(4)] * epochs))
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "distill"])
+def test_under_every_preset_staleness_acts_only_through_the_importance_weights(name):
+    def moved(groups):
+        parts = {"objective": {"score": "mean"}} if name == "tpo" else {}
+        trained = learner(covey.preset(name, sampler_ratio_cap=0, **parts), exact=False)
+        learn(trained, groups, step=3)
+        return movement(trained.policy.model)
+
+    assert_same(moved(STALE_GROUPS), moved(GROUPS))
 
 
 def test_the_weights_move_far_enough_for_clipping_to_matter():

@@ -127,13 +127,11 @@ class EveryThird(covey.Filter):
         return bool(self.state["seen"] % 3)
 
 
-@pytest.mark.parametrize(("staleness", "rate"), [(0, 1e-2), (1, 0)], ids=["in-turn", "overlapping"])
-def test_parts_resume_with_the_state_of_the_saved_step(train, staleness, rate):
-    """With overlap the collector has gone on to step 4. Resuming samples from fresher weights, so there they stay."""
+def test_parts_resume_with_the_state_of_the_saved_step(train):
     sections = {
         "algorithm": {"preset": "heapa", "filter": EveryThird},
-        "rollout": {"max_staleness": staleness, "max_new_tokens": 3},
-        "train": {"steps": 5, "save_every": 3, "learning_rate": rate},
+        "rollout": {"max_new_tokens": 3},
+        "train": {"steps": 5, "save_every": 3, "learning_rate": 1e-2},
     }
     whole = train("whole", **sections)
     with pytest.raises(KeyboardInterrupt):

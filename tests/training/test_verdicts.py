@@ -46,14 +46,12 @@ def test_lines_that_were_judged_by_other_rules_are_not_paired():
     assert change({"rule": new["rule"], "scores": [1, None], "pass_at": None, "ungraded": 4}, new) is None
 
 
-def test_under_overlap_evaluations_change_nothing_and_rewards_get_the_step(tiny_model, tmp_path):
+def test_with_staleness_rewards_get_the_step_in_training_and_in_evaluations(tiny_model, tmp_path):
     def step(completions, trainer_state):
         return [100 * trainer_state.global_step + value for value in runs.coin(completions)]
 
     sections = {"rollout": {"max_staleness": 3}, "train": {"steps": 6}}
-    never = train(tiny_model, tmp_path / "never", step, **sections)
     always = train(tiny_model, tmp_path / "always", step, eval={"every": 1, "samples": 1}, **sections)
-    assert runs.untimed(never.metrics) == runs.untimed(always.metrics)
     assert [each["reward/mine"] // 100 for each in always.metrics] == [0, 1, 2, 3, 4, 5]
     assert [each["avg"] // 100 for each in always.evals] == [0, 1, 2, 3, 4, 5, 6]
 

@@ -53,6 +53,8 @@ class Batch:
     """[G, K], bool. True where the environment or a weighted reward failed. Always set during a run."""
     groups: Sequence[Group] = ()
     """The G groups behind the tensors, for parts that read prompts, responses or observations."""
+    staleness: Tensor | None = None
+    """[G, K, T]. How many steps older than the policy the weights were that drew each token. None if all are 0."""
     old_entropy: Tensor | None = None
     """[G, K, T]. The policy's entropy before this step, in nats. Set if a part `needs` it."""
     old_square_sums: Tensor | None = None

@@ -6,10 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from covey.algorithm.advantages import DrGrpo, Gdpo, Grpo, MaxRl, Rloo
 from covey.algorithm.config import AlgorithmConfig
+from covey.algorithm.gae import Gae
 from covey.algorithm.inputs import Batch, Lists, Tokens
 from covey.algorithm.parts import Aggregation, ListwiseObjective, Part
+from covey.algorithm.shaping import Overlong
 from covey.errors import InputError
+
+_READ_NO_POLICY = (Overlong, Grpo, DrGrpo, Rloo, MaxRl, Gdpo, Gae)
+
+
+def may_read_old_policy(algorithm: AlgorithmConfig) -> bool:
+    """Return whether a part may read `old_logprobs` or `old_entropy` before the first update has computed its own.
+
+    On stale tokens that costs a forward pass, which the commonest parts are known not to need.
+    """
+    others = ("objective", "kl", "filter", "curriculum", "episode_edit", "group_edit")  # none of these gets the batch
+    listwise = isinstance(algorithm.objective, ListwiseObjective)
+    return listwise or any(kind not in others and type(part) not in _READ_NO_POLICY for kind, part in algorithm.parts())
 
 
 def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
@@ -77,8 +92,18 @@ class UpdateLoss:
     Responses are identified by their row, g·K + k.
 
     `advantages` comes from `estimate_advantages` and `weighted` from `token_advantages`. `on_policy` means that the
-    weights have not changed since the step began. Unless the engine's log-probs are `exact`, truncated importance
-    sampling corrects for the difference.
+    weights have not changed since the step began.
+
+    Unless the engine's log-probs are `exact`, truncated importance sampling corrects for the difference. Let μₜ be the
+    probability with which token t was drawn, by whichever version of the weights drew it, and π_old the policy before
+    this step's updates. Then the token's loss is
+
+        wₜ·ℓₜ(π, π_old),  wₜ = min(π_old(yₜ) / μₜ, sampler_ratio_cap),
+
+    with no gradient through w. The objective ℓ never sees μ: its ratios, clipping and listwise scores are all relative
+    to π_old, so staleness does not use up its trust region (decoupled PPO, arXiv 2110.00641). On a stale token, the KL
+    estimate is weighted too. As usual, w corrects for a token's own draw and not for those before it, which trades a
+    bias for a bounded variance.
     """
 
     def __init__(
@@ -149,26 +174,30 @@ class UpdateLoss:
             log=batch.log,
         )
         losses = _check_shape(algorithm.objective, algorithm.objective(tokens), mask.shape)
-        losses = self._importance_weighted(losses, tokens, select(batch.sampler_logprobs))
+        weights = self._importance_weights(tokens, select(batch.sampler_logprobs))
+        if weights is not None:
+            losses = losses * weights
         if algorithm.kl is not None:
             kl = _check_shape(algorithm.kl, algorithm.kl(tokens), mask.shape)
             batch.log("kl", kl[mask])
+            if weights is not None and batch.staleness is not None:
+                kl = kl * weights.where(select(batch.staleness) > 0, 1.0)
             losses = losses + algorithm.kl.beta * (kl * tokens.log_ratio.exp() if algorithm.kl.ratio_weighted else kl)
         if algorithm.entropy_bonus:
             assert entropy is not None
             losses = losses - algorithm.entropy_bonus * entropy
         return (losses.where(mask, 0.0) * select(self._loss_weights)).sum()
 
-    def _importance_weighted(self, losses: Tensor, tokens: Tokens, sampler_logprobs: Tensor) -> Tensor:
-        """Apply truncated importance sampling: multiply each loss by min(π_old/π_engine, cap)."""
+    def _importance_weights(self, tokens: Tokens, sampler_logprobs: Tensor) -> Tensor | None:
+        """Return min(π_old/μ, cap), [N, T], or None if there is nothing to correct."""
         sampled = tokens.mask & ~sampler_logprobs.isnan()
         gap = (tokens.old_logprobs - sampler_logprobs).where(sampled, 0.0)
         if self.on_policy:
             self.batch.log("sampler_gap", gap.abs()[sampled])
         if not self._cap:
-            return losses
+            return None
         self.batch.log("sampler_capped", (gap.exp() > self._cap)[sampled])
-        return losses * gap.exp().clamp(max=self._cap)
+        return gap.exp().clamp(max=self._cap)
 
     def _compute_list_weights(self, groups: Tensor) -> None:
         objective, batch = self.algorithm.objective, self.batch

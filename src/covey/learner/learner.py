@@ -19,7 +19,7 @@ from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.critic_metrics import critic_gates, critic_metric_names, critic_metrics
 from covey.algorithm.distillation import TEACHER
 from covey.algorithm.inputs import Batch
-from covey.algorithm.loss import UpdateLoss, returns_and_targets
+from covey.algorithm.loss import UpdateLoss, may_read_old_policy, returns_and_targets
 from covey.learner.budget import (
     REDUCE_STATE_ADVICE,
     MemoryBudget,
@@ -149,10 +149,11 @@ class Learner:
 def _score_old_policy(
     algorithm: AlgorithmConfig, config: TrainConfig, exact: bool, runner: MicrobatchRunner, batch: Batch
 ) -> dict[str, Any]:
-    """Recompute old log-probs when the engine's are missing or inexact. A first update computes its own anyway."""
+    """Recompute old log-probs when the engine's are missing, inexact or stale. A first update computes its own."""
     needs, several_updates = algorithm.needs, config.updates * config.epochs > 1
     missing = any(field is not None and field.isnan().any() for field in (batch.old_logprobs, batch.old_entropy))
-    if not (missing or needs("old_square_sums") or ((several_updates or needs(TEACHER)) and not exact)):
+    is_stale = batch.staleness is not None and may_read_old_policy(algorithm)
+    if not (missing or needs("old_square_sums") or ((several_updates or is_stale or needs(TEACHER)) and not exact)):
         return {}
     logprobs, entropy, square_sums = runner.retry_on_oom(partial(runner.token_statistics, batch))
     optional = {"old_entropy": entropy, "old_square_sums": square_sums}
@@ -185,7 +186,9 @@ class LearnerStep:
         """Return the groups as tensors, with every per-token field that the algorithm's parts need."""
         learner, algorithm = self._learner, self._algorithm
         needs_entropy = algorithm.needs("old_entropy")
-        batch = as_batch(self._groups, learner.max_length, algorithm.mask_truncated, self._means.add, needs_entropy)
+        batch = as_batch(
+            self._groups, learner.max_length, algorithm.mask_truncated, self._means.add, needs_entropy, self._step - 1
+        )
         for scorer in learner.scorers:
             batch = replace(batch, **scorer(self._runner, batch))
         if learner.critic is None or batch.values is None:

@@ -63,8 +63,12 @@ def as_batch(
     mask_truncated: bool,
     log: Callable[[str, Tensor], None],
     with_entropy: bool = True,
+    version: int = 0,
 ) -> Batch:
-    """Build a `Batch` from groups. `old_logprobs` and `old_entropy` are the engine's, or NaN if it gave none."""
+    """Build a `Batch` from groups, for a policy that has taken `version` steps.
+
+    `old_logprobs` and `old_entropy` are the engine's, or NaN if it gave none.
+    """
     groups = with_worst_rewards(groups)
     counted = [group.counted_rewards(episode) for group in groups for episode in group.episodes]
     names = tuple(dict.fromkeys(name for group in groups for name in group.reward_weights))
@@ -83,7 +87,9 @@ def as_batch(
     if mask_truncated:
         mask &= ~by_response([episode.truncated for episode in episodes]).bool()[..., None]
     weights = [[group.reward_weights.get(name, 0.0) for name in names] for group in groups]
-    sampled = recorded("logprobs")
+    sampled, staleness = recorded("logprobs"), None
+    if any(turn.token_versions and turn.policy_version < version for episode in episodes for turn in episode.turns):
+        staleness = (version - recorded("token_versions")).nan_to_num(0.0).where(mask, 0.0).long()
     return Batch(
         rewards=_compressed(by_response([[_or_nan(rewards.get(name)) for name in names] for rewards in counted])),
         reward_weights=torch.tensor(weights, dtype=torch.float64),
@@ -96,6 +102,7 @@ def as_batch(
         mask=mask,
         sampler_logprobs=sampled,
         old_logprobs=sampled,
+        staleness=staleness,
         old_entropy=recorded("entropies") if with_entropy else None,
         turn_index=by_token(groups, lambda _, episode: _turn_index(episode), padding=-1).long(),
         turn_rewards=_compressed(by_token(groups, _turn_rewards)),

@@ -116,7 +116,12 @@ _OTHER_CHARTS = {
     "reward_varies": ("The fraction of groups in which this reward varies.", "Higher gives more to learn from."),
     "sampler_gap": ("The mean gap between the sampler's and the learner's log-probs.", LOWER_IS_BETTER),
     "sampler_capped": ("The fraction of importance weights at their cap.", LOWER_IS_BETTER),
-    "staleness": ("The age of the sampler's weights, in steps.", "Lower is closer to on-policy."),
+    "staleness": ("The mean age, in steps, of the weights that drew a token.", "Lower is closer to on-policy."),
+    "staleness/max": ("The age, in steps, of the oldest weights that drew a token.", "It never passes its limit."),
+    "time/at_staleness_limit": (
+        "Seconds in which a step had enough groups, but waited for an older one.",
+        "If it is much of a step, a higher rollout.max_staleness would be faster.",
+    ),
     "clipped": ("The fraction that the objective clipped.", "Low is normal; high means that updates are too large."),
     "kl": ("KL divergence from the reference model.", "A slow rise is normal; a jump means instability."),
     "reward_failures": ("Rewards that raised an error or timed out.", LOWER_IS_BETTER),

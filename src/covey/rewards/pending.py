@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from covey.rewards.functions import RewardContext
@@ -54,6 +55,10 @@ class PendingGroup:
         for _, _, future in started:
             future.add_done_callback(self._finish_one)
         self._finish_one()
+
+    def set_step(self, step: int) -> None:
+        """Give `step` as `global_step` to the rewards that have yet to start."""
+        self.context = replace(self.context, state=replace(self.context.state, global_step=step))
 
     def cancel(self) -> None:
         """Drop the calls that have not begun. The group cannot be collected afterwards."""

@@ -3,11 +3,11 @@
 import operator
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.inputs import Pool
@@ -19,7 +19,7 @@ from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.rollout.edits import Editor
 from covey.rollout.worker import Rollout, RolloutWorker
 from covey.tasks.loading import TaskData
-from covey.types import Group
+from covey.types import Group, Problem
 from covey.utils.seeds import derive_seeds
 
 _PART_KINDS = ("curriculum", "episode_edit", "group_edit", "filter")  # the parts that act before learning
@@ -37,11 +37,28 @@ def sampling_for(rollout: RolloutConfig, model_info: ModelInfo, evaluation: Eval
     )
 
 
+class Draw(NamedTuple):
+    """A problem that has been drawn from the training stream."""
+
+    position: int
+    """Its place in the stream."""
+    source: str
+    row: int
+    """Its index in the source."""
+    curriculum: str
+    """The name of the curriculum that chose it, if any."""
+    is_usual: bool
+    """Whether it would have been drawn without a curriculum too."""
+
+
+Take = Callable[[int, int], tuple[list[Draw], Rollout]]
+"""Given a step and how many groups it still wants, returns drawn problems and their graded groups."""
+
+
 class Collector:
     """Draws problems from the training stream, and returns their groups ready to train on.
 
-    It has its own copy of the algorithm's parts, since it may run in another thread, a step ahead of the learner. Every
-    rank sees every group, so the parts' states are the same on all ranks.
+    It has its own copy of the algorithm's parts. Every rank sees every group, so their states agree on all ranks.
     """
 
     def __init__(
@@ -56,47 +73,75 @@ class Collector:
     ) -> None:
         self._worker, self._data, self._config, self._sampling = worker, data, config, sampling
         self._algorithm, self._editor, self._seed = algorithm.model_copy(deep=True), editor, seed
-        self.position = 0
-        """How many problems have been drawn. Saved in checkpoints."""
+        self.filters = algorithm.filter is not None
+        self._position = 0
+        self._out: set[Draw] = set()  # drawn, and not yet collected
+        self._again: list[Draw] = []  # those that were out when the checkpoint was saved
 
     def state(self) -> dict[str, Any]:
-        """Return a copy of the data position and the parts' states, which later batches do not change."""
-        return {"position": self.position, "parts": self._algorithm.states(_PART_KINDS)}
+        """Return a copy of the data position, the problems whose groups are still to come, and the parts' states."""
+        state = {"position": self._position, "parts": self._algorithm.states(_PART_KINDS)}
+        pending = sorted([*self._out, *self._again])
+        return state | ({"pending": list(map(list, pending))} if pending else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.position = state["position"]
+        self._position, self._again = state["position"], [Draw(*each) for each in state.get("pending", ())]
         self._algorithm.restore(state["parts"])
 
-    def collect(self, step: int) -> tuple[list[Group], Rollout]:
-        """Return the groups to train on, and everything that was sampled to get them, before edits and filtering."""
+    def collect(self, step: int, take: Take | None = None) -> tuple[list[Group], Rollout]:
+        """Return the groups to train on, and everything that was sampled to get them, before edits and filtering.
+
+        By default, it samples a whole batch at a time.
+        """
         wanted, keep = self._config.prompts, self._algorithm.filter
+        most = wanted * (1 if keep is None else keep.max_rounds)
         kept: list[Group] = []
         sampled = Rollout()
-        for _ in range(1 if keep is None else keep.max_rounds):
-            groups, rollout = self._sample_round(step, self.position + len(sampled.groups))
+        while (missing := min(wanted - len(kept), most - len(sampled.groups))) > 0:
+            groups, rollout = self._prepare(step, *(take(step, missing) if take else self._sample_batch(step)))
             sampled += rollout
             kept += [group for group in groups if keep is None or keep(group)]
-            if len(kept) >= wanted:
-                break
-        self.position += len(sampled.groups)
         return kept[:wanted], sampled
 
-    def _sample_round(self, step: int, position: int) -> tuple[list[Group], Rollout]:
-        algorithm, count = self._algorithm, self._config.prompts
-        indices = usual = self._data.indices(position, count)
+    def draw(self, step: int, count: int) -> list[Draw]:
+        """Return the next `count` problems, starting with any that a checkpoint left pending."""
+        draws, self._again = self._again[:count], self._again[count:]
+        if new := count - len(draws):
+            indices = usual = self._data.indices(self._position, new)
+            if (curriculum := self._algorithm.curriculum) is not None:
+                indices = self._apply_curriculum(curriculum, usual, step, self._position)
+            unmatched = Counter(usual)
+            for position, pair in enumerate(indices, self._position):
+                unmatched[pair] -= 1
+                draws.append(Draw(position, *pair, curriculum.name if curriculum else "", unmatched[pair] >= 0))
+            self._position += new
+        self._out.update(draws)
+        return draws
+
+    def problem(self, draw: Draw) -> Problem:
+        return self._data.training[draw.source][draw.row]
+
+    def seeds(self, draw: Draw, step: int) -> tuple[int, ...]:
+        """Return a seed per episode. They go by position and not by id, as a small dataset repeats within a step."""
+        return derive_seeds(self._config.group_size, self._seed, step, draw.position)
+
+    def _sample_batch(self, step: int) -> tuple[list[Draw], Rollout]:
+        draws = self.draw(step, self._config.prompts)
+        problems, seeds = list(map(self.problem, draws)), [self.seeds(draw, step) for draw in draws]
+        return draws, self._worker.sample(problems, seeds, self._sampling, done=step - 1)
+
+    def _prepare(self, step: int, draws: list[Draw], rollout: Rollout) -> tuple[list[Group], Rollout]:
+        """Show graded groups to the curriculum, and return them edited."""
+        algorithm, groups, metrics = self._algorithm, rollout.groups, {}
+        self._out.difference_update(draws)
         if algorithm.curriculum is not None:
-            indices = self._apply_curriculum(algorithm.curriculum, usual, step, position)
-        # Seeded by position in the stream, not by id: a small dataset can repeat a problem within a step.
-        seeds = [derive_seeds(self._config.group_size, self._seed, step, position + n) for n in range(count)]
-        problems = [self._data.training[source][index] for source, index in indices]
-        rollout = self._worker.sample(problems, seeds, self._sampling, done=step - 1)
-        groups, metrics = rollout.groups, {}
-        if algorithm.curriculum is not None:
-            metrics["reordered"] = 1 - (Counter(indices) & Counter(usual)).total() / count
-            for (_, index), group in zip(indices, groups, strict=True):
-                algorithm.curriculum.observe(index, group)
+            metrics["reordered"] = 1 - fmean(draw.is_usual for draw in draws)
+            for draw, group in zip(draws, groups, strict=True):
+                if draw.curriculum == algorithm.curriculum.name:  # a branch may have changed it
+                    algorithm.curriculum.observe(draw.row, group)
         if (editor := self._editor) is not None:
-            groups = editor.with_demonstrations(groups, [own[0] for own in seeds], step - 1, self._worker.ranks)
+            seeds = [self.seeds(draw, step)[0] for draw in draws]
+            groups = editor.with_demonstrations(groups, seeds, step - 1, self._worker.ranks)
             groups = [editor.edited(group, algorithm.episode_edit, algorithm.group_edit) for group in groups]
             metrics["edited"] = fmean(episode.origin != "sampled" for group in groups for episode in group.episodes)
         return groups, replace(rollout, logged=rollout.logged | metrics)

@@ -1,5 +1,6 @@
 """The `[rollout]` and `[eval]` sections."""
 
+import math
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -38,8 +39,8 @@ class RolloutConfig(Section):
     prefill: Annotated[str, Field(max_length=MAX_PREFILL_CHARACTERS)] = ""
     """Text that starts every reply, such as `"<think>"`. Rewards see it, but it is neither sampled nor trained on."""
     max_staleness: NonNegativeInt = 0
-    """Above 0, the next batch is sampled during training on this one, with weights that are at most this many steps
-    old."""
+    """Above 0, sampling goes on during training, and a step takes the first groups that end. No token that is trained
+    on was drawn by weights more than this many steps old."""
 
     max_turns: PositiveInt | None = None
     """The turn limit per episode, by default the environment's own."""
@@ -52,6 +53,15 @@ class RolloutConfig(Section):
     lockstep: bool = False
     """Wait for every environment before sampling continues, so that timing cannot change a run's floating-point
     results."""
+
+    @property
+    def groups_in_flight(self) -> int:
+        """How many groups are sampled at once.
+
+        With all that `max_staleness` allows, each would be due when its turn came, and none could pass another. So half
+        of the allowance keeps the engine busy, and half is slack for slow groups.
+        """
+        return self.prompts + math.ceil(self.prompts * self.max_staleness / 2)
 
 
 class EvalConfig(Section):

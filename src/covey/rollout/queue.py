@@ -1,86 +1,141 @@
-"""Each step's batch, sampled on demand or, with `rollout.max_staleness`, in a thread while the learner trains."""
+"""Each step's batch: sampled on demand or, with `rollout.max_staleness`, taken from the groups in flight."""
 
-from collections import deque
+import math
+import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from covey.rollout.collector import Collector
+from covey.engine.protocol import Sampling
+from covey.rollout.background import BackgroundSampler
+from covey.rollout.collector import Collector, Draw
 from covey.rollout.worker import Rollout, RolloutWorker
 from covey.types import Group
 
 if TYPE_CHECKING:
     from covey.model.policy import Policy
 
-
-class QueuedBatch(NamedTuple):
-    groups: list[Group]
-    """The groups to train on, after edits and filtering."""
-    rollout: Rollout
-    """Everything that was sampled to get them."""
-    staleness: int
-    """How many steps the weights that sampled it lag behind those that learn from it."""
+_POLL_SECONDS = 0.02  # how long a rank waits for its own groups before it asks after the others'
 
 
 class RolloutQueue:
-    """Hands out one batch per step. Call `sync_weights` and then `next` for each step, in order.
+    """Hands out one batch per step, which it samples then. Call `sync_weights` and `next` for each step, in order."""
 
-    Weights sync between batches, on a fixed step schedule that neither timing nor evaluations affect.
-    """
-
-    def __init__(self, collector: Collector, worker: RolloutWorker, steps: int) -> None:
-        self._collector, self._worker, self._steps = collector, worker, steps
-        self._max_staleness = worker.config.max_staleness
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="covey-sampling")
-        self._pending: deque[Future[tuple[QueuedBatch, dict[str, Any]]]] = deque()
-        self._version = 0  # the step whose weights sample for training; an evaluation changes the engine's own
-        self._last_started = 0  # the latest step whose sampling has begun
-        self.state = collector.state()
-        """The collector's state after the latest batch that was handed out. Batches sampled ahead are not saved."""
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._collector.restore(state)
-        self.state = self._collector.state()
+    def __init__(self, collector: Collector, worker: RolloutWorker) -> None:
+        self.collector, self._worker = collector, worker
 
     def sync_weights(self, policy: "Policy", step: int) -> None:
-        """Give the engine the policy's weights, unless those that it has are fresh enough for its next batch."""
-        if self._pending:
-            if len(self._pending) > 1 or step == self._steps or self._can_sample_ahead():
-                return
-            self._pending[0].result()  # the weights must not change under a batch in progress
         self._worker.use(policy, step - 1)
-        self._version = step - 1
 
-    def next(self, step: int) -> QueuedBatch:
-        """Return this step's batch. If staleness is allowed, start sampling the following one."""
-        if self._pending:
-            batch, state = self._pending.popleft().result()
-        else:
-            self._last_started = step
-            batch, state = self._collect(step)
-        if not self._max_staleness:
-            self._worker.engine.rest(updating=True)
-        elif not self._pending and step < self._steps:
-            self._sample_ahead()
-        self.state = state
+    def next(self, step: int) -> tuple[list[Group], Rollout]:
+        """Return the groups to train on, and everything that was sampled to get them."""
+        batch = self.collector.collect(step)
+        self._worker.engine.rest(updating=True)
         return batch
 
+    def metrics(self) -> dict[str, float | None]:
+        """Return what the queue adds to the latest batch's metrics."""
+        return {}
+
     def free_engine(self) -> None:
-        """Sample every batch that is due from the current weights, so that an evaluation can replace them."""
-        while self._pending and self._last_started < self._steps and self._can_sample_ahead():
-            self._sample_ahead()
-        wait(self._pending)
+        """Leave the engine to an evaluation, until the next batch."""
 
     def close(self) -> None:
-        self._thread.shutdown()
+        """Stop sampling for good."""
 
-    def _can_sample_ahead(self) -> bool:
-        return self._last_started - self._version <= self._max_staleness
 
-    def _sample_ahead(self) -> None:
-        self._last_started += 1
-        self._pending.append(self._thread.submit(self._collect, self._last_started))
+class AsynchronousQueue(RolloutQueue):
+    """Samples in a thread, with weights that change after each step. A step takes the first groups that end.
 
-    def _collect(self, step: int) -> tuple[QueuedBatch, dict[str, Any]]:
-        """Return a step's batch, and the collector's state after it."""
-        return QueuedBatch(*self._collector.collect(step), staleness=step - 1 - self._version), self._collector.state()
+    A group that starts with the weights of step v is due by step v + 1 + `max_staleness`. None is ever dropped for its
+    age, since that would train less on slow or long episodes. Instead, no more problems are drawn than the steps up to
+    then can take, and a step waits for a group that no later step has room for. Sampling goes on meanwhile.
+
+    Only sampling is in the thread. Every rank draws, chooses and filters the same groups in its main thread.
+    """
+
+    def __init__(self, collector: Collector, worker: RolloutWorker, sampling: Sampling, steps: int) -> None:
+        super().__init__(collector, worker)
+        self._steps, self._prompts, self._limit = steps, worker.config.prompts, worker.config.max_staleness
+        running = math.ceil(worker.config.groups_in_flight / worker.ranks.size)
+        never_waiting = replace(worker, config=worker.config.model_copy(update={"lockstep": False}))
+        self._sampler = BackgroundSampler(never_waiting, sampling, running)
+        self._drawn: dict[int, Draw] = {}
+        self._ages: list[int] = []
+        self._seconds_at_limit = 0.0
+
+    def sync_weights(self, policy: "Policy", step: int) -> None:
+        with self._sampler.paused():
+            super().sync_weights(policy, step)
+
+    def next(self, step: int) -> tuple[list[Group], Rollout]:
+        self._seconds_at_limit = 0.0
+        groups, rollout = self.collector.collect(step, self._take)
+        turns = (turn for group in groups for episode in group.episodes for turn in episode.turns)
+        self._ages = [step - 1 - version for turn in turns for version in turn.token_versions]
+        if step == self._steps:
+            self.close()
+        return groups, rollout
+
+    def metrics(self) -> dict[str, float | None]:
+        return {
+            "staleness": sum(self._ages) / len(self._ages) if self._ages else None,
+            "staleness/max": max(self._ages, default=None),
+            "time/at_staleness_limit": self._seconds_at_limit,
+        }
+
+    def free_engine(self) -> None:
+        """Let the groups in flight end. Later steps train on them."""
+        self._worker.ranks.run_on_all(self._sampler.finish)
+
+    def close(self) -> None:
+        """Cancel the groups in flight. The collector's state keeps their problems, for a resumed run."""
+        self._sampler.close()
+
+    def _take(self, step: int, count: int) -> tuple[list[Draw], Rollout]:
+        """Draw as many problems as the limit allows, and return `count` graded groups."""
+        worker, ranks = self._worker, self._worker.ranks
+        # Without a filter, it is known how many groups the run will need.
+        later_steps = self._limit if self.collector.filters else min(self._limit, self._steps - step)
+        for draw in self.collector.draw(step, count + later_steps * self._prompts - len(self._drawn)):
+            self._drawn[draw.position] = draw
+            if draw.position % ranks.size == ranks.rank:
+                self._sampler.add(draw.position, self.collector.problem(draw), self.collector.seeds(draw, step))
+        self._sampler.run()
+
+        keys = self._wait(step, count)
+        draws, own = [self._drawn.pop(key) for key in keys], self._sampler.take(keys)
+        for group in own.values():
+            group.grading.set_step(step - 1)
+        problems = {draw.position: self.collector.problem(draw) for draw in draws}
+        return draws, worker.gather(problems, lambda: worker.grade(own, math.ceil(self._prompts / ranks.size)))
+
+    def _wait(self, step: int, count: int) -> list[int]:
+        """Wait until `choose` finds this step's groups, and return their keys."""
+        ended: set[int] = set()
+        timeout = 0.0
+        while True:
+            started, at_limit = time.perf_counter(), len(ended) >= count
+            by_rank = self._worker.ranks.run_on_all(partial(self._sampler.progress, ended, timeout))
+            self._seconds_at_limit += (time.perf_counter() - started) * at_limit
+            ended, timeout = {key for progress in by_rank for key in progress.ended}, _POLL_SECONDS
+            versions = dict.fromkeys(self._drawn, step - 1)  # a group that has yet to start will be no older
+            for progress in by_rank:
+                versions |= progress.versions
+            steps_left = {key: version + 1 + self._limit - step for key, version in versions.items()}
+            if (keys := choose(steps_left, ended, count, self._prompts)) is not None:
+                return keys
+
+
+def choose(steps_left: Mapping[int, int], ended: set[int], count: int, per_step: int) -> list[int] | None:
+    """Return the keys of the `count` most urgent groups that have ended, or None if this step has to wait for others.
+
+    `steps_left` gives, for every group, how many steps after this one may still train on it. The step waits if too few
+    have ended, or if those that it would leave could not all be trained on in time, at `per_step` per step.
+    """
+    by_urgency = sorted(steps_left, key=lambda key: (steps_left[key], key))
+    chosen = set([key for key in by_urgency if key in ended][:count])
+    left = (key for key in by_urgency if key not in chosen)
+    in_time = all(place < steps_left[key] * per_step for place, key in enumerate(left))
+    return sorted(chosen) if len(chosen) == count and in_time else None

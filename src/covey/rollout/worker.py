@@ -1,7 +1,7 @@
 """Sampling and grading a group of episodes for each problem."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -40,6 +40,13 @@ class Rollout:
             logged=_weighted_means([(len(each.groups), each.logged) for each in (self, other)]),
             grading_seconds=self.grading_seconds + other.grading_seconds,
         )
+
+
+class EndedGroup(NamedTuple):
+    """A group whose episodes have ended, and which `RolloutWorker.grade` has yet to collect the rewards of."""
+
+    states: list[EpisodeState]
+    grading: PendingGroup
 
 
 class Graded(NamedTuple):
@@ -89,25 +96,44 @@ class RolloutWorker:
         `done` is the `global_step` that rewards receive. Without it, this is an evaluation of the engine's weights.
         """
         starts, ranks = list(enumerate(zip(problems, seeds, strict=True))), self.ranks
-        shards = ranks.run_on_all(lambda: self._sample_shard(dict(starts[ranks.rank :: ranks.size]), sampling, done))
-        episodes = [shards[key % ranks.size].episodes[key] for key in range(len(problems))]
+        own = dict(starts[ranks.rank :: ranks.size])
+        return self.gather(dict(enumerate(problems)), lambda: self.grade(self._sample_shard(own, sampling, done)))
+
+    def grade(self, groups: Mapping[int, EndedGroup], groups_per_batch: int = 0) -> Graded:
+        """Finish grading this rank's groups, as one batch. See `Grader.collect`."""
+        if not groups:
+            return Graded({}, [], {}, 0.0)
+        started = time.perf_counter()
+        grades = self.grader.collect([group.grading for group in groups.values()], groups_per_batch=groups_per_batch)
+        seconds = time.perf_counter() - started
+
+        states = [state for group in groups.values() for state in group.states]
+        for finished in filter(None, (state.finished for state in states)):
+            finished.release()
+        graded = as_episodes(states, grades, self.grader)
+        episodes = {key: tuple(islice(graded, len(group.states))) for key, group in groups.items()}
+        return Graded(episodes, grades.failures, grades.metrics, seconds)
+
+    def gather(self, problems: Mapping[int, Problem], own: Callable[[], Graded]) -> Rollout:
+        """Call `own` on every rank, and join the results into a group per problem. Keys are those of the groups."""
+        shards = self.ranks.run_on_all(own)
+        episodes = {key: group for shard in shards for key, group in shard.episodes.items()}
+        groups = [
+            Group(problem=each, episodes=episodes[key], reward_weights=self.grader.weights(each.source), outcomes=())
+            for key, each in problems.items()
+        ]
         return Rollout(
-            groups=self.criterion.judged(list(map(self.group, problems, episodes))),
+            groups=self.criterion.judged(groups),
             failures=[failure for shard in shards for failure in shard.failures],
             logged=_weighted_means([(len(shard.episodes), shard.logged) for shard in shards]),
             grading_seconds=max(shard.grading_seconds for shard in shards),
         )
 
-    def group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
-        """Return a problem's episodes as a group, which `criterion.judged` has yet to give its outcomes."""
-        weights = self.grader.weights(problem.source)
-        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
-
     def _sample_shard(
         self, starts: Mapping[int, tuple[Problem, tuple[int, ...]]], sampling: Sampling, done: int | None
-    ) -> Graded:
+    ) -> dict[int, EndedGroup]:
         if not starts:
-            return Graded({}, [], {}, 0.0)
+            return {}
         step = self.engine.version if done is None else done
         with closing(GroupStream(self, sampling, held_out=done is None)) as stream:
             # Episodes of one turn end first, so that no environment's timing affects how they round.
@@ -141,6 +167,10 @@ class GroupStream:
         self.ended: set[int] = set()
         """The keys of the groups that have ended, and have not been taken."""
 
+    def __len__(self) -> int:
+        """Count the groups that have not been taken."""
+        return len(self._groups)
+
     @property
     def busy(self) -> bool:
         """Whether any group has yet to end."""
@@ -148,7 +178,7 @@ class GroupStream:
 
     @property
     def ready(self) -> set[int]:
-        """The keys in `ended` for which `take` need not wait. `advance` returns when a group becomes ready."""
+        """The keys in `ended` for which grading need not wait. `advance` returns when a group becomes ready."""
         return {key for key in self.ended if self._grading[key].done.done()}
 
     def add(self, key: int, problem: Problem, seeds: Sequence[int], step: int) -> None:
@@ -168,21 +198,14 @@ class GroupStream:
             if self._grading[key].is_full:
                 self.ended.add(key)
 
-    def take(self, keys: Iterable[int], groups_per_batch: int = 0) -> Graded:
-        """Finish grading groups that have ended, and return them. See `Grader.collect`."""
-        grader, groups = self._worker.grader, {key: self._groups.pop(key) for key in sorted(keys)}
-        states = [state for group in groups.values() for state in group]
-        self.ended -= groups.keys()
-
-        started = time.perf_counter()
-        grades = grader.collect([self._grading.pop(key) for key in groups], groups_per_batch=groups_per_batch)
-        seconds = time.perf_counter() - started
-        for finished in filter(None, (state.finished for state in states)):
-            finished.release()
-
-        graded = as_episodes(list(map(self._with_at_least_one_turn, states)), grades, grader)
-        episodes = {key: tuple(islice(graded, len(group))) for key, group in groups.items()}
-        return Graded(episodes, grades.failures, grades.metrics, seconds)
+    def take(self, keys: Iterable[int]) -> dict[int, EndedGroup]:
+        """Remove and return groups that have ended, in the order of their keys."""
+        taken = {
+            key: EndedGroup(list(map(self._with_at_least_one_turn, self._groups.pop(key))), self._grading.pop(key))
+            for key in sorted(keys)
+        }
+        self.ended -= taken.keys()
+        return taken
 
     def cancel(self, key: int) -> None:
         """Drop a group that has not been taken."""

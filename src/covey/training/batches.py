@@ -19,7 +19,7 @@ class BatchSource(Protocol):
     """Supplies each step's groups. `RolloutBatches` samples them, and `sft.SFTBatches` reads them from a dataset."""
 
     def sync_weights(self, policy: "Policy", step: int) -> None:
-        """Give the engine the policy's weights, if they are due before this step's batch."""
+        """Give the engine the policy's weights, which have taken the steps before this one."""
 
     def next(self, step: int) -> list[Group]:
         """Return the graded groups to train on in this step."""
@@ -29,6 +29,9 @@ class BatchSource(Protocol):
 
     def free_engine(self) -> None:
         """Finish any sampling in the background, so that an evaluation can use the engine."""
+
+    def close(self) -> None:
+        """Cancel any sampling in the background, as no batch follows. It does not change the `state`."""
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint needs to continue after the latest batch. Later batches do not change it.
@@ -51,13 +54,13 @@ class RolloutBatches:
         self._queue.sync_weights(policy, step)
 
     def next(self, step: int) -> list[Group]:
-        self._latest = batch = self._queue.next(step)
-        report_failures(self._progress, batch.rollout.failures)
-        self._rollout_metrics = rollout_metrics(batch.rollout, self._task.criterion, self._task.data.train_sources)
-        return batch.groups
+        self._latest = groups, rollout = self._queue.next(step)
+        report_failures(self._progress, rollout.failures)
+        self._rollout_metrics = rollout_metrics(rollout, self._task.criterion, self._task.data.train_sources)
+        return groups
 
     def metrics(self, step: int, result: "StepResult", seconds: float) -> dict[str, Any]:
-        groups, rollout, staleness = self._latest
+        groups, rollout = self._latest
         metrics = {
             "step": step,
             **self._rollout_metrics,
@@ -66,9 +69,8 @@ class RolloutBatches:
             "time/sample": max(0.0, seconds - result.seconds - rollout.grading_seconds),
             "time/grade": rollout.grading_seconds,
             "time/learn": result.seconds,
+            **self._queue.metrics(),
         }
-        if self._task.rollout.max_staleness:
-            metrics["staleness"] = staleness
         if result.critic_seconds is not None:
             metrics["time/critic"] = result.critic_seconds
         # A name that a user's part or reward logs never replaces one of ours.
@@ -79,8 +81,11 @@ class RolloutBatches:
     def free_engine(self) -> None:
         self._queue.free_engine()
 
+    def close(self) -> None:
+        self._queue.close()
+
     def state(self) -> dict[str, Any]:
-        return self._queue.state
+        return self._queue.collector.state()
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._queue.restore(state)
+        self._queue.collector.restore(state)

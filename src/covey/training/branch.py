@@ -112,7 +112,7 @@ class Branch:
         """Return the checkpoint's state, with the position in the data that the branch goes on from."""
         implied = self.step * self.parent.config["rollout"]["prompts"]  # format 1 saved none for `covey sft`
         state = {"position": implied} | read_state(self.checkpoint)
-        return state if self.keeps_position else state | {"position": 0}
+        return state if self.keeps_position else state | {"position": 0, "pending": []}
 
     def record(self) -> dict[str, Any]:
         """Return what `run.json` says of the branch."""

@@ -77,6 +77,7 @@ def train_loop(
             if step % _RELEASE_MEMORY_EVERY == 0:
                 release_memory()
 
+        batches.close()
         checkpointer.save(step)
         if schedule.eval_every and not logger.has_evals(step):  # after saving, so that a resume drops this extra one
             steering.notify(step, None, evaluate(step))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from covey.algorithm.distillation import TEACHER
 from covey.config.schema import Config
 from covey.rollout.collector import Collector, sampling_for
-from covey.rollout.queue import RolloutQueue
+from covey.rollout.queue import AsynchronousQueue, RolloutQueue
 from covey.run.reader import Run
 from covey.training.batches import RolloutBatches
 from covey.training.branch import StartFrom
@@ -55,14 +55,19 @@ def train(
             warn_of_memory(config, task, progress)
 
         rollout, overlapping = config.rollout, config.rollout.max_staleness > 0
+        if overlapping and rollout.lockstep:
+            progress.warn("with rollout.max_staleness, timing decides the batches, even with rollout.lockstep")
         policy, engine = loader.load(overlapping=overlapping)
         teacher = task.teacher.load(loader) if task.teacher else None
-        worker = task.worker(engine, ranks.with_new_group() if overlapping else ranks)
+        worker = task.worker(engine, ranks)
         sampling = sampling_for(rollout, loader.info)
         collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
         weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}
-        with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer:
-            queue = stack.enter_context(closing(RolloutQueue(collector, worker, config.train.steps)))
+        steps = config.train.steps
+        queue = (
+            AsynchronousQueue(collector, worker, sampling, steps) if overlapping else RolloutQueue(collector, worker)
+        )
+        with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer, closing(queue):
             exact, resuming = engine.exact and not overlapping, destination.restores_critic
             learner = build_learner(config, policy, exact=exact, teacher=teacher, resuming=resuming, ranks=ranks)
             loader.limit_kept_memory(engine, learner.budget.for_sampling)
@@ -99,6 +104,8 @@ def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str
         summary["critic"] = f"training {weights:,} weights at a rate of {rate:g}{alone}"
     batch = f"{config.rollout.prompts} prompts × {config.rollout.group_size} responses"
     summary["steps"] = f"{config.train.steps} of {batch}, from {task.data.train_size:,} problems"
+    if limit := config.rollout.max_staleness:
+        summary["sampling"] = f"asynchronous, with a staleness of at most {limit}"
     rules = {source: task.criterion.describe(source) for source in (*task.data.train_sources, *task.data.tests)}
     distinct = set(rules.values())
     summary["success"] = "; ".join(distinct if len(distinct) == 1 else (f"{k}: {rule}" for k, rule in rules.items()))

@@ -242,6 +242,9 @@ class SFTBatches:
     def free_engine(self) -> None:
         pass
 
+    def close(self) -> None:
+        pass
+
     def state(self) -> dict[str, Any]:
         return {"position": self._position}
 

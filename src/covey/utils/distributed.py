@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -42,21 +42,11 @@ class Ranks:
     size: int = 1
     local_size: int = 1
     """The number of ranks on this node."""
-    group: Any = None
-    """The process group, or None for torch's default."""
 
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, which writes the run folder and prints."""
         return self.rank == 0
-
-    def with_new_group(self) -> "Ranks":
-        """Return the same ranks with a separate process group, for use from another thread."""
-        if self.size == 1:
-            return self
-        from torch import distributed
-
-        return replace(self, group=distributed.new_group(backend="gloo", timeout=_TIMEOUT))
 
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in rank order."""
@@ -65,7 +55,7 @@ class Ranks:
         from torch import distributed
 
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value, self.group)
+        distributed.all_gather_object(values, value)
         return values
 
     def run_on_all(self, work: Callable[[], Value]) -> list[Value]:
@@ -115,7 +105,7 @@ class Ranks:
         if self.size > 1:
             from torch import distributed
 
-            distributed.all_reduce(values, group=self.group)
+            distributed.all_reduce(values)
         return values
 
     def balanced_shard(self, costs: Sequence[int]) -> list[int]:

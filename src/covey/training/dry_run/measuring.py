@@ -160,7 +160,7 @@ def _peak_sampling_memory(
     The fast path decodes fewer responses at once until they fit in `room`. It cannot while the learner works beside it,
     as the cache would take what the learner needs.
     """
-    calls = [(config.rollout.prompts, config.rollout.group_size, *lengths)]
+    calls = [(config.rollout.groups_in_flight, config.rollout.group_size, *lengths)]
     limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
     calls += [(len(test), config.eval.samples, *_lengths(task, test, limit)) for test in task.data.tests.values()]
     engine, shrinks = config.engine, policy.shares_prefixes and not config.rollout.max_staleness
