@@ -30,6 +30,7 @@ SECTIONS = {
     "Comparing runs and models": "compare diff replace extrapolate",
     "Other commands": "score expert lab built_ins recall_rules recall_prepare recall_train",
     "Tasks and environments": "Task Environment Step Endpoint",
+    "Judges": "Judge Verdict",
     "Algorithm parts": (
         "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit Distillation"
     ),

@@ -43,7 +43,8 @@ from covey.tasks.builtin.games import parse_actions
 from covey.tasks.builtin.sokoban import Level
 from covey.tasks.config import TaskConfig
 from covey.tasks.loading import load_data
-from covey.types import ChatReply, Problem, Response
+from covey.types import Problem, Response
+from covey.utils.chat import ChatReply
 from covey.utils.settings import Section
 
 LONG = 50_000  # characters, at which a parser that is quadratic in Python takes minutes

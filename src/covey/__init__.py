@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from covey.config.schema import Config, preset
     from covey.envs.base import Environment
     from covey.errors import InputError, RunError, Stop
+    from covey.rewards.judge import Judge, Verdict
     from covey.run.reader import Run, load_run
     from covey.tasks.base import Task
     from covey.training.inference import Chat
@@ -50,6 +51,7 @@ __all__ = [
     "Group",
     "GroupEdit",
     "InputError",
+    "Judge",
     "Kl",
     "Lists",
     "ListwiseObjective",
@@ -64,6 +66,7 @@ __all__ = [
     "Task",
     "Tokens",
     "Turn",
+    "Verdict",
     "Weights",
     "built_ins",
     "chat",
@@ -113,6 +116,7 @@ _HOMES = {
     "training.inference": ("Chat",),
     "config.schema": ("Config", "preset"),
     "errors": ("InputError", "RunError", "Stop"),
+    "rewards.judge": ("Judge", "Verdict"),
     "run.reader": ("Run", "load_run"),
     "tasks.base": ("Task",),
     "envs.base": ("Environment",),

@@ -1,8 +1,9 @@
 """The data that flows through a step: Problem → Turn → Episode → Group."""
 
+import statistics
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -188,6 +189,9 @@ class Episode:
     """Unweighted rewards by name. A value is None if that reward failed or did not apply."""
     failed: frozenset[str] = frozenset()
     """The names of the rewards that failed."""
+    unjudged: frozenset[str] = frozenset()
+    """The rewards for which a judge or reward model gave no verdict. Those that are also in `failed` could not judge
+    this episode, and the others had an outage. Neither affects the episode's other rewards."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What the reward functions logged about this episode."""
     opening: Sequence[Message] = ()
@@ -223,17 +227,35 @@ class Group:
     """A graded reference solution, for a group edit that `needs` one. None if the problem has none."""
     worst_rewards: Mapping[str, float] = field(default_factory=dict)
     """Each reward's worst value in the batch, unweighted. It stands in for the rewards of a failed episode."""
+    mean_rewards: Mapping[str, float] = field(default_factory=dict)
+    """Each reward's mean in the batch. It stands in for a verdict that an outage took from this whole group."""
 
     def has_failed(self, episode: Episode) -> bool:
         """Whether the episode's environment failed, or a reward whose weight is not 0."""
-        return any(self.reward_weights[name] for name in episode.failed)
+        return any(self.reward_weights[name] for name in episode.failed - episode.unjudged)
 
     def counted_rewards(self, episode: Episode) -> Mapping[str, float | None]:
-        """The rewards that training uses. A failed episode gets the worst value of every one, so it beats no other."""
+        """The rewards that training uses. A failed episode gets the worst value of every one, so it beats no other.
+
+        A verdict that an outage took is the mean of the group's others, so the episode neither gains nor loses by it.
+        """
+        rewards = self._before_outages(episode)
+        lost = episode.unjudged - episode.failed
+        if (
+            not lost
+            or self.has_failed(episode)
+            or not any(self.reward_weights.get(name) and value is not None for name, value in rewards.items())
+        ):
+            return rewards
+        others = [self._before_outages(each) for each in self.episodes]
+        return {**rewards, **{name: _mean_of(name, others, self.mean_rewards.get(name)) for name in lost}}
+
+    def _before_outages(self, episode: Episode) -> Mapping[str, float | None]:
         if self.has_failed(episode):
             known = all(name in self.worst_rewards for name in episode.failed if self.reward_weights[name])
             return self.worst_rewards if known else {}
-        return episode.rewards
+        # An episode that could not be judged gets the worst verdict, or it could escape a bad one.
+        return {**episode.rewards, **{name: self.worst_rewards.get(name) for name in episode.failed & episode.unjudged}}
 
     def total(self, episode: Episode) -> float | None:
         """The weighted sum of the counted rewards. None if none applies, or if one failed on the whole batch."""
@@ -246,12 +268,18 @@ def weighted_sum(weights: Mapping[str, float], rewards: Mapping[str, float | Non
     return _finite(sum(terms)) if terms else None
 
 
+def _mean_of(name: str, rows: Iterable[Mapping[str, float | None]], default: float | None = None) -> float | None:
+    """The mean is exact, so that that of equal values cannot differ from them and make an advantage."""
+    values = [value for row in rows if (value := row.get(name)) is not None]
+    return statistics.mean(values) if values else default
+
+
 def _finite(value: float) -> float:
     return max(-sys.float_info.max, min(value, sys.float_info.max))
 
 
 def with_worst_rewards(groups: Sequence[Group]) -> list[Group]:
-    """Set `worst_rewards` in the groups of one batch.
+    """Set `worst_rewards` and `mean_rewards` in the groups of one batch.
 
     The worst value is the lowest in the batch, or the highest under a negative weight. 0 is always a candidate, because
     a reward that raises on every wrong answer shows only the values of right ones.
@@ -269,17 +297,10 @@ def with_worst_rewards(groups: Sequence[Group]) -> list[Group]:
     def worst(weights: Mapping[str, float]) -> dict[str, float]:
         return {name: (highest if weight < 0 else lowest)[name] for name, weight in weights.items() if name in seen}
 
-    return [replace(group, worst_rewards=worst(group.reward_weights)) for group in groups]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatReply:
-    """A model's reply to one request."""
-
-    text: str = ""
-    truncated: bool = False
-    refusal: str | None = None
-    """Why this one request was rejected, for example because it is too long for the model."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    lost = {name for episode in episodes for name in episode.unjudged}
+    means = {name: mean for name in lost if (mean := _mean_of(name, (e.rewards for e in episodes))) is not None}
+    return [replace(group, worst_rewards=worst(group.reward_weights), mean_rewards=means) for group in groups]
 
 
 def as_python(value: Any) -> Any:

@@ -6,7 +6,8 @@ from chat_server import THOUGHT, completion, in_turn, serving
 
 from covey.errors import InputError, RunError
 from covey.recall.config import TeacherConfig
-from covey.recall.local_teacher import LocalTeacher
+from covey.training.local_chat import LocalChatModel
+from covey.utils.chat import Question
 
 GOOD = completion(f"Rules: R1\nThought: {THOUGHT}")
 
@@ -109,7 +110,8 @@ def test_a_local_teacher_writes_what_transformers_would_and_is_not_loaded_again(
     teacher, replies = {"model": str(folder), "max_new_tokens": 6, "refinements": 0}, {}
     asked = [{"role": "user", "content": "Which?"}]
     too_long = [{"role": "user", "content": "why not " * 2000}]
-    LocalTeacher(TeacherConfig(**teacher)).answer([too_long, asked], replies.__setitem__)
+    questions = [Question(chat, prefill="Rules:") for chat in (too_long, asked)]
+    LocalChatModel(TeacherConfig(**teacher), "teacher").answer(questions, replies.__setitem__)
     tokenizer = tiny.tokenizer()
     begun = [*asked, {"role": "assistant", "content": "Rules:"}]
     inputs = tokenizer.apply_chat_template(begun, continue_final_message=True, return_tensors="pt", return_dict=True)
@@ -120,7 +122,7 @@ def test_a_local_teacher_writes_what_transformers_would_and_is_not_loaded_again(
     rows = [shop.chat(rules=[]), shop.chat("A vase.")]
     assert shop.prepare(rows, teacher).requests == 1
     with monkeypatch.context() as patched:
-        patched.delattr(LocalTeacher, "answer")
+        patched.delattr(LocalChatModel, "answer")
         assert shop.prepare(rows, teacher).cached_replies == 1
     os.utime(folder / "config.json", (0, 0))
     assert shop.prepare(rows, teacher).requests == 1

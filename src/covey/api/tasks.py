@@ -15,7 +15,7 @@ from covey.training.notebook import show
 
 
 def score(config: ConfigLike, responses: str | os.PathLike[str]) -> list[dict[str, float | None]]:
-    """Grade the `response` column of a data file, and return each row's rewards by name. No model is loaded."""
+    """Grade the `response` column of a data file, and return each row's rewards by name. The policy is not loaded."""
     return evaluate.score(configure(config, quickstart=False), os.fspath(responses))
 
 

@@ -52,6 +52,26 @@ class ChatRenderer:
         prefill_ids = () if starts_reply(problem.prompt) else self.prefill_ids(text)
         return self.encode_rendered(problem, text, templated) + prefill_ids
 
+    def without_control_tokens(self, messages: Sequence[Message]) -> list[Message]:
+        """Put a space in each control token that the messages spell out, so that it is read as ordinary text."""
+
+        def broken(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {broken(key): broken(each) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(broken, value))
+            return self._control_token.sub(r"\g<0> ", value) if isinstance(value, str) else value
+
+        return broken(messages)
+
+    @cached_property
+    def _control_token(self) -> re.Pattern[str]:
+        """Matches the first character of a special token, or of an added tag that no reply is meant to contain."""
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        tags = (token for token in added if re.fullmatch(r"(?!</?(?:think|tool_call)>)[<\[].+[>\]]", token))
+        tokens = sorted(token for token in {*self._special, *tags} if len(token.strip()) > 1)
+        return re.compile(f"(?={'|'.join(map(re.escape, tokens)) or '(?!)'}).", re.DOTALL)
+
     def prefill_ids(self, prompt_text: str) -> tuple[int, ...]:
         """Return the ids of the prefill after a rendered prompt. A tag that the template opened is not repeated."""
         return self.encode_after(prompt_text, without_opened_tag(prompt_text, self._prefill)) if self._prefill else ()

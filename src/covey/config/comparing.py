@@ -16,6 +16,17 @@ SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 BOOKKEEPING = ("log.*", "train.save_every", "train.keep_checkpoints")
 """Settings that affect only what is logged and saved."""
 
+_REWARD_MODEL_SETTINGS = (
+    "api_key_env",
+    "concurrency",
+    "requests_per_minute",
+    "retries",
+    "cache",
+    "batch_tokens",
+    "device",
+    "precision",
+)
+
 EXECUTION_SETTINGS = (
     *BOOKKEEPING,
     "eval.every",
@@ -31,6 +42,7 @@ EXECUTION_SETTINGS = (
     *("teacher.url", "teacher.api_key_env", "teacher.concurrency", "teacher.timeout"),
     "*rewards.*.timeout",
     "*rewards.*.in_process",
+    *(f"*rewards.*.{key}" for key in _REWARD_MODEL_SETTINGS),
 )
 """Settings that affect only speed, rounding or logs. Runs that differ only in these are the same experiment."""
 

@@ -10,8 +10,9 @@ from covey.recall.config import TeacherConfig
 from covey.recall.decision_points import DecisionPoint, Label
 from covey.recall.rules import ID_PATTERN, Rule
 from covey.recall.rules.rule import normalise
-from covey.recall.teacher import CachedTeacher, Chat
-from covey.types import ChatReply, Message
+from covey.recall.teacher import Teacher
+from covey.types import Message
+from covey.utils.chat import Chat, ChatReply, Question
 
 MAX_LABEL_RULES = 5
 MAX_THOUGHT_WORDS = 80
@@ -70,18 +71,22 @@ class Attempt:
 
 
 def label_points(
-    points: Sequence[DecisionPoint], rules: Sequence[Rule], teacher: CachedTeacher, config: TeacherConfig
+    points: Sequence[DecisionPoint], rules: Sequence[Rule], teacher: Teacher, config: TeacherConfig
 ) -> list[Attempt]:
     """Label each point, and send a rejected label back up to `config.refinements` times. Keeps the points' order."""
     questions, checker = LabelPrompts(rules), LabelChecker(rules, config.model)
     attempts = pending = [Attempt(point=point, chat=questions.label(point)) for point in points]
     for _ in range(1 + config.refinements):
-        replies = teacher.replies([attempt.chat for attempt in pending])
+        # Prefilling the first word keeps a small local model to the format.
+        replies = teacher.replies([Question(attempt.chat, prefill="Rules:") for attempt in pending])
         results = [_refusal(r) or checker.read(r, attempt.point) for attempt, r in zip(pending, replies, strict=True)]
         if config.review:
             passed = {index: result for index, result in enumerate(results) if isinstance(result, Label)}
             reviews = teacher.replies(
-                [questions.review(pending[index].point, label) for index, label in passed.items()]
+                [
+                    Question(questions.review(pending[index].point, label), prefill="Verdict:")
+                    for index, label in passed.items()
+                ]
             )
             for index, review in zip(passed, reviews, strict=True):
                 results[index] = _refusal(review) or _review_fault(review) or results[index]
@@ -123,11 +128,6 @@ def refinement_chat(chat: Chat, answer: str, fault: str) -> Chat:
     """Extend a chat with the teacher's answer and a request to fix its `fault`."""
     again = f"That cannot be used: {fault}. Answer again, {_FORM}"
     return [*chat, {"role": "assistant", "content": answer or "(nothing)"}, {"role": "user", "content": again}]
-
-
-def answer_prefix(chat: Chat) -> str:
-    """Return the word that the answer to `chat` must start with."""
-    return "Verdict:" if chat[-1]["content"].endswith(_REVIEW) else "Rules:"
 
 
 def _format_message(message: Message) -> str:

@@ -20,7 +20,7 @@ from covey.recall.decision_points import SPLITS, DecisionPoint
 from covey.recall.extraction import DecisionExtractor, PolicyRemover
 from covey.recall.labelling import Attempt, label_points
 from covey.recall.rules import Rule, is_rules_file, read_rules, rules_as_jsonl
-from covey.recall.teacher import CachedTeacher, Teacher
+from covey.recall.teacher import Teacher
 from covey.run.files import to_json, write_text
 from covey.training.console import Progress
 from covey.utils.text import MAX_BYTES, one_line, read_text
@@ -309,23 +309,13 @@ def _label(
     if config is None or not points:
         return [], 0, 0
     progress.say(f"Labelling {len(points):,} decision points with {config.model}.")
-    teacher = CachedTeacher(_open_teacher(config, progress), cache, _progress_reporter(progress))
+    teacher = Teacher(config, cache, progress.warn, _progress_reporter(progress))
     try:
         return label_points(points, rules, teacher, config), teacher.asked, teacher.reused
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
             "Interrupted. The replies so far are saved: run the command again to continue."
         ) from None
-
-
-def _open_teacher(config: TeacherConfig, progress: Progress) -> Teacher:
-    if config.url:
-        from covey.recall.endpoint import EndpointTeacher
-
-        return EndpointTeacher(config, progress.warn)
-    from covey.recall.local_teacher import LocalTeacher
-
-    return LocalTeacher(config)
 
 
 def _progress_reporter(progress: Progress) -> Callable[[int, int], None]:

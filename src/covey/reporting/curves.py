@@ -21,8 +21,9 @@ from covey.reporting.components import (
     thinned,
 )
 from covey.reporting.logs import RunLog, distinct
+from covey.rewards.results import JUDGE_USAGE
 from covey.run.divergence import TEACHER_KL
-from covey.run.logs import is_rate
+from covey.run.logs import Line, is_rate
 from covey.run.validation import VALIDATION_LOSS
 
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
@@ -37,6 +38,11 @@ _TIMES = {"time/sample": "sample", "time/grade": "grade", "time/learn": "learn"}
 _ADVANTAGES = {"advantages/decoupled": "decoupled (GDPO)", "advantages/summed": "summed (GRPO)"}
 _FRACTIONS = {"accuracy", "truncated", "answers/distinct", "groups/constant", "invalid", GATE}
 _INFORMATIVE = "Neither direction is better."
+_USAGE = ("requests", "cached", "prompt_tokens", "reply_tokens")
+_JUDGE_TOTALS = (
+    "In training and evaluation, {!r} got {:,} requests, and {:,} more were answered from the cache. It read {:,} "
+    "tokens and wrote {:,}. Training responses without a verdict: {:,}. Its reasons are under Responses."
+)
 
 Switch = tuple[int, bool]
 """A step, and whether most groups use the critic from then on."""
@@ -124,7 +130,7 @@ _OTHER_CHARTS = {
     ),
     "clipped": ("The fraction that the objective clipped.", "Low is normal; high means that updates are too large."),
     "kl": ("KL divergence from the reference model.", "A slow rise is normal; a jump means instability."),
-    "reward_failures": ("Rewards that raised an error or timed out.", LOWER_IS_BETTER),
+    "reward_failures": ("Rewards that raised an error, timed out or gave no verdict.", LOWER_IS_BETTER),
     "refused_updates": ("Optimiser updates that were skipped.", LOWER_IS_BETTER),
     "loss_scale": ("The factor on the loss in float16.", "It halves when a gradient overflows and is recomputed."),
     "time/step": ("Seconds per step, excluding evaluation and saving.", LOWER_IS_BETTER),
@@ -167,10 +173,32 @@ def signal_section(logs: Sequence[RunLog]) -> ReportSection:
     return ReportSection("Within groups", [Charts(charts), note])
 
 
+def judge_section(logs: Sequence[RunLog]) -> ReportSection:
+    """Chart what each judge was asked per step, and give its totals. Its reasons are shown with the responses."""
+    charts, notes = [], []
+    for label in distinct(name.rpartition("/")[0] for name in _named(logs, JUDGE_USAGE).values()):
+        requests, cached, read, written = (f"{JUDGE_USAGE}{label}/{name}" for name in _USAGE)
+        text = ChartText(f"Tokens: {label}", "Tokens that the judge read and wrote per step.", _INFORMATIVE)
+        charts.append(metric_chart(logs, {read: "read", written: "written"}, text))
+        text = ChartText(f"Requests: {label}", "Questions to the judge per step.", _INFORMATIVE)
+        charts.append(metric_chart(logs, {requests: "sent", cached: "cached"}, text))
+        for log in logs:
+            lines = [*log.metrics, *(line for own in log.evals.values() for line in own)]
+            totals = [_total(lines, key) for key in (requests, cached, read, written)]
+            missing = _total(log.metrics, f"reward_failures/{label}")
+            notes += [Note(log.about(_JUDGE_TOTALS.format(label, *totals, missing)))] if any(totals) else []
+    return ReportSection("Judges", [Charts(charts), *notes] if charts else [])
+
+
+def _total(lines: Sequence[Line], key: str) -> int:
+    return round(sum(line[key] for line in lines if is_number(line.get(key))))
+
+
 def other_metrics_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart every logged metric that no other section shows."""
     shown = {"step", "held_out_loss", VALIDATION_LOSS, *TRAINING_CHARTS, *_GROUP_CHARTS, *_TIMES, *_ADVANTAGES}
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
+    shown |= {*_named(logs, JUDGE_USAGE)}
     shown |= {"loss"} if all(log.supervised for log in logs) else set()
     keys = [key for key in _named(logs, "") if key not in shown]
     blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, _other_text(key)) for key in keys[:_MAX_OTHERS]])]

@@ -99,6 +99,7 @@ def _weights(episode: Line, log: RunLog) -> dict[str, float]:
 
 def _response(episode: Line, weights: Mapping[str, float], marked: bool, room: int) -> dict[str, Any]:
     rewards, failed = episode["rewards"] or {}, episode.get("failed", [])
+    unjudged = episode.get("unjudged", [])
     turns, advantage = episode["turns"], episode["advantage"]
     values = _numbers_in(advantage)
     advantage_mean = mean(values)
@@ -110,11 +111,12 @@ def _response(episode: Line, weights: Mapping[str, float], marked: bool, room: i
         "right": episode.get("outcome") if marked else None,
         "rewards": list((rewards | dict.fromkeys(failed)).items()),
         "failed": failed,
-        "total": None if any(map(weights.get, failed)) else weighted_sum(weights, rewards),
+        "unjudged": unjudged,
+        "total": None if any(map(weights.get, failed + unjudged)) else weighted_sum(weights, rewards),
         "advantage": None if advantage_mean is None else round(advantage_mean, _DECIMALS),
         "range": [min(values), max(values)] if isinstance(advantage, list) and values else None,
         "gate": episode.get("gate"),
-        "notes": [_clip(f"{name}: {note}", 500) for name, note in (*origin, *episode.get("notes", {}).items())],
+        "notes": [_clip(f"{name}: {note}", 1000) for name, note in (*origin, *episode.get("notes", {}).items())],
     }
 
 

@@ -8,7 +8,13 @@ from covey.algorithm.registry import PRESETS
 from covey.config.schema import preset
 from covey.errors import InputError
 from covey.reporting.components import ReportPage
-from covey.reporting.curves import critic_section, other_metrics_section, signal_section, training_section
+from covey.reporting.curves import (
+    critic_section,
+    judge_section,
+    other_metrics_section,
+    signal_section,
+    training_section,
+)
 from covey.reporting.groups import groups_section
 from covey.reporting.held_out import held_out_section
 from covey.reporting.logs import RunLog, read_logs
@@ -25,6 +31,7 @@ _SECTIONS = (
     training_section,
     critic_section,
     signal_section,
+    judge_section,
     groups_section,
     other_metrics_section,
     settings_section,

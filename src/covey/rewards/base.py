@@ -1,6 +1,7 @@
 """The base class of the built-in rewards. To add one, subclass `Reward` and list it in `registry.REWARDS`."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from covey.types import Problem, Response
 from covey.utils.settings import Section
@@ -38,4 +39,14 @@ class Reward(Section):
 
     def score(self, response: Response) -> float | None:
         """Return the reward, or None if it does not apply to the problem. An exception is a failure, never a 0."""
+        raise NotImplementedError
+
+
+class ModelReward(Reward):
+    """A built-in reward that asks another model. It runs in the training process, and holds its own time limits."""
+
+    right_at: ClassVar[float | None] = None
+
+    def load(self, label: str, warn: Callable[[str], None]) -> Any:
+        """Load or reach the model, and return an object with `UserFunction`'s `describe` and `score`, and a `close`."""
         raise NotImplementedError

@@ -52,8 +52,8 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
     only_if: Threshold | None = None
     """A condition on another reward. This reward is 0 if it is not met, and missing if the other reward is missing."""
     timeout: PositiveFloat | None = None
-    """The time limit in seconds per call, which covers one response, or the whole batch for a batch function. The
-    default depends on the reward."""
+    """The time limit in seconds per call, which covers one response, or the whole batch for a batch function. For a
+    `judge` it covers one request. The default depends on the reward."""
     in_process: bool = False
     """Run in the training process, with no timeout. Use it for a function that holds a model or shares state."""
     kwargs: dict[str, Any] | None = None
@@ -81,7 +81,9 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
     def built_in(self) -> Reward:
         """Return the built-in reward with this table's settings."""
         assert isinstance(self.name, str)
-        return registry.built_in(self.name).read(self.model_extra)
+        reward = registry.built_in(self.name)
+        shared = {"timeout": self.timeout} if self.timeout and "timeout" in reward.model_fields else {}
+        return reward.read({**(self.model_extra or {}), **shared})
 
     @model_validator(mode="before")
     @classmethod
@@ -100,7 +102,7 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
         settings = reward.model_validate({key: value for key, value in table.items() if key not in own})
         if own.get("label") in (None, ""):
             own["label"] = _default_label(name)
-        return {**settings.model_dump(mode="json"), **own, "name": name}
+        return {**settings.model_dump(mode="json", exclude=set(cls.model_fields)), **own, "name": name}
 
     @field_validator("kwargs")
     @classmethod
@@ -119,6 +121,8 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
         for key in ("kwargs", "keys", "input_format"):
             if self.is_built_in and getattr(self, key):
                 raise SettingError(key, f"applies only to your own functions, but {self.name!r} is built in; remove it")
+        if self.timeout and self.name in ("judge", "reward-model") and not (self.model_extra or {}).get("url"):
+            raise SettingError("timeout", "cannot be enforced for a model that runs in the training process; remove it")
         if self.in_process and self.timeout:
             raise SettingError(
                 "timeout",
@@ -180,27 +184,19 @@ class RewardPlan:
                 self.by_column[column] = config
         self._order = self._dependency_order()
 
-    def apply_conditions(self, values: Mapping[str, float | Fault | None]) -> dict[str, float | None]:
-        """Apply each `only_if` to one response's rewards. A missing or failed reward becomes None, never 0."""
-        listed = ((column, values[column]) for column in self.by_column)
-        rewards = {column: None if isinstance(value, Fault) else value for column, value in listed}
+    def apply_conditions(self, values: Mapping[str, float | Fault | None]) -> dict[str, float | Fault | None]:
+        """Apply each `only_if` to one response's rewards. A missing or failed condition carries over, and is no 0."""
+        rewards = {column: values[column] for column in self.by_column}
         for column in self._order:
-            condition = self.by_column[column].only_if
-            if condition is None or rewards[column] is None:
+            condition, own = self.by_column[column].only_if, rewards[column]
+            if condition is None or own is None or (isinstance(own, Fault) and not own.lacks_verdict):
                 continue
             other = rewards[condition.reward]
-            if other is None or other < condition.at_least:
-                rewards[column] = None if other is None else 0.0
+            if other is None or isinstance(other, Fault):
+                rewards[column] = other
+            elif other < condition.at_least:
+                rewards[column] = 0.0
         return rewards
-
-    def failed(self, values: Mapping[str, float | Fault | None]) -> frozenset[str]:
-        """Return the rewards that failed, and those whose `only_if` depends on one that failed."""
-        failed = {column for column in self.by_column if isinstance(values[column], Fault)}
-        for column in self._order:
-            condition = self.by_column[column].only_if
-            if condition is not None and condition.reward in failed and values[column] is not None:
-                failed.add(column)
-        return frozenset(failed)
 
     def _dependency_order(self) -> list[str]:
         dependencies = {column: [config.only_if.reward] for column, config in self.by_column.items() if config.only_if}

@@ -83,6 +83,8 @@ class Watchdog:
         streak = self._update_streak(name, fault)
         if fault is None:
             return
+        if fault.kind == "outage":  # the endpoint worked when the job began, and each step warns of what is missing
+            return
         if (
             self._may_stop
             and not streak.has_worked
@@ -158,6 +160,8 @@ class _BatchHistory:
 
     def diagnosis(self) -> str | None:
         """Describe the failures if they show that the reward is broken, and otherwise return None."""
+        if self.last is not None and self.last.lacks_verdict and (self.has_worked or self.last.kind == "outage"):
+            return None  # the other rewards still train
         if self.costly_batches >= BROKEN_AFTER:
             return f"failed on most responses in each of the last {self.costly_batches} batches"
         was_flawless = self.has_worked and not self.is_intermittent
@@ -218,4 +222,4 @@ class FailureLog:
 
 
 def _is_costly(fault: Fault) -> bool:
-    return fault.kind in ("timeout", "crash", "memory")
+    return fault.kind in ("timeout", "crash", "memory", "unjudgeable")

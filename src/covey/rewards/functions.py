@@ -35,6 +35,8 @@ class RewardContext:
     state: TrainerState
     columns: tuple[str, ...]
     """Every column seen in the data, since one batch may hold no row that has it."""
+    group_seeds: tuple[int | None, ...] = ()
+    """Per response, the `PendingGroup.seed` of its group."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,9 @@ class RewardNeeds:
     """Describes a reward's signature to the grader, since only a worker may have imported the function."""
 
     whole_batch: bool = False
+    whole_group: bool = False
+    threads: int = 0
+    """For a reward that only waits for a server, how many calls may run at once in the training process."""
     token_ids: bool = False
     columns: tuple[str, ...] = ()
 

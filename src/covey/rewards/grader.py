@@ -6,19 +6,19 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Self
 
 from covey.errors import InputError, describe_unknown
-from covey.rewards.base import Reward
+from covey.rewards.base import ModelReward, Reward
 from covey.rewards.config import RewardConfig, RewardPlan, plan_rewards
 from covey.rewards.environment import TurnReward
 from covey.rewards.failures import FailureLog, Warn, Watchdog
 from covey.rewards.functions import TRL_ARGUMENTS, RewardContext, RewardNeeds, TrainerState, columns_of
 from covey.rewards.pending import PendingGroup, StartedCall
-from covey.rewards.results import ENVIRONMENT, Fault, Grades, RewardScores
+from covey.rewards.results import ENVIRONMENT, JUDGE_USAGE, Fault, Grades, RewardScores
 from covey.rewards.runner import RewardCall, RewardRunner
 from covey.rewards.workers import WorkerPool, pickle_config, resolve_script_function
 from covey.types import Problem, Response, Step
@@ -43,17 +43,18 @@ class _RewardEntry:
     config: RewardConfig
     built_in: Reward | None
     needs: RewardNeeds = field(default_factory=RewardNeeds)
+    threads: ThreadPoolExecutor | None = None
 
     @property
     def is_local(self) -> bool:
         """Whether the reward runs in this process instead of a worker."""
         inline = self.built_in is not None and self.built_in.runs_inline and self.config.timeout is None
-        return inline or self.config.in_process
+        return inline or self.config.in_process or isinstance(self.built_in, ModelReward)
 
     @property
     def starts_early(self) -> bool:
         """Whether the reward starts in the background when an episode ends, and not when its batch is collected."""
-        return not (self.is_local or self.needs.whole_batch)
+        return bool(self.needs.threads) or not (self.is_local or self.needs.whole_batch)
 
     @property
     def checks_problems(self) -> bool:
@@ -98,6 +99,7 @@ class Grader:
         self._is_started = False
         self._columns: dict[str, None] = {}
         self._failures = FailureLog()
+        self._warn = warn or (lambda _: None)
         self.watchdog = Watchdog(warn)
 
     def __enter__(self) -> Self:
@@ -124,6 +126,11 @@ class Grader:
     def close(self) -> None:
         """Stop the workers, abandoning any calls under way. They start again if the grader is used later."""
         self._pool.close()
+        for reward in self._rewards:
+            if (threads := reward.threads) is not None:
+                reward.threads = None
+                threads.shutdown(wait=False, cancel_futures=True)
+                self._local.run(RewardCall(reward.index, "close", ()))
 
     def plan(self, source: str) -> RewardPlan:
         return self._plans[source]
@@ -201,7 +208,7 @@ class Grader:
         `broken` maps the index of each response whose environment failed to its fault; those get no rewards. With
         `watched=False`, reward failures do not count towards aborting the run.
         """
-        keys = [(r.problem.source, repr((r.problem.prompt, r.problem.answer))) for r in responses]
+        keys = [(r.problem.source, r.problem.images, repr((r.problem.prompt, r.problem.answer))) for r in responses]
         groups = {key: self.open_group(size, step=step, max_steps=max_steps) for key, size in Counter(keys).items()}
         places = [(groups[key], rank) for key, rank in zip(keys, _ranks(keys), strict=True)]
         for row, (group, index) in enumerate(places):
@@ -220,10 +227,22 @@ class Grader:
 
     def _start_calls(self, group: PendingGroup, index: int) -> list[StartedCall]:
         """Start the calls that a response makes possible, for the rewards that run in the background."""
-        response = group.responses[index]
-        rewards = () if index in group.faults else dict.fromkeys(self._rewards_by_source[response.problem.source])
-        calls = [reward.score_call([response], group.context) for reward in rewards if reward.starts_early]
-        return [(call, [index], future) for call, future in self._pool.submit(calls, rank=index).items()]
+        rewards = dict.fromkeys(self._rewards_by_source[group.responses[index].problem.source])
+        for_workers, started = [], []
+        for reward in (reward for reward in rewards if reward.starts_early):
+            rows = [index]
+            if reward.needs.whole_group and group.seed is not None:
+                rows = list(range(group.size)) if group.is_full else []
+            if not (rows := [row for row in rows if row not in group.faults]):
+                continue
+            context = replace(group.context, group_seeds=(group.seed,) * len(rows))
+            call = reward.score_call([group.responses[row] for row in rows], context)
+            if reward.needs.threads:
+                reward.threads = reward.threads or ThreadPoolExecutor(reward.needs.threads, "covey-judge")
+                started.append((call, rows, reward.threads.submit(self._local.run, call)))
+            else:
+                for_workers.append(call)
+        return started + [(call, [index], future) for call, future in self._pool.submit(for_workers, index).items()]
 
     def _collect(
         self, groups: Sequence[PendingGroup], places: Sequence[_Place], watched: bool, share: Fraction
@@ -266,7 +285,8 @@ class Grader:
         for reward in (reward for reward in self._rewards if not reward.starts_early):
             rows = [row for row in intact if reward in self._rewards_by_source[responses[row].problem.source]]
             for part in [rows] if rows and reward.needs.whole_batch else [[row] for row in rows]:
-                context = _latest(places[row][0] for row in part)
+                groups = [places[row][0] for row in part]
+                context = replace(_latest(groups), group_seeds=tuple(group.seed for group in groups))
                 rows_by_call[reward.score_call([responses[row] for row in part], context)] = part
         return rows_by_call
 
@@ -330,7 +350,9 @@ class Grader:
     def _load(self) -> None:
         with user_code():
             for reward in self._rewards:
-                if reward.is_local and (fault := self._local.load(reward.index, reward.config)):
+                if isinstance(reward.built_in, ModelReward):
+                    self._local.add(reward.index, reward.built_in.load(reward.config.label, self._warn))
+                elif reward.is_local and (fault := self._local.load(reward.index, reward.config)):
                     raise InputError(f"reward {reward.config.label!r}: {fault.summary}")
         # Users' functions come first, since one that takes a batch keeps the worker that loaded it.
         for reward in sorted(self._rewards, key=lambda reward: reward.built_in is not None):
@@ -421,12 +443,17 @@ class Grader:
         failures = log.record(responses, [row | {ENVIRONMENT: broken.get(i)} for i, row in enumerate(values)], share)
         for row, fault in broken.items():
             values[row] = dict.fromkeys(self._plans[responses[row].problem.source].by_column, fault)
-        planned = [(self._plans[r.problem.source], v) for r, v in zip(responses, values, strict=True)]
+        final = [self._plans[r.problem.source].apply_conditions(v) for r, v in zip(responses, values, strict=True)]
+        faults = [{name: value for name, value in row.items() if isinstance(value, Fault)} for row in final]
         return Grades(
-            rewards=[plan.apply_conditions(row) for plan, row in planned],
-            failed=[plan.failed(row) for plan, row in planned],
+            rewards=[{name: None if isinstance(v, Fault) else v for name, v in row.items()} for row in final],
+            failed=[frozenset(name for name, fault in own.items() if fault.kind != "outage") for own in faults],
+            unjudged=[frozenset(name for name, fault in own.items() if fault.lacks_verdict) for own in faults],
             notes=notes,
-            metrics={name: statistics.mean(numbers) for name, numbers in logged.items()},
+            metrics={
+                name: sum(numbers) if name.startswith(JUDGE_USAGE) else statistics.mean(numbers)
+                for name, numbers in logged.items()
+            },
             failures=failures,
         )
 

@@ -18,6 +18,8 @@ REWARDS = {
     "pass-rate": "covey.rewards.code:PassRate",
     "bug": "covey.rewards.code:Bug",
     "reasoning-gym": "covey.rewards.reasoning_gym:ReasoningGymReward",
+    "judge": "covey.rewards.judge:JudgeReward",
+    "reward-model": "covey.rewards.reward_model:RewardModel",
     "environment": "covey.rewards.environment:EnvironmentReward",
     "get-reward": "covey.rewards.environment:GetReward",
     "success": "covey.rewards.environment:Succeeded",

@@ -10,10 +10,14 @@ from covey.errors import short_repr
 from covey.redaction import redact_text
 from covey.types import as_python
 
-FailureKind = Literal["timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type"]
+FailureKind = Literal[
+    "timeout", "crash", "memory", "error", "not-finite", "wrong-length", "wrong-type", "outage", "unjudgeable"
+]
 
 ENVIRONMENT = ""
 """The value of `Failure.reward` when the environment failed."""
+JUDGE_USAGE = "judge_usage/"
+"""The start of the names of the metrics that are totals. All others are means."""
 
 _MAX_NOTE_DEPTH = 16
 _NO_SIGNALS = (
@@ -38,6 +42,11 @@ class Fault:
         if isinstance(error, ValueError) and "signal only works in main thread" in summary:
             summary += _NO_SIGNALS
         return cls("error", f"raised {summary}\n{redact_text(''.join(traceback.format_exception(error))).rstrip()}")
+
+    @property
+    def lacks_verdict(self) -> bool:
+        """Whether a judge or reward model gave no verdict, which leaves the response's other rewards standing."""
+        return self.kind in ("outage", "unjudgeable")
 
     @property
     def summary(self) -> str:
@@ -81,10 +90,12 @@ class Grades:
     """For each response, its unweighted rewards after `only_if`, with None for a missing one."""
     failed: list[frozenset[str]]
     """For each response, the rewards that are missing because they failed, or their condition did."""
+    unjudged: list[frozenset[str]]
+    """For each response, its `Episode.unjudged`."""
     notes: list[dict[str, Any]]
     """For each response, what the functions logged about it. Safe to write as JSON."""
     metrics: dict[str, float]
-    """The mean of each number that the functions logged, under the name that they gave it."""
+    """The mean of each number that the functions logged, under the name that they gave it, and `JUDGE_USAGE`."""
     failures: list[Failure]
 
 

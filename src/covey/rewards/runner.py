@@ -27,7 +27,7 @@ class RewardCall:
     """A call of one method of a reward."""
 
     reward_index: int
-    method: Literal["load", "describe", "score", "validate_problem"]
+    method: Literal["load", "describe", "score", "validate_problem", "close"]
     arguments: tuple[Any, ...]
     timeout: float = LOAD_SECONDS
     """The seconds that the call may take in a worker."""
@@ -37,7 +37,7 @@ class RewardRunner:
     """Holds the rewards that are loaded in this process, and turns their exceptions into `Fault`s."""
 
     def __init__(self) -> None:
-        self._rewards: dict[int, _BuiltIn | UserFunction] = {}
+        self._rewards: dict[int, Any] = {}
 
     def load(self, index: int, config: RewardConfig) -> Fault | None:
         """Import a reward and store it under `index`. Return a `Fault` if that fails."""
@@ -49,6 +49,10 @@ class RewardRunner:
         except Exception as error:
             return Fault.of(error)
         return None
+
+    def add(self, index: int, reward: Any) -> None:
+        """Store what a `ModelReward` has loaded."""
+        self._rewards[index] = reward
 
     def run(self, call: RewardCall) -> Any:
         """Return the call's result, or a `Fault` if it raised."""

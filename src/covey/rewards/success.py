@@ -22,6 +22,8 @@ _CORRECTNESS = (
     "tool-match",
 )
 """The built-in rewards that say whether a task was solved."""
+_OBJECTIVES = ("environment", "judge", "reward-model")
+"""The built-in rewards that, like a user's function, say how well it was done."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,15 @@ class SuccessCriterion:
         sources = {group.problem.source for group in groups}
         worst = {name: self.worst_outcome(name, [g for g in groups if g.problem.source == name]) for name in sources}
 
-        def outcomes(source: str, episodes: Sequence[Episode]) -> tuple[float | None, ...]:
-            return tuple(
-                worst[source] if self.failed_on(source, e) else self.outcome(source, e.rewards) for e in episodes
-            )
+        def outcome(source: str, episode: Episode) -> float | None:
+            if self.failed_on(source, episode):
+                return worst[source]
+            is_whole = episode.unjudged.isdisjoint(self._rules[source].weights)  # part of a sum would look like a fall
+            return self.outcome(source, episode.rewards) if is_whole else None
 
-        return with_worst_rewards([replace(g, outcomes=outcomes(g.problem.source, g.episodes)) for g in groups])
+        return with_worst_rewards(
+            [replace(g, outcomes=tuple(outcome(g.problem.source, e) for e in g.episodes)) for g in groups]
+        )
 
     def worst_outcome(self, source: str, groups: Sequence[Group]) -> float | None:
         """Return 0, or the lowest outcome in the groups if that is lower. It is None for a mean with no values."""
@@ -111,7 +116,7 @@ def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
     names = sorted(rewards, key=lambda name: (-rewards[name].weight, name))
     names = [name for name in names if rewards[name].name != COIN] or names  # a control is judged like its baseline
     correctness = [name for name in names if rewards[name].name in _CORRECTNESS]
-    objectives = [name for name in names if _is_users(rewards[name]) or rewards[name].name == "environment"]
+    objectives = [name for name in names if _is_users(rewards[name]) or rewards[name].name in _OBJECTIVES]
     candidates = correctness[:1] or objectives or names
     deciding = [name for name in candidates if rewards[name].weight] or candidates
     name, reward = deciding[0], rewards[deciding[0]]

@@ -11,7 +11,7 @@ from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Engine, Sampling
 from covey.rewards.grader import Grader
 from covey.rewards.pending import PendingGroup
-from covey.rewards.results import Failure, Grades
+from covey.rewards.results import JUDGE_USAGE, Failure, Grades
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.client import EngineBackend, empty_turn
 from covey.rollout.config import RolloutConfig
@@ -60,11 +60,13 @@ class Graded(NamedTuple):
 
 
 def _weighted_means(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """Average each metric over the logs that have it, weighting each log by its number of groups."""
+    """Average each metric over the logs that have it, weighting each by its number of groups. Usage is added up."""
     groups = {name: sum(count for count, other in logs if name in other) for _, log in logs for name in log}
-    return {
-        name: sum(count / total * log[name] for count, log in logs if name in log) for name, total in groups.items()
-    }
+
+    def weight(name: str, count: int) -> float:
+        return 1 if name.startswith(JUDGE_USAGE) else count / groups[name]
+
+    return {name: sum(weight(name, count) * log[name] for count, log in logs if name in log) for name in groups}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,13 +235,19 @@ class GroupStream:
 
 def as_episodes(states: Sequence[EpisodeState], grades: Grades, grader: Grader) -> Iterator[Episode]:
     """Combine finished episodes with their grades."""
-    for state, rewards, failed, notes in zip(states, grades.rewards, grades.failed, grades.notes, strict=True):
+    for row, state in enumerate(states):
         turns = tuple(state.turns)
         if state.ending not in (None, "failed"):
             terms = grader.turn_rewards(state.problem.source, state.steps)
             turns = tuple(replace(turn, rewards=own) for turn, own in zip(turns, terms, strict=True))
         yield Episode(
-            turns=turns, rewards=rewards, failed=failed, notes=notes, opening=state.opening, ending=state.ending
+            turns=turns,
+            rewards=grades.rewards[row],
+            failed=grades.failed[row],
+            unjudged=grades.unjudged[row],
+            notes=grades.notes[row],
+            opening=state.opening,
+            ending=state.ending,
         )
 
 

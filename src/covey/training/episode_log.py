@@ -66,6 +66,7 @@ def _optional_fields(episode: Episode) -> dict[str, Any]:
         "notes": dict(episode.notes),
         "origin": origin,
         "failed": sorted(episode.failed),
+        "unjudged": sorted(episode.unjudged),
     }
     return {name: value for name, value in fields.items() if value}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.config.schema import Config
 from covey.rewards.grader import Grader
-from covey.rewards.results import Failure, Grades
+from covey.rewards.results import JUDGE_USAGE, Failure, Grades
 from covey.rollout.metrics import reward_means
 from covey.run.reader import Run
 from covey.tasks.loading import TaskData
@@ -92,7 +92,7 @@ def settings_of_trained(run: Run, step: int | None = None) -> dict[str, Any]:
 
 
 def score(config: Config, path: str) -> list[dict[str, float | None]]:
-    """Grade the responses saved in a file, and return each one's rewards by name. No weights are loaded."""
+    """Grade the responses saved in a file, and return each one's rewards by name. The policy is not loaded."""
     progress = Progress()
     responses, rewards = load_responses(config.task, path, rewards=config.rewards, warn=progress.warn)
     with Grader(rewards, warn=progress.warn) as grader:
@@ -109,6 +109,8 @@ def score(config: Config, path: str) -> list[dict[str, float | None]]:
     progress.say(f"Graded {len(responses)} responses. Means: {shown}")
     if failed := sum(map(bool, grades.failed)):
         progress.say(f"A reward failed on {failed} of them. The means count each failure as that reward's worst value.")
+    if usage := {k.removeprefix(JUDGE_USAGE): n for k, n in grades.metrics.items() if k.startswith(JUDGE_USAGE)}:
+        progress.say("Judges' usage: " + ", ".join(f"{name} {count:,.0f}" for name, count in usage.items()))
     return grades.rewards
 
 

@@ -13,7 +13,7 @@ from covey.data.images.parts import MARK, words_in
 from covey.engine.config import GuideConfig
 from covey.errors import RunError
 from covey.rewards.config import RewardConfig
-from covey.rewards.results import Failure
+from covey.rewards.results import JUDGE_USAGE, Failure
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.collector import sampling_for
 from covey.rollout.config import EvalConfig
@@ -56,6 +56,9 @@ class Evaluator:
 
     def sample(self, worker: RolloutWorker, problems: Sequence[Problem]) -> list[Group]:
         """Return a graded group per problem. The seeds never vary, so two evaluations differ only by the model."""
+        return self._rollout(worker, problems).groups
+
+    def _rollout(self, worker: RolloutWorker, problems: Sequence[Problem]) -> Rollout:
         seeds = [derive_seeds(self.config.samples, self.seed, "eval", problem.id) for problem in problems]
         sampling = sampling_for(self.task.rollout, self.task.model_info, self.config)
         size, config = max(1, len(problems)), self.task.rollout
@@ -64,7 +67,7 @@ class Evaluator:
         parts = (slice(start, start + size) for start in range(0, len(problems), size))
         rollout = sum((worker.sample(problems[part], seeds[part], sampling) for part in parts), Rollout())
         report_failures(self.progress, rollout.failures)
-        return rollout.groups
+        return rollout
 
     def evaluate(self, worker: RolloutWorker, name: str, step: int = 0) -> dict[str, Any]:
         """Evaluate the test set `name`, and return its line of `evals.jsonl`."""
@@ -72,7 +75,8 @@ class Evaluator:
         problems = list(data.tests[name])
         self.progress.doing(f"evaluating on {name}")
         started, source = time.perf_counter(), problems[0].source
-        groups = self.sample(worker, problems)
+        rollout = self._rollout(worker, problems)
+        groups = rollout.groups
         episodes = [episode for group in groups for episode in group.episodes]
         outcomes = [[outcome for outcome in group.outcomes if outcome is not None] for group in groups]
         scores, rewards = [mean(graded) for graded in outcomes], reward_means(groups)
@@ -88,7 +92,10 @@ class Evaluator:
             "failed": sum(bool(episode.failed) for episode in episodes),
             "worst_score": criterion.worst_outcome(source, groups),
             "ungraded": sum(
-                criterion.outcome(source, e.rewards) is None for e in episodes if e.rewards and not e.failed
+                outcome is None
+                for g in groups
+                for e, outcome in zip(g.episodes, g.outcomes, strict=True)
+                if e.rewards and not e.failed
             ),
             "truncated": mean(episode.truncated for episode in episodes),
             "length": mean(episode.length for episode in episodes),
@@ -96,6 +103,7 @@ class Evaluator:
             **turn_metrics(episodes),
             **_guide_metrics(self.config.guide, episodes),
             "rewards": rewards,
+            **{name: count for name, count in rollout.logged.items() if name.startswith(JUDGE_USAGE)},
             **_reward_fractions(groups, rewards, data.rewards[source]),
             "time": time.perf_counter() - started,
             "example": _example(groups[0]),

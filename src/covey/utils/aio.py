@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_LOCK = threading.Lock()
+_LOCK = threading.RLock()  # a finaliser may call `start` at any moment
 
 
 def start(awaitable: Awaitable[T]) -> Future[T]:
@@ -27,16 +27,21 @@ def run(awaitable: Awaitable[T]) -> T:
     """Run an awaitable in the background thread and return its result. An interrupt cancels it."""
     future = start(awaitable)
     try:
-        if threading.current_thread() is _thread():
-            raise RuntimeError("a coroutine cannot wait for Covey's event loop; call Covey with asyncio.to_thread")
+        refuse_to_block_loop()
         return future.result()
     finally:
         future.cancel()
 
 
+def refuse_to_block_loop() -> None:
+    """Raise if this is the loop's thread, which would wait for ever for a result from the loop."""
+    if threading.current_thread() is _thread():
+        raise RuntimeError("a coroutine cannot wait for Covey's event loop; call Covey with asyncio.to_thread")
+
+
 def run_in_this_thread(awaitable: Awaitable[T]) -> T:
-    """Run the loop in this thread until the awaitable is done. This is for a process that never calls `start`."""
-    return _loop().run_until_complete(_without_exit(awaitable))
+    """Run an awaitable in this thread, on a second loop. A reward worker runs all its rewards this way."""
+    return _foreground_loop().run_until_complete(_without_exit(awaitable))
 
 
 class TaskSet:
@@ -81,6 +86,11 @@ async def _without_exit(awaitable: Awaitable[T]) -> T:
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
+
+
+@cache
+def _foreground_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 

@@ -109,24 +109,26 @@ covey.widget("groups", (root, runs) => {
   }
 
   /** Each reward with its weight and their product, and then the total. A run may not have recorded its weights. */
-  function rewardTable({ rewards, failed, total }, weights) {
+  function rewardTable({ rewards, failed, unjudged, total }, weights) {
     const row = (name, ...cells) =>
       element("tr", "", element("th", "", element("bdi", "", name)), ...cells.map((cell) => element("td", "", cell)));
     const weightOf = new Map(weights);
     const rows = rewards.map(([name, value]) => {
       const weight = weightOf.get(name) ?? null;
-      const product = value === null || weight === null ? "–" : number(value * weight);
+      const standIn = unjudged.includes(name) && (failed.includes(name) ? "worst" : "average");
+      const product = standIn || (value === null || weight === null ? "–" : number(value * weight));
       const cells = weights.length ? [weight === null ? "–" : `× ${number(weight)}`, product] : [];
-      return row(name, failed.includes(name) ? "failed" : number(value), ...cells);
+      return row(name, standIn ? "no verdict" : failed.includes(name) ? "failed" : number(value), ...cells);
     });
     const headings = weights.length ? ["value", "weight", "weighted"] : ["value"];
-    const ranksLast = failed.some((name) => weightOf.get(name));
+    const ranksLast = failed.some((name) => weightOf.get(name) && !unjudged.includes(name));
+    const sum = total === null && unjudged.length ? "–" : number(total);
     return element(
       "table",
       "rewards",
       element("thead", "", row("reward", ...headings)),
       element("tbody", "", ...rows),
-      weights.length > 0 && element("tfoot", "", row("total", "", "", ranksLast ? "ranks last" : number(total))),
+      weights.length > 0 && element("tfoot", "", row("total", "", "", ranksLast ? "ranks last" : sum)),
     );
   }
 
