@@ -136,8 +136,21 @@ class Response:
     """With an environment, the messages that its `reset` added to the prompt."""
     steps: Sequence[Step] = ()
     """With an environment, what it returned for each turn."""
+    returned: Mapping[str, float | None] = field(default_factory=dict)
+    """With an agent, the rewards that it returned. A single number is under `agent`."""
     environment: FinishedEnvironment | None = None
     """With a class for TRL, the instance that the episode ran in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallContext:
+    """What an agent sent in the call that a turn replies to."""
+
+    parent: int | None
+    """The index of the earlier turn whose conversation the call continues. None for a fresh context."""
+    messages: Sequence[Message]
+    """The messages after the parent's reply, or all of them if there is no parent."""
+    tools: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +191,8 @@ class Turn:
     message: Message = field(default_factory=dict)
     """The reply as an assistant message: `content` and, if it has them, `reasoning_content` and `tool_calls`. If a
     call cannot be read, it has `tool_call_error` in place of the calls."""
+    call: CallContext | None = None
+    """With an agent, what it sent. Its turns form a tree, so a turn need not follow from the one before it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +225,11 @@ class Episode:
     def truncated(self) -> bool:
         """Whether any turn reached its token limit."""
         return any(turn.truncated for turn in self.turns)
+
+    @property
+    def calls(self) -> int:
+        """The number of an agent's calls that are trained on. Any other episode counts as one."""
+        return max(1, sum(turn.call is not None for turn in self.turns))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -137,3 +137,14 @@ def test_python_runs_in_the_sandbox(tmp_path):
     (tmp_path / "secret").write_text("x")
     assert python("print(sum(range(10)))") == "45"
     assert python(f"open({str(tmp_path / 'secret')!r})").startswith("Error: FileNotFoundError")
+
+
+def test_a_tool_gets_its_problem_and_the_model_cannot_replace_it():
+    def query(sql: str, row: "covey.Problem") -> str:
+        return f"{row.columns['db']}: {sql}"
+
+    tool = Tool(query)
+    assert list(tool.schema["function"]["parameters"]["properties"]) == ["sql"]
+    environment = ToolEnv(covey.Problem(id="p", prompt="?", columns={"db": "shop"}), 0, [tool])
+    assert environment._run("query", {"sql": "x"}) == ("shop: x", True)
+    assert not environment._run("query", {"sql": "x", "row": "other"})[1]

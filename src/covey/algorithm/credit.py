@@ -76,4 +76,6 @@ class Gigpo(GroupAdvantage):
 def _observation_key(episode: Episode, turn: int) -> str:
     """Return a key for the observation that a turn responds to, ignoring tool-call ids (which are counters)."""
     messages = episode.turns[turn - 1].observation if turn else episode.opening
+    if (call := episode.turns[turn].call) is not None:
+        messages = call.messages
     return repr([(message["role"], message.get("content")) for message in messages])

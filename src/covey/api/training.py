@@ -32,12 +32,13 @@ from covey.training.notebook import in_notebook, rerunnable, show
 from covey.training.serve import serving
 from covey.training.sft import sft as fine_tune
 from covey.training.trained_model import with_eval
-from covey.types import Endpoint, Message, Row, Turn
+from covey.types import Endpoint, Message, Problem, Row, Turn
 from covey.utils.distributed import process_group, was_restarted
 from covey.utils.text import printable
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 Tools = Sequence[Callable[..., Any] | str]
+Agent = Callable[[Problem, Endpoint], Any] | str
 
 
 def train(
@@ -49,6 +50,7 @@ def train(
     environment: EnvironmentLike | None = None,
     environment_factory: EnvironmentLike | None = None,
     tools: Tools | None = None,
+    agent: Agent | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
     on_eval: Callable[[dict[str, Any]], object] | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -65,6 +67,7 @@ def train(
         environment: a subclass of `Environment`, or anything else that `task.environment` takes, in place of that.
         environment_factory: TRL's name for `environment`.
         tools: functions or built-ins' names, in place of `task.tools`.
+        agent: a function `solve(problem, endpoint)`, in place of `task.agent`. It runs in this process.
         on_step: called after each step with its line of `metrics.jsonl`.
         on_eval: called after each evaluation with each of its lines of `evals.jsonl`. Either callback may raise
             `Stop` to end the run early. Any other exception is passed on after the step is saved.
@@ -83,7 +86,7 @@ def train(
     config, folder, resume = _locate_run(config, out, resume, "run")
     base = base_settings(start_from, folder, resume)
     settings = _with_objects(
-        configure(config, quickstart=_has_no_rows(data, environment), base=base), rewards, environment, tools
+        configure(config, quickstart=_has_no_rows(data, environment), base=base), rewards, environment, tools, agent
     )
     return _run_job(
         rl.train,
@@ -114,7 +117,7 @@ def sft(
     """Fine-tune a model on responses or conversations, and return its run. The arguments are those of `train`."""
     config, folder, resume = _locate_run(config, out, resume, "sft")
     base = base_settings(start_from, folder, resume)
-    settings = _with_objects(configure(config, quickstart=False, base=base), rewards, None, tools)
+    settings = _with_objects(configure(config, quickstart=False, base=base), rewards, None, tools, None)
     return _run_job(
         fine_tune,
         settings,
@@ -135,6 +138,7 @@ def evaluate(
     rewards: Rewards | None = None,
     environment: EnvironmentLike | None = None,
     tools: Tools | None = None,
+    agent: Agent | None = None,
     guide: Mapping[str, Any] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Evaluate the config's model, or a run's trained one. Returns each test set's metrics, as in `evals.jsonl`.
@@ -143,7 +147,9 @@ def evaluate(
     """
     run, step = run_and_step(config)
     given: Any = config if run is None else evaluation.settings_of_trained(run, step)
-    settings = _with_objects(configure(given, quickstart=_has_no_rows(test, environment)), rewards, environment, tools)
+    settings = _with_objects(
+        configure(given, quickstart=_has_no_rows(test, environment)), rewards, environment, tools, agent
+    )
     if guide is not None:
         settings = with_eval(settings, guide=GuideConfig.read(dict(guide), "guide"))
     lines = evaluation.evaluate(settings, test, run)
@@ -261,6 +267,7 @@ def dry_run(
     rewards: Rewards | None = None,
     environment: EnvironmentLike | None = None,
     tools: Tools | None = None,
+    agent: Agent | None = None,
 ) -> bool:
     """Print what `command` would print with `--dry-run`, and return whether the run fits. See `train` for the rest."""
     if command == "recall train":
@@ -269,12 +276,12 @@ def dry_run(
 
         description, fits = recall_dry_run(RecallSettings.read(config))
     elif command == "sft":
-        settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools)
+        settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools, agent)
         supervised = sft_dry_run(settings, data=data, test=test)
         description, fits = describe_sft_dry_run(supervised), supervised.fits
     elif command == "train":
         settings = _with_objects(
-            configure(config, quickstart=_has_no_rows(data, environment)), rewards, environment, tools
+            configure(config, quickstart=_has_no_rows(data, environment)), rewards, environment, tools, agent
         )
         result = rl_dry_run(settings, data=data, test=test)
         description, fits = describe_dry_run(result), result.fits
@@ -326,12 +333,17 @@ def _has_no_rows(rows: Any, environment: EnvironmentLike | None) -> bool:
 
 
 def _with_objects(
-    config: Config, rewards: Rewards | None, environment: EnvironmentLike | None, tools: Tools | None
+    config: Config,
+    rewards: Rewards | None,
+    environment: EnvironmentLike | None,
+    tools: Tools | None,
+    agent: Agent | None,
 ) -> Config:
-    """Return the config with the given Python objects in place of its own rewards, environment and tools."""
+    """Return the config with the given Python objects in place of its own rewards, environment, tools and agent."""
     changes: dict[str, Any] = {}
     if rewards is not None:
         changes["rewards"] = [rewards] if callable(rewards) or isinstance(rewards, str | Mapping) else list(rewards)
-    if environment is not None or tools is not None:
-        changes["task"] = dict(config.task) | {"environment": environment, "tools": tools}
+    given = {"environment": environment, "tools": tools, "agent": agent}
+    if any(value is not None for value in given.values()):
+        changes["task"] = dict(config.task) | given | {"agent_command": None}
     return Config.read(dict(config) | changes) if changes else config

@@ -28,7 +28,7 @@ _CLOSING = re.compile("|".join(map(re.escape, formats.CALL_CLOSINGS)))
 _DANGLING = re.compile(rf"({_CLOSING.pattern})\s*+</?\Z")  # a token such as `><` ends one tag and starts the next
 _MISTRAL_JSON = re.compile(r"\[ARGS\]\s*+|\[TOOL_CALLS\]\s*+(?=\[)")
 _TAIL_TOKENS = 40  # room for a closing mark, some white space and an opening mark, at one character per token
-_BROKEN_CALL = (ValueError, KeyError, RecursionError)
+_BROKEN_CALL = (ValueError, KeyError, RecursionError, TypeError, AttributeError)  # the last two, from an odd schema
 
 
 class Reply(NamedTuple):

@@ -23,7 +23,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 _OVERLONG_KEY = re.compile(r"(?<![\w.-])(?:[\w-]++\.){1000}")  # tomllib takes time in the square of its parts
 _PRESET_NOTE = re.compile(rf"^{re.escape(PRESET_NOTE)}(\S+)", re.MULTILINE)
-_DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment")
+_DATA_KEYS = ("name", "train", "test", "validation", "sources", "environment", "agent", "agent_command")
 _SAVED_CONFIGS = {"config.toml": "run.json", "recall.toml": ".covey-recall"}  # each with the file that marks its folder
 
 

@@ -1,7 +1,8 @@
-"""Validating and saving the `task.environment` and `task.tools` settings."""
+"""Validating and saving `task.environment`, `task.tools`, `task.agent` and `task.agent_command`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer
@@ -12,9 +13,12 @@ from covey.envs.tools import Tool
 from covey.envs.trl import TrlAdapter
 from covey.errors import InputError, short_repr
 from covey.utils import plugins
+from covey.utils.settings import absolute
 
 Named = str | Callable[..., Any]
 EnvironmentLike = Named | Mapping[str, Named]
+
+_SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go", ".pl", ".php", ".lua", ".jl")
 
 
 def adapter_for(given: EnvironmentLike) -> Adapter:
@@ -39,6 +43,23 @@ def code_names(given: EnvironmentLike | None) -> list[Named]:
     """Return the classes and functions that a value of `task.environment` refers to."""
     named = given.values() if isinstance(given, Mapping) else [given]
     return [each for each in named if each and not (isinstance(each, str) and each.startswith("openenv:"))]
+
+
+def agent_function(given: Named) -> Callable[..., Any]:
+    """Import `task.agent` if it is a name, and check that it can be called."""
+    found = plugins.load(given) if isinstance(given, str) else given
+    if not callable(found) or inspect.isclass(found):
+        raise InputError(f"should be a function, not {short_repr(found)}")
+    try:
+        inspect.signature(found).bind(None, None)
+    except TypeError as error:
+        raise InputError(f"{plugins.short_name(found)} should take (problem, endpoint), but: {error}") from None
+    return found
+
+
+def scripts_in(command: Sequence[str] | None) -> list[str]:
+    """Return the arguments of `task.agent_command` that are source files."""
+    return [each for each in command or () if each.endswith(_SCRIPT_SUFFIXES) and os.path.isfile(each)]
 
 
 def name_in_config(given: Named) -> str:
@@ -108,6 +129,26 @@ def _checked_tools(given: Any) -> Any:
     return listed
 
 
+def _checked_agent(given: Any) -> Any:
+    """A named agent is not imported here, but only in the process that runs it."""
+    if not isinstance(given, str):
+        return agent_function(given)
+    if not plugins.is_plugin(given) or not all(plugins.split(given)):
+        raise InputError(f"should be FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}")
+    return plugins.normalize_name(given)
+
+
+def _checked_command(given: Any) -> Any:
+    """Make the paths of files absolute, so that the saved config works from any folder."""
+    if not isinstance(given, list | tuple) or not given or not all(isinstance(each, str) for each in given):
+        raise InputError(f'should be a list of strings, such as ["node", "agent.js"], not {short_repr(given)}')
+    # A bare program is looked for on the PATH, as a shell would.
+    is_file = [os.path.isfile(absolute(each)) and (index > 0 or os.sep in each) for index, each in enumerate(given)]
+    return [absolute(each) if is_file[index] else each for index, each in enumerate(given)]
+
+
+AgentName = Annotated[Named, PlainSerializer(name_in_config, when_used="json"), BeforeValidator(_checked_agent)]
+AgentCommand = Annotated[tuple[str, ...], BeforeValidator(_checked_command)]
 EnvironmentName = Annotated[
     Named | dict[str, Named],
     PlainSerializer(_saved_environment, when_used="json"),

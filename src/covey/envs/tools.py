@@ -26,10 +26,14 @@ MAX_CALLS_PER_REPLY = 16
 
 _PYTHON_TIMEOUT = 10.0  # seconds
 _CALCULATOR_DIGITS = 12
+_PROBLEM = (Problem, Problem | None)
 
 
 class Tool:
-    """A function that the model can call, with a JSON schema built from its signature and docstring."""
+    """A function that the model can call, with a JSON schema built from its signature and docstring.
+
+    A parameter that is annotated `Problem` gets the episode's problem, and is hidden from the model.
+    """
 
     def __init__(self, given: str | Callable[..., Any]) -> None:
         if isinstance(given, str) and given not in TOOLS and not plugins.is_plugin(given):
@@ -46,6 +50,9 @@ class Tool:
         try:
             # It stands in for the function, so that bad arguments are told apart from the function's own errors.
             signature = inspect.signature(self.function, eval_str=True)
+            self.problem_parameters = [name for name, p in signature.parameters.items() if p.annotation in _PROBLEM]
+            shown = [p for name, p in signature.parameters.items() if name not in self.problem_parameters]
+            signature = signature.replace(parameters=shown)
             hints = {name: p.annotation for name, p in signature.parameters.items() if p.annotation is not p.empty}
             vars(arguments)["__signature__"], arguments.__annotations__ = signature, hints
             self._arguments: TypeAdapter[dict[str, Any]] = TypeAdapter(cast(Any, arguments))
@@ -116,7 +123,7 @@ class ToolEnv(Environment):
             return f"Error: {describe(error)}"[:MAX_RESULT_CHARACTERS], False
         fault = None
         try:
-            result = tool.function(**arguments)
+            result = tool.function(**{**arguments, **dict.fromkeys(tool.problem_parameters, self.problem)})
             result = aio.run(result) if inspect.isawaitable(result) else result
         except RunError:  # no fault of the model's, such as a sandbox that does not start
             raise

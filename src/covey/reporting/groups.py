@@ -79,12 +79,14 @@ def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
     marked = any(map(is_number, accuracies)) and all(episode.get("outcome") in (0, 1, None) for episode in episodes)
     graded = [episode["rewards"] for episode in episodes if any(map(is_number, (episode["rewards"] or {}).values()))]
     weights = _weights(first, log)
+    if weights:  # an agent may return rewards that the config does not list
+        weights |= {name: 1.0 for rewards in graded for name in rewards if name not in weights}
     return {
         "step": first["step"],
         "number": first.get("group") or 0,
         "weights": list(weights.items()),
         "problem": _clip(str(first["problem_id"]), 200),
-        "prompt": _messages(first.get("prompt")),
+        "prompt": _messages(first.get("prompt") or None),
         "answer": None if first.get("answer") is None else _clip(str(first["answer"]), 1000),
         "responses": [_response(episode, weights, marked, MAX_REPLAYED // len(shown)) for episode in shown],
         "size": len(episodes),
@@ -139,6 +141,7 @@ def _replay(episode: Line, room: int) -> dict[str, Any]:
             "truncated": bool(turns[index].get("truncated")),
             "advantage": _mean_of_turn(episode["advantage"], index),
             "value": _mean_of_turn(episode.get("values"), index),
+            **({"call": _call(turns[index]["call"], most)} if "call" in turns[index] else {}),
         }
         for index in indices
     ]
@@ -150,6 +153,13 @@ def _replay(episode: Line, room: int) -> dict[str, Any]:
             "ending": episode.get("ending"),
         },
     }
+
+
+def _call(call: Line, most: int) -> dict[str, Any]:
+    """Prepare what an agent sent: the number of the turn that it continued, if any, and what it added."""
+    tools = [{"role": "tools", "text": _clip(", ".join(call["tools"]), most)}] if call.get("tools") else []
+    after = None if call["parent"] is None else call["parent"] + 1
+    return {"after": after, "messages": [*tools, *_observation(call["messages"], most)]}
 
 
 def _messages(given: Any, most: int = MAX_CHARACTERS) -> list[dict[str, str]]:

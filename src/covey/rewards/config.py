@@ -101,7 +101,7 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
         own = {key: value for key, value in table.items() if key in cls.model_fields}
         settings = reward.model_validate({key: value for key, value in table.items() if key not in own})
         if own.get("label") in (None, ""):
-            own["label"] = _default_label(name)
+            own["label"] = (name == "agent" and table.get("key")) or _default_label(name)
         return {**settings.model_dump(mode="json", exclude=set(cls.model_fields)), **own, "name": name}
 
     @field_validator("kwargs")

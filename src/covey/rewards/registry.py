@@ -22,6 +22,7 @@ REWARDS = {
     "reward-model": "covey.rewards.reward_model:RewardModel",
     "environment": "covey.rewards.environment:EnvironmentReward",
     "get-reward": "covey.rewards.environment:GetReward",
+    "agent": "covey.rewards.agent:AgentReward",
     "success": "covey.rewards.environment:Succeeded",
     "invalid": "covey.rewards.environment:Invalid",
 }

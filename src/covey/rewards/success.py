@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from covey.errors import InputError, describe_unknown
+from covey.rewards.agent import AGENT
 from covey.rewards.coin import COIN
 from covey.rewards.config import RewardConfig, Success
 from covey.rewards.grader import Grader
@@ -33,6 +34,8 @@ class _Rule:
     """The weights of the rewards whose sum decides the outcome."""
     is_user_function: bool = False
     """True if a single user function decides, and the config does not say which of its values are correct."""
+    listed: frozenset[str] | None = None
+    """If an agent's unlisted rewards decide too, the names of all the others."""
 
 
 class SuccessCriterion:
@@ -68,7 +71,8 @@ class SuccessCriterion:
     def outcome(self, source: str, rewards: Mapping[str, float | None]) -> float | None:
         """Return the outcome of a response whose rewards did not fail, or None if no deciding reward applies."""
         rule = self._rules[source]
-        value = weighted_sum(rule.weights, rewards)
+        unlisted = () if rule.listed is None else sorted(rewards.keys() - rule.listed)
+        value = weighted_sum({**rule.weights, **dict.fromkeys(unlisted, 1.0)}, rewards)
         return value if value is None or rule.success.mean else float(value >= rule.success.at_least)
 
     def failed_on(self, source: str, episode: Episode) -> bool:
@@ -120,12 +124,13 @@ def _default_rule(rewards: Mapping[str, RewardConfig]) -> _Rule:
     candidates = correctness[:1] or objectives or names
     deciding = [name for name in candidates if rewards[name].weight] or candidates
     name, reward = deciding[0], rewards[deciding[0]]
+    listed = frozenset(rewards) if AGENT in deciding else None
     if len(deciding) > 1 or (reward.weight < 0 and not correctness):
         weights = {name: rewards[name].weight or 1.0 for name in deciding}
-        return _Rule(Success(reward=_formula(weights), mean=True), weights)
+        return _Rule(Success(reward=_formula(weights), mean=True), weights, listed=listed)
     right_at = reward.built_in().right_at if reward.is_built_in else None
     success = Success(reward=name, at_least=right_at or 1.0, mean=right_at is None)
-    return _Rule(success, {name: 1.0}, is_user_function=_is_users(reward))
+    return _Rule(success, {name: 1.0}, is_user_function=_is_users(reward) or reward.name == AGENT, listed=listed)
 
 
 def _is_users(reward: RewardConfig) -> bool:

@@ -51,6 +51,11 @@ class EngineBackend:
     def release(self, index: int) -> None:
         self._session.release(index)
 
+    @property
+    def settings(self) -> dict[str, float]:
+        """The settings that shape the distribution, which no turn can change."""
+        return {name: getattr(self._sampling, name) for name in ("temperature", "top_p", "top_k")}
+
     def sampling_for(self, max_tokens: int | None, stop: Sequence[str]) -> Sampling:
         """Return the session's settings for a turn that asks for a lower token limit or for more stop strings."""
         usual = self._sampling
@@ -181,7 +186,8 @@ class ExpertClient:
 
 def empty_turn(problem: Problem, renderer: ChatRenderer, version: int) -> Turn:
     """Return a turn with a problem's prompt and no response, for the weights of step `version`."""
-    return _turn(renderer.encode(problem), Completion(), Reply("", {"role": "assistant", "content": ""}), version)
+    prompt_ids = renderer.encode(problem if problem.prompt else replace(problem, prompt="."))  # an agent's may be empty
+    return _turn(prompt_ids, Completion(), Reply("", {"role": "assistant", "content": ""}), version)
 
 
 def _turn(prompt_ids: tuple[int, ...], completion: Completion, reply: Reply, version: int) -> Turn:

@@ -14,7 +14,7 @@ from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.client import ExpertBackend
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, EpisodeState, run_episodes
+from covey.rollout.episode import EpisodeFactory, EpisodeState, run_episodes
 from covey.rollout.worker import as_episodes, as_response
 from covey.tasks.demonstrations import Demonstrations
 from covey.types import Demonstration, Episode, Group, Message, Problem, Turn
@@ -95,7 +95,7 @@ class Demonstrator:
 
     columns: Mapping[str, Demonstrations]
     """The reference solutions by source. A source without any uses its environment's expert."""
-    envs: Mapping[str, EnvFactory]
+    envs: Mapping[str, EpisodeFactory]
     encoder: TurnEncoder
     grader: Grader
     config: RolloutConfig

@@ -29,10 +29,9 @@ _NO_ROOM = "the prompt leaves no room for a reply, in the context or rollout.max
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnvFactory:
-    """Creates the environments for one source of problems."""
+class EpisodeFactory:
+    """Plays the episodes of one source whose problems have several turns."""
 
-    make: MakeEnv
     instant: bool = False
     """See `Environment.instant`."""
     max_turns: int = 0
@@ -43,6 +42,23 @@ class EnvFactory:
     """See `Adapter.lives_until_graded`."""
     watchdog: Watchdog | None = None
     """Is told of each failure at once, so that it can stop a batch whose environments never work."""
+
+    async def play(self, slot: "EpisodeSlot") -> None:
+        """Fill in the slot's state. A failure is recorded there, instead of being raised."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvFactory(EpisodeFactory):
+    """Plays each episode in a new environment."""
+
+    make: MakeEnv
+
+    async def play(self, slot: "EpisodeSlot") -> None:
+        client = slot.backend.client(slot.index, slot.state, slot.seed)
+        await _EnvEpisode(slot.index, slot.state, client, self, slot.scheduler, slot.timeout).run(
+            slot.seed, slot.max_turns
+        )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -58,6 +74,8 @@ class EpisodeState:
     environment: Environment | None = None
     """Set while the environment is open."""
     finished: FinishedEnvironment | None = None
+    returned: Mapping[str, float | None] = field(default_factory=dict)
+    """See `Response.returned`."""
 
     @property
     def messages(self) -> list[Message]:
@@ -91,6 +109,19 @@ class PolicyBackend(Backend, Protocol):
         """Free what is held for an episode that has ended."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class EpisodeSlot:
+    """One episode's place in a runner."""
+
+    index: int
+    state: EpisodeState
+    seed: int
+    scheduler: Scheduler
+    backend: PolicyBackend
+    timeout: float
+    max_turns: int | None
+
+
 class EpisodeRunner:
     """Runs episodes that may be added at any time, and hands each back as soon as it ends.
 
@@ -100,7 +131,7 @@ class EpisodeRunner:
 
     def __init__(
         self,
-        envs: Mapping[str, EnvFactory],
+        envs: Mapping[str, EpisodeFactory],
         backend: PolicyBackend,
         config: RolloutConfig,
         concurrency: int,
@@ -157,14 +188,21 @@ class EpisodeRunner:
             self._scheduler.cancel(self._running.popitem()[1])
 
     async def _run(self, index: int, state: EpisodeState, seed: int) -> None:
-        client = self._backend.client(index, state, seed)
         if (factory := self._envs.get(state.problem.source)) is None:
-            await _single_turn(state.problem, client)
+            await _single_turn(state.problem, self._backend.client(index, state, seed))
         else:
+            slot = EpisodeSlot(
+                index=index,
+                state=state,
+                seed=seed,
+                scheduler=self._scheduler,
+                backend=self._backend,
+                timeout=self._config.environment_timeout,
+                max_turns=self._max_turns,
+            )
             self._open_envs += 1
             try:
-                timeout = self._config.environment_timeout
-                await _EnvEpisode(index, state, client, factory, self._scheduler, timeout).run(seed, self._max_turns)
+                await factory.play(slot)
             finally:
                 self._open_envs -= 1
         del self._running[state]
@@ -174,7 +212,7 @@ class EpisodeRunner:
 
 def run_episodes(
     starts: Sequence[tuple[Problem, int]],
-    envs: Mapping[str, EnvFactory],
+    envs: Mapping[str, EpisodeFactory],
     backend: PolicyBackend,
     config: RolloutConfig,
     concurrency: int,
@@ -206,7 +244,6 @@ class _EnvEpisode:
     thread: EnvThread | None = None
 
     async def run(self, seed: int, max_turns: int | None) -> None:
-        """Fill in the state. If the environment fails, its fault is recorded there instead of being raised."""
         self.thread = None if self.factory.instant else EnvThread(partial(self.scheduler.post, self.index))
         try:
             await self._play(seed, max_turns)

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Engine, Sampling
+from covey.rewards.agent import unlisted, with_stand_ins
 from covey.rewards.grader import Grader
 from covey.rewards.pending import PendingGroup
 from covey.rewards.results import JUDGE_USAGE, Failure, Grades
 from covey.rewards.success import SuccessCriterion
+from covey.rollout.agents.calls import conversation_of
 from covey.rollout.client import EngineBackend, empty_turn
 from covey.rollout.config import RolloutConfig
-from covey.rollout.episode import EnvFactory, EpisodeRunner, EpisodeState
+from covey.rollout.episode import EpisodeFactory, EpisodeRunner, EpisodeState
 from covey.types import Episode, Group, Problem, Response
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -78,7 +80,7 @@ class RolloutWorker:
     grader: Grader
     criterion: SuccessCriterion
     max_steps: int
-    envs: Mapping[str, EnvFactory]
+    envs: Mapping[str, EpisodeFactory]
     """For the sources whose problems have several turns."""
     config: RolloutConfig
     context: int | None
@@ -120,16 +122,21 @@ class RolloutWorker:
         """Call `own` on every rank, and join the results into a group per problem. Keys are those of the groups."""
         shards = self.ranks.run_on_all(own)
         episodes = {key: group for shard in shards for key, group in shard.episodes.items()}
-        groups = [
-            Group(problem=each, episodes=episodes[key], reward_weights=self.grader.weights(each.source), outcomes=())
-            for key, each in problems.items()
-        ]
+        groups = [self._group(problem, episodes[key]) for key, problem in problems.items()]
         return Rollout(
             groups=self.criterion.judged(groups),
             failures=[failure for shard in shards for failure in shard.failures],
             logged=_weighted_means([(len(shard.episodes), shard.logged) for shard in shards]),
             grading_seconds=max(shard.grading_seconds for shard in shards),
         )
+
+    def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
+        """Return a problem's episodes as a group, which `criterion.judged` has yet to give its outcomes."""
+        episodes = with_stand_ins(episodes, self.grader.plan(problem.source).configs)
+        returned = sorted({name for episode in episodes for name in episode.rewards})  # an agent's may not be listed
+        weights = self.grader.weights(problem.source)
+        weights |= {name: 1.0 for name in returned if name not in weights}
+        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
 
     def _sample_shard(
         self, starts: Mapping[int, tuple[Problem, tuple[int, ...]]], sampling: Sampling, done: int | None
@@ -237,7 +244,8 @@ def as_episodes(states: Sequence[EpisodeState], grades: Grades, grader: Grader) 
     """Combine finished episodes with their grades."""
     for row, state in enumerate(states):
         turns = tuple(state.turns)
-        if state.ending not in (None, "failed"):
+        rewards |= unlisted(state.returned, grader.plan(state.problem.source).configs)
+        if state.steps and state.ending != "failed":
             terms = grader.turn_rewards(state.problem.source, state.steps)
             turns = tuple(replace(turn, rewards=own) for turn, own in zip(turns, terms, strict=True))
         yield Episode(
@@ -253,13 +261,19 @@ def as_episodes(states: Sequence[EpisodeState], grades: Grades, grader: Grader) 
 
 def as_response(state: EpisodeState) -> Response:
     """Return a finished episode in the form that rewards grade."""
+    problem, messages = state.problem, state.messages if state.ending else []
+    if state.turns and state.turns[-1].call is not None:
+        messages = conversation_of(state.turns)
+        first_reply = [message["role"] for message in messages].index("assistant")
+        problem, messages = replace(problem, prompt=problem.prompt or messages[:first_reply]), messages[first_reply:]
     return Response(
-        problem=state.problem,
+        problem=problem,
         text=state.turns[-1].text if state.turns else "",
         message=state.turns[-1].message if state.turns else {},
         token_ids=tuple(token for turn in state.turns for token in turn.response_ids),
         truncated=any(turn.truncated for turn in state.turns),
-        messages=state.messages if state.ending else (),
+        messages=messages or (),
+        returned=state.returned,
         opening=state.opening,
         steps=state.steps,
         environment=state.finished,

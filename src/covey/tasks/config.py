@@ -7,7 +7,15 @@ from pydantic import AfterValidator, ConfigDict, Field, PositiveFloat, PositiveI
 from pydantic import model_validator as validator
 
 from covey.data.readers import Location, short_name
-from covey.envs.config import EnvironmentName, ToolNames, code_names, name_in_config
+from covey.envs.config import (
+    AgentCommand,
+    AgentName,
+    EnvironmentName,
+    ToolNames,
+    code_names,
+    name_in_config,
+    scripts_in,
+)
 from covey.errors import InputError, describe_unknown
 from covey.rewards.config import RewardConfig, Success
 from covey.tasks.base import DEFAULTS_VERSION, Task
@@ -63,6 +71,12 @@ class TaskTable(Section):
     `my_env.py:MyEnv`, or a server as `openenv:URL`. In a table of classes for TRL, each row's `environment` chooses."""
     tools: ToolNames | None = None
     """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`. `[]` is none."""
+    agent: AgentName | None = None
+    """Your own agent, such as `my_agent.py:solve`. It is called as `solve(problem, endpoint)` for each episode, calls
+    the model through that OpenAI-compatible endpoint, and returns the reward."""
+    agent_command: AgentCommand | None = None
+    """A program to run as the agent, such as `["node", "agent.js"]`. It gets the row as JSON on stdin, and the endpoint
+    in `OPENAI_BASE_URL` and `OPENAI_API_KEY`. Its last line of output is the reward."""
 
     def task(self, defaults_version: int = DEFAULTS_VERSION) -> Task:
         """Build the named task from its settings in this table."""
@@ -187,15 +201,17 @@ class TaskConfig(TaskTable):
 
     @property
     def plugin_files(self) -> tuple[str, ...]:
-        """The user's files that define tasks, environments, tools and per-source rewards."""
+        """The user's files that define tasks, environments, tools, agents and per-source rewards."""
         names = [table.name for table in self._tables()]
         names += [reward.name for table in self._tables() for reward in getattr(table, "rewards", None) or ()]
         names += [
             name_in_config(each)
             for table in self._tables()
-            for each in (*code_names(table.environment), *(table.tools or ()))
+            for each in (*code_names(table.environment), *(table.tools or ()), table.agent)
+            if each
         ]
-        files = (plugins.file_of(name) for name in names if isinstance(name, str))
+        files = [plugins.file_of(name) for name in names if isinstance(name, str)]
+        files += [script for table in self._tables() for script in scripts_in(table.agent_command)]
         return tuple(dict.fromkeys(file for file in files if file))
 
     def labelled_sources(self) -> dict[str, SourceConfig]:

@@ -31,7 +31,7 @@ _CODE_REWARDS = ("pass-rate", "bug")
 
 def detect_task(spec: DatasetSpec, table: Table, warn: Callable[[str], None]) -> DatasetSpec:
     """Return the spec with the built-in task that the rows belong to, unless the config already decides."""
-    if spec.task_name or spec.environment or not len(table.rows):
+    if spec.task_name or spec.environment or spec.has_agent or not len(table.rows):
         return spec
     listed = spec.listed_rewards
     signs: dict[str, str] = {}

@@ -326,9 +326,12 @@ class _Loader:
                 f"rewards: {reward.name!r} needs an environment, but {name!r} has none; remove the reward, "
                 "or set task.environment"
             )
+        if not spec.has_agent and any(reward.name == "agent" for reward in spec.rewards):
+            raise InputError(f"rewards: 'agent' needs an agent, but {name!r} has none; remove it, or set task.agent")
         other = self._specs.setdefault(name, spec)
         if any(
-            getattr(other, key) != getattr(spec, key) for key in ("rewards", "success", "environment", "tool_names")
+            getattr(other, key) != getattr(spec, key)
+            for key in ("rewards", "success", "environment", "tool_names", "agent", "agent_command")
         ):
             raise InputError(f"task: two sets called {name!r} are graded differently; rename one")
 

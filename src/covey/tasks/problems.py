@@ -181,7 +181,7 @@ class RowConverter:
         else:
             given = None if from_fields and len(self.prompt.names) > 1 else self.prompt.value(row)
         if is_missing(given) and not from_fields:
-            if not self._need_prompt:
+            if not self._need_prompt or self._spec.has_agent:
                 return ""
             if not self._spec.writes_prompts:
                 raise InputError(self._lack_of(self.prompt))

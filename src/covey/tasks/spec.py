@@ -9,6 +9,7 @@ from covey.envs.adapter import Adapter, NativeAdapter, Schemas
 from covey.envs.config import EnvironmentLike, Named, adapter_for
 from covey.envs.tools import Tool
 from covey.errors import InputError
+from covey.rewards.agent import AGENT, keys_in
 from covey.rewards.config import RewardConfig, Success
 from covey.tasks.base import Split, Task
 from covey.tasks.config import SourceConfig, TaskConfig, TaskTable, TestSet
@@ -16,6 +17,7 @@ from covey.tasks.registry import TASKS
 from covey.types import Row
 
 _PROMPT_SETTINGS = ("system_prompt", "prompt_template", "shuffle_test_images")
+_AGENT_SETTINGS = ("agent", "agent_command")
 _COLUMN_SETTINGS = ("prompt_column", "answer_column", "decimal_mark", "system_column", "image_column")
 
 
@@ -42,8 +44,18 @@ class DatasetSpec:
     named_adapter: Adapter | None = field(default=None, compare=False)
     """The adapter of `environment`. The specs that inherit that setting share it."""
     tool_names: tuple[Named, ...] | None = None
+    agent: Named | None = None
+    agent_command: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
+        if self.agent and self.agent_command:
+            raise InputError("task.agent_command: cannot be combined with task.agent; remove one setting")
+        if self.has_agent and self.has_turns:
+            other = "task.tools" if self.tool_names else "task.environment" if self.environment else "this task"
+            raise InputError(
+                f"task.{'agent' if self.agent else 'agent_command'}: cannot be combined with {other}, since an agent "
+                "runs its own tools and environment"
+            )
         if self.tool_names and self.named_adapter and not self.named_adapter.takes_tools:
             raise InputError(
                 "task.tools: cannot be combined with task.environment; run the tools in the environment's `step`, "
@@ -67,6 +79,7 @@ class DatasetSpec:
             listed_success=config.success,
             **_environment_in(config),
             tool_names=config.tools,
+            **_settings_in(config, _AGENT_SETTINGS),
             **_settings_in(config, _PROMPT_SETTINGS + _COLUMN_SETTINGS, or_none=True),
         )
 
@@ -80,7 +93,9 @@ class DatasetSpec:
             changes |= {"task": table.task(self.defaults_version), "task_name": table.name}
         if table.name and table.name != self.task_name:
             changes |= _settings_in(table, _COLUMN_SETTINGS, or_none=True)
-        if table.environment or table.tools or (table.name and table.name != self.task_name):
+        if has_own := table.environment or table.tools or table.agent or table.agent_command:
+            changes |= _settings_in(table, _AGENT_SETTINGS, or_none=True)
+        if has_own or (table.name and table.name != self.task_name):
             changes |= {**_environment_in(table), "tool_names": table.tools}
         elif table.tools is not None:
             changes |= {"tool_names": None}
@@ -93,8 +108,12 @@ class DatasetSpec:
         return bool(self.environment or self.tool_names or self._task_has_turns)
 
     @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
+
+    @property
     def has_users_environment(self) -> bool:
-        return bool(self.environment) or (self._task_has_turns and self.task_name not in TASKS)
+        return bool(self.environment) or self.has_agent or (self._task_has_turns and self.task_name not in TASKS)
 
     @property
     def adapter(self) -> Adapter | None:
@@ -124,9 +143,13 @@ class DatasetSpec:
     @property
     def rewards(self) -> tuple[RewardConfig, ...]:
         """The rewards that grade this data set: the config's, or else the task's defaults."""
+        task_has_own = self.task.rewards is not Task.rewards
+        if self.has_agent:
+            if (chosen := self.listed_rewards) is None:
+                chosen = self._task_rewards if task_has_own or self.task_name in TASKS else ()
+            return chosen if AGENT in keys_in(chosen).values() else (*chosen, RewardConfig.read(AGENT))
         if (adapter := self.adapter) is None:
             return self._task_rewards if self.listed_rewards is None else self.listed_rewards
-        task_has_own = self.task.rewards is not Task.rewards
         return adapter.rewards(self.listed_rewards or (self._task_rewards if task_has_own else None))
 
     @property
@@ -139,7 +162,8 @@ class DatasetSpec:
     @property
     def guesses_reward(self) -> bool:
         """Whether nothing names a reward, so that `math` is assumed."""
-        return self.listed_rewards is None and self.task.rewards is Task.rewards and self.adapter is None
+        is_default = self.listed_rewards is None and self.task.rewards is Task.rewards and self.adapter is None
+        return is_default and (not self.has_agent or self.task_name in TASKS)
 
     @property
     def success(self) -> Success | None:

@@ -8,7 +8,7 @@ from covey.data.images.parts import MARK, words_in
 from covey.learner.learner import StepResult
 from covey.run.logs import image_name, pack
 from covey.run.writer import RunWriter
-from covey.types import Episode, Group, Message, Turn
+from covey.types import CallContext, Episode, Group, Message, Turn
 
 _MAX_ANSWER_CHARACTERS = 1000  # a code task's answer is its whole test suite
 
@@ -55,7 +55,14 @@ def _turn_record(turn: Turn, has_env: bool) -> dict[str, Any]:
         **({"tool_calls": turn.message["tool_calls"]} if "tool_calls" in turn.message else {}),
         "truncated": turn.truncated,
         **(env_fields if has_env else {}),
+        **({} if turn.call is None else {"call": _call_record(turn.call)}),
     }
+
+
+def _call_record(call: CallContext) -> dict[str, Any]:
+    """Describe what an agent sent. A call has the same tools as its parent."""
+    tools = [tool["function"]["name"] for tool in call.tools] if call.parent is None else []
+    return {"parent": call.parent, "messages": _plain_messages(call.messages), **({"tools": tools} if tools else {})}
 
 
 def _optional_fields(episode: Episode) -> dict[str, Any]:
@@ -72,7 +79,8 @@ def _optional_fields(episode: Episode) -> dict[str, Any]:
 
 
 def _message_text(message: Message) -> str:
-    return words_in(message["content"], MARK) if message.get("content") else str(message.get("tool_calls") or "")
+    parts = (words_in(message.get("content") or "", MARK), str(message.get("tool_calls") or ""))
+    return "\n".join(filter(None, parts))
 
 
 def _plain_messages(messages: Sequence[Message]) -> list[dict[str, str]]:

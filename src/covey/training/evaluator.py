@@ -135,6 +135,8 @@ class Evaluator:
         """Evaluate a test set outside a run, where it is an error if no response could be graded."""
         line = self.evaluate(worker, name)
         if line["avg"] is None or (not line["avg"] and line["failed"] == line["problems"] * line["samples"]):
+            if self.task.data.tests[name].spec.has_agent:  # its traceback says more
+                self.task.grader.raise_if_broken(last=True)
             raise RunError(f"no response on {name} could be graded by {line['rule']['reward']!r}")
         return line
 

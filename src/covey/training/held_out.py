@@ -123,7 +123,7 @@ def _code_in(table: object, key: str = "") -> set[str]:
         return {name for inner, value in table.items() if inner != "rewards" for name in _code_in(value, inner)}
     if isinstance(table, list):
         return {name for value in table for name in _code_in(value, key)}
-    named = key in ("name", "environment", "tools") and isinstance(table, str) and plugins.is_plugin(table)
+    named = key in ("name", "environment", "tools", "agent") and isinstance(table, str) and plugins.is_plugin(table)
     return {str(table)} if named else set()
 
 

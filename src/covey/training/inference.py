@@ -133,6 +133,8 @@ def _settings_of(run: Run, step: int | None) -> dict[str, Any]:
         saved["task"] |= {key: values[0]} if values[0] else {}
     if any(table.get("environment") for table in (task, *task.get("sources", ()))):
         Progress().warn(f"{run.path} was trained in an environment, which is not run here; write what it would say")
+    if any(table.get("agent") or table.get("agent_command") for table in (task, *task.get("sources", ()))):
+        Progress().warn(f"{run.path} was trained in an agent, which is not run here; to use it, see `covey serve`")
     # Its servers are not called, nor its options for vLLM taken, which may include trust_remote_code.
     saved["engine"] = {key: value for key, value in saved["engine"].items() if key == "max_responses"}
     return {key: value for key, value in saved.items() if key != "rewards"}

@@ -21,7 +21,7 @@ from covey.chat_format.template import without_extension
 from covey.config.comparing import MAY_CHANGE_ON_RESUME, differing_keys, flatten, format_setting
 from covey.config.migration import with_saved_defaults
 from covey.config.schema import Config, as_table, user_files
-from covey.envs.config import code_names
+from covey.envs.config import code_names, scripts_in
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import COMMIT, check_base_unchanged
@@ -41,7 +41,7 @@ _TEMPLATE = "the chat template"
 
 
 def grading_code(config: Config) -> dict[str, str]:
-    """Return digests of the user's rewards, tasks, environments, tools and chat template, by file."""
+    """Return digests of the user's rewards, tasks, environments, tools, agents and chat template, by file."""
     found = _digests([*_code_references(config.rewards), *_code_references(config.task)])
     if (template := config.model.chat_template) and os.path.isfile(template):
         found[template] = digest_of(Path(template).read_bytes())
@@ -62,6 +62,8 @@ def _code_references(value: Any, key: str = "") -> Iterator[Any]:
     """Yield the names and callables in a config section that may refer to the user's code."""
     if key == "environment":
         yield from code_names(value)
+    elif key == "agent_command":
+        yield from map(Path, scripts_in(value))
     elif isinstance(value, BaseModel | dict):
         for inner, item in value.items() if isinstance(value, dict) else value:
             if inner != "kwargs":
@@ -69,15 +71,17 @@ def _code_references(value: Any, key: str = "") -> Iterator[Any]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _code_references(item, key)
-    elif key in ("name", "tools") and (isinstance(value, str) or callable(value)):
+    elif key in ("name", "tools", "agent") and (isinstance(value, str) or callable(value)):
         yield value
 
 
 def _digests(named: list[Any]) -> dict[str, str]:
     found: dict[str, str] = {}
     for each in named:
-        name = each if isinstance(each, str) else plugins.saved_name(each)
-        if name.startswith(plugins.NOT_IMPORTABLE):
+        name = str(each) if isinstance(each, str | Path) else plugins.saved_name(each)
+        if isinstance(each, Path) and each.suffix != ".py":
+            found[name] = digest_of(each.read_bytes())
+        elif name.startswith(plugins.NOT_IMPORTABLE):
             described = found.get(name, "") + "\n".join(_describe(each, set()))  # lambdas share a name
             found[name] = digest_of(described.encode(errors="surrogatepass"))
         else:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -21,6 +21,7 @@ from covey.rewards.success import SuccessCriterion
 from covey.run.reader import first_step
 from covey.run.writer import RunWriter
 from covey.tasks.loading import TaskData, load_data
+from covey.training.agents import open_agents, refuse_rewriting
 from covey.training.batches import BatchSource
 from covey.training.branch import Branch
 from covey.training.console import Progress
@@ -75,9 +76,11 @@ def set_up(
         has_teacher = config.teacher is not None and measuring_kl
     need_rewards = config.needs_rewards if training else config.teacher is None
     problems = _load_problems(config, training, data, test, validate, need_rewards)
-    with collecting_rarely(), Grader(problems.rewards, warn=progress.warn) as grader:
+    refuse_rewriting(problems, config, training, has_teacher)
+    with collecting_rarely(), Grader(problems.rewards, warn=progress.warn) as grader, ExitStack() as stack:
         criterion = SuccessCriterion(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
+        agents = stack.enter_context(open_agents(problems, config, progress, grader.watchdog, need_rewards))
         with closing(build_loader(config, progress, ranks, images=any(problems.with_images()))) as loader:
             info = loader.info
             if training and info.processor is not None and config.algorithm.needs("values"):
@@ -95,11 +98,12 @@ def set_up(
             problems, dropped = enforce_length_limit(problems, limits, measure, noun="prompt", drop=drop)
             for warning in (*problems.warnings, *warnings, *dropped):
                 progress.warn(warning)
+            envs = open_environments(problems, config.rollout, renderer, progress, grader.watchdog, ranks.size)
             task = PreparedTask(
                 data=problems,
                 grader=grader,
                 criterion=criterion,
-                envs=open_environments(problems, config.rollout, renderer, progress, grader.watchdog, ranks.size),
+                envs={**envs, **agents},
                 renderer=renderer,
                 model_info=info,
                 rollout=config.rollout,

@@ -15,7 +15,7 @@ from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.config import RolloutConfig
 from covey.rollout.edits import Demonstrator, Editor, TurnEncoder
-from covey.rollout.episode import EnvFactory
+from covey.rollout.episode import EpisodeFactory
 from covey.rollout.worker import RolloutWorker
 from covey.tasks.demonstrations import RESPONSE_COLUMNS, Demonstrations, filled_columns
 from covey.tasks.loading import TaskData
@@ -36,7 +36,7 @@ class PreparedTask:
     data: TaskData
     grader: Grader
     criterion: SuccessCriterion
-    envs: Mapping[str, EnvFactory]
+    envs: Mapping[str, EpisodeFactory]
     """By source, for the sources whose problems have several turns."""
     renderer: ChatRenderer
     model_info: ModelInfo

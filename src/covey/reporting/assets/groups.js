@@ -48,11 +48,19 @@ covey.widget("groups", (root, runs) => {
     );
   }
 
+  /** An agent's call, which continues any earlier turn or none. */
+  function sent({ after, messages }) {
+    return [{ role: "context", text: after === null ? "starts afresh" : `continues turn ${after}` }, ...messages];
+  }
+
+  const shownIn = (step) => [...(step.call?.messages ?? []), ...step.observation];
+
   /** What the model had just been told, its reply, and the answer to that. */
   function turnMessages({ turns, replay: { opening, steps } }, at) {
     const follows = at > 0 && steps[at - 1].number === steps[at].number - 1;
+    const before = at === 0 ? opening : follows ? steps[at - 1].observation : [];
     return [
-      ...said("seen", at === 0 ? opening : follows ? steps[at - 1].observation : []),
+      ...said("seen", steps[at].call ? sent(steps[at].call) : before),
       ...said("reply", [{ role: "assistant", text: turns[at] }]),
       ...said("answered", steps[at].observation),
     ];
@@ -79,7 +87,7 @@ covey.widget("groups", (root, runs) => {
   function player(response) {
     const { opening, steps } = response.replay;
     if (!steps.length) return [element("div", "turns", ...said("seen", opening))];
-    const found = (step, at) => [response.turns[at], ...textsOf(step.observation)].some(pager.finds);
+    const found = (step, at) => [response.turns[at], ...textsOf(shownIn(step))].some(pager.finds);
     let at = Math.max(0, steps.findIndex(found));
     const [status, box, figures] = [element("output", ""), element("div", "turns"), element("div", "turn-figures")];
     const back = turnButton("previous-turn", "Previous turn", "←", () => go(-1));
@@ -178,7 +186,7 @@ covey.widget("groups", (root, runs) => {
   }
 
   function searchable(group) {
-    const told = ({ replay }) => (replay ? [replay.opening, ...replay.steps.map((step) => step.observation)] : []);
+    const told = ({ replay }) => (replay ? [replay.opening, ...replay.steps.map(shownIn)] : []);
     const messages = [...group.prompt, ...group.responses.flatMap(told).flat()];
     const written = group.responses.flatMap(({ turns, notes }) => [...turns, ...notes]);
     return [group.problem, group.answer ?? "", ...textsOf(messages), ...written];

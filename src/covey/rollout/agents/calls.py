@@ -1,0 +1,139 @@
+"""An episode's calls as a tree. A call continues the earlier one whose conversation it sends back, or starts a root."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from covey.chat_format.conversation import Conversation
+from covey.chat_format.replies import Reply
+from covey.chat_format.template import in_openai_form
+from covey.errors import InputError
+from covey.serving.protocol import Call
+from covey.types import CallContext, Message, Problem, Turn
+from covey.utils.seeds import derive_seeds
+
+UNTRAINED = "untrained"
+"""The model's name in a call that is to be sampled, but neither trained on nor graded."""
+
+
+@dataclass(kw_only=True, eq=False)
+class Node:
+    """One call, with the context that it is sampled in."""
+
+    call: Call
+    messages: Sequence[Message]
+    """The request's messages, normalised."""
+    parent: "Node | None"
+    conversation: Conversation
+    seed: int
+    turn: Turn | None = None
+    """Set once it has been sampled."""
+    children: int = 0
+
+    @property
+    def is_trained(self) -> bool:
+        return self.turn is not None and self.call.delivered and self.call.request.model != UNTRAINED
+
+    def set_turn(self, turn: Turn) -> Turn:
+        """Keep the sampled turn. Its tool calls get ids that are unique in the episode, whatever the calls' order."""
+        if calls := turn.message.get("tool_calls"):
+            # Mistral's templates ask for nine letters and digits.
+            ids = (hashlib.sha256(f"{self.seed} {index}".encode()).hexdigest()[:9] for index in range(len(calls)))
+            turn = replace(turn, message={**turn.message, "tool_calls": [{**c, "id": next(ids)} for c in calls]})
+        self.turn = replace(turn, invalid="tool_call_error" in turn.message)
+        return self.turn
+
+
+class CallTree:
+    """Finds each call's context and seed, and in the end gives the turns to train on."""
+
+    def __init__(self, problem_id: str, seed: int, new_chat: Callable[[Problem], Conversation]) -> None:
+        self._problem_id, self._seed, self._new_chat = problem_id, seed, new_chat
+        self._nodes: list[Node] = []
+        self._repeats: Counter[tuple[Any, ...]] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def add(self, call: Call) -> Node:
+        """Add a call, or raise if its messages or tools cannot be used."""
+        request = call.request
+        messages, tools = in_openai_form(request.messages), request.tools or None
+        candidates = (node for node in self._nodes if _is_continued_by(node, messages, tools))
+        if (parent := max(candidates, key=lambda node: _closeness(node, messages), default=None)) is None:
+            conversation = self._new_chat(Problem(id=self._problem_id, prompt=messages, tools=tools))
+            if tools and "tool_call_error" in conversation.parse(()).message:
+                raise InputError("the tools' parameters are not valid JSON schemas")
+        else:
+            assert parent.turn is not None
+            conversation, turn = copy(parent.conversation), parent.turn
+            conversation.add(Reply(turn.text, turn.message), turn.response_ids, messages[len(parent.messages) + 1 :])
+            parent.children += 1
+        # Seeded by what is asked and not by when, so that parallel calls may arrive in any order.
+        asked = (conversation.ids, request.max_tokens, request.stop, request.model == UNTRAINED)
+        self._repeats[asked] += 1
+        [seed] = derive_seeds(1, self._seed, repr(asked), self._repeats[asked])
+        self._nodes.append(Node(call=call, messages=messages, parent=parent, conversation=conversation, seed=seed))
+        return self._nodes[-1]
+
+    def remove(self, node: Node) -> None:
+        """Forget a call that was refused."""
+        self._nodes.remove(node)
+
+    def turns(self) -> Iterator[Turn]:
+        """Yield the replies that reached the agent, in the order of their calls."""
+        numbers = {node: number for number, node in enumerate(node for node in self._nodes if node.is_trained)}
+        for node in numbers:
+            assert node.turn is not None
+            parent = node.parent if node.parent in numbers else None
+            context = CallContext(
+                parent=None if parent is None else numbers[parent],
+                messages=node.messages[0 if parent is None else len(parent.messages) + 1 :],
+                tools=node.conversation.tools or (),
+            )
+            yield replace(node.turn, call=context)
+
+
+def _is_continued_by(node: Node, messages: Sequence[Message], tools: Any) -> bool:
+    """Whether the messages repeat a call and its whole reply. A reply that was cut at a stop string is not whole."""
+    if node.turn is None or len(messages) <= len(node.messages) or node.conversation.tools != tools:
+        return False
+    return _is_same(messages[len(node.messages)], node.turn.message) and all(map(_is_same, messages, node.messages))
+
+
+def _is_same(given: Message, known: Message) -> bool:
+    """Whether a client has sent a message back, changed only as clients do without meaning to.
+
+    They drop reasoning and the white space around a reply, and write calls anew, perhaps with ids of their own.
+    """
+    if given["role"] != known["role"] or given.get("name") != known.get("name"):
+        return False
+    if given["role"] != "assistant":
+        return bool(given["content"] == known["content"])
+    return (
+        given["content"].strip() == known["content"].strip()
+        and [c["function"] for c in given.get("tool_calls", ())] == [c["function"] for c in known.get("tool_calls", ())]
+        and given.get("reasoning_content") in (None, known.get("reasoning_content"))
+    )
+
+
+def _closeness(node: Node, messages: Sequence[Message]) -> tuple[int, bool, int, int]:
+    """Rank the calls that the messages continue. Identical calls can have replies that look alike to the client."""
+    assert node.turn is not None
+    given, known = (
+        [c["id"] for c in m.get("tool_calls", ())] for m in (messages[len(node.messages)], node.turn.message)
+    )
+    return len(node.messages), given == known, -node.children, node.seed
+
+
+def conversation_of(turns: Sequence[Turn]) -> list[Message]:
+    """Return the conversation that leads to an agent's last reply, with that reply. A reply's content is its text."""
+    messages: list[Message] = []
+    index: int | None = len(turns) - 1
+    while index is not None and (call := (turn := turns[index]).call) is not None:
+        messages[:0] = [*call.messages, {**turn.message, "content": turn.text}]
+        index = call.parent
+    return messages

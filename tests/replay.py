@@ -1,0 +1,38 @@
+"""Replaying a run's first update in plain transformers, one unpadded call at a time."""
+
+import runs
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+ONE_STEP = {"steps": 1, "learning_rate": 1.0, "adam_eps": 1.0, "max_grad_norm": 0.0}
+"""`[train]` for a run to replay. Adam's first step is then −g / (|g| + 1), which keeps the gradient's size."""
+
+
+def assert_update_matches(run, model_path):
+    """Check a run of `ONE_STEP`, with an advantage per episode and no KL, against the textbook policy gradient."""
+    assert ONE_STEP.items() <= run.config["train"].items()
+    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32).eval()
+    rollout, episodes = run.config["rollout"], [e for e in run.episodes if e["turns"][0]["response_ids"]]
+    assert any(episode["advantage"] for episode in episodes), "nothing was learnt, so nothing would be checked"
+    sums, lengths = [], []
+    for episode in episodes:
+        turns = episode["turns"]
+        scored = [tiny.logprobs(model, t["prompt_ids"], t["response_ids"], rollout["temperature"])[0] for t in turns]
+        calls = len(turns) if "call" in turns[0] else 1
+        sums.append(-episode["advantage"] * torch.cat(scored).sum() / calls)
+        lengths.append(sum(map(len, scored)) / calls)
+    sums, lengths = torch.stack(sums), torch.tensor(lengths)
+    {
+        "token-mean": sums.sum() / lengths.sum(),
+        "sequence-mean": (sums / lengths).mean(),
+        "sequence-sum": sums.mean(),
+        "constant-length": sums.mean() / rollout["max_new_tokens"],
+    }[run.config["algorithm"]["objective"]["aggregation"]].backward()
+
+    trained = runs.weights(run.model_path)
+    for name, weight in model.named_parameters():
+        expected = -weight.grad / (weight.grad.abs() + 1)
+        torch.testing.assert_close(trained[name] - weight.detach(), expected, atol=2e-5, rtol=1e-3)
+    # The learner gives each token the probability that it was drawn with, so it has the context that it was drawn in.
+    assert run.metrics[0]["sampler_gap"] < 1e-4

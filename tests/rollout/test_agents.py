@@ -1,0 +1,284 @@
+"""Training the user's own agent: its update, its rewards and limits, and what its failures cost."""
+
+import ssl
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.error import HTTPError
+
+import pytest
+import replay
+import runs
+import tiny
+from rollout import toy_agents
+from rollout.toy_agents import chat, coin, user
+
+import covey
+from covey.algorithm.registry import PRESETS
+from covey.engine.protocol import Completion, Sampling
+from covey.errors import InputError, RunError
+from covey.training.setup import set_up
+
+FILE = toy_agents.__file__
+
+
+class CountingEngine:
+    """Replies with a digit that depends on the seed, and keeps the size of each batch."""
+
+    version, max_responses = 0, 16
+
+    def __init__(self, delay=0.0):
+        self.waiting, self.batches, self.delay = {}, [], delay
+
+    busy = property(lambda self: bool(self.waiting))
+
+    def session(self, sampling):
+        return self
+
+    def submit(self, index, context, seed, limit, sampling):
+        self.waiting[index] = tiny.tokenizer().encode(str(seed % 10), add_special_tokens=False)
+
+    def advance(self):
+        time.sleep(self.delay)
+        waiting, self.waiting = self.waiting, {}
+        self.batches.append(len(waiting))
+        return [(index, Completion(token_ids=ids)) for index, ids in waiting.items()]
+
+    def release(self, index):
+        self.waiting.pop(index, None)
+
+
+@contextmanager
+def sampler(model, rows, task, engine=None, rollout=None, **sections):
+    config = covey.Config.read(runs.config(model, task=task, rollout=rollout or {}, **sections))
+    with set_up(config, training=True, data=rows) as (prepared, _):
+        worker, problems = prepared.worker(engine or CountingEngine()), list(prepared.data.training["train"])
+        sampling = Sampling(max_new_tokens=4, stop_ids=frozenset())
+        yield lambda size=1: worker.sample(problems, [tuple(range(size))] * len(problems), sampling, done=0)
+
+
+def sample(model, agent, size=1, rows=({"prompt": "hi"},), **settings):
+    with sampler(model, list(rows), {"agent": agent}, **settings) as take:
+        return take(size)
+
+
+def train(model, out, agent, **sections):
+    return covey.train(runs.config(model, **sections), data=runs.ROWS, agent=agent, out=out)
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "fast_path"),
+    [("sequence-mean", True), ("token-mean", True), ("sequence-sum", True), ("constant-length", False)],
+)
+def test_the_update_of_a_branching_agent_equals_a_replay(tiny_model, tmp_path, aggregation, fast_path):
+    settings = runs.config(tiny_model, train=replay.ONE_STEP, algorithm={"objective": {"aggregation": aggregation}})
+    settings["model"]["fast_path"] = fast_path
+    run = covey.train(settings, data=runs.ROWS, agent=toy_agents.branching, out=tmp_path / "run")
+    replay.assert_update_matches(run, tiny_model)
+    shapes = {tuple(turn["call"]["parent"] for turn in episode["turns"]) for episode in run.episodes}
+    assert shapes == {(None, 0, 0, 0), (None, 0, 0, 0, None)}
+    for plan, *branches in (episode["turns"][:4] for episode in run.episodes):
+        assert sorted(turn["call"]["messages"][0]["content"] for turn in branches) == ["a", "a", "b"]
+        kept = plan["prompt_ids"] + plan["response_ids"][:-1]
+        assert all(turn["prompt_ids"][: len(kept)] == kept for turn in branches)
+
+
+def test_a_named_agent_trains_evaluates_and_resumes_exactly(tiny_model, tmp_path, capsys):
+    (tmp_path / "agent.py").write_text(Path(FILE).read_text())
+    task = {"train": "train.jsonl", "test": "test.jsonl", "agent": "agent.py:two_calls", "test_size": 2}
+    rollout = {"lockstep": True}
+    file = runs.write_project(tmp_path, tiny_model, task=task, rollout=rollout, eval={"every": 3, "samples": 2})
+    file.write_text(file.read_text().replace('rewards = [\n    "mine.py:coin",\n]', ""))
+    whole = covey.train(file, out=tmp_path / "whole")
+    assert whole.evals[0]["pass_at"] and whole.metrics[0]["turns/mean"] == 2
+    assert (whole.path / "code/agent.py").is_file()
+    with pytest.raises(KeyboardInterrupt):
+        covey.train(file, out=tmp_path / "cut", on_step=lambda line: runs.stop_at_3({"step": line["step"] + 1}))
+    (tmp_path / "agent.py").write_text(f"{Path(FILE).read_text()}\n# changed\n")
+    resumed = covey.train(file, out=tmp_path / "cut", resume=True)
+    assert "agent.py changed after step 2" in capsys.readouterr().err
+    assert runs.same_weights(resumed.model_path, whole.model_path) and resumed.episodes == whole.episodes
+
+
+@pytest.mark.parametrize("preset", ["ppo", "gigpo", "tpo"])
+def test_parts_that_read_turns_or_lists_train_on_branches(tiny_model, tmp_path, preset):
+    run = train(tiny_model, tmp_path / "run", toy_agents.branching, algorithm={"preset": preset}, train={"steps": 1})
+    assert run.metrics[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("preset", [name for name, parts in PRESETS.items() if any("edit" in kind for kind in parts)])
+def test_a_preset_that_rewrites_episodes_is_refused(tiny_model, tmp_path, preset):
+    with pytest.raises(InputError, match="an agent writes its own contexts"):
+        train(tiny_model, tmp_path / "run", toy_agents.two_calls, algorithm={"preset": preset})
+
+
+def test_calls_that_arrive_together_share_a_batch(tiny_model, monkeypatch):
+    monkeypatch.setattr("covey.rollout.scheduler._LINGER_SECONDS", 5.0)  # however busy the machine is
+    engine = CountingEngine()
+    sample(tiny_model, toy_agents.two_calls, size=8, engine=engine)
+    assert engine.batches == [8, 8]
+
+
+def test_a_dict_gives_rewards_by_name_and_a_listed_one_has_its_weight(tiny_model):
+    def agent(problem, endpoint):
+        chat(endpoint, user(problem.columns["db"]))
+        return {"right": True, "cost": 3, "skipped": None}
+
+    [group] = sample(tiny_model, agent, rows=[{"db": "a"}]).groups
+    assert group.episodes[0].rewards == {"agent": None, "right": 1, "cost": 3, "skipped": None}
+    assert group.total(group.episodes[0]) == group.outcomes[0] == 4
+    [group] = sample(
+        tiny_model, agent, rows=[{"db": "a"}], rewards=[{"name": "agent", "key": "cost", "weight": -2}]
+    ).groups
+    assert group.total(group.episodes[0]) == -5
+
+
+def test_without_a_returned_reward_the_last_reply_is_graded(tiny_model):
+    replies, seen = [], []
+
+    def agent(problem, endpoint):
+        replies.append(chat(endpoint, user("first")))
+        chat(endpoint, user("on the side"))
+        replies.append(chat(endpoint, user("first"), replies[0], user("second")))
+        chat(endpoint, user("not graded"), model="untrained")
+
+    def reward(prompts, completions, **_):
+        seen.append((prompts[0], completions[0]))
+        return [0.5]
+
+    rewards = [{"name": reward, "in_process": True, "input_format": "messages"}]
+    [group] = sample(tiny_model, agent, rows=[{"db": "a"}], rewards=rewards).groups
+    [(prompt, completion)] = seen
+    assert prompt == [user("first")] and group.outcomes == (0.5,)
+    assert [m["content"] for m in completion] == [replies[0]["content"], "second", replies[1]["content"]]
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (None, "returned no reward, and no [[rewards]]"),
+        ("4", "returned '4', not a number, a dict of numbers or None"),
+        ({"a": float("nan")}, "returned nan, for the reward 'a'"),
+        ({"mean": 1}, "that name is taken"),
+    ],
+)
+def test_an_unusable_result_fails_the_episode(tiny_model, result, message):
+    [failure] = sample(tiny_model, lambda problem, endpoint: chat(endpoint, user("hi")) and result).failures
+    assert message in failure.summary
+
+
+@pytest.mark.parametrize("catches", [False, True])
+@pytest.mark.parametrize(("ending", "growth"), [("turns", 0), ("tokens", 20)])
+def test_an_endless_agent_is_graded_as_it_stands(tiny_model, catches, ending, growth):
+    def agent(problem, endpoint):
+        if problem.columns["ends"]:
+            return chat(endpoint, user("hi")) and 1
+        for count in range(10**9):
+            with suppress(*[HTTPError] * catches):
+                chat(endpoint, user("hi" + "!" * growth * count))
+        return 1
+
+    rows, limits = [{"ends": True}, {"ends": False}], {"max_turns": 5, "max_episode_tokens": 50}
+    rollout = sample(tiny_model, agent, rows=rows, rollout=limits)
+    [episode] = rollout.groups[1].episodes
+    assert not rollout.failures and (episode.ending, episode.rewards) == (ending, {"agent": 0})
+    assert len(episode.turns) == 5 if ending == "turns" else 0 < len(episode.turns) < 5
+
+
+def test_a_reply_that_the_client_gave_up_on_is_not_trained(tiny_model):
+    def agent(problem, endpoint):
+        with suppress(TimeoutError):
+            chat(endpoint, user("impatient"), timeout=0.05)
+        return coin(chat(endpoint, user("patient")))
+
+    [group] = sample(tiny_model, agent, engine=CountingEngine(delay=0.4)).groups
+    assert [turn.call.messages for turn in group.episodes[0].turns] == [[user("patient")]]
+
+
+def outcomes(rollout):
+    failures = iter(rollout.failures)
+    return [next(failures).summary if e.failed else len(e.turns) for g in rollout.groups for e in g.episodes]
+
+
+@pytest.mark.parametrize(
+    ("agent", "faults"),
+    [
+        (f"{FILE}:plain", {"raise": "raised KeyError", "exit": "SystemExit: 3", "sleep": "made no call for 1 s"}),
+        (f"{FILE}:awaiting", {"exit": "SystemExit: 3", "await": "made no call", "sleep": "made no call"}),
+        (f"{FILE}:plain", {"die": "ended its process, which exited with status 7"}),
+        (f"{FILE}:plain", {"hold the GIL": "1 s (rollout.environment_timeout)"}),
+        (toy_agents.awaiting, {"raise": "raised KeyError", "sleep": "made no call"}),
+    ],
+)
+def test_a_crash_or_a_hang_costs_only_its_episode(tiny_model, agent, faults):
+    rows = [{"how": how} for how in ("well", *faults)]
+    first, *others = outcomes(sample(tiny_model, agent, rows=rows, rollout={"environment_timeout": 1}))
+    assert first == 2
+    assert all(expected in str(found) for expected, found in zip(faults.values(), others, strict=True)), others
+
+
+@pytest.mark.parametrize("agent", [f"{FILE}:locking", toy_agents.locking])
+def test_episodes_share_a_module_level_lock_and_may_queue_for_longer_than_the_timeout(tiny_model, agent):
+    [group] = sample(tiny_model, agent, size=12, rollout={"environment_timeout": 1}).groups
+    assert group.outcomes == (1,) * 8
+
+
+def test_the_agents_process_trusts_the_usual_certificates(tiny_model):
+    [group] = sample(tiny_model, f"{FILE}:certificates").groups
+    assert group.outcomes == (len(ssl.create_default_context().get_ca_certs()),)
+
+
+def test_an_agent_that_always_fails_stops_the_job_with_its_traceback(tiny_model, tmp_path):
+    rows, traceback = [{"how": "raise", "n": n} for n in range(3)], r"(?s)toy_agents\.py.*_misbehave.*KeyError"
+    with pytest.raises(RunError, match=traceback):
+        covey.train(runs.config(tiny_model, train={"steps": 9}), data=rows, agent=toy_agents.plain, out=tmp_path / "a")
+    with pytest.raises(RunError, match=traceback):
+        covey.evaluate(runs.config(tiny_model), test=rows, agent=toy_agents.plain)
+
+
+def test_a_command_gets_its_row_and_our_key_and_leaves_nothing_behind(tiny_model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-real")
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "sk-real")
+    faults = {"raise": "status 1: KeyError", "flood": "printed more than", "chatter": "printed 'Done.' as its last"}
+    rows = [{"how": how} for how in ("child", *faults)]
+    with sampler(tiny_model, rows, {"agent_command": [sys.executable, "-S", FILE]}) as take:
+        rollout = take()
+    first, *others = outcomes(rollout)
+    assert first == 1 and all(expected in found for expected, found in zip(faults.values(), others, strict=True))
+    rewards = rollout.groups[0].episodes[0].rewards
+    assert rewards["leaked"] == 0
+    with suppress(FileNotFoundError):
+        assert Path(f"/proc/{int(rewards['child'])}/stat").read_text().split()[2] == "Z"
+
+
+def test_a_command_that_never_reads_a_large_row_times_out(tiny_model):
+    task, rollout = {"agent_command": ["sleep", "60"]}, {"environment_timeout": 0.2}
+    with sampler(tiny_model, [{"text": "x" * 10**6}], task, rollout=rollout) as take:
+        assert outcomes(take()) == ["the agent made no call for 0.2 s (rollout.environment_timeout)"]
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ({"agent": "solve"}, "should be FILE.py:FUNCTION"),
+        ({"agent": f"{FILE}:user"}, r"user should take \(problem, endpoint\)"),
+        ({"agent": f"{FILE}:plain", "tools": ["calculator"]}, "cannot be combined with task.tools"),
+        ({"agent": f"{FILE}:plain", "agent_command": ["true"]}, "cannot be combined with task.agent"),
+        ({"agent_command": "node agent.js"}, "should be a list of strings"),
+        ({"agent_command": ["no-such-program"]}, "nor a program on the PATH"),
+    ],
+)
+def test_a_bad_agent_is_refused_at_the_start(tiny_model, task, message):
+    with pytest.raises(InputError, match=message), sampler(tiny_model, runs.ROWS, task):
+        pass
+
+
+def test_an_agent_with_no_reward_can_be_distilled_and_trained_asynchronously(tiny_model, tmp_path):
+    def agent(problem, endpoint):
+        toy_agents.two_calls(problem, endpoint)
+
+    teacher = tiny.save(tmp_path / "teacher", initializer_range=0.1)
+    settings = {"algorithm": {"preset": "distill"}, "teacher": {"model": teacher}, "rollout": {"max_staleness": 1}}
+    run = train(tiny_model, tmp_path / "run", agent, **settings)
+    assert all(line["grad_norm"] > 0 and line["environment_failures"] == 0 for line in run.metrics)
