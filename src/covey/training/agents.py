@@ -59,7 +59,7 @@ def open_agents(
 
 
 def refuse_rewriting(data: TaskData, config: Config, training: bool, has_teacher: bool) -> None:
-    """Raise `InputError` for a setting that would rewrite an agent's contexts as if they began with the row's prompt."""
+    """Raise `InputError` for a setting that assumes that an agent's contexts begin with the row's prompt."""
     reason = "but an agent writes its own contexts, and they may branch"
     if training and any(data.specs[source].has_agent for source in data.train_sources):
         for kind, part in config.algorithm.parts():
