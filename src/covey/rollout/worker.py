@@ -244,13 +244,13 @@ def as_episodes(states: Sequence[EpisodeState], grades: Grades, grader: Grader) 
     """Combine finished episodes with their grades."""
     for row, state in enumerate(states):
         turns = tuple(state.turns)
-        rewards |= unlisted(state.returned, grader.plan(state.problem.source).configs)
+        returned = unlisted(state.returned, grader.plan(state.problem.source).configs)
         if state.steps and state.ending != "failed":
             terms = grader.turn_rewards(state.problem.source, state.steps)
             turns = tuple(replace(turn, rewards=own) for turn, own in zip(turns, terms, strict=True))
         yield Episode(
             turns=turns,
-            rewards=grades.rewards[row],
+            rewards=grades.rewards[row] | returned,
             failed=grades.failed[row],
             unjudged=grades.unjudged[row],
             notes=grades.notes[row],
