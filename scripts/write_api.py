@@ -32,7 +32,7 @@ SECTIONS = {
     "Tasks and environments": "Task Environment Step Endpoint",
     "Judges": "Judge Verdict",
     "Algorithm parts": (
-        "Advantage Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit Distillation"
+        "Advantage Distillation Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
     ),
     "Inputs of algorithm parts": "Batch Tokens Lists Pool Group Episode Turn Problem",
 }

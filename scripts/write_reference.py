@@ -48,8 +48,9 @@ NOTES = {
     "engine": "See [vLLM](scaling.md#vllm).",
     "log": "See [runs, metrics and reports](runs.md).",
     "recall": "Only for [`covey recall train`](recall.md).",
-    "teacher": "Only for [`covey recall`](recall.md#labels).",
+    "teacher": "See [distillation](distillation.md).",
 }
+RECALL_TEACHER = ["## `teacher` for policy recall", "", "Only for [`covey recall`](recall.md#labels).\n"]
 HEADER = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
 PLAIN_TYPES = {bool: "boolean", int: "integer", float: "number", str: "text", re.Pattern: "regular expression"}
 RESOLVED_TYPES = {absolute: "path", locations.resolve: "location"}
@@ -97,8 +98,10 @@ def _places() -> dict[type[Section], str]:
         if places.setdefault(section, place) == place:
             for key, field in _fields(section).items():
                 pending += _tables_in(field.annotation, f"{place}.{key}".lstrip("."))
-    tops = ["", *Config.model_fields, "recall", "teacher"]
-    return dict(sorted(places.items(), key=lambda item: tops.index(item[1].partition(".")[0])))
+    tops = ["", *Config.model_fields, "recall"]
+    return dict(
+        sorted(places.items(), key=lambda item: (item[0] is TeacherConfig, tops.index(item[1].partition(".")[0])))
+    )
 
 
 def _fields(section: type[Section]) -> dict[str, FieldInfo]:
@@ -126,7 +129,8 @@ def _section(section: type[Section]) -> list[str]:
     notes = [NOTES[place]] if place in NOTES else []
     notes += [f"Takes {', '.join(keys)}, as [`{other}`]({_anchor(other)}) does." for other, keys in shared.items()]
     heading = f"{'###' if '.' in place else '##'} {f'`{place}`' if place else 'Top level'}"
-    return [heading, "", *(f"{note}\n" for note in notes), *([*HEADER, *rows, ""] if rows else [])]
+    opening = RECALL_TEACHER if section is TeacherConfig else [heading, "", *(f"{note}\n" for note in notes)]
+    return [*opening, *([*HEADER, *rows, ""] if rows else [])]
 
 
 def _built_ins(title: str, note: str, built_ins: dict[str, type[Section]]) -> list[str]:

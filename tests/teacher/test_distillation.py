@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 import runs
 import tiny
+import tiny_vision
 import torch
 from chat_server import failure
 from scipy import stats
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_mock import mock_server
 
 import covey
@@ -187,6 +188,33 @@ def test_tokens_that_an_edit_wrote_get_nothing_from_the_teacher(tiny_model, teac
     unchanged = [set(ours["advantage"][0]) == {theirs["advantage"]} for ours, theirs in pairs]
     assert any(unchanged)
     assert unchanged == [line.get("origin") == "demonstration" for line in run.episodes]
+
+
+def test_a_teacher_sees_the_students_images(seeing_model, teacher, tmp_path):
+    """The teacher is the student itself, so it agrees only if it has the same images."""
+    rows = [{"prompt": "what is it", "image": tiny_vision.random_image(seed).open()} for seed in range(2)]
+    config = settings(seeing_model(), seeing_model(), train=SGD)
+    assert abs(covey.train(config, data=rows, out=tmp_path / "run").metrics[0]["teacher_kl"]) < 1e-5
+    with pytest.raises(covey.InputError, match="does not encode images as"):
+        covey.train(
+            settings(seeing_model(), _text_only(seeing_model(), teacher, tmp_path)), data=rows, out=tmp_path / "no"
+        )
+
+
+def _text_only(seeing, teacher, folder):
+    AutoTokenizer.from_pretrained(seeing).save_pretrained(copy := shutil.copytree(teacher, folder / "text"))
+    return copy
+
+
+def test_a_teacher_in_4_bits(tiny_model, teacher, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    kls = [
+        train(tmp_path / quantize, tiny_model, {"model": teacher, "quantize": quantize}, train=SGD).metrics[0][
+            "teacher_kl"
+        ]
+        for quantize in ("none", "nf4")
+    ]
+    assert kls[0] != kls[1] == pytest.approx(kls[0], rel=0.2)
 
 
 def test_a_teacher_padded_to_a_larger_vocabulary(tiny_model, tmp_path):

@@ -128,7 +128,7 @@ class RecallSettings:
     @classmethod
     def read(cls, given: ConfigLike, overrides: Sequence[str] = ()) -> Self:
         table = settings_table(given, overrides, quickstart=False)
-        sections = [*Config.model_fields, "recall", "teacher"]
+        sections = [*Config.model_fields, "recall"]
         for key in table.keys() - set(sections):
             raise InputError(f"{key}: {describe_unknown('key', key, sections)}")
         recall = RecallConfig.read(table.pop("recall", {}), "recall")

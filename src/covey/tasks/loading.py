@@ -315,7 +315,7 @@ class _Loader:
 
     def _register(self, name: str, spec: DatasetSpec) -> None:
         """Record a set's spec. Problems find their rewards by name, so sets that share one must be graded alike."""
-        if not spec.rewards:
+        if not spec.rewards and self._need_rewards:
             raise InputError(
                 "task.environment: is not a subclass of covey.Environment, so it is read as a class for TRL, and "
                 "nothing grades it; give it a get_reward method, or list [[rewards]]"
