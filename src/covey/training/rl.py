@@ -94,7 +94,8 @@ def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str
     """Return the lines that describe the run when it starts, by label."""
     parts = ", ".join(f"{kind} {part.name}" for kind, part in config.algorithm.parts())
     summary = {"algorithm": f"{config.algorithm.preset} ({parts})"}
-    if (teacher := config.teacher) is not None:
+    if task.teacher is not None:
+        teacher = task.teacher.config
         use = "" if config.algorithm.needs(TEACHER) else ", only to measure the KL; algorithm.distill learns from it"
         summary["teacher"] = teacher.model + (f" at {teacher.url}" if teacher.url else "") + use
     if learner.critic is not None:
