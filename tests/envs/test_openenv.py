@@ -85,7 +85,8 @@ class Talk:
     [
         ('Not {"number": 1} but\n```json\n{"number": 2}\n```', NUMBER, {"number": 2}),
         (" 3\n", NUMBER, {"number": 3}),
-        ("three", NUMBER, {"number": "three"}),
+        ("three", NUMBER, None),
+        ("up", {"properties": {"move": {"$ref": "#/$defs/Move"}}}, {"move": "up"}),
         ("3", CODE, {"code": "3"}),
         ('print({"a": {}})', CODE, {"code": 'print({"a": {}})'}),
         ('{broken {"x": 1, "y": {"x": 2}}', PAIR, {"x": 1, "y": {"x": 2}}),
@@ -93,7 +94,7 @@ class Talk:
         ("", NUMBER, None),
         ('{"x":' * 5000, PAIR, None),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_reading_an_action(reply, schema, action):
     assert openenv.read_action(reply, schema) == action
@@ -101,10 +102,9 @@ def test_reading_an_action(reply, schema, action):
 
 def test_an_episode_of_actions(roomy_model):
     with openenv_server(Guess) as server, task_of(roomy_model, server.name, [{"prompt": "Hi", "secret": 5}]) as task:
-        state, rewards = play(task, "two", '{"number": 2}', '<think>{"number": 4}</think>5')
+        state, rewards = play(task, '{"number": "two"}', '{"number": 2}', '<think>{"number": 4}</think>5')
     assert state.opening[0]["content"] == (
-        "Reply with one action, as a JSON object with this schema: "
-        '{"properties": {"number": {"type": "integer"}}, "required": ["number"]}\n\nGuess.'
+        "Reply with one action, as a JSON object with these fields:\n- number (integer)\n\nGuess."
     )
     assert observations(state)[:2] == [
         "Invalid action. number: Input should be a valid integer",

@@ -187,13 +187,14 @@ class OpenEnvAdapter(Adapter):
             raise InputError("task.environment: OpenEnv needs one more package: pip install websockets")
         action = self._action_schema()
         fields = {name: field for name, field in action.get("properties", {}).items() if name != "metadata"}
+        own = _Description(action | {"properties": fields}, ())
         if action.get("title") not in _MCP_ACTIONS and "tool_name" not in fields:
-            return _Description(_compact(action, fields), ())
+            return own
         try:
             with closing(_Session.wait_for(self._url, _DESCRIBE_SECONDS)) as session:
                 listed = session.request("step", {"type": "list_tools"})["observation"].get("tools")
         except _InvalidAction:  # it has an action of its own that looks like MCP's
-            return _Description(_compact(action, fields), ())
+            return own
         except RunError as error:
             raise InputError(f"task.environment: {error}") from None
         if not listed:
@@ -271,8 +272,7 @@ class ActionSession(_InSession):
         self._connect, self._schema = connect, schema
 
     def reset(self) -> str:
-        instruction = f"Reply with one action, as a JSON object with this schema: {_as_json(self._schema)}"
-        return "\n\n".join(filter(None, (instruction, super().reset())))
+        return "\n\n".join(filter(None, (_instruction(self._schema), super().reset())))
 
     def step(self, reply: str) -> Step:
         if (action := read_action(self.message.get("content") or "", self._schema)) is None:
@@ -337,12 +337,12 @@ def read_action(text: str, schema: Mapping[str, Any]) -> dict[str, Any] | None:
     needed = schema.get("required") or list(fields)
     if action is not None or len(needed) != 1 or not text.strip():
         return action
-    if fields.get(needed[0], {}).get("type") == "string":
+    if (kind := fields.get(needed[0], {}).get("type")) == "string":
         return {needed[0]: text.strip()}
     try:
         return {needed[0]: json.loads(text)}
     except (ValueError, RecursionError):
-        return {needed[0]: text.strip()}
+        return None if kind else {needed[0]: text.strip()}  # such as a member of an enumeration
 
 
 def _reset_arguments(problem: Problem) -> dict[str, Any]:
@@ -361,11 +361,15 @@ def _shown(result: Mapping[str, Any]) -> str:
     return _as_json(fields) if fields else ""
 
 
-def _compact(action: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an action's schema without what would only lengthen the prompt."""
-    untitled = {name: {key: value for key, value in field.items() if key != "title"} for name, field in fields.items()}
-    kept = {key: action[key] for key in ("description", "required", "$defs") if key in action}
-    return {"properties": untitled, **kept}
+def _instruction(schema: Mapping[str, Any]) -> str:
+    """Describe the action in a list, since a small model that is shown a JSON schema tends to reply with one."""
+    lines = ["Reply with one action, as a JSON object with these fields:"]
+    for name, field in schema["properties"].items():
+        rules = {key: value for key, value in field.items() if key not in ("title", "type", "description")}
+        notes = (field.get("type"), name not in schema.get("required", ()) and "optional", rules and _as_json(rules))
+        lines.append(f"- {name} ({', '.join(map(str, filter(None, notes))) or 'any'}) {field.get('description', '')}")
+    lines += [f"Definitions: {_as_json(schema['$defs'])}"] if "$defs" in schema else []
+    return "\n".join(map(str.rstrip, [*lines, schema.get("description", "")])).rstrip()
 
 
 def _as_json(value: Any) -> str:
