@@ -225,3 +225,14 @@ def test_the_command_says_how_to_connect_and_stops_at_ctrl_c(run, monkeypatch):
     assert result.stdout == f"export OPENAI_BASE_URL={endpoint.base_url}\nexport OPENAI_API_KEY={endpoint.api_key}\n"
     assert (result.exit_code, responses[0].json()["usage"]["output_tokens"], responses[1].status_code) == (0, 3, 403)
     assert not [each for each in set(threading.enumerate()) - threads if each.name in ("covey-server", "covey-sampler")]
+
+
+def test_an_agents_model_gets_its_messages_as_they_were_sent(run, engine, capsys):
+    task = {"agent": "unread.py:solve", "system_prompt": "Be brief.", "prompt_template": "Q: {prompt}!"}
+    with client_of({"model": {"name": str(run.model_path)}, "task": task}) as ask:
+        ask(QUESTION, {"role": "assistant", "content": "42"}, max_tokens=1)
+    assert (
+        TOKENIZER.decode(engine.sequences[-1].prompt)
+        == "<turn>user\nTwice 21?<end><turn>assistant\n42<end><turn>assistant\n"
+    )
+    assert "warning" not in capsys.readouterr().err

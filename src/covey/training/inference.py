@@ -113,14 +113,14 @@ def inference_settings(
     task = config.task if tools is None else type(config.task).read({"tools": tools or None}, "task")
     runnable = [Tool(tool) for tool in task.tools or ()]
     shown = [tool.schema for tool in runnable] or schemas
-    has_agent = has_agent or _has_agent(dict(config.task))
+    has_agent |= any(table.agent or table.agent_command for table in (config.task, *(config.task.sources or ())))
     return without_training(config), PromptFormat(
         config.task.system_prompt, config.task.prompt_template, shown, runnable, has_agent
     )
 
 
 def _has_agent(task: Row) -> bool:
-    return bool(task.get("agent") or task.get("agent_command"))
+    return any(table.get("agent") or table.get("agent_command") for table in (task, *(task.get("sources") or ())))
 
 
 def _settings_of(run: Run, step: int | None) -> dict[str, Any]:
@@ -133,8 +133,6 @@ def _settings_of(run: Run, step: int | None) -> dict[str, Any]:
         saved["task"] |= {key: values[0]} if values[0] else {}
     if any(table.get("environment") for table in (task, *task.get("sources", ()))):
         Progress().warn(f"{run.path} was trained in an environment, which is not run here; write what it would say")
-    if any(table.get("agent") or table.get("agent_command") for table in (task, *task.get("sources", ()))):
-        Progress().warn(f"{run.path} was trained in an agent, which is not run here; to use it, see `covey serve`")
     # Its servers are not called, nor its options for vLLM taken, which may include trust_remote_code.
     saved["engine"] = {key: value for key, value in saved["engine"].items() if key == "max_responses"}
     return {key: value for key, value in saved.items() if key != "rewards"}
@@ -156,6 +154,8 @@ class _Responder:
     def __init__(self, config: Config, prompt_format: PromptFormat, loader: ModelLoader) -> None:
         self._config, self._format, self._loader = config, prompt_format, loader
         self._renderer = ChatRenderer(config.model, loader.info, config.rollout.prefill)
+        if prompt_format.has_agent:
+            Progress().warn("the model was trained in an agent, which is not run here; to use it, see `covey serve`")
 
     @cached_property
     def _engine(self) -> Engine:
