@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import replay
 import runs
 import tiny
 from distributed import whole_runs
@@ -58,6 +59,10 @@ def test_two_processes_distil_as_one_does(folder, name):
     assert_same_figures(untimed(actual.metrics), untimed(expected.metrics))
     assert actual.evals[-1]["scores"] == pytest.approx(expected.evals[-1]["scores"], abs=1e-4)
     assert_close(actual.model_path, expected.model_path, runs.weights(folder / "start"))
+
+
+def test_two_processes_train_an_agent_as_a_replay_does(folder):
+    replay.assert_update_matches(covey.load_run(folder / "agent"), folder / "start")
 
 
 def test_resuming_with_as_many_processes_is_exact(folder):

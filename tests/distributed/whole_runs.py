@@ -6,7 +6,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import replay
 import runs
+from rollout import toy_agents
 from vllm_mock import mock_server
 
 import covey
@@ -90,6 +92,11 @@ def asynchronous(folder):
     covey.train(settings, **given)
 
 
+def with_agent(folder, name):
+    settings = runs.config(str(folder / "start"), rollout={"prompts": 3}, train=replay.ONE_STEP)
+    return covey.train(settings, out=folder / name, data=runs.ROWS, agent=toy_agents.branching)
+
+
 def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
@@ -104,6 +111,7 @@ if __name__ == "__main__":
     train(folder, "lora", 4, lora_rank=2, preset="grpo")
     train(folder, "two", 4)
     distilled(folder, "taught")
+    with_agent(folder, "agent")
     with mock_server(folder / "teacher") as server:
         assert server.scorer
         distilled(folder, "served", {"model": "tiny", "url": server.url, "prompt_template": "{prompt}{hint}"})

@@ -74,6 +74,22 @@ def test_groups_are_browsed_by_keyboard(browser, plain):
     assert browser.texts("output, .response") == ["No group matches"]
 
 
+def test_an_agents_calls_show_what_each_continued_and_stay_text(browser, tmp_path):
+    def turn(parent, text):
+        call = {"parent": parent, "messages": [{"role": "user", "content": text}], "tools": [MARKUP] * (parent is None)}
+        return {"prompt_ids": [1], "response_ids": [2], "text": "reply", "truncated": False, "call": call}
+
+    turns = [turn(None, "plan"), turn(None, "aside"), turn(0, HOSTILE)]
+    episodes = [line | {"turns": turns, "ending": "done"} for line in group(1)]
+    write_report([write_run(tmp_path / "run", 1, episodes=episodes)], tmp_path / "page.html")
+    browser.open(tmp_path / "page.html")
+    assert browser.texts(".response:first-child pre") == ["starts afresh", MARKUP, "plan", "reply"]
+    for _ in range(2):
+        browser.find("[name=next-turn]").send_keys(Keys.ENTER)
+    assert browser.texts(".response:first-child pre") == ["continues turn 1", HOSTILE, "reply"]
+    assert_inert(browser, tmp_path / "page.html")
+
+
 def test_a_dark_and_narrow_screen(browser, plain):
     showing(browser, plain)
     ink = "getComputedStyle(document.querySelector('.xtick text')).fill"

@@ -13,6 +13,7 @@ import runs
 import tiny
 from rollout import toy_agents
 from rollout.toy_agents import chat, coin, user
+from vllm_mock import mock_server
 
 import covey
 from covey.algorithm.registry import PRESETS
@@ -126,7 +127,7 @@ def test_a_dict_gives_rewards_by_name_and_a_listed_one_has_its_weight(tiny_model
         return {"right": True, "cost": 3, "skipped": None}
 
     [group] = sample(tiny_model, agent, rows=[{"db": "a"}]).groups
-    assert group.episodes[0].rewards == {"agent": None, "right": 1, "cost": 3, "skipped": None}
+    assert group.episodes[0].rewards == {"right": 1, "cost": 3, "skipped": None}
     assert group.total(group.episodes[0]) == group.outcomes[0] == 4
     [group] = sample(
         tiny_model, agent, rows=[{"db": "a"}], rewards=[{"name": "agent", "key": "cost", "weight": -2}]
@@ -221,7 +222,7 @@ def test_a_crash_or_a_hang_costs_only_its_episode(tiny_model, agent, faults):
 @pytest.mark.parametrize("agent", [f"{FILE}:locking", toy_agents.locking])
 def test_episodes_share_a_module_level_lock_and_may_queue_for_longer_than_the_timeout(tiny_model, agent):
     [group] = sample(tiny_model, agent, size=12, rollout={"environment_timeout": 1}).groups
-    assert group.outcomes == (1,) * 8
+    assert group.outcomes == (1,) * 12
 
 
 def test_the_agents_process_trusts_the_usual_certificates(tiny_model):
@@ -282,3 +283,11 @@ def test_an_agent_with_no_reward_can_be_distilled_and_trained_asynchronously(tin
     settings = {"algorithm": {"preset": "distill"}, "teacher": {"model": teacher}, "rollout": {"max_staleness": 1}}
     run = train(tiny_model, tmp_path / "run", agent, **settings)
     assert all(line["grad_norm"] > 0 and line["environment_failures"] == 0 for line in run.metrics)
+
+
+def test_parallel_calls_are_sampled_by_a_vllm_server(tiny_model, tmp_path):
+    with mock_server(tiny_model) as mock:
+        engine = {"name": "vllm", "servers": [mock.url], "weights_folder": str(tmp_path / "weights")}
+        run = train(tiny_model, tmp_path / "run", toy_agents.branching, engine=engine, train={"steps": 1})
+    contexts = [tuple(turn["prompt_ids"]) for episode in run.episodes for turn in episode["turns"]]
+    assert len(contexts) >= 32 and set(contexts) <= set(mock.prompts) and not run.metrics[0]["environment_failures"]

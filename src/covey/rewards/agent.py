@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from covey.rewards.base import Reward
 from covey.rewards.results import Fault
-from covey.types import Episode, Response
+from covey.types import Episode, Group, Response
 
 if TYPE_CHECKING:
     from covey.rewards.config import RewardConfig
@@ -49,14 +49,25 @@ def refusal_of(
     return None
 
 
-def with_stand_ins(episodes: Sequence[Episode], rewards: Sequence["RewardConfig"]) -> tuple[Episode, ...]:
+def with_returned_rewards(group: Group, rewards: Sequence["RewardConfig"]) -> Group:
+    """Complete a group that these rewards have graded. An unlisted reward gets weight 1, and an unused `agent` goes."""
+    if not keys_in(rewards):
+        return group
+    episodes = _with_stand_ins(group.episodes, rewards)
+    weights = dict(group.reward_weights)
+    weights |= dict.fromkeys(sorted({name for e in episodes for name in e.rewards} - weights.keys()), 1.0)
+    if all(episode.rewards.get(AGENT) is None and AGENT not in episode.failed for episode in episodes):
+        weights.pop(AGENT, None)
+        episodes = tuple(replace(e, rewards={k: v for k, v in e.rewards.items() if k != AGENT}) for e in episodes)
+    return replace(group, episodes=episodes, reward_weights=weights)
+
+
+def _with_stand_ins(episodes: Sequence[Episode], rewards: Sequence["RewardConfig"]) -> tuple[Episode, ...]:
     """Give the group's worst returned rewards, and at best 0, to each episode that a limit kept from returning any.
 
     Left ungraded, an endless loop would never be trained against, and would not count in an accuracy.
     """
     weights = {reward.label: reward.weight for reward in rewards if reward.name == AGENT}
-    if not weights:
-        return tuple(episodes)
     others = {column for reward in rewards for column in reward.columns} - weights.keys()
     values: dict[str, list[float]] = {}
     for episode in episodes:

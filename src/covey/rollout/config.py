@@ -43,13 +43,14 @@ class RolloutConfig(Section):
     on was drawn by weights more than this many steps old."""
 
     max_turns: PositiveInt | None = None
-    """The turn limit per episode, by default the environment's own."""
+    """The turn limit per episode, by default the environment's own. For an agent it limits calls, by default to 32."""
     max_episode_tokens: PositiveInt | None = None
     """The token limit for an episode's prompt, replies and observations together, by default the model's context."""
     environment_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
-    """The time limit for one call to an environment, in seconds."""
+    """The time limit in seconds for one call to an environment, or for an agent to make its next call or end."""
     max_environments: PositiveInt | None = None
-    """How many environments may be open at once. By default twice `engine.max_responses`."""
+    """How many environments or agents may run at once. By default twice `engine.max_responses`, and at most 32 copies
+    of `task.agent_command`."""
     lockstep: bool = False
     """Wait for every environment before sampling continues, so that timing cannot change a run's floating-point
     results."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Engine, Sampling
-from covey.rewards.agent import unlisted, with_stand_ins
+from covey.rewards.agent import unlisted, with_returned_rewards
 from covey.rewards.grader import Grader
 from covey.rewards.pending import PendingGroup
 from covey.rewards.results import JUDGE_USAGE, Failure, Grades
@@ -132,11 +132,9 @@ class RolloutWorker:
 
     def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
         """Return a problem's episodes as a group, which `criterion.judged` has yet to give its outcomes."""
-        episodes = with_stand_ins(episodes, self.grader.plan(problem.source).configs)
-        returned = sorted({name for episode in episodes for name in episode.rewards})  # an agent's may not be listed
         weights = self.grader.weights(problem.source)
-        weights |= {name: 1.0 for name in returned if name not in weights}
-        return Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
+        group = Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
+        return with_returned_rewards(group, self.grader.plan(problem.source).configs)
 
     def _sample_shard(
         self, starts: Mapping[int, tuple[Problem, tuple[int, ...]]], sampling: Sampling, done: int | None

@@ -268,6 +268,8 @@ def fingerprint_of(problems: Sequence[Problem]) -> str:
 
 def _example(group: Group) -> dict[str, Any]:
     prompt, episode = group.problem.prompt, group.episodes[0]
+    if (call := episode.turns[0].call) is not None:
+        prompt = call.messages
     return {
         "problem_id": group.problem.id,
         "prompt": prompt if isinstance(prompt, str) else words_in(prompt[-1].get("content"), MARK),

@@ -151,7 +151,8 @@ covey.widget("groups", (root, runs) => {
     );
     const figures = [element("span", "", plural(response.tokens, "token"))];
     if (replay) figures.unshift(element("span", "", "episode:"));
-    if (Object.hasOwn(ENDINGS, replay?.ending)) figures.push(element("span", "tag cut", ENDINGS[replay.ending]));
+    const endings = replay?.steps[0]?.call ? { ...ENDINGS, failed: "agent failed" } : ENDINGS;
+    if (Object.hasOwn(endings, replay?.ending)) figures.push(element("span", "tag cut", endings[replay.ending]));
     if (gate !== null) figures.push(figure("baseline", gate ? "critic" : "mean"));
     if (range) figures.push(element("span", "", `token advantages ${signed(range[0])} to ${signed(range[1])}`));
     return element(

@@ -156,7 +156,9 @@ class _Attempt:
 
     async def _sample(self, index: int, node: Node) -> None:
         sampling = self._backend.sampling_for(node.call.request.max_tokens, node.call.request.stop)
-        self._post(_Sampled(node, await self._backend.sample(index, node.conversation, node.seed, 0, True, sampling)))
+        turn = await self._backend.sample(index, node.conversation, node.seed, 0, is_answered=True, sampling=sampling)
+        self._agent.activity.last_reply_at = time.monotonic()
+        self._post(_Sampled(node, turn))
 
     def _answer(self, node: Node, turn: Turn | None) -> None:
         if node not in self._sampling:
@@ -167,7 +169,6 @@ class _Attempt:
             context = self._backend.episode_context or 0
             self._refuse(node.call, context_length_exceeded(len(node.conversation.ids), context), "tokens")
         else:
-            self._agent.activity.last_reply_at = time.monotonic()
             node.call.answer(Reply.of(node.call.request, node.set_turn(turn), self._backend.settings))
 
     def _refuse(self, call: Call, error: ApiError, limit: Ending | None) -> None:

@@ -208,7 +208,8 @@ class _Supervisor(threading.Thread):
                     run.held_up_at = run.held_up_at if run.id == blocker else now
                 is_stuck = now - since > (self._timeout if blocker == UNKNOWN else _GRACE_SECONDS)
                 if blocker not in runs and (is_stuck or is_done):
-                    host.agent_loop.cache_clear()  # for a host in this process, whose loop cannot be killed
+                    if isinstance(self._worker, _HostThread):  # its loop cannot be killed, only left behind
+                        host.agent_loop.cache_clear()
                     fault = Fault(
                         "timeout", f"blocked its process for {self._timeout:g} s (rollout.environment_timeout)"
                     )
