@@ -10,6 +10,7 @@ import tiny
 import tiny_vision
 import torch
 from chat_server import failure
+from rollout import toy_agents
 from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_mock import mock_server
@@ -140,6 +141,20 @@ def test_self_distillation_shows_only_the_teacher_the_column(tiny_model, tmp_pat
     assert {len(line["turns"]) for line in run.episodes} == {3 if environment else 1}
     assert not any("it is" in TOKENIZER.decode(line["turns"][0]["prompt_ids"]) for line in run.episodes)
     assert_textbook_update(run, tiny_model, tiny_model, shown=with_hint)
+
+
+def without_a_reward(problem, endpoint):
+    toy_agents.chat(endpoint, toy_agents.user("hi"))
+    toy_agents.chat(endpoint, toy_agents.user(problem.columns["hint"]))
+
+
+def test_an_agent_needs_no_reward_either(tiny_model, teacher, tmp_path):
+    rows = [{"hint": row["hint"]} for row in (*PROMPTS, *TEST_PROMPTS)]
+    options, sections = {"agent": without_a_reward, "test": rows[-3:]}, {"eval": {"every": 1, "samples": 1}}
+    run = train(tmp_path, tiny_model, teacher, rows[:2], options, train=SGD, **sections)
+    assert {len(line["turns"]) for line in run.episodes} == {2}
+    assert_textbook_update(run, tiny_model, teacher)
+    assert "does not show whether the responses are better" in describe_run(run)
 
 
 @pytest.mark.parametrize("environment", [None, Chatty])
@@ -453,6 +468,7 @@ def test_a_server_that_does_not_suit_is_refused(refused, server):
 def test_what_cannot_work_is_refused_with_the_reason(refused, teacher):
     refused("teacher.prompt_template: unknown column 'hnit'", {"model": teacher, "prompt_template": "{prompt}{hnit}"})
     refused("the teacher can score 128 tokens", {"model": teacher, "prompt_template": "{hint}" * 20})
+    refused("an agent writes", {"model": teacher, "prompt_template": HINT}, options={"agent": without_a_reward})
     refused("nothing would be learnt", teacher, algorithm={"preset": "distill", "distill": 0})
     refused("no answer in any usual column", teacher, algorithm={"preset": "grpo", "distill": 1})
     with pytest.raises(covey.InputError, match=r"teacher\.model: is required"):

@@ -35,10 +35,16 @@ def kl_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, 
 
 
 def negated(estimate: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a KL, or a change in one, as a score for which higher is better."""
+    """Return a KL, or a change in one, with the sign for which higher is better."""
     interval = estimate["interval"]
-    scores = {"scores": [-score for score in estimate["scores"]]} if "scores" in estimate else {}
-    return {"avg": -estimate["avg"], "interval": interval and (-interval[1], -interval[0]), **scores}
+    return {"avg": -estimate["avg"], "interval": interval and (-interval[1], -interval[0])}
+
+
+def as_score(kl: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of `evals.jsonl` that make the KL the score of a set with no reward."""
+    no_outcomes = {"pass_at": None, "pass_at_interval": None, "worst_score": None, "ungraded": 0}
+    rule = {"reward": NEGATIVE_KL, "at_least": 1.0, "mean": True}
+    return {**negated(kl), "scores": [-score for score in kl["scores"]], "rule": rule, **no_outcomes}
 
 
 def is_judged_by_kl(line: Mapping[str, Any]) -> bool:

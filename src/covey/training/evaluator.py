@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from covey.data.columns import plain_name
 from covey.data.images.parts import MARK, words_in
 from covey.engine.config import GuideConfig
-from covey.errors import RunError
+from covey.errors import InputError, RunError
 from covey.rewards.config import RewardConfig
 from covey.rewards.results import JUDGE_USAGE, Failure
 from covey.rewards.success import SuccessCriterion
@@ -20,7 +20,7 @@ from covey.rollout.config import EvalConfig
 from covey.rollout.metrics import distinct_answers, reward_mean, reward_means, turn_metrics
 from covey.rollout.worker import Rollout, RolloutWorker
 from covey.run import statistics as estimates
-from covey.run.divergence import TEACHER_KL, estimate_kl, is_judged_by_kl, kl_change, negated
+from covey.run.divergence import TEACHER_KL, as_score, estimate_kl, is_judged_by_kl, kl_change, negated
 from covey.run.inputs import RunInputs
 from covey.run.logs import what_changed, with_grading
 from covey.run.reader import Run
@@ -114,7 +114,8 @@ class Evaluator:
         }
         if kl is None:
             return line
-        return line | {TEACHER_KL: kl} | (negated(kl) if is_judged_by_kl(line) else {})
+        is_unrewarded = is_judged_by_kl(line) or (data.tests[name].spec.has_agent and _returned_nothing(groups))
+        return line | {TEACHER_KL: kl} | (as_score(kl) if is_unrewarded else {})
 
     def teacher_kl(self, worker: RolloutWorker, groups: Sequence[Group]) -> dict[str, Any] | None:
         """Estimate the KL to the teacher on the problems of these groups. None without a teacher.
@@ -133,6 +134,8 @@ class Evaluator:
 
     def evaluate_or_raise(self, worker: RolloutWorker, name: str) -> dict[str, Any]:
         """Evaluate a test set outside a run, where it is an error if no response could be graded."""
+        if self.teacher is None and not self.task.data.tests[name].spec.rewards:
+            raise InputError(f"rewards: {name!r} has no reward, and this job cannot judge it by the KL to the teacher")
         line = self.evaluate(worker, name)
         if line["avg"] is None or (not line["avg"] and line["failed"] == line["problems"] * line["samples"]):
             if self.task.data.tests[name].spec.has_agent:  # its traceback says more
@@ -188,6 +191,12 @@ def report_failures(progress: Progress, failures: Sequence[Failure]) -> None:
     for failure in failures:
         if count := counts.pop((failure.reward, failure.kind), 0):
             progress.warn(f"{failure}" + (f" (and on {count - 1} more responses)" if count > 1 else ""))
+
+
+def _returned_nothing(groups: Sequence[Group]) -> bool:
+    """Whether an agent finished some episodes, and none of those has an outcome. One that hit a limit always has."""
+    pairs = (pair for group in groups for pair in zip(group.episodes, group.outcomes, strict=True))
+    return {outcome for episode, outcome in pairs if episode.ending == "done"} == {None}
 
 
 def _guide_metrics(guide: GuideConfig | None, episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -17,7 +17,8 @@ class Health:
 
     def __init__(self, grader: Grader, progress: Progress, run: Run) -> None:
         self._grader, self._progress = grader, progress
-        self._watch = Watch(run.path, RunSettings.read(run.config, run.info))
+        self._settings = RunSettings.read(run.config, run.info)
+        self._watch = Watch(run.path, self._settings)
         self._steps = self._non_finite_steps = self._ungraded_steps = 0
         self._reported: set[str] = set()
 
@@ -36,7 +37,7 @@ class Health:
         refused = line.get("refused_updates")
         self._non_finite_steps = self._non_finite_steps + 1 if refused else 0
         failures = line.get("reward_failures") or line.get("environment_failures")
-        ungraded = line.get("reward/mean") is None and failures and self._grader.names
+        ungraded = line.get("reward/mean") is None and failures and not self._settings.only_distils
         self._ungraded_steps = self._ungraded_steps + 1 if ungraded else 0
         try:
             self._grader.raise_if_broken(last)

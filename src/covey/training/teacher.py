@@ -60,6 +60,8 @@ def prepare_teacher(
     teacher = config.teacher
     assert teacher is not None
     problems = [*data.sample(_PROBLEMS_FILLED), *chain.from_iterable(data.tests.values())]
+    if teacher.prompt_template is not None and any(spec.has_agent for spec in data.specs.values()):
+        raise InputError("teacher.prompt_template: an agent writes its own prompts, so Covey cannot rewrite them")
     source: LocalModel | TeacherServer
     if teacher.url is None:
         model = teacher.as_model(config.model).model_copy(update={"name": trained_model(teacher.model)})
@@ -67,7 +69,7 @@ def prepare_teacher(
         refuse_other_tokenizer(info, student, f"{_KEY}: ")
         _refuse_other_stop_tokens(info, student, config.rollout.stop)
         source = LocalModel(model, _reading_images_as(student, info))
-        _warn_of_other_template(source, renderer, problems[0], progress)
+        _warn_of_other_template(source, renderer, progress)
         vocabulary, context = info.architecture.get_text_config().vocab_size, info.context
     else:
         from covey.teacher import server
@@ -80,7 +82,8 @@ def prepare_teacher(
     longest_reply = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
     problems.sort(key=lambda problem: len(str(view.privileged(problem).prompt)))
     for problem in problems[-_PROBLEMS_MEASURED:]:
-        view.check(problem, longest_reply)
+        if problem.prompt:  # an agent or an environment may write all of it
+            view.check(problem, longest_reply)
     return PreparedTeacher(teacher, source, view)
 
 
@@ -105,9 +108,8 @@ def _reading_images_as(student: ModelInfo, teacher: ModelInfo) -> ModelInfo:
     return replace(teacher, processor=student.processor)
 
 
-def _warn_of_other_template(teacher: LocalModel, student: ChatRenderer, problem: Problem, progress: Progress) -> None:
-    own = ChatRenderer(teacher.config, teacher.info)
-    problem = replace(problem, prompt="hello", images=(), tools=None) if problem.images else problem
+def _warn_of_other_template(teacher: LocalModel, student: ChatRenderer, progress: Progress) -> None:
+    own, problem = ChatRenderer(teacher.config, teacher.info), Problem(id="a greeting", prompt="hello")
     try:
         theirs, ours = own.render(problem)[0], student.render(problem)[0]
     except InputError:  # its template is never used, so it may refuse this prompt
