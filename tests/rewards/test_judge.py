@@ -299,10 +299,10 @@ def test_a_local_judge_scores_the_odds_of_yes_as_transformers_gives_them(mode, t
             yield torch.sigmoid(yes - no).item()
 
     if mode == "response":
-        options = [[chance for text in texts for chance in chances(text)]]
+        expected = [chance for text in texts for chance in chances(text)]
     else:
-        options = [list(chances(*texts)), list(chances(*texts[::-1]))[::-1]]
-    assert any(column(grades, "judge")[:2] == pytest.approx(each, rel=1e-3) for each in options)
+        expected = [(a + b) / 2 for a, b in zip(chances(*texts), list(chances(*texts[::-1]))[::-1], strict=True)]
+    assert column(grades, "judge")[:2] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_run_trains_through_an_outage_and_keeps_reasons_and_usage_but_not_the_key(tiny_model, tmp_path, monkeypatch):

@@ -2,12 +2,13 @@
 
 import json
 import math
+import random
 import sys
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -164,7 +165,7 @@ class _Hearing:
         for key, transcript in zip(keys, shown, strict=True):
             groups.setdefault(key, set()).add(transcript)
         compared = {
-            (seed, background): self._case(background, sorted(own, key=lambda t: derive_seeds(1, seed, repr(t))))
+            (seed, background): self._case(background, _shuffled(own, seed))
             for (seed, background), own in groups.items()
             if seed is not None and len(own) > 1
         }
@@ -184,7 +185,13 @@ class _Hearing:
         return Case(rubric=self._rubric, scale=self._scale, background=background, responses=tuple(responses))
 
     def _decide(self, cases: Sequence[Case]) -> list[list[Verdict]]:
-        return self._by_reading(cases) if self._settings.url else self._by_likelihood(cases)
+        if self._settings.url:
+            return self._by_reading(cases)
+        # A small model's odds depend more on a response's place than on its text, so a group is read both ways round.
+        backwards = [replace(case, responses=case.responses[::-1]) for case in cases if len(case.responses) > 1]
+        verdicts = self._by_likelihood([*cases, *backwards])
+        again = iter(verdicts[len(cases) :])
+        return [own if len(own) == 1 else list(map(_mean, own, next(again)[::-1])) for own in verdicts[: len(cases)]]
 
     def _by_reading(self, cases: Sequence[Case]) -> list[list[Verdict]]:
         """Read the verdicts from the judge's replies. One that cannot be read is sent back once."""
@@ -228,6 +235,13 @@ class _Hearing:
         return replies
 
 
+def _shuffled(transcripts: set[Transcript], seed: int) -> list[Transcript]:
+    """The order also depends on the texts, so that even under one seed no response always comes first."""
+    ordered = sorted(transcripts)
+    random.Random(*derive_seeds(1, seed, ascii(ordered))).shuffle(ordered)
+    return ordered
+
+
 def _yes_or_no(case: Case) -> str:
     return f"Does {'the' if len(case.responses) == 1 else 'each'} response meet the rubric?"
 
@@ -254,6 +268,12 @@ def _weighed(case: Case, reply: ChatReply, reason: str) -> list[Verdict]:
     odds = (yes - no for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True))
     chances = [(1 + math.tanh(each / 2)) / 2 for each in odds]  # the sigmoid, without overflow
     return [Verdict(score=p, reason=f"{reason} (Yes {p:.0%}, No {1 - p:.0%})".lstrip()) for p in chances]
+
+
+def _mean(first: Verdict, second: Verdict) -> Verdict:
+    if first.score is None or second.score is None:
+        return first if first.score is None else second
+    return Verdict(score=(first.score + second.score) / 2, reason=f"{first.reason} In reverse order: {second.reason}")
 
 
 def _as_reward(verdict: Verdict) -> float | Fault | None:
