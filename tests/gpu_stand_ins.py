@@ -12,7 +12,13 @@ def install():
     library.impl("_flash_attention_forward", _flash_forward, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")
     library.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CPU")
+    library.impl("addmm.dtype_out", _add_wide_product, "CPU")
     return library  # the registrations last as long as it does
+
+
+def _add_wide_product(total, a, b, out_dtype, *, out):
+    assert a.dtype == b.dtype and total.dtype == out_dtype == out.dtype
+    return out.copy_(total + a.to(out_dtype) @ b.to(out_dtype))
 
 
 def _check(tensors, indices):
@@ -21,7 +27,7 @@ def _check(tensors, indices):
     # The kernels load 16 bytes at a time.
     assert all(each.stride(-1) == 1 and each.data_ptr() % 16 == 0 for each in tensors)
     assert all(stride % 8 == 0 for each in tensors for stride in each.stride()[:-1])
-    assert all(each.dtype == torch.int32 and each.is_contiguous() for each in indices if each is not None)
+    assert all(each.dtype == torch.int32 and each.is_contiguous() for each in indices)
 
 
 def _spans(starts, most):
@@ -43,19 +49,13 @@ def _scores(query, key, scale, causal, left=None):
 def _flash_forward(
     query, key, value, query_starts, key_starts, most_queries, most_keys, dropout, causal, debug, **named
 ):
-    table, used = named.get("block_table"), named.get("seqused_k")
-    _check([query, key, value], [query_starts, key_starts, table, used])
+    _check([query, key, value], [query_starts, key_starts])
     assert query_starts[-1] == len(query) and not dropout and not debug
     output, lse = torch.empty_like(query), torch.empty(query.shape[1], len(query))
     spans = zip(_spans(query_starts, most_queries), _spans(key_starts, most_keys), strict=True)
-    for row, (queries, keys) in enumerate(spans):
-        if table is None:
-            own_key, own_value = key[keys], value[keys]
-        else:
-            assert key.shape[1] % 256 == 0 and used[row] <= most_keys
-            own_key, own_value = (each[table[row].long()].flatten(0, 1)[: used[row]] for each in (key, value))
-        scores = _scores(query[queries], own_key, named["scale"], causal, named.get("window_size_left"))
-        output[queries] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), _by_query_head(own_value, query))
+    for queries, keys in spans:
+        scores = _scores(query[queries], key[keys], named["scale"], causal, named.get("window_size_left"))
+        output[queries] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), _by_query_head(value[keys], query))
         lse[:, queries] = scores.logsumexp(-1)
     if most_queries == 1:  # CUDA's decoding path lays it out in its own way
         lse.fill_(torch.nan)

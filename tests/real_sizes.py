@@ -15,10 +15,10 @@ SIZES = {  # Qwen2.5's, but for the first two, which suit a CPU
 }
 
 
-def model(size, device, dtype=torch.float32):
+def model(size, device, dtype=torch.float32, **changes):
     shape, vocabulary = SIZES[size]
     config = Qwen2Config(
-        **dict(zip(_NAMES, shape, strict=True)),
+        **dict(zip(_NAMES, shape, strict=True)) | changes,
         vocab_size=vocabulary,
         tie_word_embeddings=size not in ("7B", "32B"),
         max_position_embeddings=32_768,

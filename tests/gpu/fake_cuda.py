@@ -26,7 +26,7 @@ from covey.engine.build import build_engine  # noqa: E402
 from covey.engine.config import EngineConfig  # noqa: E402
 from covey.engine.protocol import Request, Sampling  # noqa: E402
 from covey.kernels.gpu import GpuKernels, flex  # noqa: E402
-from covey.kernels.gpu.card import Card, flash_takes_a_block_table  # noqa: E402
+from covey.kernels.gpu.card import Card  # noqa: E402
 from covey.model.activation_checkpointing import recomputing  # noqa: E402
 from covey.model.placement import Placement  # noqa: E402
 from covey.model.policy import FastPolicy  # noqa: E402
@@ -119,7 +119,7 @@ torch.cuda._lazy_init = lambda: None
 torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then moves its data by an operator that a mode can see
 torch.autograd.set_multithreading_enabled(False)
 FakeTensor.tolist, runner.free_memory, flex.serves = read_back, lambda _: 2**36, lambda *_: False
-cards = {"plain": Card(has_block_table=flash_takes_a_block_table())}
+cards = {"plain": Card()}
 if find_spec("triton"):
     from covey.kernels.gpu import fused
 

@@ -6,7 +6,6 @@ only under TRITON_INTERPRET=1, which `test_without_a_card.py` sets.
 
 import os
 import random
-from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -14,7 +13,6 @@ import gpu_stand_ins
 import pytest
 import real_sizes
 import torch
-from back_ends import GraphKernels
 
 from covey import kernels as chooser
 from covey.engine.build import build_engine
@@ -22,8 +20,8 @@ from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
 from covey.kernels import reference
 from covey.kernels.gpu import GpuKernels, flash, flex
-from covey.kernels.gpu.card import Card, flash_takes_a_block_table
-from covey.kernels.interface import AttentionMetadata, Scoring
+from covey.kernels.gpu.card import Card
+from covey.kernels.interface import AttentionMetadata, Head, Scoring
 from covey.learner.budget import FRAGMENTATION, MemoryBudget, microbatch_memory
 from covey.learner.config import TrainConfig
 from covey.model.footprint import ModelFootprint
@@ -35,7 +33,7 @@ from covey.model.prefix_tree import build_tree
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 HAS_TRITON = ON_GPU or os.environ.get("TRITON_INTERPRET") == "1"
-CARD = Card.of(DEVICE) if ON_GPU else Card(has_triton=HAS_TRITON, has_block_table=flash_takes_a_block_table())
+CARD = Card.of(DEVICE) if ON_GPU else Card(has_triton=HAS_TRITON)
 HALF = torch.bfloat16 if ON_GPU and CARD.multiplies(torch.bfloat16) else torch.float16  # the interpreter lacks bfloat16
 ERRORS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 REFERENCE = reference.ReferenceKernels()
@@ -43,7 +41,6 @@ REFERENCE = reference.ReferenceKernels()
 pytestmark = pytest.mark.filterwarnings("error:.*which is slower")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs a GPU, or Triton's interpreter")
 needs_flash = pytest.mark.skipif(not CARD.has_flash(HALF, 64), reason="needs Ampere or later")
-needs_block_table = pytest.mark.skipif(not CARD.has_block_table, reason="needs torch 2.12 or later")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, HALF])
 
 
@@ -103,13 +100,8 @@ def check_paged(kernels, monkeypatch, kind, decoding, dtype, heads=6, key_heads=
 
 @needs_flash
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks"])
-@pytest.mark.parametrize(
-    ("block_table", "decoding"),
-    [(False, False), *(pytest.param(True, decoding, marks=needs_block_table) for decoding in (False, True))],
-)
-def test_flash_over_pages(kind, block_table, decoding, monkeypatch):
-    kernels = GpuKernels(replace(CARD, has_block_table=block_table, has_triton=False))
-    check_paged(kernels, monkeypatch, kind, decoding, HALF)
+def test_flash_in_a_prefill(kind, monkeypatch):
+    check_paged(GpuKernels(CARD), monkeypatch, kind, False, HALF)
 
 
 @needs_triton
@@ -126,8 +118,7 @@ def test_flash_over_pages(kind, block_table, decoding, monkeypatch):
 )
 def test_triton_decoding(kind, dtype, heads, key_heads, size, monkeypatch):
     monkeypatch.setattr("covey.kernels.gpu.fused._PROGRAMS", 10 * key_heads)  # two splits, of several blocks each
-    kernels = GpuKernels(replace(CARD, has_block_table=False))
-    check_paged(kernels, monkeypatch, kind, True, dtype, heads, key_heads, size)
+    check_paged(GpuKernels(CARD), monkeypatch, kind, True, dtype, heads, key_heads, size)
 
 
 TREES = {
@@ -188,6 +179,39 @@ def test_triton_norm_rotary_and_gate(dtype):
 
 
 @needs_triton
+@dtypes
+def test_triton_swiglu_and_its_gradients(dtype):
+    joined, grad = 3 * random_tensor(1, 5, 2200, dtype=dtype), random_tensor(1, 5, 1100, dtype=dtype)
+    gate, up = (each.double().requires_grad_() for each in joined.chunk(2, -1))
+    expected = gate * gate.sigmoid() * up
+    assert_near(GpuKernels(CARD).swiglu(*joined.chunk(2, -1)), expected, dtype)
+    actual = GpuKernels(CARD).swiglu_gradients(grad, *joined.chunk(2, -1))
+    for got, wanted in zip(actual, torch.autograd.grad(expected, (gate, up), grad.double()), strict=True):
+        assert_near(got, wanted, dtype)
+
+
+@needs_triton
+@pytest.mark.parametrize(("dtype", "softcap", "entropy"), [(torch.float32, 5.0, True), (HALF, None, False)])
+def test_triton_logprobs_and_their_gradients(dtype, softcap, entropy):
+    kernels, targets = GpuKernels(CARD), torch.tensor([0, 4223, 4224, 9000, 77], device=DEVICE)
+    kernels.tile_logits = 5 * 4224  # two tiles of several blocks, and a short one
+    inputs = [random_tensor(5, 16, dtype=dtype), random_tensor(9001, 16, dtype=dtype).float(), random_tensor(9001)]
+    hidden, weight, bias = (each.requires_grad_() for each in inputs)
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    logits = torch.nn.functional.linear(*exact)
+    whole = torch.distributions.Categorical(logits=(softcap * (logits / softcap).tanh() if softcap else logits) / 0.8)
+    expected = whole.log_prob(targets), whole.entropy(), whole.probs.square().sum(1)
+    actual = kernels.logprobs(hidden, Head(weight=weight, bias=bias, softcap=softcap), targets, 0.8, entropy, entropy)
+    for got, wanted in list(zip(actual, expected, strict=True))[: 3 if entropy else 1]:
+        assert_near(got, wanted, torch.float32)
+    pulls = random_tensor(2, 5)
+    for scores in (actual, expected):
+        (pulls[0] * scores[0] + (pulls[1] * scores[1] if entropy else 0)).sum().backward()
+    for got, wanted in zip(inputs, exact, strict=True):
+        assert_near(got.grad, wanted.grad, dtype)
+
+
+@needs_triton
 @pytest.mark.parametrize("vocabulary", [11, 4096, 13_001])
 def test_triton_sampling_inverts_the_distribution_and_never_draws_an_impossible_token(vocabulary):
     logits = 3 * random_tensor(12, vocabulary) + 20
@@ -216,19 +240,18 @@ def test_products():
     x, weight, residual = (random_tensor(*shape, dtype=HALF) for shape in ((5, 16), (8, 16), (5, 8)))
     product = x.double() @ weight.double().T
     assert_near(kernels.wide_linear(x, weight), product, torch.float32)
+    kernels.add_linear((total := random_tensor(9, 8).fill_(3))[2:7], x, weight.float())
+    assert_near(total, torch.nn.functional.pad(product, (0, 0, 2, 2)) + 3, torch.float32)
     assert_near(kernels.pack(weight, None)(x, residual.clone()), product + residual, HALF)
     assert_near(kernels.pack(weight, residual[0])(x, residual.clone()), product + residual + residual[0], HALF)
 
 
 @needs_flash
-@pytest.mark.parametrize(
-    "triton",
-    [pytest.param(False, marks=needs_block_table, id="flash"), pytest.param(True, marks=needs_triton, id="triton")],
-)
-def test_the_engine_and_the_learner_agree_with_transformers(triton, monkeypatch):
-    kernels = GpuKernels(replace(CARD, has_triton=triton, has_block_table=not triton))
+@needs_triton
+def test_triton_in_the_engine_and_the_learner_agrees_with_transformers(monkeypatch):
+    kernels = GpuKernels(CARD)
     if not ON_GPU:  # the stand-in for graphs cannot replay Triton's kernels
-        kernels.recorder = (lambda _: None) if triton else GraphKernels().recorder
+        kernels.recorder = lambda _: None
     monkeypatch.setattr(chooser, "_choose", lambda _: kernels)
     monkeypatch.delattr(reference, "attend")
     oracle, model = (real_sizes.model("tiny", DEVICE) for _ in range(2))

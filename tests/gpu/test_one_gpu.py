@@ -1,46 +1,46 @@
-"""A GPU's paths against plain transformers in float32, on random models of real sizes.
+"""A GPU's paths against plain transformers in float32, on random models of real widths.
 
 They skip without a CUDA device. With COVEY_TEST_DEVICE=cpu they run on a tiny model, which checks the tests themselves.
 """
 
 import gc
-import math
-import os
 import random
 from types import SimpleNamespace
 
+import card
 import pytest
 import real_sizes
-import runs
 import tiny
 import torch
-from distributed.launch import torchrun
+from card import DEVICE, ON_GPU
 from peft import LoraConfig, get_peft_model
 
-import covey
 from covey.engine.build import build_engine
 from covey.engine.config import EngineConfig
 from covey.engine.protocol import Request, Sampling
 from covey.kernels.gpu.graphs import CudaGraphs
 from covey.model.activation_checkpointing import recomputing
+from covey.model.memory import reclaim_memory
 from covey.model.placement import Placement
 from covey.model.support import as_policy
 
-DEVICE = torch.device(os.environ.get("COVEY_TEST_DEVICE", "cuda:0"))
-ON_GPU = DEVICE.type == "cuda"
 SIZE = "0.5B" if ON_GPU else "tiny"
-pytestmark = [
-    pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="no CUDA device"),
-    pytest.mark.filterwarnings("error:.*which is slower"),  # no fast path may fall back
-]
+pytestmark = card.MARKS
 only_on_a_gpu = pytest.mark.skipif(not ON_GPU, reason="a CPU has no such path")
 precisions = pytest.mark.parametrize(
     ("precision", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
 )
 
 
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    """Other processes may be running tests on the same card."""
+    yield
+    reclaim_memory()
+
+
 def build(lora=False):
-    model = real_sizes.model(SIZE, DEVICE)
+    model = real_sizes.model(SIZE, DEVICE, num_hidden_layers=4 if ON_GPU else 2)
     adapter = LoraConfig(r=8, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
     return get_peft_model(model, adapter).eval() if lora else model
 
@@ -137,57 +137,3 @@ def test_graphs_are_recorded_once_and_memory_stays_flat(monkeypatch):
         gc.enable()
     assert held[2] == held[5] and held[5][0] == 1
     assert held[11][1] == held[8][1] < held[5][1] and held[11][2] <= held[8][2] + 2**25
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu")
-    sections = {"rollout": {"max_new_tokens": 40}, "train": {"steps": 2, "learning_rate": 1e-6, "keep_checkpoints": 1}}
-    file = runs.write_project(folder, real_sizes.save(SIZE, DEVICE, folder / "start"), **sections)
-    return file, [
-        "algorithm.preset=evpo",
-        "algorithm.kl=0.01",
-        "model.precision=bfloat16",
-        f"model.device={DEVICE.type}",
-    ]
-
-
-def assert_trained(out, steps, precision="bfloat16"):
-    run = covey.load_run(out)
-    assert len(run.metrics) == steps and run.info["precision"] == precision
-    assert all(0 < line["sampler_gap"] < 0.1 and 0 < line["grad_norm"] < math.inf for line in run.metrics)
-
-
-@pytest.mark.parametrize("setting", ["model.lora_rank=8", "rollout.max_staleness=1"])
-def test_a_run_with_a_critic_and_a_reference_resumes(project, setting, tmp_path):
-    for steps in (2, 3):
-        result = runs.command(
-            "train", project[0], *project[1], setting, f"train.steps={steps}", "--out", tmp_path, "--resume"
-        )
-        assert result.exit_code == 0, result.stderr
-    assert_trained(tmp_path, 3)
-
-
-@pytest.mark.parametrize(
-    ("precision", "settings"),
-    [
-        ("float16", []),
-        ("float16", ["model.quantize=nf4", "train.optimizer=adamw-8bit"]),
-        ("bfloat16", ["model.quantize=nf4"]),
-    ],
-    ids=["float16", "qlora-float16-8bit", "qlora"],
-)
-def test_the_settings_for_small_cards_train(project, precision, settings, tmp_path):
-    if settings:
-        pytest.importorskip("bitsandbytes")
-    settings = [*settings, f"model.precision={precision}", "model.lora_rank=8", "algorithm.preset=grpo"]
-    result = runs.command("train", project[0], f"model.device={DEVICE.type}", *settings, "--out", tmp_path)
-    assert result.exit_code == 0 and "which is slower" not in result.stderr, result.stderr
-    assert_trained(tmp_path, 2, precision)
-
-
-@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_devices(project, tmp_path):
-    status, _, said = torchrun(2, "-m", "covey", "train", project[0], *project[1], "--out", tmp_path)
-    assert status == 0 and "which is slower" not in said, said
-    assert_trained(tmp_path, 2)

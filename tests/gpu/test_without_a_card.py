@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from covey.kernels.interface import Scoring
+from covey.kernels.logprobs import Slopes
 
 HERE = Path(__file__).parent
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
@@ -70,7 +71,7 @@ def compile_for(capability, kernel, arguments, constants):
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
 def test_tritons_kernels_compile_and_fit_in_shared_memory(capability, monkeypatch):
     pytest.importorskip("triton")
-    from covey.kernels.gpu import fused
+    from covey.kernels.gpu import fused, learning
 
     used, half = [], torch.bfloat16 if capability >= 80 else torch.float16
     monkeypatch.setattr(
@@ -84,10 +85,14 @@ def test_tritons_kernels_compile_and_fit_in_shared_memory(capability, monkeypatc
     x = torch.zeros(2, 14, 128, dtype=half)
     fused.rms_norm(x, torch.zeros(128), 1e-6)
     fused.rotary(x, x[:, :1], x[:, :1])
-    fused.gate(x.flatten(1))
+    learning.swiglu(x, x)
+    learning.swiglu_gradients(x, x, x)
+    logits, passes = torch.zeros(2, 4096), learning.FusedPasses()
+    passes.summarise(logits, torch.zeros(4, 2), True, True)
+    passes.gradient(logits, table[0].long(), Slopes(*torch.zeros(5, 2, 1)), 30.0, half)
     fused.sample(torch.zeros(2, 151_936), torch.zeros(2, 1), 1.0)
     print(f"sm_{capability}, KiB:", [round(size / 1024, 1) for size in used])
-    assert len(used) == 11 and 0 < max(used) <= 1024 * SHARED_MEMORY_KIB[capability]
+    assert len(used) == 14 and 0 < max(used) <= 1024 * SHARED_MEMORY_KIB[capability]
 
 
 def test_flex_attention_fits_in_shared_memory():

@@ -97,8 +97,13 @@ class ReferenceKernels(Kernels):
         return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
+        return self.swiglu(*gate_up.chunk(2, -1))
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate).mul_(up)
+
+    def swiglu_gradients(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.ops.aten.silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)
 
     def write_pages(self, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> None:
         flat = pages.flatten(0, 1)
@@ -131,7 +136,7 @@ class ReferenceKernels(Kernels):
     def logprobs(
         self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool
     ) -> Scores:
-        return logprobs.in_tiles(self, hidden, head, targets, temperature, entropy, square_sums)
+        return logprobs.in_tiles(self, logprobs.PlainPasses, hidden, head, targets, temperature, entropy, square_sums)
 
     def sample(self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float) -> Draw:
         if temperature not in (0, 1):

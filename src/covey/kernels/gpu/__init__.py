@@ -6,15 +6,18 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from covey.kernels import logprobs
 from covey.kernels.gpu import flash, flex
 from covey.kernels.gpu.card import Card
 from covey.kernels.gpu.graphs import CudaGraphs
 from covey.kernels.interface import (
     AttentionMetadata,
     Draw,
+    Head,
     PackedLinear,
     PagedAttention,
     Recorder,
+    Scores,
     Scoring,
     Segment,
     TreeAttention,
@@ -25,6 +28,7 @@ _LARGEST_TRITON_HEAD = 256
 
 
 class GpuKernels(ReferenceKernels):
+    page_size = 64
     burst = 16
     max_rows = 256
     tile_logits = 2**27
@@ -33,19 +37,24 @@ class GpuKernels(ReferenceKernels):
     def __init__(self, card: Card) -> None:
         self.card = card
         self.name = f"gpu-sm{card.capability[0]}{card.capability[1]}" + "-triton" * card.has_triton
-        self.page_size = flash.PAGE_SIZE if card.has_block_table else 64
         self.most_copied_bytes = max(self.most_copied_bytes, card.memory // 4)
-        self._fused = None
+        self._fused = self._learning = None
         if card.has_triton:
-            from covey.kernels.gpu import fused
+            from covey.kernels.gpu import fused, learning
 
-            self._fused = fused
+            self._fused, self._learning = fused, learning
 
     def wide_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.card.multiplies(x.dtype):
             return super().wide_linear(x, weight, bias)
         result = torch.mm(x, weight.to(x.dtype).T, out_dtype=torch.float32)
         return result if bias is None else result.add_(bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
+        if total.dtype == torch.float32 and self.card.multiplies(x.dtype):
+            torch.addmm(total, x, weight.to(x.dtype).T, out_dtype=torch.float32, out=total)
+        else:
+            super().add_linear(total, x, weight)
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         return _Accumulating(self, weight, bias)
@@ -59,24 +68,26 @@ class GpuKernels(ReferenceKernels):
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return super().rotary(x, cos, sin) if self._fused is None else self._fused.rotary(x, cos, sin)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        return super().gate(gate_up) if self._fused is None else self._fused.gate(gate_up)
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return super().swiglu(gate, up) if self._learning is None else self._learning.swiglu(gate, up)
+
+    def swiglu_gradients(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        if self._learning is None:
+            return super().swiglu_gradients(grad, gate, up)
+        return self._learning.swiglu_gradients(grad, gate, up)
 
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
-        card, fused, decoding = self.card, self._fused, metadata.new_tokens is None
+        fused, decoding = self._fused, metadata.new_tokens is None
         # Each is planned when a layer first needs it.
-        by_flash = cache(partial(flash.FlashPages, metadata, card.has_block_table))
-        tables = cache(lambda: (flash.int32(metadata.page_table), flash.int32(metadata.lengths)))
+        by_flash = cache(partial(flash.FlashPrefill, metadata))
         plain = cache(partial(super().paged_attention, metadata))
 
         def attend(query: Tensor, pages: Tensor, scoring: Scoring) -> Tensor:
-            flash_serves = self._flash_serves(query, scoring) and (card.has_block_table or not decoding)
-            triton_serves = decoding and query.shape[2] <= _LARGEST_TRITON_HEAD
-            # With a window or sinks, flash would read a key head once for each of its query heads.
-            flash_is_fast = flash_serves and scoring.window is None and scoring.sinks is None
-            if fused is not None and triton_serves and not flash_is_fast:
-                return fused.decode_attention(*tables(), query, pages, scoring)
-            return by_flash()(query, pages, scoring) if flash_serves else plain()(query, pages, scoring)
+            if decoding and fused is not None and query.shape[2] <= _LARGEST_TRITON_HEAD:
+                return fused.decode_attention(metadata.page_table, metadata.lengths, query, pages, scoring)
+            if not decoding and self._flash_serves(query, scoring):
+                return by_flash()(query, pages, scoring)
+            return plain()(query, pages, scoring)
 
         return attend
 
@@ -94,6 +105,12 @@ class GpuKernels(ReferenceKernels):
             return plain()(query, key, value, scoring)
 
         return attend
+
+    def logprobs(
+        self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool
+    ) -> Scores:
+        passes = logprobs.PlainPasses if self._learning is None else self._learning.FusedPasses
+        return logprobs.in_tiles(self, passes, hidden, head, targets, temperature, entropy, square_sums)
 
     def sample(self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float) -> Draw:
         if self._fused is None or temperature == 0 or top_k or top_p < 1:

@@ -19,8 +19,6 @@ class Card:
     shared_memory: int = 99 * 2**10
     """The most bytes that one block of a kernel may have."""
     has_triton: bool = False
-    has_block_table: bool = False
-    """Whether torch's flash attention can read a paged cache, as it can from 2.12."""
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -32,7 +30,6 @@ class Card:
             memory=properties.total_memory,
             shared_memory=properties.shared_memory_per_block_optin,
             has_triton=_triton_starts(),
-            has_block_table=flash_takes_a_block_table(),
         )
 
     def multiplies(self, dtype: torch.dtype) -> bool:
@@ -43,10 +40,6 @@ class Card:
         """Return whether flash attention takes heads of this type and size."""
         suits = head_size % 8 == 0 and head_size <= _LARGEST_FLASH_HEAD
         return suits and self.capability >= _AMPERE and self.multiplies(dtype)
-
-
-def flash_takes_a_block_table() -> bool:
-    return "block_table" in str(torch.ops.aten._flash_attention_forward.default._schema)
 
 
 def _triton_starts() -> bool:

@@ -1,11 +1,10 @@
-"""Attention on torch's variable-length flash kernels: over the paged cache, and over a prefix tree.
+"""Attention on torch's variable-length flash kernels: in a prefill, and over a prefix tree.
 
 It calls aten's operators and not `varlen_attn`, whose backward pass ignores the gradient of the log-sum-exp.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from covey.kernels.interface import AttentionMetadata, Scoring, Segment
 
-PAGE_SIZE = 256  # a block table's pages must be a multiple of it
 # The backward kernel works in parallel over keys only, so a short prompt's descendants are cut into runs.
 _SHORTEST_RUN = 1024
 _QUERIES_PER_KEY = 8
@@ -56,39 +54,25 @@ class _Call:
         return self.query_starts, self.key_starts, self.most_queries, self.most_keys, 0.0, self.causal
 
 
-class FlashPages:
-    """A `PagedAttention`. Without a block table it gathers each sequence's keys, and so it serves only a prefill."""
+class FlashPrefill:
+    """A `PagedAttention` for a prefill. It gathers each sequence's keys from their pages."""
 
-    def __init__(self, metadata: AttentionMetadata, has_block_table: bool) -> None:
-        self._metadata = metadata
-        self._table: dict[str, Tensor] = {}
-        device, (rows, pages) = metadata.lengths.device, metadata.page_table.shape
-        if metadata.new_tokens is None:
-            starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
-            most = pages * metadata.page_size
-            self._call = _Call(starts, starts * most, 1, most, causal=True)
-        else:
-            self._lengths = metadata.lengths.tolist()
-            self._call = _Call.of(metadata.new_tokens, self._lengths, True, device)
-        if has_block_table:
-            self._table = {"block_table": int32(metadata.page_table), "seqused_k": int32(metadata.lengths)}
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        assert metadata.new_tokens is not None
+        lengths, device, size = metadata.lengths.tolist(), metadata.lengths.device, metadata.page_size
+        self._call = _Call.of(metadata.new_tokens, lengths, True, device)
+        owners = torch.repeat_interleave(metadata.lengths, output_size=sum(lengths))
+        indices = torch.arange(sum(lengths), device=device) - self._call.key_starts[owners]
+        self._slots = metadata.page_table[owners, indices // size] * size + indices % size
 
     def __call__(self, query: Tensor, pages: Tensor, scoring: Scoring) -> Tensor:
-        key, value = pages.unbind(2) if self._table else pages.flatten(0, 1).index_select(0, self._gathered).unbind(1)
+        key, value = pages.flatten(0, 1).index_select(0, self._slots).unbind(1)
         window = {} if scoring.window is None else {"window_size_left": scoring.window - 1, "window_size_right": 0}
         call = self._call if scoring.sinks is None else _with_plain_lse(self._call)
-        output, lse = call.forward(query, key, value, scoring.scale, **window, **self._table)
+        output, lse = call.forward(query, key, value, scoring.scale, **window)
         if scoring.sinks is None:
             return output
         return output.mul_((lse.T - scoring.sinks).sigmoid_()[..., None])
-
-    @cached_property
-    def _gathered(self) -> Tensor:
-        """The slots of all the sequences' keys, in order."""
-        metadata, total, device = self._metadata, sum(self._lengths), self._metadata.lengths.device
-        owners = torch.repeat_interleave(metadata.lengths, output_size=total)
-        indices, size = torch.arange(total, device=device) - self._call.key_starts[owners], metadata.page_size
-        return metadata.page_table[owners, indices // size] * size + indices % size
 
 
 class FlashTree:
@@ -172,10 +156,6 @@ def depth(segments: Sequence[Segment]) -> int:
         path.append((segment.end, path[-1][1] + segment.stop - segment.start))
         deepest = max(deepest, path[-1][1])
     return deepest
-
-
-def int32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.int32).contiguous()
 
 
 def _joined(segments: Sequence[Segment]) -> list[Segment]:

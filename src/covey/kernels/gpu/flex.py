@@ -15,6 +15,7 @@ from covey.kernels.interface import Scoring, Segment
 from covey.kernels.reference import ReferenceKernels
 
 BLOCK = 128
+_SMALLEST_HEAD = 16
 _NO_WINDOW = 2**30
 _COMPILATIONS = 64
 # The shared memory that Inductor's own tiles need in 16 bits, by the largest head that they serve.
@@ -116,6 +117,8 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def serves(query: Tensor, key: Tensor, scoring: Scoring, shared_memory: int) -> bool:
+    if query.shape[2] < _SMALLEST_HEAD:
+        return False
     shape, has_sinks = (query.shape[1], *key.shape[1:]), scoring.sinks is not None
     return works(query.device, query.dtype, shape, replace(scoring, sinks=None), has_sinks, shared_memory)
 

@@ -18,10 +18,9 @@ _PROGRAMS = 512  # that keep a large card busy; with fewer rows and key heads, e
 _MOST_SPLITS = 16
 _KEY_TILE_BYTES = 2**14  # with values and a second stage, this fits the 64 KiB of shared memory of sm_75
 _SMALLEST_DOT = 16
-_GATE_BLOCK = 1024
 _LOGIT_BLOCK = 4096
 _NO_WINDOW = 2**30
-_LOWEST = tl.constexpr(-1e30)  # stands for −∞ where two of them would be subtracted
+LOWEST = tl.constexpr(-1e30)  # stands for −∞ where two of them would be subtracted
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -31,7 +30,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tensor, scoring: Scoring) -> Tensor:
-    """Attend from one query per row, [rows, H, D], to the row's pages. `table` and `lengths` are contiguous int32."""
+    """Attend from one query per row, [rows, H, D], to the row's pages."""
     (rows, heads, size), (_, page_size, _, key_heads, _) = query.shape, pages.shape
     if query.stride()[1:] != (size, 1):
         query = query.contiguous()
@@ -42,7 +41,7 @@ def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tenso
     launch(
         _attend_to_split,
         (rows, key_heads, splits),
-        *(query, pages, table, lengths, parts, lses, query.stride(0), table.stride(0)),
+        *(query, pages, table, lengths, parts, lses, query.stride(0), table.stride(0), lengths.stride(0)),
         *(float(scoring.scale), scoring.window or _NO_WINDOW),
         CAP=float(scoring.softcap or 0),
         PAGE=page_size,
@@ -58,7 +57,7 @@ def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tenso
     return output
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "length_stride"], do_not_specialize_on_alignment=["table", "lengths"])
 def _attend_to_split(
     query,
     pages,
@@ -68,6 +67,7 @@ def _attend_to_split(
     lses,
     query_stride,
     table_stride,
+    length_stride,
     scale,
     window,
     CAP: tl.constexpr,
@@ -81,7 +81,7 @@ def _attend_to_split(
 ):
     """Attend from the query heads that share a key head to one split of a row's keys, with an online softmax."""
     row, key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    length = tl.load(lengths + row)
+    length = tl.load(lengths + row * length_stride).to(tl.int32)
     first = tl.maximum(length - window, 0)
     span = tl.cdiv(tl.cdiv(length - first, BLOCK_N), splits) * BLOCK_N
     start = first + split * span
@@ -91,7 +91,7 @@ def _attend_to_split(
     heads = key_head * GROUP + members
     real = (members < GROUP)[:, None] & (dims < SIZE)[None, :]
     queries = tl.load(query + row * query_stride + heads[:, None] * SIZE + dims[None, :], real, 0.0)
-    top = tl.full([BLOCK_G], _LOWEST, tl.float32)
+    top = tl.full([BLOCK_G], LOWEST, tl.float32)
     total = tl.zeros([BLOCK_G], tl.float32)
     weighted = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     for block in range(start, stop, BLOCK_N):
@@ -177,24 +177,6 @@ def _rotary(
     tl.store(target + half, high * tl.load(cos + half, dims < half) + low * tl.load(sin + half, dims < half), real)
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    """Compute `Kernels.gate`."""
-    tokens, inner = len(gate_up), gate_up.shape[1] // 2
-    output = gate_up.new_empty(tokens, inner)
-    launch(
-        _gate, (tokens, triton.cdiv(inner, _GATE_BLOCK)), gate_up.contiguous(), output, INNER=inner, BLOCK=_GATE_BLOCK
-    )
-    return output
-
-
-@triton.jit
-def _gate(gate_up, output, INNER: tl.constexpr, BLOCK: tl.constexpr):
-    token, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gates = tl.load(gate_up + token * 2 * INNER + dims, dims < INNER).to(tl.float32)
-    ups = tl.load(gate_up + (token * 2 + 1) * INNER + dims, dims < INNER).to(tl.float32)
-    tl.store(output + token * INNER + dims, gates * tl.sigmoid(gates) * ups, dims < INNER)
-
-
 def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> Draw:
     """Draw from the whole vocabulary at a temperature above 0. It reads all but one block of logits once."""
     logits, (rows, vocabulary) = logits.contiguous(), logits.shape
@@ -223,12 +205,12 @@ def _scaled_logits(logits, block, scale, VOCABULARY: tl.constexpr, BLOCK: tl.con
 def _sum_block(logits, sums, scale, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
     """Store a block's largest logit and, with z the logits less that, Σ exp z and Σ z·exp z."""
     scaled = _scaled_logits(logits, tl.program_id(1), scale, VOCABULARY, BLOCK)
-    top = tl.maximum(tl.max(scaled, 0), _LOWEST)
+    top = tl.maximum(tl.max(scaled, 0), LOWEST)
     powers = tl.exp(scaled - top)
     place = sums + tl.program_id(0) * 3 * BLOCKS + tl.program_id(1)
     tl.store(place, top)
     tl.store(place + BLOCKS, tl.sum(powers, 0))
-    tl.store(place + 2 * BLOCKS, tl.sum(tl.maximum(scaled - top, _LOWEST) * powers, 0))
+    tl.store(place + 2 * BLOCKS, tl.sum(tl.maximum(scaled - top, LOWEST) * powers, 0))
 
 
 @triton.jit
@@ -261,7 +243,7 @@ def _draw(
     """Draw a block, and then a token within it."""
     row, blocks = tl.program_id(0), tl.arange(0, PADDED)
     places = sums + row * 3 * BLOCKS + blocks
-    tops = tl.load(places, blocks < BLOCKS, _LOWEST)
+    tops = tl.load(places, blocks < BLOCKS, LOWEST)
     top = tl.max(tops, 0)
     factors = tl.exp(tops - top)
     masses = tl.load(places + BLOCKS, blocks < BLOCKS, 0.0) * factors
