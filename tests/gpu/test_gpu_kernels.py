@@ -6,6 +6,7 @@ only under TRITON_INTERPRET=1, which `test_without_a_card.py` sets.
 
 import os
 import random
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -176,6 +177,37 @@ def test_triton_norm_rotary_and_gate(dtype):
         assert_near(kernels.rms_norm(heads, weight, 0.1), REFERENCE.rms_norm(heads.double(), weight, 0.1), dtype)
         assert_near(kernels.rotary(heads, cos, sin), REFERENCE.rotary(heads.double(), cos, sin), dtype)
         assert_near(kernels.gate(gate_up), REFERENCE.gate(gate_up.double()), dtype)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "size", "extras"),
+    [(HALF, 5, 128, 32, True), (HALF, 17, 192, 64, False), (HALF, 3, 40, 24, False), (torch.float32, 3, 64, 16, True)],
+)
+def test_triton_layers(dtype, rows, width, size, extras):
+    """Attention is replaced by a function that reads the queries and what was just stored."""
+    kernels, x, angles = GpuKernels(CARD), random_tensor(rows, width, dtype=dtype), random_tensor(rows, 1, size)
+    cos, sin, slots = angles.cos().to(dtype), angles.sin().to(dtype), torch.randperm(64)[:rows].to(DEVICE)
+    layers = []
+    for back_end, kind in ((kernels, dtype), (REFERENCE, torch.float64)):
+        torch.manual_seed(1)
+        made = partial(gpu_stand_ins.decoder_layer, back_end, width, 4, 2, size, kind, extras, DEVICE, dtype)
+        layers.append([made(), made()])
+    pages = torch.zeros(2, 1, 64, 2, 2, size, dtype=dtype, device=DEVICE)
+    paged = SimpleNamespace(slots=slots, copies=None, pages=lambda index, _: pages[index])
+    paged.attention = lambda query, pages, _: query + pages[0, slots].flatten(1, 2)
+    actual, expected = kernels.stack(layers[0], size)(x, cos, sin, paged), x.double()
+    for layer in layers[1]:
+        query, key, value = (
+            layer.qkv(REFERENCE.rms_norm(expected, *layer.attention_norm)).view(rows, 8, -1).split([4, 2, 2], 1)
+        )
+        if extras:
+            query, key = REFERENCE.rms_norm(query, *layer.query_norm), REFERENCE.rms_norm(key, *layer.key_norm)
+        attended = REFERENCE.rotary(query, cos, sin) + torch.cat([REFERENCE.rotary(key, cos, sin), value], 1)
+        expected = layer.output(attended.flatten(1), expected)
+        expected = layer.down(REFERENCE.gate(layer.gate_up(REFERENCE.rms_norm(expected, *layer.mlp_norm))), expected)
+    assert_near(actual, expected, dtype)
+    assert pages.flatten(3).any(-1).sum() == 2 * rows
 
 
 @needs_triton

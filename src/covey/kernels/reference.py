@@ -171,17 +171,17 @@ class PlainLinear:
     """A `PackedLinear` that keeps the weight as it is."""
 
     def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
-        self._kernels, self._weight, self._bias = kernels, weight, bias
+        self._kernels, self.weight, self.bias = kernels, weight, bias
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        result = functional.linear(x, self._weight, self._bias)
+        result = functional.linear(x, self.weight, self.bias)
         return result if residual is None else result.add_(residual)
 
     def wide(self, x: Tensor) -> Tensor:
-        return self._kernels.wide_linear(x, self._weight, self._bias)
+        return self._kernels.wide_linear(x, self.weight, self.bias)
 
     def load(self, weight: Tensor, bias: Tensor | None) -> None:
-        for own, new in ((self._weight, weight), (self._bias, bias)):
+        for own, new in ((self.weight, weight), (self.bias, bias)):
             if own is not None and new is not None and own.data_ptr() != new.data_ptr():
                 own.copy_(new)
 

@@ -106,6 +106,8 @@ class Optimizer:
             for group in optimizer.param_groups:
                 group["lr"] = self._config.learning_rate_at(step)
             _step_on_divided_gradients(optimizer, divisor, total.device)
+        if total.is_cuda:  # or the update's time would be counted as the next batch's sampling
+            torch.cuda.current_stream(total.device).synchronize()
         return norm
 
     def _gradient_norm(self) -> torch.Tensor:

@@ -12,8 +12,10 @@ from covey.kernels.gpu.card import Card
 from covey.kernels.gpu.graphs import CudaGraphs
 from covey.kernels.interface import (
     AttentionMetadata,
+    DecoderLayer,
     Draw,
     Head,
+    LayerStack,
     PackedLinear,
     PagedAttention,
     Recorder,
@@ -58,6 +60,14 @@ class GpuKernels(ReferenceKernels):
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         return _Accumulating(self, weight, bias)
+
+    def stack(self, layers: Sequence[DecoderLayer], head_size: int) -> LayerStack | None:
+        products = (each for layer in layers for each in (layer.qkv, layer.output, layer.gate_up, layer.down))
+        if not self.card.has_triton or not all(isinstance(each, PlainLinear) for each in products):
+            return None
+        from covey.kernels.gpu.decoder import FusedStack
+
+        return FusedStack(self.card, layers, head_size)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         # Only the engine is in inference mode. The learner's passes must round alike with a gradient and without.
@@ -128,6 +138,6 @@ class _Accumulating(PlainLinear):
     """Adds its product to the residual within the product's own kernel."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if residual is None or self._bias is not None:
+        if residual is None or self.bias is not None:
             return super().__call__(x, residual)
-        return residual.addmm_(x, self._weight.T)
+        return residual.addmm_(x, self.weight.T)

@@ -5,12 +5,14 @@ time. Every kernel computes in float32.
 """
 
 # mypy: allow-untyped-defs
+from functools import cache
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from covey.kernels.interface import Draw, Scoring
 
@@ -29,6 +31,25 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         kernel[grid](*arguments, **constants)
 
 
+def launch_early(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Run a kernel that calls `after_previous`. From Hopper on, it starts while the one before it is still running."""
+    early = _overlaps_kernels(arguments[0].device)
+    launch(kernel, grid, *arguments, **constants, EARLY=early, launch_pdl=early)
+
+
+@cache
+def _overlaps_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@triton.jit
+def after_previous(EARLY: tl.constexpr):
+    """Wait for the previous kernel, and let the next start. Until here, write nothing and read none of its results."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
 def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tensor, scoring: Scoring) -> Tensor:
     """Attend from one query per row, [rows, H, D], to the row's pages."""
     (rows, heads, size), (_, page_size, _, key_heads, _) = query.shape, pages.shape
@@ -38,7 +59,7 @@ def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tenso
     width = max(_SMALLEST_DOT, triton.next_power_of_2(size))
     parts = query.new_empty(rows, heads, splits, size, dtype=torch.float32)
     lses, output = parts.new_empty(rows, heads, splits), query.new_empty(query.shape)
-    launch(
+    launch_early(
         _attend_to_split,
         (rows, key_heads, splits),
         *(query, pages, table, lengths, parts, lses, query.stride(0), table.stride(0), lengths.stride(0)),
@@ -53,7 +74,9 @@ def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tenso
         BLOCK_D=width,
         num_stages=2,
     )
-    launch(_merge_splits, (rows, heads), parts, lses, scoring.sinks, output, SPLITS=splits, SIZE=size, BLOCK_D=width)
+    launch_early(
+        _merge_splits, (rows, heads), parts, lses, scoring.sinks, output, SPLITS=splits, SIZE=size, BLOCK_D=width
+    )
     return output
 
 
@@ -78,6 +101,7 @@ def _attend_to_split(
     BLOCK_G: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     """Attend from the query heads that share a key head to one split of a row's keys, with an online softmax."""
     row, key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -90,6 +114,7 @@ def _attend_to_split(
     members, dims = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)
     heads = key_head * GROUP + members
     real = (members < GROUP)[:, None] & (dims < SIZE)[None, :]
+    after_previous(EARLY)
     queries = tl.load(query + row * query_stride + heads[:, None] * SIZE + dims[None, :], real, 0.0)
     top = tl.full([BLOCK_G], LOWEST, tl.float32)
     total = tl.zeros([BLOCK_G], tl.float32)
@@ -119,9 +144,12 @@ def _attend_to_split(
 
 
 @triton.jit
-def _merge_splits(parts, lses, sinks, output, SPLITS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
+def _merge_splits(
+    parts, lses, sinks, output, SPLITS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr
+):
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     part, dims = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
+    after_previous(EARLY)
     lse = tl.load(lses + part)
     top = tl.max(lse, 0)
     weights = tl.exp(lse - top)
