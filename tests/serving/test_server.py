@@ -5,10 +5,11 @@ import os
 import socket
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import httpx2
 import openai
 import psutil
 import pytest
@@ -16,7 +17,7 @@ import pytest
 from covey.errors import InputError
 from covey.serving import keys
 from covey.serving.fields import MAX_BODY_BYTES, MAX_DEPTH
-from covey.serving.server import Server
+from covey.serving.server import MAX_HEADER_BYTES, Server
 
 CHAT = "chat/completions"
 BODY = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -108,6 +109,14 @@ def test_a_bad_body_is_refused_and_the_server_goes_on(caller, body, status, caus
     response = caller.post(CHAT, body)
     assert response.status_code == status and cause in response.json()["error"]["message"]
     assert said(caller.post(CHAT, nested(MAX_DEPTH))) == "reply 0"
+
+
+def test_an_offer_of_http2_is_declined_and_endless_headers_are_refused(caller):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    assert said(caller.post(CHAT, BODY, offer)) == "reply 0"
+    with suppress(httpx2.TransportError):
+        assert caller.post(CHAT, BODY, {"x-long": "a" * 3 * MAX_HEADER_BYTES}).status_code == 400
+    assert len(caller.calls) == 1
 
 
 def test_other_routes_say_which_exist(caller):

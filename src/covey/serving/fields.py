@@ -65,7 +65,7 @@ def parse_body(body: bytes) -> Json:
         raise ApiError(f"the body is not valid JSON, or is nested too deeply: {error}") from None
     if not isinstance(value, dict):
         raise ApiError(f"the body should be a JSON object, not {short_repr(value)}")
-    if _is_too_deep(value):
+    if body.count(b"{") + body.count(b"[") > MAX_DEPTH and _is_too_deep(value):
         raise ApiError(f"the body is nested more than {MAX_DEPTH} deep, the limit")
     return {name: field for name, field in value.items() if field is not None}
 

@@ -16,6 +16,7 @@ from covey.serving.protocol import Call, Handler
 from covey.types import Endpoint
 
 HOST = "127.0.0.1"
+MAX_HEADER_BYTES = 256 * 2**10
 RETRY_PATIENCE = 10.0
 """How long a call outlives its client's disconnect, in seconds. OpenAI's clients retry within 8."""
 _KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that none is closed as it is reused
@@ -47,9 +48,14 @@ class Server:
         self.base_url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
         config = uvicorn.Config(
             build_app(self._keys, origins, self._warn_of_settings),
+            # httptools is a little faster, but has no limit on headers, and loses the body of a request that offers to
+            # upgrade to HTTP/2, as Java's do.
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,
+            log_level="error",
             access_log=False,
             proxy_headers=False,
             server_header=False,
