@@ -30,7 +30,10 @@ class Judge:
 @pytest.mark.parametrize(
     "table",
     [
-        *REWARDS,
+        *(name for name in REWARDS if name not in ("judge", "reward-model")),
+        {"name": "judge", "model": "org/judge", "rubric": "Is it polite?"},
+        {"name": "judge", "model": "judge", "url": "http://localhost:8000/v1", "rubric": "Is it polite?", "timeout": 5},
+        {"name": "reward-model", "model": "org/classifier"},
         {"name": "length", "max_tokens": 9, "weight": -0.5, "only_if": {"reward": "math"}, "label": "short"},
         {"name": "mine.py", "kwargs": {"pair": (1, 2), "deep": {"a": "b"}}, "keys": ["acc"], "timeout": 2},
         {"name": "package.module:score", "in_process": True},

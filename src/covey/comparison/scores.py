@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.config.comparing import FlatSettings
+from covey.config.comparing import REWARD_EXECUTION_SETTINGS, FlatSettings
 from covey.errors import InputError, describe_unknown
 from covey.run import logs as evaluations
 from covey.run.divergence import NEGATIVE_KL
@@ -122,7 +122,7 @@ def _pass_at(k: int, outcomes: Sequence[float | None]) -> float | None:
 
 
 _REWARD_KEY = re.compile(r"(?P<owner>(?:task\.(?:sources|test)\..+?\.)?)rewards\.(?P<index>\d+)\.(?P<inner>.+)")
-_NOT_IN_THE_VALUE = ("weight", "timeout", "in_process")
+_NOT_IN_THE_VALUE = ("weight", "mode", *REWARD_EXECUTION_SETTINGS)  # a judge's mode applies only to training
 _TEACHER_KEYS = ("model", "revision", "quantize", "temperature", "prompt_template")
 
 

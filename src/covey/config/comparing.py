@@ -16,16 +16,12 @@ SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 BOOKKEEPING = ("log.*", "train.save_every", "train.keep_checkpoints")
 """Settings that affect only what is logged and saved."""
 
-_REWARD_MODEL_SETTINGS = (
-    "api_key_env",
-    "concurrency",
-    "requests_per_minute",
-    "retries",
-    "cache",
-    "batch_tokens",
-    "device",
-    "precision",
+REWARD_EXECUTION_SETTINGS = (
+    *("timeout", "in_process"),
+    *("api_key_env", "concurrency", "requests_per_minute", "retries", "cache"),  # of a judge
+    *("batch_tokens", "device", "precision"),  # of a reward model
 )
+"""The keys of a reward's table that affect only speed or rounding."""
 
 EXECUTION_SETTINGS = (
     *BOOKKEEPING,
@@ -40,9 +36,7 @@ EXECUTION_SETTINGS = (
     "rollout.lockstep",
     "engine.*",
     *("teacher.url", "teacher.api_key_env", "teacher.concurrency", "teacher.timeout"),
-    "*rewards.*.timeout",
-    "*rewards.*.in_process",
-    *(f"*rewards.*.{key}" for key in _REWARD_MODEL_SETTINGS),
+    *(f"*rewards.*.{key}" for key in REWARD_EXECUTION_SETTINGS),
 )
 """Settings that affect only speed, rounding or logs. Runs that differ only in these are the same experiment."""
 
