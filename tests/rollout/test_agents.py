@@ -291,3 +291,8 @@ def test_parallel_calls_are_sampled_by_a_vllm_server(tiny_model, tmp_path):
         run = train(tiny_model, tmp_path / "run", toy_agents.branching, engine=engine, train={"steps": 1})
     contexts = [tuple(turn["prompt_ids"]) for episode in run.episodes for turn in episode["turns"]]
     assert len(contexts) >= 32 and set(contexts) <= set(mock.prompts) and not run.metrics[0]["environment_failures"]
+
+
+def test_a_model_in_a_folder_called_untrained_is_trained(tmp_path):
+    [group] = sample(tiny.save(tmp_path / "untrained"), toy_agents.two_calls).groups
+    assert group.episodes[0].calls == 2

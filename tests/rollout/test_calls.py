@@ -8,7 +8,6 @@ from chat_formats import FAMILIES, new_renderer
 from covey.chat_format.conversation import Conversation
 from covey.engine.protocol import Completion
 from covey.envs.tools import Tool
-from covey.errors import InputError
 from covey.rollout.agents.calls import CallTree
 from covey.rollout.client import _turn
 from covey.serving import chat
@@ -104,7 +103,7 @@ def test_a_call_whose_parent_is_not_trained_records_its_whole_context():
     assert turn.call.parent is None and [m["role"] for m in turn.call.messages] == ["user", "assistant", "tool"]
 
 
-def test_a_schema_that_the_parser_cannot_use_is_refused():
-    tool = {"type": "function", "name": "f", "parameters": {"$defs": 3, "properties": {"a": {"$ref": "x"}}}}
-    with pytest.raises(InputError, match="not valid JSON schemas"):
-        Episode("no tools").ask(ASK, tools=[tool])
+def test_an_odd_schema_does_not_stop_a_call_from_being_read():
+    tool = {"type": "function", "name": "add", "parameters": {"$defs": 3, "properties": {"a": {"$ref": "x"}}}}
+    [call] = Episode("no tools").ask(ASK, tools=[tool]).turn.message["tool_calls"]
+    assert call["function"]["arguments"] == {"a": 40, "note": "ok"}

@@ -23,6 +23,7 @@ def open_agents(
     if not (specs := {source: spec for source, spec in data.specs.items() if spec.has_agent}):
         yield {}
         return
+    from covey.rollout.agents.calls import UNTRAINED
     from covey.rollout.agents.command import CommandLauncher
     from covey.rollout.agents.episode import DEFAULT_MAX_CALLS, Activity, Agent
     from covey.rollout.agents.functions import FunctionLauncher
@@ -30,12 +31,13 @@ def open_agents(
     from covey.serving.server import Server
 
     rollout, activity, agents = config.rollout, Activity(), {}
+    name = Path(config.model.name).name
     with ExitStack() as stack:
         server = stack.enter_context(Server(warn=progress.warn))
         launchers: dict[object, Launcher] = {}
         for source, spec in specs.items():
             builds_prompts = bool(spec.task_name or spec.prompt_template or spec.system_prompt)
-            key = (spec.agent_command, builds_prompts) if spec.agent_command else spec.agent
+            key: object = (spec.agent_command, builds_prompts) if spec.agent_command else spec.agent
             key = id(key) if callable(key) else key
             if key not in launchers:
                 launcher: Launcher
@@ -47,7 +49,7 @@ def open_agents(
             agents[source] = Agent(
                 launcher=launchers[key],
                 server=server,
-                model=Path(config.model.name).name,
+                model="policy" if name == UNTRAINED else name,
                 rewards=spec.rewards,
                 needs_reward=need_rewards,
                 activity=activity,

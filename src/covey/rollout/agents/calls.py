@@ -10,7 +10,6 @@ from typing import Any
 from covey.chat_format.conversation import Conversation
 from covey.chat_format.replies import Reply
 from covey.chat_format.template import in_openai_form
-from covey.errors import InputError
 from covey.serving.protocol import Call
 from covey.types import CallContext, Message, Problem, Turn
 from covey.utils.seeds import derive_seeds
@@ -65,8 +64,6 @@ class CallTree:
         candidates = (node for node in self._nodes if _is_continued_by(node, messages, tools))
         if (parent := max(candidates, key=lambda node: _closeness(node, messages), default=None)) is None:
             conversation = self._new_chat(Problem(id=self._problem_id, prompt=messages, tools=tools))
-            if tools and "tool_call_error" in conversation.parse(()).message:
-                raise InputError("the tools' parameters are not valid JSON schemas")
         else:
             assert parent.turn is not None
             conversation, turn = copy(parent.conversation), parent.turn

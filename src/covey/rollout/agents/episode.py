@@ -85,11 +85,14 @@ class _Attempt:
         """The limit that the latest call ran into, if it did."""
 
     async def run(self, place: str) -> Outcome:
-        agent, outcome, run = self._agent, None, None
+        agent = self._agent
+        outcome: Outcome | None = None
+        run: AgentRun | None = None
         endpoint = agent.server.open_key(self._post, agent.model)
         try:
             run = agent.launcher.start(self._slot.state.problem, endpoint, self._post, place)
-            return (outcome := await self._serve(run))
+            outcome = await self._serve(run)
+            return outcome
         finally:
             self._is_over = True
             agent.server.close_key(endpoint)

@@ -187,7 +187,8 @@ class _Supervisor(threading.Thread):
 
     def _watch(self) -> Fault | None:
         """Return when the host has to end, with a fault if one of its episodes is to blame, but not known."""
-        blocker, since, hung_since = None, 0.0, time.monotonic()
+        blocker: int | None = None
+        since = hung_since = time.monotonic()
         while not self.is_closing:
             # Silence means that some episode's native code is holding the GIL.
             is_silent = not wait_for_messages([self._worker], 5 * BEAT_SECONDS)
