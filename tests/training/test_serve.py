@@ -14,6 +14,7 @@ import runs
 import tiny
 import torch
 from transformers import AutoModelForCausalLM
+from vllm_mock import mock_server
 
 import covey
 from covey.chat_format.conversation import Conversation
@@ -187,12 +188,13 @@ def test_a_finished_call_leaves_no_episode_or_sequence_behind(ask):
     assert alive() <= before + 2  # the last call's may not have been dropped yet
 
 
-def test_an_engine_that_dies_fails_every_call_and_the_block(run, monkeypatch):
-    def die(_):
+def test_an_engine_that_cannot_start_again_fails_every_call_and_the_block(run, monkeypatch):
+    def die(*_):
         raise EngineError("vLLM has gone")
 
     with pytest.raises(EngineError, match="has gone"), client_of(run) as ask:
         monkeypatch.setattr(LocalEngine, "step", die)
+        monkeypatch.setattr(LocalEngine, "session", die)
         for _ in range(2):
             with pytest.raises(openai.InternalServerError, match="has gone"):
                 ask(QUESTION)
@@ -236,3 +238,20 @@ def test_an_agents_model_gets_its_messages_as_they_were_sent(run, engine, capsys
         == "<turn>user\nTwice 21?<end><turn>assistant\n42<end><turn>assistant\n"
     )
     assert "warning" not in capsys.readouterr().err
+
+
+def test_the_plain_engine_streams(run):
+    with client_of({"model": {"name": str(run.model_path), "fast_path": False}}) as ask:
+        whole = ask(QUESTION, seed=1, max_tokens=9).choices[0].message.content
+        chunks = ask(QUESTION, seed=1, max_tokens=9, stream=True)
+        assert whole and "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def test_a_request_that_is_too_long_for_vllm_does_not_stop_the_server(tiny_model, tmp_path):
+    with mock_server(tiny_model) as mock:
+        mock.context = 64
+        engine = {"name": "vllm", "servers": [mock.url], "weights_folder": str(tmp_path)}
+        with client_of({"model": {"name": tiny_model}, "engine": engine}) as ask:
+            with pytest.raises(openai.InternalServerError, match="holds 64 tokens"):
+                ask(QUESTION, max_tokens=100)
+            assert ask(QUESTION, max_tokens=4).usage.completion_tokens == 2

@@ -47,7 +47,7 @@ _UNSUPPORTED: Unsupported = {
     "moderation": ((), "there is no moderation model; leave it out"),
     "chat_template_kwargs": (({},), "set model.chat_template_kwargs in Covey's config instead"),
 }
-_RANGES = {
+_RANGES: Mapping[str, tuple[type, int, int]] = {
     "temperature": (float, 0, 2),
     "top_p": (float, 0, 1),
     "top_k": (int, -1, 2**31),

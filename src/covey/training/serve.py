@@ -15,7 +15,7 @@ from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config
 from covey.data.prompts import as_messages, with_system_prompt
 from covey.engine.protocol import Engine, Sampling
-from covey.errors import EngineError, InputError
+from covey.errors import InputError
 from covey.model.info import ModelInfo
 from covey.rewards.results import Fault
 from covey.rollout.client import EngineBackend, EngineClient
@@ -80,7 +80,7 @@ class _Job:
 
 
 class _Service(threading.Thread):
-    """The thread that samples. A failure costs only the calls in progress, unless the engine has died."""
+    """The thread that samples. A failure costs only the calls in progress, unless the engine cannot start again."""
 
     def __init__(
         self, config: Config, prompt_format: PromptFormat, info: ModelInfo, engine: Engine, progress: Progress
@@ -168,12 +168,11 @@ class _Service(threading.Thread):
     def _advance(self) -> None:
         try:
             ended = self._runner.advance()
-        except EngineError:
-            raise
-        except Exception as error:  # such as a prompt that is too long for the memory
-            self._progress.warn(f"the calls in progress failed, as sampling {Fault.of(error).detail}")
+        except Exception as error:  # such as a prompt that is too long for the memory, or for vLLM
+            reason = f"sampling {Fault.of(error).summary}"
+            self._progress.warn(f"the calls in progress failed, as {reason}")
             for state, job in self._jobs.items():
-                job.call.refuse(ApiError(f"sampling {Fault.of(error).summary}", status=500))
+                job.call.refuse(ApiError(reason, status=500))
                 self._runner.cancel(state)
             self._jobs.clear()
             self._runner = self._new_runner()
