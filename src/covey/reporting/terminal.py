@@ -216,9 +216,9 @@ def _comparison(lines: Sequence[Line]) -> str:
 
 def _kl_comparison(line: Line) -> str:
     change = line[TEACHER_KL]["change"]
-    word = {-1: "Closer to the teacher", 1: "Further from the teacher", 0: "No detectable change in the KL"}
+    word = {-1: "Closer to the teacher", 1: "Further from the teacher", 0: "Not detectably closer to the teacher"}
     figure = with_interval(change["avg"], change["interval"], f"+{KL_FORMAT}")
-    return f"{word[direction(line[TEACHER_KL])]}: {figure} nats per token"
+    return f"{word[direction(line[TEACHER_KL])]}: {figure} nats of KL per token"
 
 
 def cause_of_worse(run: Run, lines: Sequence[Line]) -> str:
