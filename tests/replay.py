@@ -19,9 +19,8 @@ def assert_update_matches(run, model_path):
     for episode in episodes:
         turns = episode["turns"]
         scored = [tiny.logprobs(model, t["prompt_ids"], t["response_ids"], rollout["temperature"])[0] for t in turns]
-        calls = len(turns) if "call" in turns[0] else 1
-        sums.append(-episode["advantage"] * torch.cat(scored).sum() / calls)
-        lengths.append(sum(map(len, scored)) / calls)
+        sums.append(-episode["advantage"] * torch.cat(scored).sum())
+        lengths.append(sum(map(len, scored)))
     sums, lengths = torch.stack(sums), torch.tensor(lengths)
     {
         "token-mean": sums.sum() / lengths.sum(),

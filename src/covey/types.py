@@ -226,11 +226,6 @@ class Episode:
         """Whether any turn reached its token limit."""
         return any(turn.truncated for turn in self.turns)
 
-    @property
-    def calls(self) -> int:
-        """The number of an agent's calls that are trained on. Any other episode counts as one."""
-        return max(1, sum(turn.call is not None for turn in self.turns))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Group:

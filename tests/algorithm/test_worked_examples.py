@@ -249,13 +249,3 @@ def test_distinct_advantage_patterns(size, rewards, counts):
     estimators = [{"name": "grpo", "eps": 0}, "dr-grpo", {"name": "gdpo", "eps": 0, "batch_norm": False}]
     patterns = [covey.preset("grpo", advantage=e).advantage(given).sort().values.round(decimals=6) for e in estimators]
     assert [len(set(map(tuple, found.tolist()))) for found in patterns] == counts
-
-
-@pytest.mark.parametrize(
-    ("aggregation", "each"),
-    [("token-mean", 1 / 2), ("sequence-mean", 1 / 2), ("sequence-sum", 1), ("constant-length", 0.1)],
-)
-def test_an_episode_of_three_calls_weighs_as_much_as_one_of_a_single_call(aggregation, each):
-    mask = torch.arange(6) < torch.tensor([[2], [6]])  # every reply has two tokens
-    weights = token_loss_weights(mask, aggregation, 10, calls=torch.tensor([1, 3]))
-    assert weights.sum(-1).tolist() == close([each, each])

@@ -295,4 +295,4 @@ def test_parallel_calls_are_sampled_by_a_vllm_server(tiny_model, tmp_path):
 
 def test_a_model_in_a_folder_called_untrained_is_trained(tmp_path):
     [group] = sample(tiny.save(tmp_path / "untrained"), toy_agents.two_calls).groups
-    assert group.episodes[0].calls == 2
+    assert len(group.episodes[0].turns) == 2

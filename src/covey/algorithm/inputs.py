@@ -49,8 +49,6 @@ class Batch:
     """[G, K, T]. The turn of each token, counted from 0. −1 at padding."""
     turn_rewards: Tensor
     """[G, K, T]. Each turn's weighted reward, on that turn's last token. 0 elsewhere."""
-    calls: Tensor | None = None
-    """[G, K]. The number of an agent's calls in each episode, and 1 without an agent. Always set during a run."""
     failed: Tensor | None = None
     """[G, K], bool. True where the environment or a weighted reward failed. Always set during a run."""
     groups: Sequence[Group] = ()

@@ -72,14 +72,9 @@ def token_advantages(algorithm: AlgorithmConfig, batch: Batch, advantages: Tenso
     return per_token.where(batch.mask, 0.0)
 
 
-def token_loss_weights(mask: Tensor, aggregation: Aggregation, max_length: int, calls: Tensor | None = None) -> Tensor:
-    """Return the weight of each token's loss, [..., T], in an update that trains on `mask`.
-
-    Each token of an agent's episode counts as 1/`calls` of a token. The episode then weighs as much as one reply of
-    its mean length, however many calls it makes.
-    """
-    counts = mask.double() if calls is None else mask / calls.double()[..., None]
-    lengths = counts.sum(-1, keepdim=True)
+def token_loss_weights(mask: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
+    """Return the weight of each token's loss, [..., T], in an update that trains on `mask`."""
+    lengths = mask.sum(-1, keepdim=True)
     responses = (lengths > 0).sum()
     divisor = {
         "token-mean": lengths.sum(),
@@ -87,7 +82,7 @@ def token_loss_weights(mask: Tensor, aggregation: Aggregation, max_length: int, 
         "sequence-sum": responses,
         "constant-length": responses * max_length,
     }[aggregation]
-    return counts / divisor.where(divisor > 0, 1)
+    return mask.double() / divisor.clamp(min=1)
 
 
 class UpdateLoss:
@@ -127,9 +122,7 @@ class UpdateLoss:
         self._groups = torch.tensor(groups)
         self._mask = torch.zeros_like(batch.mask)
         self._mask[self._groups] = batch.mask[self._groups]
-        self._loss_weights = token_loss_weights(
-            self._mask, algorithm.objective.aggregation, batch.max_length, batch.calls
-        )
+        self._loss_weights = token_loss_weights(self._mask, algorithm.objective.aggregation, batch.max_length)
         self._token_advantages = weighted.clone()
         self._log_ratio = torch.zeros_like(batch.old_logprobs)
         self._has_list_weights = torch.zeros(len(batch.mask), dtype=torch.bool)
@@ -237,7 +230,7 @@ class ValueLoss:
         mask = torch.zeros_like(batch.mask)
         mask[groups.start : groups.stop] = batch.scored[groups.start : groups.stop]
         self._targets = targets.where(mask, 0.0)
-        self._loss_weights = token_loss_weights(mask, "token-mean", batch.max_length, batch.calls)
+        self._loss_weights = token_loss_weights(mask, "token-mean", batch.max_length)
 
     def rows(self) -> list[int]:
         """Return the rows of the responses that contribute a gradient."""

@@ -98,7 +98,6 @@ def as_batch(
         failed=by_response([group.has_failed(e) for group in groups for e in group.episodes]).bool(),
         outcomes=by_response([_or_nan(outcome) for group in groups for outcome in group.outcomes]),
         lengths=lengths,
-        calls=by_response([episode.calls for episode in episodes]).long(),
         max_length=max_length,
         mask=mask,
         sampler_logprobs=sampled,
