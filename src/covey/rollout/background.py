@@ -13,7 +13,7 @@ from covey.types import Problem
 _CLOSE_SECONDS = 10.0  # an environment that is marked as instant could block the thread for ever
 
 
-class Progress(NamedTuple):
+class GroupProgress(NamedTuple):
     """The groups that have started and have not been taken, by their keys."""
 
     versions: dict[int, int]
@@ -54,13 +54,13 @@ class BackgroundSampler:
             self._thread.start()
         self._wake()
 
-    def progress(self, known: set[int], timeout: float) -> Progress:
+    def progress(self, known: set[int], timeout: float) -> GroupProgress:
         """Return the groups' progress, once one has ended that is not `known` to have, or after `timeout` seconds."""
         with self._changed:
             self._changed.wait_for(lambda: self._error is not None or not known.issuperset(self._ended), timeout)
             if self._error is not None:
                 raise self._error
-            return Progress(dict(self._versions), set(self._ended))
+            return GroupProgress(dict(self._versions), set(self._ended))
 
     def take(self, keys: list[int]) -> dict[int, EndedGroup]:
         """Remove and return those of the groups that have ended on this rank."""
@@ -77,7 +77,11 @@ class BackgroundSampler:
             self._wake()
             self._worker.engine.interrupt()
             with self._working:
-                yield
+                try:
+                    yield
+                except BaseException:
+                    self._closing = True  # the weights may be half updated
+                    raise
 
     def finish(self) -> None:
         """Let the groups in flight end, and start no others until the next `run`."""
@@ -95,6 +99,7 @@ class BackgroundSampler:
             self._wake()
             self._worker.engine.interrupt()
             thread.join(_CLOSE_SECONDS)
+        self._error = None  # no step needs what failed
         for group in self.take(list(self._ended)).values():
             group.grading.cancel()
 
@@ -105,7 +110,8 @@ class BackgroundSampler:
                     with self._entrance:
                         self._working.acquire()
                     try:
-                        self._advance(stream)
+                        if not self._closing:
+                            self._advance(stream)
                     finally:
                         self._working.release()
         except BaseException as error:

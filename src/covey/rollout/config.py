@@ -53,7 +53,7 @@ class RolloutConfig(Section):
     of `task.agent_command`."""
     lockstep: bool = False
     """Wait for every environment before sampling continues, so that timing cannot change a run's floating-point
-    results."""
+    results. With `max_staleness`, it applies only to evaluations."""
 
     @property
     def groups_in_flight(self) -> int:

@@ -198,13 +198,12 @@ class Server:
                 return
             if store_id_of(current_label) not in (None, weights.store_id) and not taking_over:
                 raise UnusableServerError("has been taken over by another run; each needs servers of its own.")
-            has_base = store_id_of(current_label) == weights.store_id and current_label != label_for(
-                weights.store_id, "loading"
-            )
+            loading = label_for(weights.store_id, "loading")
+            has_base = store_id_of(current_label) == weights.store_id and current_label != loading
             if not has_base:  # it may have been started again in another way
                 self._settings = await self._connection.checked_settings(self._requirements)
-            if current_label == label_for(store_id_of(current_label) or "", "loading"):
-                await self._connection.request(api.RESUME)  # an update that failed may have left it paused
+            if current_label == loading or store_id_of(current_label) not in (None, weights.store_id):
+                await self._connection.request(api.RESUME)  # a failed update or a killed run may have left it paused
             if in_flight and self._sends_from_memory(held) and (self._transfer is None or not has_base):
                 # Verifying a transfer takes samples, which a paused server refuses.
                 await self._connection.request(api.FINISH_REQUESTS)
