@@ -15,7 +15,7 @@ from covey.engine.engine import LocalEngine
 from covey.engine.fallback import PlainEngine
 from covey.errors import RunError
 from covey.learner.learner import Learner
-from covey.rollout.queue import choose
+from covey.rollout.queue import AsynchronousQueue, choose
 from covey.run.writer import read_state
 from covey.training.recording import RunLogger
 
@@ -140,6 +140,19 @@ def test_steps_pass_a_slow_group_until_it_is_due_and_then_wait_for_it(train):
     assert sorted(row for rows in by_step for row in rows) == list(range(1, 15))
     assert max(line["staleness/max"] for line in run.metrics) == run.metrics[3]["staleness/max"] == 3
     assert run.metrics[3]["time/at_staleness_limit"] > 0
+
+
+def test_tokens_are_no_staler_than_they_need_be_when_sampling_outruns_learning(train, monkeypatch):
+    sync_weights = AsynchronousQueue.sync_weights
+
+    def once_all_have_ended(self, policy, step):
+        ended = set()
+        while len(ended) < len(self._drawn):
+            ended = self._sampler.progress(ended, PATIENCE).ended
+        sync_weights(self, policy, step)
+
+    monkeypatch.setattr(AsynchronousQueue, "sync_weights", once_all_have_ended)
+    assert [line["staleness"] for line in train(3, 8).metrics] == [0, 1, 2, 3, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from covey.engine.protocol import Sampling
@@ -52,6 +51,8 @@ class AsynchronousQueue(RolloutQueue):
     age, since that would train less on slow or long episodes. Instead, no more problems are drawn than the steps up to
     then can take, and a step waits for a group that no later step has room for. Sampling goes on meanwhile.
 
+    The limit is not a target. When sampling outruns learning, fewer problems are drawn ahead, for fresher tokens.
+
     Only sampling is in the thread. Every rank draws, chooses and filters the same groups in its main thread.
     """
 
@@ -62,6 +63,7 @@ class AsynchronousQueue(RolloutQueue):
         never_waiting = replace(worker, config=worker.config.model_copy(update={"lockstep": False}))
         self._sampler = BackgroundSampler(never_waiting, sampling, running)
         self._drawn: dict[int, Draw] = {}
+        self._steps_ahead = self._limit
         self._ages: list[int] = []
         self._seconds_at_limit = 0.0
 
@@ -94,11 +96,16 @@ class AsynchronousQueue(RolloutQueue):
         self._sampler.close()
 
     def _take(self, step: int, count: int) -> tuple[list[Draw], Rollout]:
-        """Draw as many problems as the limit allows, and return `count` graded groups."""
+        """Draw problems for this step and those ahead, and return `count` graded groups."""
         worker, ranks = self._worker, self._worker.ranks
+        ended, steps_left = self._progress(step, set(), timeout=0)
+        if choose(steps_left, ended, count, self._prompts) is None:  # the learner has to wait
+            self._steps_ahead = min(self._steps_ahead + 1, self._limit)
+        elif len(ended) == len(self._drawn):  # the sampler is idle
+            self._steps_ahead = max(self._steps_ahead - 1, 1)
         # Without a filter, it is known how many groups the run will need.
-        later_steps = self._limit if self.collector.filters else min(self._limit, self._steps - step)
-        for draw in self.collector.draw(step, count + later_steps * self._prompts - len(self._drawn)):
+        ahead = self._steps_ahead if self.collector.filters else min(self._steps_ahead, self._steps - step)
+        for draw in self.collector.draw(step, max(0, count + ahead * self._prompts - len(self._drawn))):
             self._drawn[draw.position] = draw
             if draw.position % ranks.size == ranks.rank:
                 self._sampler.add(draw.position, self.collector.problem(draw), self.collector.seeds(draw, step))
@@ -117,15 +124,20 @@ class AsynchronousQueue(RolloutQueue):
         timeout = 0.0
         while True:
             started, at_limit = time.perf_counter(), len(ended) >= count
-            by_rank = self._worker.ranks.run_on_all(partial(self._sampler.progress, ended, timeout))
+            ended, steps_left = self._progress(step, ended, timeout)
             self._seconds_at_limit += (time.perf_counter() - started) * at_limit
-            ended, timeout = {key for progress in by_rank for key in progress.ended}, _POLL_SECONDS
-            versions = dict.fromkeys(self._drawn, step - 1)  # a group that has yet to start will be no older
-            for progress in by_rank:
-                versions |= progress.versions
-            steps_left = {key: version + 1 + self._limit - step for key, version in versions.items()}
             if (keys := choose(steps_left, ended, count, self._prompts)) is not None:
                 return keys
+            timeout = _POLL_SECONDS
+
+    def _progress(self, step: int, known: set[int], timeout: float) -> tuple[set[int], dict[int, int]]:
+        """Return, over all ranks, the groups that have ended and each group's `steps_left`. See `choose`."""
+        by_rank = self._worker.ranks.run_on_all(lambda: self._sampler.progress(known, timeout))
+        versions = dict.fromkeys(self._drawn, step - 1)  # a group that has yet to start will be no older
+        for progress in by_rank:
+            versions |= progress.versions
+        ended = {key for progress in by_rank for key in progress.ended}
+        return ended, {key: version + 1 + self._limit - step for key, version in versions.items()}
 
 
 def choose(steps_left: Mapping[int, int], ended: set[int], count: int, per_step: int) -> list[int] | None:
