@@ -240,6 +240,28 @@ def test_a_curriculum_and_a_filter_resume_with_the_state_of_the_saved_step(train
     assert len(set(rows)) == 8 and min(rows) > len(ROWS) - state["position"]
 
 
+def test_demonstrations_and_the_groups_in_flight_share_the_limit_on_environments(train):
+    opened, counts = set(), []
+
+    class Counted(covey.Environment):
+        def reset(self):
+            opened.add(self)
+            counts.append(len(opened))
+
+        def step(self, reply):
+            return covey.Step(done=True, reward=float(reply == "7"))
+
+        def close(self):
+            opened.remove(self)
+
+        def expert(self):
+            return "7"
+
+    sections = {"task": {"environment": Counted}, "rollout": {"max_environments": 2}, "algorithm": {"preset": "hapo"}}
+    run = train(2, 4, sections=sections, rewards=["environment"])
+    assert max(counts) == 2 and all(line["edited"] for line in run.metrics)
+
+
 def test_a_batch_function_gets_the_batch_of_each_step(train):
     calls = []
 

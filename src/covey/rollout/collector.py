@@ -74,6 +74,7 @@ class Collector:
         self._worker, self._data, self._config, self._sampling = worker, data, config, sampling
         self._algorithm, self._editor, self._seed = algorithm.model_copy(deep=True), editor, seed
         self.filters = algorithm.filter is not None
+        self.demonstrates = editor is not None and editor.demonstrator is not None
         self._position = 0
         self._out: set[Draw] = set()  # drawn, and not yet collected
         self._again: list[Draw] = []  # those that were out when the checkpoint was saved

@@ -63,6 +63,8 @@ class AsynchronousQueue(RolloutQueue):
         never_waiting = replace(worker, config=worker.config.model_copy(update={"lockstep": False}))
         self._sampler = BackgroundSampler(never_waiting, sampling, running)
         self._drawn: dict[int, Draw] = {}
+        limits = (worker.config.max_environments or factory.max_open for factory in worker.envs.values())
+        self._must_free_environments = collector.demonstrates and any(limits)
         self._steps_ahead = self._limit
         self._ages: list[int] = []
         self._seconds_at_limit = 0.0
@@ -78,6 +80,8 @@ class AsynchronousQueue(RolloutQueue):
         self._ages = [step - 1 - version for turn in turns for version in turn.token_versions]
         if step == self._steps:
             self.close()
+        else:
+            self._sampler.run()
         return groups, rollout
 
     def metrics(self) -> dict[str, float | None]:
@@ -112,6 +116,8 @@ class AsynchronousQueue(RolloutQueue):
         self._sampler.run()
 
         keys = self._wait(step, count)
+        if self._must_free_environments:  # demonstrations open as many as they may
+            self.free_engine()
         draws, own = [self._drawn.pop(key) for key in keys], self._sampler.take(keys)
         for group in own.values():
             group.grading.set_step(step - 1)
