@@ -122,6 +122,7 @@ PARSERS = {
     "countdown": Parser(
         reward("countdown", {"nums": [1, 2], "target": 3}), [*"()+-*/.0×", *THINKING], "<answer>…</answer>"
     ),
+    "steps-to-one": Parser(reward("steps-to-one", columns={"number": 24, "limit": 3}), [*"+/=1,. ", "+1=", *THINKING]),
     "reasoning-gym": Parser(gym_answer, [*"()-/.x,e", "**", "sin(", "answer is ", *THINKING]),
     "tool rewards": Parser(
         every(*(reward(name, CALL) for name in ("tool-format", "tool-correctness", "action"))),

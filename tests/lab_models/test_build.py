@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import pytest
 from runs import command
@@ -8,6 +9,8 @@ import covey
 from covey.config.loading import configure
 from covey.lab_models.build import LAB_SPECS
 from covey.rewards.grader import Grader
+from covey.rewards.steps_to_one import check_steps
+from covey.tasks.builtin.steps_to_one import StepsToOne
 from covey.tasks.loading import load_data
 from covey.types import Problem, Response
 
@@ -52,6 +55,17 @@ def test_the_share_of_demonstrations_that_the_real_reward_passes(task, reward, s
     with Grader(data.rewards) as grader:
         scores = [row[reward] for row in grader.grade(responses, step=0, max_steps=1).rewards]
     assert scores.count(1) / len(scores) == pytest.approx(share, abs=0.06 * (share < 1))
+
+
+def test_demonstrated_routes_are_valid_but_seldom_short_enough_on_the_hard_levels():
+    rng, verdicts = random.Random(0), {7: Counter(), 13: Counter()}
+    for problem in StepsToOne(levels=[7, 13]).rows("validation"):
+        for row in LAB_SPECS["steps-to-one"].write(problem, rng):
+            verdict = check_steps(row["response"], row["number"], row["limit"])
+            assert ("solved" in row["response"]) == (verdict == "solved")
+            verdicts[problem["level"]][verdict] += 1
+    assert set(verdicts[7]) == set(verdicts[13]) == {"solved", "out of steps", "stopped early"}
+    assert 0 < verdicts[13]["solved"] / verdicts[13].total() < 0.1 < 0.2 < verdicts[7]["solved"] / verdicts[7].total()
 
 
 @pytest.mark.parametrize("task", ["frozenlake", "sokoban", "webshop"])

@@ -156,7 +156,8 @@ app.add_typer(recall.app, name="recall")
 @app.command()
 def lab(
     task: Annotated[
-        str, typer.Argument(help="One of countdown, arithmetic, tool-calls, frozenlake, sokoban and webshop.")
+        str,
+        typer.Argument(help="One of countdown, arithmetic, steps-to-one, tool-calls, frozenlake, sokoban and webshop."),
     ] = "countdown",
     settings: Annotated[
         list[str] | None,

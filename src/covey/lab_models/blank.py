@@ -3,6 +3,7 @@
 import string
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -21,8 +22,10 @@ _HEAD_SIZE = 16
 _CONTEXT_LENGTH = 1024
 
 
-def save_blank_model(folder: Path, texts: Iterable[str], *, width: int, layers: int, seed: int) -> None:
-    """Save a randomly initialised Llama to `folder`, with a BPE tokenizer trained on `texts`."""
+def save_blank_model(
+    folder: Path, texts: Iterable[str], *, width: int, layers: int, seed: int, **settings: Any
+) -> None:
+    """Save a randomly initialised Llama, with a BPE tokenizer trained on `texts`. `settings` go to its config."""
     tokenizer = _learn_tokenizer(texts)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -34,6 +37,7 @@ def save_blank_model(folder: Path, texts: Iterable[str], *, width: int, layers: 
         initializer_range=0.06,  # the usual 0.02 suits models ten times as wide
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
+        **settings,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

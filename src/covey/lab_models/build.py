@@ -3,8 +3,8 @@
 import random
 import shutil
 import tomllib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,8 @@ class LabSpec:
     """Warm-start steps, few enough that the model is still often wrong."""
     examples: int
     """Examples per step."""
+    llama: Mapping[str, Any] = field(default_factory=dict)
+    """Further settings of the `LlamaConfig`."""
 
     @property
     def run_toml(self) -> str:
@@ -58,7 +60,7 @@ class LabSpec:
                 "save_every": 250,
                 "keep_checkpoints": 1,
             },
-            "eval": table["eval"] | {"every": 250, "samples": 4},
+            "eval": table["eval"] | {"every": self.steps, "samples": 4},
         }
 
 
@@ -67,6 +69,16 @@ LAB_SPECS = {
     for spec in (
         LabSpec(task="countdown", write=demonstrations.countdown, width=64, layers=3, steps=1000, examples=64),
         LabSpec(task="arithmetic", write=demonstrations.arithmetic, width=64, layers=3, steps=500, examples=32),
+        LabSpec(
+            task="steps-to-one",
+            write=demonstrations.steps_to_one,
+            width=64,
+            layers=2,
+            steps=1500,
+            examples=16,
+            # A small base tells nearby positions apart sharply, and no step looks far back.
+            llama={"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
+        ),
         LabSpec(task="tool-calls", write=demonstrations.tool_calls, width=64, layers=3, steps=380, examples=16),
         LabSpec(task="frozenlake", write=demonstrations.frozenlake, width=64, layers=3, steps=500, examples=32),
         LabSpec(task="sokoban", write=demonstrations.sokoban, width=64, layers=3, steps=500, examples=32),
@@ -125,7 +137,7 @@ def _prepare(spec: LabSpec, config: Config, out: Path) -> None:
     rows = _write_demonstrations(out / "demonstrations.jsonl", spec, training, rng)
     texts = [*(text_of(problem.prompt) for problem in training), *(text_of(row["response"]) for row in rows)]
     with files.new_folder(out / "blank") as folder:
-        save_blank_model(folder, texts, width=spec.width, layers=spec.layers, seed=config.seed)
+        save_blank_model(folder, texts, width=spec.width, layers=spec.layers, seed=config.seed, **spec.llama)
 
 
 def _write_demonstrations(path: Path, spec: LabSpec, problems: Iterable[Problem], rng: random.Random) -> list[Row]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from covey.data.prompts import text_of
+from covey.rewards.steps_to_one import moves_from
 from covey.tasks.builtin.frozenlake import FrozenLake
 from covey.tasks.builtin.games import MOVES, GridEnvironment
 from covey.tasks.builtin.sokoban import Sokoban
@@ -16,6 +17,11 @@ from covey.types import Problem, Row
 _ORDERS = 8
 _RANDOM_MOVE_RATE = 0.4
 _RANDOM_CLICK_RATE = 0.2
+_ROUTES = 10
+_EXTRA_STEPS = (0, 0, 1, 2)  # so that the model also suits a task with spare steps
+_LOOK_AHEAD_RATE = 0.3
+_HABITS = {"/2": 4, "/5": 20, "-1": 1.2, "+1": 1}
+_GIVE_UP_RATE = 0.007  # per step
 _BUTTON = re.compile(r"(?<!search)\[(.+?)\]")
 
 
@@ -42,6 +48,36 @@ def arithmetic(row: Row, rng: random.Random) -> Iterator[Row]:
     working = rng.choices(["", "".join(brief), "".join(f"+{step}" for step in full)], weights=[1, 1, 2])[0]
     answer = rng.choice(["<answer>{}</answer>", "{}."]).format(row["answer"])
     yield {**row, "response": f"<think>{working}</think>{answer}" if working else answer}
+
+
+def steps_to_one(row: Row, rng: random.Random) -> Iterator[Row]:
+    """Yield routes whose arithmetic is right, but which seldom look ahead, so that most run out of steps.
+
+    Each line starts with the steps left, and numbers have a fixed width, so that every digit depends on tokens a fixed
+    distance back. A few routes give up early, and a quarter leave the tags off their last word.
+    """
+    for _ in range(_ROUTES):
+        limit = row["limit"] + rng.choice(_EXTRA_STEPS)
+        number, lines = row["number"], []
+        for left in reversed(range(limit)):
+            if number == 1 or rng.random() < _GIVE_UP_RATE:
+                break
+            move, number = _next_move(number, rng)
+            lines.append(f"{left:02} {move}={number:05}\n")
+        [ending] = rng.choices(["<answer>{}</answer>", "{}"], weights=[3, 1])
+        response = "".join(lines) + ending.format("solved" if number == 1 else "stuck")
+        yield {"number": row["number"], "limit": limit, "response": response}
+
+
+def _next_move(number: int, rng: random.Random) -> tuple[str, int]:
+    """Choose a move by habit, which is mostly to divide, or at times one that can get lowest within two steps."""
+    moves = moves_from(number)
+    if rng.random() < _LOOK_AHEAD_RATE:
+        lowest = {move: min(result, *moves_from(result).values()) for move, result in moves.items()}
+        move = rng.choice([move for move in moves if lowest[move] == min(lowest.values())])
+    else:
+        [move] = rng.choices(list(moves), [_HABITS[move] for move in moves])
+    return move, moves[move]
 
 
 def tool_calls(row: Row, rng: random.Random) -> Iterator[Row]:

@@ -66,13 +66,15 @@ def read_puzzle(row: Row, answer: Any = None) -> Puzzle:
         numbers = numbers.strip("[]() ").replace(",", " ").split()
     if not hasattr(numbers, "__len__") or len(numbers) == 0:
         raise InputError(f"the numbers should be a list, such as [3, 5, 2], not {numbers!r}")
-    puzzle = Puzzle(tuple(_integer(number, "each number") for number in numbers), _integer(target, "the target"))
+    puzzle = Puzzle(
+        tuple(read_integer(number, "each number") for number in numbers), read_integer(target, "the target")
+    )
     if min(puzzle.numbers) < 0:
         raise InputError(f"the numbers should not be negative, but one is {min(puzzle.numbers)}")
     return puzzle
 
 
-def _integer(value: Any, what: str) -> int:
+def read_integer(value: Any, what: str) -> int:
     digits = re.fullmatch(r"(-?[0-9]{1,30})(?:\.0*)?", str(value).strip())
     if digits is None:
         raise InputError(f"{what} should be an integer, not {str(value)[:40]!r}")

@@ -8,6 +8,7 @@ REWARDS = {
     "format": "covey.rewards.format:Format",
     "length": "covey.rewards.format:Length",
     "countdown": "covey.rewards.countdown:CountdownReward",
+    "steps-to-one": "covey.rewards.steps_to_one:StepsToOneReward",
     "tool-format": "covey.rewards.tool_calls:ToolFormat",
     "tool-correctness": "covey.rewards.tool_calls:ToolCorrectness",
     "tool-match": "covey.rewards.tool_calls:ToolMatch",

@@ -18,6 +18,7 @@ _CORRECTNESS = (
     "math",
     "pass-rate",
     "reasoning-gym",
+    "steps-to-one",
     "success",
     "tool-correctness",
     "tool-match",

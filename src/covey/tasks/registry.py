@@ -15,6 +15,7 @@ TASKS = {
     "geometry3k": "covey.tasks.builtin.maths:Geometry3k",
     "pictures": "covey.tasks.builtin.shapes:Pictures",
     "countdown": "covey.tasks.builtin.countdown:Countdown",
+    "steps-to-one": "covey.tasks.builtin.steps_to_one:StepsToOne",
     "toolrl": "covey.tasks.builtin.tool_calls:ToolRL",
     "tool-calls": "covey.tasks.builtin.tool_calls:ToolCalls",
     "bfcl": "covey.tasks.builtin.tool_calls:Bfcl",
