@@ -15,6 +15,8 @@ Callback = Callable[[dict[str, Any]], object]
 Row = Mapping[str, Any]
 Observation = str | Sequence[Message]
 """What an environment tells the model. Text is treated as a message from the user."""
+UNTRAINED = "untrained"
+"""The model's name in an agent's call that is to be sampled, but neither trained on nor graded."""
 Ending = Literal["done", "turns", "tokens", "failed"]
 """Why an episode ended: it finished, reached the turn limit, reached the token limit, or its environment failed."""
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import pytest
 import runs
+import uvicorn
 from openenv_server import METADATA, error, observation, openenv_server
 from scripted import call, observations, play, task_of
 
@@ -196,3 +197,43 @@ def test_a_server_that_cannot_be_used_is_refused_at_the_start(roomy_model):
         refused(f"{server.name}/web", "404")
         with closing(openenv._Session(server.name.removeprefix("openenv:"), 10)):
             refused(server.name, "has no free session, of the 1 that it allows; close its other clients")
+
+
+def test_an_asynchronous_run_can_be_evaluated_in_the_only_session(roomy_model, tmp_path):
+    rollout = {"max_staleness": 1, "max_turns": 2, "environment_timeout": 2}
+    settings = runs.config(roomy_model, task={"test_size": 2}, rollout=rollout, eval={"every": 1, "samples": 1})
+    with openenv_server(Talk) as server:
+        run = covey.train(settings, environment=server.name, out=tmp_path)
+    assert [line["environment_failures"] for line in (*run.metrics, *run.evals)] == [0] * 7
+
+
+@pytest.mark.slow
+def test_a_server_that_openenv_builds(roomy_model):
+    core = pytest.importorskip("openenv.core.env_server")
+
+    class Move(core.Action):
+        number: int
+
+    class Seen(core.Observation):
+        hint: str
+
+    class World(core.Environment):
+        state = core.State()
+
+        def reset(self, seed=None, secret=0):
+            self.secret = secret
+            return Seen(hint=f"Under {secret + 1}.")
+
+        def step(self, action):
+            return Seen(hint="No.", reward=action.number == self.secret, done=action.number == self.secret)
+
+    server = uvicorn.Server(uvicorn.Config(core.create_fastapi_app(World, Move, Seen), log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        threading.Thread(target=server.run, args=([listening],), daemon=True).start()
+        with task_of(roomy_model, f"openenv:127.0.0.1:{listening.getsockname()[1]}", [{"secret": 5}]) as task:
+            state, rewards = play(task, '{"number": "x"}', "4", "5")
+            assert task.envs["train"].max_open == 1
+        server.should_exit = True
+    assert state.opening[0]["content"].endswith("- number (integer)\n\nUnder 6.")
+    assert observations(state)[0].startswith("Invalid action. number: Input should be a valid integer")
+    assert (state.ending, rewards) == ("done", {"environment": 1, "invalid": 1})

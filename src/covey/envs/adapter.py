@@ -46,6 +46,10 @@ class Adapter:
     """Whether `task.tools` can be added to an environment's own."""
     lives_until_graded: ClassVar[bool] = False
     """Whether rewards read the environments, so that a batch holds all of its own at once."""
+    agent: ClassVar[str | None] = None
+    """For environments that call the model themselves, the agent function that plays them. `open` is then unused."""
+    notes: Sequence[str] = ()
+    """What to tell the user about how such an environment is run. It is set once its rows have been read."""
     max_open: int | None = None
     """The most environments that one process can have open, if `open` has found a limit."""
 

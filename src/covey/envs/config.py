@@ -18,10 +18,11 @@ from covey.utils.settings import absolute
 Named = str | Callable[..., Any]
 EnvironmentLike = Named | Mapping[str, Named]
 
+_PREFIXES = ("openenv:", "verifiers:")
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go", ".pl", ".php", ".lua", ".jl")
 
 
-def adapter_for(given: EnvironmentLike) -> Adapter:
+def adapter_for(given: EnvironmentLike, settings: Mapping[str, Any] | None = None) -> Adapter:
     """Return the adapter for a value of `task.environment`, after importing any class that it names."""
     if isinstance(given, Mapping):
         if not given:
@@ -31,6 +32,10 @@ def adapter_for(given: EnvironmentLike) -> Adapter:
         from covey.envs.openenv import OpenEnvAdapter
 
         return OpenEnvAdapter(given.removeprefix("openenv:"))
+    if isinstance(given, str) and given.startswith("verifiers:"):
+        from covey.envs.verifiers import VerifiersAdapter
+
+        return VerifiersAdapter(given.removeprefix("verifiers:"), settings or {})
     found = _loaded(given)
     if not _is_native(found):
         return TrlAdapter(_trl_factory(found))
@@ -42,7 +47,7 @@ def adapter_for(given: EnvironmentLike) -> Adapter:
 def code_names(given: EnvironmentLike | None) -> list[Named]:
     """Return the classes and functions that a value of `task.environment` refers to."""
     named = given.values() if isinstance(given, Mapping) else [given]
-    return [each for each in named if each and not (isinstance(each, str) and each.startswith("openenv:"))]
+    return [each for each in named if each and not (isinstance(each, str) and each.startswith(_PREFIXES))]
 
 
 def agent_function(given: Named) -> Callable[..., Any]:
@@ -70,7 +75,7 @@ def name_in_config(given: Named) -> str:
 def _loaded(given: Named) -> Any:
     if isinstance(given, str) and not plugins.is_plugin(given):
         raise InputError(
-            f"should be FILE.py:CLASS, MODULE:CLASS or openenv:URL, not {given!r}; "
+            f"should be FILE.py:CLASS, MODULE:CLASS, openenv:URL or verifiers:ID, not {given!r}; "
             "to use a built-in environment, set task.name"
         )
     if isinstance(given, str) and "://" in given:

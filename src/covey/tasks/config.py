@@ -68,7 +68,10 @@ class TaskTable(Section):
     your own reward functions."""
     environment: EnvironmentName | None = None
     """What responds to the model's turns: a subclass of `covey.Environment` or a class for TRL, such as
-    `my_env.py:MyEnv`, or a server as `openenv:URL`. In a table of classes for TRL, each row's `environment` chooses."""
+    `my_env.py:MyEnv`, or `openenv:URL`, or `verifiers:ID`. In a table of classes for TRL, each row's `environment`
+    chooses."""
+    environment_settings: dict[str, Any] | None = None
+    """For `verifiers:ID`, the settings that verifiers has in its `[env]` table."""
     tools: ToolNames | None = None
     """Functions that the model may call: `"calculator"`, `"python"` or `"my_tools.py:search"`. `[]` is none."""
     agent: AgentName | None = None
@@ -83,6 +86,12 @@ class TaskTable(Section):
         task = _task_class(self.name).model_validate(self.model_extra)
         task._defaults_version = defaults_version
         return task
+
+    @validator(mode="after")
+    def _check_environment_settings(self) -> Self:
+        if self.environment_settings and not str(self.environment).startswith("verifiers:"):
+            raise SettingError("environment_settings", 'needs environment = "verifiers:ID" in the same table')
+        return self
 
     @validator(mode="before")
     @classmethod

@@ -36,6 +36,8 @@ class DataSource:
 
     def generate(self) -> Table | None:
         """Return the rows that the task generates, or None if rows were given or it generates none."""
+        if self.given is not None and self.spec.environment and self.spec.has_agent:
+            raise InputError(f"{self.short_name}: {self.spec.environment} has its own tasks, and takes no data")
         rows = self.spec.rows(self.split) if self.given is None else None
         return None if rows is None else table_of(self.short_name, rows)
 

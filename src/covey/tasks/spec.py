@@ -50,6 +50,11 @@ class DatasetSpec:
     def __post_init__(self) -> None:
         if self.agent and self.agent_command:
             raise InputError("task.agent_command: cannot be combined with task.agent; remove one setting")
+        if self._environments_agent:
+            own = {"name": self.task_name, "tools": self.tool_names, "agent": self.agent or self.agent_command}
+            own |= {"system_prompt": self.system_prompt, "prompt_template": self.prompt_template}
+            for key in filter(own.get, own):
+                raise InputError(f"task.{key}: {self.environment} has its own tasks, prompts and tools; remove this")
         if self.has_agent and self.has_turns:
             other = "task.tools" if self.tool_names else "task.environment" if self.environment else "this task"
             raise InputError(
@@ -105,11 +110,20 @@ class DatasetSpec:
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.environment or self.tool_names or self._task_has_turns)
+        """Whether Covey takes turns with an environment or tools, and not through an agent."""
+        return not self._environments_agent and bool(self.environment or self.tool_names or self._task_has_turns)
 
     @property
     def has_agent(self) -> bool:
-        return bool(self.agent or self.agent_command)
+        return bool(self.agent_function or self.agent_command)
+
+    @property
+    def agent_function(self) -> Named | None:
+        return self.agent or self._environments_agent
+
+    @property
+    def _environments_agent(self) -> str | None:
+        return None if self.named_adapter is None else self.named_adapter.agent
 
     @property
     def has_users_environment(self) -> bool:
@@ -187,7 +201,7 @@ class DatasetSpec:
 
 def _environment_in(table: TaskTable) -> dict[str, Any]:
     given = table.environment
-    return {"environment": given, "named_adapter": adapter_for(given) if given else None}
+    return {"environment": given, "named_adapter": adapter_for(given, table.environment_settings) if given else None}
 
 
 def _settings_in(table: TaskTable, keys: Sequence[str], or_none: bool = False) -> dict[str, Any]:

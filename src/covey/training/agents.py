@@ -12,7 +12,7 @@ from covey.tasks.loading import TaskData
 from covey.training.console import Progress
 
 MAX_COMMANDS = 32
-"""How many copies of `task.agent_command` run at once, unless `rollout.max_environments` is set."""
+"""How many episodes run at once if each starts a process, unless `rollout.max_environments` is set."""
 
 
 @contextmanager
@@ -30,6 +30,8 @@ def open_agents(
     from covey.rollout.agents.launching import Launcher
     from covey.serving.server import Server
 
+    for note in dict.fromkeys(note for spec in specs.values() if spec.adapter for note in spec.adapter.notes):
+        progress.say(note)
     rollout, activity, agents = config.rollout, Activity(), {}
     name = Path(config.model.name).name
     with ExitStack() as stack:
@@ -37,15 +39,16 @@ def open_agents(
         launchers: dict[object, Launcher] = {}
         for source, spec in specs.items():
             builds_prompts = bool(spec.task_name or spec.prompt_template or spec.system_prompt)
-            key: object = (spec.agent_command, builds_prompts) if spec.agent_command else spec.agent
+            key: object = (spec.agent_command, builds_prompts) if spec.agent_command else spec.agent_function
             key = id(key) if callable(key) else key
             if key not in launchers:
                 launcher: Launcher
-                if spec.agent is not None:
-                    launcher = FunctionLauncher(spec.agent, rollout.environment_timeout, progress.warn)
+                if spec.agent_function is not None:
+                    launcher = FunctionLauncher(spec.agent_function, rollout.environment_timeout, progress.warn)
                 else:
                     launcher = CommandLauncher(spec.agent_command or (), builds_prompts)
                 launchers[key] = stack.enter_context(closing(launcher))
+            starts_processes = spec.agent is None
             agents[source] = Agent(
                 launcher=launchers[key],
                 server=server,
@@ -54,7 +57,7 @@ def open_agents(
                 needs_reward=need_rewards,
                 activity=activity,
                 max_turns=rollout.max_turns or DEFAULT_MAX_CALLS,
-                max_open=(rollout.max_environments or MAX_COMMANDS) if spec.agent_command else None,
+                max_open=(rollout.max_environments or MAX_COMMANDS) if starts_processes else None,
                 watchdog=watchdog,
             )
         yield dict(agents)

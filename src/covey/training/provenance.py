@@ -66,7 +66,7 @@ def _code_references(value: Any, key: str = "") -> Iterator[Any]:
         yield from map(Path, scripts_in(value))
     elif isinstance(value, BaseModel | dict):
         for inner, item in value.items() if isinstance(value, dict) else value:
-            if inner != "kwargs":
+            if inner not in ("kwargs", "environment_settings"):
                 yield from _code_references(item, inner)
     elif isinstance(value, list | tuple):
         for item in value:

@@ -11,11 +11,8 @@ from covey.chat_format.conversation import Conversation
 from covey.chat_format.replies import Reply
 from covey.chat_format.template import in_openai_form
 from covey.serving.protocol import Call
-from covey.types import CallContext, Message, Problem, Turn
+from covey.types import UNTRAINED, CallContext, Message, Problem, Turn
 from covey.utils.seeds import derive_seeds
-
-UNTRAINED = "untrained"
-"""The model's name in a call that is to be sampled, but neither trained on nor graded."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,6 +53,10 @@ class CallTree:
 
     def __len__(self) -> int:
         return len(self._nodes)
+
+    @property
+    def has_untrained(self) -> bool:
+        return any(node.call.request.model == UNTRAINED for node in self._nodes)
 
     def add(self, call: Call) -> Node:
         """Add a call, or raise if its messages or tools cannot be used."""

@@ -48,7 +48,9 @@ class Agent(EpisodeFactory):
         while isinstance(outcome := await (attempt := _Attempt(self, slot)).run(place), Restart):
             place = outcome.place
         state.turns, state.ending = list(attempt.tree.turns()), attempt.limit or "done"
-        if not state.turns:
+        if not state.turns and attempt.tree.has_untrained and not isinstance(outcome, Fault):
+            fault = None  # the trained player never had to act, so there is nothing to reward
+        elif not state.turns:
             fault = outcome if isinstance(outcome, Fault) else Fault("error", "got no reply from Covey's endpoint")
         elif isinstance(outcome, Fault):
             fault = None if attempt.limit else outcome  # few agents expect the error that tells them of a limit
