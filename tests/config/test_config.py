@@ -40,6 +40,11 @@ def test_a_preset_changes_only_the_algorithm_and_survives_saving(name):
     assert configure(tomllib.loads(as_toml(config))) == config
 
 
+def test_an_empty_list_of_rewards_is_refused():
+    with pytest.raises(covey.InputError, match=r"rewards: .*at least 1"):
+        covey.Config.read({"rewards": []})
+
+
 def test_a_table_with_no_name_changes_the_presets_own_part():
     objective = configure({}, ["algorithm.preset=dapo", "algorithm.objective.clip_low=0.1"]).algorithm.objective
     assert (objective.clip_low, objective.clip_high, objective.aggregation) == (0.1, 0.28, "token-mean")

@@ -44,7 +44,6 @@ def test_conditions_chain_in_any_order(text, expected):
 @pytest.mark.parametrize(
     ("rewards", "message"),
     [
-        ([], "at least one"),
         (["length", "length"], "two are logged as 'length'"),
         (["length", {"name": "a.py", "keys": ["length"]}], "two are logged as 'length'"),
         (["length", read_digit(0, only_if={"reward": "lenght"})], "did you mean 'length'"),
