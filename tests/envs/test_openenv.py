@@ -229,11 +229,12 @@ def test_a_server_that_openenv_builds(roomy_model):
 
     server = uvicorn.Server(uvicorn.Config(core.create_fastapi_app(World, Move, Seen), log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        threading.Thread(target=server.run, args=([listening],), daemon=True).start()
+        (thread := threading.Thread(target=server.run, args=([listening],), daemon=True)).start()
         with task_of(roomy_model, f"openenv:127.0.0.1:{listening.getsockname()[1]}", [{"secret": 5}]) as task:
             state, rewards = play(task, '{"number": "x"}', "4", "5")
             assert task.envs["train"].max_open == 1
         server.should_exit = True
+        thread.join()
     assert state.opening[0]["content"].endswith("- number (integer)\n\nUnder 6.")
     assert observations(state)[0].startswith("Invalid action. number: Input should be a valid integer")
     assert (state.ending, rewards) == ("done", {"environment": 1, "invalid": 1})
