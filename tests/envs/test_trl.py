@@ -173,6 +173,7 @@ def test_a_run_with_no_data_reuses_instances_and_resumes(roomy_model, tmp_path):
     assert all(line["grad_norm"] > 0 and not line["environment_failures"] for line in whole.metrics)
     seen = AutoTokenizer.from_pretrained(roomy_model).decode(whole.episodes[0]["turns"][0]["prompt_ids"])
     assert seen.endswith(f"u:{whole.episodes[0]['opening'][0]['content']}<end>a:")
+    assert whole.evals[0]["example"]["prompt"].endswith("=")
     with runs.killed_after(2):
         train(out=tmp_path / "cut")
     runs.assert_same_run(train(out=tmp_path / "cut", resume=True), whole)

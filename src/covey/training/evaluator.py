@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from covey.data.columns import plain_name
 from covey.data.images.parts import MARK, words_in
+from covey.data.prompts import as_messages, text_of
 from covey.engine.config import GuideConfig
 from covey.errors import InputError, RunError
 from covey.rewards.config import RewardConfig
@@ -279,6 +280,8 @@ def _example(group: Group) -> dict[str, Any]:
     prompt, episode = group.problem.prompt, group.episodes[0]
     if (call := episode.turns[0].call) is not None:
         prompt = call.messages
+    elif episode.opening and not text_of(as_messages(prompt)[-1:]):  # the environment wrote the prompt
+        prompt = episode.opening
     return {
         "problem_id": group.problem.id,
         "prompt": prompt if isinstance(prompt, str) else words_in(prompt[-1].get("content"), MARK),
