@@ -164,7 +164,7 @@ class _Hearing:
         groups: dict[tuple[int | None, Transcript], set[Transcript]] = {}
         for key, transcript in zip(keys, shown, strict=True):
             groups.setdefault(key, set()).add(transcript)
-        compared = {
+        compared: dict[tuple[int | None, Transcript], Case] = {
             (seed, background): self._case(background, _shuffled(own, seed))
             for (seed, background), own in groups.items()
             if seed is not None and len(own) > 1

@@ -159,7 +159,7 @@ class RunEvaluator:
         self._first = self._first or {line["set"]: line for line in reversed(self._run.evals)}  # from before a resume
         self._worker.use(policy, step)
         for name in self._evaluator.task.data.tests:
-            line = self._evaluator.evaluate(self._worker, name, step) | {"grading": inputs.grading}
+            line: dict[str, Any] = self._evaluator.evaluate(self._worker, name, step) | {"grading": inputs.grading}
             if name in self._evaluator.task.data.validation_sets:
                 line["split"] = "validation"
             first = self._first.setdefault(name, line)

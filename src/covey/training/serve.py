@@ -46,7 +46,7 @@ def serving(
     port: int,
     api_key: str | None = None,
     origins: Collection[str] = (),
-) -> Iterator[tuple[Endpoint, Callable[[], None]]]:
+) -> Iterator[tuple[Endpoint, Callable[[], object]]]:
     """Serve a model during the block. It gets the endpoint, and a function that waits for as long as the engine works.
 
     If the engine fails for good, its error is raised as the block ends.

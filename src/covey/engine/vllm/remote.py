@@ -86,7 +86,12 @@ class RemoteEngine:
         if self._updates == 1 and not self._requirements.lora_rank:  # vLLM takes an adapter only as files
             self._choose_transport(policy.device)
         weights, held = self._write(version, policy), self._in_memory
-        self._ranks.run_on_all(lambda: [server.expect(weights) for server in self._servers])
+
+        def expect() -> None:
+            for server in self._servers:
+                server.expect(weights)
+
+        self._ranks.run_on_all(expect)
         pushes = (server.push(weights, held, in_flight) for server in self._servers)
         self._ranks.run_on_main(lambda: self._updating.run_all(pushes))
         self._weights, self.version = weights, version

@@ -48,6 +48,7 @@ class Agent(EpisodeFactory):
         while isinstance(outcome := await (attempt := _Attempt(self, slot)).run(place), Restart):
             place = outcome.place
         state.turns, state.ending = list(attempt.tree.turns()), attempt.limit or "done"
+        fault: Fault | None
         if not state.turns and attempt.tree.has_untrained and not isinstance(outcome, Fault):
             fault = None  # the trained player never had to act, so there is nothing to reward
         elif not state.turns:
