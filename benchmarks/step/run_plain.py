@@ -4,6 +4,7 @@ import time
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from turn_taking import Turns
 from workloads import GROUP_SIZE, LEARNING_RATE
 
@@ -24,12 +25,14 @@ def now() -> float:
     return time.perf_counter()
 
 
-def sample(prompts: list) -> tuple[torch.Tensor, torch.Tensor, int]:
+def sample(prompts: list, limit: int) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Whole sequences, which of their tokens are real, and where the responses start."""
     sampler.load_state_dict(learner.state_dict())
     inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
     settings = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP_SIZE}
-    ids = sampler.generate(**inputs.to(device), **settings, max_new_tokens=job["max_new_tokens"])
+    # cuDNN's attention, which is left out, would be built anew for each length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        ids = sampler.generate(**inputs.to(device), **settings, max_new_tokens=limit)
     start = inputs["input_ids"].shape[1]
     stops = (ids[:, start:] == tokenizer.eos_token_id).long()
     prompt_mask = inputs["attention_mask"].repeat_interleave(GROUP_SIZE, 0)
@@ -58,7 +61,12 @@ size = job["prompts_per_step"]
 with turns:
     for step in range(job["steps"]):
         started = now()
-        ids, mask, start = sample(job["prompts"][step * size : (step + 1) * size])
+        # The first step only warms up. It samples a few tokens, and repeats them to learn at the full length.
+        limit = job["max_new_tokens"] if step else min(16, job["max_new_tokens"])
+        ids, mask, start = sample(job["prompts"][step * size : (step + 1) * size], limit)
+        if not step:
+            columns = torch.arange(start + job["max_new_tokens"], device=device).clamp(max=ids.shape[1] - 1)
+            ids, mask = ids[:, columns], mask[:, columns]
         sampled = now()
         learn(ids, mask, start)
         finished, tokens = now(), int(mask[:, start:].sum())
