@@ -34,6 +34,7 @@ SECTIONS = {
     "Algorithm parts": (
         "Advantage Distillation Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
     ),
+    "Branches and forks": "Rollout GroupSampler Draft gather",
     "Inputs of algorithm parts": "Batch Tokens Lists Pool Group Episode Turn Problem",
 }
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -1,5 +1,7 @@
 """Replaying a run's first update in plain transformers, one unpadded call at a time."""
 
+from itertools import islice
+
 import runs
 import tiny
 import torch
@@ -7,6 +9,12 @@ from transformers import AutoModelForCausalLM
 
 ONE_STEP = {"steps": 1, "learning_rate": 1.0, "adam_eps": 1.0, "max_grad_norm": 0.0}
 """`[train]` for a run to replay. Adam's first step is then −g / (|g| + 1), which keeps the gradient's size."""
+
+
+def pieces_of(turn):
+    """The context and the sampled tokens of each piece of a logged turn. One that did not fork is a single piece."""
+    ids, pieces = iter(turn["response_ids"]), turn.get("pieces", [{"after": [], "tokens": len(turn["response_ids"])}])
+    return [([*turn["prompt_ids"], *piece["after"]], list(islice(ids, piece["tokens"]))) for piece in pieces]
 
 
 def assert_update_matches(run, model_path):
@@ -17,8 +25,8 @@ def assert_update_matches(run, model_path):
     assert any(episode["advantage"] for episode in episodes), "nothing was learnt, so nothing would be checked"
     sums, lengths = [], []
     for episode in episodes:
-        turns = episode["turns"]
-        scored = [tiny.logprobs(model, t["prompt_ids"], t["response_ids"], rollout["temperature"])[0] for t in turns]
+        pieces = [piece for turn in episode["turns"] for piece in pieces_of(turn)]
+        scored = [tiny.logprobs(model, *piece, rollout["temperature"])[0] for piece in pieces]
         sums.append(-episode["advantage"] * torch.cat(scored).sum())
         lengths.append(sum(map(len, scored)))
     sums, lengths = torch.stack(sums), torch.tensor(lengths)

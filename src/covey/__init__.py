@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from covey.algorithm.distillation import Distillation
+    from covey.algorithm.drafts import Draft, GroupSampler
     from covey.algorithm.inputs import Batch, Lists, Pool, Tokens
     from covey.algorithm.kl import Kl
     from covey.algorithm.parts import (
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         GroupEdit,
         ListwiseObjective,
         Objective,
+        Rollout,
         Shaping,
         Weights,
     )
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from covey.tasks.base import Task
     from covey.training.inference import Chat
     from covey.types import Endpoint, Episode, Group, Problem, Step, Turn
+    from covey.utils.coroutines import gather
 
 __all__ = [
     "Advantage",
@@ -43,6 +46,7 @@ __all__ = [
     "Config",
     "Curriculum",
     "Distillation",
+    "Draft",
     "Endpoint",
     "Environment",
     "Episode",
@@ -50,6 +54,7 @@ __all__ = [
     "Filter",
     "Group",
     "GroupEdit",
+    "GroupSampler",
     "InputError",
     "Judge",
     "Kl",
@@ -58,6 +63,7 @@ __all__ = [
     "Objective",
     "Pool",
     "Problem",
+    "Rollout",
     "Run",
     "RunError",
     "Shaping",
@@ -78,6 +84,7 @@ __all__ = [
     "expert",
     "export",
     "extrapolate",
+    "gather",
     "generate",
     "lab",
     "load_run",
@@ -96,6 +103,8 @@ __all__ = [
 # Imported on first use, so that `covey --help` and the reward workers start quickly.
 _HOMES = {
     "algorithm.distillation": ("Distillation",),
+    "algorithm.drafts": ("Draft", "GroupSampler"),
+    "utils.coroutines": ("gather",),
     "algorithm.inputs": ("Batch", "Lists", "Pool", "Tokens"),
     "algorithm.kl": ("Kl",),
     "algorithm.parts": (
@@ -106,6 +115,7 @@ _HOMES = {
         "GroupEdit",
         "ListwiseObjective",
         "Objective",
+        "Rollout",
         "Shaping",
         "Weights",
     ),

@@ -195,6 +195,23 @@ class Turn:
     call cannot be read, it has `tool_call_error` in place of the calls."""
     call: CallContext | None = None
     """With an agent, what it sent. Its turns form a tree, so a turn need not follow from the one before it."""
+    pieces: tuple["Turn", ...] = field(default=(), repr=False)
+    """If a rollout part forked the reply or wrote into it, each run of sampled tokens as a turn with its own context.
+    `response_ids` is then their tokens in order, and `text` is the whole reply."""
+    joined_ids: tuple[int, ...] = field(default=(), repr=False)
+    """If a rollout part forked the reply or wrote into it, all its tokens, with those that are not trained on."""
+    overlapped: int = 0
+    """How many response tokens were in threads beside a longer one."""
+
+    @property
+    def critical_path(self) -> int:
+        """The number of response tokens, counting only the longest thread of each fork."""
+        return len(self.response_ids) - self.overlapped
+
+    @property
+    def reply_ids(self) -> tuple[int, ...]:
+        """The reply as later turns see it."""
+        return self.joined_ids or self.response_ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,16 +229,22 @@ class Episode:
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What the reward functions logged about this episode."""
     opening: Sequence[Message] = ()
-    """The messages that the environment's `reset` added to the prompt."""
+    """The messages that the environment's `reset` added to the prompt. In a group that a rollout part made, all
+    those before the first turn."""
     ending: Ending | None = None
     """Why the episode ended. None without an environment."""
-    origin: Literal["sampled", "edited", "demonstration"] = "sampled"
-    """Whether it was sampled, changed by an edit, or built from a reference solution."""
+    origin: Literal["sampled", "edited", "demonstration", "padding"] = "sampled"
+    """Whether it was sampled, changed by an edit, built from a reference solution, or only fills up a small group."""
 
     @property
     def length(self) -> int:
         """The number of response tokens in all turns."""
         return sum(len(turn.response_ids) for turn in self.turns)
+
+    @property
+    def critical_path(self) -> int:
+        """The number of response tokens that were sampled one after another. Without forks, it is the `length`."""
+        return sum(turn.critical_path for turn in self.turns)
 
     @property
     def truncated(self) -> bool:
@@ -277,6 +300,11 @@ class Group:
     def total(self, episode: Episode) -> float | None:
         """The weighted sum of the counted rewards. None if none applies, or if one failed on the whole batch."""
         return weighted_sum(self.reward_weights, self.counted_rewards(episode))
+
+
+def pieces_of(turns: Iterable[Turn]) -> list[Turn]:
+    """Return the turns' runs of sampled tokens, each with the context that a model has to score it in."""
+    return [piece for turn in turns for piece in turn.pieces or (turn,) if piece.response_ids]
 
 
 def weighted_sum(weights: Mapping[str, float], rewards: Mapping[str, float | None]) -> float | None:

@@ -53,6 +53,15 @@ def test_any_number_of_processes_gives_one_processs_run(folder, name):
     assert_close(actual.model_path, expected.model_path, runs.weights(folder / "start"))
 
 
+@pytest.mark.parametrize("preset", ["slate", "thinking-seeds"])
+def test_two_processes_branch_as_one_does_and_resume_exactly(folder, preset):
+    whole, resumed = (covey.load_run(folder / f"{preset}-{name}") for name in ("whole", "resumed"))
+    runs.assert_same_run(resumed, whole)
+    alone = whole_runs.branched(folder, "alone", 4, preset)
+    assert [line["turns"] for line in whole.episodes] == [line["turns"] for line in alone.episodes]
+    assert_same_figures(untimed(whole.metrics), untimed(alone.metrics))
+
+
 @pytest.mark.parametrize("name", ["taught", "served"])
 def test_two_processes_distil_as_one_does(folder, name):
     actual, expected = covey.load_run(folder / name), covey.load_run(folder / "taught-alone")

@@ -97,6 +97,13 @@ def with_agent(folder, name):
     return covey.train(settings, out=folder / name, data=runs.ROWS, agent=toy_agents.branching)
 
 
+def branched(folder, name, steps, preset):
+    """Step 3 of `thinking-seeds` samples from the weights of step 0, and step 4 from those of step 3."""
+    part = {"refresh": 3} if preset == "thinking-seeds" else {}
+    changes = {"algorithm": {"rollout": part, "filter": "none"}, "eval": {"every": 0}}
+    return train(folder, f"{preset}-{name}", steps, preset=preset, changes=changes)
+
+
 def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
@@ -112,6 +119,9 @@ if __name__ == "__main__":
     train(folder, "two", 4)
     distilled(folder, "taught")
     with_agent(folder, "agent")
+    for preset in ("slate", "thinking-seeds"):
+        for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
+            branched(folder, name, steps, preset)
     with mock_server(folder / "teacher") as server:
         assert server.scorer
         distilled(folder, "served", {"model": "tiny", "url": server.url, "prompt_template": "{prompt}{hint}"})

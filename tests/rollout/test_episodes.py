@@ -51,7 +51,8 @@ def train(model, out, environment=Digits, test=None, **sections):
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "distill"])  # tests/teacher has that one
 def test_every_preset_trains(preset, tiny_model, tmp_path):
     train_settings = {"steps": 1, "updates": 2}
-    run = train(tiny_model, tmp_path, algorithm={"preset": preset}, train=train_settings, rollout={"prompts": 3})
+    algorithm = {"preset": preset, **({"filter": "none"} if preset == "dc-cot" else {})}  # this model cannot fork
+    run = train(tiny_model, tmp_path, algorithm=algorithm, train=train_settings, rollout={"prompts": 3})
     [line] = run.metrics
     assert line["turns/mean"] == 3
     assert line["grad_norm"] > 0

@@ -20,6 +20,8 @@ from covey.training.setup import set_up
 CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] for kind, names in PARTS.items()}
 CHOICES["advantage"].remove("zero")  # tests/teacher pairs this and `distill` with every other part
 del CHOICES["distill"]
+del CHOICES["rollout"]  # it changes what is sampled, so tests/rollout combines it with the others
+CHOICES["filter"].remove("dc-cot")  # it keeps only groups that fork
 PER_TOKEN = ("reinforce++", "otb", "gigpo", "gae", "evpo")
 LISTWISE = ("lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo")
 REFUSED = {

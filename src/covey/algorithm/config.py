@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, ValidationInfo, field_serializer, field_v
 
 from covey.algorithm.advantages import MaxRl
 from covey.algorithm.distillation import TEACHER, Distillation
+from covey.algorithm.drafts import Writer
 from covey.algorithm.filters import Dynamic
 from covey.algorithm.kl import Kl
 from covey.algorithm.parts import (
@@ -19,6 +20,7 @@ from covey.algorithm.parts import (
     ListwiseObjective,
     Objective,
     Part,
+    Rollout,
     Shaping,
     Weights,
 )
@@ -59,6 +61,8 @@ class AlgorithmConfig(Section):
     """Changes an episode before it is trained on."""
     group_edit: GroupEdit | None = None
     """Changes a group before it is trained on."""
+    rollout: Rollout | None = None
+    """Branches episodes in training, or forks replies into threads."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The coefficient of the entropy bonus, which is subtracted from each token's loss."""
     mask_truncated: bool = False
@@ -122,6 +126,12 @@ class AlgorithmConfig(Section):
         for kind, part in self.parts():
             if "demonstration" in part.inputs() and kind != "group_edit":
                 raise SettingError(kind, f"{part.name} needs a demonstration, but only a group_edit receives one")
+        if self.rollout is not None and (edit := self.episode_edit or self.group_edit) is not None:
+            raise SettingError(
+                "episode_edit" if edit is self.episode_edit else "group_edit",
+                f"{edit.name} rebuilds an episode as one conversation from its prompt, but the rollout "
+                f"{self.rollout.name} branches or forks it; turn either off",
+            )
         if not self.advantage.uses_rewards:
             ignored = f"the advantage {self.advantage.name} ignores the rewards"
             if self.distill is None:
@@ -164,6 +174,16 @@ class AlgorithmConfig(Section):
         if name == "entropy" and self.entropy_bonus:
             return True
         return any(name in part.inputs() for _, part in self.parts())
+
+    @property
+    def writer(self) -> Writer | None:
+        """What writes every reply, if the rollout part has its own way to."""
+        return None if self.rollout is None else self.rollout._writer
+
+    @property
+    def samples_off_policy(self) -> bool:
+        """Whether the rollout part draws tokens with other weights than the policy's, or at other temperatures."""
+        return self.rollout is not None and bool(self.rollout.refresh_every() or self.rollout.sets_temperature)
 
     def table(self) -> dict[str, Any]:
         """Return all settings as a TOML table. Disabled parts are "none", so the preset does not restore them."""

@@ -11,10 +11,10 @@ from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.gae import Gae
 from covey.algorithm.inputs import Batch, Lists, Tokens
 from covey.algorithm.parts import Aggregation, ListwiseObjective, Part
-from covey.algorithm.shaping import Overlong
+from covey.algorithm.shaping import DcCotReward, Overlong, ThreadWeaverBonus
 from covey.errors import InputError
 
-_READ_NO_POLICY = (Overlong, Grpo, DrGrpo, Rloo, MaxRl, Gdpo, Gae)
+_READ_NO_POLICY = (Overlong, ThreadWeaverBonus, DcCotReward, Grpo, DrGrpo, Rloo, MaxRl, Gdpo, Gae)
 
 
 def may_read_old_policy(algorithm: AlgorithmConfig) -> bool:
@@ -22,7 +22,7 @@ def may_read_old_policy(algorithm: AlgorithmConfig) -> bool:
 
     On stale tokens that costs a forward pass, which the commonest parts are known not to need.
     """
-    others = ("objective", "kl", "filter", "curriculum", "episode_edit", "group_edit")  # none of these gets the batch
+    others = ("objective", "kl", "filter", "curriculum", "episode_edit", "group_edit", "rollout")  # none gets the batch
     listwise = isinstance(algorithm.objective, ListwiseObjective)
     return listwise or any(kind not in others and type(part) not in _READ_NO_POLICY for kind, part in algorithm.parts())
 

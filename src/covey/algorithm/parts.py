@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import PositiveInt, PrivateAttr
 
+from covey.algorithm.drafts import Draft, GroupSampler, Writer
 from covey.algorithm.inputs import Batch, Lists, Pool, Tokens
 from covey.algorithm.statistics import discounted_cumsum
 from covey.types import Episode, Group
@@ -37,6 +38,10 @@ class Part(Section):
     def inputs(self) -> tuple[str, ...]:
         """Return the optional inputs that this part reads. Override it if they depend on the settings."""
         return self.needs
+
+    def plugin_names(self) -> list[str]:
+        """Return the part's name, and those of any functions in its settings, so that a run can record their files."""
+        return [self.name]
 
 
 class Shaping(Part):
@@ -122,6 +127,37 @@ class Curriculum(Part):
 
     def observe(self, index: int, group: Group) -> None:
         """Receive each sampled group, before any edit or filter, with its problem's `index` in `pool.problems`."""
+
+
+class Rollout(Part):
+    """Decides how episodes are sampled. Override `__call__` to branch in training, or `reply` to fork everywhere.
+
+    Both are coroutines that Covey runs itself, so they await only Covey's objects and `covey.gather`. Each process
+    runs them for its own problems, and `state` is not saved.
+    """
+
+    sets_temperature: ClassVar[bool] = False
+    """True if it samples at temperatures of its own. Importance sampling then corrects for them."""
+
+    async def __call__(self, sampler: GroupSampler) -> Sequence[Group]:
+        """Return the groups to train on for one problem. Evaluations do not call it."""
+        return [await sampler.play()]
+
+    async def reply(self, draft: Draft) -> Draft:
+        """Write one reply, given an empty draft. Training, evaluation, chat and `covey sft` all use it."""
+        return await draft.sample()
+
+    def refresh_every(self) -> int:
+        """Return the steps between updates of the weights of `Draft.sample(earlier=True)`, or 0 to keep none."""
+        return 0
+
+    @property
+    def _writer(self) -> Writer | None:
+        return None if type(self).reply is Rollout.reply else self.reply
+
+    @property
+    def _branches(self) -> bool:
+        return type(self).__call__ is not Rollout.__call__
 
 
 class EpisodeEdit(Part):

@@ -19,6 +19,7 @@ from covey.algorithm import (
     listwise,
     objectives,
     parts,
+    rollouts,
     shaping,
     weights,
 )
@@ -37,10 +38,11 @@ KINDS: dict[str, type[parts.Part]] = {
     "curriculum": parts.Curriculum,
     "episode_edit": parts.EpisodeEdit,
     "group_edit": parts.GroupEdit,
+    "rollout": parts.Rollout,
 }
 
 PARTS: dict[str, dict[str, type[parts.Part]]] = {
-    "shaping": {"overlong": shaping.Overlong},
+    "shaping": {"overlong": shaping.Overlong, "threadweaver": shaping.ThreadWeaverBonus, "dc-cot": shaping.DcCotReward},
     "advantage": {
         "grpo": advantages.Grpo,
         "dr-grpo": advantages.DrGrpo,
@@ -72,11 +74,17 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
         "lpo-pointwise": listwise.LpoPointwise,
         "tpo": listwise.Tpo,
     },
-    "filter": {"dynamic": filters.Dynamic},
+    "filter": {"dynamic": filters.Dynamic, "dc-cot": filters.AnyRightFork},
     "kl": {"k1": kl.K1, "k2": kl.K2, "k3": kl.K3},
     "curriculum": {"heapa": curricula.Heapa},
     "episode_edit": {"cleaner": edits.Cleaner},
     "group_edit": {"hapo": edits.Hapo},
+    "rollout": {
+        "slate": rollouts.Slate,
+        "thinking-seeds": rollouts.ThinkingSeeds,
+        "threadweaver": rollouts.ThreadWeaver,
+        "dc-cot": rollouts.DcCot,
+    },
 }
 
 _GRPO = {"advantage": "grpo", "objective": "clipped"}
@@ -112,6 +120,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "heapa": _GRPO | {"curriculum": "heapa"},
     "hapo": _GRPO | {"group_edit": "hapo"},
     "cleaner": _GRPO | {"episode_edit": "cleaner"},
+    "slate": _GRPO | {"rollout": "slate"},
+    "thinking-seeds": _GRPO | {"rollout": "thinking-seeds"},
+    "threadweaver": {
+        "rollout": "threadweaver",
+        "shaping": "threadweaver",
+        "advantage": "dr-grpo",
+        "objective": {"name": "clipped", "aggregation": "token-mean"},
+    },
+    "dc-cot": _DAPO | {"rollout": "dc-cot", "shaping": "dc-cot", "filter": "dc-cot"},
     "distill": {
         "advantage": "zero",
         "distill": "reverse-kl",

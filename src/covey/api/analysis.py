@@ -59,7 +59,7 @@ def compare(
         vary: the values to compare, by setting: `{"algorithm.preset": ["grpo", "rloo"]}`.
         tune: the values from which each arm takes its best on the validation split, by setting.
         control: add the baseline trained on random rewards.
-        measure: `"accuracy"`, `"pass@K"`, `"reward/NAME"` or `"length"`.
+        measure: `"accuracy"`, `"pass@K"`, `"reward/NAME"`, `"length"` or, with forks, `"critical_path"`.
         jobs: how many runs train at once.
         out: the output folder, whose runs are reused; by default a new one under `runs/`.
     """

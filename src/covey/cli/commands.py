@@ -157,7 +157,10 @@ app.add_typer(recall.app, name="recall")
 def lab(
     task: Annotated[
         str,
-        typer.Argument(help="One of countdown, arithmetic, steps-to-one, tool-calls, frozenlake, sokoban and webshop."),
+        typer.Argument(
+            help="One of countdown, arithmetic, steps-to-one, tool-calls, frozenlake, sokoban, webshop, threadweaver "
+            "and dc-cot."
+        ),
     ] = "countdown",
     settings: Annotated[
         list[str] | None,

@@ -87,6 +87,7 @@ class ConfigChecker:
                 samples=config.eval.samples,
                 by_mean=not all(map(criterion.may_have_accuracy, sets)),
                 deciding=measure,
+                forks=config.algorithm.writer is not None,
             )
             refuse_unknown_measure(measure, known, arm)
 

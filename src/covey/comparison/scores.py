@@ -19,6 +19,7 @@ from covey.utils import plugins
 
 ACCURACY = "accuracy"
 LENGTH = "length"
+CRITICAL_PATH = "critical_path"
 
 
 def read_measure(given: str) -> str:
@@ -43,7 +44,7 @@ def refuse_unknown_measure(measure: str, known: Iterable[str], arm: str) -> None
 
 
 def measure_names(
-    *, sets: Sequence[str], rewards: Iterable[str], samples: int, by_mean: bool, deciding: str
+    *, sets: Sequence[str], rewards: Iterable[str], samples: int, by_mean: bool, deciding: str, forks: bool
 ) -> list[str]:
     """Pass@k is given for powers of two, the number of samples, and any k that decides."""
     ks = {2**power for power in range(samples.bit_length())} | {samples}
@@ -55,6 +56,7 @@ def measure_names(
         *(f"pass@{k}" for k in sorted(ks) if 1 < k <= samples and not by_mean),
         *(f"reward/{name}" for name in dict.fromkeys(rewards)),
         LENGTH,
+        *[CRITICAL_PATH] * forks,
     ]
 
 
@@ -70,6 +72,7 @@ def scores_of(lines: Sequence[Line], deciding: str = ACCURACY) -> dict[str, np.n
         samples=lines[0]["samples"],
         by_mean=not all(map(evaluations.is_rate, lines)),
         deciding=deciding,
+        forks=CRITICAL_PATH in lines[0],
     )
     found = {name: np.concatenate([_column(line, name) for line in lines]) for name in names}
     return {name: values for name, values in found.items() if not np.isnan(values).all()}
@@ -89,7 +92,7 @@ def sign_of(measure: str, infos: Iterable[Mapping[str, Any]] = ()) -> int:
     """
     sources = (source for info in infos for source in info.get("reward_weights", {}).values())
     weights = [weight for source in sources for name, weight in source.items() if f"reward/{name}" == measure]
-    return -1 if measure == LENGTH or (any(weights) and max(weights) <= 0) else 1
+    return -1 if measure in (LENGTH, CRITICAL_PATH) or (any(weights) and max(weights) <= 0) else 1
 
 
 def complete_problems(rows: Sequence[np.ndarray | None]) -> np.ndarray | None:
@@ -109,8 +112,8 @@ def _column(line: Line, measure: str) -> np.ndarray:
         values = line["scores"] if name in ("", line["set"]) else None
     elif kind == "reward":
         values = details.get("rewards", {}).get(name)
-    elif kind == LENGTH:
-        values = details.get("length")
+    elif kind in (LENGTH, CRITICAL_PATH):
+        values = details.get(kind)
     else:
         values = [_pass_at(int(kind[len("pass@") :]), outcomes) for outcomes in details.get("outcomes", ())]
     return np.array(values, dtype=float) if values else np.full(len(line["scores"]), math.nan)
@@ -139,7 +142,7 @@ class Grading:
     def mismatch(self, other: "Grading", measure: str) -> str | None:
         """Why `measure` means something else in the other run, or None if it means the same."""
         kind, _, name = measure.partition("/")
-        if kind == LENGTH:
+        if kind in (LENGTH, CRITICAL_PATH):
             return None
         if files := _edited(self.code, other.code):
             return f"the grading code was edited between them ({', '.join(files)})"

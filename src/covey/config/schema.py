@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.distillation import TEACHER
-from covey.algorithm.parts import ListwiseObjective
+from covey.algorithm.parts import ListwiseObjective, Rollout
 from covey.engine.config import VLLM_TEMPERATURES, EngineConfig
 from covey.learner.config import CriticConfig, TrainConfig
 from covey.model.config import ModelConfig
@@ -86,6 +86,8 @@ class Config(Section):
                 f"{[*comparing, *listwise][0].name} compares the responses of a group, so it needs at least 2; "
                 f'the reinforce++, ppo and distill presets work with 1, and so does evpo with scope = "batch"',
             )
+        if (part := algorithm.rollout) is not None:
+            self._check_rollout(part)
         if self.teacher is None and algorithm.needs(TEACHER):
             raise SettingError("teacher.model", "is required, since the algorithm learns from a teacher")
         if self.train.updates > prompts:
@@ -98,6 +100,18 @@ class Config(Section):
             key = "train.patience" if self.train.patience else "train.keep_best"
             raise SettingError(key, "needs evaluations on the validation set, so set eval.every above 0")
         return self
+
+    def _check_rollout(self, part: Rollout) -> None:
+        earlier = f"the rollout {part.name} samples from an earlier checkpoint"
+        if part.refresh_every() and self.rollout.max_staleness:
+            raise SettingError("rollout.max_staleness", f"limits the age of every token, but {earlier}; set it to 0")
+        if part.refresh_every() and self.engine.name == "vllm":
+            raise SettingError("engine.name", f'{earlier}, but vLLM holds one set of weights; set it to "local"')
+        if part._branches and self.teacher is not None and self.teacher.prompt_template:
+            raise SettingError(
+                "teacher.prompt_template",
+                f"replaces the row's prompt in each context, but the rollout {part.name} chooses its own; remove it",
+            )
 
     @model_validator(mode="after")
     def _refuse_what_4_bits_cannot_do(self) -> Self:
@@ -162,5 +176,5 @@ def dump_table(table: Mapping[str, Any]) -> str:
 def user_files(config: Config) -> list[str]:
     """Return the files that define the user's own rewards, tasks, parts and chat template."""
     found = [reward.plugin_file for reward in config.rewards or ()]
-    found += [plugins.file_of(part.name) for _, part in config.algorithm.parts()]
+    found += [plugins.file_of(name) for _, part in config.algorithm.parts() for name in part.plugin_names()]
     return list(dict.fromkeys(filter(None, [*found, *config.task.plugin_files, config.model.chat_template])))

@@ -1,6 +1,7 @@
 """The base class for environments."""
 
 from collections.abc import Awaitable
+from copy import deepcopy
 from random import Random
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ class Environment:
     """The environment of one episode. The model first sees the problem's prompt, and `step` answers each of its
     replies.
 
-    `reset`, `step` and `close` may be `async`.
+    `reset`, `step`, `score` and `close` may be `async`.
     """
 
     max_turns: int = 10
@@ -35,6 +36,16 @@ class Environment:
         """Act on the model's reply, and return the observation and reward."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
+    def score(self, reply: str) -> float | Awaitable[float | None] | None:
+        """Return how good a reply would be as the next step, without taking it. Rollout parts such as `slate` ask.
+
+        In an `instant` environment, the default is the reward of `step` on a deep copy.
+        """
+        if not self.instant:
+            raise NotImplementedError(f"{type(self).__name__} has no score method; add one, or use another scorer")
+        step = deepcopy(self, {id(self.problem): self.problem}).step(reply)
+        return step.reward if isinstance(step, Step) else _reward_of(step)
+
     def close(self) -> Awaitable[None] | None:
         """Free any resources. It is called when the episode ends, unless the environment has timed out."""
         return None
@@ -42,3 +53,7 @@ class Environment:
     def expert(self) -> str:
         """Return a good reply for the current state. `covey expert` uses it to write demonstrations."""
         raise NotImplementedError(f"{type(self).__name__} has no expert method")
+
+
+async def _reward_of(step: Awaitable[Step]) -> float:
+    return (await step).reward

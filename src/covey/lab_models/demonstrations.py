@@ -4,10 +4,12 @@ import itertools
 import operator
 import random
 import re
+import string
 from collections.abc import Callable, Iterator
 
 from covey.data.prompts import text_of
 from covey.rewards.steps_to_one import moves_from
+from covey.tasks.builtin.chains import chain
 from covey.tasks.builtin.frozenlake import FrozenLake
 from covey.tasks.builtin.games import MOVES, GridEnvironment
 from covey.tasks.builtin.sokoban import Sokoban
@@ -22,6 +24,7 @@ _EXTRA_STEPS = (0, 0, 1, 2)  # so that the model also suits a task with spare st
 _LOOK_AHEAD_RATE = 0.3
 _HABITS = {"/2": 4, "/5": 20, "-1": 1.2, "+1": 1}
 _GIVE_UP_RATE = 0.007  # per step
+_FORK_RATE = 0.3
 _BUTTON = re.compile(r"(?<!search)\[(.+?)\]")
 
 
@@ -78,6 +81,30 @@ def _next_move(number: int, rng: random.Random) -> tuple[str, int]:
     else:
         [move] = rng.choices(list(moves), [_HABITS[move] for move in moves])
     return move, moves[move]
+
+
+def threadweaver(row: Row, rng: random.Random) -> Iterator[Row]:
+    """Yield the chains worked one after another or, at times, in ThreadWeaver's threads."""
+    outlines = "".join(f"<Outline>{start}</Outline>" for start in row["starts"])
+    threads = "".join(f"<Thread> {i}:{work}</Thread>" for i, work in enumerate(_worked_chains(row), 1))
+    yield _at_times_forked(row, f"<Parallel><Outlines>{outlines}</Outlines>{threads}</Parallel>", rng)
+
+
+def dc_cot(row: Row, rng: random.Random) -> Iterator[Row]:
+    """Yield the chains worked one after another or, at times, by DC-CoT's workers."""
+    workers = "".join(f"<worker_{i}>{work}</worker_{i}>" for i, work in enumerate(_worked_chains(row), 1))
+    yield _at_times_forked(row, f"<spawn_workers>{workers}</spawn_workers>", rng)
+
+
+def _worked_chains(row: Row) -> list[str]:
+    """Write each chain from its start. Letters number the steps, so that the model need not count them."""
+    steps = (zip(string.ascii_lowercase, chain(start, row["steps"]), strict=False) for start in row["starts"])
+    return [start + "".join(map("".join, own)) for start, own in zip(row["starts"], steps, strict=True)]
+
+
+def _at_times_forked(row: Row, forked: str, rng: random.Random) -> Row:
+    in_turn = "".join(f"{name}{work}" for name, work in zip(string.ascii_uppercase, _worked_chains(row), strict=False))
+    return {**row, "response": f"{forked if rng.random() < _FORK_RATE else in_turn}<answer>{row['answer']}</answer>"}
 
 
 def tool_calls(row: Row, rng: random.Random) -> Iterator[Row]:

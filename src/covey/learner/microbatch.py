@@ -20,7 +20,7 @@ from covey.model.activation_checkpointing import recomputing
 from covey.model.memory import is_out_of_memory, reclaim_memory
 from covey.model.policy import Policy
 from covey.model.prefix_tree import common_prefix
-from covey.types import Group, Turn
+from covey.types import Group, Turn, pieces_of
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 PassResult = TypeVar("PassResult")
@@ -47,7 +47,7 @@ class MicrobatchRunner:
     ) -> None:
         self._policy, self.budget, self.temperature, self.ranks = policy, budget, temperature, ranks
         self._episodes = [episode for group in groups for episode in group.episodes]
-        self._turns = [[turn for turn in episode.turns if turn.response_ids] for episode in self._episodes]
+        self._turns = [pieces_of(episode.turns) for episode in self._episodes]
         self._group_size = len(groups[0].episodes)
         self._last_split: list[list[int]] = []
         self.backed_off = False

@@ -36,7 +36,7 @@ _MAX_OTHERS = 60
 _ROUNDING = 1e-9
 _TIMES = {"time/sample": "sample", "time/grade": "grade", "time/learn": "learn"}
 _ADVANTAGES = {"advantages/decoupled": "decoupled (GDPO)", "advantages/summed": "summed (GRPO)"}
-_FRACTIONS = {"accuracy", "truncated", "answers/distinct", "groups/constant", "invalid", GATE}
+_FRACTIONS = {"accuracy", "truncated", "answers/distinct", "groups/constant", "invalid", "forked", GATE}
 _INFORMATIVE = "Neither direction is better."
 _USAGE = ("requests", "cached", "prompt_tokens", "reply_tokens")
 _JUDGE_TOTALS = (
@@ -70,6 +70,10 @@ TRAINING_CHARTS = {
     "length/mean": ChartText(
         "Length", "Mean tokens per response.", "Neither direction is better, but watch for sudden changes."
     ),
+    "critical_path": ChartText(
+        "Critical path", "Mean tokens per response, counting only each fork's longest thread.", LOWER_IS_BETTER
+    ),
+    "forked": ChartText("Forked responses", "Responses that forked into threads.", "More is good if accuracy holds."),
     "truncated": ChartText("Truncated responses", "Responses that reached the token limit.", LOWER_IS_BETTER),
     "turns/mean": ChartText("Turns", "Mean turns per episode.", "Fewer is better if the reward holds up."),
     "invalid": ChartText("Invalid actions", "Turns whose action the environment rejected.", LOWER_IS_BETTER),

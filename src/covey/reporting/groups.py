@@ -123,7 +123,7 @@ def _response(episode: Line, weights: Mapping[str, float], marked: bool, room: i
 
 
 def _is_multi_turn(episode: Line) -> bool:
-    return bool(episode.get("ending")) or len(episode["turns"]) != 1
+    return bool(episode.get("ending") or episode.get("opening")) or len(episode["turns"]) != 1
 
 
 def _replay(episode: Line, room: int) -> dict[str, Any]:

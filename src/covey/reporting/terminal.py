@@ -21,6 +21,7 @@ _FRACTIONS = {
     "over_length": "over the length limit",
     "bug_ratio": "code with a bug",
     "invalid": "invalid turns",
+    "forked": "forked",
     "out_of_turns": "hit the turn limit",
     "fired": "gate fired",
     "changed": "tokens changed",
@@ -33,6 +34,7 @@ def headline(line: Line) -> str:
     """Summarise one evaluation in a line."""
     figures = [] if is_judged_by_kl(line) else [f"{_measure(line)} {estimate(line)}"]
     figures += [f"{KL_NAME} {kl_estimate(line)}"] if TEACHER_KL in line else []
+    figures += [f"critical path {line['critical_path']:.1f}"] if "critical_path" in line else []
     return ", ".join([*figures, f"{line['truncated']:.0%} truncated"]) + (
         f", grading failed on {_failed(line)}" if line.get("failed") else ""
     )
@@ -156,6 +158,7 @@ def _cells(line: Line) -> dict[str, str]:
     cells |= {f"{KL_NAME} per token": kl_estimate(line)} if TEACHER_KL in line else {}
     cells |= {label: f"{line[key]:.1%}" for key, label in _FRACTIONS.items() if line.get(key) is not None}
     cells |= {"truncated": f"{line['truncated']:.1%}", "mean length": f"{line['length']:.1f} tokens"}
+    cells |= {"critical path": f"{line['critical_path']:.1f} tokens"} if "critical_path" in line else {}
     cells |= {"mean turns": f"{line['turns/mean']:.1f}"} if line.get("turns/mean") is not None else {}
     cells |= {"hit the token limit": f"{line['out_of_tokens']:.1%}"} if line.get("out_of_tokens") else {}
     if len(line["rewards"]) > 1:

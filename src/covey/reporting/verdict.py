@@ -114,6 +114,8 @@ def _statistics(before: Line, after: Line) -> Iterator[Statistic]:
         if name != after["rule"]["reward"]:
             yield statistic(f"Reward: {name}", before["rewards"].get(name), value, False)
     yield statistic("Mean length in tokens", before["length"], after["length"], False)
+    if "critical_path" in after:
+        yield statistic("Critical path in tokens", before.get("critical_path"), after["critical_path"], False)
     yield statistic("Truncated", before["truncated"], after["truncated"], True)
     if after.get("left_out"):
         yield Statistic(label="Left out", value=f"{after['left_out']:,}", detail="test problems that were trained on")

@@ -48,7 +48,7 @@ class BackgroundSampler:
     def run(self) -> None:
         """Start or continue sampling the queued groups."""
         if self._thread is None:
-            stream, self._finishing, self._closing = GroupStream(self._worker, self._sampling), False, False
+            stream, self._finishing, self._closing = self._worker.stream(self._sampling), False, False
             self._wake = stream.wake
             self._thread = threading.Thread(target=self._sample, args=[stream], name="covey-sampling", daemon=True)
             self._thread.start()

@@ -5,16 +5,19 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from covey.algorithm.drafts import PieceRequest, TokenIds
+from covey.algorithm.parts import Rollout
 from covey.chat_format.conversation import Conversation
 from covey.chat_format.renderer import ChatRenderer
 from covey.chat_format.replies import Reply
-from covey.data.prompts import as_messages
+from covey.data.prompts import as_messages, validate_prompt
 from covey.engine.protocol import Completion, Engine, Sampling, StopStrings, token_limit
-from covey.errors import short_repr
+from covey.errors import InputError, short_repr
 from covey.rewards.results import Fault
+from covey.rollout.drafting import Tokenizing, written_by
 from covey.rollout.episode import EpisodeFailed, EpisodeState
-from covey.rollout.scheduler import next_result
 from covey.types import Message, Problem, Turn
+from covey.utils.coroutines import OWN_INDEX, ask
 from covey.utils.seeds import derive_seeds
 
 
@@ -22,6 +25,7 @@ class EngineBackend:
     """Samples the turns of many episodes in one engine session.
 
     `context` limits each turn's prompt and reply, in tokens. `episode_context` replaces it where turns are answered.
+    A rollout `part` may write the replies, and sample from the `earlier` engine too.
     """
 
     def __init__(
@@ -31,8 +35,12 @@ class EngineBackend:
         sampling: Sampling,
         context: int | None,
         episode_context: int | None = None,
+        part: Rollout | None = None,
+        earlier: Engine | None = None,
     ) -> None:
-        self._engine, self._session = engine, engine.session(sampling)
+        self._engine, self._part, self._tokens = engine, part, 0
+        self._sessions = [each.session(sampling) for each in (engine, earlier) if each is not None]
+        self.writer = None if part is None else part._writer
         self._renderer, self._sampling = renderer, sampling
         self._context, self.episode_context = context, episode_context or context
         self._last_start: tuple[Problem, str | Sequence[Message], Conversation] | None = None
@@ -40,25 +48,32 @@ class EngineBackend:
 
     @property
     def busy(self) -> bool:
-        return self._session.busy
+        return any(session.busy for session in self._sessions)
 
     def client(self, index: int, state: EpisodeState, seed: int) -> "EngineClient":
         return EngineClient(self, index, state, seed)
 
     def advance(self) -> list[tuple[int, Completion]]:
-        return sorted(self._session.advance(), key=lambda pair: pair[0])
+        ended = [pair for session in self._sessions if session.busy for pair in session.advance()]
+        return sorted(ended, key=lambda pair: pair[0])
 
     def release(self, index: int) -> None:
-        self._session.release(index)
+        for session in self._sessions:
+            session.release(index)
+
+    def take_tokens_sampled(self) -> int:
+        """Return how many tokens have been sampled since the last call."""
+        tokens, self._tokens = self._tokens, 0
+        return tokens
 
     @property
     def settings(self) -> dict[str, float]:
         """The settings that shape the distribution, which no turn can change."""
         return {name: getattr(self._sampling, name) for name in ("temperature", "top_p", "top_k")}
 
-    def sampling_for(self, max_tokens: int | None, stop: Sequence[str]) -> Sampling:
-        """Return the session's settings for a turn that asks for a lower token limit or for more stop strings."""
-        usual = self._sampling
+    def sampling_for(self, max_tokens: int | None, stop: Sequence[str], usual: Sampling | None = None) -> Sampling:
+        """Return the `usual` settings, or the session's, with a lower token limit or more stop strings."""
+        usual = usual or self._sampling
         strings = (*(usual.stop_strings.strings if usual.stop_strings else ()), *stop)
         decode = partial(self._renderer.decode, special_tokens=True)
         return replace(
@@ -83,6 +98,7 @@ class EngineBackend:
     async def sample(
         self,
         index: int,
+        state: EpisodeState,
         conversation: Conversation,
         seed: int,
         number: int,
@@ -94,18 +110,104 @@ class EngineBackend:
         If an environment or an agent will answer it (`is_answered`), the turn ends where its tool calls do. Another
         call may follow any call, so that is known only from the next token or two, which are dropped.
         """
-        prompt_ids, context = conversation.ids, self.episode_context if is_answered else self._context
-        settings, awaits_results = sampling or self._sampling, is_answered and bool(conversation.tools)
-        if (limit := token_limit(len(prompt_ids), settings.max_new_tokens, context)) <= 0:
+        prompt_ids, settings = conversation.ids, sampling or self._sampling
+        if (limit := token_limit(len(prompt_ids), settings.max_new_tokens, self._context_for(is_answered))) <= 0:
             return None
-        if awaits_results:
-            tests = tuple(filter(None, (settings.stop_when, conversation.has_run_on)))
-            sampling = replace(settings, stop_when=lambda ids: any(test(ids) for test in tests))
-        self._session.submit(index, prompt_ids, seed, limit, sampling)
-        completion = await next_result()
-        if awaits_results and (count := conversation.end_of_calls(completion.token_ids)):
-            completion = completion.first(count, len(prompt_ids))
+        if (writer := state.writer or self.writer) is not None:
+            return await written_by(
+                writer, EngineSource(self, state, conversation, number, is_answered, sampling), seed
+            )
+        completion = await self._complete(index, conversation, (), seed, limit, is_answered, sampling)
         return _turn(prompt_ids, completion, conversation.parse(completion.token_ids, number), self._engine.version)
+
+    def _context_for(self, is_answered: bool) -> int | None:
+        return self.episode_context if is_answered else self._context
+
+    async def _complete(
+        self,
+        index: int,
+        conversation: Conversation,
+        after: TokenIds,
+        seed: int,
+        limit: int,
+        is_answered: bool,
+        sampling: Sampling | None,
+        earlier: bool = False,
+    ) -> Completion:
+        """Sample up to `limit` more tokens of a reply that has the tokens `after` so far."""
+        context, settings = conversation.ids + after, sampling or self._sampling
+        if awaits_results := is_answered and bool(conversation.tools):
+            has_run_on = (lambda ids: conversation.has_run_on((*after, *ids))) if after else conversation.has_run_on
+            tests = tuple(filter(None, (settings.stop_when, has_run_on)))
+            sampling = replace(settings, stop_when=lambda ids: any(test(ids) for test in tests))
+        self._sessions[earlier].submit(index, context, seed, limit, sampling)
+        completion: Completion = await ask()
+        if awaits_results and (count := conversation.end_of_calls((*after, *completion.token_ids))):
+            completion = completion.first(max(1, count - len(after)), len(context))
+        self._tokens += len(completion.token_ids)
+        return completion
+
+
+class EngineSource(Tokenizing):
+    """The context of one reply, whose pieces an engine samples. It is a `DraftSource`. See `EngineBackend.sample`."""
+
+    def __init__(
+        self,
+        backend: EngineBackend,
+        state: EpisodeState,
+        conversation: Conversation,
+        number: int = 0,
+        is_answered: bool = False,
+        sampling: Sampling | None = None,
+    ) -> None:
+        self._backend, self._conversation, self._number, self._is_answered = backend, conversation, number, is_answered
+        self._renderer, self._sampling = backend._renderer, sampling or backend._sampling
+        self.before = replace(state, turns=[*state.turns], steps=[*state.steps])
+        """The episode as it was before this reply."""
+        self.problem, self.prompt_ids, self.limit = state.problem, conversation.ids, self._sampling.max_new_tokens
+        self.messages: Sequence[Message] = conversation.messages
+        self.has_own_prompt = False
+
+    async def sample(self, request: PieceRequest) -> Turn:
+        backend, context, completion = self._backend, self.prompt_ids + request.after, Completion(truncated=True)
+        sampling = backend.sampling_for(None, request.stop, self._sampling)
+        if request.temperature is not None:
+            if not (backend._part and backend._part.sets_temperature):
+                raise InputError(
+                    "algorithm.rollout: to sample at a temperature of its own, set sets_temperature = True"
+                )
+            sampling = replace(sampling, temperature=request.temperature)
+        if request.earlier and len(backend._sessions) == 1:
+            raise InputError(
+                "algorithm.rollout: earlier weights are kept only in training, if refresh_every is above 0"
+            )
+        if (limit := token_limit(len(context), request.limit, backend._context_for(self._is_answered))) > 0:
+            completion = await backend._complete(
+                await ask(OWN_INDEX),
+                self._conversation,
+                request.after,
+                request.seed,
+                limit,
+                self._is_answered,
+                sampling,
+                request.earlier,
+            )
+        return _turn(context, completion, Reply(self.decode(tuple(completion.token_ids)), {}), backend._engine.version)
+
+    def blank_turn(self, ids: TokenIds) -> Turn:
+        reply = self._conversation.parse(ids, self._number)
+        return _turn(self.prompt_ids, Completion(), reply, self._backend._engine.version)
+
+    def with_prompt(self, prompt: str | Sequence[Message]) -> "EngineSource":
+        conversation = self._backend.new_conversation(self.problem, validate_prompt(prompt))
+        source = EngineSource(self._backend, self.before, conversation, self._number, self._is_answered, self._sampling)
+        source.has_own_prompt = True
+        return source
+
+    async def score(self, turn: Turn) -> float | None:
+        if self.before.score is None:
+            raise InputError(f"algorithm.rollout: {self.problem.id} has no environment to score a step; set a scorer")
+        return await self.before.score(turn)
 
 
 class EngineClient:
@@ -124,7 +226,7 @@ class EngineClient:
         turns, conversation = self._state.turns, self._conversation_for(messages)
         seed = derive_seeds(1, self._seed, len(turns))[0] if turns else self._seed
         is_answered = self._state.environment is not None
-        turn = await self._backend.sample(self._index, conversation, seed, len(turns), is_answered)
+        turn = await self._backend.sample(self._index, self._state, conversation, seed, len(turns), is_answered)
         if turn is not None:
             turns.append(turn)
             self._conversation = conversation
@@ -136,7 +238,7 @@ class EngineClient:
         if self._conversation is None or isinstance(messages, str) or list(messages[:known]) != self._history:
             return self._backend.new_conversation(self._state.problem, messages)
         conversation, last = copy(self._conversation), self._state.turns[-1]
-        conversation.add(Reply(last.text, last.message), last.response_ids, messages[known:])
+        conversation.add(Reply(last.text, last.message), last.reply_ids, messages[known:])
         return conversation
 
 

@@ -82,12 +82,15 @@ class Collector:
     def state(self) -> dict[str, Any]:
         """Return a copy of the data position, the problems whose groups are still to come, and the parts' states."""
         state = {"position": self._position, "parts": self._algorithm.states(_PART_KINDS)}
+        state |= self._worker.earlier.state() if self._worker.earlier else {}
         pending = sorted([*self._out, *self._again])
         return state | ({"pending": list(map(list, pending))} if pending else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._position, self._again = state["position"], [Draw(*each) for each in state.get("pending", ())]
         self._algorithm.restore(state["parts"])
+        if self._worker.earlier is not None:
+            self._worker.earlier.restore(state)
 
     def collect(self, step: int, take: Take | None = None) -> tuple[list[Group], Rollout]:
         """Return the groups to train on, and everything that was sampled to get them, before edits and filtering.
@@ -96,13 +99,14 @@ class Collector:
         """
         wanted, keep = self._config.prompts, self._algorithm.filter
         most = wanted * (1 if keep is None else keep.max_rounds)
-        kept: list[Group] = []
+        kept: list[list[Group]] = []  # by problem
         sampled = Rollout()
         while (missing := min(wanted - len(kept), most - len(sampled.groups))) > 0:
             groups, rollout = self._prepare(step, *(take(step, missing) if take else self._sample_batch(step)))
             sampled += rollout
-            kept += [group for group in groups if keep is None or keep(group)]
-        return kept[:wanted], sampled
+            by_problem = rollout.branches or [[group] for group in groups]
+            kept += filter(None, (list(filter(keep, own)) for own in by_problem))
+        return [group for own in kept[:wanted] for group in own], sampled
 
     def draw(self, step: int, count: int) -> list[Draw]:
         """Return the next `count` problems, starting with any that a checkpoint left pending."""

@@ -4,13 +4,14 @@ An episode awaits `client.chat` for each reply. A problem without an environment
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
+from covey.algorithm.drafts import Writer
 from covey.data import prompts
 from covey.envs.adapter import MakeEnv
 from covey.envs.base import Environment
@@ -21,6 +22,7 @@ from covey.rewards.results import ENVIRONMENT, Fault, as_reward
 from covey.rollout.config import RolloutConfig
 from covey.rollout.scheduler import TIMED_OUT, Backend, Scheduler
 from covey.types import Ending, FinishedEnvironment, Message, Problem, Step, Turn
+from covey.utils.coroutines import OWN_INDEX, ask
 from covey.utils.output import user_code
 from covey.utils.seeds import derive_seeds
 
@@ -56,9 +58,7 @@ class EnvFactory(EpisodeFactory):
 
     async def play(self, slot: "EpisodeSlot") -> None:
         client = slot.backend.client(slot.index, slot.state, slot.seed)
-        await _EnvEpisode(slot.index, slot.state, client, self, slot.scheduler, slot.timeout).run(
-            slot.seed, slot.max_turns
-        )
+        await _EnvEpisode(slot.state, client, self, slot.scheduler, slot.timeout).run(slot.seed, slot.max_turns)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -76,6 +76,10 @@ class EpisodeState:
     finished: FinishedEnvironment | None = None
     returned: Mapping[str, float | None] = field(default_factory=dict)
     """See `Response.returned`."""
+    writer: Writer | None = None
+    """Writes this episode's replies, in place of the backend's own way."""
+    score: Callable[[Turn], Awaitable[float | None]] | None = None
+    """Asks the open environment to score a reply."""
 
     @property
     def messages(self) -> list[Message]:
@@ -104,9 +108,6 @@ class PolicyBackend(Backend, Protocol):
     """Serves the clients of many episodes, from a model or from a scripted expert."""
 
     def client(self, index: int, state: EpisodeState, seed: int) -> PolicyClient: ...
-
-    def release(self, index: int) -> None:
-        """Free what is held for an episode that has ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +140,7 @@ class EpisodeRunner:
     ) -> None:
         self._envs, self._backend, self._config = envs, backend, config
         self._concurrency, self._max_turns = concurrency, max_turns
-        self._scheduler = Scheduler(backend, config.lockstep)
+        self.scheduler = Scheduler(backend, config.lockstep)
         self._waiting: deque[tuple[EpisodeState, int]] = deque()
         self._running: dict[EpisodeState, int] = {}
         self._open_envs = 0
@@ -150,42 +151,50 @@ class EpisodeRunner:
         """Whether any episode has yet to end."""
         return bool(self._waiting or self._running)
 
-    def add(self, problem: Problem, seed: int) -> EpisodeState:
+    @property
+    def is_stalled(self) -> bool:
+        """Whether nothing can go on until a result is posted to the scheduler."""
+        return self.scheduler.is_stalled and not (self._ended or self._may_start)
+
+    @property
+    def _may_start(self) -> bool:
+        has_room = self._open_envs < self._concurrency
+        return bool(self._waiting) and (has_room or self._waiting[0][0].problem.source not in self._envs)
+
+    def add(self, problem: Problem, seed: int, writer: Writer | None = None) -> EpisodeState:
         """Queue an episode, and return its state, which is filled in as it runs."""
-        self._waiting.append((state := EpisodeState(problem=problem), seed))
+        self._waiting.append((state := EpisodeState(problem=problem, writer=writer), seed))
         return state
 
     def advance(self) -> list[EpisodeState]:
         """Work a little, and return the episodes that have ended. With no work, wait until `wake` is called."""
         with user_code():
-            while self._waiting and (
-                self._open_envs < self._concurrency or self._waiting[0][0].problem.source not in self._envs
-            ):
+            while self._may_start:
                 state, seed = self._waiting.popleft()
-                index = self._running[state] = self._scheduler.new_index()
-                self._scheduler.start(index, self._run(index, state, seed))
+                index = self._running[state] = self.scheduler.new_index()
+                self.scheduler.start(index, self._run(index, state, seed))
             if not self._ended:
-                self._scheduler.advance()
+                self.scheduler.advance()
         ended, self._ended = self._ended, []
         return ended
 
     def wake(self) -> None:
         """Make `advance` return, if it is waiting."""
-        self._scheduler.wake()
+        self.scheduler.wake()
 
     def cancel(self, state: EpisodeState) -> None:
         """Drop an episode, unless it has ended. It is never handed back."""
         if (index := self._running.pop(state, None)) is None:
             self._waiting = deque(start for start in self._waiting if start[0] is not state)
         else:
-            self._scheduler.cancel(index)
-            self._backend.release(index)
+            self.scheduler.cancel(index)
+            self.scheduler.release(index)
 
     def close(self) -> None:
         """Drop the episodes that have not ended."""
         self._waiting.clear()
         while self._running:
-            self._scheduler.cancel(self._running.popitem()[1])
+            self.scheduler.cancel(self._running.popitem()[1])
 
     async def _run(self, index: int, state: EpisodeState, seed: int) -> None:
         if (factory := self._envs.get(state.problem.source)) is None:
@@ -195,7 +204,7 @@ class EpisodeRunner:
                 index=index,
                 state=state,
                 seed=seed,
-                scheduler=self._scheduler,
+                scheduler=self.scheduler,
                 backend=self._backend,
                 timeout=self._config.environment_timeout,
                 max_turns=self._max_turns,
@@ -206,7 +215,7 @@ class EpisodeRunner:
             finally:
                 self._open_envs -= 1
         del self._running[state]
-        self._backend.release(index)
+        self.scheduler.release(index)
         self._ended.append(state)
 
 
@@ -235,16 +244,17 @@ async def _single_turn(problem: Problem, client: PolicyClient) -> None:
 class _EnvEpisode:
     """An episode in which the policy and an environment take turns."""
 
-    index: int
     state: EpisodeState
     client: PolicyClient
     factory: EnvFactory
     scheduler: Scheduler
     timeout: float
     thread: EnvThread | None = None
+    callers: deque[int] = field(default_factory=deque)
+    """The coroutines that wait for the environment, in the order of their calls."""
 
     async def run(self, seed: int, max_turns: int | None) -> None:
-        self.thread = None if self.factory.instant else EnvThread(partial(self.scheduler.post, self.index))
+        self.thread = None if self.factory.instant else EnvThread(self._answer)
         try:
             await self._play(seed, max_turns)
         finally:
@@ -260,7 +270,7 @@ class _EnvEpisode:
             environment = await self._call(partial(self.factory.make, state.problem, env_seed))
             if not isinstance(environment, Environment):
                 raise InputError(f"is {short_repr(environment)}, not a covey.Environment")
-            state.environment = environment
+            state.environment, state.score = environment, partial(self._score, environment)
             environment.max_turns = max_turns or environment.max_turns  # so that it can plan by the limit
             state.ending = await self._take_turns(environment, 0 if max_turns == 0 else environment.max_turns)
         except EpisodeFailed as failure:
@@ -306,14 +316,28 @@ class _EnvEpisode:
                 state.finished = state.environment._finished
             except EpisodeFailed as failure:
                 state.fault = state.fault or failure.fault
-        state.environment = None
+        state.environment = state.score = None
+
+    async def _score(self, environment: Environment, turn: Turn) -> float | None:
+        def score() -> Any:
+            environment.message = deepcopy(turn.message)
+            return environment.score(turn.text)
+
+        if isinstance(value := as_reward(await self._call(score)), Fault):
+            raise EpisodeFailed(replace(value, detail=f"score {value.detail}"))
+        return value
+
+    def _answer(self, result: Any) -> None:
+        if self.callers:  # nobody waits for the `close` of an episode that was cancelled
+            self.scheduler.post(self.callers.popleft(), result)
 
     async def _call(self, function: EnvCall) -> Any:
+        self.callers.append(index := await ask(OWN_INDEX))
         if self.thread is None:
-            self.scheduler.post(self.index, call_here(function))
+            self._answer(call_here(function))
         else:
             self.thread.submit(function)
-        if (result := await self.scheduler.receive(self.index, self.timeout)) is TIMED_OUT:
+        if (result := await self.scheduler.receive(index, self.timeout)) is TIMED_OUT:
             assert self.thread is not None
             self.thread.abandon()
             result = Fault("timeout", f"timed out after {self.timeout:g} s (rollout.environment_timeout)")

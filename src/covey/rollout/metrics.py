@@ -90,17 +90,18 @@ def rollout_metrics(rollout: Rollout, criterion: SuccessCriterion, sources: Sequ
     them."""
     groups = criterion.judged(rollout.groups)  # a filter's rounds become one batch
     episodes = [episode for group in groups for episode in group.episodes]
+    compared = [group for own in rollout.branches for group in own] or groups
     failures = Counter(failure.reward for failure in rollout.failures if failure.reward != ENVIRONMENT)
     metrics = _reward_metrics(groups, criterion) | {
         "entropy": mean(value for episode in episodes for turn in episode.turns for value in _entropies(turn)),
         "length/mean": mean(episode.length for episode in episodes),
         "length/max": max(episode.length for episode in episodes),
         "truncated": mean(episode.truncated for episode in episodes),
-        "tokens/sampled": sum(episode.length for episode in episodes),
+        "tokens/sampled": rollout.tokens or sum(episode.length for episode in episodes),
         "groups/sampled": len(groups),
-        "groups/constant": mean(len(set(map(g.total, g.episodes)) - {None}) < 2 for g in groups if g.reward_weights),
-        "answers/distinct": distinct_answers(groups),
-        **reward_variety(groups),
+        "groups/constant": mean(len(set(map(g.total, g.episodes)) - {None}) < 2 for g in compared if g.reward_weights),
+        "answers/distinct": distinct_answers(compared),
+        **reward_variety(compared),
         **turn_metrics(episodes),
         "reward_failures": failures.total(),
         **{f"reward_failures/{name}": count for name, count in failures.items()},
@@ -123,6 +124,14 @@ def turn_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "out_of_turns": mean(episode.ending == "turns" for episode in completed),
         "out_of_tokens": mean(episode.ending == "tokens" for episode in completed),
         "environment_failures": len(with_env) - len(completed),
+    }
+
+
+def fork_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
+    """Return the mean critical path in tokens, and the fraction of the episodes that forked."""
+    return {
+        "critical_path": mean(episode.critical_path for episode in episodes),
+        "forked": mean(episode.critical_path < episode.length for episode in episodes),
     }
 
 

@@ -7,12 +7,14 @@ engine therefore receives the same requests in the same order whenever the envir
 
 import itertools
 import time
-import types
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
+
+from covey.errors import InputError, short_repr
+from covey.utils.coroutines import OWN_INDEX, Together, ask
 
 TIMED_OUT = object()
 """What `Scheduler.receive` returns if nothing arrived in time."""
@@ -31,12 +33,15 @@ class Backend(Protocol):
     def advance(self) -> Sequence[tuple[int, Any]]:
         """Do some work, and return the results that are ready, each with the index of the coroutine that awaits it."""
 
+    def release(self, index: int) -> None:
+        """Free what is held for a coroutine that has ended."""
+
 
 class Scheduler:
     """Resumes each coroutine with the results that arrive under its index, from the backend or from other threads.
 
-    To wait for several turns at once, an episode starts a coroutine per turn, which posts back to it. Only `post` and
-    `wake` may be called from another thread.
+    A coroutine waits for several others with `gather`. Its children keep their indices from one `gather` to the next,
+    so the engine holds their histories until it is released. Only `post` and `wake` may be called from another thread.
     """
 
     def __init__(self, backend: Backend, lockstep: bool = False) -> None:
@@ -45,7 +50,13 @@ class Scheduler:
         self._running: dict[int, Coroutine[Any, Any, None]] = {}
         self._inbox: SimpleQueue[tuple[int, Any]] = SimpleQueue()
         self._deadlines: dict[int, float] = {}
+        self._children: dict[int, list[int]] = {}
         self._linger_until = 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether no coroutine waits for the backend or in `receive`, and no result has arrived."""
+        return not (self._deadlines or self._backend.busy) and self._inbox.empty()
 
     def new_index(self) -> int:
         return next(self._indices)
@@ -56,10 +67,18 @@ class Scheduler:
         self._resume(index, None)
 
     def cancel(self, index: int) -> None:
-        """Close a coroutine, unless it has returned. Results that arrive for it later are dropped."""
+        """Close a coroutine and its children, unless they have returned. Results that arrive later are dropped."""
+        for child in self._children.get(index, ()):
+            self.cancel(child)
         self._deadlines.pop(index, None)
         if (coroutine := self._running.pop(index, None)) is not None:
             coroutine.close()
+
+    def release(self, index: int) -> None:
+        """Free what the backend holds for a coroutine and its children."""
+        for child in self._children.pop(index, ()):
+            self.release(child)
+        self._backend.release(index)
 
     def post(self, index: int, result: Any) -> None:
         """Give a result to the coroutine with this index."""
@@ -72,7 +91,7 @@ class Scheduler:
     async def receive(self, index: int, timeout: float) -> Any:
         """Wait for a result from outside the backend, or return `TIMED_OUT`. In lockstep, the backend waits too."""
         self._deadlines[index] = time.monotonic() + timeout
-        return await next_result()
+        return await ask()
 
     def linger(self) -> None:
         """Keep an idle backend waiting for as long as more requests follow closely, so that they share a prefill."""
@@ -87,11 +106,30 @@ class Scheduler:
 
     def _resume(self, index: int, result: Any) -> None:
         self._deadlines.pop(index, None)  # it may have been set since this result arrived
-        if index in self._running:
-            try:
-                self._running[index].send(result)
-            except StopIteration:
-                del self._running[index]
+        if (coroutine := self._running.get(index)) is None:
+            return
+        try:
+            while (request := coroutine.send(result)) is OWN_INDEX:
+                result = index
+        except StopIteration:
+            del self._running[index]
+            return
+        if isinstance(request, Together):
+            self._start_children(index, request.awaitables)
+        elif request is not None:
+            raise InputError(f"algorithm.rollout: a part cannot await {short_repr(request)}; use covey.gather")
+
+    def _start_children(self, parent: int, awaitables: Sequence[Awaitable[Any]]) -> None:
+        children, results = self._children.setdefault(parent, []), {}
+        children += [self.new_index() for _ in awaitables[len(children) :]]
+
+        async def run(place: int) -> None:
+            results[place] = await awaitables[place]
+            if len(results) == len(awaitables):
+                self.post(parent, [result for _, result in sorted(results.items())])
+
+        for place in range(len(awaitables)):
+            self.start(children[place], run(place))
 
     def _arrivals(self) -> list[tuple[int, Any]]:
         found: list[tuple[int, Any]] = []
@@ -117,9 +155,3 @@ class Scheduler:
         if not self._lockstep and self._backend.busy:
             until = min(until, self._linger_until)
         return max(0, until - time.monotonic())
-
-
-@types.coroutine
-def next_result() -> Generator[None, Any, Any]:
-    """Suspend a coroutine until a result arrives under its index, and return that result."""
-    return (yield)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+from covey.algorithm import parts
+from covey.algorithm.drafts import Writer
 from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Engine, Sampling
 from covey.rewards.agent import unlisted, with_returned_rewards
@@ -17,6 +19,7 @@ from covey.rewards.success import SuccessCriterion
 from covey.rollout.agents.calls import conversation_of
 from covey.rollout.client import EngineBackend, empty_turn
 from covey.rollout.config import RolloutConfig
+from covey.rollout.earlier import EarlierPolicy
 from covey.rollout.episode import EpisodeFactory, EpisodeRunner, EpisodeState
 from covey.types import Episode, Group, Problem, Response
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
@@ -34,6 +37,10 @@ class Rollout:
     logged: dict[str, float] = field(default_factory=dict)
     """The metrics that the reward functions logged."""
     grading_seconds: float = 0.0
+    branches: list[list[Group]] = field(default_factory=list)
+    """With a rollout part that branches, the groups to train on for each of `groups`, which are then only measured."""
+    tokens: int = 0
+    """With such a part, how many tokens it sampled."""
 
     def __add__(self, other: "Rollout") -> "Rollout":
         return Rollout(
@@ -41,6 +48,8 @@ class Rollout:
             failures=self.failures + other.failures,
             logged=_weighted_means([(len(each.groups), each.logged) for each in (self, other)]),
             grading_seconds=self.grading_seconds + other.grading_seconds,
+            branches=self.branches + other.branches,
+            tokens=self.tokens + other.tokens,
         )
 
 
@@ -49,6 +58,8 @@ class EndedGroup(NamedTuple):
 
     states: list[EpisodeState]
     grading: PendingGroup
+    graded: "Graded | None" = None
+    """In place of those, the result of a rollout part, which has graded what it needed."""
 
 
 class Graded(NamedTuple):
@@ -59,6 +70,21 @@ class Graded(NamedTuple):
     failures: list[Failure]
     logged: dict[str, float]
     grading_seconds: float
+    branches: Mapping[int, list[Group]] = {}
+    """By key. See `Rollout.branches`."""
+    tokens: int = 0
+
+
+def merged(shares: Sequence[Graded]) -> Graded:
+    """Join what was graded one after another."""
+    return Graded(
+        {key: episodes for share in shares for key, episodes in share.episodes.items()},
+        [failure for share in shares for failure in share.failures],
+        _weighted_means([(max(1, len(share.episodes)), share.logged) for share in shares]),
+        sum(share.grading_seconds for share in shares),
+        {key: groups for share in shares for key, groups in share.branches.items()},
+        sum(share.tokens for share in shares),
+    )
 
 
 def _weighted_means(logs: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
@@ -86,11 +112,20 @@ class RolloutWorker:
     context: int | None
     """The token limit for an episode with an environment."""
     ranks: Ranks = SINGLE_PROCESS
+    part: parts.Rollout | None = None
+    earlier: EarlierPolicy | None = None
+    """Set for training, if the rollout part samples from earlier weights."""
+
+    def stream(self, sampling: Sampling, held_out: bool = False) -> "GroupStream":
+        """Start an engine session that samples groups. `held_out` marks an evaluation."""
+        return GroupStream(self, sampling, held_out)
 
     def use(self, policy: "Policy", version: int) -> None:
         """Load the policy's weights, which have taken `version` steps, unless the engine already has them."""
         if self.engine.version != version:
             self.ranks.run_on_all(lambda: self.engine.update_weights(version, policy))
+        if (earlier := self.earlier) is not None:
+            self.ranks.run_on_all(lambda: earlier.follow(policy, version))
 
     def sample(
         self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling, done: int | None = None
@@ -121,16 +156,18 @@ class RolloutWorker:
     def gather(self, problems: Mapping[int, Problem], own: Callable[[], Graded]) -> Rollout:
         """Call `own` on every rank, and join the results into a group per problem. Keys are those of the groups."""
         shards = self.ranks.run_on_all(own)
-        episodes = {key: group for shard in shards for key, group in shard.episodes.items()}
-        groups = [self._group(problem, episodes[key]) for key, problem in problems.items()]
+        whole = merged(shards)
+        groups = [self.group(problem, whole.episodes[key]) for key, problem in problems.items()]
         return Rollout(
             groups=self.criterion.judged(groups),
-            failures=[failure for shard in shards for failure in shard.failures],
-            logged=_weighted_means([(len(shard.episodes), shard.logged) for shard in shards]),
+            failures=whole.failures,
+            logged=whole.logged,
             grading_seconds=max(shard.grading_seconds for shard in shards),
+            branches=[whole.branches[key] for key in problems if key in whole.branches],
+            tokens=whole.tokens,
         )
 
-    def _group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
+    def group(self, problem: Problem, episodes: tuple[Episode, ...]) -> Group:
         """Return a problem's episodes as a group, which `criterion.judged` has yet to give its outcomes."""
         weights = self.grader.weights(problem.source)
         group = Group(problem=problem, episodes=episodes, reward_weights=weights, outcomes=())
@@ -142,7 +179,7 @@ class RolloutWorker:
         if not starts:
             return {}
         step = self.engine.version if done is None else done
-        with closing(GroupStream(self, sampling, held_out=done is None)) as stream:
+        with closing(self.stream(sampling, held_out=done is None)) as stream:
             # Episodes of one turn end first, so that no environment's timing affects how they round.
             for has_env in (False, True):
                 for key, (problem, seeds) in starts.items():
@@ -161,12 +198,15 @@ class GroupStream:
 
     def __init__(self, worker: RolloutWorker, sampling: Sampling, held_out: bool = False) -> None:
         self._worker, config = worker, worker.config
-        backend = EngineBackend(worker.engine, worker.renderer, sampling, worker.renderer.context, worker.context)
+        earlier = None if held_out or worker.earlier is None else worker.earlier.engine
+        self.backend = backend = EngineBackend(
+            worker.engine, worker.renderer, sampling, worker.renderer.context, worker.context, worker.part, earlier
+        )
         # Where environments take time, twice a full batch keeps the model busy meanwhile.
         instant = all(factory.instant for factory in worker.envs.values())
         max_open = config.max_environments or worker.engine.max_responses * (1 if instant else 2)
         max_open = min([max_open, *(factory.max_open or max_open for factory in worker.envs.values())])
-        self._runner = EpisodeRunner(worker.envs, backend, config, max_open, config.max_turns)
+        self.runner = EpisodeRunner(worker.envs, backend, config, max_open, config.max_turns)
         self._groups: dict[int, list[EpisodeState]] = {}
         self._grading: dict[int, PendingGroup] = {}
         self._held_out = held_out
@@ -181,25 +221,25 @@ class GroupStream:
     @property
     def busy(self) -> bool:
         """Whether any group has yet to end."""
-        return self._runner.busy
+        return self.runner.busy
 
     @property
     def ready(self) -> set[int]:
         """The keys in `ended` for which grading need not wait. `advance` returns when a group becomes ready."""
         return {key for key in self.ended if self._grading[key].done.done()}
 
-    def add(self, key: int, problem: Problem, seeds: Sequence[int], step: int) -> None:
+    def add(self, key: int, problem: Problem, seeds: Sequence[int], step: int, writer: Writer | None = None) -> None:
         """Queue a group, with an episode per seed. Rewards receive `step` as `global_step`."""
         self._grading[key] = self._worker.grader.open_group(
             len(seeds), seed=seeds[0], step=step, max_steps=self._worker.max_steps, held_out=self._held_out
         )
         self._grading[key].done.add_done_callback(lambda _: self.wake())
-        self._groups[key] = [self._runner.add(problem, seed) for seed in seeds]
+        self._groups[key] = [self.runner.add(problem, seed, writer) for seed in seeds]
         self._unfinished |= dict.fromkeys(self._groups[key], key)
 
     def advance(self) -> None:
         """Work a little. With no work, wait until `wake` is called."""
-        for state in self._runner.advance():
+        for state in self.runner.advance():
             key = self._unfinished.pop(state)
             self._grading[key].submit(self._groups[key].index(state), as_response(state), state.fault)
             if self._grading[key].is_full:
@@ -220,16 +260,16 @@ class GroupStream:
         self._grading.pop(key).cancel()
         for state in self._groups.pop(key):
             if self._unfinished.pop(state, None) is not None:
-                self._runner.cancel(state)
+                self.runner.cancel(state)
 
     def wake(self) -> None:
         """Make `advance` return, if it is waiting."""
-        self._runner.wake()
+        self.runner.wake()
 
     def close(self) -> None:
         for pending in self._grading.values():
             pending.cancel()
-        self._runner.close()
+        self.runner.close()
 
     def _with_at_least_one_turn(self, state: EpisodeState) -> EpisodeState:
         """Give an empty turn to an episode whose environment failed before the first reply."""

@@ -16,6 +16,7 @@ TASKS = {
     "pictures": "covey.tasks.builtin.shapes:Pictures",
     "countdown": "covey.tasks.builtin.countdown:Countdown",
     "steps-to-one": "covey.tasks.builtin.steps_to_one:StepsToOne",
+    "chains": "covey.tasks.builtin.chains:Chains",
     "toolrl": "covey.tasks.builtin.tool_calls:ToolRL",
     "tool-calls": "covey.tasks.builtin.tool_calls:ToolCalls",
     "bfcl": "covey.tasks.builtin.tool_calls:Bfcl",

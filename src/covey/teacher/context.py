@@ -12,7 +12,7 @@ from covey.data.prompts import with_opening
 from covey.data.template import Template
 from covey.errors import InputError
 from covey.model.prefix_tree import common_prefix
-from covey.types import Episode, Group, Message, Problem, Turn
+from covey.types import Episode, Group, Message, Problem, Turn, pieces_of
 
 _KEY = "teacher.prompt_template"
 
@@ -44,7 +44,7 @@ class TeacherView:
         def seen(episode: Episode) -> Episode:
             if (key := repr(episode.opening)) not in swaps:
                 swaps[key] = self._swap(group.problem, episode.opening)
-            turns = (self._turn(group.problem, turn, swaps[key]) for turn in episode.turns if turn.response_ids)
+            turns = (self._turn(group.problem, turn, swaps[key]) for turn in pieces_of(episode.turns))
             return replace(episode, turns=tuple(turns))
 
         return replace(group, episodes=tuple(map(seen, group.episodes)))

@@ -56,9 +56,9 @@ class TokenDecoder:
 
 
 def texts_of(group: Group, author: Author, decoder: TokenDecoder) -> Iterator[DiffText]:
-    """Yield one text to score for each turn of each of the group's episodes."""
+    """Yield one text to score for each turn of each of the group's episodes, or for each piece of one that forks."""
     for episode, outcome in zip(group.episodes, group.outcomes, strict=True):
-        for number, turn in enumerate(episode.turns):
+        for number, turn in enumerate(piece for whole in episode.turns for piece in whole.pieces or (whole,)):
             yield DiffText(
                 problem_id=group.problem.id,
                 author=author,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from covey.rollout.metrics import rollout_metrics
+from covey.rollout.metrics import fork_metrics, rollout_metrics
 from covey.rollout.queue import RolloutQueue
 from covey.training.console import Progress
 from covey.training.evaluator import report_failures
@@ -36,7 +36,8 @@ class BatchSource(Protocol):
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint needs to continue after the latest batch. Later batches do not change it.
 
-        It is saved as JSON, except for the optional key "parts": the states of algorithm parts that the source runs.
+        It is saved as JSON, except for two optional keys: "parts" has the states of algorithm parts that the source
+        runs, and "tensors" has tensors by name.
         """
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -57,6 +58,8 @@ class RolloutBatches:
         self._latest = groups, rollout = self._queue.next(step)
         report_failures(self._progress, rollout.failures)
         self._rollout_metrics = rollout_metrics(rollout, self._task.criterion, self._task.data.train_sources)
+        if self._task.forks:
+            self._rollout_metrics |= fork_metrics([episode for group in rollout.groups for episode in group.episodes])
         return groups
 
     def metrics(self, step: int, result: "StepResult", seconds: float) -> dict[str, Any]:

@@ -98,6 +98,7 @@ class Branch:
         info = self.parent.info
         same_data = info["data_fingerprint"] == data.fingerprint
         evaluated_alike = all(any(fnmatchcase(key, each) for each in _ONLY_FOR_TRAINING) for key in self.changed)
+        evaluated_alike &= not any(key.startswith("algorithm.rollout.") for key in self.changed)  # it may fork replies
         return replace(
             self,
             keeps_position=same_data or info.get("training_fingerprint") == data.training_fingerprint,

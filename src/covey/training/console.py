@@ -129,6 +129,7 @@ def _format_metrics(line: Mapping[str, Any]) -> list[str]:
         held_out = [f"{label} {line[key]:.3f}" for key, label in _LOSSES.items() if key in line]
         return [f"loss {_format_number(line['loss'], '.3f')}", gradient, *held_out]
     optional = {"turns/mean": "turns {:.1f}", "invalid": "invalid {:4.0%}", "critic/gate": "gate {:4.0%}"}
+    optional |= {"critical_path": "critical path {:5.1f}", "forked": "forked {:4.0%}"}
     signals = {"reward": line["reward/mean"]}
     if TEACHER_KL in line:
         signals = ({} if line["reward/mean"] is None else signals) | {"teacher KL": line[TEACHER_KL]}

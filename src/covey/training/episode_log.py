@@ -56,7 +56,15 @@ def _turn_record(turn: Turn, has_env: bool) -> dict[str, Any]:
         "truncated": turn.truncated,
         **(env_fields if has_env else {}),
         **({} if turn.call is None else {"call": _call_record(turn.call)}),
+        **(_fork_record(turn) if turn.pieces else {}),
     }
+
+
+def _fork_record(turn: Turn) -> dict[str, Any]:
+    """Describe each piece by the reply's tokens that it came after, and by how many of `response_ids` it has."""
+    start = len(turn.prompt_ids)
+    pieces = [{"after": piece.prompt_ids[start:], "tokens": len(piece.response_ids)} for piece in turn.pieces]
+    return {"pieces": pieces, "critical_path": turn.critical_path}
 
 
 def _call_record(call: CallContext) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from covey.algorithm.parts import Rollout
+from covey.algorithm.registry import PARTS
 from covey.config.schema import Config
 from covey.rewards.grader import Grader
 from covey.rewards.results import JUDGE_USAGE, Failure, Grades
@@ -22,6 +24,7 @@ from covey.training.setup import set_up
 from covey.training.trained_model import read_named_model, run_of, trained_model
 from covey.types import Episode, Group, Response, with_worst_rewards
 from covey.utils.malloc import reusing_memory
+from covey.utils.plugins import NOT_IMPORTABLE
 
 
 def evaluate(config: Config, test: Any = None, run: Run | None = None) -> dict[str, dict[str, Any]]:
@@ -87,8 +90,18 @@ def settings_of_trained(run: Run, step: int | None = None) -> dict[str, Any]:
     name = trained_model(run.path) if step is None else str(model_of_step(run, step))
     config["model"] |= {"name": name, "revision": None}
     config["model"].pop("chat_template", None)  # the result has it as it was in training
-    del config["algorithm"], config["rollout"]["group_size"]  # they play no part, and may need the author's script
+    del config["rollout"]["group_size"]
+    # Only a rollout part that writes the replies matters now, and the other parts may need the author's script.
+    if isinstance(part := config.pop("algorithm").get("rollout"), dict) and _may_write_replies(part["name"]):
+        config["algorithm"] = {"rollout": part}
     return config
+
+
+def _may_write_replies(name: str) -> bool:
+    if name.startswith(NOT_IMPORTABLE):
+        Progress().warn(f"the rollout part {name} cannot be imported, so any forks that it made are not made here")
+        return False
+    return name not in PARTS["rollout"] or PARTS["rollout"][name].reply is not Rollout.reply  # type: ignore[attr-defined]
 
 
 def score(config: Config, path: str) -> list[dict[str, float | None]]:

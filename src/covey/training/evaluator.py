@@ -18,7 +18,7 @@ from covey.rewards.results import JUDGE_USAGE, Failure
 from covey.rewards.success import SuccessCriterion
 from covey.rollout.collector import sampling_for
 from covey.rollout.config import EvalConfig
-from covey.rollout.metrics import distinct_answers, reward_mean, reward_means, turn_metrics
+from covey.rollout.metrics import distinct_answers, fork_metrics, reward_mean, reward_means, turn_metrics
 from covey.rollout.worker import Rollout, RolloutWorker
 from covey.run import statistics as estimates
 from covey.run.divergence import TEACHER_KL, as_score, estimate_kl, is_judged_by_kl, kl_change, negated
@@ -102,6 +102,7 @@ class Evaluator:
             "length": mean(episode.length for episode in episodes),
             "distinct_answers": distinct_answers(groups),
             **turn_metrics(episodes),
+            **(fork_metrics(episodes) if self.task.forks else {}),
             **_guide_metrics(self.config.guide, episodes),
             "rewards": rewards,
             **{name: count for name, count in rollout.logged.items() if name.startswith(JUDGE_USAGE)},
@@ -110,7 +111,7 @@ class Evaluator:
             "example": _example(groups[0]),
             "fingerprint": fingerprint_of(problems),
             "scores": scores,
-            "by_problem": _by_problem(groups, rewards, criterion),
+            "by_problem": _by_problem(groups, rewards, criterion) | (_paths(groups) if self.task.forks else {}),
             "left_out": data.left_out.get(name, 0),
         }
         if kl is None:
@@ -262,6 +263,10 @@ def _by_problem(
         "failed": list(map(failed_fraction, groups)),
         "difficulty": None if set(difficulty) == {None} else difficulty,
     }
+
+
+def _paths(groups: Sequence[Group]) -> dict[str, Any]:
+    return {"critical_path": [mean(episode.critical_path for episode in group.episodes) for group in groups]}
 
 
 def _difficulty(problem: Problem) -> str | float | None:

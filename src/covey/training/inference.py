@@ -29,7 +29,7 @@ from covey.training.model_loader import ModelLoader
 from covey.training.setup import build_loader
 from covey.types import Message, Problem, Row, Step, Turn
 from covey.utils.malloc import reusing_memory
-from covey.utils.plugins import NOT_IMPORTABLE
+from covey.utils.plugins import NOT_IMPORTABLE, is_plugin
 from covey.utils.seeds import derive_seeds
 
 _PROMPT_KEYS = ("system_prompt", "prompt_template", "tools")
@@ -99,6 +99,9 @@ def inference_settings(
         if (found := locate(name)) is not None:
             run, given = found[0], _settings_of(*found)
             has_agent = _has_agent(run.config["task"])
+            if is_plugin(part := given.get("algorithm", {}).get("rollout", {}).get("name", "")) and not trust_code:
+                del given["algorithm"]
+                Progress().warn(f"{run.path} was trained with the rollout part {part}; trust_code=True imports it")
             own = given["task"].pop("tools", ())
             importable = bool(own) and not any(tool.startswith(NOT_IMPORTABLE) for tool in own)
             if tools is None and importable and (trust_code or all(tool in TOOLS for tool in own)):
@@ -168,7 +171,9 @@ class _Responder:
             if info.context is not None and (length := len(self._renderer.encode(problem))) >= info.context:
                 raise InputError(f"{problem.id}: has {length} tokens, too many for a context of {info.context}")
         sampling, envs = sampling_for(rollout, info, self._config.eval), self._envs()
-        backend = EngineBackend(self._engine, self._renderer, sampling, info.context)
+        backend = EngineBackend(
+            self._engine, self._renderer, sampling, info.context, part=self._config.algorithm.rollout
+        )
         concurrency = rollout.max_environments or 2 * self._engine.max_responses if self._format.tools else len(starts)
         with reusing_memory():
             states = run_episodes(starts, envs, backend, rollout, concurrency, rollout.max_turns)

@@ -4,11 +4,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from covey.algorithm.parts import Rollout
 from covey.engine.config import EngineConfig, GuideConfig
 from covey.engine.protocol import Engine
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
+from covey.rollout.earlier import EarlierPolicy
 from covey.training.console import Progress
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
@@ -121,6 +123,16 @@ class ModelLoader:
         from covey.engine.build import build_engine
 
         return self._owned(build_engine(policy, self._engine, self.info.context, vocabulary, copy_weights))
+
+    def earlier_policy(self, policy: "Policy", part: Rollout | None) -> EarlierPolicy | None:
+        """Return a copy of the policy with an engine of its own, if the rollout part samples from earlier weights."""
+        from covey.model.copies import on_the_same_weights
+
+        if part is None or not part.refresh_every():
+            return None
+        view = on_the_same_weights(policy)
+        view.staged = False  # or on a CPU, the copy would share its weights with the other engine's
+        return EarlierPolicy(self.engine_for(view, copy_weights=True), part.refresh_every())
 
     def guided_engine(self, pair: "ModelPair", guide: GuideConfig) -> Engine:
         """Return an engine that decodes from both models' logits."""

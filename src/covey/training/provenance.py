@@ -50,8 +50,8 @@ def grading_code(config: Config) -> dict[str, str]:
 
 def algorithm_code(config: Config) -> dict[str, str]:
     """Return digests of the user's algorithm parts, by file."""
-    parts = (part for _, part in config.algorithm.parts())
-    return _digests([type(part) if part.name.startswith(plugins.NOT_IMPORTABLE) else part.name for part in parts])
+    named = ((part, name) for _, part in config.algorithm.parts() for name in part.plugin_names())
+    return _digests([type(part) if name.startswith(plugins.NOT_IMPORTABLE) else name for part, name in named])
 
 
 def digest_of(content: bytes) -> str:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
+
 from covey.algorithm.registry import KINDS
 from covey.errors import EngineError, InputError
 from covey.learner.checkpoint import load_learner, save_learner
@@ -26,6 +28,8 @@ from covey.training.episode_log import log_episodes
 from covey.training.held_out import TrainedProblems
 from covey.training.schedule import Schedule
 from covey.types import Group
+
+_BATCH_TENSORS = "sampler.safetensors"
 
 
 class Checkpointer:
@@ -76,7 +80,8 @@ class Checkpointer:
                     "the weights and the data position carry over"
                 )
         load_learner(self._learner, checkpoint, weights, fresh_parts)
-        self._batches.restore(state | {"parts": self._learner.algorithm.states()})
+        tensors = load_file(file) if (file := checkpoint / _BATCH_TENSORS).exists() else {}
+        self._batches.restore(state | {"parts": self._learner.algorithm.states(), "tensors": tensors})
         return step
 
     def mark_trained(self, groups: Sequence[Group]) -> None:
@@ -91,7 +96,8 @@ class Checkpointer:
         state = {"step": step, **(self._batches.state() if batch_state is None else batch_state)}
         # The source's parts may hold tensors, so their states are saved through the learner's copies of them.
         self._learner.algorithm.restore(state.pop("parts", {}))
-        self._writer.checkpoint(state, self._keep, self._write_checkpoint)
+        tensors = state.pop("tensors", {})
+        self._writer.checkpoint(state, self._keep, lambda folder: self._write_checkpoint(folder, tensors))
 
     def save_model(self, step: int, stop_reason: str | None) -> None:
         """Write the trained model, or its adapter, to the run's `model/` folder, and record why it ended early."""
@@ -148,10 +154,12 @@ class Checkpointer:
         if step > 0:  # before that, there is no training to lose
             self.save(step, batch_state)
 
-    def _write_checkpoint(self, folder: Path) -> None:
+    def _write_checkpoint(self, folder: Path, tensors: Mapping[str, Any]) -> None:
         save_learner(self._learner, folder)
         if self._writer.ranks.is_main:
             self._history.save(folder)
+            if tensors:
+                save_file(dict(tensors), folder / _BATCH_TENSORS)
 
 
 class RunLogger:

@@ -59,7 +59,7 @@ def train(
             progress.warn("with rollout.max_staleness, timing decides the batches, even with rollout.lockstep")
         policy, engine = loader.load(overlapping=overlapping)
         teacher = task.teacher.load(loader) if task.teacher else None
-        worker = task.worker(engine, ranks)
+        worker = task.worker(engine, ranks, loader.earlier_policy(policy, task.part))
         sampling = sampling_for(rollout, loader.info)
         collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
         weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}

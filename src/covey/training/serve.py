@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any
 
+from covey.algorithm.parts import Rollout
 from covey.chat_format.conversation import Conversation
 from covey.chat_format.renderer import ChatRenderer
 from covey.config.schema import Config
@@ -18,7 +19,7 @@ from covey.engine.protocol import Engine, Sampling
 from covey.errors import InputError
 from covey.model.info import ModelInfo
 from covey.rewards.results import Fault
-from covey.rollout.client import EngineBackend, EngineClient
+from covey.rollout.client import EngineBackend
 from covey.rollout.collector import sampling_for
 from covey.rollout.episode import EnvFactory, EpisodeRunner, EpisodeState
 from covey.serving.keys import MAX_CONCURRENT_CALLS
@@ -113,7 +114,8 @@ class _Service(threading.Thread):
 
     def _new_runner(self) -> EpisodeRunner:
         rollout, sampling = self._config.rollout, sampling_for(self._config.rollout, self._info, self._config.eval)
-        backend = _Backend(self._engine, self._renderer, sampling, self._info.context, self._jobs)
+        part = self._config.algorithm.rollout
+        backend = _Backend(self._engine, self._renderer, sampling, self._info.context, part, self._jobs)
         envs: dict[str, EnvFactory] = {"": UNANSWERED, _OWN_TOOLS: self._format.environment(self._renderer)}
         return EpisodeRunner(envs, backend, rollout, MAX_CONCURRENT_CALLS, rollout.max_turns)
 
@@ -207,19 +209,12 @@ class _Backend(EngineBackend):
         renderer: ChatRenderer,
         sampling: Sampling,
         context: int | None,
+        part: Rollout | None,
         jobs: dict[EpisodeState, _Job],
     ) -> None:
-        super().__init__(engine, renderer, sampling, context)
-        self._jobs, self._states = jobs, dict[int, EpisodeState]()
+        super().__init__(engine, renderer, sampling, context, part=part)
+        self._jobs = jobs
         self._header = _LONGEST_HEADER * renderer.parser.rewrites_text
-
-    def client(self, index: int, state: EpisodeState, seed: int) -> EngineClient:
-        self._states[index] = state
-        return super().client(index, state, seed)
-
-    def release(self, index: int) -> None:
-        del self._states[index]
-        super().release(index)
 
     def new_conversation(self, problem: Problem, prompt: str | Sequence[Message]) -> Conversation:
         try:
@@ -232,18 +227,19 @@ class _Backend(EngineBackend):
     async def sample(
         self,
         index: int,
+        state: EpisodeState,
         conversation: Conversation,
         seed: int,
         number: int,
         is_answered: bool,
         sampling: Sampling | None = None,
     ) -> Turn | None:
-        state = self._states[index]
         call, sampling = self._jobs[state].call, self._jobs[state].sampling
-        # With tools that run here, a turn is known to be the last only once it has ended.
-        streams = call.request.stream and state.problem.source != _OWN_TOOLS
+        # With tools that run here, a turn is known to be the last only once it has ended. Threads have no order.
+        streams = call.request.stream and state.problem.source != _OWN_TOOLS and self.writer is None
         watcher = _Watcher(call, conversation, streams, self._header)
-        turn = await super().sample(index, conversation, seed, number, True, replace(sampling, stop_when=watcher))
+        sampling = replace(sampling, stop_when=watcher)
+        turn = await super().sample(index, state, conversation, seed, number, True, sampling)
         if turn is None:
             call.refuse(context_length_exceeded(len(conversation.ids), self.episode_context or 0))
         return turn

@@ -109,6 +109,7 @@ def set_up(
                 rollout=config.rollout,
                 max_steps=config.train.steps,
                 teacher=prepare_teacher(config, info, renderer, problems, progress) if has_teacher else None,
+                part=config.algorithm.rollout,
             )
             if training:
                 task = replace(task, editor=build_editor(task, config.algorithm, config.task.response_column, progress))
@@ -195,7 +196,7 @@ def build_learner(
         critic,
         config.seed,
         ranks,
-        exact,
+        exact and not algorithm.samples_off_policy,
         scorers,
     )
     if not resuming and (checkpoint := saved_critic(config)):

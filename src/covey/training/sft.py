@@ -16,6 +16,7 @@ from covey.config.schema import Config, preset
 from covey.errors import InputError
 from covey.rewards.config import RewardConfig
 from covey.rewards.grader import Grader
+from covey.rollout.drafting import as_sampled_by
 from covey.run.reader import Run
 from covey.run.validation import VALIDATION_LOSS
 from covey.tasks.demonstrations import Demonstrations, filled_columns, size_of
@@ -31,7 +32,7 @@ from covey.training.schedule import Schedule
 from covey.training.setup import refuse_untrainable, run_training, schedule_of, set_up
 from covey.training.task import enforce_length_limit
 from covey.training.trained_model import read_named_model
-from covey.types import Callback, Episode, Group, Problem, Turn
+from covey.types import Callback, Demonstration, Episode, Group, Problem, Turn, pieces_of
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 if TYPE_CHECKING:
@@ -144,7 +145,8 @@ class SFTDataset:
                 "the best checkpoint by the loss on them; give rows that have some, or set train.keep_best = false"
             )
         self.model_info = info = read_named_model(config.model).for_job(config.model, any(self.data.with_images()))
-        self._encoder = DemonstrationEncoder(ChatRenderer(config.model, info), info)
+        self._renderer, self._writer = ChatRenderer(config.model, info), config.algorithm.writer
+        self._encoder = DemonstrationEncoder(self._renderer, info)
         self._cache: dict[str, tuple[Turn, ...]] = {}
         self._cache_room = _CACHED_TOKENS
         for warning in self.data.warnings:
@@ -167,7 +169,7 @@ class SFTDataset:
     def example(self, problem: Problem) -> tuple[Turn, ...]:
         """Return a training row's assistant turns. They are cached, as tokenising is a third of a tiny model's step."""
         if (turns := self._cache.get(problem.id)) is None:
-            turns = self._encoder.turns(self._training[problem.source].of(problem))
+            turns = self._turns(self._training[problem.source].of(problem))
             self._cache_room -= sum(map(_token_count, turns))
             if self._cache_room >= 0:
                 self._cache[problem.id] = turns
@@ -177,7 +179,14 @@ class SFTDataset:
         """Return the assistant turns of every test set that has responses, or else of the validation sets."""
         names = [name for name in self._tests if (name in self.data.validation_sets) == validation]
         rows = (self._tests[name].of(problem) for name in names for problem in self.data.tests.get(name, ()))
-        return [turn for row in rows for turn in self._encoder.turns(row)]
+        return [turn for row in rows for turn in self._turns(row)]
+
+    def _turns(self, row: Demonstration) -> tuple[Turn, ...]:
+        """Tokenize a row's assistant turns. If a rollout part forks replies, each thread is a turn of its own."""
+        turns = self._encoder.turns(row)
+        if (writer := self._writer) is None:
+            return turns
+        return tuple(pieces_of(as_sampled_by(writer, turn, row.problem, self._renderer) for turn in turns))
 
     def _tests_with_responses(self) -> Iterator[tuple[str, Demonstrations]]:
         # Only a column that is trained on counts: bare answers say little about a model taught whole responses.
@@ -198,7 +207,7 @@ class SFTDataset:
                 row = demonstrations.of(problem)
                 size, shape = size_of(row), (bool(problem.tools), *((m["role"], *m) for m in row.messages))
                 if shape not in overhead or problem.images or (limit and size + overhead[shape] > limit):
-                    length = max(map(_token_count, self._encoder.turns(row)))
+                    length = max(map(_token_count, self._turns(row)))
                     overhead[shape] = min(overhead.get(shape, length), length)
                     yield problem.id, length
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from covey.algorithm.config import AlgorithmConfig
+from covey.algorithm.parts import Rollout
 from covey.chat_format.conversation import DemonstrationEncoder
 from covey.chat_format.renderer import ChatRenderer
 from covey.data.columns import plain_name
@@ -13,7 +14,9 @@ from covey.errors import InputError
 from covey.model.info import ModelInfo
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
+from covey.rollout.branching import BranchingWorker
 from covey.rollout.config import RolloutConfig
+from covey.rollout.earlier import EarlierPolicy
 from covey.rollout.edits import Demonstrator, Editor, TurnEncoder
 from covey.rollout.episode import EpisodeFactory
 from covey.rollout.worker import RolloutWorker
@@ -47,6 +50,13 @@ class PreparedTask:
     """Set for training, if the algorithm edits what is sampled."""
     teacher: PreparedTeacher | None = None
     """Set if the job learns from a teacher, or measures the KL to one."""
+    part: Rollout | None = None
+    """The algorithm's rollout part."""
+
+    @property
+    def forks(self) -> bool:
+        """Whether the rollout part writes the replies, which may then fork."""
+        return self.part is not None and self.part._writer is not None
 
     @property
     def max_episode_tokens(self) -> int | None:
@@ -57,9 +67,11 @@ class PreparedTask:
         """The most turns in a training episode."""
         return max((self.envs[name].max_turns for name in self.data.train_sources if name in self.envs), default=1)
 
-    def worker(self, engine: Engine, ranks: Ranks = SINGLE_PROCESS) -> RolloutWorker:
+    def worker(
+        self, engine: Engine, ranks: Ranks = SINGLE_PROCESS, earlier: EarlierPolicy | None = None
+    ) -> RolloutWorker:
         """Return a worker that samples this task's problems with `engine`, and grades them."""
-        return RolloutWorker(
+        return (BranchingWorker if self.part is not None and self.part._branches else RolloutWorker)(
             engine=engine,
             renderer=self.renderer,
             grader=self.grader,
@@ -69,6 +81,8 @@ class PreparedTask:
             config=self.rollout,
             context=self.max_episode_tokens,
             ranks=ranks,
+            part=self.part,
+            earlier=earlier,
         )
 
 

@@ -68,7 +68,7 @@ class CallTree:
         else:
             assert parent.turn is not None
             conversation, turn = copy(parent.conversation), parent.turn
-            conversation.add(Reply(turn.text, turn.message), turn.response_ids, messages[len(parent.messages) + 1 :])
+            conversation.add(Reply(turn.text, turn.message), turn.reply_ids, messages[len(parent.messages) + 1 :])
             parent.children += 1
         # Seeded by what is asked and not by when, so that parallel calls may arrive in any order.
         asked = (conversation.ids, request.max_tokens, request.stop, request.model == UNTRAINED)

@@ -12,10 +12,11 @@ from covey.rollout.agents.calls import CallTree, Node
 from covey.rollout.agents.launching import AgentRun, Launcher, Outcome, Restart
 from covey.rollout.client import EngineBackend
 from covey.rollout.episode import EpisodeFactory, EpisodeSlot
-from covey.rollout.scheduler import TIMED_OUT, next_result
+from covey.rollout.scheduler import TIMED_OUT
 from covey.serving.protocol import ApiError, Call, Reply, context_length_exceeded
 from covey.serving.server import Server
 from covey.types import Ending, Turn
+from covey.utils.coroutines import ask
 
 DEFAULT_MAX_CALLS = 32
 MAX_REFUSALS = 16
@@ -104,7 +105,7 @@ class _Attempt:
             for node in list(self._sampling):
                 self._abandon(node)
             for index in self._resting.values():
-                self._backend.release(index)
+                self._scheduler.release(index)
 
     def _post(self, event: Call | Outcome | _Sampled) -> None:
         if not self._is_over:
@@ -114,7 +115,7 @@ class _Attempt:
         active_at = time.monotonic()
         while self._refusals < MAX_REFUSALS:
             if self._sampling:
-                received = await next_result()
+                received = await ask()
             elif (seconds := self._deadline(run, active_at) - time.monotonic()) > 0:
                 received = await self._scheduler.receive(self._slot.index, seconds)
             else:
@@ -162,7 +163,7 @@ class _Attempt:
 
     async def _sample(self, index: int, node: Node) -> None:
         sampling = self._backend.sampling_for(node.call.request.max_tokens, node.call.request.stop)
-        turn = await self._backend.sample(index, node.conversation, node.seed, 0, is_answered=True, sampling=sampling)
+        turn = await self._backend.sample(index, self._slot.state, node.conversation, node.seed, 0, True, sampling)
         self._agent.activity.last_reply_at = time.monotonic()
         self._post(_Sampled(node, turn))
 
@@ -183,4 +184,4 @@ class _Attempt:
 
     def _abandon(self, node: Node) -> None:
         self._scheduler.cancel(index := self._sampling.pop(node))
-        self._backend.release(index)
+        self._scheduler.release(index)

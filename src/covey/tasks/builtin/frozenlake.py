@@ -123,6 +123,10 @@ class Planner:
         chances = self._chances_by_plan(turns, actions)[:, position]
         return self._plans[int(np.argmax(chances >= chances.max() - _ROUNDING))]
 
+    def chance_after(self, plan: tuple[int, ...], position: int, turns: int, actions: int) -> float:
+        """Return the probability of reaching the goal with these moves, and optimal play after them."""
+        return float(self._chances_by_plan(turns, actions)[self._plans.index(plan), position])
+
     def _chances_by_plan(self, turns: int, actions: int) -> np.ndarray:
         """Return the probabilities of reaching the goal, with shape (plans, positions)."""
         tables = []
@@ -196,6 +200,12 @@ class FrozenLakeEnv(GridEnvironment):
         if (won := self.outcome()) is None:
             return self.lake.render(self.position)
         return "You reached the goal." if won else "You fell into a hole."
+
+    def score(self, reply: str) -> float:
+        """Return the chance of reaching the goal after a reply, to two decimals, or -0.1 if the reply is invalid."""
+        moves, invalid = self.moves_in(reply)
+        plan, turns = tuple(moves[: self.actions_left]), self.max_turns - self.turns_taken
+        return -0.1 if invalid else round(self._planner.chance_after(plan, self.position, turns, self.actions_left), 2)
 
     def expert(self) -> str:
         budget = max(self.max_turns - self.turns_taken, 1), max(self.actions_left, 1)

@@ -165,11 +165,15 @@ class GridEnvironment(Environment):
     def render(self) -> str:
         raise NotImplementedError
 
-    def step(self, reply: str) -> Step:
-        self.turns_taken += 1
+    def moves_in(self, reply: str) -> tuple[list[int], bool]:
+        """Return a reply's moves, and whether it is invalid."""
         actions = parse_actions(reply, self.game.actions_per_turn)
         moves = [_BY_NAME[action] for action in actions if action in _BY_NAME]
-        invalid = not moves or len(moves) < len(actions)
+        return moves, not moves or len(moves) < len(actions)
+
+    def step(self, reply: str) -> Step:
+        self.turns_taken += 1
+        moves, invalid = self.moves_in(reply)
         reward = 0.0
         for move in moves[: self.actions_left]:
             if self.outcome() is None:

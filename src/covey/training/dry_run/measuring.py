@@ -59,6 +59,8 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
             always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
     teachers = _local_teachers(task)
     always["teacher"] = sum(teacher.weights for teacher in teachers)
+    if task.part is not None and task.part.refresh_every():  # in its engine, packed, and on the CPU for checkpoints
+        always["earlier checkpoint"] = footprint.trained * (3 if device.type == "cpu" else 2)
     rollout = config.rollout
     drawn = task.data.take(0, min(config.train.steps * rollout.prompts, _PROMPTS_MEASURED))
     lengths = _lengths(task, drawn, rollout.max_new_tokens)
@@ -215,7 +217,7 @@ def run_trial(config: Config, task: PreparedTask, loader: ModelLoader, progress:
     """Take two steps and time the second, since the first pays for page faults, kernels and the optimiser's state."""
     (policy, engine), loading = _timed(loader.load)
     teacher, loading_teacher = _timed(task.teacher.load, loader) if task.teacher else (None, 0.0)
-    worker = task.worker(engine)
+    worker = task.worker(engine, earlier=loader.earlier_policy(policy, task.part))
     steps = _TrialSteps(config, task, policy, teacher, worker, progress)
     evaluator = Evaluator(task, config.eval, config.seed, progress, teacher, steps.budget)
     with reusing_memory():
