@@ -225,7 +225,7 @@ def test_the_api_reference_is_current_and_has_every_field():
     assert page == script["page"](), "run scripts/write_api.py"
     for name in covey.__all__:
         section = page.split(f"### `{name}`\n")[1].split("\n##")[0]
-        fields = set(getattr(getattr(covey, name), "__dataclass_fields__", ()))
+        fields = {key for key in getattr(getattr(covey, name), "__dataclass_fields__", ()) if not key.startswith("_")}
         assert fields <= set(re.findall(r"^- `(\w+): ", section, re.MULTILINE))
 
 

@@ -177,6 +177,7 @@ def test_four_updates_follow_the_textbook_loss(case):
 
 # The others use the model exactly as grpo does. On these uneven lengths tpo has next to no gradient.
 OTHERS = {"f-grpo", "a-grae", "rvpo", "gigpo", "turn-ratio", "heapa", "hapo", "cleaner", "tpo", "distill"}
+OTHERS |= {"slate", "thinking-seeds", "threadweaver", "dc-cot"}
 
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name not in OTHERS])

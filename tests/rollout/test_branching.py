@@ -2,7 +2,10 @@
 
 import asyncio
 import math
+import runpy
 import statistics
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import replay
@@ -10,11 +13,13 @@ import runs
 import tiny
 import torch
 from episodes import batch, group, turn
+from rollout import toy_agents
 from transformers import AutoModelForCausalLM
 
 import covey
 from covey.algorithm.loss import UpdateLoss, estimate_advantages
 from covey.engine.runner import ModelRunner
+from covey.lab_models.blank import save_blank_model
 from covey.tasks.builtin.frozenlake import FrozenLake
 
 ROWS = [{"prompt": f"row {n}"} for n in range(4)]
@@ -226,6 +231,16 @@ def test_slate_trains_asynchronously_with_a_critic_and_a_filter(tiny_model, tmp_
     assert all(line["grad_norm"] > 0 and line["staleness/max"] <= 1 for line in run.metrics)
 
 
+def test_slate_branches_an_agents_calls_if_it_has_a_scorer(tiny_model, tmp_path):
+    def train(**part):
+        settings = runs.config(tiny_model, algorithm={"preset": "slate", "rollout": part}, train=replay.ONE_STEP)
+        return covey.train(settings, data=runs.ROWS, agent=toy_agents.branching, out=tmp_path / str(len(part)))
+
+    replay.assert_update_matches(train(scorer=digits), tiny_model)
+    with pytest.raises(covey.InputError, match="no environment to score a step; set a scorer"):
+        train()
+
+
 def test_a_dry_run_samples_with_the_part(tiny_model, capsys):
     settings = runs.config(tiny_model, algorithm={"preset": "thinking-seeds"}, rewards=["length"])
     assert covey.dry_run(settings, data=runs.ROWS)
@@ -286,3 +301,14 @@ def test_a_parts_mistake_is_named(part, message, tiny_model, tmp_path):
 def test_what_cannot_combine_is_refused_when_the_config_is_read(sections, message):
     with pytest.raises(covey.InputError, match=message):
         covey.Config.read(runs.config("nowhere", **sections))
+
+
+def test_the_artist_recipe_trains_both_roles(tmp_path):
+    artist = runpy.run_path(Path(__file__).parents[2] / "examples/papers/artist/artist.py")
+    assert artist["chances"]([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]]) == pytest.approx([0, 0.536, 0.464], abs=1e-3)
+    save_blank_model(tmp_path / "blank", ["<answer></answer>"], width=32, layers=1, seed=0)
+    run = artist["main"](tmp_path, warm_steps=80, steps=1, test_size=4, model=tmp_path / "blank")
+    roles = Counter((name, episode["group"]) for episode in run.episodes for name in episode["rewards"])
+    assert {(name, size) for (name, _), size in roles.items()} == {("controller", 4), ("reasoner", 6)}
+    assert run.metrics[0]["grad_norm"] > 0 and "sampler_capped" in run.metrics[0]
+    assert len(run.evals) == 2

@@ -10,6 +10,7 @@ import runs
 import tiny
 import torch
 from episodes import batch, group, of_lengths, turn
+from rollout import toy_agents
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
@@ -44,7 +45,9 @@ def warm(request, blank, tmp_path_factory):
     rollout = {"prompts": 1, "max_new_tokens": 20}
     settings = runs.config(blank, algorithm={"preset": request.param}, rollout=rollout, train={"steps": 50})
     rows = [{"prompt": "go", "response": TEXTS[request.param]}]
-    return request.param, covey.sft(settings | {"eval": {"every": 0, "temperature": 0}}, data=rows, out=tmp_path_factory.mktemp("warm"))
+    return request.param, covey.sft(
+        settings | {"eval": {"every": 0, "temperature": 0}}, data=rows, out=tmp_path_factory.mktemp("warm")
+    )
 
 
 def pieces_in_sft(model, preset, response):
@@ -160,6 +163,13 @@ def test_forks_work_in_every_turn_of_an_environment(fast, tiny_model, tmp_path):
     run = covey.train(settings, data=runs.ROWS, environment=Echo, out=tmp_path)
     replay.assert_update_matches(run, tiny_model)
     assert run.metrics[0]["turns/mean"] == 2 and run.metrics[0]["forked"] == 1
+
+
+def test_an_agents_calls_fork(tiny_model, tmp_path):
+    settings = runs.config(tiny_model, algorithm=covey.preset("grpo", rollout=Pair), train=replay.ONE_STEP)
+    run = covey.train(settings, data=runs.ROWS, agent=toy_agents.branching, out=tmp_path)
+    replay.assert_update_matches(run, tiny_model)
+    assert run.metrics[0]["forked"] == 1
 
 
 def test_a_forked_run_with_a_critic_and_a_teacher_resumes_exactly(tiny_model, tmp_path):

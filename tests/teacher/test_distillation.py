@@ -170,13 +170,14 @@ REFUSED = {
     "grpo": {"lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo"},
     "distill": {"lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo", "overlong", "dynamic", "heapa", "hapo"},
 }
+ON_REWARDS = {("rollout", "slate"), ("shaping", "threadweaver"), ("shaping", "dc-cot"), ("filter", "dc-cot")}
 
 
 @pytest.mark.parametrize("preset", REFUSED)
 def test_it_combines_with_every_part_or_gives_the_reason(preset):
     for kind, name in ((kind, name) for kind, names in PARTS.items() for name in names):
         parts = {"distill": 1, kind: name}
-        if name in REFUSED[preset]:
+        if name in REFUSED[preset] or (preset == "distill" and (kind, name) in ON_REWARDS):
             with pytest.raises(covey.InputError, match=f"{name} (ranks whole responses|works on the rewards)"):
                 covey.preset(preset, **parts)
         else:

@@ -21,7 +21,8 @@ CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] 
 CHOICES["advantage"].remove("zero")  # tests/teacher pairs this and `distill` with every other part
 del CHOICES["distill"]
 del CHOICES["rollout"]  # it changes what is sampled, so tests/rollout combines it with the others
-CHOICES["filter"].remove("dc-cot")  # it keeps only groups that fork
+for kind, name in (("filter", "dc-cot"), ("shaping", "dc-cot"), ("shaping", "threadweaver")):  # these measure forks
+    CHOICES[kind].remove(name)
 PER_TOKEN = ("reinforce++", "otb", "gigpo", "gae", "evpo")
 LISTWISE = ("lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo")
 REFUSED = {
