@@ -258,7 +258,7 @@ def test_refused_before_the_model_loads(task, message, tiny_model, tmp_path, mon
 
 def test_the_example_in_the_docs_from_expert_to_evaluation(tiny_model, tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
-    source, config = (page.split(f"```{kind}\n")[1].partition("```")[0] for kind in ("python", "toml"))
+    source, config = (page.split(f"\n# guess.{kind}\n")[1].partition("```")[0] for kind in ("py", "toml"))
     assert len(source.splitlines()) < 30
     monkeypatch.chdir(tmp_path)
     Path("guess.py").write_text(source)
