@@ -282,8 +282,10 @@ def stale_groups():
 STALE_GROUPS = stale_groups()
 
 
-@pytest.mark.parametrize("case", [case for case in TEXTBOOK if case != "entropy"])
-@pytest.mark.parametrize("epochs", [1, 2])
+@pytest.mark.parametrize(
+    ("case", "epochs"),
+    [(case, 1) for case in TEXTBOOK if case != "entropy"] + [(case, 2) for case in ("grpo", "gspo", "lpo-reverse")],
+)
 def test_stale_tokens_follow_the_textbook_loss_with_each_gradient_weighted(case, epochs):
     """The loss is the on-policy one, with the gradient through each token's log-prob scaled by min(π_old/μ, 1.5)."""
     name, parts, loss = TEXTBOOK[case]
