@@ -60,7 +60,20 @@ def describe(responses: Responses) -> dict[str, float]:
 
 
 def main(out: Path) -> None:
-    runs = [covey.load_run(path) for path in sorted(out.glob("grpo/*/seed-*"))]
+    arms = showing.arms_of(out / "grpo")
+    showing.print_table(
+        ["learning rate", "Pass@1 by seed", "Pass@1", "Pass@8"],
+        [
+            [
+                showing.rate(arm),
+                ", ".join(f"{100 * covey.load_run(run).evals[-1]['avg']:.1f}" for run in arm["runs"]),
+                *(showing.against_baseline(arm, measure) for measure in ("accuracy", "pass@8")),
+            ]
+            for arm in arms
+        ],
+    )
+
+    runs = [covey.load_run(run) for run in arms[0]["runs"]]
     before, after = [run.evals[0] for run in runs], [run.evals[-1] for run in runs]
     showing.print_table(
         ["level", "Pass@1 before", "Pass@1 after", "Pass@8 before", "Pass@8 after"],
@@ -69,7 +82,6 @@ def main(out: Path) -> None:
             for level in (*StepsToOne().levels, None)
         ],
     )
-    print("Pass@1 after, by seed:", ", ".join(f"{100 * line['avg']:.1f}" for line in after), end="\n\n")
 
     base = {key: runs[0].config[key] for key in ("model", "rollout", "engine")}
     columns = {

@@ -34,7 +34,7 @@ class StepsToOne(Task):
     spare_steps: Annotated[int, Field(ge=0, le=20)] = 0
     """How many more steps than the fewest a response may take."""
     train_per_level: Annotated[int, Field(ge=1)] = 1000
-    """The most training puzzles per level. Levels below 9 have fewer than 1,000."""
+    """The most training puzzles per level. A low level has fewer: level 7 has 212."""
     preamble: bool = True
     """Whether the prompt explains the rules."""
 
