@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 from pathlib import Path
 
+import chat_server
 import pytest
 import replay
 import runs
@@ -129,6 +130,21 @@ def test_slate_asks_a_judge_about_each_step_and_an_outage_is_no_score(tiny_model
     run = in_environment(tiny_model, tmp_path, algorithm={"preset": "slate", "rollout": part}, train={"steps": 1})
     by_turn = [[each["rewards"]["step"] for each in run.episodes[start : start + 4]] for start in (0, 4, 8)]
     assert by_turn == [[2 + bonus, 1 + bonus, -2 + bonus, None] for bonus in (0.1, 0.05, 0)]
+
+
+def test_slates_judge_keeps_its_cache_between_steps(tiny_model, tmp_path):
+    class Deaf(Digits):
+        def step(self, reply):
+            return covey.Step(done=True)
+
+    with chat_server.serving(lambda _: chat_server.completion('{"reason": "so-so", "score": 1}')) as judge:
+        part = {"judge": {"model": "judge", "url": judge.url}, "rubrics": ["Good?"]}
+        sections = {"algorithm": {"preset": "slate", "rollout": part}, "rollout": {"top_k": 1, "prompts": 1}}
+        asked = []
+        given = {"data": ROWS[:1], "environment": Deaf, "on_step": lambda _: asked.append(len(judge.requests))}
+        run = covey.train(runs.config(tiny_model, **sections), out=tmp_path, **given)
+    assert [line["reward/step"] for line in run.metrics] == [0, 0, 0]
+    assert 0 < asked[0] == asked[-1]
 
 
 def test_an_environment_that_blocks_is_never_copied(tiny_model, tmp_path):
@@ -304,7 +320,7 @@ def test_what_cannot_combine_is_refused_when_the_config_is_read(sections, messag
 
 
 def test_the_artist_recipe_trains_both_roles(tmp_path):
-    artist = runpy.run_path(Path(__file__).parents[2] / "examples/papers/artist/artist.py")
+    artist = runpy.run_path(str(Path(__file__).parents[2] / "examples/papers/artist/artist.py"))
     assert artist["chances"]([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]]) == pytest.approx([0, 0.536, 0.464], abs=1e-3)
     save_blank_model(tmp_path / "blank", ["<answer></answer>"], width=32, layers=1, seed=0)
     run = artist["main"](tmp_path, warm_steps=80, steps=1, test_size=4, model=tmp_path / "blank")

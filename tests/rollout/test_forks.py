@@ -12,6 +12,7 @@ import torch
 from episodes import batch, group, of_lengths, turn
 from rollout import toy_agents
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm_mock import mock_server
 
 import covey
 from covey.algorithm.loss import with_shaping
@@ -170,6 +171,20 @@ def test_an_agents_calls_fork(tiny_model, tmp_path):
     run = covey.train(settings, data=runs.ROWS, agent=toy_agents.branching, out=tmp_path)
     replay.assert_update_matches(run, tiny_model)
     assert run.metrics[0]["forked"] == 1
+
+
+def test_a_vllm_server_samples_branches_and_threads(tiny_model, tmp_path):
+    class Both(Pair):
+        async def __call__(self, sampler):
+            start = await sampler.draft().sample(max_tokens=1)
+            return [await sampler.play(), await sampler.grade(await start.detach().branch(4))]
+
+    with mock_server(tiny_model) as mock:
+        engine = {"name": "vllm", "servers": [mock.url], "weights_folder": str(tmp_path / "weights")}
+        sections = {"algorithm": covey.preset("grpo", rollout=Both), "engine": engine, "train": {"steps": 1}}
+        run = covey.train(runs.config(tiny_model, rewards=["length"], **sections), data=runs.ROWS, out=tmp_path / "run")
+    contexts = {tuple(context) for each in run.episodes for context, _ in replay.pieces_of(each["turns"][0])}
+    assert len(contexts) > 16 and contexts <= set(mock.prompts)
 
 
 def test_a_forked_run_with_a_critic_and_a_teacher_resumes_exactly(tiny_model, tmp_path):

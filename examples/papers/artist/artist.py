@@ -151,7 +151,7 @@ def main(out, seed=0, warm_steps=600, steps=60, test_size=300, model=None):
         "seed": seed,
         "model": {"name": str(covey.sft(warm, data=rows, out=out / "warm-start", resume=True).model_path)},
         "rewards": [{"name": correct, "in_process": True}],
-        "algorithm": covey.preset("grpo", rollout=Artist, kl=0.002),
+        "algorithm": {"preset": "grpo", "rollout": f"{__file__}:Artist", "kl": 0.002},
         "rollout": {"prompts": 8, "group_size": 6, "max_new_tokens": 16},
         "train": {"steps": steps, "learning_rate": 2e-4},
         "eval": {"every": steps, "samples": 2},

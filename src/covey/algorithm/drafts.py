@@ -139,6 +139,8 @@ class Draft:
         stop = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in stop):
             raise InputError(f"algorithm.rollout: `stop` should hold strings that are not empty, not {stop!r}")
+        if temperature is not None and not temperature > 0:
+            raise InputError(f"algorithm.rollout: `temperature` should be above 0, not {temperature!r}")
         room, seed = self._source.limit - self.critical_path, self._next_seed()
         limit = min(room, sys.maxsize if max_tokens is None else max_tokens)
         piece = await self._source.sample(

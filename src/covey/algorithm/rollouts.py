@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_serializer, field_validator
@@ -17,6 +18,7 @@ from covey.utils.coroutines import gather
 from covey.utils.settings import SettingError
 
 _ENVIRONMENT = "environment"
+_CLOSING = re.compile(r"<spawn_workers>|</worker_\d+>|</Outlines>|</Thread>")
 _RUBRICS = (
     "Is the reasoning in this step relevant, specific and faithful to what is known so far?",
     "Is the action in this step a useful one to take next or, if it is a final answer, is it correct?",
@@ -70,7 +72,7 @@ class Slate(Rollout):
                 raise SettingError("judge", "replaces `scorer`; set only one of them")
             if "model" not in self.judge:
                 raise SettingError("judge.model", "is required")
-            self._judge()
+            _new_judge(self.judge)
         return self
 
     def plugin_names(self) -> list[str]:
@@ -107,7 +109,7 @@ class Slate(Rollout):
 
     async def _scores(self, sampler: GroupSampler, candidates: list[Draft]) -> list[float | None]:
         if self.judge is not None:
-            grade, texts = self._judge().grade, [candidate.turn.text for candidate in candidates]
+            grade, texts = self._judge.grade, [candidate.turn.text for candidate in candidates]
             context = {"prompt": candidates[0].messages, "reference": sampler.problem.answer, "scale": 2}
             by_rubric = await gather(sampler.call(grade, rubric, texts, **context) for rubric in self.rubrics)
             # As with the `judge` reward, a reply that cannot be judged must not escape a bad verdict.
@@ -123,8 +125,14 @@ class Slate(Rollout):
         graded = await sampler.grade(candidates)
         return list(map(graded.total, graded.episodes))
 
+    @cached_property
     def _judge(self) -> Any:
-        return plugins.load("covey:Judge")(**(self.judge or {}))  # by name, since rewards lie above this package
+        """It is kept, since a judge's cache and any local model last only as long as it does."""
+        return _new_judge(self.judge or {})
+
+
+def _new_judge(settings: dict[str, Any]) -> Any:
+    return plugins.load("covey:Judge")(**settings)  # by name, since rewards lie above this package
 
 
 def _checked_score(given: Any) -> float | None:
@@ -197,6 +205,3 @@ def has_well_formed_fork(turns: Sequence[Turn]) -> bool:
     return any(turn.overlapped for turn in turns) and all(
         not turn.truncated and all(_CLOSING.search(piece.text) for piece in turn.pieces[:-1]) for turn in turns
     )
-
-
-_CLOSING = re.compile(r"<spawn_workers>|</worker_\d+>|</Outlines>|</Thread>")

@@ -17,7 +17,7 @@ from covey.errors import InputError, short_repr
 from covey.model.info import ModelInfo
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.rollout.edits import Editor
-from covey.rollout.worker import Rollout, RolloutWorker
+from covey.rollout.worker import RolloutWorker, SampledGroups
 from covey.tasks.loading import TaskData
 from covey.types import Group, Problem
 from covey.utils.seeds import derive_seeds
@@ -51,7 +51,7 @@ class Draw(NamedTuple):
     """Whether it would have been drawn without a curriculum too."""
 
 
-Take = Callable[[int, int], tuple[list[Draw], Rollout]]
+Take = Callable[[int, int], tuple[list[Draw], SampledGroups]]
 """Given a step and how many groups it still wants, returns drawn problems and their graded groups."""
 
 
@@ -92,7 +92,7 @@ class Collector:
         if self._worker.earlier is not None:
             self._worker.earlier.restore(state)
 
-    def collect(self, step: int, take: Take | None = None) -> tuple[list[Group], Rollout]:
+    def collect(self, step: int, take: Take | None = None) -> tuple[list[Group], SampledGroups]:
         """Return the groups to train on, and everything that was sampled to get them, before edits and filtering.
 
         By default, it samples a whole batch at a time.
@@ -100,7 +100,7 @@ class Collector:
         wanted, keep = self._config.prompts, self._algorithm.filter
         most = wanted * (1 if keep is None else keep.max_rounds)
         kept: list[list[Group]] = []  # by problem
-        sampled = Rollout()
+        sampled = SampledGroups()
         while (missing := min(wanted - len(kept), most - len(sampled.groups))) > 0:
             groups, rollout = self._prepare(step, *(take(step, missing) if take else self._sample_batch(step)))
             sampled += rollout
@@ -130,12 +130,12 @@ class Collector:
         """Return a seed per episode. They go by position and not by id, as a small dataset repeats within a step."""
         return derive_seeds(self._config.group_size, self._seed, step, draw.position)
 
-    def _sample_batch(self, step: int) -> tuple[list[Draw], Rollout]:
+    def _sample_batch(self, step: int) -> tuple[list[Draw], SampledGroups]:
         draws = self.draw(step, self._config.prompts)
         problems, seeds = list(map(self.problem, draws)), [self.seeds(draw, step) for draw in draws]
         return draws, self._worker.sample(problems, seeds, self._sampling, done=step - 1)
 
-    def _prepare(self, step: int, draws: list[Draw], rollout: Rollout) -> tuple[list[Group], Rollout]:
+    def _prepare(self, step: int, draws: list[Draw], rollout: SampledGroups) -> tuple[list[Group], SampledGroups]:
         """Show graded groups to the curriculum, and return them edited."""
         algorithm, groups, metrics = self._algorithm, rollout.groups, {}
         self._out.difference_update(draws)

@@ -11,7 +11,7 @@ import numpy as np
 from covey.rewards.markup import answer_tags, boxes, without_thinking
 from covey.rewards.results import ENVIRONMENT
 from covey.rewards.success import SuccessCriterion
-from covey.rollout.worker import Rollout
+from covey.rollout.worker import SampledGroups
 from covey.run.statistics import mean
 from covey.types import Episode, Group, Turn, weighted_sum
 
@@ -85,7 +85,9 @@ def reward_mean(groups: Sequence[Group], name: str) -> float | None:
     return mean((g.worst_rewards if name in e.failed else e.rewards).get(name) for g in groups for e in g.episodes)
 
 
-def rollout_metrics(rollout: Rollout, criterion: SuccessCriterion, sources: Sequence[str]) -> dict[str, float | None]:
+def rollout_metrics(
+    rollout: SampledGroups, criterion: SuccessCriterion, sources: Sequence[str]
+) -> dict[str, float | None]:
     """Return a step's sampling metrics. They include the groups that a filter dropped, so filtering does not bias
     them."""
     groups = criterion.judged(rollout.groups)  # a filter's rounds become one batch

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from covey.engine.protocol import Sampling
 from covey.rollout.background import BackgroundSampler
 from covey.rollout.collector import Collector, Draw
-from covey.rollout.worker import Rollout, RolloutWorker
+from covey.rollout.worker import RolloutWorker, SampledGroups
 from covey.types import Group
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class RolloutQueue:
     def sync_weights(self, policy: "Policy", step: int) -> None:
         self._worker.use(policy, step - 1)
 
-    def next(self, step: int) -> tuple[list[Group], Rollout]:
+    def next(self, step: int) -> tuple[list[Group], SampledGroups]:
         """Return the groups to train on, and everything that was sampled to get them."""
         batch = self.collector.collect(step)
         self._worker.engine.rest(updating=True)
@@ -73,7 +73,7 @@ class AsynchronousQueue(RolloutQueue):
         with self._sampler.paused():
             super().sync_weights(policy, step)
 
-    def next(self, step: int) -> tuple[list[Group], Rollout]:
+    def next(self, step: int) -> tuple[list[Group], SampledGroups]:
         self._seconds_at_limit = 0.0
         groups, rollout = self.collector.collect(step, self._take)
         turns = (turn for group in groups for episode in group.episodes for turn in episode.turns)
@@ -99,7 +99,7 @@ class AsynchronousQueue(RolloutQueue):
         """Cancel the groups in flight. The collector's state keeps their problems, for a resumed run."""
         self._sampler.close()
 
-    def _take(self, step: int, count: int) -> tuple[list[Draw], Rollout]:
+    def _take(self, step: int, count: int) -> tuple[list[Draw], SampledGroups]:
         """Draw problems for this step and those ahead, and return `count` graded groups."""
         worker, ranks = self._worker, self._worker.ranks
         ended, steps_left = self._progress(step, set(), timeout=0)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from covey.algorithm import parts
 from covey.algorithm.drafts import Writer
+from covey.algorithm.parts import Rollout
 from covey.chat_format.renderer import ChatRenderer
 from covey.engine.protocol import Engine, Sampling
 from covey.rewards.agent import unlisted, with_returned_rewards
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rollout:
+class SampledGroups:
     """The graded groups of one batch."""
 
     groups: list[Group] = field(default_factory=list)
@@ -42,8 +42,8 @@ class Rollout:
     tokens: int = 0
     """With such a part, how many tokens it sampled."""
 
-    def __add__(self, other: "Rollout") -> "Rollout":
-        return Rollout(
+    def __add__(self, other: "SampledGroups") -> "SampledGroups":
+        return SampledGroups(
             groups=self.groups + other.groups,
             failures=self.failures + other.failures,
             logged=_weighted_means([(len(each.groups), each.logged) for each in (self, other)]),
@@ -71,7 +71,7 @@ class Graded(NamedTuple):
     logged: dict[str, float]
     grading_seconds: float
     branches: Mapping[int, list[Group]] = {}
-    """By key. See `Rollout.branches`."""
+    """By key. See `SampledGroups.branches`."""
     tokens: int = 0
 
 
@@ -112,7 +112,7 @@ class RolloutWorker:
     context: int | None
     """The token limit for an episode with an environment."""
     ranks: Ranks = SINGLE_PROCESS
-    part: parts.Rollout | None = None
+    part: Rollout | None = None
     earlier: EarlierPolicy | None = None
     """Set for training, if the rollout part samples from earlier weights."""
 
@@ -129,7 +129,7 @@ class RolloutWorker:
 
     def sample(
         self, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]], sampling: Sampling, done: int | None = None
-    ) -> Rollout:
+    ) -> SampledGroups:
         """Sample a group per problem, with an episode per seed. Ranks split the work, and each gets the whole result.
 
         `done` is the `global_step` that rewards receive. Without it, this is an evaluation of the engine's weights.
@@ -153,12 +153,12 @@ class RolloutWorker:
         episodes = {key: tuple(islice(graded, len(group.states))) for key, group in groups.items()}
         return Graded(episodes, grades.failures, grades.metrics, seconds)
 
-    def gather(self, problems: Mapping[int, Problem], own: Callable[[], Graded]) -> Rollout:
+    def gather(self, problems: Mapping[int, Problem], own: Callable[[], Graded]) -> SampledGroups:
         """Call `own` on every rank, and join the results into a group per problem. Keys are those of the groups."""
         shards = self.ranks.run_on_all(own)
         whole = merged(shards)
         groups = [self.group(problem, whole.episodes[key]) for key, problem in problems.items()]
-        return Rollout(
+        return SampledGroups(
             groups=self.criterion.judged(groups),
             failures=whole.failures,
             logged=whole.logged,

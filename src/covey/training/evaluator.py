@@ -19,7 +19,7 @@ from covey.rewards.success import SuccessCriterion
 from covey.rollout.collector import sampling_for
 from covey.rollout.config import EvalConfig
 from covey.rollout.metrics import distinct_answers, fork_metrics, reward_mean, reward_means, turn_metrics
-from covey.rollout.worker import Rollout, RolloutWorker
+from covey.rollout.worker import RolloutWorker, SampledGroups
 from covey.run import statistics as estimates
 from covey.run.divergence import TEACHER_KL, as_score, estimate_kl, is_judged_by_kl, kl_change, negated
 from covey.run.inputs import RunInputs
@@ -59,14 +59,14 @@ class Evaluator:
         """Return a graded group per problem. The seeds never vary, so two evaluations differ only by the model."""
         return self._rollout(worker, problems).groups
 
-    def _rollout(self, worker: RolloutWorker, problems: Sequence[Problem]) -> Rollout:
+    def _rollout(self, worker: RolloutWorker, problems: Sequence[Problem]) -> SampledGroups:
         seeds = [derive_seeds(self.config.samples, self.seed, "eval", problem.id) for problem in problems]
         sampling = sampling_for(self.task.rollout, self.task.model_info, self.config)
         size, config = max(1, len(problems)), self.task.rollout
         if any(factory.lives_until_graded for factory in self.task.envs.values()):
             size = max(1, config.prompts * config.group_size // self.config.samples)  # no more at once than in a step
         parts = (slice(start, start + size) for start in range(0, len(problems), size))
-        rollout = sum((worker.sample(problems[part], seeds[part], sampling) for part in parts), Rollout())
+        rollout = sum((worker.sample(problems[part], seeds[part], sampling) for part in parts), SampledGroups())
         report_failures(self.progress, rollout.failures)
         return rollout
 

@@ -125,9 +125,8 @@ def _parts_of(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         return _dependencies(value)
     if inspect.isclass(value):
-        members = (
-            item for name, item in vars(value).items() if callable(item) or name.isupper() or hasattr(item, "__get__")
-        )
+        items = list(vars(value).items())  # looking at a pydantic class that is not yet built adds to it
+        members = (item for name, item in items if callable(item) or name.isupper() or hasattr(item, "__get__"))
         return [*value.__bases__, *members]
     return [] if inspect.ismodule(value) else [type(value), getattr(value, "__wrapped__", None)]
 
