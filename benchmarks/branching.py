@@ -54,7 +54,7 @@ ARMS = {
 }
 
 
-def measure(model, out, steps, max_new_tokens=REPLY, **sections):
+def measure(model, out, train, max_new_tokens=REPLY, **sections):
     """Return the last step's counts, and the median seconds of the steps after the first."""
     counts, last = Counter(), Counter()
     prefill, decode, build_tree = ModelRunner.prefill, ModelRunner.decode, policy.build_tree
@@ -80,12 +80,12 @@ def measure(model, out, steps, max_new_tokens=REPLY, **sections):
     config = {
         "model": {"name": model},
         "rollout": {"prompts": 4, "group_size": 5, "max_new_tokens": max_new_tokens},
-        "train": {"steps": steps, "save_every": 0},
+        "train": train | {"save_every": 0},
         "eval": {"every": 0},
         "engine": {"max_responses": 128},
         "log": {"report": False, "episodes": 0},
     }
-    rows = [{"prompt": str(7 ** (300 + row))[:PROMPT]} for row in range(4 * steps)]
+    rows = [{"prompt": str(7 ** (300 + row))[:PROMPT]} for row in range(4 * train["steps"])]
     with (
         patch.multiple(ModelRunner, prefill=counted_prefill, decode=counted_decode),
         patch.object(policy, "build_tree", counted_tree),
@@ -102,12 +102,14 @@ def main():
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=4, help="per arm, of which the first is not timed")
+    parser.add_argument("--micro-batch-tokens", type=int, help="the learner shares prefixes within a micro-batch")
     arguments = parser.parse_args()
+    train = {"steps": max(2, arguments.steps), "micro_batch_tokens": arguments.micro_batch_tokens or "auto"}
     print(f"{'for each of 4 prompts':26}{'sampled':>9}{'prefilled':>11}{'passes':>8}{'learner':>9}{'seconds':>9}")
     with tempfile.TemporaryDirectory() as folder:
         save_blank_model(model := Path(folder, "model"), [], width=arguments.width, layers=arguments.layers, seed=0)
         for number, (name, arm) in enumerate(ARMS.items()):
-            n, seconds = measure(str(model), Path(folder, str(number)), max(2, arguments.steps), **arm)
+            n, seconds = measure(str(model), Path(folder, str(number)), train, **arm)
             print(f"{name:26}{n['sampled']:9,}{n['prefilled']:11,}{n['passes']:8,}{n['learner']:9,}{seconds:9.2f}")
 
 
