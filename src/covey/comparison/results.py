@@ -17,7 +17,6 @@ TRAINING_LABELS = {
     "grad_norm": "gradient norm",
     "grad_norm_std": "gradient norm std",
     "length": "length in tokens",
-    "critical_path": "critical path in tokens",
     "seconds": "total seconds",
 }
 _WIDTH = 120
