@@ -90,6 +90,19 @@ def test_an_agents_calls_show_what_each_continued_and_stay_text(browser, tmp_pat
     assert_inert(browser, tmp_path / "page.html")
 
 
+def test_an_agents_long_context_is_folded_until_it_is_searched(browser, tmp_path):
+    messages = [{"role": "user", "content": text} for text in ("first", "second", "third", "question")]
+    call = {"parent": None, "messages": messages, "tools": []}
+    turn = {"prompt_ids": [1], "response_ids": [2], "text": "reply", "truncated": False, "call": call}
+    episodes = [line | {"turns": [turn], "ending": "done"} for line in group(1)]
+    write_report([write_run(tmp_path / "run", 1, episodes=episodes)], tmp_path / "page.html")
+    browser.open(tmp_path / "page.html")
+    assert browser.texts(".response:first-child details:not([open]) summary") == ["3 earlier messages"]
+    assert browser.texts(".response:first-child .turns > div pre") == ["starts afresh", "question", "reply"]
+    browser.find("[name=search]").send_keys("second")
+    assert browser.texts(".response:first-child details[open] mark") == ["second"]
+
+
 def test_a_dark_and_narrow_screen(browser, plain):
     showing(browser, plain)
     ink = "getComputedStyle(document.querySelector('.xtick text')).fill"

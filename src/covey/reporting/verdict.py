@@ -62,11 +62,12 @@ def _verdicts(log: RunLog) -> Iterator[Verdict]:
         after = lines[-1]
         before = after if what_changed(lines[0], after) else lines[0]
         steps = (f"step {before['step']:,} → " if before is not after else "") + f"step {after['step']:,}"
+        samples = f"{after['samples']} sample{'s' * (after['samples'] != 1)}"
         yield Verdict(
             text=verdict(lines),
             cause=cause_of_worse(log.run, lines),
             tone="plain" if before is after else _TONES[direction(after)],
-            subject=log.about(f"{name} · {after['problems']:,} problems × {after['samples']} samples · {steps}"),
+            subject=log.about(f"{name} · {after['problems']:,} problems × {samples} · {steps}"),
             statistics=list(_statistics(before, after)) if log.owner is None else [_score(before, after)],
             owner=log.owner,
         )

@@ -50,7 +50,13 @@ covey.widget("groups", (root, runs) => {
 
   /** An agent's call, which continues any earlier turn or none. */
   function sent({ after, messages }) {
-    return [{ role: "context", text: after === null ? "starts afresh" : `continues turn ${after}` }, ...messages];
+    const context = said("seen", [{ role: "context", text: after === null ? "starts afresh" : `continues turn ${after}` }]);
+    if (after !== null || messages.length <= 3) return [...context, ...said("seen", messages)];
+    // Examples and earlier history would push the reply out of view.
+    const earlier = messages.slice(0, -1);
+    const folded = element("details", "message seen", element("summary", "", `${earlier.length} earlier messages`), ...said("seen", earlier));
+    folded.open = Boolean(folded.querySelector("mark"));
+    return [...context, folded, ...said("seen", messages.slice(-1))];
   }
 
   const shownIn = (step) => [...(step.call?.messages ?? []), ...step.observation];
@@ -60,7 +66,7 @@ covey.widget("groups", (root, runs) => {
     const follows = at > 0 && steps[at - 1].number === steps[at].number - 1;
     const before = at === 0 ? opening : follows ? steps[at - 1].observation : [];
     return [
-      ...said("seen", steps[at].call ? sent(steps[at].call) : before),
+      ...(steps[at].call ? sent(steps[at].call) : said("seen", before)),
       ...said("reply", [{ role: "assistant", text: turns[at] }]),
       ...said("answered", steps[at].observation),
     ];
