@@ -28,7 +28,8 @@ from covey.recall.plan import RecallSettings
 from covey.utils.settings import Section
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for pattern in ("*.md", "docs/*.md", "studies/**/README.md") for page in sorted(ROOT.glob(pattern))]
+PATTERNS = ("*.md", "docs/*.md", "examples/**/README.md", "studies/**/README.md")
+PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 COVEY = typer.main.get_command(app)
 COMMAND_LINE = re.compile(r"(?:^|[ /])covey ([^#>&|\n]*)", re.MULTILINE)
 
