@@ -35,6 +35,7 @@ SECTIONS = {
         "Advantage Distillation Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
     ),
     "Branches and forks": "Rollout GroupSampler Draft gather",
+    "Adapters and heads": "Adapters Lora Head Stage",
     "Inputs of algorithm parts": "Batch Tokens Lists Pool Group Episode Turn Problem",
 }
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from covey.algorithm.adapters import Adapters, Head, Lora, Stage
     from covey.algorithm.distillation import Distillation
     from covey.algorithm.drafts import Draft, GroupSampler
     from covey.algorithm.inputs import Batch, Lists, Pool, Tokens
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from covey.utils.coroutines import gather
 
 __all__ = [
+    "Adapters",
     "Advantage",
     "Batch",
     "Chat",
@@ -55,11 +57,13 @@ __all__ = [
     "Group",
     "GroupEdit",
     "GroupSampler",
+    "Head",
     "InputError",
     "Judge",
     "Kl",
     "Lists",
     "ListwiseObjective",
+    "Lora",
     "Objective",
     "Pool",
     "Problem",
@@ -67,6 +71,7 @@ __all__ = [
     "Run",
     "RunError",
     "Shaping",
+    "Stage",
     "Step",
     "Stop",
     "Task",
@@ -102,6 +107,7 @@ __all__ = [
 
 # Imported on first use, so that `covey --help` and the reward workers start quickly.
 _HOMES = {
+    "algorithm.adapters": ("Adapters", "Head", "Lora", "Stage"),
     "algorithm.distillation": ("Distillation",),
     "algorithm.drafts": ("Draft", "GroupSampler"),
     "utils.coroutines": ("gather",),

@@ -36,6 +36,8 @@ def test_only_a_command_with_no_file_and_no_task_is_the_quickstart():
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_changes_only_the_algorithm_and_survives_saving(name):
     config, usual = configure(TAUGHT, [f"algorithm.preset={name}"]), configure(TAUGHT)
+    if name == "dart":  # its adapters need a rank
+        usual = configure(TAUGHT, ["model.lora_rank=8"])
     assert as_table(config) | {"algorithm": None} == as_table(usual) | {"algorithm": None}
     assert configure(tomllib.loads(as_toml(config))) == config
 

@@ -104,6 +104,13 @@ def branched(folder, name, steps, preset):
     return train(folder, f"{preset}-{name}", steps, preset=preset, changes=changes)
 
 
+def with_sets(folder, name, steps, preset):
+    """Steps 1 and 3 of `r2po` train the head, and the others the model."""
+    part = {"head_steps": 1, "model_steps": 1} if preset == "r2po" else {"opening": list("+abcdef"), "closing": ["x"]}
+    changes = {"algorithm": {"adapters": part, "filter": "none"}, "eval": {"every": 0}, "rollout": {"group_size": 3}}
+    return train(folder, f"{preset}-{name}", steps, preset=preset, changes=changes)
+
+
 def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
@@ -122,6 +129,9 @@ if __name__ == "__main__":
     for preset in ("slate", "thinking-seeds"):
         for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
             branched(folder, name, steps, preset)
+    for preset in ("dart", "r2po"):
+        for name, steps in (("whole", 4), ("resumed", 1), ("resumed", 4)):
+            with_sets(folder, name, steps, preset)
     with mock_server(folder / "teacher") as server:
         assert server.scorer
         distilled(folder, "served", {"model": "tiny", "url": server.url, "prompt_template": "{prompt}{hint}"})

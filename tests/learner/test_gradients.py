@@ -178,6 +178,8 @@ def test_four_updates_follow_the_textbook_loss(case):
 # The others use the model exactly as grpo does. On these uneven lengths tpo has next to no gradient.
 OTHERS = {"f-grpo", "a-grae", "rvpo", "gigpo", "turn-ratio", "heapa", "hapo", "cleaner", "tpo", "distill"}
 OTHERS |= {"slate", "thinking-seeds", "threadweaver", "dc-cot"}
+WITH_SETS = {"dart", "r2po"}  # they need weights that this model lacks, and have tests of their own
+OTHERS |= WITH_SETS
 
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name not in OTHERS])
@@ -302,7 +304,7 @@ def test_stale_tokens_follow_the_textbook_loss_with_each_gradient_weighted(case,
     assert_same(movement(trained.policy.model), by_the_book(weighted, [range(4)] * epochs))
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "distill"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("distill", *WITH_SETS)])
 def test_under_every_preset_staleness_acts_only_through_the_importance_weights(name):
     def moved(groups):
         parts = {"objective": {"score": "mean"}} if name == "tpo" else {}

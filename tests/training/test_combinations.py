@@ -20,6 +20,7 @@ from covey.training.setup import set_up
 CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] for kind, names in PARTS.items()}
 CHOICES["advantage"].remove("zero")  # tests/teacher pairs this and `distill` with every other part
 del CHOICES["distill"]
+del CHOICES["adapters"]  # it changes the model, so test_adapters.py combines it with the others
 del CHOICES["rollout"]  # it changes what is sampled, so tests/rollout combines it with the others
 for kind, name in (("filter", "dc-cot"), ("shaping", "dc-cot"), ("shaping", "threadweaver")):  # these measure forks
     CHOICES[kind].remove(name)

@@ -51,6 +51,7 @@ def logits(model):
 
 
 NEED_MORE = {"gigpo", "turn-ratio", "cleaner", "rvpo", "heapa", "hapo", "distill"}  # turns, a teacher and so on
+NEED_MORE |= {"r2po"}  # its first 20 steps train only the head
 
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name not in NEED_MORE])

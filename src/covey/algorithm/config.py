@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import NonNegativeFloat, ValidationInfo, field_serializer, field_validator, model_validator
 
+from covey.algorithm.adapters import Adapters, Stage
 from covey.algorithm.advantages import MaxRl
 from covey.algorithm.distillation import TEACHER, Distillation
 from covey.algorithm.drafts import Writer
@@ -63,6 +64,8 @@ class AlgorithmConfig(Section):
     """Changes a group before it is trained on."""
     rollout: Rollout | None = None
     """Branches episodes in training, or forks replies into threads."""
+    adapters: Adapters | None = None
+    """Adds LoRA adapters that are routed by token, or heads that explore, and says which train at each step."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The coefficient of the entropy bonus, which is subtracted from each token's loss."""
     mask_truncated: bool = False
@@ -174,6 +177,11 @@ class AlgorithmConfig(Section):
         if name == "entropy" and self.entropy_bonus:
             return True
         return any(name in part.inputs() for _, part in self.parts())
+
+    def in_stage(self, stage: Stage) -> Self:
+        """Return the algorithm as a stage changes it. The two share their parts, and so the parts' states."""
+        cap = self.sampler_ratio_cap if stage.importance_sampling else 0.0
+        return self.model_copy(update={"advantage": stage.advantage or self.advantage, "sampler_ratio_cap": cap})
 
     @property
     def writer(self) -> Writer | None:

@@ -22,7 +22,8 @@ def may_read_old_policy(algorithm: AlgorithmConfig) -> bool:
 
     On stale tokens that costs a forward pass, which the commonest parts are known not to need.
     """
-    others = ("objective", "kl", "filter", "curriculum", "episode_edit", "group_edit", "rollout")  # none gets the batch
+    # None of these gets the batch.
+    others = ("objective", "kl", "filter", "curriculum", "episode_edit", "group_edit", "rollout", "adapters")
     listwise = isinstance(algorithm.objective, ListwiseObjective)
     return listwise or any(kind not in others and type(part) not in _READ_NO_POLICY for kind, part in algorithm.parts())
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import create_model
 
 from covey.algorithm import (
+    adapters,
     advantages,
     credit,
     curricula,
@@ -39,6 +40,7 @@ KINDS: dict[str, type[parts.Part]] = {
     "episode_edit": parts.EpisodeEdit,
     "group_edit": parts.GroupEdit,
     "rollout": parts.Rollout,
+    "adapters": adapters.Adapters,
 }
 
 PARTS: dict[str, dict[str, type[parts.Part]]] = {
@@ -85,6 +87,7 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
         "threadweaver": rollouts.ThreadWeaver,
         "dc-cot": rollouts.DcCot,
     },
+    "adapters": {"dart": adapters.Dart, "r2po": adapters.R2po},
 }
 
 _GRPO = {"advantage": "grpo", "objective": "clipped"}
@@ -129,6 +132,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "objective": {"name": "clipped", "aggregation": "token-mean"},
     },
     "dc-cot": _DAPO | {"rollout": "dc-cot", "shaping": "dc-cot", "filter": "dc-cot"},
+    "dart": _GRPO | {"adapters": "dart"},
+    "r2po": _GRPO | {"adapters": "r2po"},
     "distill": {
         "advantage": "zero",
         "distill": "reverse-kl",

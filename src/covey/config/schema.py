@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import BeforeValidator, Field, model_validator
 
+from covey.algorithm.adapters import DEFAULT_RANK
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.distillation import TEACHER
 from covey.algorithm.parts import ListwiseObjective, Rollout
@@ -112,6 +113,30 @@ class Config(Section):
                 "teacher.prompt_template",
                 f"replaces the row's prompt in each context, but the rollout {part.name} chooses its own; remove it",
             )
+
+    @model_validator(mode="after")
+    def _fit_to_adapters(self) -> Self:
+        """Give a part's LoRA sets a rank if the config has none, and refuse what cannot follow the part."""
+        if (part := self.algorithm.adapters) is None:
+            return self
+        if self.engine.name == "vllm":
+            raise SettingError(
+                "engine.name",
+                f'vLLM cannot route adapters by token or add a head, as the part {part.name} does; set it to "local"',
+            )
+        advantage = part._stage(1).advantage
+        if self.rollout.group_size == 1 and advantage is not None and advantage.compares_within_group():
+            raise SettingError("rollout.group_size", f"{part.name} compares the responses of a group, so it needs 2")
+        if not part._loras:
+            return self
+        if not self.model.lora_rank:
+            vars(self)["model"] = self.model.model_copy(update={"lora_rank": DEFAULT_RANK})
+        routed = f"the adapters of {part.name} are routed by token"
+        if self.model.train_vision:
+            raise SettingError("model.train_vision", f"{routed}, so they cannot be in the vision encoder; turn it off")
+        if self.critic.lora_rank not in (None, self.model.lora_rank) and self.algorithm.needs("values"):
+            raise SettingError("critic.lora_rank", f"{routed}, and the critic has a copy of them; leave it unset")
+        return self
 
     @model_validator(mode="after")
     def _refuse_what_4_bits_cannot_do(self) -> Self:

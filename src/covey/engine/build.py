@@ -8,6 +8,7 @@ from covey.engine.fallback import PlainEngine
 from covey.engine.guided import GuidedSampler
 from covey.engine.protocol import Engine
 from covey.engine.sampler import Sampler
+from covey.errors import InputError
 from covey.model.copies import sampling_copy
 from covey.model.pair import ModelPair
 from covey.model.policy import FastPolicy, Policy
@@ -28,6 +29,8 @@ def build_overlapping_engine(policy: Policy, config: EngineConfig, context: int 
 
 
 def build_guided_engine(pair: ModelPair, guide: GuideConfig, config: EngineConfig, context: int | None) -> Engine:
+    if pair.base.router or pair.tuned.router:
+        raise InputError("two models cannot decode together if one has adapters that are routed by token")
     return _build([pair.base, pair.tuned], GuidedSampler(guide), config, context, owned=False)
 
 

@@ -37,7 +37,8 @@ class LocalEngine:
         self.runner = ModelRunner(policies, sampler, context, owned, records_routes=replay)
         kernels = self.runner.kernels
         self.max_responses = config.most_responses(kernels.max_rows)
-        burst = 1 if sampler.reads_every_token else kernels.burst
+        # The host routes adapters, so it has to read each token before the next pass.
+        burst = 1 if sampler.reads_every_token or self._policy.router is not None else kernels.burst
         switch = rope_switch(self._policy.causal_lm.config)
         self.scheduler = Scheduler(self.runner.block_manager(), self.max_responses, burst, switch)
         self.version = self.scheduler.cache_key = 0

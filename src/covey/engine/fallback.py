@@ -22,6 +22,7 @@ from covey.model.policy import Policy
 from covey.model.prefix_tree import TokenIds
 from covey.model.recurrent import remembers_padding
 from covey.model.rope import is_shifted_by_padding, rope_switch
+from covey.model.sets import Acting, acting, gates_of, heads_of, padded_gates
 
 MAX_ROWS = 64
 _PLAIN_KERNELS = ReferenceKernels()  # the device's own may be what failed the self-check
@@ -115,6 +116,10 @@ class PlainEngine:
             _Follower(other.causal_lm, present, _image_inputs(other, contexts)) for other in self._policies[1:]
         ]
 
+        router, heads = policy.router, heads_of(policy.causal_lm) if sequences[0].sampling.exploring else {}
+        sets = Acting(padded_gates(router, contexts, policy.device, side="left"), heads)
+        places = [] if router is None else [router.places(context)[-1] for context in contexts]
+
         def choose(so_far: Tensor, logits: Tensor) -> Tensor:
             """Draw the tokens ourselves, and leave greedy decoding no other choice."""
             live = [row for row, sequence in enumerate(sequences) if not sequence.finished]
@@ -122,8 +127,12 @@ class PlainEngine:
                 every = [logits, *(follower.next_logits(so_far) for follower in followers)]
                 drawing = [sequences[row] for row in live]
                 self._sampler.sample(drawing, lambda _: [each[live] for each in every], kernels=_PLAIN_KERNELS)
-            chosen = policy.tensor([sequence.completion.token_ids[-1] for sequence in sequences])
-            return torch.zeros_like(logits).scatter_(1, chosen[:, None], 1.0)
+            chosen = [sequence.completion.token_ids[-1] for sequence in sequences]
+            if router is not None and sets.gates is not None:
+                places[:] = map(router.after, places, chosen)
+                routes = policy.tensor([place.route for place in places])
+                sets.gates = torch.cat([sets.gates, gates_of(router, routes[:, None])], 1)
+            return torch.zeros_like(logits).scatter_(1, policy.tensor(chosen)[:, None], 1.0)
 
         def finished(*_: Any, **__: Any) -> Tensor:
             rows = [sequence.finished for sequence in sequences]
@@ -135,6 +144,7 @@ class PlainEngine:
             _own_generation_settings(policy.causal_lm, steps),
             _prefilling_from(policy.causal_lm, image_inputs.pop("inputs_embeds", None)),
             policy.placement.autocast(),
+            acting(sets),
         ):
             policy.causal_lm.generate(
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),

@@ -46,6 +46,8 @@ class Sampling:
     stop_strings: StopStrings | None = None
     stop_when: Callable[[Sequence[int]], bool] | None = None
     """A further test of a response's tokens so far, which ends it at the last of them."""
+    exploring: bool = True
+    """Whether the model's exploring heads act, if it has any. All the turns of a session agree on this."""
 
     @property
     def stops_by_text(self) -> bool:

@@ -23,6 +23,7 @@ from covey.model.inference import SamplingModel, SamplingWeights, packed_bytes
 from covey.model.memory import free_memory
 from covey.model.policy import FastPolicy
 from covey.model.rope import context_lengths
+from covey.model.sets import Acting, acting, gates_of
 from covey.utils.malloc import release_memory
 
 _CACHE_FRACTION = 0.7  # of the memory that is left, the rest being for activations and logits
@@ -31,7 +32,7 @@ _ROUTE_PART = 64  # tokens
 _STATE_FRACTION = 0.67  # of the cache's memory, which is the most that recurrent states may take
 _GROWTH = 1.5
 _FEWEST_ROWS = 8  # in a graph
-_TOKEN, _LENGTH, _ROPE_DELTA, _SHARED, _STATE, _PAGES = range(6)  # the columns of a decoding pass's inputs
+_TOKEN, _LENGTH, _ROPE_DELTA, _SHARED, _STATE, _ROUTE, _PAGES = range(7)  # the columns of a decoding pass's inputs
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class ModelRunner:
         records_routes: bool = False,
     ) -> None:
         self._device, self._sampler = policies[0].device, sampler
-        self.kernels = kernels_for(self._device)
+        self.kernels, self._router = kernels_for(self._device), policies[-1].router
         self._weights, self._loaded = SamplingWeights(policies, owned), False
         self._models = [(model, KVCache(self.kernels), StateCache()) for model in self._weights.models]
         self._records_routes = records_routes and count_routers(policies[-1]) > 0
@@ -163,7 +164,7 @@ class ModelRunner:
     def prefill(self, batch: Prefill) -> None:
         chunks, size = list(batch.chunks.values()), self.kernels.page_size
         counts = [len(chunk.tokens) - chunk.start for chunk in chunks]
-        inputs = _rows([(0, len(chunk.tokens), 0, 0, 0) for chunk in chunks], [chunk.table for chunk in chunks])
+        inputs = _rows([(0, len(chunk.tokens), 0, 0, 0, 0) for chunk in chunks], [chunk.table for chunk in chunks])
         indices = torch.cat([torch.arange(chunk.start, len(chunk.tokens)) for chunk in chunks])
         owners = torch.repeat_interleave(torch.tensor(counts))
         # Tokens that are computed again only for a recurrent state write to page 0, as others may read their keys.
@@ -178,25 +179,27 @@ class ModelRunner:
         chunk_of = torch.tensor([numbers[sequence.tokens] for sequence in batch.sequences], device=self._device)
         lasts = torch.tensor([end - 1 for end in accumulate(counts)], device=self._device)
         lengths, logits = inputs[owners, _LENGTH].to(self._device), []
+        routes, exploring = self._prefill_routes(batch), batch.sequences[0].sampling.exploring
         for model, cache, states in self._models:
             layout = PagedLayout(cache, states, attention, scan, slots, copies)
-            hidden = self._run(model, layout, lengths, _prefill_inputs(model.policy, chunks, indices))
-            logits.append(model.logits(hidden[lasts])[chunk_of])
+            hidden = self._run(model, layout, lengths, routes, _prefill_inputs(model.policy, chunks, indices))
+            logits.append(model.logits(hidden[lasts], exploring)[chunk_of])
         self._sampler.sample(batch.sequences, lambda _: logits)
 
     def decode(self, batch: Decode) -> None:
         rows, pairs = len(batch.sequences), zip(batch.sequences, batch.tables, strict=True)
         columns = [
-            (each.completion.token_ids[-1], len(each), each.rope_delta, table.shared, table.state)
+            (each.completion.token_ids[-1], len(each), each.rope_delta, table.shared, table.state, self._route(each))
             for each, table in pairs
         ]
         inputs, forward = self._decoding_pass(_rows(columns, batch.tables))
+        models, exploring = self._weights.models, batch.sequences[0].sampling.exploring
 
         def next_logits(tokens: Tensor | None) -> list[Tensor]:
             if tokens is not None:
                 inputs[:rows, _TOKEN] = tokens
                 inputs[:rows, _LENGTH] += 1
-            return [model.logits(hidden[:rows]) for model, hidden in zip(self._weights.models, forward(), strict=True)]
+            return [model.logits(hidden[:rows], exploring) for model, hidden in zip(models, forward(), strict=True)]
 
         self._sampler.sample(batch.sequences, next_logits, batch.steps)
 
@@ -208,6 +211,23 @@ class ModelRunner:
                 # Equal parts are held once, so the responses to a prompt share the memory of its routes.
                 parts = (part.numpy().tobytes() for part in routes.split(_ROUTE_PART))
                 sequence.completion.routes = tuple(self._route_parts.setdefault(part, part) for part in parts)
+
+    def _prefill_routes(self, batch: Prefill) -> Tensor | None:
+        """Return the adapters' route for each token of the pass, [T], and note where each sequence has got to."""
+        if self._router is None:
+            return None
+        places = {tokens: self._router.places(tokens) for tokens in batch.chunks}
+        for sequence in batch.sequences:
+            sequence.place = places[sequence.tokens][-1]
+        routes = [place.route for chunk in batch.chunks.values() for place in places[chunk.tokens][chunk.start :]]
+        return torch.tensor(routes, device=self._device)
+
+    def _route(self, sequence: SequenceState) -> int:
+        """Move a sequence's place on to its newest token, and return that token's route."""
+        if self._router is None or sequence.place is None:
+            return 0
+        sequence.place = self._router.after(sequence.place, sequence.completion.token_ids[-1])
+        return sequence.place.route
 
     def _decoding_pass(self, values: Tensor) -> tuple[Tensor, Pass]:
         """Send a pass's inputs to the device. With graphs, they are padded to one of a few fixed shapes."""
@@ -235,21 +255,29 @@ class ModelRunner:
         positions = (newest - inputs[:, _ROPE_DELTA]).clamp_(max=self._last_position)
         row = {"input_ids": inputs[None, :, _TOKEN], "position_ids": positions[None]}
         scan = self.kernels.scan_step(inputs[:, _STATE]) if self._states.unit_bytes else None
+        lengths, routes = metadata.lengths, inputs[:, _ROUTE]
         return [
-            self._run(model, PagedLayout(cache, states, attention, scan, slots), metadata.lengths, row, decoding=True)
+            self._run(model, PagedLayout(cache, states, attention, scan, slots), lengths, routes, row, decoding=True)
             for model, cache, states in self._models
         ]
 
     def _run(
-        self, model: SamplingModel, layout: PagedLayout, lengths: Tensor, row: dict[str, Tensor], decoding: bool = False
+        self,
+        model: SamplingModel,
+        layout: PagedLayout,
+        lengths: Tensor,
+        routes: Tensor | None,
+        row: dict[str, Tensor],
+        decoding: bool = False,
     ) -> Tensor:
-        """Return a pass's hidden states. `lengths`, [T], are those of the tokens' sequences."""
+        """Return a pass's hidden states. Per token, `lengths` has its sequence's, and `routes` its adapters."""
         routing = Routing(decoding=decoding, recorded=[] if self._records_routes else None)
-        with routed(routing), context_lengths(lengths[None]):
+        gates = None if self._router is None or routes is None else gates_of(self._router, routes[None])
+        with routed(routing), context_lengths(lengths[None]), acting(Acting(gates)):
             hidden = model.hidden(layout, **row)
         if routing.recorded:  # stored like a layer's keys, they are shared and copied along with those
-            routes = torch.stack(routing.recorded, 1).to(ROUTE_TYPE)
-            layout.cache.write(_ROUTES, routes, routes, layout.slots, layout.copies)
+            chosen = torch.stack(routing.recorded, 1).to(ROUTE_TYPE)
+            layout.cache.write(_ROUTES, chosen, chosen, layout.slots, layout.copies)
         return hidden
 
     def _metadata(self, inputs: Tensor, new_tokens: list[int] | None = None) -> AttentionMetadata:

@@ -149,8 +149,11 @@ class _Score(torch.autograd.Function):
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad_hidden = widened(torch.zeros_like(hidden))
         grad_bias = torch.zeros_like(head.bias) if for_bias else None
-        if for_weight and head.weight.grad is None:
+        # A parameter's gradient is added in place. That of a weight made from others goes back through autograd.
+        in_place = for_weight and head.weight.is_leaf
+        if in_place and head.weight.grad is None:
             head.weight.grad = torch.zeros_like(head.weight)
+        grad_weight = torch.zeros_like(head.weight) if for_weight and not in_place else None
         slopes = Slopes(
             top=top[:, None],
             total=total[:, None],
@@ -169,5 +172,5 @@ class _Score(torch.autograd.Function):
             if for_hidden:
                 kernels.add_linear(grad_hidden, grad, head.weight[tile].T)
             if for_weight:
-                kernels.add_linear(head.weight.grad[tile], grad.T, hidden.T)
-        return grad_hidden.to(hidden.dtype) if for_hidden else None, None, grad_bias, *[None] * 7
+                kernels.add_linear((head.weight.grad if in_place else grad_weight)[tile], grad.T, hidden.T)
+        return grad_hidden.to(hidden.dtype) if for_hidden else None, grad_weight, grad_bias, *[None] * 7

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from covey.algorithm.adapters import MODEL
 from covey.algorithm.parts import Part
 from covey.errors import InputError, RunError
 from covey.learner.config import CRITIC, WEIGHTS, tensor_files
@@ -25,6 +26,7 @@ from covey.learner.fsdp import local, local_rows
 from covey.learner.learner import Learner
 from covey.learner.optimizer import LossScale, Optimizer
 from covey.model.policy import Policy
+from covey.model.sets import heads_of, set_of
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 _STATE_FILE = "learner.pt"
@@ -64,7 +66,8 @@ def load_learner(
     else:
         for name, weight in learner.policy.trained().items():
             rows = local_rows(len(weight), learner.ranks)
-            local(weight).copy_(weights[name].detach()[rows.start : rows.stop])
+            if set_of(name, heads_of(learner.policy.causal_lm)) == MODEL:  # a saved model has no heads
+                local(weight).copy_(weights[name].detach()[rows.start : rows.stop])
     if learner.critic is not None and "critic_optimizer" in state:  # a branch may add a critic
         _load_weights(learner.critic.model.trained(), folder, CRITIC, learner.ranks)
     for stem, (optimizer, names) in _optimizers(learner).items():

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.algorithm.adapters import Stage
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.critic_metrics import critic_gates, critic_metric_names, critic_metrics
 from covey.algorithm.distillation import TEACHER
@@ -36,7 +37,8 @@ from covey.learner.scorers import ModelScorer, ReferenceModel, Scorer, as_batch
 from covey.model.footprint import ModelFootprint
 from covey.model.memory import explaining_out_of_memory, free_memory_after_loading
 from covey.model.policy import Policy
-from covey.types import Group
+from covey.model.sets import set_of
+from covey.types import Group, pieces_of
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 _STATE_OUT_OF_MEMORY = f"out of memory for the gradients, the optimiser or the reference model; {REDUCE_STATE_ADVICE}"
@@ -121,6 +123,16 @@ class Learner:
     def start_step(self, groups: Sequence[Group], step: int) -> "LearnerStep":
         return LearnerStep(self, groups, step)
 
+    def enter_stage(self, step: int) -> Stage:
+        """Choose the sets of weights that act and that train in this step, as the algorithm's `adapters` part says."""
+        if (part := self.algorithm.adapters) is None:
+            return Stage()
+        stage, policy, names = part._stage(step), self.policy, part.sets()
+        trained = part._trained(stage)
+        policy.without, policy.trains_only_heads = stage.without, trained <= part._heads.keys()
+        self.optimizer.resting = {w for name, w in policy.trained().items() if set_of(name, names) not in trained}
+        return stage
+
     def skip_step(self, step: int) -> StepResult:
         """Return the result of a step that has no groups, in which nothing is measured."""
         metrics = _new_metrics(self).result() | _critic_metrics(self, {}, step)
@@ -170,11 +182,16 @@ def _score_values(critic: CriticLearner, runner: MicrobatchRunner, batch: Batch)
 
 
 class LearnerStep:
-    """One step of learning in progress, on at least one group. It gathers the step's metrics as it goes."""
+    """One step of learning in progress, on at least one group. It gathers the step's metrics as it goes.
+
+    Its `algorithm` is the learner's, as this step's stage changes it.
+    """
 
     def __init__(self, learner: Learner, groups: Sequence[Group], step: int) -> None:
         self._started = time.perf_counter()
-        self._learner, self._algorithm, self._groups, self._step = learner, learner.algorithm, groups, step
+        self._learner, self._groups, self._step, self._stage = learner, groups, step, learner.enter_stage(step)
+        self.algorithm = learner.algorithm.in_stage(self._stage)
+        self._exact = learner.exact and not self._stage.without
         self._runner = MicrobatchRunner(learner.policy, groups, learner.budget, learner.temperature, learner.ranks)
         self._means = _new_metrics(learner)
         self._critic_metrics: dict[str, float | None] = {}
@@ -184,11 +201,15 @@ class LearnerStep:
 
     def score(self) -> Batch:
         """Return the groups as tensors, with every per-token field that the algorithm's parts need."""
-        learner, algorithm = self._learner, self._algorithm
+        learner, algorithm = self._learner, self.algorithm
         needs_entropy = algorithm.needs("old_entropy")
         batch = as_batch(
             self._groups, learner.max_length, algorithm.mask_truncated, self._means.add, needs_entropy, self._step - 1
         )
+        if self._stage.without and (
+            learner.config.updates * learner.config.epochs > 1 or may_read_old_policy(algorithm)
+        ):
+            batch = replace(batch, old_logprobs=batch.old_logprobs * torch.nan)  # they are another policy's
         for scorer in learner.scorers:
             batch = replace(batch, **scorer(self._runner, batch))
         if learner.critic is None or batch.values is None:
@@ -209,14 +230,14 @@ class LearnerStep:
         If memory runs out, the attempt is undone and repeated with smaller micro-batches. If the gradient overflows
         float16, it is repeated with a smaller loss scale.
         """
-        learner, algorithm, runner, means = self._learner, self._algorithm, self._runner, self._means
+        learner, algorithm, runner, means = self._learner, self.algorithm, self._runner, self._means
         parts = filter(None, (algorithm.objective, algorithm.kl))
         restore = _snapshot([means.sums, means.counts, *(part.state for part in parts)])
 
         def attempt(scale: float) -> float:
             # A listwise loss remembers scores, so each attempt has its own.
             loss = UpdateLoss(
-                algorithm, batch, advantages, token_advantages, minibatch, self._is_first_update, learner.exact
+                algorithm, batch, advantages, token_advantages, minibatch, self._is_first_update, self._exact
             )
             microbatches = runner.split(loss.rows())
             learner.optimizer.prepare(len(microbatches))
@@ -246,10 +267,10 @@ class LearnerStep:
         """Regress the critic on the estimator's value targets, over the same minibatches as the policy."""
         critic, noiseless = self._learner.critic, replace(batch, values=self._noiseless_values)
         assert critic is not None
-        returns, targets = returns_and_targets(self._algorithm, noiseless)
+        returns, targets = returns_and_targets(self._learner.algorithm, noiseless)
         self._learner.last_updated_step = self._step
         metrics, refused = critic.learn(self._runner, noiseless, targets, self.minibatches(), self._step)
-        self._critic_metrics = metrics | critic_metrics(self._algorithm.advantage, batch, returns)
+        self._critic_metrics = metrics | critic_metrics(self._learner.algorithm.advantage, batch, returns)
         self._refused_updates += refused
 
     def result(self, batch: Batch, advantages: Tensor) -> StepResult:
@@ -266,13 +287,23 @@ class LearnerStep:
         )
         return StepResult(
             advantages=_as_lists(advantages, self._groups),
-            metrics=metrics | _critic_metrics(learner, self._critic_metrics, step),
+            metrics=metrics | _critic_metrics(learner, self._critic_metrics, step) | self._set_metrics(),
             warnings=(warning,) if self._runner.backed_off else (),
             values=None if batch.values is None else _as_lists(batch.values, self._groups, batch.scored.any(-1)),
-            gates=critic_gates(self._algorithm.advantage, batch),
+            gates=critic_gates(learner.algorithm.advantage, batch),
             critic_seconds=None if learner.critic is None else learner.critic.take_seconds(),
             seconds=time.perf_counter() - self._started,
         )
+
+    def _set_metrics(self) -> dict[str, float | None]:
+        """Return whether each named set was trained, and the share of response tokens that each adapter predicted."""
+        metrics: dict[str, float | None] = {}
+        if (part := self.algorithm.adapters) is not None:
+            metrics |= {f"adapters/{name}/trained": int(name in part._trained(self._stage)) for name in part._names}
+        if (router := self._learner.policy.router) is not None:
+            turns = pieces_of(turn for group in self._groups for episode in group.episodes for turn in episode.turns)
+            metrics |= {f"adapters/{name}/tokens": share for name, share in router.shares(turns).items()}
+        return metrics
 
 
 class MetricMeans:

@@ -1,7 +1,7 @@
 """The optimiser, with gradient clipping, a schedule, loss scaling and a guard against non-finite updates."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,8 @@ class Optimizer:
         self._weights, self._config, self._ranks = list(model.trained().values()), config, ranks
         self._shards = self._weights if ranks.size == 1 else [nn.Parameter(local(weight)) for weight in self._weights]
         self._buffers: list[torch.Tensor] = []
+        self.resting: Collection[nn.Parameter] = set()
+        """The weights that sit out for now. They and their state stay as they are, and the norm leaves them out."""
         self.loss_scale = LossScale() if model.placement.precision == torch.float16 else None
         self._optimizers = _build(self._shards, trained_embeddings(model), config)
 
@@ -114,6 +116,9 @@ class Optimizer:
         """Give each shard its gradient, and return the norm over all ranks, still times any loss scale."""
         for weight, shard in zip(self._weights, self._shards, strict=True):
             shard.data = local(weight)  # FSDP2 may move a shard in its first pass
+            if weight in self.resting:
+                shard.grad = None
+                continue
             # Use zeros, not None, so that momentum and weight decay still apply to a weight without a gradient.
             shard.grad = torch.zeros_like(shard) if weight.grad is None else local(weight.grad).to_dense()
         total = nn.utils.get_total_norm([shard.grad for shard in self._shards if shard.grad is not None])
@@ -137,7 +142,7 @@ class Optimizer:
 
 def _step_on_divided_gradients(optimizer: Any, divisor: float, device: torch.device) -> None:
     """Take a step with every gradient divided by `divisor`. Fused AdamW divides as it reads, which saves a pass."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
     optimizer.grad_scale = None  # the attribute through which torch's `GradScaler` does the same
     if divisor != 1 and weights:
         if optimizer.defaults.get("fused") and weights[0].dtype == torch.float32 and device.type != "mps":

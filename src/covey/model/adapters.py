@@ -2,28 +2,35 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError, describe_unknown
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, is_multimodal
+from covey.model.routes import RoutedAdapters, Router
+from covey.model.sets import route_adapters, router_of
 from covey.model.vision.towers import text_body, towers, vision_modules
 
 _ROUTERS = ("router", "gate", "shared_expert_gate")  # as children of the module that holds `experts`
+_WEIGHTS_FILE = "adapter_model.safetensors"
 _BYPASSED_IN_MAMBA = ("out_proj", "dt_proj")  # its kernels read these layers' weights, and would miss an adapter
 
 
-def add_adapter(model: Any, config: ModelConfig, revision: str | None = None) -> Any:
+def add_adapter(model: Any, config: ModelConfig, revision: str | None = None, with_experts: bool = True) -> Any:
     """Wrap the model in a new LoRA adapter. `revision` is the base model's, and is saved with the adapter."""
     from peft import LoraConfig, get_peft_model
 
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
     frozen = [name for name in towers(model) if not (config.train_vision and name in vision_modules(model))]
     layers, experts = _targets(model, config.lora_targets, tuple(f"{name}." for name in frozen))
+    if config.lora_targets == "auto" and not with_experts:
+        experts = []
     lora = LoraConfig(
         task_type=None if is_multimodal(model.config) else "CAUSAL_LM",  # with none, PEFT records the model's class
         exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in frozen) or None,
@@ -40,6 +47,34 @@ def add_adapter(model: Any, config: ModelConfig, revision: str | None = None) ->
     if experts and config.lora_targets == "auto":
         _keep_full_names(adapted, layers)
     return adapted
+
+
+def add_routed_adapters(model: Any, routed: RoutedAdapters, tokenizer: Any) -> Any:
+    """Wrap the model in new adapters, each of which acts only at its own positions."""
+    config = ModelConfig(**routed.model_dump(include={"lora_rank", "lora_alpha", "lora_targets"}))
+    adapted = add_adapter(model, config, routed.revision, with_experts=False)
+    route_adapters(adapted, Router(routed, tokenizer))
+    return adapted
+
+
+def save_routed_adapters(adapted: Any, routed: RoutedAdapters, folder: Path) -> None:
+    save_file({name: weight.detach() for name, weight in _lora_weights(adapted).items()}, folder / _WEIGHTS_FILE)
+    routed.save(folder)
+
+
+def _load_routed_adapters(model: Any, model_info: ModelInfo, routed: RoutedAdapters) -> Any:
+    from peft import load_peft_weights
+
+    adapted = add_routed_adapters(model, routed, model_info.tokenizer)
+    saved, own = load_peft_weights(model_info.name, "cpu", revision=model_info.adapter_revision), _lora_weights(adapted)
+    if unmatched := saved.keys() ^ own.keys():
+        raise ValueError(f"only one of them has {min(unmatched)}")
+    adapted.load_state_dict(saved, strict=False)
+    return adapted
+
+
+def _lora_weights(adapted: Any) -> dict[str, torch.Tensor]:
+    return {name: weight for name, weight in adapted.named_parameters() if ".lora_" in name}
 
 
 def _keep_full_names(adapted: Any, layers: Iterable[str]) -> None:
@@ -95,6 +130,8 @@ def load_adapter(model: Any, model_info: ModelInfo, trainable: bool = False) -> 
 
     name, revision = model_info.adapter, model_info.adapter_revision
     try:
+        if model_info.routed is not None:
+            return _load_routed_adapters(model, model_info, model_info.routed)
         config = PeftConfig.from_pretrained(name, revision=revision)
         renaming = None
         if is_multimodal(model.config):
@@ -170,6 +207,11 @@ def continue_adapter(model: Any, config: ModelConfig, model_info: ModelInfo) -> 
 def merge_adapter(adapted: Any) -> Any:
     """Merge the adapter into the base weights, and return the plain transformers model."""
     model = adapted.get_base_model()
+    if (router := router_of(text_body(model))) is not None:
+        raise InputError(
+            f"the adapters {' and '.join(map(repr, router.names))} are routed by token, so no single set of weights "
+            f"equals this model; use it unmerged, with `covey eval`, `covey chat`, `covey serve` or `covey.generate`"
+        )
     io_layers = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (getattr(layer, "base_layer", layer) for layer in io_layers)
     if (embedding, head) != io_layers and embedding.weight is head.weight:

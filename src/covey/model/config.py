@@ -25,7 +25,8 @@ class ModelConfig(Section):
     """Use Covey's kernels and prefix sharing. False takes the plain path: padded batches through transformers."""
 
     lora_rank: NonNegativeInt = 0
-    """The LoRA rank. 0 trains all weights. If `name` is an adapter, set its rank to continue it, or 0 to merge it."""
+    """The LoRA rank. 0 trains all weights. If `name` is an adapter, set its rank to continue it, or 0 to merge it.
+    If `algorithm.adapters` has LoRA sets, it is the rank of each, and 0 means 8."""
     lora_alpha: PositiveFloat | None = None
     """LoRA's scaling factor α. Defaults to twice the rank."""
     lora_targets: Literal["auto", "all-linear"] | tuple[str, ...] = "auto"

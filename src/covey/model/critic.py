@@ -15,6 +15,7 @@ from covey.model.experts import use_grouped_experts
 from covey.model.layers import use_lean_layers
 from covey.model.policy import Continuation, Policy, cut_at_switch, padded_inputs, tree_states
 from covey.model.rope import context_lengths
+from covey.model.sets import Acting, acting, padded_gates, router_of
 from covey.model.vision.towers import text_body
 
 
@@ -52,7 +53,9 @@ class Critic(nn.Module):
             states = tree_states(self.body, turns, self.placement.device)
         else:
             inputs, predicts_response = padded_inputs(cut_at_switch(turns, self.body.config), self.placement.device)
-            with self.placement.autocast(), context_lengths(inputs["attention_mask"].sum(1, keepdim=True)):
+            gates = padded_gates(router_of(self.body), inputs["input_ids"], self.placement.device)
+            lengths = inputs["attention_mask"].sum(1, keepdim=True)
+            with self.placement.autocast(), context_lengths(lengths), acting(Acting(gates)):
                 states = self.body(**inputs, use_cache=False).last_hidden_state[predicts_response]
         return widened(states) @ widened(self.weight) + self.bias
 

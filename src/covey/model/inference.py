@@ -6,6 +6,7 @@ nothing waits for the garbage collector, and a reload keeps their addresses for 
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from covey.model.fused import FusedBody, is_llama_shaped
 from covey.model.placement import Placement
 from covey.model.policy import FastPolicy, hidden_states
 from covey.model.quantization import NF4Linear, count_weights
+from covey.model.sets import heads_of, present_gates
 
 
 class Projection(nn.Module):
@@ -55,28 +57,39 @@ class Projection(nn.Module):
 
 
 class _Unmerged(Projection):
-    """LoRA beside another projection's packed weights, which leaves those free to serve a second model."""
+    """LoRA beside another projection's packed weights, which leaves those free to serve a second model.
+
+    Adapters that are routed by token always run in this way.
+    """
 
     def __init__(self, layers: Sequence[Any], placement: Placement, base: Projection) -> None:
         super().__init__(layers, placement)
         self._base = base
 
     def load(self) -> None:
-        downs, ups = zip(*map(_factors, self._layers), strict=True)
-        down, up = (each.T.to(self._placement.precision) for each in (torch.cat(downs), torch.block_diag(*ups)))
+        names = list(next(filter(_has_lora, self._layers)).lora_A)
+        factors = [list(zip(*(_factors(layer, name) for layer in self._layers), strict=True)) for name in names]
+        down = torch.cat([each for downs, _ in factors for each in downs]).T.to(self._placement.precision)
+        up = torch.cat([torch.block_diag(*ups) for _, ups in factors], 1).T.to(self._placement.precision)
         if self.packed is None:
-            self.packed = _LowRank(self._base.packed, down, up)
+            self.packed = _LowRank(self._base.packed, down, up, is_routed=names != ["default"])
         else:
             self.packed.down.copy_(down)
             self.packed.up.copy_(up)
 
 
 class _LowRank:
-    def __init__(self, base: PackedLinear, down: Tensor, up: Tensor) -> None:
-        self._base, self.down, self.up = base, down, up
+    """The columns of `down` are in one equal block per adapter."""
+
+    def __init__(self, base: PackedLinear, down: Tensor, up: Tensor, is_routed: bool) -> None:
+        self._base, self.down, self.up, self._is_routed = base, down, up, is_routed
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._base(x, residual).addmm_(x @ self.down, self.up)
+        narrow = x @ self.down
+        if self._is_routed:
+            gates = present_gates()
+            narrow.view(1, len(x), gates.shape[2], -1).mul_(gates[..., None])
+        return self._base(x, residual).addmm_(narrow, self.up)
 
 
 class _Experts(Projection):
@@ -105,9 +118,10 @@ class SamplingWeights:
         self._projections: list[Projection] = []
         self._bases: dict[tuple[int, ...], Projection] = {}
         self._merging = len({policy.head.weight.data_ptr() for policy in policies}) == len(policies)
+        self._merging &= all(policy.router is None for policy in policies)
         self.models = [SamplingModel(policy, partial(self._project, policy.placement)) for policy in policies]
         self._fused = [model.hidden for model in self.models if isinstance(model.hidden, FusedBody)]
-        for projection in self._projections if owned else ():
+        for projection in self._projections if owned and self._merging else ():
             projection.join_weights()
 
     def load(self) -> None:
@@ -148,21 +162,27 @@ class SamplingModel:
         self.hidden: Callable[..., Tensor]
         """Maps a `Layout`, and transformers' inputs for a flat row, to the last layer's states, [T, width]."""
         self._head = None
+        self._extras = [(head.inner, head.outer) for head in heads_of(policy.causal_lm).values()]
         if not is_packed(policy):
             self.hidden = partial(hidden_states, policy.body)
             return
         self._head = project(policy.causal_lm.get_output_embeddings())
+        self._extras = [(project(inner), project(outer)) for inner, outer in self._extras]
         if is_llama_shaped(policy.body, _can_pack):
             self.hidden = FusedBody(policy.body, self._kernels, project, partial(_with_projections, project=project))
         else:
             self.hidden = partial(hidden_states, _with_projections(policy.body, project))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Return [T, vocabulary], in float32 at least."""
-        hidden = self.policy.head_inputs(hidden)
+    def logits(self, hidden: Tensor, exploring: bool) -> Tensor:
+        """Return [T, vocabulary], in float32 at least. If `exploring`, any heads are added."""
+        scaled = self.policy.head_inputs
         if self._head is None:
-            return logits_of(self._kernels, hidden, self.policy.head)
-        return soft_capped(self._head.packed.wide(hidden), self._softcap)
+            logits = logits_of(self._kernels, scaled(hidden), replace(self.policy.head, softcap=None))
+        else:
+            logits = self._head.packed.wide(scaled(hidden))
+        for inner, outer in self._extras if exploring else ():
+            logits += outer(scaled(inner(hidden).relu_()))
+        return soft_capped(logits, self._softcap)
 
 
 def is_packed(policy: FastPolicy) -> bool:
@@ -197,13 +217,13 @@ def _with_projections(body: nn.Module, project: Callable[..., Projection]) -> nn
 
 
 def _can_pack(layer: Any) -> bool:
-    """True of a linear layer, with at most an adapter that only adds B·A to it."""
+    """True of a linear layer, with at most adapters that only add B·A to it."""
     if type(getattr(layer, "base_layer", layer)) not in (nn.Linear, Conv1D, NF4Linear):
         return False
     if not _has_lora(layer):
         return True
-    is_lora = list(getattr(layer, "lora_A", ())) == ["default"]
-    return is_lora and not layer.lora_variant and layer.lora_B["default"].bias is None
+    is_lora = bool(getattr(layer, "lora_A", ()))
+    return is_lora and not layer.lora_variant and all(up.bias is None for up in layer.lora_B.values())
 
 
 def _stored(base: Any) -> Tensor:
@@ -214,11 +234,11 @@ def _has_lora(layer: Any) -> bool:
     return hasattr(layer, "base_layer")
 
 
-def _factors(layer: Any) -> tuple[Tensor, Tensor]:
+def _factors(layer: Any, name: str = "default") -> tuple[Tensor, Tensor]:
     """Return A, and B with its scale. A layer with no adapter has a rank of 0."""
     if not _has_lora(layer):
         return layer.weight[:0], layer.weight[:, :0]
-    return layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
+    return layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]
 
 
 def _merged(layer: Any) -> Tensor:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from covey.algorithm.adapters import Adapters, Head
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import check_base_unchanged, weights_identity
+from covey.model.routes import ROUTED_ADAPTERS, RoutedAdapters
 from covey.model.vision.processors import FAMILIES, PROCESSOR_FILES, Processor, open_processor
 from covey.run.result import note_of
 
@@ -39,6 +41,10 @@ class ModelInfo:
     stop_ids: frozenset[int]
     context: int | None
     """The context length: the most tokens in a prompt and its response together."""
+    routed: RoutedAdapters | None = None
+    """Set if `adapter` holds several that are routed by token, or if the job adds such adapters."""
+    heads: Mapping[str, Head] = field(default_factory=dict)
+    """The heads that the job adds, by name."""
 
     @property
     def name(self) -> str:
@@ -61,6 +67,38 @@ class ModelInfo:
     def for_job(self, config: ModelConfig, images: bool) -> "ModelInfo":
         """Return the info for a job with or without images. Without, the model is loaded with its towers set aside."""
         return self if images or config.train_vision or config.image_processor else replace(self, processor=None)
+
+    def for_training(self, config: ModelConfig, part: Adapters | None, explores: bool = True) -> "ModelInfo":
+        """Return the info for a job that trains, with the part's sets. Only a job that `explores` gets its heads."""
+        loras, heads = ({}, {}) if part is None else (part._loras, part._heads if explores else {})
+        if (saved := self.routed) is not None:
+            if config.lora_rank != saved.lora_rank:
+                raise InputError(
+                    f"model.lora_rank: {self.name} holds adapters that are routed by token, and so cannot be merged; "
+                    f"set {saved.lora_rank} to train them further"
+                )
+            if loras and loras != saved.sets:
+                raise InputError(
+                    f"algorithm.adapters: its sets or their tags differ from those in {self.name}/{ROUTED_ADAPTERS}; "
+                    f'make them the same, or set it to "none" to train the saved ones as they are'
+                )
+        if saved is not None or not loras:
+            return replace(self, heads=heads)
+        if self.adapter is not None:
+            raise InputError(
+                f"{self.key}: {self.adapter} is one adapter, and algorithm.adapters needs a full model to put several "
+                f"on; merge it first, with `covey export` if it comes from a run"
+            )
+        if not config.lora_rank:
+            raise InputError("model.lora_rank: algorithm.adapters has LoRA sets, so set their rank (8, say)")
+        routed = RoutedAdapters(
+            base_model_name_or_path=self.base,
+            revision=self.revision,
+            **config.model_dump(include={"lora_rank", "lora_alpha", "lora_targets"}),
+            sets=loras,
+            stop_ids=tuple(sorted(self.stop_ids)),
+        )
+        return replace(self, routed=routed, heads=heads)
 
     def identities(self) -> dict[str, str]:
         """Return the `weights_identity` of the base model and of any adapter."""
@@ -163,13 +201,15 @@ def silence_transformers() -> None:
 def _read(key: str, name: str, revision: str | None, image_settings: Mapping[str, Any]) -> ModelInfo:
     from transformers import AutoConfig, AutoTokenizer
 
-    adapter = _read_json(name, "adapter_config.json", revision)
+    routed = _read_json(name, ROUTED_ADAPTERS, revision)
+    adapter_file = ROUTED_ADAPTERS if routed else "adapter_config.json"
+    adapter = routed or _read_json(name, adapter_file, revision)
     if adapter and adapter.get("megatron_config"):  # some versions of PEFT would import any module that it names
         raise ValueError("it is an adapter for Megatron")
     base, base_revision = (adapter["base_model_name_or_path"], adapter.get("revision")) if adapter else (name, revision)
     architecture = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
     base_revision = _commit(base, "config.json", base_revision)
-    revision = _commit(name, "adapter_config.json", revision) if adapter else base_revision
+    revision = _commit(name, adapter_file, revision) if adapter else base_revision
     own_tokenizer = not adapter or _read_json(name, "tokenizer_config.json", revision) is not None
     repo, repo_revision = (name, revision) if own_tokenizer else (base, base_revision)
     tokenizer = AutoTokenizer.from_pretrained(repo, revision=repo_revision, trust_remote_code=False)
@@ -210,6 +250,7 @@ def _read(key: str, name: str, revision: str | None, image_settings: Mapping[str
         architecture=architecture,
         stop_ids=frozenset(stop_ids),
         context=getattr(architecture.get_text_config(), "max_position_embeddings", None),
+        routed=RoutedAdapters.read(routed, f"{key}: {name}/{ROUTED_ADAPTERS}") if routed else None,
     )
 
 

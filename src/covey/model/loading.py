@@ -10,12 +10,13 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from covey.errors import InputError
-from covey.model.adapters import add_adapter, continue_adapter, load_adapter
+from covey.model.adapters import add_adapter, add_routed_adapters, continue_adapter, load_adapter, save_routed_adapters
 from covey.model.carried import STALE_BUFFERS, carry_skipped, save_carried, set_aside
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo
 from covey.model.placement import pick_device
 from covey.model.quantization import dequantized, dequantizing_options, quantize_base
+from covey.model.sets import add_heads, without_heads
 from covey.model.vision.encoder import trained_vision_parameters
 from covey.model.vision.towers import towers, vision_modules
 
@@ -25,18 +26,21 @@ def load_model(config: ModelConfig, model_info: ModelInfo, seed: int, as_stored:
 
     Weights are float32. With `as_stored` they keep their saved type and are memory-mapped, so that the processes on a
     node share them. With `quantize`, the 4-bit layers are already on the model's device, and no adapter is merged.
+    Routed adapters never are.
     """
     quantizing = config.quantize != "none"
-    merging = model_info.adapter is not None and not config.lora_rank and not quantizing
+    may_merge = not quantizing and model_info.routed is None
+    merging = model_info.adapter is not None and not config.lora_rank and may_merge
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = load_full_weights(model_info, (as_stored or quantizing) and not merging)
-        if quantizing and not config.lora_rank:
+        if not (may_merge or config.lora_rank):
             model = load_adapter(model, model_info, trainable=True)
         elif model_info.adapter is not None:
             model = continue_adapter(model, config, model_info)
         elif config.lora_rank:
-            model = add_adapter(model, config, model_info.revision)
+            model = _with_new_adapters(model, config, model_info)
+        add_heads(_causal_lm(model), model_info.heads)
     if quantizing:
         quantize_base(model, pick_device(config.device))
     return without_unused_towers(_apply_train_vision(model, config), model_info, unchanged=not merging)
@@ -96,24 +100,35 @@ def empty_model(config: ModelConfig, model_info: ModelInfo) -> Any:
             )
         except (ValueError, ImportError, RuntimeError) as error:
             raise _unloadable(model_info, error) from None
-        adapted = add_adapter(model, config, model_info.revision) if config.lora_rank else model
+        adapted = _with_new_adapters(model, config, model_info) if config.lora_rank else model
+        add_heads(model, model_info.heads)
     if config.quantize != "none":
         quantize_base(adapted, torch.device("meta"))
     return without_unused_towers(_apply_train_vision(adapted, config), model_info, unchanged=False)
 
 
 def save_model(model: Any, model_info: ModelInfo, folder: Path) -> None:
-    """Save the full weights, or only the adapter of a PEFT model, with the tokenizer and image processor."""
+    """Save the full weights, or only a PEFT model's adapters, with the tokenizer and processor. Heads are left out."""
     settings = getattr(model, "generation_config", None)
     if settings is not None and not settings.do_sample:
         try:
             settings.validate(strict=True)
         except ValueError:  # transformers loads, but will not save, sampling settings without `do_sample`
             settings.do_sample = True
-    model.save_pretrained(folder)
+    if model_info.routed is not None:
+        save_routed_adapters(model, model_info.routed, folder)
+    else:
+        with without_heads(_causal_lm(model)):
+            model.save_pretrained(folder)
     if _causal_lm(model) is model:
         save_carried(model, folder)
     model_info.save(folder)
+
+
+def _with_new_adapters(model: Any, config: ModelConfig, model_info: ModelInfo) -> Any:
+    if model_info.routed is not None:
+        return add_routed_adapters(model, model_info.routed, model_info.tokenizer)
+    return add_adapter(model, config, model_info.revision)
 
 
 def _apply_train_vision(model: Any, config: ModelConfig) -> Any:

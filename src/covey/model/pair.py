@@ -102,7 +102,7 @@ class ModelPair:
 
 def _leaves_base_unchanged(model_info: ModelInfo) -> bool:
     """Return whether loading the adapter leaves the base weights intact. Saved biases and some inits do not."""
-    if model_info.adapter is None:
+    if model_info.adapter is None or model_info.routed is not None:
         return True
     from peft import PeftConfig, load_peft_weights
 

@@ -1,6 +1,7 @@
 """A causal language model that scores responses, on the plain path or the fast one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,8 @@ from covey.model.layers import use_lean_layers
 from covey.model.placement import Placement, is_sharded
 from covey.model.prefix_tree import PrefixTree, TokenIds, build_tree
 from covey.model.rope import context_lengths, rope_switch, use_rowwise_rope
+from covey.model.routes import Router
+from covey.model.sets import Acting, acting, gates_of, heads_of, padded_gates, router_of
 from covey.model.vision.encoder import VisionEncoder
 from covey.model.vision.processors import Processor, rope_delta
 from covey.model.vision.towers import text_body
@@ -48,6 +51,10 @@ class Policy(nn.Module):
     """True if the weights stay on the CPU, and only copies of the policy are run."""
     default_targets: Literal["auto", "all-linear"] = "auto"
     """The LoRA targets of a critic with an adapter of its own."""
+    without: Collection[str] = ()
+    """The named sets that do not act when it scores responses. An engine pays no attention to this."""
+    trains_only_heads = False
+    """True if no other weight needs a gradient for now."""
 
     def __init__(self, model: Any, placement: Placement | None = None, processor: Processor | None = None) -> None:
         super().__init__()
@@ -64,6 +71,15 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.placement.device
+
+    @property
+    def router(self) -> Router | None:
+        """The rule of the model's adapters, if they are routed by token."""
+        return router_of(text_body(self.causal_lm))
+
+    @property
+    def acting_heads(self) -> dict[str, Any]:
+        return {name: head for name, head in heads_of(self.causal_lm).items() if name not in self.without}
 
     def trained(self) -> dict[str, nn.Parameter]:
         """Return the trainable parameters by name."""
@@ -100,12 +116,13 @@ class Policy(nn.Module):
     def _logits(self, turns: Sequence[Continuation]) -> Tensor:
         turns = cut_at_switch(turns, self.causal_lm.config)
         inputs, predicts_response = padded_inputs(turns, self.device)
+        sets = Acting(padded_gates(self.router, inputs["input_ids"], self.device, self.without), self.acting_heads)
         if self.vision_encoder is not None:
             inputs = {
                 "attention_mask": inputs["attention_mask"],
                 **self.vision_encoder.padded(list(map(_inputs, turns))),
             }
-        with self.placement.autocast(), context_lengths(inputs["attention_mask"].sum(1, keepdim=True)):
+        with self.placement.autocast(), context_lengths(inputs["attention_mask"].sum(1, keepdim=True)), acting(sets):
             return widened(self.model(**inputs, use_cache=False).logits[predicts_response])
 
     def tensor(self, values: Sequence[int]) -> Tensor:
@@ -154,13 +171,23 @@ class FastPolicy(Policy):
     def forward(
         self, turns: Sequence[Continuation], temperature: float = 1.0, entropy: bool = False, square_sums: bool = False
     ) -> Scores:
-        states = self.head_inputs(tree_states(self.body, turns, self.device, self.vision_encoder, replay=True))
-        targets = self._targets(turns)
-        return kernels_for(self.device).logprobs(states, self.head, targets, temperature, entropy, square_sums)
+        states, head = self._states_and_head(turns, replay=True)
+        return kernels_for(self.device).logprobs(states, head, self._targets(turns), temperature, entropy, square_sums)
 
     def response_logits(self, turns: Sequence[Continuation], rows: int) -> Iterable[Tensor]:
-        states = self.head_inputs(tree_states(self.body, turns, self.device, self.vision_encoder))
-        return (logits_of(kernels_for(self.device), part, self.head) for part in states.split(rows))
+        states, head = self._states_and_head(turns, replay=False)
+        return (logits_of(kernels_for(self.device), part, head) for part in states.split(rows))
+
+    def _states_and_head(self, turns: Sequence[Continuation], replay: bool) -> tuple[Tensor, Head]:
+        """Return the output layer's inputs, and the layer. Exploring heads widen both: W·h + W₂·z = [W W₂]·[h z]."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.trains_only_heads):
+            states = tree_states(self.body, turns, self.device, self.vision_encoder, replay, self.without)
+        head = self.head
+        if extras := self.acting_heads.values():
+            states = torch.cat([states, *(extra.features(states) for extra in extras)], 1)
+            own = head.weight.detach() if self.trains_only_heads else head.weight
+            head = replace(head, weight=torch.cat([own, *(extra.outer.weight for extra in extras)], 1))
+        return self.head_inputs(states), head
 
 
 def cut_at_switch(turns: Sequence[Continuation], config: Any) -> Sequence[Continuation]:
@@ -194,10 +221,12 @@ def tree_states(
     device: torch.device,
     vision_encoder: VisionEncoder | None = None,
     replay: bool = False,
+    without: Collection[str] = (),
 ) -> Tensor:
     """Return the hidden states that predict each response token, [tokens, width], computing shared prefixes once.
 
-    With `replay`, tokens go to the experts that the sampler recorded for them, if it did.
+    With `replay`, tokens go to the experts that the sampler recorded for them, if it did. The adapters named in
+    `without` do not act.
     """
     turns, switch = cut_at_switch(turns, body.config), rope_switch(body.config)
     tree = build_tree([_inputs(turn) for turn in turns], switch)
@@ -208,7 +237,9 @@ def tree_states(
         inputs = vision_encoder.row(tree)
     lengths = None if switch is None else _context_lengths(tree).to(device)
     routes = _recorded_routes(body, turns, tree, device) if replay else None
-    with context_lengths(lengths), routed(Routing(replayed=routes)):
+    router = router_of(body)
+    gates = None if router is None else gates_of(router, _adapter_routes(router, tree).to(device), without)
+    with context_lengths(lengths), routed(Routing(replayed=routes)), acting(Acting(gates)):
         hidden = hidden_states(body, TreeLayout(tree, device), **inputs)
     paths = zip(turns, tree.paths, strict=True)
     predicts_response = [index for turn, path in paths for index in path[len(turn.prompt_ids) - 1 :]]
@@ -226,6 +257,14 @@ def _context_lengths(tree: PrefixTree) -> Tensor:
     for path in tree.paths:
         lengths[0, path] = len(path)
     return lengths
+
+
+def _adapter_routes(router: Router, tree: PrefixTree) -> Tensor:
+    """Return the route of each token of the row, [1, T]. Sequences that share a token agree on it."""
+    routes = torch.zeros(1, len(tree.tokens), dtype=torch.long)
+    for path in tree.paths:
+        routes[0, path] = torch.tensor(router.routes(tree.tokens[index] for index in path))
+    return routes
 
 
 def _recorded_routes(body: Any, turns: Sequence[Continuation], tree: PrefixTree, device: torch.device) -> Tensor | None:

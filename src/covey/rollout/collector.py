@@ -33,6 +33,7 @@ def sampling_for(rollout: RolloutConfig, model_info: ModelInfo, evaluation: Eval
     return Sampling(
         stop_ids=model_info.stop_ids,
         stop_strings=StopStrings(rollout.stop, decode) if rollout.stop else None,
+        exploring=evaluation is None,
         **rollout.model_dump(include=names) | changed,
     )
 

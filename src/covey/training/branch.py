@@ -23,6 +23,7 @@ _FIXED = {
     **dict.fromkeys(
         ("model.name", "model.revision", "model.lora_rank", "model.lora_alpha", "model.lora_targets"), _OTHER_WEIGHTS
     ),
+    "algorithm.adapters.name": "the checkpoint holds the sets of weights that its own part added",
     "model.train_vision": "the checkpoint holds only the weights that were trained",
     "train.optimizer": "one optimiser cannot take over another's state",
     "critic.lora_rank": "the critic's weights fit only the adapter that they were trained in",
@@ -98,7 +99,10 @@ class Branch:
         info = self.parent.info
         same_data = info["data_fingerprint"] == data.fingerprint
         evaluated_alike = all(any(fnmatchcase(key, each) for each in _ONLY_FOR_TRAINING) for key in self.changed)
-        evaluated_alike &= not any(key.startswith("algorithm.rollout.") for key in self.changed)  # it may fork replies
+        # One part may fork replies, and the other route adapters.
+        evaluated_alike &= not any(
+            key.startswith(("algorithm.rollout.", "algorithm.adapters.")) for key in self.changed
+        )
         return replace(
             self,
             keeps_position=same_data or info.get("training_fingerprint") == data.training_fingerprint,

@@ -91,7 +91,8 @@ def learn(learner: Learner, groups: Sequence[Group], step: int) -> StepResult:
     """
     if not groups:  # the filter dropped them all
         return learner.skip_step(step)
-    algorithm, work = learner.algorithm, learner.start_step(groups, step)
+    work = learner.start_step(groups, step)
+    algorithm = work.algorithm
 
     batch = work.score()  # rewards, and the per-token fields that the algorithm needs, such as reference log-probs
     shaped = with_shaping(algorithm, batch)  # adds a shaping reward, such as a length penalty

@@ -51,6 +51,11 @@ class ModelLoader:
         if self._engine.name == "vllm" and self._start_vllm is None:
             from covey.engine.vllm.opening import prepare_vllm
 
+            if self.info.routed is not None:
+                raise InputError(
+                    f"{self.info.key}: {self.info.name} has adapters that are routed by token, which vLLM cannot do; "
+                    f'set engine.name = "local"'
+                )
             if method := self.info.quantization:
                 raise InputError(
                     f"{self.info.key}: {self.info.base} is quantised with {method}, and vLLM would keep it so while "

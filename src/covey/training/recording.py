@@ -158,6 +158,8 @@ class Checkpointer:
         save_learner(self._learner, folder)
         if self._writer.ranks.is_main:
             self._history.save(folder)
+            if (routed := self._model_info.routed) is not None:  # so that making a model needs none of the run's code
+                routed.save(folder)
             if tensors:
                 save_file(dict(tensors), folder / _BATCH_TENSORS)
 

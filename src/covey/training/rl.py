@@ -54,6 +54,8 @@ def train(
         if ranks.size == 1:
             warn_of_memory(config, task, progress)
 
+        _warn_if_only_heads_train(config, progress)
+
         rollout, overlapping = config.rollout, config.rollout.max_staleness > 0
         if overlapping and rollout.lockstep:
             progress.warn("with rollout.max_staleness, timing decides the batches, even with rollout.lockstep")
@@ -88,6 +90,15 @@ def train(
                 on_eval=on_eval,
             )
     return writer.run
+
+
+def _warn_if_only_heads_train(config: Config, progress: Progress) -> None:
+    part, steps = config.algorithm.adapters, range(1, config.train.steps + 1)
+    if part is not None and all(part._trained(part._stage(step)) <= part._heads.keys() for step in steps):
+        progress.warn(
+            f"in these {len(steps)} steps {part.name} trains only heads, which are not part of the saved model, so "
+            f"that will not change; raise train.steps, or change the settings of algorithm.adapters"
+        )
 
 
 def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str, str]:

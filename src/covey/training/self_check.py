@@ -167,6 +167,11 @@ def _requests(policy: Policy, info: ModelInfo) -> list[Request]:
     length = max(8, min(page + 3, (info.context or math.inf) - _NEW_TOKENS))
     text = tuple(islice(cycle(info.tokenizer.encode(PROBE_TEXT)), int(length)))
     branch = text[: len(text) // 2] + text[len(text) // 2 + 6 :]
+    # With routed adapters, the prompt also has a whole span, and the branch decodes inside one.
+    loras = () if policy.router is None else policy.router.loras
+    for tags in dict.fromkeys(lora.opening[:1] + lora.closing[:1] for lora in loras if lora.opening):
+        opening, *closing = (tuple(info.tokenizer.encode(tag, add_special_tokens=False)) for tag in tags)
+        text, branch = text[:-4] + opening + text[-4:-2] + sum(closing, ()) + text[-2:], branch + opening
     return [Request(prompt_ids=text, seeds=(1, 2)), Request(prompt_ids=branch, seeds=(3,))]
 
 
@@ -264,7 +269,8 @@ def _probe_models(plain: Policy, learning: bool) -> Iterator[tuple[Any, Any, lis
         probed = list(earliest.values()) if learning else []
         generator = torch.Generator().manual_seed(0)
         for name, weight in trained.items():
-            if "lora_" in name and not weight.any():  # a new adapter's B is 0, which would hide A's gradient
+            # A new adapter's or head's second factor is 0, which would hide the first one's gradient.
+            if ("lora_" in name or ".heads." in name) and not weight.any():
                 values = torch.randn(weight.shape, generator=generator) / min(weight.shape) ** 0.5
                 weight.data = 0.05 * values.to(weight)
         if plain.staged:

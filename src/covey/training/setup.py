@@ -82,6 +82,8 @@ def set_up(
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))
         agents = stack.enter_context(open_agents(problems, config, progress, grader.watchdog, need_rewards))
         with closing(build_loader(config, progress, ranks, images=any(problems.with_images()))) as loader:
+            if training:
+                loader.info = loader.info.for_training(config.model, config.algorithm.adapters)
             info = loader.info
             if training and info.processor is not None and config.algorithm.needs("values"):
                 raise InputError(

@@ -71,6 +71,7 @@ def sft(
             task, loader = stack.enter_context(
                 set_up(config, training=False, data=data, test=test, progress=progress, ranks=ranks)
             )
+            loader.info = replace(loader.info, routed=info.routed)
         else:
             loader = ModelLoader(config.model, config.engine, info, None, config.seed, progress, ranks)
         destination.check(dataset.data, info, progress)
@@ -144,7 +145,8 @@ class SFTDataset:
                 f"task.validation: has no responses in {', '.join(map(repr, self.columns))}, and `covey sft` chooses "
                 "the best checkpoint by the loss on them; give rows that have some, or set train.keep_best = false"
             )
-        self.model_info = info = read_named_model(config.model).for_job(config.model, any(self.data.with_images()))
+        info = read_named_model(config.model).for_job(config.model, any(self.data.with_images()))
+        self.model_info = info = info.for_training(config.model, config.algorithm.adapters, explores=False)
         self._renderer, self._writer = ChatRenderer(config.model, info), config.algorithm.writer
         self._encoder = DemonstrationEncoder(self._renderer, info)
         self._cache: dict[str, tuple[Turn, ...]] = {}

@@ -33,6 +33,7 @@ _LARGEST_VLLM_GAP = 0.1  # nats per token; rounding in bfloat16 gives a few hund
 def diagnose(config: Config) -> dict[str, Any]:
     """Check the machine with the config's model, engine and training settings. See `covey.doctor`."""
     progress, info = Progress(), read_models(config)[0].for_job(config.model, images=False)
+    info = info.for_training(config.model, config.algorithm.adapters)
     from covey.training.doctor.ranks import try_ranks
     from covey.training.doctor.steps import take_steps
 
