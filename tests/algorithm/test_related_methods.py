@@ -238,3 +238,42 @@ ANSWER = replace(turn(), text="It is 3.")
 def test_cleaner(turns, cleaned):
     episode = covey.Episode(turns=turns, rewards={"r": 1})
     assert part("episode_edit", "cleaner")(episode) == replace(episode, turns=cleaned or turns)
+
+
+def test_quatro():
+    assert advantages("quatro", HARD, delta=0.1) == pytest.approx([0.6025, *[-0.3224] * 3], abs=1e-4)
+    assert advantages("quatro", group([7, 7, 7]), group([None] * 3)) == [0] * 6
+    assert advantages("quatro", group([1e9, None, 0, 0, 0]), delta=0.1) == pytest.approx(
+        [0.6025, 0, *[-0.3224] * 3], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("rewards", "delta", "reached"), [([0.3, -2, 5, 4.9], 0.2, 0.2), ([1, 1, 1, 0], 0.5, 0.143841)]
+)
+def test_quatro_puts_the_target_on_the_edge_of_its_trust_region(rewards, delta, reached):
+    target = [math.exp(value) / 4 for value in advantages("quatro", group(rewards), delta=delta)]
+    assert (sum(target), sum(p * math.log(4 * p) for p in target)) == close((1, reached))
+
+
+def test_quatro_s_loss_has_the_gradient_of_one_unclipped_ratio_per_response():
+    ours, theirs = (torch.tensor([[-0.2, -1.0], [-2.0, -0.4]], requires_grad=True) for _ in range(2))
+    old, given = torch.full((2, 2), -1.0), torch.tensor([0.5, 0.0])
+    tokens = covey.Tokens(logprobs=ours, old_logprobs=old, advantages=given[:, None].expand(2, 2), mask=old < 0)
+    part("objective", "quatro")(tokens).mean().backward()
+    ratio = (theirs - old).mean(1).exp()
+    (-ratio * (given - ratio.log().detach())).mean().backward()
+    torch.testing.assert_close(ours.grad, theirs.grad)
+    assert ours.grad[1].all()  # an advantage of 0 still pulls the response back
+
+
+def test_ifpo():
+    def weights(*groups, **settings):
+        return part("weights", "ifpo", **settings)(batch(*groups))[..., 0].flatten().tolist()
+
+    calls = [turn(), turn(), turn(), (replace(turn(), message={"tool_calls": [{}]}), turn())]
+    assert weights(group([1, 0, 0, 1], calls), HARD) == pytest.approx([*[0.8453] * 3, 1.4641, *[1] * 4], abs=1e-4)
+    assert weights(group([None, 0, 0, 1], calls), tau=1) == close([1, 0.75, 0.75, 1.5])
+    assert weights(group({"r": [1, 0, 0], "kind": [0, 2, 0]}), tau=1, by="kind") == close([0.75, 1.5, 0.75])
+    with pytest.raises(covey.InputError, match=r"weights\.by.*'knd'"):
+        weights(HARD, by="knd")

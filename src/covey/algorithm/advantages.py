@@ -20,6 +20,9 @@ from covey.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
+_TIE = 1e-9  # of a group's range of rewards
+_BISECTIONS = 56  # enough for float64
+
 
 class GroupAdvantage(Advantage):
     """Base class for estimators that compare the responses of a group with each other."""
@@ -125,12 +128,48 @@ class AGrae(GroupAdvantage):
 
 def _success_rates(batch: Batch, name: str) -> Tensor:
     """Return each group's success rate, [G, 1]."""
+    return successes(batch, f"algorithm.advantage: {name}").nanmean(1, keepdim=True).nan_to_num(0.0)
+
+
+def successes(batch: Batch, user: str) -> Tensor:
+    """Return the outcomes, [G, K], for a `user` that needs them to lie between 0 and 1."""
     if (outside := batch.outcomes[(batch.outcomes < 0) | (batch.outcomes > 1)]).numel():
         raise InputError(
-            f"algorithm.advantage: {name} needs a success rate, but responses are judged by a reward that is not "
+            f"{user} needs a success rate, but responses are judged by a reward that is not "
             f"between 0 and 1 ({outside[0]:g}); set task.success to say which values count as correct"
         )
-    return batch.outcomes.nanmean(1, keepdim=True).nan_to_num(0.0)
+    return batch.outcomes
+
+
+class Quatro(GroupAdvantage):
+    """Gives each group its own trust region: A = R/λ − log mean exp(R/λ). QUATRO, arXiv 2602.04620.
+
+    λ minimises λ·(delta + log mean exp(R/λ)), so that softmax(R/λ) is `delta` nats from uniform. This dual is our own
+    derivation. If a share p of the group ties for best, no λ reaches −log p, so we cap `delta` at half of that.
+    """
+
+    delta: PositiveFloat = 0.01
+    """The radius of the trust region, as a KL divergence. The paper tries 0.001 to 0.1, and the default is ours."""
+
+    def __call__(self, batch: Batch) -> Tensor:
+        graded, deviations = batch.graded, centred(batch.total, 1)
+        size = count(batch.total, 1).clamp(min=1)
+        below_best = (deviations - deviations.amax(1, keepdim=True)).where(graded, 0.0)
+        spread = -below_best.amin(1, keepdim=True)
+        scores = (below_best / spread).where(spread > 0, 0.0)  # from −1 to 0, so one range of λ suits any rewards
+        best = (graded & (scores > -_TIE)).sum(1, keepdim=True)
+        delta = (-(best / size).log() / 2).clamp(max=self.delta)
+
+        def advantages(log_sharpness: Tensor) -> Tensor:
+            scaled = scores * log_sharpness.exp()
+            return (scaled - (scaled.exp().where(graded, 0.0).sum(1, keepdim=True) / size).log()).where(graded, 0.0)
+
+        low, high = spread.new_full(spread.shape, -30.0), spread.new_full(spread.shape, 30.0)
+        for _ in range(_BISECTIONS):
+            tried = advantages(middle := (low + high) / 2)
+            is_inside = (tried * tried.exp()).sum(1, keepdim=True) / size < delta
+            low, high = middle.where(is_inside, low), high.where(is_inside, middle)
+        return advantages(low).where(spread > 0, 0.0)
 
 
 class Gdpo(GroupAdvantage):

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from covey.algorithm.advantages import DrGrpo, Gdpo, Grpo, MaxRl, Rloo
+from covey.algorithm.advantages import DrGrpo, Gdpo, Grpo, MaxRl, Quatro, Rloo
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.gae import Gae
 from covey.algorithm.inputs import Batch, Lists, Tokens
@@ -14,7 +14,7 @@ from covey.algorithm.parts import Aggregation, ListwiseObjective, Part
 from covey.algorithm.shaping import DcCotReward, Overlong, ThreadWeaverBonus
 from covey.errors import InputError
 
-_READ_NO_POLICY = (Overlong, ThreadWeaverBonus, DcCotReward, Grpo, DrGrpo, Rloo, MaxRl, Gdpo, Gae)
+_READ_NO_POLICY = (Overlong, ThreadWeaverBonus, DcCotReward, Grpo, DrGrpo, Rloo, MaxRl, Gdpo, Gae, Quatro)
 
 
 def may_read_old_policy(algorithm: AlgorithmConfig) -> bool:

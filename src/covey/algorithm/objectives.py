@@ -55,8 +55,25 @@ class Gspo(Clipped):
     clip_high: NonNegativeFloat = 4e-4
 
     def ratio(self, tokens: Tokens) -> Tensor:
-        sequence_log_ratio = token_mean(tokens.log_ratio, tokens.mask).detach()[:, None]
-        return (sequence_log_ratio + (tokens.logprobs - tokens.logprobs.detach())).exp()
+        return _response_log_ratio(tokens).exp()
+
+
+def _response_log_ratio(tokens: Tokens) -> Tensor:
+    """Return each response's mean log ρ at each of its tokens, [N, T], with the gradient of that token's log-prob."""
+    return token_mean(tokens.log_ratio, tokens.mask).detach()[:, None] + (tokens.logprobs - tokens.logprobs.detach())
+
+
+class Quatro(Objective):
+    """An unclipped loss that is stationary where log ρ = A: −ρ·(A − stop_grad(log ρ)). QUATRO, arXiv 2602.04620.
+
+    There is one ratio per response. In our reading it is normalised by length, as in `gspo`.
+    """
+
+    aggregation: Aggregation = "sequence-mean"
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        log_ratio = _response_log_ratio(tokens)
+        return -log_ratio.exp() * (tokens.advantages - log_ratio.detach())
 
 
 class TurnRatio(Clipped):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, NonNegativeFloat
@@ -9,6 +10,8 @@ from pydantic import Field, NonNegativeFloat
 from covey.algorithm.inputs import Batch
 from covey.algorithm.parts import Weights
 from covey.algorithm.statistics import centred, count, token_mean
+from covey.errors import InputError, describe_unknown
+from covey.types import Episode
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,3 +51,31 @@ class Ppl(Weights):
         deviations = centred(log_perplexity, 1)
         std = (deviations.square().sum(1, keepdim=True) / count(log_perplexity, 1).clamp(min=1)).sqrt()
         return (1 - self.alpha * deviations / (std + 1e-6))[..., None].expand(batch.mask.shape)
+
+
+class InverseFrequency(Weights):
+    """Up-weights a group's rarer behaviour: (K/n)^tau, rescaled to a mean of 1. IFPO, arXiv 2602.13562.
+
+    n of the group's K graded episodes share this one's label. We had only the abstract, so the formula is our own.
+    """
+
+    tau: NonNegativeFloat = 0.5
+    """The strength of the weighting. 0 disables it, and 1 gives every label the same total weight."""
+    by: str | None = None
+    """A reward whose value is the label. It may have weight 0. By default, the label is whether a tool was called."""
+
+    def label(self, episode: Episode) -> Hashable:
+        """Return the behaviour that an episode shows."""
+        if self.by is not None:
+            return episode.rewards.get(self.by)
+        return any(turn.message.get("tool_calls") or "tool_call_error" in turn.message for turn in episode.turns)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if self.by is not None and self.by not in batch.reward_names:
+            raise InputError(f"algorithm.weights.by: {describe_unknown('reward', self.by, batch.reward_names)}")
+        labels = [list(map(self.label, group.episodes)) for group in batch.groups]
+        alike = batch.graded.new_tensor([[[ours == theirs for theirs in own] for ours in own] for own in labels])
+        peers = (alike & batch.graded[:, None]).sum(-1).double().where(batch.graded, float("nan"))
+        weights = peers**-self.tau
+        batch.log("labels_differ", (peers < count(peers, 1)).any(1))
+        return (weights / weights.nanmean(1, keepdim=True)).nan_to_num(1.0)[..., None].expand(batch.mask.shape)
