@@ -294,7 +294,8 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
         return [reward.model_dump(mode="json", exclude_none=True) for reward in data.rewards[source]]
 
     def muted(source: str) -> list[dict[str, Any]]:
-        return [*(reward | {"weight": 0.0} for reward in own(source)), _COIN]
+        constant = ({key: value for key, value in reward.items() if key != "schedule"} for reward in own(source))
+        return [*(reward | {"weight": 0.0} for reward in constant), _COIN]
 
     def stated(source: str) -> dict[str, Any]:
         """The default rule goes by the weights, which are muted here, so a built-in's rule is spelt out."""

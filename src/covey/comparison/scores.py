@@ -125,7 +125,7 @@ def _pass_at(k: int, outcomes: Sequence[float | None]) -> float | None:
 
 
 _REWARD_KEY = re.compile(r"(?P<owner>(?:task\.(?:sources|test)\..+?\.)?)rewards\.(?P<index>\d+)\.(?P<inner>.+)")
-_NOT_IN_THE_VALUE = ("weight", "mode", *REWARD_EXECUTION_SETTINGS)  # a judge's mode applies only to training
+_NOT_IN_THE_VALUE = ("weight", "schedule", "mode", *REWARD_EXECUTION_SETTINGS)  # a judge's mode is for training
 _TEACHER_KEYS = ("model", "revision", "quantize", "temperature", "prompt_template")
 
 
@@ -169,7 +169,7 @@ class Grading:
         """The settings that decide each listed reward's value, by the table that lists it and by its logged name."""
         tables: dict[tuple[str, str], FlatSettings] = {}
         for key, value in self.settings.items():
-            if (found := _REWARD_KEY.fullmatch(key)) and found["inner"] not in _NOT_IN_THE_VALUE:
+            if (found := _REWARD_KEY.fullmatch(key)) and found["inner"].partition(".")[0] not in _NOT_IN_THE_VALUE:
                 tables.setdefault((found["owner"], found["index"]), {})[found["inner"]] = value
         for table in tables.values():
             if file := plugins.file_of(table["name"]):  # a project may have been moved

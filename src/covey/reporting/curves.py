@@ -23,7 +23,7 @@ from covey.reporting.components import (
 from covey.reporting.logs import RunLog, distinct
 from covey.rewards.results import JUDGE_USAGE
 from covey.run.divergence import TEACHER_KL
-from covey.run.logs import Line, is_rate
+from covey.run.logs import WEIGHT, Line, is_rate
 from covey.run.validation import VALIDATION_LOSS
 
 EXPLAINED, GATE = "critic/explained_variance", "critic/gate"
@@ -94,6 +94,11 @@ _LOSS = ChartText(
     "Loss", "Cross-entropy per token, in nats.", "Lower is better; a rising held-out loss means overfitting."
 )
 _TOTAL_REWARD = ChartText("Reward", "The weighted sum of all rewards, averaged over the batch.", HIGHER_IS_BETTER)
+_WEIGHTS = ChartText(
+    "Scheduled reward weights",
+    "The weights that each step trained with. Evaluations and the chart of the reward use the final ones throughout.",
+    _INFORMATIVE,
+)
 _TIME = ChartText("Time per step", "Seconds spent in each phase, excluding evaluation.", LOWER_IS_BETTER)
 _DISTINCT_ADVANTAGES = ChartText(
     "Distinct advantages in a group",
@@ -160,6 +165,8 @@ def training_section(logs: Sequence[RunLog]) -> ReportSection:
     for key, name in rewards.items():
         text = ChartText(f"Reward: {name}", "Mean over the batch, before weighting.", reward_guidance(logs, name))
         charts.append(metric_chart(logs, {key: ""}, text))
+    weights = metric_chart(logs, _named(logs, WEIGHT), _WEIGHTS)
+    charts.append(replace(weights, series=[replace(series, noisy=False) for series in weights.series]))
     charts += [metric_chart(logs, {key: ""}, text) for key, text in TRAINING_CHARTS.items()]
     return ReportSection("Training", [Charts([*charts, _time_chart(logs)]), _how_drawn(logs)])
 
@@ -202,7 +209,7 @@ def other_metrics_section(logs: Sequence[RunLog]) -> ReportSection:
     """Chart every logged metric that no other section shows."""
     shown = {"step", "held_out_loss", VALIDATION_LOSS, *TRAINING_CHARTS, *_GROUP_CHARTS, *_TIMES, *_ADVANTAGES}
     shown |= {*_named(logs, "reward/"), *_named(logs, "reward_spread/"), EXPLAINED, GATE, *VARIANCES}
-    shown |= {*_named(logs, JUDGE_USAGE)}
+    shown |= {*_named(logs, JUDGE_USAGE), *_named(logs, WEIGHT)}
     shown |= {"loss"} if all(log.supervised for log in logs) else set()
     keys = [key for key in _named(logs, "") if key not in shown]
     blocks: list[Block] = [Charts([metric_chart(logs, {key: ""}, _other_text(key)) for key in keys[:_MAX_OTHERS]])]

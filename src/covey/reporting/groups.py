@@ -10,7 +10,7 @@ from covey.redaction import redact_known
 from covey.reporting.components import Block, Note, ReportSection, Widget, is_number
 from covey.reporting.logs import GroupReader, LoggedGroup, RunLog
 from covey.reporting.page import MAX_IMAGE_CHARACTERS, Gallery
-from covey.run.logs import Line, load_image
+from covey.run.logs import Line, load_image, weight_key
 from covey.run.statistics import mean
 from covey.types import weighted_sum
 
@@ -95,8 +95,13 @@ def _group(episodes: LoggedGroup, log: RunLog) -> dict[str, Any]:
 
 
 def _weights(episode: Line, log: RunLog) -> dict[str, float]:
-    """Return the weights of the rewards for an episode's source. They are empty if the run did not record them."""
-    return dict(log.info.get("reward_weights", {}).get(episode.get("source"), {}))
+    """Return the weights of the rewards at an episode's step. They are empty if the run did not record them."""
+    source = episode.get("source")
+    line = next((line for line in log.metrics if line["step"] == episode["step"]), {})
+    return {
+        name: line.get(weight_key(name, source), line.get(weight_key(name), weight))
+        for name, weight in log.info.get("reward_weights", {}).get(source, {}).items()
+    }
 
 
 def _response(episode: Line, weights: Mapping[str, float], marked: bool, room: int) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _with_stand_ins(episodes: Sequence[Episode], rewards: Sequence["RewardConfig
 
     Left ungraded, an endless loop would never be trained against, and would not count in an accuracy.
     """
-    weights = {reward.label: reward.weight for reward in rewards if reward.name == AGENT}
+    weights = {reward.label: reward.usual_weight for reward in rewards if reward.name == AGENT}
     others = {column for reward in rewards for column in reward.columns} - weights.keys()
     values: dict[str, list[float]] = {}
     for episode in episodes:

@@ -1,8 +1,10 @@
 """The `[[rewards]]` tables of a config, and the list of rewards that grades each source."""
 
+import math
 import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +15,7 @@ from covey.errors import InputError, describe_unknown, short_repr
 from covey.rewards import registry
 from covey.rewards.base import Reward
 from covey.rewards.results import Fault
+from covey.types import Group
 from covey.utils import plugins
 from covey.utils.settings import Section, SettingError
 
@@ -36,6 +39,26 @@ class Success(Threshold):
     """Report the mean of the reward instead of an accuracy, for a reward that is not right or wrong."""
 
 
+class WeightSchedule(Section):
+    """Moves a reward's weight in training from `start` to its `weight`."""
+
+    start: float
+    """The weight at the first step."""
+    shape: Literal["linear", "cosine", "sigmoid"] = "linear"
+    """The curve between the two weights."""
+    steepness: Annotated[PositiveFloat, Field(le=1000)] = 12.0
+    """For `sigmoid`, which covers the share sigmoid(steepness·(progress − ½)) of the way."""
+    steps: Annotated[int, Field(ge=2)] | None = None
+    """The step at which the schedule ends. The default is `train.steps`, so raising that stretches the schedule."""
+
+    def share(self, step: int, run_steps: int) -> float:
+        """Return how much of the way from `start` is covered at `step`, which counts from 1."""
+        progress = min(1.0, (step - 1) / max(1, (self.steps or run_steps) - 1))
+        if self.shape == "sigmoid":
+            return 1 / (1 + math.exp(-self.steepness * (progress - 0.5)))
+        return progress if self.shape == "linear" else (1 - math.cos(math.pi * progress)) / 2
+
+
 class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a **kwargs of its own
     """One reward, which is either built in or your own function."""
 
@@ -49,6 +72,8 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
     named `lambda`, `lambda_2` and so on."""
     weight: float = 1.0
     """The weight that the advantage estimator gives this reward. Logs hold the unweighted value."""
+    schedule: WeightSchedule | None = None
+    """Makes training approach `weight` from another value. Evaluations and `reward/mean` always use `weight`."""
     only_if: Threshold | None = None
     """A condition on another reward. This reward is 0 if it is not met, and missing if the other reward is missing."""
     timeout: PositiveFloat | None = None
@@ -73,6 +98,11 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
     def columns(self) -> tuple[str, ...]:
         """The names under which this table's rewards are logged."""
         return self.keys or (self.label,)
+
+    @property
+    def usual_weight(self) -> float:
+        """The `weight` or, for a reward that fades out, the one that it starts with."""
+        return self.weight or (self.schedule.start if self.schedule else 0.0)
 
     @property
     def plugin_file(self) -> str | None:
@@ -129,6 +159,12 @@ class RewardConfig(Section):  # type: ignore[no-redef]  # the mypy plugin adds a
                 "cannot be enforced with in_process = true, because only a worker process can be stopped; "
                 "remove one of the two",
             )
+        if self.schedule is not None and self.schedule.start * self.weight < 0:
+            raise SettingError(
+                "schedule.start",
+                "has the opposite sign to `weight`, so no value of the reward would be the worst; "
+                "list the reward twice, with two labels, to fade one out and the other in",
+            )
         if "mean" in self.columns:
             key = "keys" if self.keys else "label"
             raise SettingError(
@@ -183,6 +219,21 @@ class RewardPlan:
                     raise InputError(f"rewards: two are logged as {column!r}; give one of them a label")
                 self.by_column[column] = config
         self._order = self._dependency_order()
+
+    def scheduled_weights(self, step: int, run_steps: int) -> dict[str, float]:
+        """Return the weights in training step `step`, counted from 1, of the rewards that have a schedule."""
+        return {
+            name: schedule.start + (config.weight - schedule.start) * schedule.share(step, run_steps)
+            for name, config in self.by_column.items()
+            if (schedule := config.schedule) is not None
+        }
+
+    def weighted_for(self, group: Group, step: int, run_steps: int) -> Group:
+        """Return a group with the weights that its rewards have in a training step."""
+        now = self.scheduled_weights(step, run_steps)
+        return replace(
+            group, reward_weights={name: now.get(name, usual) for name, usual in group.reward_weights.items()}
+        )
 
     def apply_conditions(self, values: Mapping[str, float | Fault | None]) -> dict[str, float | Fault | None]:
         """Apply each `only_if` to one response's rewards. A missing or failed condition carries over, and is no 0."""

@@ -336,8 +336,8 @@ class Grader:
         return rest
 
     def _register(self, config: RewardConfig) -> _RewardEntry:
-        """Return the entry for a reward. Tables that differ only in `weight` or `only_if` share one."""
-        config = resolve_script_function(config).model_copy(update={"weight": 1.0, "only_if": None})
+        """Return the entry for a reward. Tables that differ only in their weights or `only_if` share one."""
+        config = resolve_script_function(config).model_copy(update={"weight": 1.0, "schedule": None, "only_if": None})
         for reward in self._rewards:
             if reward.config == config:
                 return reward

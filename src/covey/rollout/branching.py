@@ -134,8 +134,8 @@ class _PartStream(GroupStream):
         worker, groups = self.worker, {each.index: each.group for each in due if each.group is not None}
         if groups:
             graded = worker.grade(groups, max(len(groups), math.ceil(worker.config.prompts / worker.ranks.size)))
-            problems = {each.index: each.sampler.problem for each in due}
-            judged = worker.criterion.judged([worker.group(problems[i], own) for i, own in graded.episodes.items()])
+            samplers = {each.index: each.sampler for each in due}
+            judged = worker.criterion.judged([samplers[i].as_group(own) for i, own in graded.episodes.items()])
             results = dict(zip(groups, judged, strict=True))
             next(each for each in due if each.group).sampler.batches.append(graded._replace(episodes={}))
         for each in due:
@@ -155,6 +155,12 @@ class _Sampler(GroupSampler):
         self._seconds = 0.0
         self.batches: list[Graded] = []
         """The failures and metrics of the batches that were graded with this problem's group first."""
+
+    def as_group(self, episodes: tuple[Episode, ...]) -> Group:
+        """Return graded episodes as a group, with the reward weights of the step that is being sampled."""
+        worker, problem = self._worker, self.problem
+        plan = worker.grader.plan(problem.source)
+        return plan.weighted_for(worker.group(problem, episodes), self.step + 1, worker.max_steps)
 
     def draft(self) -> Draft:
         backend, problem = self._stream.episodes.backend, self.problem

@@ -15,11 +15,13 @@ from covey.algorithm.parts import Curriculum
 from covey.engine.protocol import Sampling, StopStrings
 from covey.errors import InputError, short_repr
 from covey.model.info import ModelInfo
+from covey.rewards.config import plan_rewards
 from covey.rollout.config import EvalConfig, RolloutConfig
 from covey.rollout.edits import Editor
 from covey.rollout.worker import RolloutWorker, SampledGroups
+from covey.run.logs import weight_key
 from covey.tasks.loading import TaskData
-from covey.types import Group, Problem
+from covey.types import Group, Problem, with_worst_rewards
 from covey.utils.seeds import derive_seeds
 
 _PART_KINDS = ("curriculum", "episode_edit", "group_edit", "filter")  # the parts that act before learning
@@ -76,6 +78,8 @@ class Collector:
         self._algorithm, self._editor, self._seed = algorithm.model_copy(deep=True), editor, seed
         self.filters = algorithm.filter is not None
         self.demonstrates = editor is not None and editor.demonstrator is not None
+        self._plans = plan_rewards(data.rewards)
+        self._has_schedules = any(reward.schedule for source in data.train_sources for reward in data.rewards[source])
         self._position = 0
         self._out: set[Draw] = set()  # drawn, and not yet collected
         self._again: list[Draw] = []  # those that were out when the checkpoint was saved
@@ -137,7 +141,7 @@ class Collector:
         return draws, self._worker.sample(problems, seeds, self._sampling, done=step - 1)
 
     def _prepare(self, step: int, draws: list[Draw], rollout: SampledGroups) -> tuple[list[Group], SampledGroups]:
-        """Show graded groups to the curriculum, and return them edited."""
+        """Show graded groups to the curriculum, and return them edited and with this step's reward weights."""
         algorithm, groups, metrics = self._algorithm, rollout.groups, {}
         self._out.difference_update(draws)
         if algorithm.curriculum is not None:
@@ -145,12 +149,28 @@ class Collector:
             for draw, group in zip(draws, groups, strict=True):
                 if draw.curriculum == algorithm.curriculum.name:  # a branch may have changed it
                     algorithm.curriculum.observe(draw.row, group)
+        if self._has_schedules:  # the groups in `rollout` keep their weights, so that logged totals stay comparable
+            groups = self._weighted(groups, step)
+            rollout = replace(rollout, branches=[self._weighted(own, step) for own in rollout.branches])
+            metrics |= self._weight_metrics(step)
         if (editor := self._editor) is not None:
             seeds = [self.seeds(draw, step)[0] for draw in draws]
             groups = editor.with_demonstrations(groups, seeds, step - 1, self._worker.ranks)
             groups = [editor.edited(group, algorithm.episode_edit, algorithm.group_edit) for group in groups]
             metrics["edited"] = fmean(episode.origin != "sampled" for group in groups for episode in group.episodes)
         return groups, replace(rollout, logged=rollout.logged | metrics)
+
+    def _weighted(self, groups: list[Group], step: int) -> list[Group]:
+        steps = self._worker.max_steps
+        return with_worst_rewards([self._plans[g.problem.source].weighted_for(g, step, steps) for g in groups])
+
+    def _weight_metrics(self, step: int) -> dict[str, float]:
+        sources = self._data.train_sources
+        return {
+            weight_key(name, source if len(sources) > 1 else None): weight
+            for source in sources
+            for name, weight in self._plans[source].scheduled_weights(step, self._worker.max_steps).items()
+        }
 
     def _apply_curriculum(
         self, curriculum: Curriculum, usual: list[tuple[str, int]], step: int, position: int

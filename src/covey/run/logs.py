@@ -31,6 +31,14 @@ _NAME = re.compile(r"images/[0-9a-f]{16}\.webp")
 _MAX_BYTES = 2**18  # over twice what a thumbnail of noise takes
 
 
+WEIGHT = "reward_weight/"
+
+
+def weight_key(reward: str, source: str | None = None) -> str:
+    """Return the metric that holds a scheduled reward's weight. A run with several sources has one per source."""
+    return f"{WEIGHT}{reward}" if source is None else f"{WEIGHT}{source}/{reward}"
+
+
 def is_rate(line: Line) -> bool:
     """Whether the line's `avg` is an accuracy, as opposed to the mean of a reward on any scale.
 

@@ -64,7 +64,10 @@ def train(
         worker = task.worker(engine, ranks, loader.earlier_policy(policy, task.part))
         sampling = sampling_for(rollout, loader.info)
         collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
-        weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}
+        weights = {
+            source: {name: reward.usual_weight for name, reward in task.grader.plan(source).by_column.items()}
+            for source in task.data.train_sources
+        }
         steps = config.train.steps
         queue = (
             AsynchronousQueue(collector, worker, sampling, steps) if overlapping else RolloutQueue(collector, worker)
