@@ -28,8 +28,8 @@ SECTIONS = {
     "Training and evaluation": "train sft dry_run evaluate doctor preset Config load_run Run Stop InputError RunError",
     "Using a result": "generate chat Chat serve export report",
     "Comparing runs and models": "compare diff replace extrapolate",
-    "Other commands": "score expert lab built_ins recall_rules recall_prepare recall_train",
-    "Tasks and environments": "Task Environment Step Endpoint",
+    "Other commands": "score expert rejection_sample lab built_ins recall_rules recall_prepare recall_train",
+    "Tasks and environments": "Task Environment Step Endpoint run_sandboxed SandboxResult",
     "Judges": "Judge Verdict",
     "Algorithm parts": (
         "Advantage Distillation Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"

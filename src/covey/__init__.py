@@ -29,7 +29,18 @@ if TYPE_CHECKING:
     from covey.api.analysis import compare, diff, extrapolate, replace, report
     from covey.api.recall import recall_prepare, recall_rules, recall_train
     from covey.api.tasks import built_ins, expert, lab, score
-    from covey.api.training import chat, doctor, dry_run, evaluate, export, generate, serve, sft, train
+    from covey.api.training import (
+        chat,
+        doctor,
+        dry_run,
+        evaluate,
+        export,
+        generate,
+        rejection_sample,
+        serve,
+        sft,
+        train,
+    )
     from covey.config.schema import Config, preset
     from covey.envs.base import Environment
     from covey.errors import InputError, RunError, Stop
@@ -39,6 +50,7 @@ if TYPE_CHECKING:
     from covey.training.inference import Chat
     from covey.types import Endpoint, Episode, Group, Problem, Step, Turn
     from covey.utils.coroutines import gather
+    from covey.utils.sandbox import SandboxResult, run_sandboxed
 
 __all__ = [
     "Adapters",
@@ -70,6 +82,7 @@ __all__ = [
     "Rollout",
     "Run",
     "RunError",
+    "SandboxResult",
     "Shaping",
     "Stage",
     "Step",
@@ -97,8 +110,10 @@ __all__ = [
     "recall_prepare",
     "recall_rules",
     "recall_train",
+    "rejection_sample",
     "replace",
     "report",
+    "run_sandboxed",
     "score",
     "serve",
     "sft",
@@ -128,7 +143,19 @@ _HOMES = {
     "api.analysis": ("compare", "diff", "extrapolate", "replace", "report"),
     "api.recall": ("recall_prepare", "recall_rules", "recall_train"),
     "api.tasks": ("built_ins", "expert", "lab", "score"),
-    "api.training": ("chat", "doctor", "dry_run", "evaluate", "export", "generate", "serve", "sft", "train"),
+    "api.training": (
+        "chat",
+        "doctor",
+        "dry_run",
+        "evaluate",
+        "export",
+        "generate",
+        "rejection_sample",
+        "serve",
+        "sft",
+        "train",
+    ),
+    "utils.sandbox": ("SandboxResult", "run_sandboxed"),
     "training.inference": ("Chat",),
     "config.schema": ("Config", "preset"),
     "errors": ("InputError", "RunError", "Stop"),

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from sandboxing import needs_sandbox
 
+import covey
 from covey.utils.sandbox import Sandbox, SandboxError, bubblewrap
 
 pytestmark = needs_sandbox
@@ -161,3 +162,32 @@ def test_a_sandbox_that_does_not_start_is_an_error_with_the_cause(tmp_path, monk
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SandboxError, match="No permissions to create new namespace"):
         run("print(1)")
+
+
+def test_any_program_runs_with_its_files_and_sees_only_the_paths_given(tmp_path):
+    for name in ("shown", "hidden"):
+        (tmp_path / name).write_text(name)
+    command = ["cat", "a 'b'.txt", "-", str(tmp_path / "shown"), str(tmp_path / "hidden")]
+    result = covey.run_sandboxed(command, stdin=" in ", files={"a 'b'.txt": "é$(x)"}, read_only=[tmp_path / "shown"])
+    assert (result.exit_code, result.stdout) == (1, "é$(x) in shown")
+    assert covey.run_sandboxed(["sleep", "30"], seconds=0.05).exit_code is None
+
+
+def test_a_program_keeps_the_limits_of_the_sandbox():
+    assert "PermissionError" in covey.run_sandboxed(["python", "-c", "import os; os.fork()"]).stderr
+    assert "MemoryError" in covey.run_sandboxed(["python", "-c", "bytearray(2**28)"], memory_mb=200).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "cause"),
+    [
+        ("cat x", {}, "should be a list"),
+        (["no-such-program"], {}, "is not installed"),
+        (["cat"], {"files": {"../x": ""}}, "no folder"),
+        (["cat"], {"read_only": "/no/such"}, "list of paths"),
+        (["cat"], {"read_only": ["/no/such"]}, "does not exist"),
+    ],
+)
+def test_a_wrong_command_is_refused(command, options, cause):
+    with pytest.raises(covey.InputError, match=cause):
+        covey.run_sandboxed(command, **options)

@@ -29,10 +29,11 @@ from covey.training.export import export as export_run
 from covey.training.inference import Chat, inference_settings
 from covey.training.model_card import is_export
 from covey.training.notebook import in_notebook, rerunnable, show
+from covey.training.rejection import accepted_rows
 from covey.training.serve import serving
 from covey.training.sft import sft as fine_tune
 from covey.training.trained_model import with_eval
-from covey.types import Endpoint, Message, Problem, Row, Turn
+from covey.types import Endpoint, Episode, Message, Problem, Row, Turn
 from covey.utils.distributed import process_group, was_restarted
 from covey.utils.text import printable
 
@@ -155,6 +156,35 @@ def evaluate(
     lines = evaluation.evaluate(settings, test, run)
     show("\n\n".join(map(describe_evaluation, lines.values())))
     return lines
+
+
+def rejection_sample(
+    config: ConfigLike,
+    *,
+    problems: int | None = None,
+    per_problem: int | None = None,
+    hint: str | None = None,
+    keep: Callable[[Episode], bool] | None = None,
+    data: Any = None,
+    test: Any = None,
+    rewards: Rewards | None = None,
+    environment: EnvironmentLike | None = None,
+    tools: Tools | None = None,
+) -> list[dict[str, Any]]:
+    """Sample a group per training problem, and return the correct, well-formed episodes as rows for `sft`.
+
+    Args:
+        problems: how many problems to try; by default as many as there are.
+        per_problem: the most episodes to keep of one problem; by default all that differ.
+        hint: a template that is shown before each reply, and left out of the rows. Its fields are the row's columns,
+            and `{expert}` for what `Environment.expert` would reply.
+        keep: a further test that an episode has to pass.
+
+    The other arguments are those of `train`.
+    """
+    settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools, None)
+    options: dict[str, Any] = {"problems": problems, "per_problem": per_problem, "hint": hint, "keep": keep}
+    return list(accepted_rows(settings, data=data, test=test, **options))
 
 
 def generate(

@@ -144,6 +144,37 @@ def expert(
             print(to_json(row))
 
 
+@app.command("rejection-sample")
+def rejection_sample(
+    settings: ConfigArguments = None,
+    problems: Annotated[
+        int | None, typer.Option(min=1, help="The number of training problems to try. Default: as many as there are.")
+    ] = None,
+    per_problem: Annotated[
+        int | None, typer.Option(min=1, help="The most episodes to keep per problem. Default: all that differ.")
+    ] = None,
+    hint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEMPLATE",
+            help="Text to show before each reply, and leave out of the rows. It may have {COLUMN} and {expert}.",
+        ),
+    ] = None,
+) -> None:
+    """Generate demonstrations for `covey sft`. Prints the model's own episodes that the rewards call correct."""
+    with exit_on_error():
+        from covey.cli.arguments import split
+        from covey.config.loading import configure
+
+        config = configure(*split(settings), quickstart=False)
+
+        from covey.run.files import to_json
+        from covey.training.rejection import accepted_rows
+
+        for row in accepted_rows(config, problems=problems, per_problem=per_problem, hint=hint):
+            print(to_json(row), flush=True)
+
+
 app.command()(chat)
 app.command()(serve)
 app.command()(compare)

@@ -276,14 +276,20 @@ class ExpertClient:
         return turns[-1]
 
     def _ask_expert(self) -> Reply:
-        assert self.state.environment is not None
-        try:
-            text = self.state.environment.expert()
-        except Exception as error:
-            raise EpisodeFailed(Fault.of(error)) from error
-        if not isinstance(text, str):
-            raise EpisodeFailed(Fault("wrong-type", f"expert returned {short_repr(text)}, not text"))
+        text = expert_reply(self.state)
         return Reply(text, {"role": "assistant", "content": text})
+
+
+def expert_reply(state: EpisodeState) -> str:
+    """Return what the expert of an episode's open environment would reply. A fault in it fails the episode."""
+    assert state.environment is not None
+    try:
+        text = state.environment.expert()
+    except Exception as error:
+        raise EpisodeFailed(Fault.of(error)) from error
+    if not isinstance(text, str):
+        raise EpisodeFailed(Fault("wrong-type", f"expert returned {short_repr(text)}, not text"))
+    return text
 
 
 def empty_turn(problem: Problem, renderer: ChatRenderer, version: int) -> Turn:

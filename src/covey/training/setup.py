@@ -57,6 +57,7 @@ def set_up(
     progress: Progress | None = None,
     validate: bool = False,
     measuring_kl: bool = False,
+    sampling_training: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> Iterator[tuple[PreparedTask, ModelLoader]]:
     """Load and check the task, and yield it with a loader for the model. Reward workers and engines close on exit.
@@ -67,6 +68,7 @@ def set_up(
         test: test rows, in place of `task.test`.
         validate: use the validation split in place of the test sets.
         measuring_kl: whether a job that does not train uses the config's teacher.
+        sampling_training: whether a job that does not train needs the training problems.
     """
     progress = progress or Progress()
     if training:
@@ -74,8 +76,8 @@ def set_up(
         has_teacher = config.teacher is not None and (config.algorithm.needs(TEACHER) or config.eval.every > 0)
     else:
         has_teacher = config.teacher is not None and measuring_kl
-    need_rewards = config.needs_rewards if training else config.teacher is None
-    problems = _load_problems(config, training, data, test, validate, need_rewards)
+    need_rewards = config.needs_rewards if training else sampling_training or config.teacher is None
+    problems = _load_problems(config, training or sampling_training, data, test, validate, need_rewards)
     refuse_rewriting(problems, config, training, has_teacher)
     with collecting_rarely(), Grader(problems.rewards, warn=progress.warn) as grader, ExitStack() as stack:
         criterion = SuccessCriterion(problems.success, grader)

@@ -1,4 +1,4 @@
-"""Runs untrusted Python in a sandbox, with limits on time, memory and output."""
+"""Runs untrusted programs in a sandbox, with limits on time, memory and output."""
 
 import marshal
 import os
@@ -9,16 +9,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from covey.errors import RunError
+from covey.errors import InputError, RunError, short_repr
 from covey.utils.sandbox import bubblewrap, seccomp
 
-__all__ = ["Sandbox", "SandboxError", "SandboxResult"]
+__all__ = ["Sandbox", "SandboxError", "SandboxResult", "run_sandboxed"]
 
 
 _MB = 2**20
@@ -30,6 +30,17 @@ _READY = b"ready"
 _PYTHON_OPTIONS = ("-S", "-P", "-B", "-X", "utf8", "-X", "int_max_str_digits=0")
 # Fixed hashes make the order of a set repeatable. Each malloc arena would take 64 MB of the address space.
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "MALLOC_ARENA_MAX": "1"}
+_EXECUTE = """
+import os, sys
+for name, text in files.items():
+    with open(name, "w", errors="replace") as file:
+        file.write(text)
+try:
+    os.execve(command[0], command, {**os.environ, "LANG": "C.UTF-8"})
+except OSError as error:
+    print(f"{command[0]} cannot run in the sandbox, perhaps for lack of its interpreter: {error}", file=sys.stderr)
+    sys.exit(127)
+"""
 
 Stream = IO[bytes] | socket.socket
 
@@ -45,7 +56,9 @@ class SandboxResult:
     exit_code: int | None
     """The exit code, which is 128 + N after signal N, or None after a timeout."""
     stdout: str
+    """What it printed, read as UTF-8."""
     stderr: str
+    """What it printed to its error stream."""
 
 
 class SandboxProcess:
@@ -82,6 +95,8 @@ class Sandbox:
     """The size limit of stdout, stderr and each scratch file. Writing more ends the program."""
     scratch_mb: int = 64
     threads: int = 32
+    read_only: tuple[str, ...] = ()
+    """The absolute paths of further files and folders that the program may read."""
     unsafe: bool = False
     """Run as an ordinary process of this user. Only time, output and (on Linux) memory are limited."""
 
@@ -153,7 +168,7 @@ class Sandbox:
             raise SandboxError(f"the sandbox needs Linux on {' or '.join(seccomp.MACHINES)}")
         if (bwrap := shutil.which("bwrap")) is None:
             raise SandboxError("bwrap is not installed")
-        return [bwrap, *bubblewrap.options(self.scratch_mb * _MB)]
+        return [bwrap, *bubblewrap.options(self.scratch_mb * _MB, self.read_only)]
 
     def _job(self, source: str, user: int | None) -> bytes:
         limits = {"RLIMIT_FSIZE": self.output_mb * _MB, "RLIMIT_NOFILE": _OPEN_FILES, "RLIMIT_CORE": 0}
@@ -163,6 +178,50 @@ class Sandbox:
             limits["RLIMIT_NPROC"] = self.threads
         syscall_filter = b"" if self.unsafe else seccomp.program(platform.machine())
         return marshal.dumps({"source": source, "user": user, "limits": limits, "filter": syscall_filter})
+
+
+def run_sandboxed(
+    command: Sequence[str],
+    *,
+    stdin: str = "",
+    files: Mapping[str, str] | None = None,
+    read_only: Sequence[str | os.PathLike[str]] = (),
+    seconds: float = 10.0,
+    memory_mb: int = 1024,
+) -> SandboxResult:
+    """Run a program on untrusted input in [the sandbox](tasks.md#the-sandbox), with no shell.
+
+    It gets one process, the system's libraries, an empty scratch folder and no network.
+
+    Args:
+        command: the program and its arguments. The program is looked up on `PATH`, except that `"python"` is this
+            interpreter without its installed packages.
+        stdin: the program's input.
+        files: text files to put in its scratch folder, by name.
+        read_only: further files and folders that it may read, such as its own library.
+        seconds: the time limit.
+        memory_mb: the limit on its address space.
+
+    Raises:
+        InputError: the program or a path does not exist, or an argument is wrong.
+        RunError: the sandbox does not work on this machine.
+    """
+    if isinstance(command, str) or not command or not all(isinstance(w, str) and "\0" not in w for w in command):
+        raise InputError(f"command: should be a list of a program and its arguments, not {short_repr(command)}")
+    if (found := bubblewrap.interpreter() if command[0] == "python" else shutil.which(command[0])) is None:
+        raise InputError(f"command: {command[0]!r} is not installed, or is not on PATH")
+    if isinstance(read_only, str | os.PathLike):  # its first character, "/", would show the program every file
+        raise InputError(f"read_only: should be a list of paths, not {short_repr(read_only)}")
+    paths = (program := os.path.realpath(found), *map(os.path.abspath, read_only))
+    for path in (path for path in paths if not os.path.exists(path)):
+        raise InputError(f"read_only: {path} does not exist")
+    for name, text in (files := dict(files or {})).items():
+        if name in ("", ".", "..") or "/" in name or not isinstance(text, str):
+            raise InputError(f"files: {name!r} should be a name with no folder, and its content should be text")
+    if not (seconds > 0 and memory_mb > 0):
+        raise InputError(f"seconds and memory_mb should be above 0, not {seconds} and {memory_mb}")
+    source = f"command, files = {[program, *command[1:]]!r}, {files!r}{_EXECUTE}"
+    return Sandbox(memory_mb=memory_mb, read_only=paths).run(source, stdin, seconds=seconds)
 
 
 def _channel(parent_ends: ExitStack, child_ends: ExitStack) -> tuple[socket.socket, int]:

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 SCRATCH = "/tmp"
@@ -24,8 +25,8 @@ def _library_folder() -> str:
     return os.path.realpath(os.path.join(sys.base_prefix, sys.platlibdir))
 
 
-def options(scratch_bytes: int) -> list[str]:
-    """Return the options for a read-only sandbox with a scratch folder of `scratch_bytes`."""
+def options(scratch_bytes: int, read_only: Iterable[str] = ()) -> list[str]:
+    """Return the options for a sandbox with a scratch folder of `scratch_bytes`, which also shows these paths."""
     return [
         *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
         *("--die-with-parent", "--new-session", "--as-pid-1"),
@@ -33,6 +34,7 @@ def options(scratch_bytes: int) -> list[str]:
         # Before Python's own files, which may lie under it.
         *("--perms", "1777", "--size", str(scratch_bytes), "--tmpfs", SCRATCH, "--chdir", SCRATCH),
         *_python_mounts(),
+        *_mounts(read_only),
         *("--dir", "/dev"),
         *(argument for device in _DEVICES for argument in ("--dev-bind", device, device)),
         *("--remount-ro", "/"),
@@ -43,15 +45,17 @@ def options(scratch_bytes: int) -> list[str]:
 def _python_mounts() -> tuple[str, ...]:
     """Return options that mount the interpreter and its libraries, but not the installed packages."""
     standard_library = os.path.realpath(sysconfig.get_path("stdlib"))
-    arguments: list[str] = []
-    for path in dict.fromkeys([*_SYSTEM_LIBRARIES, _library_folder(), standard_library, interpreter()]):
-        if os.path.exists(path):
-            # Left to itself, bubblewrap makes parent folders that only root can enter.
-            arguments += ["--dir", os.path.dirname(path), "--ro-bind", path, path]
+    arguments = _mounts([*_SYSTEM_LIBRARIES, _library_folder(), standard_library, interpreter()])
     for name in ("site-packages", "dist-packages"):
         if os.path.isdir(packages := os.path.join(standard_library, name)):
             arguments += ["--tmpfs", packages, "--remount-ro", packages]
     return tuple(arguments)
+
+
+def _mounts(paths: Iterable[str]) -> list[str]:
+    # Left to itself, bubblewrap makes parent folders that only root can enter.
+    present = filter(os.path.exists, dict.fromkeys(paths))
+    return [word for path in present for word in ("--dir", os.path.dirname(path), "--ro-bind", path, path)]
 
 
 def must_leave_root() -> bool:
