@@ -194,6 +194,14 @@ def test_a_saved_model_is_still_routed(dart, tiny_model, step):
     assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_a_checkpoint_is_routed_before_the_run_has_a_model(tiny_model, tmp_path):
+    with runs.killed_after(2):
+        train(tiny_model, tmp_path, DART)
+    [[turn]] = covey.generate(f"{tmp_path}@1", ["1+2=a"], temperature=1.0)
+    expected = routed_logprobs(tiny_model, saved(covey.load_run(tmp_path), 1), turn.prompt_ids, turn.response_ids)
+    assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_a_routed_model_never_runs_as_something_else(dart, tiny_model, tmp_path):
     name = str(dart.model_path)
     with pytest.raises(covey.InputError, match="no single set of weights equals this model"):

@@ -12,11 +12,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from covey.algorithm.adapters import MAX_SETS, Lora
+from covey.errors import InputError
 from covey.types import Turn
-from covey.utils.settings import Section
+from covey.utils.settings import Section, describe
 
 ROUTED_ADAPTERS = "routed_adapters.json"
 """It takes the place of `adapter_config.json`, so that no other program loads the folder as a plain adapter."""
@@ -35,6 +36,16 @@ class RoutedAdapters(Section):
     sets: Annotated[dict[Annotated[str, Field(pattern=r"^\w+$")], Lora], Field(min_length=1, max_length=MAX_SETS)]
     stop_ids: tuple[int, ...]
     """The tokens that close every span."""
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """Read the file that `save` writes, or return None if the folder has none."""
+        if not (path := folder / ROUTED_ADAPTERS).is_file():
+            return None
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{path}: is damaged: {describe(error)}") from None
 
     def save(self, folder: Path) -> None:
         (folder / ROUTED_ADAPTERS).write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="utf-8")

@@ -13,7 +13,7 @@ from covey.errors import InputError, RunError
 from covey.learner.config import WEIGHTS
 from covey.model.config import ModelConfig
 from covey.model.info import ModelInfo, read_model_info
-from covey.model.routes import ROUTED_ADAPTERS, RoutedAdapters
+from covey.model.routes import RoutedAdapters
 from covey.run.files import CHECKSUMS, damage
 from covey.run.names import MODELS, model_folder, no_such_step, saved_steps
 from covey.run.reader import Run, result_step
@@ -63,9 +63,7 @@ def load_checkpoint_model(run: Run, folder: Path) -> tuple[Any, ModelInfo]:
     model_info = read_model_info(config)
     if not saved.is_dir() and keeps_starting_weights(config, model_info):
         refuse_other_start(run, model_info)
-    if model_info.routed is None and (folder / ROUTED_ADAPTERS).is_file():
-        routed = RoutedAdapters.model_validate_json((folder / ROUTED_ADAPTERS).read_bytes())
-        model_info = replace(model_info, routed=routed)
+    model_info = replace(model_info, routed=model_info.routed or RoutedAdapters.load(folder))
     renderer = ChatRenderer(config, model_info)  # puts a template of the user's own into the tokenizer
     if "tools" in run.info or (run.info["format"] == 1 and run.config["task"].get("tools")):
         renderer.template.extend()

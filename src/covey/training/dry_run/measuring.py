@@ -279,6 +279,8 @@ class _TrialSteps:
         frozen = {
             "train": config.train.model_copy(update={"learning_rate": 0.0, "updates": updates}),
             "critic": config.critic.model_copy(update={"learning_rate": 0.0, "warmup_steps": 0}),
+            # With no stages, every set of weights acts and trains, which is the most that a step can cost.
+            "algorithm": config.algorithm.model_copy(update={"adapters": None}),
         }
         self._learner = build_learner(
             config.model_copy(update=frozen), policy, exact=worker.engine.exact, teacher=teacher
