@@ -116,7 +116,8 @@ def test_r2pos_updates_equal_a_replay(step, corrected, tiny_model, tmp_path):
     assert_sgd_step(
         before | dict(model.named_parameters()), saved(run, step), lambda name: ("heads" in name) == (step == 2)
     )
-    assert (run.metrics[-1]["sampler_gap"] < 1e-4) == (step == 2)
+    line = run.metrics[-1]
+    assert line["sampler_gap"] < 1e-4 if step == 2 else (line["sampler_gap"] is None and line["adapters/gap"] > 1e-4)
     for episode in (episode for episode in run.episodes if episode["step"] == step and episode["advantage"]):
         rewards = [e["rewards"] for e in run.episodes if (e["step"], e["group"]) == (step, episode["group"])]
         favoured = rewards.count(episode["rewards"]) < 3 if step == 2 else episode["rewards"]["coin"] == 1

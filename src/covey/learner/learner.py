@@ -280,6 +280,8 @@ class LearnerStep:
             "refused_updates": self._refused_updates,
             "micro_batch_tokens": size.tokens,
         }
+        if self._stage.without:  # this gap is meant, and must not pass for a fault of the sampler
+            metrics |= {"adapters/gap": metrics["sampler_gap"], "sampler_gap": None}
         if (scale := learner.optimizer.loss_scale) is not None:
             metrics["loss_scale"] = scale.value
         warning = (
