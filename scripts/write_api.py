@@ -34,6 +34,7 @@ SECTIONS = {
     "Algorithm parts": (
         "Advantage Distillation Objective ListwiseObjective Kl Weights Shaping Filter Curriculum EpisodeEdit GroupEdit"
     ),
+    "Scorers": "TokenScorer LearnedScorer",
     "Branches and forks": "Rollout GroupSampler Draft gather",
     "Adapters and heads": "Adapters Lora Head Stage",
     "Inputs of algorithm parts": "Batch Tokens Lists Pool Group Episode Turn Problem",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Shaping,
         Weights,
     )
+    from covey.algorithm.scorers import LearnedScorer, TokenScorer
     from covey.api.analysis import compare, diff, extrapolate, replace, report
     from covey.api.recall import recall_prepare, recall_rules, recall_train
     from covey.api.tasks import built_ins, expert, lab, score
@@ -73,6 +74,7 @@ __all__ = [
     "InputError",
     "Judge",
     "Kl",
+    "LearnedScorer",
     "Lists",
     "ListwiseObjective",
     "Lora",
@@ -88,6 +90,7 @@ __all__ = [
     "Step",
     "Stop",
     "Task",
+    "TokenScorer",
     "Tokens",
     "Turn",
     "Verdict",
@@ -140,6 +143,7 @@ _HOMES = {
         "Shaping",
         "Weights",
     ),
+    "algorithm.scorers": ("LearnedScorer", "TokenScorer"),
     "api.analysis": ("compare", "diff", "extrapolate", "replace", "report"),
     "api.recall": ("recall_prepare", "recall_rules", "recall_train"),
     "api.tasks": ("built_ins", "expert", "lab", "score"),

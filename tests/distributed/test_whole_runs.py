@@ -70,6 +70,13 @@ def test_two_processes_train_named_sets_as_one_does_and_resume_exactly(folder, p
     assert_same_figures(untimed(whole.metrics), untimed(whole_runs.with_sets(folder, "alone", 4, preset).metrics))
 
 
+def test_two_processes_train_a_scorer_as_one_does_and_resume_exactly(folder):
+    whole, resumed = (covey.load_run(folder / f"repirl-{name}") for name in ("whole", "resumed"))
+    runs.assert_same_run(resumed, whole)
+    assert all(line["scorer/grad_norm"] > 0 for line in whole.metrics)
+    assert_same_figures(untimed(whole.metrics), untimed(whole_runs.with_scorer(folder, "alone", 3).metrics))
+
+
 @pytest.mark.parametrize("name", ["taught", "served"])
 def test_two_processes_distil_as_one_does(folder, name):
     actual, expected = covey.load_run(folder / name), covey.load_run(folder / "taught-alone")

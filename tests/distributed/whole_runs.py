@@ -31,7 +31,7 @@ def train(folder, name, steps, lora_rank=0, preset="evpo", changes=None, **optio
     )
     settings["model"]["lora_rank"] = lora_rank
     for section, changed in (changes or {}).items():
-        settings[section] |= changed
+        settings[section] = settings.get(section, {}) | changed
     rewards = [{"name": f"{runs.__file__}:coin", "in_process": True}]
     given = {"data": runs.ROWS, "test": runs.TEST_ROWS, "rewards": rewards} | options
     return covey.train(settings, out=folder / name, resume=True, **given)
@@ -111,6 +111,14 @@ def with_sets(folder, name, steps, preset):
     return train(folder, f"{preset}-{name}", steps, preset=preset, changes=changes)
 
 
+def with_scorer(folder, name, steps):
+    scorer = {"hidden": 8, "weight": 0.5, "demonstrations": True}
+    changes = {"algorithm": {"scorer": scorer}, "eval": {"every": 0}}
+    return train(
+        folder, f"repirl-{name}", steps, preset="repirl", changes=changes | {"task": {"response_column": "answer"}}
+    )
+
+
 def refusal(folder, name, **options):
     try:
         train(folder, name, 3, **options)
@@ -132,6 +140,8 @@ if __name__ == "__main__":
     for preset in ("dart", "r2po"):
         for name, steps in (("whole", 4), ("resumed", 1), ("resumed", 4)):
             with_sets(folder, name, steps, preset)
+    for name, steps in (("whole", 3), ("resumed", 2), ("resumed", 3)):
+        with_scorer(folder, name, steps)
     with mock_server(folder / "teacher") as server:
         assert server.scorer
         distilled(folder, "served", {"model": "tiny", "url": server.url, "prompt_template": "{prompt}{hint}"})

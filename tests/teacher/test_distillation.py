@@ -171,7 +171,7 @@ REFUSED = {
     "distill": {"lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo", "overlong", "dynamic", "heapa", "hapo"},
 }
 ON_REWARDS = {("rollout", "slate"), ("shaping", "threadweaver"), ("shaping", "dc-cot"), ("filter", "dc-cot")}
-ON_REWARDS |= {("adapters", "r2po")}
+ON_REWARDS |= {("adapters", "r2po"), ("scorer", "repirl")}
 
 
 @pytest.mark.parametrize("preset", REFUSED)

@@ -21,10 +21,11 @@ CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] 
 CHOICES["advantage"].remove("zero")  # tests/teacher pairs this and `distill` with every other part
 del CHOICES["distill"]
 del CHOICES["adapters"]  # it changes the model, so test_adapters.py combines it with the others
+del CHOICES["scorer"]  # tests/learner/test_token_scorers.py combines it with the others
 del CHOICES["rollout"]  # it changes what is sampled, so tests/rollout combines it with the others
 for kind, name in (("filter", "dc-cot"), ("shaping", "dc-cot"), ("shaping", "threadweaver")):  # these measure forks
     CHOICES[kind].remove(name)
-PER_TOKEN = ("reinforce++", "otb", "gigpo", "gae", "evpo")
+PER_TOKEN = ("reinforce++", "otb", "gigpo", "token-rloo", "gae", "evpo")
 LISTWISE = ("lpo-forward", "lpo-reverse", "lpo-pointwise", "tpo")
 REFUSED = {
     frozenset({("shaping", "overlong"), ("advantage", "maxrl")}): "algorithm.shaping: overlong makes rewards negative",

@@ -26,6 +26,7 @@ from covey.algorithm.parts import (
     Weights,
 )
 from covey.algorithm.registry import KINDS, PRESETS, part_class
+from covey.algorithm.scorers import LearnedScorer, Repirl, TokenScorer
 from covey.algorithm.shaping import Overlong
 from covey.errors import InputError, describe_unknown
 from covey.utils import plugins
@@ -66,6 +67,8 @@ class AlgorithmConfig(Section):
     """Branches episodes in training, or forks replies into threads."""
     adapters: Adapters | None = None
     """Adds LoRA adapters that are routed by token, or heads that explore, and says which train at each step."""
+    scorer: TokenScorer | None = None
+    """Gives each token a reward, from a function or from a model that trains beside the policy."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The coefficient of the entropy bonus, which is subtracted from each token's loss."""
     mask_truncated: bool = False
@@ -124,11 +127,20 @@ class AlgorithmConfig(Section):
     def _check_compatible(self) -> Self:
         if isinstance(self.advantage, MaxRl) and isinstance(self.shaping, Overlong) and self.shaping.penalty:
             raise SettingError("shaping", 'overlong makes rewards negative, which maxrl cannot take; set it to "none"')
+        if isinstance(self.advantage, MaxRl) and isinstance(self.scorer, Repirl):
+            raise SettingError("scorer", "repirl makes rewards negative, which maxrl cannot take; change either")
         if 0 < self.sampler_ratio_cap < 1:
             raise SettingError("sampler_ratio_cap", "should be at least 1, or 0 for no correction")
         for kind, part in self.parts():
-            if "demonstration" in part.inputs() and kind != "group_edit":
-                raise SettingError(kind, f"{part.name} needs a demonstration, but only a group_edit receives one")
+            if "demonstration" not in part.inputs():
+                continue
+            needs = f"{part.name} needs a demonstration"
+            if not isinstance(part, GroupEdit | LearnedScorer):
+                raise SettingError(kind, f"{needs}, but only a group_edit or a learned scorer receives one")
+            if self.rollout is not None and part is self.scorer:
+                raise SettingError(
+                    kind, f"{needs} of each prompt, but the rollout {self.rollout.name} branches or forks"
+                )
         if self.rollout is not None and (edit := self.episode_edit or self.group_edit) is not None:
             raise SettingError(
                 "episode_edit" if edit is self.episode_edit else "group_edit",
@@ -182,6 +194,11 @@ class AlgorithmConfig(Section):
         """Return the algorithm as a stage changes it. The two share their parts, and so the parts' states."""
         cap = self.sampler_ratio_cap if stage.importance_sampling else 0.0
         return self.model_copy(update={"advantage": stage.advantage or self.advantage, "sampler_ratio_cap": cap})
+
+    @property
+    def learned_scorer(self) -> LearnedScorer | None:
+        """The scorer, if it has a model."""
+        return self.scorer if isinstance(self.scorer, LearnedScorer) else None
 
     @property
     def writer(self) -> Writer | None:

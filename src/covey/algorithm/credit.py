@@ -9,7 +9,15 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from covey.algorithm.advantages import GroupAdvantage
 from covey.algorithm.gae import Discount
 from covey.algorithm.inputs import Batch
-from covey.algorithm.statistics import centred, discounted_cumsum, turn_sums, turns_to_tokens, z_score, z_score_by_key
+from covey.algorithm.statistics import (
+    centred,
+    discounted_cumsum,
+    turn_sums,
+    turns_to_tokens,
+    whiten_tokens,
+    z_score,
+    z_score_by_key,
+)
 from covey.types import Episode
 
 if TYPE_CHECKING:
@@ -36,6 +44,25 @@ class Otb(GroupAdvantage):
         weights, rewards = norms.cumsum(-1).where(batch.scored, 0.0), centred(batch.total, 1)[..., None]
         baseline = (rewards * weights).sum(1, keepdim=True) / (weights.sum(1, keepdim=True) + self.eps)
         return (rewards - baseline).where(batch.scored, 0.0)
+
+
+class TokenRloo(GroupAdvantage):
+    """Compares each token's return-to-go with the group's others at the same position. rePIRL, arXiv 2602.07832.
+
+    The baseline is the mean over the other responses that reach that position, or 0 if there is none. The return
+    includes the rewards of any `scorer`.
+    """
+
+    per_token: ClassVar[bool] = True
+
+    whiten: bool = True
+    """Normalise the advantages over all the tokens of the batch."""
+
+    def __call__(self, batch: Batch) -> Tensor:
+        returns, scored = self.returns(batch), batch.scored
+        baseline = (returns.sum(1, keepdim=True) - returns) / (scored.sum(1, keepdim=True) - 1).clamp(min=1)
+        advantages = (returns - baseline).where(scored, 0.0)
+        return whiten_tokens(advantages, scored) if self.whiten else advantages
 
 
 class Gigpo(GroupAdvantage):

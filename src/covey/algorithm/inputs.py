@@ -49,6 +49,10 @@ class Batch:
     """[G, K, T]. The turn of each token, counted from 0. −1 at padding."""
     turn_rewards: Tensor
     """[G, K, T]. Each turn's weighted reward, on that turn's last token. 0 elsewhere."""
+    step: int = 1
+    """The training step, counted from 1."""
+    process_rewards: Tensor | None = None
+    """[G, K, T]. The weighted reward of each token, if the algorithm has a `scorer`. `total` includes their sum."""
     failed: Tensor | None = None
     """[G, K], bool. True where the environment or a weighted reward failed. Always set during a run."""
     groups: Sequence[Group] = ()
@@ -96,9 +100,11 @@ class Batch:
         """Return per-token rewards, [G, K, T], that sum to `total`.
 
         The total goes on the last token. With `by_turn`, each turn's reward goes on that turn's last token, and only
-        the remainder on the episode's last.
+        the remainder on the episode's last. Any `process_rewards` always stay on their own tokens.
         """
         per_turn = self.turn_rewards if by_turn else self.turn_rewards.new_zeros(self.mask.shape)
+        if self.process_rewards is not None:
+            per_turn = per_turn + self.process_rewards
         last = self.mask.cumsum(-1) == self.lengths[..., None]
         return (per_turn + (self.total - per_turn.sum(-1))[..., None].where(last, 0.0)).where(self.scored, 0.0)
 

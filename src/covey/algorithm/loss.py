@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.gae import Gae
 from covey.algorithm.inputs import Batch, Lists, Tokens
 from covey.algorithm.parts import Aggregation, ListwiseObjective, Part
+from covey.algorithm.scorers import TokenScorer
 from covey.algorithm.shaping import DcCotReward, Overlong, ThreadWeaverBonus
 from covey.errors import InputError
 
@@ -34,14 +36,34 @@ def with_shaping(algorithm: AlgorithmConfig, batch: Batch) -> Batch:
         return batch
     extra = _check_shape(algorithm.shaping, algorithm.shaping(batch), batch.mask.shape[:2]).to(batch.rewards)
     batch.log("shaping", extra)
+    return replace(batch, **_with_reward(batch, algorithm.shaping.name, extra, 1.0))
+
+
+def process_reward_fields(scorer: TokenScorer, batch: Batch, given: object) -> dict[str, Any]:
+    """Return the fields of a batch that change when a scorer has given these rewards per token, [G, K, T]."""
+    rewards = _check_shape(scorer, given, batch.mask.shape).detach().to(batch.rewards).where(batch.mask, 0.0)
+    if rewards.isinf().any():
+        raise InputError(f"algorithm: {scorer.name} returned an infinite reward; use NaN for a missing one")
+    usable = batch.scored.any(-1) if batch.failed is None else batch.scored.any(-1) & ~batch.failed
+    sums = rewards.sum(-1).where(usable, torch.nan)
+    known, stand_in = ~sums.isnan(), sums.nanmean(1, keepdim=True)
+    batch.log("scorer/reward", sums[known])
+    batch.log("scorer/missing", ~known[usable])
+    sums = sums.where(known, stand_in.where(~stand_in.isnan(), sums.nanmean()))
+    per_token = scorer.weight * rewards.where(known[..., None], 0.0)
+    return _with_reward(batch, scorer.name, sums, scorer.weight) | {"process_rewards": per_token}
+
+
+def _with_reward(batch: Batch, name: str, extra: Tensor, weight: float) -> dict[str, Any]:
+    """Return the batch's reward fields with one more reward, [G, K]. A failed response gets its worst value."""
     if batch.failed is not None:
-        extra = extra.where(~batch.failed, extra.nan_to_num(0.0).min())
-    return replace(
-        batch,
-        rewards=torch.cat([batch.rewards, extra.where(batch.graded, torch.nan)[..., None]], -1),
-        reward_weights=torch.nn.functional.pad(batch.reward_weights, (0, 1), value=1.0),
-        reward_names=(*batch.reward_names, algorithm.shaping.name),
-    )
+        values = extra.nan_to_num(0.0)
+        extra = extra.where(~batch.failed, values.min() if weight >= 0 else values.max())
+    return {
+        "rewards": torch.cat([batch.rewards, extra.where(batch.graded, torch.nan)[..., None]], -1),
+        "reward_weights": torch.nn.functional.pad(batch.reward_weights, (0, 1), value=weight),
+        "reward_names": (*batch.reward_names, name),
+    }
 
 
 def estimate_advantages(algorithm: AlgorithmConfig, shaped: Batch) -> Tensor:
@@ -161,7 +183,7 @@ class UpdateLoss:
             groups = (torch.tensor(rows) // batch.mask.shape[1]).unique()
             self._compute_list_weights(groups[~self._has_list_weights[groups]])
 
-        select = partial(_rows_like, logprobs, rows)
+        select = partial(rows_like, logprobs, rows)
         mask = select(batch.mask)
         tokens = Tokens(
             logprobs=logprobs,
@@ -239,7 +261,7 @@ class ValueLoss:
 
     def microbatch_loss(self, rows: list[int], values: Tensor) -> Tensor:
         """Return these responses' contribution to the loss, given their current values, [N, T]."""
-        select = partial(_rows_like, values, rows)
+        select = partial(rows_like, values, rows)
         targets, old = select(self._targets), select(self._old)
         losses = (values - targets).square()
         if self._clip is not None:
@@ -248,7 +270,7 @@ class ValueLoss:
         return (losses * select(self._loss_weights)).sum() / 2
 
 
-def _rows_like(current: Tensor, rows: list[int], table: Tensor) -> Tensor:
+def rows_like(current: Tensor, rows: list[int], table: Tensor) -> Tensor:
     """Select rows of a [G, K, T] tensor, with the width, device and precision of `current`."""
     dtype = current.dtype if table.is_floating_point() else table.dtype
     return table.flatten(0, 1)[rows, : current.shape[1]].to(dtype).to(current.device)  # Apple's GPUs have no float64

@@ -21,6 +21,7 @@ from covey.algorithm import (
     objectives,
     parts,
     rollouts,
+    scorers,
     shaping,
     weights,
 )
@@ -41,6 +42,7 @@ KINDS: dict[str, type[parts.Part]] = {
     "group_edit": parts.GroupEdit,
     "rollout": parts.Rollout,
     "adapters": adapters.Adapters,
+    "scorer": scorers.TokenScorer,
 }
 
 PARTS: dict[str, dict[str, type[parts.Part]]] = {
@@ -60,6 +62,7 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
         "reinforce++": advantages.ReinforcePlusPlus,
         "otb": credit.Otb,
         "gigpo": credit.Gigpo,
+        "token-rloo": credit.TokenRloo,
         "gae": gae.Gae,
         "evpo": gae.Evpo,
         "zero": distillation.Zero,
@@ -95,6 +98,7 @@ PARTS: dict[str, dict[str, type[parts.Part]]] = {
         "dc-cot": rollouts.DcCot,
     },
     "adapters": {"dart": adapters.Dart, "r2po": adapters.R2po},
+    "scorer": {"repirl": scorers.Repirl},
 }
 
 _GRPO = {"advantage": "grpo", "objective": "clipped"}
@@ -143,6 +147,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dc-cot": _DAPO | {"rollout": "dc-cot", "shaping": "dc-cot", "filter": "dc-cot"},
     "dart": _GRPO | {"adapters": "dart"},
     "r2po": _GRPO | {"adapters": "r2po"},
+    "repirl": {
+        "scorer": "repirl",
+        "advantage": "token-rloo",
+        "objective": {"name": "clipped", "aggregation": "token-mean"},
+    },
     "distill": {
         "advantage": "zero",
         "distill": "reverse-kl",

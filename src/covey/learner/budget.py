@@ -9,7 +9,7 @@ import torch
 from covey.errors import RunError
 from covey.kernels import kernels_for
 from covey.learner.config import TrainConfig
-from covey.model.critic import Critic
+from covey.model.critic import Backbone, Critic
 from covey.model.footprint import ModelFootprint, trained_embeddings
 from covey.utils.distributed import Ranks
 
@@ -59,10 +59,14 @@ def persistent_memory(footprint: ModelFootprint, config: TrainConfig, reference:
 
 
 def critic_memory(critic: Critic, config: TrainConfig) -> dict[str, int]:
-    """Return the critic's persistent bytes. Its passes reuse the memory of the policy's, which are larger."""
-    trained = sum(map(critic.placement.bytes_of, critic.trained().values()))
-    embeddings = sum(map(critic.placement.bytes_of, trained_embeddings(critic)))
-    return {"critic": critic.own_bytes + trained + _optimizer_bytes(config, trained, embeddings)}
+    return {"critic": backbone_memory(critic, config)}
+
+
+def backbone_memory(model: Backbone, config: TrainConfig) -> int:
+    """Return a critic's or a scorer's persistent bytes. Its passes reuse the memory of the policy's larger ones."""
+    trained = sum(map(model.placement.bytes_of, model.trained().values()))
+    embeddings = sum(map(model.placement.bytes_of, trained_embeddings(model)))
+    return model.own_bytes + trained + _optimizer_bytes(config, trained, embeddings)
 
 
 def _optimizer_bytes(config: TrainConfig, trained: int, embeddings: int) -> int:

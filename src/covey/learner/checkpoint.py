@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from covey.algorithm.adapters import MODEL
 from covey.algorithm.parts import Part
 from covey.errors import InputError, RunError
-from covey.learner.config import CRITIC, WEIGHTS, tensor_files
+from covey.learner.config import CRITIC, SCORER, WEIGHTS, tensor_files
 from covey.learner.fsdp import local, local_rows
 from covey.learner.learner import Learner
 from covey.learner.optimizer import LossScale, Optimizer
@@ -40,6 +40,8 @@ def save_learner(learner: Learner, folder: Path) -> None:
     _save_weights(learner.policy.trained(), folder, WEIGHTS, ranks, "train")
     if learner.critic is not None:
         _save_weights(learner.critic.model.trained(), folder, CRITIC, ranks, "critic")
+    if learner.token_scorer is not None:
+        _save_weights(learner.token_scorer.model.trained(), folder, SCORER, ranks, "algorithm.scorer")
     parts = {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()}
     state: dict[str, Any] = {"parts": parts, "micro_batch_ceiling": learner.budget.saved()}
     for stem, (optimizer, weights) in _optimizers(learner).items():
@@ -70,6 +72,10 @@ def load_learner(
                 local(weight).copy_(weights[name].detach()[rows.start : rows.stop])
     if learner.critic is not None and "critic_optimizer" in state:  # a branch may add a critic
         _load_weights(learner.critic.model.trained(), folder, CRITIC, learner.ranks)
+    if SCORER in fresh_parts:  # a branch has another scorer
+        state.pop("scorer_optimizer", None)
+    if learner.token_scorer is not None and "scorer_optimizer" in state:
+        _load_weights(learner.token_scorer.model.trained(), folder, SCORER, learner.ranks)
     for stem, (optimizer, names) in _optimizers(learner).items():
         if weights is not None or stem not in state:
             continue
@@ -106,6 +112,8 @@ def _optimizers(learner: Learner) -> dict[str, tuple[Optimizer, list[str]]]:
     found = {"optimizer": (learner.optimizer, list(learner.policy.trained()))}
     if learner.critic is not None:
         found["critic_optimizer"] = learner.critic.optimizer, list(learner.critic.model.trained())
+    if learner.token_scorer is not None:
+        found["scorer_optimizer"] = learner.token_scorer.optimizer, list(learner.token_scorer.model.trained())
     return found
 
 
@@ -119,10 +127,13 @@ def _save_weights(weights: dict[str, nn.Parameter], folder: Path, stem: str, ran
 
 def _load_weights(weights: dict[str, nn.Parameter], folder: Path, stem: str, ranks: Ranks) -> None:
     with _open_shards(folder, stem) as saved:
-        names = {_in_any_class(name): name for name in saved.shapes()}
+        shapes = saved.shapes()
+        names = {_in_any_class(name): name for name in shapes}
         for name, weight in weights.items():
             if (saved_name := names.get(_in_any_class(name))) is None:
                 raise InputError(f"{folder} does not fit this model: its {stem} have no {name}")
+            if shapes[saved_name] != list(weight.shape):
+                raise InputError(f"{folder} does not fit this model: {name} of its {stem} has another shape")
             local(weight).copy_(saved.read(saved_name, local_rows(len(weight), ranks)))
 
 

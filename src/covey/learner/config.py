@@ -12,6 +12,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["adamw", "adamw-8bit", "sgd"]
 
 WEIGHTS, CRITIC = "weights", "critic"  # the stems of the policy's and the critic's files in a checkpoint
+SCORER = "scorer"  # that of a learned scorer's weights
 
 
 def tensor_files(checkpoint: Path, stem: str) -> list[Path]:

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from covey.model.activation_checkpointing import repeated_layers
 from covey.model.copies import move_frozen_weights, on_the_same_weights
-from covey.model.critic import Critic
+from covey.model.critic import Backbone
 from covey.model.memory import free_memory
 from covey.model.placement import is_sharded
 from covey.model.policy import Policy
 from covey.utils.distributed import Ranks
 
-Model = TypeVar("Model", Policy, Critic)
+Model = TypeVar("Model", bound=Policy | Backbone)
 
 _REPLICATED_FRACTION = 0.5  # of a device's free memory, the most that a whole frozen base may take
 

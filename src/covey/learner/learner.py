@@ -24,6 +24,7 @@ from covey.algorithm.loss import UpdateLoss, may_read_old_policy, returns_and_ta
 from covey.learner.budget import (
     REDUCE_STATE_ADVICE,
     MemoryBudget,
+    backbone_memory,
     critic_memory,
     memory_for_microbatch,
     persistent_memory,
@@ -34,6 +35,7 @@ from covey.learner.fsdp import replicate_frozen_weights, sharded_copy
 from covey.learner.microbatch import MicrobatchRunner
 from covey.learner.optimizer import Optimizer
 from covey.learner.scorers import ModelScorer, ReferenceModel, Scorer, as_batch
+from covey.learner.token_scorer import ScorerLearner, score_on_main
 from covey.model.footprint import ModelFootprint
 from covey.model.memory import explaining_out_of_memory, free_memory_after_loading
 from covey.model.policy import Policy
@@ -65,7 +67,7 @@ class StepResult:
 
 
 class Learner:
-    """Holds what lasts from step to step: the policy, the optimiser, the reference weights and the critic.
+    """Holds what lasts from step to step: the policy, the optimiser, the reference weights, the critic and the scorer.
 
     Every rank is given the whole batch, so advantages and denominators are what one process would compute. With several
     ranks, `self.policy` is a sharded copy of the one passed in.
@@ -74,7 +76,8 @@ class Learner:
         temperature: the sampling temperature, at which log-probs are computed.
         max_length: the most tokens in one turn.
         exact: whether the engine's log-probs are the policy's own. If not, they only describe the sampled distribution.
-        scorers: those with models of their own. They run last, and so see the fields that the learner's own add.
+        scorers: those with models of their own. They see the fields that the learner's own add, and the
+            algorithm's `scorer` sees theirs.
     """
 
     def __init__(
@@ -93,7 +96,7 @@ class Learner:
         self._unsharded, self.algorithm, self.config, self.ranks = policy, algorithm, config, ranks
         self.temperature, self.max_length, self.exact = temperature, max_length, exact
         self.last_updated_step: int | None = None
-        """The latest step in which an update of the policy or the critic began."""
+        """The latest step in which an update of the policy, the critic or the scorer began."""
 
         footprint, needs_reference = ModelFootprint.of(policy), algorithm.needs("ref_logprobs")
         with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
@@ -105,6 +108,10 @@ class Learner:
         if algorithm.needs("values"):
             self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks, replicated)
             persistent |= critic_memory(self.critic.model, self.critic.config.training(config))
+        self.token_scorer: ScorerLearner | None = None
+        if (learned := algorithm.learned_scorer) is not None:
+            self.token_scorer = ScorerLearner(learned, policy, config, seed, ranks, replicated)
+            persistent["scorer"] = backbone_memory(self.token_scorer.model, config)
         to_shard = replace(footprint, weights=footprint.trained) if replicated else footprint
         room = memory_for_microbatch(free, persistent, to_shard, policy.device, ranks)
         self.budget = MemoryBudget(footprint, config, policy.device, room, scoring)
@@ -119,6 +126,16 @@ class Learner:
         if self.critic is not None:
             self.scorers.append(partial(_score_values, self.critic))
         self.scorers += scorers
+        if self.token_scorer is not None:
+            self.scorers.append(partial(self._train_and_score, self.token_scorer))
+        elif algorithm.scorer is not None:
+            self.scorers.append(partial(score_on_main, algorithm.scorer))
+
+    def _train_and_score(self, scorer: ScorerLearner, runner: MicrobatchRunner, batch: Batch) -> dict[str, Any]:
+        if (loss := scorer.backward(runner, batch, self.algorithm.mask_truncated)) is not None:
+            self.last_updated_step = batch.step
+            scorer.optimizer_step(batch, loss)
+        return scorer(runner, batch)
 
     def start_step(self, groups: Sequence[Group], step: int) -> "LearnerStep":
         return LearnerStep(self, groups, step)

@@ -52,6 +52,10 @@ class MicrobatchRunner:
         self._last_split: list[list[int]] = []
         self.backed_off = False
 
+    def on(self, groups: Sequence[Group]) -> "MicrobatchRunner":
+        """Return a runner with the same model and budget, for other groups."""
+        return MicrobatchRunner(self._policy, groups, self.budget, self.temperature, self.ranks)
+
     def retry_on_oom(self, attempt: Callable[[], PassResult], undo: Callable[[], None] = lambda: None) -> PassResult:
         """Call `attempt`. If memory runs out, call `undo`, shrink the micro-batches and try again.
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from covey.learner.config import TrainConfig
 from covey.learner.fsdp import local
-from covey.model.critic import Critic
+from covey.model.critic import Backbone
 from covey.model.footprint import trained_embeddings
 from covey.model.policy import Policy
 from covey.model.quantization import bitsandbytes
@@ -41,7 +41,7 @@ class LossScale:
 class Optimizer:
     """AdamW or SGD over a model's trainable weights. Sharded ones are updated through this rank's local tensors."""
 
-    def __init__(self, model: Policy | Critic, config: TrainConfig, ranks: Ranks = SINGLE_PROCESS) -> None:
+    def __init__(self, model: Policy | Backbone, config: TrainConfig, ranks: Ranks = SINGLE_PROCESS) -> None:
         self._weights, self._config, self._ranks = list(model.trained().values()), config, ranks
         self._shards = self._weights if ranks.size == 1 else [nn.Parameter(local(weight)) for weight in self._weights]
         self._buffers: list[torch.Tensor] = []

@@ -103,6 +103,7 @@ def as_batch(
         sampler_logprobs=sampled,
         old_logprobs=sampled,
         staleness=staleness,
+        step=version + 1,
         old_entropy=recorded("entropies") if with_entropy else None,
         turn_index=by_token(groups, lambda _, episode: _turn_index(episode), padding=-1).long(),
         turn_rewards=_compressed(by_token(groups, _turn_rewards)),

@@ -30,7 +30,7 @@ _MARKED = re.compile(re.escape(HTML_MARK.encode()) + rb'|\A\{\s*"generator": "Co
 _UNMARKED_PAGE = re.compile(r"<!doctype html>.*default-src 'none'.* · Covey</title>".encode(), re.DOTALL)  # format 1
 _HEAD_BYTES = 2048
 CHECKSUMS = "checksums.json"
-_BULK = re.compile(r"(weights|optimizer|critic_optimizer|sampler)(\.\d+-of-\d+)?\.safetensors")
+_BULK = re.compile(r"(weights|optimizer|critic_optimizer|scorer_optimizer|sampler)(\.\d+-of-\d+)?\.safetensors")
 
 Checksum = dict[str, int]
 

@@ -68,6 +68,8 @@ def refuse_rewriting(data: TaskData, config: Config, training: bool, has_teacher
     reason = "but an agent writes its own contexts, and they may branch"
     if training and any(data.specs[source].has_agent for source in data.train_sources):
         for kind, part in config.algorithm.parts():
+            if part is config.algorithm.scorer and "demonstration" in part.inputs():
+                raise InputError(f"algorithm.scorer: {part.name} needs a demonstration of the row's prompt, {reason}")
             if kind in ("episode_edit", "group_edit"):
                 raise InputError(
                     f"algorithm.{kind}: {part.name} rebuilds an episode as one conversation from the row's prompt, "

@@ -47,6 +47,8 @@ def estimate_disk(config: Config, module: "nn.Module", folder: Path, with_critic
         rank, own = config.model.lora_rank, config.critic.lora_rank
         critic = trained if own in (None, rank) else every if own == 0 else trained * own // rank if rank else 0
         checkpoint += critic * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[config.critic.optimizer or train.optimizer])
+    if config.algorithm.learned_scorer is not None:
+        checkpoint += trained * (_WEIGHT_BYTES + _OPTIMIZER_BYTES[train.optimizer])
     if (part := config.algorithm.rollout) is not None and part.refresh_every():
         checkpoint += trained * _WEIGHT_BYTES
     model = (trained if config.model.lora_rank else every) * _WEIGHT_BYTES

@@ -117,6 +117,10 @@ def _summary(config: Config, task: PreparedTask, learner: "Learner") -> dict[str
         rate, warmup = config.critic.training(config.train).learning_rate, config.critic.warmup_steps
         alone = f", alone up to step {warmup}" if warmup else ""
         summary["critic"] = f"training {weights:,} weights at a rate of {rate:g}{alone}"
+    if learner.token_scorer is not None:
+        summary["scorer"] = (
+            f"training {sum(w.numel() for w in learner.token_scorer.model.trained().values()):,} weights"
+        )
     batch = f"{config.rollout.prompts} prompts × {config.rollout.group_size} responses"
     summary["steps"] = f"{config.train.steps} of {batch}, from {task.data.train_size:,} problems"
     if limit := config.rollout.max_staleness:

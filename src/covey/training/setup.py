@@ -87,10 +87,11 @@ def set_up(
             if training:
                 loader.info = loader.info.for_training(config.model, config.algorithm.adapters)
             info = loader.info
-            if training and info.processor is not None and config.algorithm.needs("values"):
+            second = "critic" if config.algorithm.needs("values") else config.algorithm.learned_scorer and "scorer"
+            if training and info.processor is not None and second:
                 raise InputError(
-                    f"algorithm: a critic cannot be made of {info.name} for a task with images; "
-                    f"choose a preset with no critic, such as grpo"
+                    f"algorithm: a {second} cannot be made of {info.name} for a task with images; "
+                    f"choose a preset with no {second}, such as grpo"
                 )
             loader.prepare_engine()
             renderer = ChatRenderer(config.model, info, config.rollout.prefill)

@@ -133,8 +133,8 @@ def _blank(prompt: str | Sequence[Message]) -> str | list[Message]:
 def build_editor(
     task: PreparedTask, algorithm: AlgorithmConfig, response_column: str | None, progress: Progress
 ) -> Editor | None:
-    """Return what applies the algorithm's episode and group edits, or None if it has neither."""
-    if algorithm.episode_edit is None and algorithm.group_edit is None:
+    """Return what applies the algorithm's episode and group edits, and finds demonstrations. None if it needs none."""
+    if algorithm.episode_edit is None and algorithm.group_edit is None and not algorithm.needs("demonstration"):
         return None
     encoder, demonstrator = TurnEncoder(task.renderer, DemonstrationEncoder(task.renderer, task.model_info)), None
     if algorithm.needs("demonstration"):

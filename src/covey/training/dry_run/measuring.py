@@ -15,8 +15,15 @@ from covey.config.schema import Config
 from covey.engine.footprint import sampling_memory
 from covey.engine.protocol import token_limit
 from covey.kernels import kernels_for
-from covey.learner.budget import FRAGMENTATION, MemoryBudget, critic_memory, microbatch_memory, persistent_memory
-from covey.model.critic import Critic
+from covey.learner.budget import (
+    FRAGMENTATION,
+    MemoryBudget,
+    backbone_memory,
+    critic_memory,
+    microbatch_memory,
+    persistent_memory,
+)
+from covey.model.critic import Critic, ScorerModel
 from covey.model.footprint import ModelFootprint
 from covey.model.info import ModelInfo
 from covey.model.loading import empty_model
@@ -57,6 +64,9 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     if config.algorithm.needs("values"):
         with torch.device("meta"):
             always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
+    if (scorer := config.algorithm.learned_scorer) is not None:
+        with torch.device("meta"):
+            always["scorer"] = backbone_memory(ScorerModel(policy, scorer.head), config.train)
     teachers = _local_teachers(task)
     always["teacher"] = sum(teacher.weights for teacher in teachers)
     if task.part is not None and task.part.refresh_every():  # in its engine, packed, and on the CPU for checkpoints
@@ -200,6 +210,7 @@ def _advice(config: Config, parts: Mapping[str, int], available: int) -> tuple[s
         "optimiser": [lora, f'set train.optimizer = "{leaner}"'],
         "reference": [lora, 'set algorithm.kl = "none"'],
         "critic": [lora if config.critic.lora_rank is None else smaller_critic, 'set critic.optimizer = "sgd"'],
+        "scorer": [lora],
         "teacher": ['set teacher.quantize = "nf4"', "put the teacher on a server, with teacher.url"],
         "teacher's pass": [*smaller_pass, shorter],
         "activations": [*smaller_pass, shorter],
