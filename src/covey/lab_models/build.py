@@ -79,7 +79,7 @@ LAB_SPECS = {
             # A small base tells nearby positions apart sharply, and no step looks far back.
             llama={"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
         ),
-        LabSpec(task="threadweaver", write=demonstrations.threadweaver, width=64, layers=2, steps=700, examples=16),
+        LabSpec(task="threadweaver", write=demonstrations.threadweaver, width=64, layers=2, steps=1000, examples=16),
         LabSpec(task="dc-cot", write=demonstrations.dc_cot, width=64, layers=2, steps=700, examples=16),
         LabSpec(task="tool-calls", write=demonstrations.tool_calls, width=64, layers=3, steps=380, examples=16),
         LabSpec(task="frozenlake", write=demonstrations.frozenlake, width=64, layers=3, steps=500, examples=32),
