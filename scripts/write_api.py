@@ -26,6 +26,7 @@ number of response tokens, R the number of rewards, and N the number of response
 """
 SECTIONS = {
     "Training and evaluation": "train sft dry_run evaluate doctor preset Config load_run Run Stop InputError RunError",
+    "Your own training loop": "Trainer",
     "Using a result": "generate chat Chat serve export report",
     "Comparing runs and models": "compare diff replace extrapolate",
     "Other commands": "score expert rejection_sample lab built_ins recall_rules recall_prepare recall_train",
@@ -99,7 +100,7 @@ def _members(definition: ast.ClassDef) -> Iterator[tuple[str, str]]:
             continue
         if (
             name == "__call__"
-            or (name == "__init__" and definition.name == "Environment")
+            or (name == "__init__" and definition.name in ("Environment", "Trainer"))
             or not name.startswith(("_", "model_post_init"))
         ):
             yield name, f"- `{shown}`" + (f"<br>{' '.join(text.split())}" if text else "")

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from covey.api.analysis import compare, diff, extrapolate, replace, report
     from covey.api.recall import recall_prepare, recall_rules, recall_train
     from covey.api.tasks import built_ins, expert, lab, score
+    from covey.api.trainer import Trainer
     from covey.api.training import (
         chat,
         doctor,
@@ -92,6 +93,7 @@ __all__ = [
     "Task",
     "TokenScorer",
     "Tokens",
+    "Trainer",
     "Turn",
     "Verdict",
     "Weights",
@@ -147,6 +149,7 @@ _HOMES = {
     "api.analysis": ("compare", "diff", "extrapolate", "replace", "report"),
     "api.recall": ("recall_prepare", "recall_rules", "recall_train"),
     "api.tasks": ("built_ins", "expert", "lab", "score"),
+    "api.trainer": ("Trainer",),
     "api.training": (
         "chat",
         "doctor",

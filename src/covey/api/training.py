@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,28 +19,47 @@ from covey.run.names import run_and_step
 from covey.run.reader import Run, load_run
 from covey.run.writer import holds_a_run
 from covey.training import evaluate as evaluation
-from covey.training import inference, rl
-from covey.training.branch import base_settings
-from covey.training.destination import new_folder_name
+from covey.training import inference, jobs
+from covey.training.branch import StartFrom, base_settings
+from covey.training.destination import RunKind, new_folder_name
 from covey.training.doctor import diagnose
-from covey.training.dry_run import dry_run as rl_dry_run
-from covey.training.dry_run.forecast import describe_dry_run
-from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
 from covey.training.export import export as export_run
 from covey.training.inference import Chat, inference_settings
 from covey.training.model_card import is_export
 from covey.training.notebook import in_notebook, rerunnable, show
 from covey.training.rejection import accepted_rows
 from covey.training.serve import serving
-from covey.training.sft import sft as fine_tune
 from covey.training.trained_model import with_eval
-from covey.types import Endpoint, Episode, Message, Problem, Row, Turn
-from covey.utils.distributed import process_group, was_restarted
+from covey.types import Callback, Endpoint, Episode, Message, Problem, Row, Turn
+from covey.utils.distributed import was_restarted
 from covey.utils.text import printable
 
 Rewards = Sequence[Callable[..., Any] | str | Mapping[str, Any]]
 Tools = Sequence[Callable[..., Any] | str]
 Agent = Callable[[Problem, Endpoint], Any] | str
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The Python objects that a call gives in place of the config's own rewards, environment, tools and agent."""
+
+    rewards: Rewards | None = None
+    environment: EnvironmentLike | None = None
+    tools: Tools | None = None
+    agent: Agent | None = None
+
+    def configure(
+        self, given: ConfigLike, rows: Any, *, quickstart: bool = True, base: Mapping[str, Any] | None = None
+    ) -> Config:
+        """Read the config, and put these objects in it. The quickstart is only for a call that has no problems."""
+        config = configure(given, quickstart=quickstart and _has_no_rows(rows, self.environment), base=base)
+        changes: dict[str, Any] = {}
+        if (rewards := self.rewards) is not None:
+            changes["rewards"] = [rewards] if callable(rewards) or isinstance(rewards, str | Mapping) else list(rewards)
+        task = {"environment": self.environment, "tools": self.tools, "agent": self.agent}
+        if any(value is not None for value in task.values()):
+            changes["task"] = dict(config.task) | task | {"agent_command": None}
+        return Config.read(dict(config) | changes) if changes else config
 
 
 def train(
@@ -84,22 +104,8 @@ def train(
     if environment is not None and environment_factory is not None:
         raise InputError("environment_factory: is another name for `environment`; give only one")
     environment = environment_factory if environment is None else environment
-    config, folder, resume = _locate_run(config, out, resume, "run")
-    base = base_settings(start_from, folder, resume)
-    settings = _with_objects(
-        configure(config, quickstart=_has_no_rows(data, environment), base=base), rewards, environment, tools, agent
-    )
-    return _run_job(
-        rl.train,
-        settings,
-        folder,
-        resume,
-        data=data,
-        test=test,
-        start_from=start_from,
-        on_step=on_step,
-        on_eval=on_eval,
-    )
+    objects = Objects(rewards, environment, tools, agent)
+    return _run_job("train", config, objects, out, resume, start_from, data, test, on_step, on_eval)
 
 
 def sft(
@@ -116,20 +122,7 @@ def sft(
     start_from: Run | str | os.PathLike[str] | None = None,
 ) -> Run:
     """Fine-tune a model on responses or conversations, and return its run. The arguments are those of `train`."""
-    config, folder, resume = _locate_run(config, out, resume, "sft")
-    base = base_settings(start_from, folder, resume)
-    settings = _with_objects(configure(config, quickstart=False, base=base), rewards, None, tools, None)
-    return _run_job(
-        fine_tune,
-        settings,
-        folder,
-        resume,
-        data=data,
-        test=test,
-        start_from=start_from,
-        on_step=on_step,
-        on_eval=on_eval,
-    )
+    return _run_job("sft", config, Objects(rewards, tools=tools), out, resume, start_from, data, test, on_step, on_eval)
 
 
 def evaluate(
@@ -148,9 +141,7 @@ def evaluate(
     """
     run, step = run_and_step(config)
     given: Any = config if run is None else evaluation.settings_of_trained(run, step)
-    settings = _with_objects(
-        configure(given, quickstart=_has_no_rows(test, environment)), rewards, environment, tools, agent
-    )
+    settings = Objects(rewards, environment, tools, agent).configure(given, test)
     if guide is not None:
         settings = with_eval(settings, guide=GuideConfig.read(dict(guide), "guide"))
     lines = evaluation.evaluate(settings, test, run)
@@ -182,7 +173,7 @@ def rejection_sample(
 
     The other arguments are those of `train`.
     """
-    settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools, None)
+    settings = Objects(rewards, environment, tools).configure(config, data, quickstart=False)
     options: dict[str, Any] = {"problems": problems, "per_problem": per_problem, "hint": hint, "keep": keep}
     return list(accepted_rows(settings, data=data, test=test, **options))
 
@@ -305,16 +296,9 @@ def dry_run(
         from covey.recall.training import recall_dry_run
 
         description, fits = recall_dry_run(RecallSettings.read(config))
-    elif command == "sft":
-        settings = _with_objects(configure(config, quickstart=False), rewards, environment, tools, agent)
-        supervised = sft_dry_run(settings, data=data, test=test)
-        description, fits = describe_sft_dry_run(supervised), supervised.fits
-    elif command == "train":
-        settings = _with_objects(
-            configure(config, quickstart=_has_no_rows(data, environment)), rewards, environment, tools, agent
-        )
-        result = rl_dry_run(settings, data=data, test=test)
-        description, fits = describe_dry_run(result), result.fits
+    elif command in ("train", "sft"):
+        settings = Objects(rewards, environment, tools, agent).configure(config, data, quickstart=command == "train")
+        description, fits = jobs.preview(command, settings, data=data, test=test)
     else:
         raise InputError(f"command: {describe_unknown('command', command, ('train', 'sft', 'recall train'))}")
     print(printable(description))
@@ -329,21 +313,31 @@ def doctor(config: ConfigLike = None) -> dict[str, Any]:
     return diagnose(configure(config, quickstart=False))
 
 
-def _locate_run(
-    config: ConfigLike, out: str | os.PathLike[str] | None, resume: bool, label: str
-) -> tuple[ConfigLike, Path, bool]:
-    """Return the config, the run folder and whether to resume. A run resumed without a config uses its saved one."""
+def _run_job(
+    kind: RunKind,
+    config: ConfigLike,
+    objects: Objects,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    start_from: StartFrom | None,
+    data: Any,
+    test: Any,
+    on_step: Callback | None,
+    on_eval: Callback | None,
+) -> Run:
+    """Run a training job. In a notebook, make way for it first, and show its table and report afterwards."""
     if resume and out is None:
         raise InputError("resume: needs `out`, the folder of the run")
     resume = resume or (was_restarted() and out is not None)
-    folder = new_folder_name(label) if out is None else Path(out).expanduser()
-    return (load_run(folder).config if resume and config is None and holds_a_run(folder) else config), folder, resume
-
-
-def _run_job(job: Callable[..., Run], config: Config, folder: Path, resume: bool, **arguments: Any) -> Run:
-    """Run a training job. In a notebook, make way for it first, and show its table and report afterwards."""
-    with rerunnable(folder, lambda path: not resume and holds_a_run(path)), process_group(config.model.device) as ranks:
-        run = job(config, out=folder, resume=resume, ranks=ranks, **arguments)
+    folder = new_folder_name("run" if kind == "train" else kind) if out is None else Path(out).expanduser()
+    if resume and config is None and holds_a_run(folder):
+        config = load_run(folder).config
+    settings = objects.configure(
+        config, data, quickstart=kind == "train", base=base_settings(start_from, folder, resume)
+    )
+    given = {"data": data, "test": test, "start_from": start_from, "on_step": on_step, "on_eval": on_eval}
+    with rerunnable(folder, lambda path: not resume and holds_a_run(path)):
+        run = jobs.run(kind, settings, out=folder, resume=resume, **given)
     if in_notebook():
         show(describe_run(run), replaceable_name(run.path / "report.html"))
     return run
@@ -360,20 +354,3 @@ def _has_no_rows(rows: Any, environment: EnvironmentLike | None) -> bool:
     with suppress(InputError):  # reading the config reports it
         return rows is None and not (environment and adapter_for(environment).writes_prompts)
     return False
-
-
-def _with_objects(
-    config: Config,
-    rewards: Rewards | None,
-    environment: EnvironmentLike | None,
-    tools: Tools | None,
-    agent: Agent | None,
-) -> Config:
-    """Return the config with the given Python objects in place of its own rewards, environment, tools and agent."""
-    changes: dict[str, Any] = {}
-    if rewards is not None:
-        changes["rewards"] = [rewards] if callable(rewards) or isinstance(rewards, str | Mapping) else list(rewards)
-    given = {"environment": environment, "tools": tools, "agent": agent}
-    if any(value is not None for value in given.values()):
-        changes["task"] = dict(config.task) | given | {"agent_command": None}
-    return Config.read(dict(config) | changes) if changes else config

@@ -18,23 +18,18 @@ def split(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
 
 
 def configure_run(
-    arguments: list[str] | None,
-    out: Path | None,
-    resume: bool,
-    *,
-    default_name: str = "run",
-    quickstart: bool = True,
-    start_from: Path | None = None,
+    kind: str, arguments: list[str] | None, out: Path | None, resume: bool, start_from: Path | None
 ) -> tuple[Config, Path]:
     """Return a training command's config and run folder. A run resumed without a file uses its saved config."""
     file, overrides = split(arguments)
+    default_name = "run" if kind == "train" else kind
     source, out, name = _locate_run(file, out, resume, default_name) if file or resume else (None, out, default_name)
     base = None
     if start_from is not None:
         from covey.training.branch import base_settings
 
         base = base_settings(start_from, out, resume)
-    config = configure(source, overrides, quickstart=quickstart, base=base)
+    config = configure(source, overrides, quickstart=kind == "train", base=base)
     from covey.training.destination import new_folder_name  # slow, so only once the config is valid
 
     return config, out or new_folder_name(name)

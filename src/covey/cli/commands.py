@@ -1,7 +1,7 @@
 """The top-level commands. They import heavy modules late, so that `--help` and config errors are quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +13,10 @@ from covey.cli.diff import diff, extrapolate, replace
 from covey.cli.exits import exit_on_error
 from covey.cli.serve import serve
 from covey.errors import InputError
-from covey.utils.distributed import process_group, ranks_from_env, was_restarted
+from covey.utils.distributed import ranks_from_env, was_restarted
+
+if TYPE_CHECKING:
+    from covey.training.destination import RunKind
 
 app = typer.Typer(
     add_completion=False,
@@ -70,28 +73,7 @@ def train(
     dry_run: DryRun = False,
 ) -> None:
     """Train a model with RL. With no config file or task, runs a short quickstart."""
-    with exit_on_error():
-        from covey.cli.arguments import configure_run
-
-        resume = resume or was_restarted()
-        config, out = configure_run(settings, out, resume, start_from=start_from)
-        if dry_run:
-            _refuse_several_processes("train --dry-run")
-            from covey.training.dry_run import dry_run as run_dry
-            from covey.training.dry_run.forecast import describe_dry_run
-
-            result = run_dry(config, out=out)
-            print(describe_dry_run(result))
-            if not result.fits:
-                raise typer.Exit(1)
-        else:
-            from covey.reporting.terminal import describe_run
-            from covey.training.rl import train
-
-            with process_group(config.model.device) as ranks:
-                run = train(config, out=out, resume=resume, start_from=start_from, ranks=ranks)
-            if ranks.is_main:
-                print(describe_run(run))
+    _run_job("train", settings, out, resume, start_from, dry_run)
 
 
 @app.command()
@@ -103,25 +85,28 @@ def sft(
     dry_run: DryRun = False,
 ) -> None:
     """Run supervised fine-tuning on responses or conversations. Takes the same settings as `train`."""
+    _run_job("sft", settings, out, resume, start_from, dry_run)
+
+
+def _run_job(
+    kind: "RunKind", settings: list[str] | None, out: Path | None, resume: bool, start_from: Path | None, dry_run: bool
+) -> None:
     with exit_on_error():
         from covey.cli.arguments import configure_run
 
         resume = resume or was_restarted()
-        config, out = configure_run(settings, out, resume, default_name="sft", quickstart=False, start_from=start_from)
-        if dry_run:
-            _refuse_several_processes("sft --dry-run")
-            from covey.training.dry_run.sft import describe_sft_dry_run, sft_dry_run
-
-            result = sft_dry_run(config, out=out)
-            print(describe_sft_dry_run(result))
-            raise typer.Exit(0 if result.fits else 1)
+        config, out = configure_run(kind, settings, out, resume, start_from)
 
         from covey.reporting.terminal import describe_run
-        from covey.training.sft import sft
+        from covey.training import jobs
 
-        with process_group(config.model.device) as ranks:
-            run = sft(config, out=out, resume=resume, start_from=start_from, ranks=ranks)
-        if ranks.is_main:
+        if dry_run:
+            _refuse_several_processes(f"{kind} --dry-run")
+            description, fits = jobs.preview(kind, config, out=out)
+            print(description)
+            raise typer.Exit(0 if fits else 1)
+        run = jobs.run(kind, config, out=out, resume=resume, start_from=start_from)
+        if ranks_from_env().is_main:
             print(describe_run(run))
 
 

@@ -1,5 +1,7 @@
 """Saves and loads the learner's state: weights, optimiser states and the states of the algorithm's parts.
 
+A snapshot holds the same in memory, for one process.
+
 Each rank writes its shard to a safetensors file, and any number of ranks can read the shards back. Tensors are stored
 by parameter name, so a checkpoint does not depend on parameter order. Loading runs no code, which rules out
 torch.distributed.checkpoint: its index is a pickle.
@@ -86,6 +88,53 @@ def load_learner(
             optimizer.loss_scale = LossScale(**state.get(f"{stem}_loss_scale", {}))
     learner.budget.restore(state["micro_batch_ceiling"])
     learner.algorithm.restore({kind: part for kind, part in state["parts"].items() if kind not in fresh_parts})
+
+
+def snapshot_learner(learner: Learner) -> dict[str, Any]:
+    """Return a copy on the CPU of all that a checkpoint has of the learner, and of the reference model."""
+    optimizers = {stem: optimizer for stem, (optimizer, _) in _optimizers(learner).items()}
+    return {
+        "weights": {role: _copies(weights) for role, weights in _weights_by_role(learner).items()},
+        "optimizers": {stem: list(map(_copies, optimizer.states())) for stem, optimizer in optimizers.items()},
+        "loss_scales": {stem: asdict(each.loss_scale) for stem, each in optimizers.items() if each.loss_scale},
+        "parts": {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()},
+        "micro_batch_ceiling": learner.budget.saved(),
+    }
+
+
+def restore_learner(learner: Learner, snapshot: Mapping[str, Any]) -> None:
+    """Put the learner back to a snapshot, which stays as it is. One that does not fit changes nothing."""
+    weights = _weights_by_role(learner)
+    if _shapes(snapshot["weights"]) != _shapes(weights):
+        raise InputError("snapshot: has other weights than this trainer's model, adapter, critic or reference model")
+    for role, own in weights.items():
+        for name, weight in own.items():
+            weight.detach().copy_(snapshot["weights"][role][name])
+    for stem, (optimizer, _) in _optimizers(learner).items():
+        optimizer.zero_grad()  # a step may have been interrupted
+        optimizer.restore(map(_copies, snapshot["optimizers"][stem]))  # torch would update these tensors in place
+        if optimizer.loss_scale is not None:
+            optimizer.loss_scale = LossScale(**snapshot["loss_scales"].get(stem, {}))
+    learner.budget.restore(snapshot["micro_batch_ceiling"])
+    learner.algorithm.restore(snapshot["parts"])
+
+
+def _weights_by_role(learner: Learner) -> dict[str, Mapping[str, Tensor]]:
+    found: dict[str, Mapping[str, Tensor]] = {
+        stem: dict(zip(names, optimizer.weights, strict=True))
+        for stem, (optimizer, names) in _optimizers(learner).items()
+    }
+    if learner.reference is not None:
+        found["reference"] = dict(zip(learner.policy.trained(), learner.reference.weights, strict=True))
+    return found
+
+
+def _shapes(weights: Mapping[str, Mapping[str, Tensor]]) -> dict[tuple[str, str], torch.Size]:
+    return {(role, name): weight.shape for role, own in weights.items() for name, weight in own.items()}
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def load_weights(policy: Policy, folder: Path) -> None:

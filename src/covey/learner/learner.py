@@ -121,8 +121,9 @@ class Learner:
         with explaining_out_of_memory(_STATE_OUT_OF_MEMORY):
             self.policy: Policy = sharded_copy(policy, ranks, replicated)
             self.optimizer = Optimizer(self.policy, config, ranks)
-            if needs_reference:
-                self.scorers.append(partial(_score_reference, ReferenceModel(self.policy.trained().values())))
+            self.reference = ReferenceModel(self.policy.trained().values()) if needs_reference else None
+        if self.reference is not None:
+            self.scorers.append(partial(_score_reference, self.reference))
         if self.critic is not None:
             self.scorers.append(partial(_score_values, self.critic))
         self.scorers += scorers
@@ -137,8 +138,8 @@ class Learner:
             scorer.optimizer_step(batch, loss)
         return scorer(runner, batch)
 
-    def start_step(self, groups: Sequence[Group], step: int) -> "LearnerStep":
-        return LearnerStep(self, groups, step)
+    def start_step(self, groups: Sequence[Group], step: int, off_policy: bool = False) -> "LearnerStep":
+        return LearnerStep(self, groups, step, off_policy)
 
     def enter_stage(self, step: int) -> Stage:
         """Choose the sets of weights that act and that train in this step, as the algorithm's `adapters` part says."""
@@ -204,11 +205,12 @@ class LearnerStep:
     Its `algorithm` is the learner's, as this step's stage changes it.
     """
 
-    def __init__(self, learner: Learner, groups: Sequence[Group], step: int) -> None:
+    def __init__(self, learner: Learner, groups: Sequence[Group], step: int, off_policy: bool = False) -> None:
         self._started = time.perf_counter()
         self._learner, self._groups, self._step, self._stage = learner, groups, step, learner.enter_stage(step)
         self.algorithm = learner.algorithm.in_stage(self._stage)
-        self._exact = learner.exact and not self._stage.without
+        self._off_policy = off_policy or bool(self._stage.without)
+        self._exact = learner.exact and not self._off_policy
         self._runner = MicrobatchRunner(learner.policy, groups, learner.budget, learner.temperature, learner.ranks)
         self._means = _new_metrics(learner)
         self._critic_metrics: dict[str, float | None] = {}
@@ -223,9 +225,7 @@ class LearnerStep:
         batch = as_batch(
             self._groups, learner.max_length, algorithm.mask_truncated, self._means.add, needs_entropy, self._step - 1
         )
-        if self._stage.without and (
-            learner.config.updates * learner.config.epochs > 1 or may_read_old_policy(algorithm)
-        ):
+        if self._off_policy and (learner.config.updates * learner.config.epochs > 1 or may_read_old_policy(algorithm)):
             batch = replace(batch, old_logprobs=batch.old_logprobs * torch.nan)  # they are another policy's
         for scorer in learner.scorers:
             batch = replace(batch, **scorer(self._runner, batch))

@@ -42,8 +42,8 @@ class Optimizer:
     """AdamW or SGD over a model's trainable weights. Sharded ones are updated through this rank's local tensors."""
 
     def __init__(self, model: Policy | Backbone, config: TrainConfig, ranks: Ranks = SINGLE_PROCESS) -> None:
-        self._weights, self._config, self._ranks = list(model.trained().values()), config, ranks
-        self._shards = self._weights if ranks.size == 1 else [nn.Parameter(local(weight)) for weight in self._weights]
+        self.weights, self._config, self._ranks = list(model.trained().values()), config, ranks
+        self._shards = self.weights if ranks.size == 1 else [nn.Parameter(local(weight)) for weight in self.weights]
         self._buffers: list[torch.Tensor] = []
         self.resting: Collection[nn.Parameter] = set()
         """The weights that sit out for now. They and their state stay as they are, and the norm leaves them out."""
@@ -59,13 +59,13 @@ class Optimizer:
         if micro_batches <= 1 or self._ranks.size > 1:
             self._buffers = []
             return
-        self._buffers = self._buffers or [torch.empty_like(weight) for weight in self._weights]
-        for weight, buffer in zip(self._weights, self._buffers, strict=True):
+        self._buffers = self._buffers or [torch.empty_like(weight) for weight in self.weights]
+        for weight, buffer in zip(self.weights, self._buffers, strict=True):
             weight.grad = buffer.zero_()
 
     def zero_grad(self) -> None:
         """Discard any accumulated gradients."""
-        for weight in (*self._weights, *self._shards):
+        for weight in (*self.weights, *self._shards):
             weight.grad = None
 
     def retry_on_overflow(self, backward: Callable[[float], float], undo: Callable[[], None]) -> float:
@@ -114,7 +114,7 @@ class Optimizer:
 
     def _gradient_norm(self) -> torch.Tensor:
         """Give each shard its gradient, and return the norm over all ranks, still times any loss scale."""
-        for weight, shard in zip(self._weights, self._shards, strict=True):
+        for weight, shard in zip(self.weights, self._shards, strict=True):
             shard.data = local(weight)  # FSDP2 may move a shard in its first pass
             if weight in self.resting:
                 shard.grad = None

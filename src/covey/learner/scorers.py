@@ -38,6 +38,15 @@ class ReferenceModel:
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:
         self._pairs = [(weight, local(weight).clone()) for weight in weights]
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [other for _, other in self._pairs]
+
+    def renew(self) -> None:
+        """Take the policy's weights as they are now."""
+        for weight, other in self._pairs:
+            other.copy_(local(weight))
+
     @contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
         """Swap the reference weights into the policy for the duration of the block."""

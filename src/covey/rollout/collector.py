@@ -1,13 +1,14 @@
 """Collecting a training batch: choosing problems, then sampling, editing, filtering and refilling their groups."""
 
+import copy
 import operator
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from covey.algorithm.config import AlgorithmConfig
 from covey.algorithm.inputs import Pool
@@ -58,6 +59,17 @@ Take = Callable[[int, int], tuple[list[Draw], SampledGroups]]
 """Given a step and how many groups it still wants, returns drawn problems and their graded groups."""
 
 
+class _InOrder:
+    """A stream that goes through some problems again and again, in place of the task's `TaskData`."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self._problems, self.training = problems, dict.fromkeys((each.source for each in problems), problems)
+
+    def indices(self, position: int, count: int) -> list[tuple[str, int]]:
+        rows = (each % len(self._problems) for each in range(position, position + count))
+        return [(self._problems[row].source, row) for row in rows]
+
+
 class Collector:
     """Draws problems from the training stream, and returns their groups ready to train on.
 
@@ -74,7 +86,8 @@ class Collector:
         editor: Editor | None,
         seed: int,
     ) -> None:
-        self._worker, self._data, self._config, self._sampling = worker, data, config, sampling
+        self._worker, self._config, self._sampling = worker, config, sampling
+        self._data: TaskData | _InOrder = data
         self._algorithm, self._editor, self._seed = algorithm.model_copy(deep=True), editor, seed
         self.filters = algorithm.filter is not None
         self.demonstrates = editor is not None and editor.demonstrator is not None
@@ -83,6 +96,13 @@ class Collector:
         self._position = 0
         self._out: set[Draw] = set()  # drawn, and not yet collected
         self._again: list[Draw] = []  # those that were out when the checkpoint was saved
+
+    def for_problems(self, problems: Sequence[Problem], seed: int) -> Self:
+        """Return a collector that draws these problems in order, with no curriculum. It shares the other parts."""
+        other = copy.copy(self)
+        other._algorithm = self._algorithm.model_copy(update={"curriculum": None})
+        other._data, other._seed, other._position, other._out, other._again = _InOrder(problems), seed, 0, set(), []
+        return other
 
     def state(self) -> dict[str, Any]:
         """Return a copy of the data position, the problems whose groups are still to come, and the parts' states."""

@@ -67,10 +67,8 @@ class TaskData:
         return splits.union_of_keys(*(keys for each in self.training.values() for keys in splits.affordable_keys(each)))
 
     def keys_of(self, ids: Collection[str]) -> np.ndarray:
-        """Return the keys, in all their forms, of the training problems with these ids."""
-        return splits.union_of_keys(
-            *(keys for each in self.training.values() for keys in splits.all_keys(each.only(ids)))
-        )
+        """Return the keys, in all their forms, of the problems with these ids."""
+        return splits.union_of_keys(*(keys for each in self._sets for keys in splits.all_keys(each.only(ids))))
 
     def unseen(self, trained: np.ndarray) -> Self:
         """Return the data without the test and validation problems whose keys are in `trained`."""

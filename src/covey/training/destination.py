@@ -47,8 +47,8 @@ _ROWS_SEARCHED = 100
 class Destination:
     """The folder that a run is written to, and the checks that starting or resuming there needs.
 
-    A job calls `check`, `trained_before` and `held_out`, loads its model, and trains inside `writing`. A new folder is
-    made only then, so that bad input leaves nothing behind. The folder stays locked until `stack` closes.
+    A job calls `accept`, loads its model, and trains inside `writing`. A new folder is made only then, so that bad
+    input leaves nothing behind. The folder stays locked until `stack` closes.
     """
 
     def __init__(
@@ -131,8 +131,17 @@ class Destination:
             self._changes["keeps_checkpoints_through"] = max(run.checkpoints)
         return self._config
 
-    def check(
+    def accept(
         self, data: TaskData, model_info: ModelInfo, progress: Progress, teacher: PreparedTeacher | None = None
+    ) -> tuple[TaskData, held_out.TrainedProblems]:
+        """Check the run's inputs. Return the data with only held-out test problems, and the problems trained on."""
+        self._check(data, model_info, progress, teacher)
+        trained = self._trained_before(data, model_info)
+        data = self._held_out(data, trained, progress)
+        return data, held_out.TrainedProblems(data, trained)
+
+    def _check(
+        self, data: TaskData, model_info: ModelInfo, progress: Progress, teacher: PreparedTeacher | None
     ) -> None:
         """Check the data, the starting weights, the teacher, the user's code, and the checkpoint to be resumed."""
         fingerprint = data.fingerprint
@@ -207,23 +216,18 @@ class Destination:
             progress.warn(f"{', '.join(edit.files)} changed after step {done}. The new code is used.{unpaired}")
         return inputs
 
-    def trained_before(self, data: TaskData, model_info: ModelInfo) -> np.ndarray:
+    def _trained_before(self, data: TaskData, model_info: ModelInfo) -> np.ndarray:
         """Return the digests of the problems that the starting or resumed weights were already trained on."""
         run, step = self._checkpoint() or (None, 0)
         if run is not None and (keys := read_trained(run.checkpoints[step])) is not None:
             return keys
         if self.branch is not None and self.branch.parent.info["data_fingerprint"] != data.fingerprint:
             return held_out.trained_in_format_1(self.branch.parent, self.config)
-        try:
-            inherited = held_out.trained_on(model_info, self.config)
-        except InputError:
-            if data.tests and run is None:
-                raise
-            inherited = held_out.INCOMPLETE
+        inherited = held_out.inherited(model_info, self.config, required=bool(data.tests) and run is None)
         # A checkpoint of format 1 has no record, so every training problem counts.
         return union_of_keys(inherited, *([data.training_keys] if run is not None else []))
 
-    def held_out(self, data: TaskData, trained: np.ndarray, progress: Progress) -> TaskData:
+    def _held_out(self, data: TaskData, trained: np.ndarray, progress: Progress) -> TaskData:
         """Return `data` without the test problems in `trained`. A resumed run continues even if none remain."""
         try:
             data = held_out.unseen(data, trained, self.config.model.name, progress)

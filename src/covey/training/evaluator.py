@@ -70,10 +70,12 @@ class Evaluator:
         report_failures(self.progress, rollout.failures)
         return rollout
 
-    def evaluate(self, worker: RolloutWorker, name: str, step: int = 0) -> dict[str, Any]:
-        """Evaluate the test set `name`, and return its line of `evals.jsonl`."""
+    def evaluate(
+        self, worker: RolloutWorker, name: str, step: int = 0, given: Sequence[Problem] = ()
+    ) -> dict[str, Any]:
+        """Evaluate the test set `name`, or else the `given` problems, and return a line of `evals.jsonl`."""
         data, criterion = self.task.data, self.task.criterion
-        problems = list(data.tests[name])
+        problems = list(given or data.tests[name])
         self.progress.doing(f"evaluating on {name}")
         started, source = time.perf_counter(), problems[0].source
         rollout = self._rollout(worker, problems)
@@ -116,7 +118,7 @@ class Evaluator:
         }
         if kl is None:
             return line
-        is_unrewarded = is_judged_by_kl(line) or (data.tests[name].spec.has_agent and _returned_nothing(groups))
+        is_unrewarded = is_judged_by_kl(line) or (data.specs[source].has_agent and _returned_nothing(groups))
         return line | {TEACHER_KL: kl} | (as_score(kl) if is_unrewarded else {})
 
     def teacher_kl(self, worker: RolloutWorker, groups: Sequence[Group]) -> dict[str, Any] | None:

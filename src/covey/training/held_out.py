@@ -31,13 +31,21 @@ class TrainedProblems:
         self._data, self._keys = data, before
         self._ids: set[str] = set()
 
-    def add(self, groups: Iterable[Group]) -> None:
+    def add(self, groups: Iterable[Group], others: np.ndarray | None = None) -> None:
+        """Record the groups' problems that are in the data, and the digests of any `others`."""
         self._ids.update(group.problem.id for group in groups)
+        if others is not None:
+            self._keys = union_of_keys(self._keys, others)
+
+    def digests(self) -> np.ndarray:
+        """Return the digests, sorted. The array never changes."""
+        if self._ids:
+            self._keys = union_of_keys(self._keys, self._data.keys_of(self._ids))
+            self._ids.clear()
+        return self._keys
 
     def save(self, folder: Path) -> None:
-        self._keys = union_of_keys(self._keys, self._data.keys_of(self._ids))
-        self._ids.clear()
-        write_trained(folder, self._keys)
+        write_trained(folder, self.digests())
 
 
 def planned_tests(config: Config, data: TaskData) -> TaskData:
@@ -72,6 +80,16 @@ def trained_on(model_info: ModelInfo, config: Config) -> np.ndarray:
     # An adapter that Covey did not train has no record, but the model under it may have one.
     has_record = read_trained(model_info.name) is not None or note_of(model_info.name)
     return _folder_digests(model_info.name if has_record else model_info.base, config, ())
+
+
+def inherited(model_info: ModelInfo, config: Config, required: bool) -> np.ndarray:
+    """Return `trained_on`. Unless it is `required`, a record that cannot be rebuilt is marked as incomplete."""
+    try:
+        return trained_on(model_info, config)
+    except InputError:
+        if required:
+            raise
+        return INCOMPLETE
 
 
 def _folder_digests(name: str, config: Config, visited: tuple[str, ...]) -> np.ndarray:

@@ -84,14 +84,15 @@ def train_loop(
         checkpointer.save_model(step, stop)
 
 
-def learn(learner: Learner, groups: Sequence[Group], step: int) -> StepResult:
+def learn(learner: Learner, groups: Sequence[Group], step: int, off_policy: bool = False) -> StepResult:
     """Update the policy, and the critic if there is one, on one step's graded groups.
 
-    Shapes are in G groups, K responses per group and T tokens per response.
+    Shapes are in G groups, K responses per group and T tokens per response. With `off_policy`, other weights or
+    another temperature may have sampled the groups, and importance sampling corrects for that.
     """
     if not groups:  # the filter dropped them all
         return learner.skip_step(step)
-    work = learner.start_step(groups, step)
+    work = learner.start_step(groups, step, off_policy)
     algorithm = work.algorithm
 
     batch = work.score()  # rewards, and the per-token fields that the algorithm needs, such as reference log-probs

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey.algorithm.distillation import TEACHER
 from covey.config.schema import Config
-from covey.rollout.collector import Collector, sampling_for
+from covey.rollout.collector import sampling_for
 from covey.rollout.queue import AsynchronousQueue, RolloutQueue
 from covey.run.reader import Run
 from covey.training.batches import RolloutBatches
@@ -15,9 +15,8 @@ from covey.training.branch import StartFrom
 from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.dry_run import warn_of_memory
-from covey.training.evaluator import Evaluator, RunEvaluator
-from covey.training.held_out import TrainedProblems
-from covey.training.setup import build_learner, run_training, set_up
+from covey.training.evaluator import RunEvaluator
+from covey.training.setup import Components, run_training, set_up
 from covey.training.task import PreparedTask
 from covey.types import Callback
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
@@ -48,9 +47,8 @@ def train(
         task, loader = stack.enter_context(
             set_up(config, training=True, data=data, test=test, progress=progress, validate=validate, ranks=ranks)
         )
-        destination.check(task.data, loader.info, progress, task.teacher)
-        trained = destination.trained_before(task.data, loader.info)
-        task = replace(task, data=destination.held_out(task.data, trained, progress))
+        problems, history = destination.accept(task.data, loader.info, progress, task.teacher)
+        task = replace(task, data=problems)
         if ranks.size == 1:
             warn_of_memory(config, task, progress)
 
@@ -59,31 +57,23 @@ def train(
         rollout, overlapping = config.rollout, config.rollout.max_staleness > 0
         if overlapping and rollout.lockstep:
             progress.warn("with rollout.max_staleness, timing decides the batches, even with rollout.lockstep")
-        policy, engine = loader.load(overlapping=overlapping)
-        teacher = task.teacher.load(loader) if task.teacher else None
-        worker = task.worker(engine, ranks, loader.earlier_policy(policy, task.part))
-        sampling = sampling_for(rollout, loader.info)
-        collector = Collector(worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed)
-        weights = {
-            source: {name: reward.usual_weight for name, reward in task.grader.plan(source).by_column.items()}
-            for source in task.data.train_sources
-        }
-        steps = config.train.steps
+        parts = Components(config, task, loader, progress, ranks)
+        collector, worker = parts.collector, parts.worker
+        weights = {source: dict(task.grader.weights(source)) for source in task.data.train_sources}
         queue = (
-            AsynchronousQueue(collector, worker, sampling, steps) if overlapping else RolloutQueue(collector, worker)
+            AsynchronousQueue(collector, worker, sampling_for(rollout, loader.info), config.train.steps)
+            if overlapping
+            else RolloutQueue(collector, worker)
         )
-        with destination.writing(policy, task.data.fingerprint, reward_weights=weights) as writer, closing(queue):
-            exact, resuming = engine.exact and not overlapping, destination.restores_critic
-            learner = build_learner(config, policy, exact=exact, teacher=teacher, resuming=resuming, ranks=ranks)
-            loader.limit_kept_memory(engine, learner.budget.for_sampling)
-            evaluator = Evaluator(task, config.eval, config.seed, progress, teacher, learner.budget)
+        with destination.writing(parts.policy, task.data.fingerprint, reward_weights=weights) as writer, closing(queue):
+            learner, evaluator = parts.start_learning(resuming=destination.restores_critic)
             run_training(
                 config,
                 batches=RolloutBatches(queue, task, progress),
                 learner=learner,
                 evaluator=RunEvaluator(evaluator, worker, writer.run),
                 grader=task.grader,
-                history=TrainedProblems(task.data, trained),
+                history=history,
                 model_info=loader.info,
                 writer=writer,
                 summary=_summary(config, task, learner),

@@ -18,6 +18,7 @@ from covey.errors import InputError
 from covey.model.info import ModelInfo
 from covey.rewards.grader import Grader
 from covey.rewards.success import SuccessCriterion
+from covey.rollout.collector import Collector, sampling_for
 from covey.run.reader import first_step
 from covey.run.writer import RunWriter
 from covey.tasks.loading import TaskData, load_data
@@ -27,12 +28,12 @@ from covey.training.branch import Branch
 from covey.training.console import Progress
 from covey.training.destination import saved_critic
 from covey.training.environments import open_environments
-from covey.training.evaluator import RunEvaluator
+from covey.training.evaluator import Evaluator, RunEvaluator
 from covey.training.health import Health
 from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
-from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths
+from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths, prompt_limits
 from covey.training.teacher import prepare_teacher
 from covey.training.trained_model import read_models
 from covey.types import Callback
@@ -95,10 +96,7 @@ def set_up(
                 )
             loader.prepare_engine()
             renderer = ChatRenderer(config.model, info, config.rollout.prefill)
-            limits = {
-                f"the model's context of {info.context} tokens": info.context and info.context - 1,
-                "rollout.max_prompt_tokens": config.rollout.max_prompt_tokens,
-            }
+            limits = prompt_limits(info, config.rollout)
             measure, drop = partial(prompt_lengths, problems, renderer), config.task.overlong == "drop"
             problems, dropped = enforce_length_limit(problems, limits, measure, noun="prompt", drop=drop)
             for warning in (*problems.warnings, *warnings, *dropped):
@@ -174,6 +172,31 @@ def build_loader(
     info, base_info = read_models(config)
     info = info.for_job(config.model, images)
     return ModelLoader(config.model, config.engine, info, base_info, config.seed, progress, ranks)
+
+
+class Components:
+    """The loaded model and all else that reinforcement learning runs on, for `covey train` and `covey.Trainer`."""
+
+    def __init__(
+        self, config: Config, task: PreparedTask, loader: ModelLoader, progress: Progress, ranks: Ranks = SINGLE_PROCESS
+    ) -> None:
+        self._config, self._task, self._loader, self._progress = config, task, loader, progress
+        rollout = config.rollout
+        self.policy, engine = loader.load(overlapping=rollout.max_staleness > 0)
+        self._teacher = task.teacher.load(loader) if task.teacher else None
+        self.worker = task.worker(engine, ranks, loader.earlier_policy(self.policy, task.part))
+        sampling = sampling_for(rollout, loader.info)
+        self.collector = Collector(
+            self.worker, task.data, rollout, sampling, config.algorithm, task.editor, config.seed
+        )
+
+    def start_learning(self, resuming: bool = False) -> tuple["Learner", Evaluator]:
+        """Build the learner, which shards the policy, and the evaluator, which shares its memory budget."""
+        config, engine, teacher = self._config, self.worker.engine, self._teacher
+        exact, ranks = engine.exact and not config.rollout.max_staleness, self.worker.ranks
+        learner = build_learner(config, self.policy, exact=exact, teacher=teacher, resuming=resuming, ranks=ranks)
+        self._loader.limit_kept_memory(engine, learner.budget.for_sampling)
+        return learner, Evaluator(self._task, config.eval, config.seed, self._progress, teacher, learner.budget)
 
 
 def build_learner(

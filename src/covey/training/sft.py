@@ -26,7 +26,6 @@ from covey.training.branch import StartFrom
 from covey.training.console import Progress
 from covey.training.destination import Destination
 from covey.training.evaluator import Evaluator, RunEvaluator
-from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
 from covey.training.setup import refuse_untrainable, run_training, schedule_of, set_up
@@ -74,12 +73,10 @@ def sft(
             loader.info = replace(loader.info, routed=info.routed)
         else:
             loader = ModelLoader(config.model, config.engine, info, None, config.seed, progress, ranks)
-        destination.check(dataset.data, info, progress)
-        trained = destination.trained_before(dataset.data, info)
-        dataset.data = destination.held_out(dataset.data, trained, progress)
-        if task is not None:  # quietly, as these are the same test sets
-            seen = union_of_keys(trained, dataset.data.training_keys)
-            task = replace(task, data=destination.held_out(task.data, seen, Progress(quiet=True)))
+        dataset.data, history = destination.accept(dataset.data, info, progress)
+        if task is not None:  # it has the same test sets, so it leaves out the same problems
+            unseen = task.data.unseen(union_of_keys(history.digests(), dataset.data.training_keys))
+            task = replace(task, data=unseen if dataset.data.tests else replace(unseen, tests={}))
 
         from covey.learner.learner import Learner
 
@@ -97,7 +94,7 @@ def sft(
                 learner=learner,
                 evaluator=evaluator,
                 grader=Grader({}) if task is None else task.grader,
-                history=TrainedProblems(dataset.data, trained),
+                history=history,
                 model_info=info,
                 writer=writer,
                 summary=_summary(dataset, config.train.steps, config.rollout.prompts),

@@ -101,8 +101,8 @@ def enforce_length_limit(
         measure: takes the limit, and yields the id and token count of every row that might exceed it.
         noun: what a row is called in messages, such as "prompt".
     """
-    limit, reason = min(((size, reason) for reason, size in limits.items() if size), default=(None, ""))
-    overlong = {name: length for name, length in measure(limit) if limit and length > limit}
+    limit, reason = tightest(limits)
+    overlong = {name: length for name, length in measure(limit or None) if limit and length > limit}
     if not overlong:
         return data, []
     name, length = next(iter(overlong.items()))
@@ -112,6 +112,18 @@ def enforce_length_limit(
         f"{name}: the {noun} has {length} tokens, too long for {reason} ({len(overlong)} in all are); "
         f'shorten such {noun}s, or set task.overlong = "drop"'
     )
+
+
+def tightest(limits: Mapping[str, int | None]) -> tuple[int, str]:
+    """Return the lowest of some token limits and its description. The limit is 0 if there is none."""
+    return min(((size, reason) for reason, size in limits.items() if size), default=(0, ""))
+
+
+def prompt_limits(info: ModelInfo, rollout: RolloutConfig) -> dict[str, int | None]:
+    return {
+        f"the model's context of {info.context} tokens": info.context and info.context - 1,
+        "rollout.max_prompt_tokens": rollout.max_prompt_tokens,
+    }
 
 
 def prompt_lengths(data: TaskData, renderer: ChatRenderer, limit: int | None) -> Iterator[tuple[str, int]]:
