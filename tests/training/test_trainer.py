@@ -33,6 +33,7 @@ SETTINGS = {
     "float16": {"model": {"precision": "float16"}},
     "earlier weights": {"algorithm": {"preset": "thinking-seeds"}},
     "a head": {"algorithm": {"preset": "r2po"}},
+    "a learned scorer": {"algorithm": {"preset": "repirl"}},
 }
 
 

@@ -189,9 +189,9 @@ class Trainer:
     def snapshot(self) -> dict[str, Any]:
         """Return a copy on the CPU of all that training changes, for `restore`.
 
-        That is the trainable weights, the optimisers, the critic, the reference model, the parts' states, the step, the
-        position in the data and the record of trained problems. It holds only tensors and plain values, so `torch.save`
-        can write it, and `torch.load` reads it without running code. Its keys are private.
+        That is the trainable weights, the optimisers, any critic, scorer or reference model, the parts' states, the
+        step, the position in the data and the record of trained problems. It holds only tensors and plain values, so
+        `torch.save` can write it, and `torch.load` reads it without running code. Its keys are private.
         """
         import torch
 
