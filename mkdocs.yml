@@ -21,7 +21,7 @@ validation:
 nav:
   - Getting started: [index.md, tutorial.md, migrating.md]
   - Setting up a run: [configuration.md, data.md, rewards.md, models.md, tasks.md]
-  - Training methods: [algorithms.md, new-method.md, distillation.md, sft.md, recall.md]
+  - Training methods: [algorithms.md, papers.md, new-method.md, distillation.md, sft.md, recall.md]
   - Multi-turn training: [agents.md, environments.md]
   - Understanding results: [runs.md, using.md, serving.md, compare.md, diff.md]
   - Hardware: [scaling.md, benchmarks.md]
