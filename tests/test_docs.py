@@ -182,7 +182,9 @@ def test_links_and_anchors_resolve(page):
 def test_every_page_is_linked_from_the_readme_or_the_list_of_studies():
     indexes = [ROOT / "README.md", ROOT / "studies/README.md"]
     linked = {
-        page.parent / urlsplit(span.attrGet("href")).path for page in indexes for span in spans(page, "link_open")
+        (page.parent / urlsplit(span.attrGet("href")).path).resolve()
+        for page in indexes
+        for span in spans(page, "link_open")
     }
     assert set(PAGES) - linked == {ROOT / "README.md"}
 
