@@ -60,7 +60,7 @@ def test_steps_between_trials_are_those_of_train(tiny_model, tmp_path, name):
                 trainer.train(1, OTHER_ROWS, seed=5)
                 if trainer.config.algorithm.kl:
                     trainer.renew_reference()
-                trainer.learn(trainer.sample(trainer.problems["test"][:2], temperature=0.7))
+                trainer.learn(trainer.sample(trainer.tests["test"][:2], temperature=0.7))
                 trainer.train(1)
                 trainer.sample(OTHER_ROWS)
             lines += trainer.train(1)
@@ -142,13 +142,26 @@ def test_test_problems_that_were_trained_on_are_left_out_until_the_trial_ends(ti
     with trainer_of(tiny_model, task={"system_prompt": "Add."}) as trainer:
         with pytest.raises(ZeroDivisionError), trainer.trial():
             trainer.train(1, runs.TEST_ROWS[:2])
-            trainer.learn(trainer.sample([replace(trainer.problems["test"][5], prompt="Try again.")]))
+            trainer.learn(trainer.sample([replace(trainer.tests["test"][5], prompt="Try again.")]))
             assert trainer.evaluate()["left_out"] == 3
             trainer.save(tmp_path / "saved")
             raise ZeroDivisionError
         assert (trainer.step, trainer.evaluate()["problems"]) == (0, 12)
     later = covey.evaluate(runs.config(str(tmp_path / "saved")), test=runs.TEST_ROWS, rewards=GIVEN["rewards"])
     assert later["test"]["left_out"] == 3
+
+
+def test_a_trial_in_an_environment_leaves_no_trace(tiny_model):
+    config = config_of(tiny_model, task={"name": "frozenlake"}, rollout={"max_turns": 2, "lockstep": True})
+    with covey.Trainer(config | {"algorithm": {"entropy_bonus": 0.1}}) as trainer:
+        row = trainer.problems["train"][0].columns
+        with trainer.trial():
+            expected = trainer.train(2)
+        with trainer.trial():
+            trainer.learn(trainer.sample([row]))
+        assert runs.untimed(trainer.train(2)) == runs.untimed(expected) and expected[0]["grad_norm"]
+        with pytest.raises(covey.InputError, match="only `sample` can play it"):
+            trainer.grade(row, ["up"])
 
 
 def test_bad_input_is_refused_and_changes_nothing(tiny_model, tmp_path):

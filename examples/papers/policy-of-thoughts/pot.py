@@ -99,7 +99,7 @@ def solve(trainer, puzzle, expansions, learns):
     return best.route, count
 
 
-def main(out, lab, split="test", puzzles=100, expansions=20, learning_rate=3e-3, seed=0):
+def main(out, lab, split="test", puzzles=40, expansions=20, learning_rate=3e-3, seed=0):
     """Solve each puzzle with and without learning. Results are saved as they come, so a second call goes on."""
     model = lab / "model" if (lab / "model").is_dir() else covey.lab("steps-to-one", out=lab).parent / "model"
     config = {
@@ -114,7 +114,7 @@ def main(out, lab, split="test", puzzles=100, expansions=20, learning_rate=3e-3,
     file = out / f"{split}-{expansions}-expansions-rate-{learning_rate}-seed-{seed}.json"
     results = json.loads(file.read_text()) if file.exists() else []
     with covey.Trainer(config) as trainer:
-        for puzzle in trainer.problems[split][len(results) : puzzles]:
+        for puzzle in trainer.tests[split][len(results) : puzzles]:
             results.append({})
             for arm, learns in (("search alone", False), ("with learning", True)):
                 route, count = solve(trainer, puzzle, expansions, learns)

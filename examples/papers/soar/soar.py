@@ -78,7 +78,7 @@ def try_set(student, questions, hard, steps, seed):
 
 
 def outer_step(teacher, student, state, set_size, copies, trial_steps, hard_size):
-    """Try a set per copy of the student, train the teacher on the gains, and promote a student if they last."""
+    """Try each set on copies of the student, train the teacher on the gains, and promote a student if they last."""
     rng = random.Random(f"{teacher.config.seed} {teacher.step}")
     hard = rng.sample(student.problems["train"], hard_size)
     before, steps = accuracy(student, hard), trial_steps + len(state["saved sets"]) * (trial_steps // 2)
@@ -97,7 +97,7 @@ def outer_step(teacher, student, state, set_size, copies, trial_steps, hard_size
     print(f"step {teacher.step}: {before:.1%} before, gains", *(f"{g:+.1%}" for g in gains), "promoted" * promoted)
 
 
-def main(out, lab, steps=12, set_size=32, copies=2, trial_steps=4, hard_size=64, warm_steps=100, rate=3e-4, seed=0):
+def main(out, lab, steps=6, set_size=32, copies=2, trial_steps=4, hard_size=64, warm_steps=100, rate=3e-4, seed=0):
     """Train up to step `steps`, from where an earlier call stopped. Return the student's test results."""
     model = lab / "model" if (lab / "model").is_dir() else covey.lab("steps-to-one", out=lab).parent / "model"
     shared = {"seed": seed, "algorithm": {"preset": "rloo", "objective": {"aggregation": "token-mean"}, "kl": 0.001}}

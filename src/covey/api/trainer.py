@@ -51,7 +51,9 @@ class Trainer:
     step: int
     """The number of steps taken."""
     problems: Mapping[str, Sequence[Problem]]
-    """The problems of each training source and test set, by name. A lone source is called `"train"`."""
+    """The problems of each training source, by name. A lone source is called `"train"`."""
+    tests: Mapping[str, Sequence[Problem]]
+    """The problems of each test set, by name."""
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class Trainer:
                 "optimisers": [settings.train.optimizer, settings.critic.optimizer],
             }
             self._close = weakref.finalize(self, stack.pop_all().close)
-        self.step, self.problems = 0, {**unseen.tests, **unseen.training}
+        self.step, self.problems, self.tests = 0, unseen.training, unseen.tests
         self._history = held_out.TrainedProblems(unseen, trained)
         self._sample_calls, self._engine_is_stale = 0, False
 
