@@ -122,16 +122,20 @@ def test_commands_in_running_text_have_such_flags_and_keys(page):
         read_settings(name, settings)
 
 
-@pytest.fixture(scope="module")
-def small_train(tiny_model):
-    """`covey.train`, with a tiny model and one short step in place of the page's."""
-    real, small = covey.train, runs.config(tiny_model, train={"steps": 1}, eval={"every": 1, "samples": 1})
+def made_small(real, model):
+    """`covey.train` or `covey.Trainer`, with a tiny model and short steps in place of the page's."""
+    small = runs.config(model, train={"steps": 1}, eval={"every": 1, "samples": 1})
 
-    def train(config, **arguments):
+    def call(config, **arguments):
         covey.Config.read(config)
         return real(config | {key: config.get(key, {}) | section for key, section in small.items()}, **arguments)
 
-    return train
+    return call
+
+
+@pytest.fixture(scope="module")
+def small_train(tiny_model):
+    return made_small(covey.train, tiny_model)
 
 
 @pytest.fixture(scope="module")
@@ -154,8 +158,9 @@ def test_the_pages_task_rewards_and_part_train(readers_run):
 
 
 @each_page("python")
-def test_python_blocks_run(page, as_a_reader, readers_run, small_train, monkeypatch):
+def test_python_blocks_run(page, as_a_reader, readers_run, small_train, tiny_model, monkeypatch):
     monkeypatch.setattr(covey, "train", small_train)
+    monkeypatch.setattr(covey, "Trainer", made_small(covey.Trainer, tiny_model))
     names = {"covey": covey, "rows": runs.ROWS, "held_out": runs.TEST_ROWS[:2], "other_rows": runs.TEST_ROWS[2:4]}
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), names)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from vllm_mock import mock_server
 
 import covey
+from covey.run.logs import weight_key
 
 GIVEN = {"data": runs.ROWS, "test": runs.TEST_ROWS, "rewards": [{"name": runs.digits, "in_process": True}]}
 OTHER_ROWS = [{"prompt": f"{a}*2=", "answer": str(2 * a)} for a in range(3)]
@@ -151,17 +152,36 @@ def test_test_problems_that_were_trained_on_are_left_out_until_the_trial_ends(ti
     assert later["test"]["left_out"] == 3
 
 
+class Echo(covey.Environment):
+    def reset(self):
+        return ""
+
+    def step(self, reply):
+        return covey.Step("again", reward=len(reply) / 100)
+
+
 def test_a_trial_in_an_environment_leaves_no_trace(tiny_model):
-    config = config_of(tiny_model, task={"name": "frozenlake"}, rollout={"max_turns": 2, "lockstep": True})
-    with covey.Trainer(config | {"algorithm": {"entropy_bonus": 0.1}}) as trainer:
-        row = trainer.problems["train"][0].columns
+    config = config_of(tiny_model, rollout={"max_turns": 2, "lockstep": True})
+    with covey.Trainer(config, data=runs.ROWS, environment=Echo) as trainer:
         with trainer.trial():
             expected = trainer.train(2)
         with trainer.trial():
-            trainer.learn(trainer.sample([row]))
+            trainer.learn(trainer.sample(OTHER_ROWS))
         assert runs.untimed(trainer.train(2)) == runs.untimed(expected) and expected[0]["grad_norm"]
         with pytest.raises(covey.InputError, match="only `sample` can play it"):
-            trainer.grade(row, ["up"])
+            trainer.grade(OTHER_ROWS[0], ["up"])
+
+
+def test_groups_have_the_scheduled_reward_weights_of_the_next_step(tiny_model):
+    rewards = [{"name": runs.digits, "in_process": True, "schedule": {"start": 0.2}}]
+    with covey.Trainer(config_of(tiny_model), **GIVEN | {"rewards": rewards}) as trainer:
+        weights = []
+        for _ in range(3):
+            groups = [*trainer.sample(OTHER_ROWS[:1]), trainer.grade(OTHER_ROWS[0], ["0"])]
+            [line] = trainer.train(1, OTHER_ROWS)
+            weights.append(line[weight_key("digits", None)])
+            assert [group.reward_weights for group in groups] == [{"digits": weights[-1]}] * 2
+    assert len(set(weights)) == 3
 
 
 def test_bad_input_is_refused_and_changes_nothing(tiny_model, tmp_path):

@@ -94,7 +94,8 @@ def outer_step(teacher, student, state, set_size, copies, trial_steps, hard_size
         student.restore(sorted(trials[best], key=lambda trial: trial[0])[(copies - 1) // 2][1])
         state["saved sets"].append(questions[best])
         window.clear()
-    print(f"step {teacher.step}: {before:.1%} before, gains", *(f"{g:+.1%}" for g in gains), "promoted" * promoted)
+    shown = (f"{gain:+.1%}" for gain in gains)
+    print(f"step {teacher.step}: {before:.1%} before, gains", *shown, "promoted" * promoted, flush=True)
 
 
 def main(out, lab, steps=6, set_size=32, copies=2, trial_steps=4, hard_size=64, warm_steps=100, rate=3e-4, seed=0):

@@ -115,14 +115,15 @@ class Trainer:
         seeds = [derive_seeds(changed.samples, config.seed, "sample", stream, index) for index in range(len(chosen))]
         rollout = self._synced().sample(chosen, seeds, sampling, done=self.step)
         report_failures(self._progress, rollout.failures)
-        return [group for own in rollout.branches for group in own] if rollout.branches else rollout.groups
+        groups = [group for own in rollout.branches for group in own] if rollout.branches else rollout.groups
+        return self._collector.weighted(groups, self.step + 1)
 
     def grade(self, problem: Problem | Row, responses: Sequence[str]) -> Group:
         """Tokenize and grade replies to a problem of one turn, and return a group that `learn` can take."""
         [chosen] = self._read([problem])
         group, failures = graded_texts(self._task, self._worker, chosen, responses, self.step)
         report_failures(self._progress, failures)
-        return group
+        return self._collector.weighted([group], self.step + 1)[0]
 
     def evaluate(self, problems: str | Problems = "test", **settings: Any) -> dict[str, Any]:
         """Evaluate the test set with this name, or some problems, and return a line as in `evals.jsonl`.

@@ -64,6 +64,7 @@ class _InOrder:
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self._problems, self.training = problems, dict.fromkeys((each.source for each in problems), problems)
+        self.train_sources = tuple(self.training)
 
     def indices(self, position: int, count: int) -> list[tuple[str, int]]:
         rows = (each % len(self._problems) for each in range(position, position + count))
@@ -170,8 +171,8 @@ class Collector:
                 if draw.curriculum == algorithm.curriculum.name:  # a branch may have changed it
                     algorithm.curriculum.observe(draw.row, group)
         if self._has_schedules:  # the groups in `rollout` keep their weights, so that logged totals stay comparable
-            groups = self._weighted(groups, step)
-            rollout = replace(rollout, branches=[self._weighted(own, step) for own in rollout.branches])
+            groups = self.weighted(groups, step)
+            rollout = replace(rollout, branches=[self.weighted(own, step) for own in rollout.branches])
             metrics |= self._weight_metrics(step)
         if (editor := self._editor) is not None:
             seeds = [self.seeds(draw, step)[0] for draw in draws]
@@ -180,7 +181,10 @@ class Collector:
             metrics["edited"] = fmean(episode.origin != "sampled" for group in groups for episode in group.episodes)
         return groups, replace(rollout, logged=rollout.logged | metrics)
 
-    def _weighted(self, groups: list[Group], step: int) -> list[Group]:
+    def weighted(self, groups: list[Group], step: int) -> list[Group]:
+        """Return the groups with the reward weights of this step."""
+        if not self._has_schedules:
+            return groups
         steps = self._worker.max_steps
         return with_worst_rewards([self._plans[g.problem.source].weighted_for(g, step, steps) for g in groups])
 
