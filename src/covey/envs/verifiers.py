@@ -144,7 +144,7 @@ def _tasks_use_runtime(environment: Any) -> bool:
     """Whether the task set's tasks, or those that the environment makes up, need a container or run programs."""
     from verifiers.v1 import Task
 
-    def subclasses(base: type) -> Iterator[type]:
+    def subclasses(base: Any) -> Iterator[Any]:
         return (each for child in base.__subclasses__() for each in (child, *subclasses(child)))
 
     def package(kind: type) -> str:
@@ -152,7 +152,7 @@ def _tasks_use_runtime(environment: Any) -> bool:
 
     first = next(iter(environment.taskset), None)
     made_up = (kind for kind in subclasses(Task) if package(kind) == package(type(environment)))
-    kinds = [kind for kind in (*type(first).__mro__, *made_up) if issubclass(kind, Task) and kind is not Task]
+    kinds: list[Any] = [k for k in (*type(first).__mro__, *made_up) if issubclass(k, Task) and k is not Task]
     methods = [method for kind in kinds for method in vars(kind).values() if inspect.isfunction(method)]
     methods += [hook for role in ("reward", "metric") for hook in first.hooks(role)] if first else []
     needs_container = any(kind.NEEDS_CONTAINER for kind in kinds) or bool(first and first.data.image)

@@ -50,9 +50,9 @@ def sharded_copy(model: Model, ranks: Ranks, replicated: Set[Tensor] = frozenset
     placement = model.placement
     mesh = init_device_mesh(placement.device.type, (ranks.size,))
     mixed = MixedPrecisionPolicy(placement.precision, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in sharded.modules():
-        if isinstance(module, nn.Embedding):
-            module.sparse = False  # a sparse gradient cannot be scattered
+    for embedding in sharded.modules():
+        if isinstance(embedding, nn.Embedding):
+            embedding.sparse = False  # a sparse gradient cannot be scattered
     for module in (*reversed(repeated_layers(sharded)), sharded):  # no more than one layer is ever whole on the device
         placement.move_to_device(module)
         precision = mixed if placement.low_precision else MixedPrecisionPolicy()

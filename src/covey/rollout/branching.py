@@ -18,7 +18,7 @@ from covey.rewards.results import as_reward
 from covey.rollout.client import EngineSource, empty_turn
 from covey.rollout.episode import EpisodeState
 from covey.rollout.worker import EndedGroup, Graded, GroupStream, RolloutWorker, as_response, merged
-from covey.types import Episode, Group, Message, Problem
+from covey.types import Ending, Episode, Group, Message, Problem
 from covey.utils.coroutines import OWN_INDEX, ask
 from covey.utils.output import user_code
 from covey.utils.seeds import derive_seeds
@@ -44,7 +44,7 @@ class BranchingWorker(RolloutWorker):
 class _Wait(NamedTuple):
     """A coroutine that waits for a group to be graded or, without one, for a call."""
 
-    index: int
+    coroutine: int
     sampler: "_Sampler"
     done: Future[Any]
     group: EndedGroup | None = None
@@ -89,7 +89,7 @@ class _PartStream(GroupStream):
         eager, is_stalled = self.worker.config.max_staleness > 0, self.episodes.runner.is_stalled
         if due := [each for each in self._waiting if (each.done.done() if eager else is_stalled)]:
             self._waiting = [each for each in self._waiting if not any(each is other for other in due)]
-            self._settle(sorted(due, key=lambda each: each.index))
+            self._settle(sorted(due, key=lambda each: each.coroutine))
         self.episodes.advance()
 
     def take(self, keys: Iterable[int]) -> dict[int, EndedGroup]:
@@ -131,15 +131,15 @@ class _PartStream(GroupStream):
 
     def _settle(self, due: Sequence[_Wait]) -> None:
         """Grade the groups among these as one batch, and resume every coroutine."""
-        worker, groups = self.worker, {each.index: each.group for each in due if each.group is not None}
+        worker, groups = self.worker, {each.coroutine: each.group for each in due if each.group is not None}
         if groups:
             graded = worker.grade(groups, max(len(groups), math.ceil(worker.config.prompts / worker.ranks.size)))
-            samplers = {each.index: each.sampler for each in due}
+            samplers = {each.coroutine: each.sampler for each in due}
             judged = worker.criterion.judged([samplers[i].as_group(own) for i, own in graded.episodes.items()])
             results = dict(zip(groups, judged, strict=True))
             next(each for each in due if each.group).sampler.batches.append(graded._replace(episodes={}))
         for each in due:
-            self._scheduler.post(each.index, each.done if each.group is None else results[each.index])
+            self._scheduler.post(each.coroutine, each.done if each.group is None else results[each.coroutine])
 
 
 class _Sampler(GroupSampler):
@@ -165,7 +165,8 @@ class _Sampler(GroupSampler):
     def draft(self) -> Draft:
         backend, problem = self._stream.episodes.backend, self.problem
         conversation = backend.new_conversation(problem, problem.prompt)
-        return Draft(EngineSource(backend, EpisodeState(problem=problem), conversation), *self._seeds(1))
+        [seed] = self._seeds(1)
+        return Draft(EngineSource(backend, EpisodeState(problem=problem), conversation), seed)
 
     async def play(self, reply: Writer | None = None, count: int | None = None) -> Group:
         if (count := self.group_size if count is None else count) < 1:
@@ -182,7 +183,7 @@ class _Sampler(GroupSampler):
         pending = worker.grader.open_group(len(drafts), seed=self._seed, step=self.step, max_steps=worker.max_steps)
         for place, draft in enumerate(drafts):
             so_far, turn = _source_of(draft).before, draft.turn
-            ending = "turns" if so_far.environment else None
+            ending: Ending | None = "turns" if so_far.environment else None
             pending.submit(place, as_response(replace(so_far, turns=[*so_far.turns, turn], ending=ending)))
             states.append(EpisodeState(problem=self.problem, turns=[turn], opening=_history(draft)))
         self._stream.wait(_Wait(await ask(OWN_INDEX), self, pending.done, EndedGroup(states, pending)))

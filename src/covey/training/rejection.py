@@ -136,7 +136,8 @@ def _verdicts(
     group: Group, task: PreparedTask, part: _Hinted, keep: Callable[[Episode], bool] | None, limit: int | None
 ) -> Iterator[str]:
     """Yield `_KEPT` for each episode, or the reason to leave it out."""
-    rule, seen = task.criterion.rule(group.problem.source), set()
+    rule = task.criterion.rule(group.problem.source)
+    seen: set[object] = set()
     for episode, outcome in zip(group.episodes, group.outcomes, strict=True):
         texts = tuple((turn.text, repr(turn.observation)) for turn in episode.turns)
         if episode.failed or outcome is None:

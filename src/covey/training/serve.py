@@ -139,7 +139,7 @@ class _Service(threading.Thread):
             call.refuse(ApiError(str(error)))
             return
         stream = ("request", request.settings["seed"]) if "seed" in request.settings else (self._config.seed, number)
-        state = self._runner.add(problem, *derive_seeds(1, *stream))
+        state = self._runner.add(problem, derive_seeds(1, *stream)[0])
         self._jobs[state] = _Job(call, self._sampling(request))
         call.add_done_callback(self.notify)
 
