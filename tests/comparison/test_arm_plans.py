@@ -150,3 +150,12 @@ def test_no_secret_names_an_arm_or_a_folder(axis):
     grid = read_grid("--vary", [axis])
     names = " ".join([*(choice.name + choice.shown for [choice] in grid), *tuning_folders(grid).values()])
     assert "SECRET" not in names and "7654321" not in names and "redacted" in names
+
+
+def test_the_control_does_not_learn_from_the_teacher():
+    checker, teacher = ConfigChecker(), "teacher.model=other"
+    [mixed], [only] = (plan(teacher, f"algorithm.{each}") for each in ("distill=0.5", "preset=distill"))
+    control = control_for(mixed, checker.data(mixed.first)).first
+    assert not control.algorithm.needs("teacher_logprobs") and control.teacher == mixed.first.teacher
+    with pytest.raises(InputError, match="learns only from its teacher"):
+        control_for(only, checker.data(only.first))

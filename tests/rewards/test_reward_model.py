@@ -1,9 +1,13 @@
+from functools import partial
+
 import pytest
+import runs
 import tiny
 import torch
 from rewards.grading import column, grade, grader_of
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+import covey
 from covey.errors import InputError
 
 TEXTS = ["a long answer, 123456789", "", "b", "b", "middling"]
@@ -62,3 +66,19 @@ def test_a_model_with_the_wrong_head_is_refused(tmp_path, tiny_model):
     tiny.config("llama", num_labels=1).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"lacks weights .* score\.weight"):
         grader_of(reward(tmp_path)).start()
+
+
+def test_a_run_with_a_reward_model_and_a_local_judge_trains_evaluates_and_resumes_exactly(tiny_model, tmp_path):
+    save(tmp_path / "scorer", tiny.config("llama", num_labels=1))
+    judge = tiny.save(tmp_path / "judge", max_position_embeddings=1024)
+    rewards = [reward(tmp_path / "scorer"), {"name": "judge", "model": judge, "rubric": "good?", "mode": "group"}]
+    config = runs.config(tiny_model, rewards=rewards, train={"steps": 2}, eval={"every": 2, "samples": 1})
+    train = partial(covey.train, config, data=runs.ROWS, test=runs.TEST_ROWS[:2])
+    whole = train(out=tmp_path / "whole")
+    assert all(line["grad_norm"] > 0 and not line["reward_failures"] for line in whole.metrics)
+    assert all(len({line["rewards"][name] for line in whole.episodes}) > 1 for name in ("reward-model", "judge"))
+    with pytest.raises(KeyboardInterrupt):
+        train(out=tmp_path / "cut", on_step=lambda line: runs.stop_at_3({"step": line["step"] + 2}))
+    resumed = train(out=tmp_path / "cut", resume=True)
+    assert runs.same_weights(resumed.model_path, whole.model_path) and resumed.episodes == whole.episodes
+    assert [line["avg"] for line in resumed.evals] == [line["avg"] for line in whole.evals]

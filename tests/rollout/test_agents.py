@@ -1,5 +1,6 @@
 """Training the user's own agent: its update, its rewards and limits, and what its failures cost."""
 
+import os
 import ssl
 import sys
 import time
@@ -19,6 +20,7 @@ import covey
 from covey.algorithm.registry import PRESETS
 from covey.engine.protocol import Completion, Sampling
 from covey.errors import InputError, RunError
+from covey.rewards.coin import COIN
 from covey.training.setup import set_up
 
 FILE = toy_agents.__file__
@@ -210,6 +212,8 @@ def outcomes(rollout):
         (f"{FILE}:plain", {"die": "ended its process, which exited with status 7"}),
         (f"{FILE}:plain", {"hold the GIL": "1 s (rollout.environment_timeout)"}),
         (toy_agents.awaiting, {"raise": "raised KeyError", "sleep": "made no call"}),
+        (toy_agents.awaiting, {"exit": "SystemExit: 3", "interrupt": "KeyboardInterrupt", "cancel": "CancelledError"}),
+        (toy_agents.plain, {"exit": "SystemExit: 3", "interrupt": "KeyboardInterrupt", "sleep": "made no call"}),
     ],
 )
 def test_a_crash_or_a_hang_costs_only_its_episode(tiny_model, agent, faults):
@@ -217,6 +221,19 @@ def test_a_crash_or_a_hang_costs_only_its_episode(tiny_model, agent, faults):
     first, *others = outcomes(sample(tiny_model, agent, rows=rows, rollout={"environment_timeout": 1}))
     assert first == 2
     assert all(expected in str(found) for expected, found in zip(faults.values(), others, strict=True)), others
+
+
+@pytest.mark.parametrize("agent", [toy_agents.plain, toy_agents.awaiting])
+def test_an_agent_that_spins_in_this_process_is_not_left_running(tiny_model, agent):
+    [outcome] = outcomes(sample(tiny_model, agent, rows=[{"how": "spin"}], rollout={"environment_timeout": 0.3}))
+    assert "made no call" in outcome and toy_agents.SPINS_ENDED.acquire(timeout=10)
+
+
+def test_an_agent_in_this_process_does_not_upload_traces(tiny_model, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "")
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING")
+    sample(tiny_model, toy_agents.two_calls)
+    assert os.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
 
 
 @pytest.mark.parametrize("agent", [f"{FILE}:locking", toy_agents.locking])
@@ -238,6 +255,35 @@ def test_an_agent_that_always_fails_stops_the_job_with_its_traceback(tiny_model,
         covey.evaluate(runs.config(tiny_model), test=rows, agent=toy_agents.plain)
 
 
+def test_an_agent_that_raises_on_most_replies_trains_against_them(tiny_model, tmp_path, capsys):
+    def agent(problem, endpoint):
+        if coin(reply := chat(endpoint, user(problem.prompt))) or coin(reply, user("?")) or len(reply["content"]) % 2:
+            raise ValueError("incomplete")
+        return {"right": 1}
+
+    run = train(tiny_model, tmp_path / "run", agent, rollout={"group_size": 8}, train={"steps": 4, "learning_rate": 0})
+    assert [line["environment_failures"] > 8 for line in run.metrics] == [True] * 4
+    signs = {(line["ending"], line["advantage"] > 0) for line in run.episodes if line["advantage"]}
+    assert signs == {("failed", False), ("done", True)}
+    warned = capsys.readouterr().err
+    assert "the agent failed on" in warned and "environment" not in warned
+    assert "raised ValueError: incomplete (its last reply was cut off at the token limit" in warned
+
+
+def test_an_agent_that_never_reaches_the_endpoint_stops_the_run_early(tiny_model, tmp_path):
+    with pytest.raises(RunError, match=r"the agent failed on most responses in each of the last 3 .* got no reply"):
+        train(tiny_model, tmp_path / "run", lambda problem, endpoint: 1, train={"steps": 9})
+
+
+def test_a_control_run_does_not_train_on_what_the_agent_returns(tiny_model):
+    def agent(problem, endpoint):
+        return {"right": toy_agents.two_calls(problem, endpoint)}
+
+    rewards = [{"name": "agent", "weight": 0}, {"name": COIN, "in_process": True}]
+    [group] = sample(tiny_model, agent, rewards=rewards).groups
+    assert group.reward_weights == {"random": 1, "right": 0} and group.outcomes == (group.episodes[0].rewards["right"],)
+
+
 def test_a_command_gets_its_row_and_our_key_and_leaves_nothing_behind(tiny_model, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-real")
     monkeypatch.setenv("OPENAI_ADMIN_KEY", "sk-real")
@@ -256,7 +302,7 @@ def test_a_command_gets_its_row_and_our_key_and_leaves_nothing_behind(tiny_model
 def test_a_command_that_never_reads_a_large_row_times_out(tiny_model):
     task, rollout = {"agent_command": ["sleep", "60"]}, {"environment_timeout": 0.2}
     with sampler(tiny_model, [{"text": "x" * 10**6}], task, rollout=rollout) as take:
-        assert outcomes(take()) == ["the agent made no call for 0.2 s (rollout.environment_timeout)"]
+        assert outcomes(take()) == ["made no call for 0.2 s (rollout.environment_timeout)"]
 
 
 @pytest.mark.parametrize(

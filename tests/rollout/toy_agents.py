@@ -45,6 +45,7 @@ async def branching(problem, endpoint):
 
 
 LOCK, ASYNC_LOCK, inside = threading.Lock(), asyncio.Lock(), itertools.count()
+SPINS_ENDED = threading.Semaphore(0)
 
 
 async def locking(problem, endpoint):
@@ -55,10 +56,25 @@ async def locking(problem, endpoint):
         return float(next(inside) == number + 1)
 
 
+def _raise(error):
+    raise error
+
+
+def _spin():
+    try:
+        while True:
+            time.sleep(0.01)
+    finally:
+        SPINS_ENDED.release()
+
+
 def _misbehave(how):
     {
         "raise": lambda: {}["missing"],
         "exit": lambda: sys.exit(3),
+        "interrupt": lambda: _raise(KeyboardInterrupt),
+        "cancel": lambda: _raise(asyncio.CancelledError),
+        "spin": _spin,
         "sleep": lambda: time.sleep(30),
         "die": lambda: os._exit(7),
         "hold the GIL": lambda: re.match(r"(a+)+$", "a" * 60 + "b"),

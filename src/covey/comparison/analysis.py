@@ -23,7 +23,7 @@ from covey.comparison.results import (
     Measure,
     verdict,
 )
-from covey.comparison.scores import ACCURACY, LENGTH, complete_problems, refuse_unknown_measure
+from covey.comparison.scores import ACCURACY, LENGTH, complete_problems, is_kl, refuse_unknown_measure
 from covey.comparison.statistics import held_out, over_seeds
 from covey.config.comparing import BOOKKEEPING, differing_keys, format_setting
 from covey.errors import InputError, RunError
@@ -175,6 +175,7 @@ def _measure(name: str, arm_runs: ArmRuns, all_arms: Sequence[ArmRuns], deciding
         after=level(after, trained=True),
         by_seed=tuple(after.mean(1).tolist()),
         difference=difference,
+        by_kl=is_kl(name, trials[0].last_evals),
     )
 
 

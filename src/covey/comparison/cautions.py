@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.comparison.arms import ArmRuns
-from covey.comparison.results import Arm
+from covey.comparison.results import Arm, label
 from covey.comparison.scores import ACCURACY, LENGTH
 from covey.config.comparing import EXECUTION_SETTINGS, SAMPLING, FlatSettings, differing_keys, format_setting
 from covey.run import inputs
@@ -69,7 +69,8 @@ def run_cautions(all_arms: Sequence[ArmRuns], measure: str) -> Iterator[str]:
 def result_cautions(arms: Sequence[Arm], measure: str) -> Iterator[str]:
     baseline, own = arms[0], arms[0].measures[measure]
     if measure != LENGTH and own.before is not None and own.after.mean <= own.before.mean:
-        yield f"The baseline, {baseline.name}, did not improve in {measure}, so this comparison says little."
+        name = label(measure, own)
+        yield f"The baseline, {baseline.name}, did not improve in {name}, so this comparison says little."
     accuracy = baseline.measures.get(ACCURACY)
     if measure == ACCURACY and accuracy and accuracy.share and accuracy.after.mean >= _CEILING:
         yield (

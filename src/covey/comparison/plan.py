@@ -227,7 +227,12 @@ def plan_arms(
 
 
 def control_for(baseline: PlannedArm, data: TaskData) -> PlannedArm:
-    """The baseline, trained on a coin flip. Its real rewards have weight 0, and still judge it."""
+    """The baseline, trained on a coin flip. Its real rewards and any teacher do not train it, but still judge it."""
+    if not baseline.first.needs_rewards:
+        raise InputError(
+            f"--control: replaces the baseline's rewards, but {baseline.name!r} learns only from its teacher; "
+            "put an arm that learns from rewards first"
+        )
     configs = {point: _with_random_reward(config, data) for point, config in baseline.configs.items()}
     return PlannedArm(name=CONTROL, configs=configs, control=True)
 
@@ -317,4 +322,5 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
             )
     if isinstance(keep := table["algorithm"]["filter"], dict) and keep["name"] == "dynamic":
         keep["by"] = "rewards"  # by accuracy, the real reward would still choose what is trained on
+    table["algorithm"]["distill"] = False
     return Config.read(table)

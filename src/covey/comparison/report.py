@@ -126,7 +126,7 @@ def _alerts(comparison: Comparison) -> Iterator[Alert]:
 
 def _labels(comparison: Comparison) -> dict[str, str]:
     """Label every measure, starting with the one that decides the verdict."""
-    labels = {name: label(name, measure.share) for arm in comparison.arms for name, measure in arm.measures.items()}
+    labels = {name: label(name, measure) for arm in comparison.arms for name, measure in arm.measures.items()}
     return {comparison.measure: comparison.measure} | labels
 
 
@@ -305,7 +305,8 @@ def _tuning(arms: Sequence[Arm]) -> Iterator[ReportTable]:
 
 def _curves(comparison: Comparison, by_time: bool) -> Iterator[Chart]:
     percent = all(arm.measures["accuracy"].share for arm in comparison.arms if "accuracy" in arm.measures)
-    texts = _CURVES | ({} if percent else {"accuracy": _CURVES["accuracy"]._replace(title="Held-out score")})
+    title = f"Held-out {_labels(comparison).get('accuracy', 'accuracy')}"
+    texts = _CURVES | {"accuracy": _CURVES["accuracy"]._replace(title=title)}
     intervals = _has_intervals(comparison.arms)
     for name in distinct(name for arm in comparison.arms for name in arm.curves):
         curves = [(owner, arm.curves[name]) for owner, arm in enumerate(comparison.arms) if name in arm.curves]

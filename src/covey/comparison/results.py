@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from covey.comparison.scores import ACCURACY, LENGTH
+from covey.run.divergence import NEGATIVE_KL
 from covey.run.statistics import Interval
 from covey.utils.text import align_columns, printable, shorten_distinctly
 
@@ -80,6 +81,8 @@ class Measure:
     by_seed: tuple[float, ...]
     difference: Difference | None
     """None for the baseline, and where the two arms grade this measure differently."""
+    by_kl: bool = False
+    """Whether it is the negated KL to the teacher, which stands in for the accuracy where there is no reward."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,10 +192,10 @@ def verdict(
     return tuple(sentences)
 
 
-def label(measure: str, is_fraction: bool) -> str:
-    if measure.startswith(ACCURACY) and not is_fraction:
-        return measure.replace(ACCURACY, "score", 1)  # the success rule is a reward's mean
-    return measure.capitalize() if measure.startswith("pass@") else measure
+def label(name: str, measure: Measure) -> str:
+    if name.startswith(ACCURACY) and not measure.share:  # the success rule is a mean
+        return name.replace(ACCURACY, NEGATIVE_KL if measure.by_kl else "score", 1)
+    return name.capitalize() if name.startswith("pass@") else name
 
 
 def gap(value: float, is_fraction: bool, sign: str = "+") -> str:
@@ -237,7 +240,8 @@ def _doubt(doubt: Doubt, is_fraction: bool, unit: str) -> str:
 
 def _sentence(arm: Arm, baseline: Arm, measure: str, lower_is_better: bool) -> str:
     is_fraction, difference = arm.measures[measure].share, arm.measures[measure].difference
-    name, unit = label(measure, is_fraction), " points" if is_fraction else " tokens" if measure == LENGTH else ""
+    name = label(measure, arm.measures[measure])
+    unit = " points" if is_fraction else " tokens" if measure == LENGTH else ""
     if difference is None:
         return f"{arm.name} and {baseline.name} have no graded problem in common."
     size = f"{gap(difference.mean, is_fraction)}{unit}"
@@ -321,7 +325,7 @@ def _legend(comparison: Comparison) -> list[str]:
 def _measure_table(arms: Sequence[Arm], name: str) -> list[str]:
     having = [(arm, arm.measures[name]) for arm in arms if name in arm.measures]
     rows = [[arm.name, str(len(arm.seeds)), *_cells(measure)] for arm, measure in having]
-    return _table([label(name, having[0][1].share), "seeds", "before", "after", "difference", "p-value", "MDE"], rows)
+    return _table([label(name, having[0][1]), "seeds", "before", "after", "difference", "p-value", "MDE"], rows)
 
 
 def _cells(measure: Measure) -> Iterator[str]:

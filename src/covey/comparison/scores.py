@@ -12,7 +12,7 @@ import numpy as np
 from covey.config.comparing import REWARD_EXECUTION_SETTINGS, FlatSettings
 from covey.errors import InputError, describe_unknown
 from covey.run import logs as evaluations
-from covey.run.divergence import NEGATIVE_KL
+from covey.run.divergence import NEGATIVE_KL, is_judged_by_kl
 from covey.run.logs import Line
 from covey.run.statistics import pass_at
 from covey.utils import plugins
@@ -83,6 +83,11 @@ def is_rate(measure: str, lines: Sequence[Line]) -> bool:
     if kind == ACCURACY:
         return all(evaluations.is_rate(line) for line in lines if name in ("", line["set"]))
     return kind.startswith("pass@")
+
+
+def is_kl(measure: str, lines: Sequence[Line]) -> bool:
+    kind, _, name = measure.partition("/")
+    return kind == ACCURACY and all(is_judged_by_kl(line) for line in lines if name in ("", line["set"]))
 
 
 def sign_of(measure: str, infos: Iterable[Mapping[str, Any]] = ()) -> int:

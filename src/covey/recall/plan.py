@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from covey.algorithm.config import AlgorithmConfig
+from covey.algorithm.distillation import TEACHER
 from covey.config.loading import ConfigLike, settings_table
 from covey.config.schema import Config, as_table, dump_table
 from covey.data.readers import read_file
@@ -132,6 +134,11 @@ class RecallSettings:
         for key in table.keys() - set(sections):
             raise InputError(f"{key}: {describe_unknown('key', key, sections)}")
         recall = RecallConfig.read(table.pop("recall", {}), "recall")
+        if "algorithm" in table and AlgorithmConfig.read(table["algorithm"], "algorithm").needs(TEACHER):
+            raise InputError(
+                "algorithm: `covey recall train` cannot distil, since its [teacher] only labels conversations; "
+                "distil a stage's model afterwards, with `covey train`"
+            )
         teacher = TeacherConfig.read(table.pop("teacher"), "teacher") if "teacher" in table else None
         run = Config.read(table)
         if run.task.name not in (None, "support"):

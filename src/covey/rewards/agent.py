@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from covey.rewards.base import Reward
+from covey.rewards.coin import COIN
 from covey.rewards.results import Fault
 from covey.types import Episode, Group, Response
 
@@ -50,12 +51,15 @@ def refusal_of(
 
 
 def with_returned_rewards(group: Group, rewards: Sequence["RewardConfig"]) -> Group:
-    """Complete a group that these rewards have graded. An unlisted reward gets weight 1, and an unused `agent` goes."""
+    """Complete a group that these rewards have graded, and drop `agent` from it if that is unused.
+
+    An unlisted reward gets weight 1, or 0 in a control run, which trains on its coin alone.
+    """
     if not keys_in(rewards):
         return group
     episodes = _with_stand_ins(group.episodes, rewards)
-    weights = dict(group.reward_weights)
-    weights |= dict.fromkeys(sorted({name for e in episodes for name in e.rewards} - weights.keys()), 1.0)
+    weights, weight = dict(group.reward_weights), float(all(reward.name != COIN for reward in rewards))
+    weights |= dict.fromkeys(sorted({name for e in episodes for name in e.rewards} - weights.keys()), weight)
     if all(episode.rewards.get(AGENT) is None and AGENT not in episode.failed for episode in episodes):
         weights.pop(AGENT, None)
         episodes = tuple(replace(e, rewards={k: v for k, v in e.rewards.items() if k != AGENT}) for e in episodes)

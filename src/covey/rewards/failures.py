@@ -1,7 +1,8 @@
 """Detects a broken reward, environment or tool, as opposed to one that only rejects bad input.
 
-A reward such as `int(text)` raises on most answers of an untrained model without being broken. So exceptions count
-against a reward only in a long streak. Timeouts and crashes cost time, so they count much sooner.
+A reward such as `int(text)` raises on most answers of an untrained model without being broken, and so does an agent
+that cannot use a reply. So their exceptions count only in a long streak. Timeouts and crashes cost time, so they count
+much sooner.
 """
 
 import threading
@@ -79,10 +80,10 @@ class Watchdog:
 
     def record(self, reward: str, problem_id: str, fault: Fault | None) -> None:
         """Record how a reward, or `ENVIRONMENT`, did on one response. Raise `RunError` if it clearly cannot work."""
-        name = culprit(reward)
-        streak = self._update_streak(name, fault)
+        streak = self._update_streak(culprit(reward), fault)
         if fault is None:
             return
+        name = culprit(reward, fault.by_agent)
         if fault.kind == "outage":  # the endpoint worked when the job began, and each step warns of what is missing
             return
         if (
@@ -146,7 +147,7 @@ class _BatchHistory:
 
     def add(self, failures: Sequence[Failure], responses: int) -> None:
         self.last = failures[0] if failures else self.last
-        costly = [failure for failure in failures if _is_costly(failure) or failure.reward == ENVIRONMENT]
+        costly = [failure for failure in failures if _is_costly(failure) or _lost_environment(failure)]
         if 2 * len(costly) > responses:
             self.last, self.costly_batches = costly[0], self.costly_batches + 1
         else:
@@ -193,7 +194,14 @@ class FailureLog:
                 counts[key] += 1
                 if isinstance(value, Fault):
                     detail = redact_text(value.detail)  # a worker knows only its own reward's secrets
-                    failure = Failure(value.kind, detail, reward=reward, problem_id=response.problem.id)
+                    failure = Failure(
+                        value.kind,
+                        detail,
+                        value.by_agent,
+                        reward=reward,
+                        problem_id=response.problem.id,
+                        after_reply=bool(response.token_ids),
+                    )
                     failures[key].append(failure)
         with self._lock:
             self._share += share
@@ -217,8 +225,13 @@ class FailureLog:
                 diagnosis = "failed on every response of every step"
             if diagnosis is not None and (failure := history.last) is not None:
                 raise RunError(
-                    f"{culprit(reward)} {diagnosis}. On {failure.problem_id} ({failure.kind}): {failure.detail}"
+                    f"{failure.culprit} {diagnosis}. On {failure.problem_id} ({failure.kind}): {failure.detail}"
                 )
+
+
+def _lost_environment(failure: Failure) -> bool:
+    """An environment should cope with any reply, but agents are not written for an untrained model."""
+    return failure.reward == ENVIRONMENT and not (failure.by_agent and failure.after_reply)
 
 
 def _is_costly(fault: Fault) -> bool:

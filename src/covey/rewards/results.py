@@ -15,7 +15,7 @@ FailureKind = Literal[
 ]
 
 ENVIRONMENT = ""
-"""The value of `Failure.reward` when the environment failed."""
+"""The value of `Failure.reward` when the environment or the agent failed."""
 JUDGE_USAGE = "judge_usage/"
 """The start of the names of the metrics that are totals. All others are means."""
 
@@ -34,6 +34,8 @@ class Fault:
     kind: FailureKind
     detail: str
     """A one-line summary, followed by the traceback if there is one."""
+    by_agent: bool = False
+    """Whether it ended an episode that an agent played, and not an environment."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -59,10 +61,12 @@ class Failure(Fault):
 
     reward: str
     problem_id: str
+    after_reply: bool = False
+    """Whether the model had replied, so that its reply may be the cause."""
 
     @property
     def culprit(self) -> str:
-        return culprit(self.reward)
+        return culprit(self.reward, self.by_agent)
 
     def __str__(self) -> str:
         return f"{self.culprit} failed on {self.problem_id} ({self.kind}): {self.summary}"
@@ -99,9 +103,9 @@ class Grades:
     failures: list[Failure]
 
 
-def culprit(reward: str) -> str:
+def culprit(reward: str, by_agent: bool = False) -> str:
     """Return the words by which messages refer to a reward, or to `ENVIRONMENT`."""
-    return "the environment" if reward == ENVIRONMENT else f"reward {reward!r}"
+    return "the agent" if by_agent else "the environment" if reward == ENVIRONMENT else f"reward {reward!r}"
 
 
 def as_reward(value: Any) -> float | Fault | None:

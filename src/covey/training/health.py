@@ -44,7 +44,7 @@ class Health:
         except RunError as error:
             return str(error)
         if last and self._ungraded_steps == self._steps:
-            culprit = "a reward" if line.get("reward_failures") else "the environment"
+            culprit = "a reward" if line.get("reward_failures") else "the environment or the agent"
             return f"{culprit} failed on every response of every step, so nothing was learnt; see the warnings above"
         if refused:
             self._progress.warn(f"step {line['step']}: the loss or gradient was not finite, so the update was dropped")

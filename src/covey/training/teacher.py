@@ -60,8 +60,6 @@ def prepare_teacher(
     teacher = config.teacher
     assert teacher is not None
     problems = [*data.sample(_PROBLEMS_FILLED), *chain.from_iterable(data.tests.values())]
-    if teacher.prompt_template is not None and any(spec.has_agent for spec in data.specs.values()):
-        raise InputError("teacher.prompt_template: an agent writes its own prompts, so Covey cannot rewrite them")
     source: LocalModel | TeacherServer
     if teacher.url is None:
         model = teacher.as_model(config.model).model_copy(update={"name": trained_model(teacher.model)})

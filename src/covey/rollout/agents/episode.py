@@ -55,14 +55,23 @@ class Agent(EpisodeFactory):
         elif not state.turns:
             fault = outcome if isinstance(outcome, Fault) else Fault("error", "got no reply from Covey's endpoint")
         elif isinstance(outcome, Fault):
-            fault = None if attempt.limit else outcome  # few agents expect the error that tells them of a limit
+            # Few agents expect the error that tells them of a limit.
+            fault = None if attempt.limit else _naming_truncation(outcome, state.turns[-1])
         else:
             state.returned = outcome
             fault = refusal_of(outcome, self.rewards, must_grade=self.needs_reward and attempt.limit is None)
         if fault is not None:
-            state.fault, state.ending, state.returned = replace(fault, detail=f"the agent {fault.detail}"), "failed", {}
+            state.fault, state.ending, state.returned = replace(fault, by_agent=True), "failed", {}
         if self.watchdog is not None:
             self.watchdog.record(ENVIRONMENT, state.problem.id, state.fault)
+
+
+def _naming_truncation(fault: Fault, last: Turn) -> Fault:
+    """Some agents, such as those of the OpenAI Agents SDK, raise an error for a truncated reply."""
+    if fault.kind != "error" or not last.truncated:
+        return fault
+    cause = "its last reply was cut off at the token limit; see rollout.max_new_tokens"
+    return replace(fault, detail=fault.detail.replace(fault.summary, f"{fault.summary} ({cause})", 1))
 
 
 class _Sampled(NamedTuple):

@@ -103,7 +103,10 @@ class _HostThread:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.channel, theirs = map(MessageChannel, socket.socketpair())
-        threading.Thread(target=host.Host(theirs, function).serve, name="covey-agent-host", daemon=True).start()
+        for name, value in QUIET_VARIABLES.items():
+            os.environ.setdefault(name, value)
+        self.host = host.Host(theirs, function)
+        threading.Thread(target=self.host.serve, name="covey-agent-host", daemon=True).start()
 
     def wait(self, timeout: float) -> None:
         """Return no exit status, since a thread has none."""
@@ -209,8 +212,8 @@ class _Supervisor(threading.Thread):
                     run.held_up_at = run.held_up_at if run.id == blocker else now
                 is_stuck = now - since > (self._timeout if blocker == UNKNOWN else _GRACE_SECONDS)
                 if blocker not in runs and (is_stuck or is_done):
-                    if isinstance(self._worker, _HostThread):  # its loop cannot be killed, only left behind
-                        host.agent_loop.cache_clear()
+                    if isinstance(self._worker, _HostThread):  # its loop does not end with it
+                        self._worker.host.loop.abandon()
                     fault = Fault(
                         "timeout", f"blocked its process for {self._timeout:g} s (rollout.environment_timeout)"
                     )

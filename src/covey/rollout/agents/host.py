@@ -81,7 +81,9 @@ class AgentLoop:
         self._episodes: WeakKeyDictionary[asyncio.Future[Any], int] = WeakKeyDictionary()
         self.loop.set_task_factory(self._new_task)
         self.loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
-        threading.Thread(target=self._run, name="covey-agent-loop", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="covey-agent-loop", daemon=True)
+        self._is_abandoned = False
+        self._thread.start()
 
     def blocker(self) -> int | None:
         """Return None if the loop responds within a beat, and otherwise the episode whose code it is running."""
@@ -91,6 +93,13 @@ class AgentLoop:
             return None
         task = asyncio.current_task(self.loop)
         return UNKNOWN if task is None else self._episodes.get(task, UNKNOWN)
+
+    def abandon(self) -> None:
+        """Leave a blocked loop behind. It is interrupted, since code that spins would slow the whole process."""
+        if not self._is_abandoned:
+            self._is_abandoned = True
+            agent_loop.cache_clear()
+            interrupt(self._thread)
 
     def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Future[Any]:
         self._episodes[task := asyncio.Task(coroutine, loop=loop, **options)] = _EPISODE.get()
@@ -113,9 +122,10 @@ class Host:
     """Starts and stops episodes as its channel says. Each calls the function in a thread of its own."""
 
     def __init__(self, channel: MessageChannel, function: Callable[..., Any]) -> None:
-        self._channel, self._function, self._loop = channel, function, agent_loop()
+        self._channel, self._function, self.loop = channel, function, agent_loop()
         self._threads: dict[int, threading.Thread] = {}
         self._awaited: dict[int, Future[Any]] = {}
+        self._cancelled: set[int] = set()
         self._outbox: SimpleQueue[Ended | Beat | None] = SimpleQueue()
         self._closed = threading.Event()
 
@@ -133,6 +143,8 @@ class Host:
                     thread.start()
         for id in list(self._threads):
             self._stop(id)
+        if self._cancelled and self.loop.blocker() in self._cancelled:
+            self.loop.abandon()
         self._closed.set()
         self._outbox.put(None)
 
@@ -141,7 +153,7 @@ class Host:
         try:
             result = self._function(problem, endpoint)
             if inspect.isawaitable(result):
-                self._awaited[id] = asyncio.run_coroutine_threadsafe(_outcome_of(result), self._loop.loop)
+                self._awaited[id] = asyncio.run_coroutine_threadsafe(_outcome_of(result), self.loop.loop)
                 self._outbox.put(Ended(id, self._awaited[id].result()))
             else:
                 self._outbox.put(Ended(id, as_returned(result)))
@@ -153,13 +165,14 @@ class Host:
 
     def _stop(self, id: int) -> None:
         if (awaited := self._awaited.get(id)) is not None:
+            self._cancelled.add(id)
             awaited.cancel()
         elif (thread := self._threads.get(id)) is not None:
             interrupt(thread)
 
     def _beat(self) -> None:
         while not self._closed.is_set():
-            self._outbox.put(Beat(blocker := self._loop.blocker(), frozenset(self._threads)))
+            self._outbox.put(Beat(blocker := self.loop.blocker(), frozenset(self._threads)))
             self._closed.wait(BEAT_SECONDS if blocker is None else 0)
 
     def _send(self) -> None:
