@@ -104,8 +104,8 @@ def test_a_named_agent_trains_evaluates_and_resumes_exactly(tiny_model, tmp_path
     assert runs.same_weights(resumed.model_path, whole.model_path) and resumed.episodes == whole.episodes
 
 
-@pytest.mark.parametrize("preset", ["ppo", "gigpo", "tpo"])
-def test_parts_that_read_turns_or_lists_train_on_branches(tiny_model, tmp_path, preset):
+@pytest.mark.parametrize("preset", ["ppo", "gigpo", "tpo", "gdpo", "thinking-seeds", "dart"])
+def test_parts_of_each_kind_train_on_branches(tiny_model, tmp_path, preset):
     run = train(tiny_model, tmp_path / "run", toy_agents.branching, algorithm={"preset": preset}, train={"steps": 1})
     assert run.metrics[0]["grad_norm"] > 0
 
@@ -114,6 +114,22 @@ def test_parts_that_read_turns_or_lists_train_on_branches(tiny_model, tmp_path, 
 def test_a_preset_that_rewrites_episodes_is_refused(tiny_model, tmp_path, preset):
     with pytest.raises(InputError, match="an agent writes its own contexts"):
         train(tiny_model, tmp_path / "run", toy_agents.two_calls, algorithm={"preset": preset})
+
+
+def test_slate_needs_a_scorer_and_trains_on_no_untrained_call(tiny_model, tmp_path):
+    def agent(problem, endpoint):
+        chat(endpoint, user("aside"), model="untrained")
+        return coin(chat(endpoint, user("main")))
+
+    def scorer(draft):
+        asked.add(draft.messages[0]["content"])
+        return len(set(draft.text))
+
+    asked, algorithm = set(), {"preset": "slate"}
+    with pytest.raises(InputError, match="an agent cannot score slate's steps"):
+        train(tiny_model, tmp_path / "refused", agent, algorithm=algorithm)
+    run = train(tiny_model, tmp_path / "run", agent, algorithm=algorithm | {"rollout": {"scorer": scorer}})
+    assert asked == {"main"} and run.metrics[0]["grad_norm"] > 0
 
 
 def test_calls_that_arrive_together_share_a_batch(tiny_model, monkeypatch):

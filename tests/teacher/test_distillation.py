@@ -18,6 +18,7 @@ from vllm_mock import mock_server
 import covey
 from covey.algorithm.registry import PARTS
 from covey.errors import EngineError
+from covey.recall.plan import RecallSettings
 from covey.reporting.terminal import describe_run
 from covey.run.divergence import estimate_kl
 from covey.teacher import server as teacher_server
@@ -301,6 +302,13 @@ def test_a_run_without_a_reward_is_judged_by_its_kl(finished):
     assert "Held-out KL to the teacher" in text
 
 
+def test_a_comparison_calls_the_kl_by_its_name(tiny_model, teacher, finished, tmp_path):
+    other = train(tmp_path / "other", tiny_model, teacher, **EVALUATED | {"train": {"steps": 1}})
+    shown = runs.command("compare", finished.path, other.path, "--out", tmp_path / "compared").stdout
+    for text in (shown, (tmp_path / "compared/report.html").read_text()):
+        assert "KL to the teacher" in text and "Held-out score" not in text
+
+
 def test_eval_of_a_run_repeats_its_kl_whatever_the_sampling(finished):
     assert covey.evaluate(finished, test=TEST_PROMPTS)["test"]["teacher_kl"]["scores"] == pytest.approx(
         finished.evals[-1]["teacher_kl"]["scores"], abs=1e-4
@@ -475,3 +483,5 @@ def test_what_cannot_work_is_refused_with_the_reason(refused, teacher):
     refused("no answer in any usual column", teacher, algorithm={"preset": "grpo", "distill": 1})
     with pytest.raises(covey.InputError, match=r"teacher\.model: is required"):
         covey.Config.read({"algorithm": "distill"})
+    with pytest.raises(covey.InputError, match=r"its \[teacher\] only labels conversations"):
+        RecallSettings.read({"algorithm": {"distill": 0.5}, "teacher": {"model": teacher}})

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from covey.algorithm.rollouts import Slate
 from covey.config.schema import Config
 from covey.errors import InputError
 from covey.rewards.failures import Watchdog
 from covey.rollout.episode import EpisodeFactory
 from covey.tasks.loading import TaskData
 from covey.training.console import Progress
+from covey.types import UNTRAINED
 
 MAX_COMMANDS = 32
 """How many episodes run at once if each starts a process, unless `rollout.max_environments` is set."""
@@ -23,7 +25,6 @@ def open_agents(
     if not (specs := {source: spec for source, spec in data.specs.items() if spec.has_agent}):
         yield {}
         return
-    from covey.rollout.agents.calls import UNTRAINED
     from covey.rollout.agents.command import CommandLauncher
     from covey.rollout.agents.episode import DEFAULT_MAX_CALLS, Activity, Agent
     from covey.rollout.agents.functions import FunctionLauncher
@@ -63,13 +64,15 @@ def open_agents(
         yield dict(agents)
 
 
-def refuse_rewriting(data: TaskData, config: Config, training: bool, has_teacher: bool) -> None:
-    """Raise `InputError` for a setting that assumes that an agent's contexts begin with the row's prompt."""
+def refuse_unfit_for_agents(data: TaskData, config: Config, training: bool, has_teacher: bool) -> None:
+    """Raise `InputError` for a setting that needs an environment, or contexts that begin with the row's prompt."""
     reason = "but an agent writes its own contexts, and they may branch"
     if training and any(data.specs[source].has_agent for source in data.train_sources):
         for kind, part in config.algorithm.parts():
             if part is config.algorithm.scorer and "demonstration" in part.inputs():
                 raise InputError(f"algorithm.scorer: {part.name} needs a demonstration of the row's prompt, {reason}")
+            if isinstance(part, Slate) and part.scorer == "environment" and part.judge is None:
+                raise InputError(f"algorithm.rollout: an agent cannot score {part.name}'s steps; set scorer or judge")
             if kind in ("episode_edit", "group_edit"):
                 raise InputError(
                     f"algorithm.{kind}: {part.name} rebuilds an episode as one conversation from the row's prompt, "

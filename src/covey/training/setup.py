@@ -22,7 +22,7 @@ from covey.rollout.collector import Collector, sampling_for
 from covey.run.reader import first_step
 from covey.run.writer import RunWriter
 from covey.tasks.loading import TaskData, load_data
-from covey.training.agents import open_agents, refuse_rewriting
+from covey.training.agents import open_agents, refuse_unfit_for_agents
 from covey.training.batches import BatchSource
 from covey.training.branch import Branch
 from covey.training.console import Progress
@@ -79,7 +79,7 @@ def set_up(
         has_teacher = config.teacher is not None and measuring_kl
     need_rewards = config.needs_rewards if training else sampling_training or config.teacher is None
     problems = _load_problems(config, training or sampling_training, data, test, validate, need_rewards)
-    refuse_rewriting(problems, config, training, has_teacher)
+    refuse_unfit_for_agents(problems, config, training, has_teacher)
     with collecting_rarely(), Grader(problems.rewards, warn=progress.warn) as grader, ExitStack() as stack:
         criterion = SuccessCriterion(problems.success, grader)
         warnings = grader.check_problems(chain(problems.sample(_PROBLEMS_CHECKED), *problems.tests.values()))

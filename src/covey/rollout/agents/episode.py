@@ -15,7 +15,7 @@ from covey.rollout.episode import EpisodeFactory, EpisodeSlot
 from covey.rollout.scheduler import TIMED_OUT
 from covey.serving.protocol import ApiError, Call, Reply, context_length_exceeded
 from covey.serving.server import Server
-from covey.types import Ending, Turn
+from covey.types import UNTRAINED, Ending, Turn
 from covey.utils.coroutines import ask
 
 DEFAULT_MAX_CALLS = 32
@@ -171,8 +171,11 @@ class _Attempt:
         self._scheduler.start(index, self._sample(index, node))
 
     async def _sample(self, index: int, node: Node) -> None:
-        sampling = self._backend.sampling_for(node.call.request.max_tokens, node.call.request.stop)
-        turn = await self._backend.sample(index, self._slot.state, node.conversation, node.seed, 0, True, sampling)
+        request, state = node.call.request, self._slot.state
+        if request.model == UNTRAINED:  # a rollout part would train on the candidates that it wrote
+            state = replace(state, writer=None)
+        sampling = self._backend.sampling_for(request.max_tokens, request.stop)
+        turn = await self._backend.sample(index, state, node.conversation, node.seed, 0, True, sampling)
         self._agent.activity.last_reply_at = time.monotonic()
         self._post(_Sampled(node, turn))
 
