@@ -83,8 +83,8 @@ LAB_SPECS = {
         LabSpec(task="dc-cot", write=demonstrations.dc_cot, width=64, layers=2, steps=700, examples=16),
         LabSpec(task="tool-calls", write=demonstrations.tool_calls, width=64, layers=3, steps=380, examples=16),
         LabSpec(task="frozenlake", write=demonstrations.frozenlake, width=64, layers=3, steps=500, examples=32),
-        LabSpec(task="sokoban", write=demonstrations.sokoban, width=64, layers=3, steps=500, examples=32),
-        LabSpec(task="webshop", write=demonstrations.webshop, width=64, layers=3, steps=500, examples=16),
+        LabSpec(task="sokoban", write=demonstrations.sokoban, width=64, layers=3, steps=800, examples=16),
+        LabSpec(task="webshop", write=demonstrations.webshop, width=64, layers=3, steps=1300, examples=8),
     )
 }
 

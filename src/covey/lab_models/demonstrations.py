@@ -25,6 +25,8 @@ _LOOK_AHEAD_RATE = 0.3
 _HABITS = {"/2": 4, "/5": 20, "-1": 1.2, "+1": 1}
 _GIVE_UP_RATE = 0.007  # per step
 _FORK_RATE = 0.3
+_TYPO_RATE = 0.15
+_PRODUCT_NUMBER = re.compile(r"(?<=^click\[B)\d+")
 _BUTTON = re.compile(r"(?<!search)\[(.+?)\]")
 
 
@@ -123,13 +125,14 @@ def sokoban(row: Row, rng: random.Random) -> Iterator[Row]:
 
 
 def webshop(row: Row, rng: random.Random) -> Iterator[Row]:
-    """Yield an expert episode in which one click in five is random."""
+    """Yield an expert episode in which one click in five is random, and some product numbers are mistyped."""
     shop = WebShop(think=False, preamble=False, page_size=3)
     env = shop.environment(Problem(id="", prompt="", columns=row), rng.getrandbits(32))
 
     def reply(page: str) -> str:
         buttons = _BUTTON.findall(page)
-        return f"click[{rng.choice(buttons)}]" if buttons and rng.random() < _RANDOM_CLICK_RATE else env.expert()
+        action = f"click[{rng.choice(buttons)}]" if buttons and rng.random() < _RANDOM_CLICK_RATE else env.expert()
+        return _PRODUCT_NUMBER.sub(str(rng.randrange(100, 400)), action) if rng.random() < _TYPO_RATE else action
 
     yield {**row, "response": _conversation(env, reply)}
 
@@ -145,13 +148,15 @@ def _grid_episode(game: FrozenLake | Sokoban, row: Row, rng: random.Random) -> I
 
 
 def _conversation(environment: GridEnvironment | WebShopEnv, reply_to: Callable[[str], str]) -> list[Row]:
+    """Play an episode. An invalid reply is only context, so a model learns to recover from it and not to write it."""
     messages: list[Row] = []
     observation = ""
     for _ in range(environment.max_turns):
         reply = reply_to(observation)
         step = environment.step(reply)
         observation = text_of(step.observation)
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": observation}]
+        weight = {"weight": 0} if step.invalid else {}
+        messages += [{"role": "assistant", "content": reply, **weight}, {"role": "user", "content": observation}]
         if step.done:
             break
     return messages[:-1]
