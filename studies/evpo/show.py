@@ -13,7 +13,6 @@ import covey
 NAMES = {"grpo": "GRPO", "gae+whiten=false": "PPO", "evpo": "EVPO, by group", "evpo+batch": "EVPO, by batch"}
 TASKS = {"frozenlake": "FrozenLake", "arithmetic": "arithmetic"}
 SWEEPS = ("noise-ppo", "noise-evpo", "threshold")
-DEMOS = ("sokoban", "webshop")
 SMOOTHING = 5
 
 
@@ -66,12 +65,6 @@ def sweep_row(arm: Arm, quiet_steps: int) -> list[str]:
     ]
 
 
-def demo_row(folder: Path) -> list[str]:
-    run = covey.load_run(folder)
-    accuracies = [f"{100 * line['avg']:.1f}" for line in (run.evals[0], run.evals[-1])]
-    return [folder.name, *accuracies, f"{100 * np.mean([line['critic/gate'] for line in run.metrics]):.0f}"]
-
-
 def smoothed(arm: Arm, key: str) -> tuple[range, np.ndarray]:
     steps, values = showing.in_training(arm, key)
     return steps[SMOOTHING - 1 :: SMOOTHING], np.nanmean(values.reshape(len(values), -1, SMOOTHING), axis=2)
@@ -109,7 +102,6 @@ def main(out: Path) -> None:
     )
     _, gated = showing.arms_of(out / "noise-against-ppo")
     print(f"At a noise of 1, EVPO against PPO: {showing.difference(gated, 'accuracy')}\n")
-    showing.print_table(["task", "before", "after", "gate"], [demo_row(out / task) for task in DEMOS])
     draw(out)
 
 

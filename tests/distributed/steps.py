@@ -21,6 +21,7 @@ from covey.model.support import as_policy
 from covey.training.loop import learn
 from covey.utils.distributed import process_group
 
+FITTED = {"head": "least-squares", "learning_rate": 0.1}
 CASES = {
     f"{preset}-{'lora' if rank else 'full'}": {"preset": preset, "lora_rank": rank}
     for preset in ("grpo", "lpo-forward", "gdpo", "evpo")
@@ -39,6 +40,8 @@ CASES = {
     "gemma2": {"architecture": "gemma2", "parts": {"objective": {"name": "tpo", "score": "mean"}}},
     "experts": {"architecture": "gpt_oss"},
     "experts-lora": {"architecture": "qwen3_moe", "lora_rank": 2, "preset": "ppo"},
+    "least-squares": {"preset": "ppo", "critic": FITTED, "steps": 3},
+    "least-squares-lora": {"preset": "evpo", "critic": FITTED, "steps": 3, "lora_rank": 2},
     "trained-tower": {"pictures": True},
 }
 
@@ -80,14 +83,15 @@ def with_pictures(ranks):
 
 
 def outcome(case, ranks):
-    """How each weight of the policy and the critic has moved after two steps, and the steps' metrics."""
+    """How each weight of the policy and the critic has moved after a few steps, and the steps' metrics."""
     policy, batch = with_pictures(ranks) if case.get("pictures") else with_text(case)
     train = {"optimizer": "sgd", "learning_rate": 0.02, "max_grad_norm": 0, "micro_batch_tokens": 40}
     algorithm = covey.preset(case.get("preset", "grpo"), **case.get("parts", {}))
     config = TrainConfig(**train | case.get("train", {}))
     policy.staged = ranks.size > 1
     with patch.object(fsdp, "_REPLICATED_FRACTION", case.get("replicated_fraction", 0.5)):
-        learner = Learner(policy, algorithm, config, 1.0, 30, CriticConfig(), ranks=ranks)
+        critic = CriticConfig(**case.get("critic", {"head": "gradient"}))
+        learner = Learner(policy, algorithm, config, 1.0, 30, critic, ranks=ranks)
 
     def weights():
         critic = learner.critic.model.trained() if learner.critic else {}
@@ -96,7 +100,7 @@ def outcome(case, ranks):
         return {role: torch.cat([w.detach().flatten() for w in own.values()]) for role, own in both.items() if own}
 
     before = weights()
-    metrics = [learn(learner, batch, step).metrics for step in (1, 2)]
+    metrics = [learn(learner, batch, step).metrics for step in range(1, case.get("steps", 2) + 1)]
     held = sum(fsdp.local(w).numel() for w in learner.policy.parameters())
     return {"moved": {role: now - before[role] for role, now in weights().items()}, "metrics": metrics, "held": held}
 

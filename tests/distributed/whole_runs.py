@@ -17,6 +17,7 @@ from covey.utils.distributed import ranks_from_env
 AS_ON_GPUS = {
     "model": {"precision": "bfloat16"},
     "train": {"activation_checkpointing": True},
+    "critic": {"head": "gradient"},  # which has a gradient in the first step
 }
 
 

@@ -59,15 +59,16 @@ def flat(weights):
 
 def critic_weights(trained):
     critic = trained.critic.model
-    return flat([*critic.body.parameters(), critic.weight, critic.bias])
+    return flat([*critic.body.parameters(), *critic.parameters(recurse=False)])
 
 
 def learner(algorithm="ppo", fast=True, seed=0, critic=None, head=HEAD, **train):
     algorithm = covey.preset(algorithm) if isinstance(algorithm, str) else algorithm
     config = TrainConfig(**{"optimizer": "sgd", "learning_rate": RATE, "max_grad_norm": 0} | train)
-    critic = CriticConfig(**{"learning_rate": CRITIC_RATE} | (critic or {}))
+    critic = CriticConfig(**{"head": "gradient", "learning_rate": CRITIC_RATE} | (critic or {}))
     made = Learner(as_policy(tiny.model(), fast)[0], algorithm, config, 1.0, 12, critic, seed)
-    made.critic.model.weight.data += head
+    if critic.head == "gradient":
+        made.critic.model.weight.data += head
     return made
 
 
@@ -81,9 +82,9 @@ def assert_same_move(actual, expected, start):
 )
 def test_values_and_gradients_are_those_of_plain_transformers(architecture, fast):
     critic, oracle = Critic(as_policy(tiny.model(architecture), fast)[0]), tiny.model(architecture)
-    assert not critic(TURNS[:1]).any()
+    assert not critic(TURNS[:1]).values.any()
     critic.weight.data += HEAD
-    values, expected = critic(TURNS), plain_values(oracle, HEAD, 0, TURNS)
+    values, expected = critic(TURNS).values, plain_values(oracle, HEAD, 0, TURNS)
     torch.testing.assert_close(values, expected, atol=1e-5, rtol=1e-4)
     (values.square().sum() + expected.square().sum()).backward()
     ours, theirs = (flat(w.grad for w in body.parameters()) for body in (critic.body, oracle.base_model))
@@ -110,8 +111,8 @@ def test_the_critic_starts_as_the_policy_and_trains_its_own_weights(policy_rank,
     policy, oracle = as_policy(model(), True)[0], as_policy(model(), False)[0].causal_lm
     before, critic = flat(policy.parameters()), Critic(policy, rank)
     critic.weight.data += HEAD
-    torch.testing.assert_close(critic(TURNS), plain_values(oracle, HEAD, 0, TURNS), atol=1e-5, rtol=1e-4)
-    critic(TURNS).sum().backward()
+    torch.testing.assert_close(critic(TURNS).values, plain_values(oracle, HEAD, 0, TURNS), atol=1e-5, rtol=1e-4)
+    critic(TURNS).values.sum().backward()
     for weight in critic.trained().values():
         weight.data -= weight.grad.to_dense()
     assert flat(policy.parameters()).equal(before)
@@ -220,6 +221,50 @@ def test_the_gate_opens_once_the_critic_has_learnt():
     assert (steps[0]["critic/gate"], steps[0]["critic/explained_variance"], steps[0]["critic/loss"]) == (0, 0, 0.125)
     assert steps[-1]["critic/gate"] == 1
     assert 0.6 < steps[-1]["critic/explained_variance"] <= 2 / 3  # a first token's value cannot know that token
+
+
+FITTED = {"head": "least-squares"}
+
+
+def test_the_default_head_learns_in_two_steps_what_the_tokens_tell():
+    groups = [group([1, 0], [turn([0, 7], [first, 5, 5]) for first in (10, 11)])]
+    config = TrainConfig(learning_rate=1e-5)
+    trained = Learner(as_policy(tiny.model(), True)[0], covey.preset("evpo"), config, 1.0, 12)
+    steps = [learn(trained, groups, step) for step in (1, 2, 3)]
+    assert all_values(steps[2]).tolist() == pytest.approx([0.5, 1, 1, 0.5, 0, 0], abs=0.01)
+    assert steps[2].gates == [True] and steps[1].metrics["critic/grad_norm"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"micro_batch_tokens": 1, "epochs": 2, "fast": False}])
+def test_the_head_is_fitted_to_each_graded_token_once_as_it_was_before_the_update(settings):
+    groups = sampled_groups([1, None, 0.5], [1, 0, 1])
+    trained, rows = learner(critic=FITTED, **settings), []
+    learn(trained, groups, 1)
+    for episode in (episode for g in groups for episode in g.episodes if episode.rewards["r"] is not None):
+        for each in episode.turns:
+            states = plain_values(tiny.model(), torch.eye(32), 0, [each]).tolist()
+            rows += [[*state, *states[0], 1, episode.rewards["r"]] for state in states]
+    rows = torch.tensor(rows).double()
+    moments = trained.critic.model.fitted_head.state()["moments"]
+    torch.testing.assert_close(moments, rows.T @ rows / len(rows), atol=1e-4, rtol=1e-4)
+
+
+def test_a_pass_that_is_repeated_counts_once_in_the_heads_fit(monkeypatch):
+    monkeypatch.setattr(passes, "reclaim_memory", lambda: None)
+    (disturbed, calm), failures = (learner(critic=FITTED, updates=2) for _ in range(2)), [MemoryError]
+
+    def fail_once(_):
+        if failures:
+            raise failures.pop()
+
+    def hook(_, __, output):
+        if output.requires_grad:
+            output.register_hook(fail_once)
+
+    disturbed.critic.model.body.layers[0].register_forward_hook(hook)
+    assert "redone" in learn(disturbed, GROUPS, 1).warnings[0] and not learn(calm, GROUPS, 1).warnings
+    moments = (each.critic.model.fitted_head.state()["moments"] for each in (disturbed, calm))
+    torch.testing.assert_close(*moments, atol=1e-4, rtol=1e-4)
 
 
 def test_a_new_critic_starts_from_the_first_mean_return_and_a_trained_one_is_left_alone():

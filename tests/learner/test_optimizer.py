@@ -131,5 +131,6 @@ def test_qlora_resumes_exactly_with_8_bit_state_and_a_loss_scale(tmp_path, monke
         covey.train(settings, out=tmp_path / "parts", on_step=runs.stop_at_3, **given)
     runs.assert_same_run(covey.train(settings, out=tmp_path / "parts", resume=True, **given), whole)
     assert len({line["loss_scale"] for line in whole.metrics}) > 1
-    assert all(line["grad_norm"] and line["critic/grad_norm"] and not line["refused_updates"] for line in whole.metrics)
+    assert all(line["grad_norm"] and not line["refused_updates"] for line in whole.metrics)
+    assert all(line["critic/grad_norm"] for line in whole.metrics[1:])  # the head is 0 until its first fit
     assert whole.metrics[-1]["kl"] > 0 and whole.info["path"] == "fast"

@@ -207,7 +207,7 @@ def test_experts_can_be_named(checkpoint, targets):
 def test_a_critic_has_no_tower(checkpoint, lora_rank):
     critic = Critic(Policy(for_text(checkpoint("gemma3"))[0]), lora_rank)
     assert not any(in_a_tower(name) for name, _ in critic.named_parameters())
-    assert critic([SimpleNamespace(prompt_ids=(5, 6), response_ids=(7, 8, 9))]).shape == (3,)
+    assert critic([SimpleNamespace(prompt_ids=(5, 6), response_ids=(7, 8, 9))]).values.shape == (3,)
 
 
 @pytest.mark.parametrize("targets", ["auto", "all-linear"])

@@ -84,3 +84,24 @@ def test_it_keeps_its_task_defaults(run):
         resumed = command("train", "--out", run.path, "--resume", f"train.steps={steps}")
         assert resumed.exit_code == 0, resumed.stderr
         assert covey.load_run(run.path).config["task"]["defaults_version"] == 1
+
+
+@pytest.mark.parametrize(("version", "run"), [(1, "full")], indirect=True)
+def test_it_keeps_its_critics_head_and_so_does_a_branch(run, tmp_path):
+    branched = command("train", "--from", run.path, "--out", tmp_path / "branch", "train.steps=3")
+    assert branched.exit_code == 0, branched.stderr
+    refused = command("train", "--out", run.path, "--resume", "train.steps=3", "critic.head=least-squares")
+    assert refused.exit_code == 2 and "critic.head: is least-squares" in refused.stderr
+    without_head = tmp_path / "run.toml"
+    without_head.write_text((run.path / "config.toml").read_text())
+    for steps in (3, 4):
+        resumed = command("train", without_head, "--out", run.path, "--resume", f"train.steps={steps}")
+        assert resumed.exit_code == 0, resumed.stderr
+    assert {covey.load_run(path).config["critic"]["head"] for path in (run.path, tmp_path / "branch")} == {"gradient"}
+
+
+@pytest.mark.parametrize(("version", "run"), [(1, "lora")], indirect=True)
+def test_a_branch_that_adds_a_critic_gets_todays_head(run, tmp_path):
+    result = command("train", "--from", run.path, "--out", tmp_path / "new", "train.steps=3", "algorithm.preset=ppo")
+    assert result.exit_code == 0, result.stderr
+    assert covey.load_run(tmp_path / "new").config["critic"]["head"] == "least-squares"

@@ -32,13 +32,13 @@ def train(tiny_model, tmp_path):
 
 
 def saved_critic(run):
-    weights = load_file(run.checkpoints[max(run.checkpoints)] / "critic.safetensors")
-    return {name: weight.tolist() for name, weight in weights.items()}
+    files = run.checkpoints[max(run.checkpoints)].glob("critic.*")
+    return {name: weight.tolist() for file in files for name, weight in load_file(file).items()}
 
 
-@pytest.mark.parametrize(("policy_rank", "critic_rank"), [(2, 0), (0, 2)])
-def test_a_resumed_run_is_the_unbroken_one(train, policy_rank, critic_rank):
-    critic = {"lora_rank": critic_rank, "noise": 0.01, "warmup_steps": 1, "value_clip": 0.5}
+@pytest.mark.parametrize(("policy_rank", "critic_rank", "head"), [(2, 0, "least-squares"), (0, 2, "gradient")])
+def test_a_resumed_run_is_the_unbroken_one(train, policy_rank, critic_rank, head):
+    critic = {"head": head, "lora_rank": critic_rank, "noise": 0.01, "warmup_steps": 1, "value_clip": 0.5}
     settings = {"model": {"lora_rank": policy_rank}, "critic": critic}
     whole = train("whole", train={"steps": 4}, **settings)
     train("broken", train={"steps": 2}, **settings)
@@ -65,9 +65,11 @@ def test_the_logs_hold_the_values_and_gates_that_gave_the_advantages(train, tmp_
 
 def test_the_manuals_part_runs(train, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/new-method.md").read_text(encoding="utf-8")
-    (tmp_path / "parts.py").write_text(manual.split("```python")[-1].split("```")[0])
-    run = train("run", algorithm={"advantage": f"{tmp_path}/parts.py:half_and_half"}, train={"steps": 1})
-    assert run.metrics[0]["grad_norm"] and run.metrics[0]["critic/grad_norm"]
+    (tmp_path / "parts.py").write_text(
+        next(block for block in manual.split("```") if "def half_and_half" in block).removeprefix("python")
+    )
+    run = train("run", algorithm={"advantage": f"{tmp_path}/parts.py:half_and_half"}, train={"steps": 2})
+    assert run.metrics[0]["grad_norm"] and run.metrics[1]["critic/grad_norm"]  # the head is 0 until its first fit
 
 
 def test_a_run_may_start_from_anothers_critic(train, tmp_path):
@@ -82,6 +84,7 @@ def test_a_run_may_start_from_anothers_critic(train, tmp_path):
         ({"start": str(tmp_path)}, "critic.start: .* neither a run"),
         ({"start": str(without.path)}, "critic.start: .* no saved critic"),
         ({"start": str(first.checkpoints[3]), "lora_rank": 2}, "critic.lora_rank: .* has 0"),
+        ({"start": str(first.path), "head": "gradient"}, 'critic.head: .* has "least-squares"'),
     ]:
         with pytest.raises(covey.InputError, match=message):
             train("refused", critic=wrong)
@@ -117,7 +120,7 @@ def test_a_dry_run_counts_the_critic_and_runs_it_at_a_rate_of_0(tiny_model, monk
     own = set(critic.parameters()) - set(learner.policy.parameters())
     moments = [state[name] for state in states for name in ("exp_avg", "exp_avg_sq")]
     assert result.memory.always["critic"] == sum(t.nbytes for t in chain(own, critic.trained().values(), moments))
-    assert not critic.weight.any()
+    assert not critic.fitted_head.state()["fits"].any()
 
 
 def warnings_of(*arms):

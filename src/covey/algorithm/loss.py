@@ -249,7 +249,7 @@ class ValueLoss:
 
     def __init__(self, batch: Batch, targets: Tensor, groups: range, clip: float | None) -> None:
         assert batch.values is not None
-        self._old, self._clip = batch.values, clip
+        self._old, self._clip, self._lengths = batch.values, clip, batch.lengths.flatten()
         mask = torch.zeros_like(batch.mask)
         mask[groups.start : groups.stop] = batch.scored[groups.start : groups.stop]
         self._targets = targets.where(mask, 0.0)
@@ -258,6 +258,12 @@ class ValueLoss:
     def rows(self) -> list[int]:
         """Return the rows of the responses that contribute a gradient."""
         return self._loss_weights.any(-1).flatten().nonzero()[:, 0].tolist()
+
+    def targets_and_weights(self, rows: list[int], like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's target and weight in the loss, concatenated over these responses as `like` is."""
+        is_token = torch.arange(self._targets.shape[-1]) < self._lengths[rows, None]
+        targets, weights = (table.flatten(0, 1)[rows][is_token] for table in (self._targets, self._loss_weights))
+        return targets.to(like.dtype).to(like.device), weights.to(like.dtype).to(like.device)
 
     def microbatch_loss(self, rows: list[int], values: Tensor) -> Tensor:
         """Return these responses' contribution to the loss, given their current values, [N, T]."""

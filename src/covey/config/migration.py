@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from covey.algorithm.config import NONE, AlgorithmConfig
 from covey.algorithm.registry import KINDS, PARTS
 from covey.config.schema import Config
+from covey.learner.config import CriticConfig
 from covey.rewards.registry import REWARDS
 from covey.tasks.base import DEFAULTS_VERSION
 from covey.tasks.config import TestSet
@@ -27,7 +28,17 @@ def migrate_config(table: Mapping[str, Any]) -> dict[str, Any]:
     # Runs of other tasks are graded alike under every version, and their data fingerprints show any other change.
     task = table.get("task", {})
     filled["task"]["defaults_version"] = defaults_version(task) if _names_regraded_task(task) else DEFAULTS_VERSION
+    filled["critic"]["head"] = critic_head(table)
     return filled
+
+
+def critic_head(table: Mapping[str, Any]) -> str:
+    """Return a saved config's `critic.head`. Format 1 had only "gradient". A run with no critic gets the default."""
+    parts = ((kind, part) for kind, part in table.get("algorithm", {}).items() if kind in PARTS)
+    classes = [PARTS[kind].get(part.get("name")) for kind, part in parts if isinstance(part, Mapping)]
+    if any(known is None or "values" in known.needs for known in classes):  # a user's part may need values
+        return str(table.get("critic", {}).get("head", "gradient"))
+    return CriticConfig().head
 
 
 def defaults_version(task: Mapping[str, Any]) -> int:
@@ -43,7 +54,10 @@ def with_saved_defaults(config: Config, saved: Mapping[str, Any]) -> Config:
         model.lora_targets == "auto" and saved.get("model", {}).get("lora_targets") == "all-linear"
     ):  # format 1's default
         model = model.model_copy(update={"lora_targets": "all-linear"})
-    return config.model_copy(update={"task": task, "model": model})
+    critic = config.critic
+    if "head" not in critic.model_fields_set:
+        critic = critic.model_copy(update={"head": critic_head(saved)})
+    return config.model_copy(update={"task": task, "model": model, "critic": critic})
 
 
 def _names_regraded_task(value: Any) -> bool:
@@ -66,9 +80,10 @@ def _fill_defaults(value: Any, section: type[Section], key: str) -> Any:
             filled[name] = {} if isinstance(default, Section) else to_jsonable_python(default)
     filled |= value
     for name, inner in filled.items():
+        is_part = section is AlgorithmConfig and name in KINDS  # `rollout` is both a kind of part and a section
         if name == "test" and isinstance(inner, Mapping):
             filled[name] = {label: _fill_defaults(each, TestSet, name) for label, each in inner.items()}
-        elif name in fields and (inner_section := Section if name in KINDS else _section_in(fields[name].annotation)):
+        elif name in fields and (inner_section := Section if is_part else _section_in(fields[name].annotation)):
             filled[name] = _fill_defaults(inner, inner_section, name)
     return filled
 

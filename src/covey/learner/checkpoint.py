@@ -23,10 +23,11 @@ from torch import Tensor, nn
 from covey.algorithm.adapters import MODEL
 from covey.algorithm.parts import Part
 from covey.errors import InputError, RunError
-from covey.learner.config import CRITIC, SCORER, WEIGHTS, tensor_files
+from covey.learner.config import CRITIC, CRITIC_HEAD, SCORER, WEIGHTS, tensor_files
 from covey.learner.fsdp import local, local_rows
 from covey.learner.learner import Learner
 from covey.learner.optimizer import LossScale, Optimizer
+from covey.model.critic import Critic
 from covey.model.policy import Policy
 from covey.model.sets import heads_of, set_of
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
@@ -42,6 +43,8 @@ def save_learner(learner: Learner, folder: Path) -> None:
     _save_weights(learner.policy.trained(), folder, WEIGHTS, ranks, "train")
     if learner.critic is not None:
         _save_weights(learner.critic.model.trained(), folder, CRITIC, ranks, "critic")
+        if (head := learner.critic.model.fitted_head) is not None and ranks.is_main:
+            _save_shard(head.state(), folder, CRITIC_HEAD, SINGLE_PROCESS)
     if learner.token_scorer is not None:
         _save_weights(learner.token_scorer.model.trained(), folder, SCORER, ranks, "algorithm.scorer")
     parts = {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()}
@@ -73,7 +76,7 @@ def load_learner(
             if set_of(name, heads_of(learner.policy.causal_lm)) == MODEL:  # a saved model has no heads
                 local(weight).copy_(weights[name].detach()[rows.start : rows.stop])
     if learner.critic is not None and "critic_optimizer" in state:  # a branch may add a critic
-        _load_weights(learner.critic.model.trained(), folder, CRITIC, learner.ranks)
+        _load_critic(learner.critic.model, folder, learner.ranks)
     if SCORER in fresh_parts:  # a branch has another scorer
         state.pop("scorer_optimizer", None)
     if learner.token_scorer is not None and "scorer_optimizer" in state:
@@ -153,7 +156,16 @@ def warm_start_critic(learner: Learner, folder: Path) -> None:
         raise InputError(f"critic.start: {error}") from None
     if shapes != {_in_any_class(name): list(weight.shape) for name, weight in weights.items()}:
         raise InputError(f"critic.start: the critic in {folder} was made from a model or an adapter of another shape")
-    _load_weights(weights, folder, CRITIC, learner.ranks)
+    _load_critic(learner.critic.model, folder, learner.ranks)
+
+
+def _load_critic(critic: Critic, folder: Path, ranks: Ranks) -> None:
+    _load_weights(critic.trained(), folder, CRITIC, ranks)
+    if critic.fitted_head is not None:
+        with _open_shards(folder, CRITIC_HEAD) as saved:
+            critic.fitted_head.restore(
+                {name: saved.read(name, range(size[0])) for name, size in saved.shapes().items()}
+            )
 
 
 def _optimizers(learner: Learner) -> dict[str, tuple[Optimizer, list[str]]]:

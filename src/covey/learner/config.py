@@ -13,6 +13,7 @@ OptimizerName = Literal["adamw", "adamw-8bit", "sgd"]
 
 WEIGHTS, CRITIC = "weights", "critic"  # the stems of the policy's and the critic's files in a checkpoint
 SCORER = "scorer"  # that of a learned scorer's weights
+CRITIC_HEAD = f"{CRITIC}.head"  # that of a critic's least-squares head, which is not sharded
 
 
 def tensor_files(checkpoint: Path, stem: str) -> list[Path]:
@@ -75,9 +76,13 @@ class TrainConfig(Section):
 
 
 class CriticConfig(Section):
+    head: Literal["least-squares", "gradient"] = "least-squares"
+    """How values are read from the critic's hidden states. `least-squares` also reads the state at the start of the
+    reply, and is refitted by ridge regression after each step. `gradient` is the usual linear head of PPO, which the
+    optimiser trains and which learns far more slowly."""
     learning_rate: NonNegativeFloat | None = None
     """Defaults to the policy's. The critic always uses the policy's schedule, clipping, weight decay, `updates` and
-    `epochs`."""
+    `epochs`. 0 freezes the critic, including its head."""
     optimizer: OptimizerName | None = None
     """Defaults to the policy's."""
     lora_rank: NonNegativeInt | None = None
@@ -90,7 +95,7 @@ class CriticConfig(Section):
     """Initial steps in which only the critic trains. They count towards `train.steps` and the schedule."""
     start: AbsolutePath | None = None
     """A checkpoint, or a run folder for its latest checkpoint, to initialise the critic from. The optimiser starts
-    fresh. Rank and shapes must match. A LoRA critic saves only its adapter and head, so use the same base model."""
+    fresh. Head, rank and shapes must match. A LoRA critic has no base of its own, so use the same base model."""
 
     noise: NonNegativeFloat = 0.0
     """The standard deviation of Gaussian noise added to the values used by the gate, the advantages and the logs. The

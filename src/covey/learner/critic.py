@@ -19,6 +19,7 @@ from covey.learner.optimizer import Optimizer
 from covey.model.critic import Critic
 from covey.model.memory import explaining_out_of_memory
 from covey.model.policy import Policy
+from covey.model.value_head import moments_of
 from covey.utils.distributed import Ranks
 
 _OUT_OF_MEMORY = 'out of memory for the critic; set critic.lora_rank or critic.optimizer = "sgd"'
@@ -38,8 +39,10 @@ class CriticLearner:
     ) -> None:
         self.config, self._seed, self._ranks = config, seed, ranks
         with explaining_out_of_memory(_OUT_OF_MEMORY):
-            self.model = sharded_copy(Critic(policy, config.lora_rank, seed), ranks, replicated)
+            whole = Critic(policy, config.lora_rank, seed, least_squares=config.head == "least-squares")
+            self.model = sharded_copy(whole, ranks, replicated)
         self.optimizer = Optimizer(self.model, config.training(train), ranks)
+        self._head_to_fit = self.model.fitted_head if config.training(train).learning_rate else None
         self._seconds = 0.0
 
     def take_seconds(self) -> float:
@@ -68,26 +71,34 @@ class CriticLearner:
     ) -> tuple[dict[str, float | None], int]:
         """Take one optimiser step towards `targets`, [G, K, T], for each range of groups in `updates`.
 
+        A least-squares head is then refitted, to the features that each group had before the critic trained on it.
         Returns the mean loss and gradient norm, and the number of updates skipped because either was not finite.
         """
         metrics: dict[str, list[float]] = {"loss": [], "grad_norm": []}
-        refused = 0
+        moments: dict[range, Tensor] = {}
+        refused, head = 0, self._head_to_fit
         with self._timed():
-            self._init_bias(targets[batch.scored])
+            if self.model.fitted_head is None:
+                self._init_bias(targets[batch.scored])
             for groups in updates:
                 loss = ValueLoss(batch, targets, groups, self.config.value_clip)
                 if not loss.rows():
                     continue
+                new = None if head is None or groups in moments else head.no_moments()
                 value = self.optimizer.retry_on_overflow(
-                    partial(self._backward, runner, loss), self.optimizer.zero_grad
+                    partial(self._backward, runner, loss, new), self.optimizer.zero_grad
                 )
                 with explaining_out_of_memory(_OUT_OF_MEMORY):
                     norm = self.optimizer.step(step, value)
                 if norm is None:
                     refused += 1
-                else:
-                    metrics["loss"].append(value)
-                    metrics["grad_norm"].append(norm)
+                    continue
+                metrics["loss"].append(value)
+                metrics["grad_norm"].append(norm)
+                if new is not None:
+                    moments[groups] = new
+            if head is not None:
+                head.fit(self._ranks.all_reduce(sum(moments.values(), head.no_moments())))
         return {name: fmean(series) if series else None for name, series in metrics.items()}, refused
 
     def _init_bias(self, targets: Tensor) -> None:
@@ -95,18 +106,26 @@ class CriticLearner:
         if targets.numel() and not any(self._ranks.gather(bool(local(self.model.weight).any()))):
             local(self.model.bias).fill_(targets.mean().item())
 
-    def _backward(self, runner: MicrobatchRunner, loss: ValueLoss, scale: float) -> float:
+    def _backward(self, runner: MicrobatchRunner, loss: ValueLoss, moments: Tensor | None, scale: float) -> float:
+        """Accumulate the gradient and return the loss. Any `moments` are set to those of this rank's tokens."""
+
+        def forward(rows: list[int]) -> tuple[Tensor]:
+            values, features = self.model(runner.turns(rows))
+            if moments is not None and rows:
+                moments.add_(moments_of(features, *loss.targets_and_weights(rows, values)))
+            return (runner.padded(values, rows),)
+
         def attempt() -> float:
+            if moments is not None:
+                moments.zero_()
             microbatches = runner.split(loss.rows())
             self.optimizer.prepare(len(microbatches))
-            return runner.add_gradients(
-                self.model, microbatches, lambda rows: (self._values(runner, rows),), loss.microbatch_loss, scale
-            )
+            return runner.add_gradients(self.model, microbatches, forward, loss.microbatch_loss, scale)
 
         return runner.retry_on_oom(attempt, self.optimizer.zero_grad)
 
     def _values(self, runner: MicrobatchRunner, rows: list[int]) -> Tensor:
-        return runner.padded(self.model(runner.turns(rows)), rows)
+        return runner.padded(self.model(runner.turns(rows)).values, rows)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from covey.model.layers import use_lean_layers
 from covey.model.policy import Continuation, Policy, cut_at_switch, padded_inputs, tree_states
 from covey.model.rope import context_lengths
 from covey.model.sets import Acting, acting, padded_gates, router_of
+from covey.model.value_head import LeastSquaresHead
 from covey.model.vision.towers import text_body
 from covey.types import Turn
 
@@ -60,24 +61,39 @@ class Backbone(nn.Module):
         return states
 
 
+class Prediction(NamedTuple):
+    """A critic's outputs before each response token, concatenated over turns."""
+
+    values: Tensor
+    """[tokens]."""
+    features: Tensor
+    """[tokens, F]. What the head read, without gradients."""
+
+
 class Critic(Backbone):
     """Predicts a value before each response token.
 
-    With `lora_rank=None` it trains the same set of weights as the policy does.
+    With `lora_rank=None` it trains the same set of weights as the policy does. Its head is `fitted_head` with
+    `least_squares`, and otherwise `weight` and `bias`, which train like the rest.
     """
 
-    def __init__(self, policy: Policy, lora_rank: int | None = None, seed: int = 0) -> None:
+    def __init__(self, policy: Policy, lora_rank: int | None = None, seed: int = 0, least_squares: bool = False) -> None:
         super().__init__()
         output = self._copy_body(policy, lora_rank, seed)
-        # Random weights would give values as large as the hidden states, which are far larger than a reward.
-        self.weight = nn.Parameter(output.new_zeros(output.shape[1]))
-        self.bias = nn.Parameter(output.new_zeros(1))
+        self.fitted_head = LeastSquaresHead(output.shape[1]) if least_squares else None
+        if not least_squares:
+            # Random weights would give values as large as the hidden states, which are far larger than a reward.
+            self.weight = nn.Parameter(output.new_zeros(output.shape[1]))
+            self.bias = nn.Parameter(output.new_zeros(1))
         self._place(policy)
 
-    def forward(self, turns: Sequence[Continuation]) -> Tensor:
-        """Return the value of the prefix before each response token, concatenated over turns: [response tokens]."""
-        states = self._states(turns)
-        return widened(states) @ widened(self.weight) + self.bias
+    def forward(self, turns: Sequence[Continuation]) -> Prediction:
+        """Return the value of the prefix before each response token."""
+        states = widened(self._states(turns))
+        if self.fitted_head is None:
+            return Prediction(states @ widened(self.weight) + self.bias, states.detach())
+        features = self.fitted_head.features(states, [len(turn.response_ids) for turn in turns])
+        return Prediction(self.fitted_head(features), features.detach())
 
 
 class ScorerModel(Backbone):

@@ -27,6 +27,7 @@ _FIXED = {
     "model.train_vision": "the checkpoint holds only the weights that were trained",
     "train.optimizer": "one optimiser cannot take over another's state",
     "critic.lora_rank": "the critic's weights fit only the adapter that they were trained in",
+    "critic.head": "the checkpoint holds only the head that the critic was trained with",
     "critic.optimizer": "one optimiser cannot take over another's state",
 }
 """The settings that a branch cannot change, each with the reason."""

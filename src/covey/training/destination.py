@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from covey.config.migration import with_saved_defaults
+from covey.config.migration import critic_head, with_saved_defaults
 from covey.config.schema import Config, as_toml, user_files
 from covey.envs.tools import redacted_schema
 from covey.errors import InputError, RunError, Stopped
@@ -287,6 +287,8 @@ def saved_critic(config: Config) -> Path | None:
         raise InputError(f"critic.start: {given} holds no saved critic")
     if fault := damage(checkpoint, f"{CRITIC}."):
         raise InputError(f"critic.start: {checkpoint} is damaged: {fault}")
+    if (head := critic_head(run.config)) != config.critic.head:
+        raise InputError(f'critic.head: the critic in {given} has "{head}"; set that to start from it')
     theirs = run.config["critic"].get("lora_rank", run.config["model"]["lora_rank"])
     if theirs != (config.model.lora_rank if config.critic.lora_rank is None else config.critic.lora_rank):
         raise InputError(f"critic.lora_rank: the critic in {given} has {theirs}; set that to start from it")

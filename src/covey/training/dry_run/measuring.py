@@ -63,7 +63,8 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     device = policy.device
     if config.algorithm.needs("values"):
         with torch.device("meta"):
-            always |= critic_memory(Critic(policy, config.critic.lora_rank), config.critic.training(config.train))
+            critic = Critic(policy, config.critic.lora_rank, least_squares=config.critic.head == "least-squares")
+            always |= critic_memory(critic, config.critic.training(config.train))
     if (scorer := config.algorithm.learned_scorer) is not None:
         with torch.device("meta"):
             always["scorer"] = backbone_memory(ScorerModel(policy, scorer.head), config.train)
