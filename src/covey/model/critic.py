@@ -77,7 +77,9 @@ class Critic(Backbone):
     `least_squares`, and otherwise `weight` and `bias`, which train like the rest.
     """
 
-    def __init__(self, policy: Policy, lora_rank: int | None = None, seed: int = 0, least_squares: bool = False) -> None:
+    def __init__(
+        self, policy: Policy, lora_rank: int | None = None, seed: int = 0, least_squares: bool = False
+    ) -> None:
         super().__init__()
         output = self._copy_body(policy, lora_rank, seed)
         self.fitted_head = LeastSquaresHead(output.shape[1]) if least_squares else None
