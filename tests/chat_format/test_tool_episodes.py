@@ -25,10 +25,12 @@ from covey.rollout.config import RolloutConfig
 from covey.rollout.edits import TurnEncoder
 from covey.rollout.episode import EnvFactory, run_episodes
 from covey.rollout.worker import as_response
+from covey.tasks.demonstrations import Demonstrations
 from covey.training.console import Progress
 from covey.training.dry_run import dry_run
 from covey.training.environments import _check_tool_format
 from covey.training.export import export
+from covey.training.rejection import _as_row
 from covey.training.sft import SFTDataset
 from covey.types import Demonstration
 
@@ -95,6 +97,15 @@ def test_two_rounds_keep_the_sampled_tokens_and_sft_trains_on_the_same(name):
         assert turn.observation[0]["content"] in renderer.decode(following.prompt_ids[len(sampled) :])
     row = Demonstration(problem=PROBLEM, messages=openai_conversation(), imitated=(1, 3, 5))
     assert ids_of(DemonstrationEncoder(renderer, info).turns(row)) == ids_of(turns)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_row_of_a_rejection_sampled_episode_trains_on_its_sampled_tokens(name):
+    renderer, info = new_renderer(FAMILIES[name])
+    turns = play(renderer, script(FAMILIES[name])).turns
+    row = _as_row(PROBLEM, covey.Episode(turns=tuple(turns), rewards={}), renderer.parser)
+    shown = Demonstrations(None, "response").of(replace(PROBLEM, columns=json.loads(json.dumps(row))))
+    assert ids_of(DemonstrationEncoder(renderer, info).turns(shown)) == ids_of(turns)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -74,7 +74,8 @@ def test_a_rollout_part_grades_with_the_step_s_weights(tiny_model, tmp_path):
     assert line["reward_weight/coin"] == -1 and min(scores) < 0
 
 
-def test_a_control_mutes_a_schedule_too():
-    config = covey.Config(task={"name": "arithmetic"}, rewards=[{"name": "math", "schedule": {"start": 0.5}}])
+def test_a_control_mutes_a_schedule_and_a_scorer_too():
+    rewards = [{"name": "math", "schedule": {"start": 0.5}}]
+    config = covey.Config(task={"name": "arithmetic"}, rewards=rewards, algorithm=covey.preset("repirl"))
     control = _with_random_reward(config, load_data(config.task, seed=0, rewards=config.rewards))
-    assert [reward.usual_weight for reward in control.rewards] == [0, 1]
+    assert [reward.usual_weight for reward in control.rewards] == [0, 1] and control.algorithm.scorer is None

@@ -323,4 +323,5 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
     if isinstance(keep := table["algorithm"]["filter"], dict) and keep["name"] == "dynamic":
         keep["by"] = "rewards"  # by accuracy, the real reward would still choose what is trained on
     table["algorithm"]["distill"] = False
+    table["algorithm"]["scorer"] = "none"  # it pays a real reward too
     return Config.read(table)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from covey.algorithm.drafts import Draft
 from covey.algorithm.parts import Rollout
 from covey.chat_format.conversation import prefill_of
+from covey.chat_format.replies import ReplyParser
 from covey.config.schema import Config
 from covey.data import prompts
 from covey.data.images.column import as_text
@@ -47,12 +48,12 @@ class _Hinted(Rollout):
         self.state.setdefault(problem.id, set()).add(text)
         context = draft.messages if source.before.turns or source.before.opening else problem.prompt
         hint = [{"role": "user", "content": text}]
-        if prefill_of(context):
+        if prefill_of(context):  # the start of the reply has to stay last
             *before, begun = prompts.as_messages(context)
-            return await self.inner.reply(
-                draft.with_prompt([*prompts.as_messages(prompts.with_opening(before, hint)), begun])
-            )
-        return await self.inner.reply(draft.with_prompt(prompts.with_opening(context, hint)))
+            context = [*prompts.as_messages(prompts.with_opening(before, hint)), begun]
+        else:
+            context = prompts.with_opening(context, hint)
+        return await self.inner.reply(draft.with_prompt(context))
 
     def is_quoted(self, problem: Problem, episode: Episode) -> bool:
         """Whether a reply repeats a whole hint. One that is only a field has no words of its own to give it away."""
@@ -108,7 +109,7 @@ def accepted_rows(
                     verdicts.update(own)
                     solved += _KEPT in own
                     kept = (episode for episode, verdict in zip(group.episodes, own, strict=True) if verdict == _KEPT)
-                    yield from (_as_row(group.problem, episode, task) for episode in kept)
+                    yield from (_as_row(group.problem, episode, task.renderer.parser) for episode in kept)
                 part.state.clear()
                 progress.advance()
     total, accepted = verdicts.total(), verdicts.pop(_KEPT, 0)
@@ -159,13 +160,13 @@ def _verdicts(
             yield _KEPT
 
 
-def _as_row(problem: Problem, episode: Episode, task: PreparedTask) -> dict[str, Any]:
+def _as_row(problem: Problem, episode: Episode, parser: ReplyParser) -> dict[str, Any]:
     """Return the problem's own row, so that the same config can read it, with the episode as its `response`."""
 
     def reply(turn: Turn) -> Message:
         if turn is episode.turns[0] and not episode.opening and (prefill := prefill_of(problem.prompt)):
             return {"role": "assistant", "content": turn.text.removeprefix(prefill)}
-        is_parsed = task.renderer.parser.rewrites_text or "tool_calls" in turn.message
+        is_parsed = parser.rewrites_text or "tool_calls" in turn.message
         return turn.message if is_parsed else {"role": "assistant", "content": turn.text}
 
     *earlier, last = episode.turns
