@@ -154,6 +154,7 @@ class _Score(torch.autograd.Function):
         if in_place and head.weight.grad is None:
             head.weight.grad = torch.zeros_like(head.weight)
         grad_weight = torch.zeros_like(head.weight) if for_weight and not in_place else None
+        accumulated = head.weight.grad if in_place else grad_weight
         slopes = Slopes(
             top=top[:, None],
             total=total[:, None],
@@ -171,6 +172,6 @@ class _Score(torch.autograd.Function):
             grad = grad.to(hidden.dtype)
             if for_hidden:
                 kernels.add_linear(grad_hidden, grad, head.weight[tile].T)
-            if for_weight:
-                kernels.add_linear((head.weight.grad if in_place else grad_weight)[tile], grad.T, hidden.T)
+            if accumulated is not None:
+                kernels.add_linear(accumulated[tile], grad.T, hidden.T)
         return grad_hidden.to(hidden.dtype) if for_hidden else None, grad_weight, grad_bias, *[None] * 7
