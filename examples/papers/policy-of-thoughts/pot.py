@@ -99,7 +99,7 @@ def solve(trainer, puzzle, expansions, learns):
     return best.route, count
 
 
-def main(out, lab, split="test", puzzles=40, expansions=20, learning_rate=3e-3, seed=0):
+def main(out, lab, split="test", puzzles=40, expansions=20, learning_rate=3e-4, seed=0):
     """Solve each puzzle with and without learning. Results are saved as they come, so a second call goes on."""
     model = lab / "model" if (lab / "model").is_dir() else covey.lab("steps-to-one", out=lab).parent / "model"
     config = {

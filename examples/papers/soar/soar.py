@@ -98,6 +98,15 @@ def outer_step(teacher, student, state, set_size, copies, trial_steps, hard_size
     print(f"step {teacher.step}: {before:.1%} before, gains", *shown, "promoted" * promoted, flush=True)
 
 
+def report(when, student):
+    """Print the student's greedy and sampled accuracy on the test set, and return the sampled evaluation."""
+    for how, settings in {"greedy": {"samples": 1, "temperature": 0}, "sampled": {}}.items():
+        line = student.evaluate(**settings)
+        low, high = line["interval"]
+        print(f"{when}, {how}: {line['avg']:.1%} ({low:.1%} to {high:.1%}) of {line['problems']} test puzzles")
+    return line
+
+
 def main(out, lab, steps=6, set_size=32, copies=2, trial_steps=4, hard_size=64, warm_steps=100, rate=3e-4, seed=0):
     """Train up to step `steps`, from where an earlier call stopped. Return the student's test results."""
     model = lab / "model" if (lab / "model").is_dir() else covey.lab("steps-to-one", out=lab).parent / "model"
@@ -119,23 +128,19 @@ def main(out, lab, steps=6, set_size=32, copies=2, trial_steps=4, hard_size=64, 
     folder = out / f"rate-{rate}-seed-{seed}"
     folder.mkdir(exist_ok=True)
     with covey.Trainer(teacher_config, data=REQUEST) as teacher, covey.Trainer(student_config) as student:
+        before, state = report("before", student), {"window": [], "saved sets": []}
         if (file := folder / "state.pt").exists():
             state = torch.load(file, weights_only=True)
             teacher.restore(state["teacher"])
             student.restore(state["student"])
-        else:
-            state = {"window": [], "saved sets": [], "before": student.evaluate()}
         while teacher.step < steps:
             outer_step(teacher, student, state, set_size, copies, trial_steps, hard_size)
             state |= {"teacher": teacher.snapshot(), "student": student.snapshot()}
             torch.save(state, partial := file.with_suffix(".partial"))
             partial.replace(file)
-        results = {"before": state["before"], "after": student.evaluate()}
-        for name, line in results.items():
-            low, high = line["interval"]
-            print(f"{name}: accuracy {line['avg']:.1%} ({low:.1%} to {high:.1%}), Pass@8 {line['pass_at']['8']:.1%}")
+        after = report("after", student)
         print(f"The student, after {len(state['saved sets'])} promotions, is in {student.save(folder / 'student')}.")
-    return results
+    return {"before": before, "after": after}
 
 
 if __name__ == "__main__":
