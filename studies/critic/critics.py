@@ -5,10 +5,12 @@ Usage: critics.py RUN.toml EPISODES.pickle SPLIT [ARM ...]
 
 import gc
 import pickle
+import random
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,8 @@ RESAMPLES = 2000
 @dataclass(frozen=True)
 class Arm:
     settings: Sequence[str] = ()
+    replay: int = 0
+    """How many batches of earlier groups are added to each step."""
     reads_start: bool = True
     steps: int = 60
 
@@ -50,6 +54,7 @@ ARMS = {
     "after-lambda": Arm(["algorithm.advantage.lam=0.7"]),
     "after-clip": Arm(["train.updates=4", "critic.value_clip=0.2"]),
     "after-lora": Arm(["critic.lora_rank=8"]),
+    "after-replay": Arm(["train.updates=4"], replay=3),
 }
 
 
@@ -67,8 +72,10 @@ def train(run_toml: str, arm: Arm, batches: list[list[Group]]) -> Learner:
     learner = build_learner(config, build_loader(config, Progress(quiet=True)).load_policy(), exact=True)
     if not arm.reads_start:
         learner.critic.model.fitted_head.__class__ = OwnStateOnly
+    rng = random.Random(0)
     for step, groups in enumerate(batches[: arm.steps], 1):
-        learn(learner, groups, step)
+        replayed = rng.choices(list(chain(*batches[:step])), k=arm.replay * len(groups))
+        learn(learner, [*groups, *replayed], step)
     return learner
 
 
