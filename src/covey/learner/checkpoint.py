@@ -30,6 +30,7 @@ from covey.learner.optimizer import LossScale, Optimizer
 from covey.model.critic import Critic
 from covey.model.policy import Policy
 from covey.model.sets import heads_of, set_of
+from covey.model.value_head import LeastSquaresHead
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
 
 _STATE_FILE = "learner.pt"
@@ -43,8 +44,8 @@ def save_learner(learner: Learner, folder: Path) -> None:
     _save_weights(learner.policy.trained(), folder, WEIGHTS, ranks, "train")
     if learner.critic is not None:
         _save_weights(learner.critic.model.trained(), folder, CRITIC, ranks, "critic")
-        if (head := learner.critic.model.fitted_head) is not None and ranks.is_main:
-            _save_shard(head.state(), folder, CRITIC_HEAD, SINGLE_PROCESS)
+    if (head := _fitted_head(learner)) is not None and ranks.is_main:
+        _save_shard(head.state(), folder, CRITIC_HEAD, SINGLE_PROCESS)
     if learner.token_scorer is not None:
         _save_weights(learner.token_scorer.model.trained(), folder, SCORER, ranks, "algorithm.scorer")
     parts = {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()}
@@ -102,6 +103,7 @@ def snapshot_learner(learner: Learner) -> dict[str, Any]:
         "loss_scales": {stem: asdict(each.loss_scale) for stem, each in optimizers.items() if each.loss_scale},
         "parts": {kind: _loadable_state(part) for kind, part in learner.algorithm.parts()},
         "micro_batch_ceiling": learner.budget.saved(),
+        CRITIC_HEAD: None if (head := _fitted_head(learner)) is None else _copies(head.state()),
     }
 
 
@@ -118,8 +120,14 @@ def restore_learner(learner: Learner, snapshot: Mapping[str, Any]) -> None:
         optimizer.restore(map(_copies, snapshot["optimizers"][stem]))  # torch would update these tensors in place
         if optimizer.loss_scale is not None:
             optimizer.loss_scale = LossScale(**snapshot["loss_scales"].get(stem, {}))
+    if (head := _fitted_head(learner)) is not None:
+        head.restore(snapshot[CRITIC_HEAD])
     learner.budget.restore(snapshot["micro_batch_ceiling"])
     learner.algorithm.restore(snapshot["parts"])
+
+
+def _fitted_head(learner: Learner) -> LeastSquaresHead | None:
+    return None if learner.critic is None else learner.critic.model.fitted_head
 
 
 def _weights_by_role(learner: Learner) -> dict[str, Mapping[str, Tensor]]:
