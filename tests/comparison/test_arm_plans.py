@@ -159,3 +159,20 @@ def test_the_control_does_not_learn_from_the_teacher():
     assert not control.algorithm.needs("teacher_logprobs") and control.teacher == mixed.first.teacher
     with pytest.raises(InputError, match="learns only from its teacher"):
         control_for(only, checker.data(only.first))
+
+
+@pytest.mark.parametrize(
+    ("preset", "muted"),
+    [("repirl", {"scorer"}), ("threadweaver", {"shaping"}), ("dc-cot", {"shaping", "filter"}), ("hapo", {"group_edit"})]
+    + [(preset, set()) for preset in ("dapo", "thinking-seeds")],
+)
+def test_no_part_of_the_control_brings_in_the_real_reward(preset, muted):
+    [baseline] = plan(f"algorithm.preset={preset}")
+    control = control_for(baseline, ConfigChecker().data(baseline.first)).first
+    assert dict(baseline.first.algorithm.parts()).keys() - dict(control.algorithm.parts()).keys() == muted
+
+
+def test_a_baseline_that_scores_its_own_groups_has_no_control():
+    [baseline] = plan("algorithm.preset=slate")
+    with pytest.raises(InputError, match="slate may score its groups itself"):
+        control_for(baseline, ConfigChecker().data(baseline.first))

@@ -12,6 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from covey.algorithm.filters import AnyRightFork
+from covey.algorithm.rollouts import ThinkingSeeds
+from covey.algorithm.shaping import Overlong
 from covey.comparison.arms import FinishedArm, collect_finished_arms
 from covey.config.comparing import SAMPLING, flatten
 from covey.config.schema import Config, as_table
@@ -233,6 +236,11 @@ def control_for(baseline: PlannedArm, data: TaskData) -> PlannedArm:
             f"--control: replaces the baseline's rewards, but {baseline.name!r} learns only from its teacher; "
             "put an arm that learns from rewards first"
         )
+    if (part := baseline.first.algorithm.rollout) is not None and part._branches and type(part) is not ThinkingSeeds:
+        raise InputError(
+            f"--control: replaces the baseline's rewards, but the rollout {part.name} may score its groups itself; "
+            "put another arm first"
+        )
     configs = {point: _with_random_reward(config, data) for point, config in baseline.configs.items()}
     return PlannedArm(name=CONTROL, configs=configs, control=True)
 
@@ -322,6 +330,9 @@ def _with_random_reward(config: Config, data: TaskData) -> Config:
             )
     if isinstance(keep := table["algorithm"]["filter"], dict) and keep["name"] == "dynamic":
         keep["by"] = "rewards"  # by accuracy, the real reward would still choose what is trained on
-    table["algorithm"]["distill"] = False
-    table["algorithm"]["scorer"] = "none"  # it pays a real reward too
+    for kind, part in config.algorithm.parts():
+        # Each of these brings in real rewards, outcomes or solutions. A length penalty needs none of them.
+        pays = kind in ("distill", "scorer", "shaping") and not isinstance(part, Overlong)
+        if pays or isinstance(part, AnyRightFork) or "demonstration" in part.inputs():
+            table["algorithm"][kind] = "none"
     return Config.read(table)
