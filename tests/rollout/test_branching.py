@@ -5,6 +5,7 @@ import math
 import runpy
 import statistics
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import chat_server
@@ -151,7 +152,7 @@ def test_an_environment_that_blocks_is_never_copied(tiny_model, tmp_path):
     class Remote(Digits):
         instant = False
 
-    with pytest.raises(covey.RunError, match="Remote has no score method"):
+    with pytest.raises(covey.InputError, match="has no `score` method to score slate's steps"):
         in_environment(tiny_model, tmp_path, Remote, algorithm={"preset": "slate"})
 
 
@@ -168,11 +169,22 @@ def test_a_share_of_0_is_the_baseline_exactly(tiny_model, tmp_path):
     runs.assert_same_run(one_turn(tiny_model, tmp_path / "a", algorithm=seeds), one_turn(tiny_model, tmp_path / "b"))
 
 
-def test_a_token_drawn_at_02_and_now_at_03_has_a_ratio_of_15():
-    algorithm, now = covey.preset("thinking-seeds"), torch.tensor([[math.log(0.3)]], requires_grad=True)
-    drawn, one = batch(group([1], turns=[turn(logprobs=[math.log(0.2)])])), torch.ones(1, 1, 1)
-    UpdateLoss(algorithm, drawn, one, one, range(1), True, exact=False).microbatch_loss([0], now, None).backward()
-    assert now.grad.item() == pytest.approx(-1.5)
+@pytest.mark.parametrize(
+    ("objective", "now", "advantage", "gradient"),
+    [
+        ("clipped", 0.3, -1, 1.5),
+        ("clipped", 0.3, 1, 0),  # 1.5 is past the clip
+        ("clipped", 0.6, -1, 3),  # and no cap applies
+        ("reinforce", 0.6, -1, 2),  # it has no ratio, so the capped weight corrects it
+    ],
+)
+def test_a_token_drawn_at_02_and_now_at_03_has_a_ratio_of_15(objective, now, advantage, gradient):
+    algorithm = covey.preset("thinking-seeds", objective=objective)
+    logprob, advantages = torch.tensor([[math.log(now)]], requires_grad=True), torch.full((1, 1, 1), float(advantage))
+    drawn = replace(batch(group([1], turns=[turn(logprobs=[math.log(0.2)])])), staleness=torch.ones(1, 1, 1).long())
+    loss = UpdateLoss(algorithm, drawn, advantages, advantages, range(1), True, exact=False)
+    loss.microbatch_loss([0], logprob, None).backward()
+    assert logprob.grad.item() == pytest.approx(gradient)
 
 
 def test_thinking_seeds_start_from_the_earlier_checkpoint_and_weigh_its_tokens(tiny_model, tmp_path):
@@ -196,10 +208,10 @@ def test_thinking_seeds_start_from_the_earlier_checkpoint_and_weigh_its_tokens(t
         mu = by_version.gather(0, torch.tensor([drawn.token_versions]))[0].detach()
         assert drawn.logprobs == pytest.approx(mu.tolist(), abs=1e-4)
         assert sorted(drawn.token_versions) == list(drawn.token_versions) and drawn.token_versions.count(0) <= 3
-        weights = (by_version[1] - mu).exp().detach().clamp(max=2)
-        loss -= logged["advantage"] * (weights * by_version[1]).mean() / 8
+        ratio, advantage = (by_version[1] - mu).exp(), logged["advantage"]
+        loss -= torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 8
     loss.backward()
-    assert run.metrics[1]["sampler_gap"] > 0.01
+    assert run.metrics[1]["clipped"] > 0 and run.metrics[1]["sampler_gap"] < 1e-4
     for before, after in zip(models[1].parameters(), models[2].parameters(), strict=True):
         torch.testing.assert_close(after - before, -0.3 * before.grad, atol=2e-5, rtol=1e-3)
 
@@ -253,7 +265,7 @@ def test_slate_branches_an_agents_calls_if_it_has_a_scorer(tiny_model, tmp_path)
         return covey.train(settings, data=runs.ROWS, agent=toy_agents.branching, out=tmp_path / str(len(part)))
 
     replay.assert_update_matches(train(scorer=digits), tiny_model)
-    with pytest.raises(covey.InputError, match="no environment to score a step; set a scorer"):
+    with pytest.raises(covey.InputError, match="an agent cannot score slate's steps"):
         train()
 
 

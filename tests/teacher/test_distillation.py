@@ -178,7 +178,7 @@ ON_REWARDS |= {("adapters", "r2po"), ("scorer", "repirl")}
 @pytest.mark.parametrize("preset", REFUSED)
 def test_it_combines_with_every_part_or_gives_the_reason(preset):
     for kind, name in ((kind, name) for kind, names in PARTS.items() for name in names):
-        parts = {"distill": 1, kind: name}
+        parts = {"distill": 1, kind: name} | ({"rollout": name} if name in ("threadweaver", "dc-cot") else {})
         if name in REFUSED[preset] or (preset == "distill" and (kind, name) in ON_REWARDS):
             with pytest.raises(covey.InputError, match=f"{name} (ranks whole responses|works on the rewards)"):
                 covey.preset(preset, **parts)

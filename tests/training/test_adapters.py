@@ -1,12 +1,12 @@
 """Runs with named sets of weights: `dart`, `r2po`, and a part of the user's own."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 import runs
 import tiny
 import torch
+from episodes import batch, group
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -126,7 +126,7 @@ def test_r2pos_updates_equal_a_replay(step, corrected, tiny_model, tmp_path):
 
 def test_rarity_pays_even_for_failure():
     total = torch.tensor([[1, 1, 1, 0], [1, 1, 0, 0], [0.3, 0.1 + 0.2, torch.nan, 0]], dtype=torch.float64)
-    advantages = Rarity()(SimpleNamespace(total=total, graded=~total.isnan()))
+    advantages = Rarity()(batch(*(group([None if r != r else r for r in row]) for row in total.tolist())))
     expected = [[-0.5, -0.5, -0.5, 1.5], [0, 0, 0, 0], [-(3**-0.5), -(3**-0.5), 0, 2 * 3**-0.5]]
     torch.testing.assert_close(advantages, total.new_tensor(expected), atol=1e-5, rtol=0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -149,12 +149,16 @@ class Dart(Adapters):
 
 
 class Rarity(GroupAdvantage):
-    """The z-score of 1/n, where n counts the responses of the group that have the same reward."""
+    """The z-score of 1/n, where n counts the responses of the group that have the same reward.
+
+    A scorer and a shaping term are left out of that reward, since they would make every response unique.
+    """
 
     name: str = "rarity"
 
     def __call__(self, batch: Batch) -> Tensor:
-        total = batch.total
+        own = len({name for group in batch.groups for name in group.reward_weights}) or None  # these come first
+        total = replace(batch, rewards=batch.rewards[..., :own], reward_weights=batch.reward_weights[:, :own]).total
         peers = total[..., None].isclose(total[:, None], rtol=1e-9, atol=1e-12).sum(-1).to(total)
         return z_score((1 / peers).where(batch.graded, float("nan")), 1, 1e-6)
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 from pydantic import NonNegativeFloat, ValidationInfo, field_serializer, field_validator, model_validator
 
 from covey.algorithm.adapters import Adapters, Stage
-from covey.algorithm.advantages import MaxRl
+from covey.algorithm.advantages import AGrae, FGrpo, MaxRl
 from covey.algorithm.distillation import TEACHER, Distillation
 from covey.algorithm.drafts import Writer
-from covey.algorithm.filters import Dynamic
+from covey.algorithm.filters import AnyRightFork, Dynamic
 from covey.algorithm.kl import Kl
 from covey.algorithm.parts import (
     Advantage,
@@ -26,8 +26,9 @@ from covey.algorithm.parts import (
     Weights,
 )
 from covey.algorithm.registry import KINDS, PRESETS, part_class
+from covey.algorithm.rollouts import Slate
 from covey.algorithm.scorers import LearnedScorer, Repirl, TokenScorer
-from covey.algorithm.shaping import Overlong
+from covey.algorithm.shaping import DcCotReward, Overlong, ThreadWeaverBonus
 from covey.errors import InputError, describe_unknown
 from covey.utils import plugins
 from covey.utils.settings import Section, SettingError
@@ -132,6 +133,14 @@ class AlgorithmConfig(Section):
         if 0 < self.sampler_ratio_cap < 1:
             raise SettingError("sampler_ratio_cap", "should be at least 1, or 0 for no correction")
         for kind, part in self.parts():
+            if isinstance(part, AnyRightFork | DcCotReward | ThreadWeaverBonus) and self.writer is None:
+                raise SettingError(
+                    kind, f'{part.name} measures forks, but no reply can fork; set algorithm.rollout = "{part.name}"'
+                )
+            if isinstance(part, FGrpo | AGrae | Repirl) and isinstance(self.rollout, Slate):
+                raise SettingError(
+                    kind, f"{part.name} needs a success rate, but the groups of slate have only scores; change either"
+                )
             if "demonstration" not in part.inputs():
                 continue
             needs = f"{part.name} needs a demonstration"
@@ -209,6 +218,11 @@ class AlgorithmConfig(Section):
     def samples_off_policy(self) -> bool:
         """Whether the rollout part draws tokens with other weights than the policy's, or at other temperatures."""
         return self.rollout is not None and bool(self.rollout.refresh_every() or self.rollout.sets_temperature)
+
+    @property
+    def has_ratio_to_earlier(self) -> bool:
+        """Whether the objective's own ratio corrects for the tokens that a rollout part draws from earlier weights."""
+        return self.rollout is not None and self.rollout.refresh_every() > 0 and self.objective.token_ratio
 
     def table(self) -> dict[str, Any]:
         """Return all settings as a TOML table. Disabled parts are "none", so the preset does not restore them."""

@@ -127,6 +127,9 @@ class UpdateLoss:
     to π_old, so staleness does not use up its trust region (decoupled PPO, arXiv 2110.00641). On a stale token, the KL
     estimate is weighted too. As usual, w corrects for a token's own draw and not for those before it, which trades a
     bias for a bounded variance.
+
+    The exception is a token that a rollout part drew from earlier weights on purpose. If the objective has a ratio per
+    token, μ takes the place of π_old for it, so the ratio is π/μ and w is 1.
     """
 
     def __init__(
@@ -184,10 +187,15 @@ class UpdateLoss:
             self._compute_list_weights(groups[~self._has_list_weights[groups]])
 
         select = partial(rows_like, logprobs, rows)
-        mask = select(batch.mask)
+        mask, sampler_logprobs = select(batch.mask), select(batch.sampler_logprobs)
+        old_logprobs = logprobs.detach() if self.on_policy else select(batch.old_logprobs)
+        if batch.staleness is not None and algorithm.has_ratio_to_earlier:
+            earlier = (select(batch.staleness) > 0) & ~sampler_logprobs.isnan()
+            old_logprobs = sampler_logprobs.where(earlier, old_logprobs)
+            sampler_logprobs = sampler_logprobs.where(~earlier, torch.nan)  # nothing is left to correct
         tokens = Tokens(
             logprobs=logprobs,
-            old_logprobs=logprobs.detach() if self.on_policy else select(batch.old_logprobs),
+            old_logprobs=old_logprobs,
             advantages=select(self._token_advantages),
             mask=mask,
             turn_index=select(batch.turn_index),
@@ -197,7 +205,7 @@ class UpdateLoss:
             log=batch.log,
         )
         losses = _check_shape(algorithm.objective, algorithm.objective(tokens), mask.shape)
-        weights = self._importance_weights(tokens, select(batch.sampler_logprobs))
+        weights = self._importance_weights(tokens, sampler_logprobs)
         if weights is not None:
             losses = losses * weights
         if algorithm.kl is not None:

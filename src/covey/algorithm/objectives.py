@@ -20,6 +20,7 @@ class Clipped(Objective):
     """PPO's clipped surrogate loss: −min(ρ·A, clip(ρ, 1 − clip_low, 1 + clip_high)·A). arXiv 1707.06347."""
 
     silent_at_zero: ClassVar[bool] = True
+    token_ratio: ClassVar[bool] = True
 
     aggregation: Aggregation = "sequence-mean"
     clip_low: ClipLow = 0.2
@@ -50,6 +51,8 @@ class Gspo(Clipped):
 
     It uses the paper's per-token form, which has the same gradient and also accepts per-token advantages.
     """
+
+    token_ratio: ClassVar[bool] = False
 
     clip_low: ClipLow = 3e-4
     clip_high: NonNegativeFloat = 4e-4
@@ -82,6 +85,8 @@ class TurnRatio(Clipped):
     It uses the same per-token form as `gspo`. The paper's rescaling of heavily clipped gradients is not implemented.
     """
 
+    token_ratio: ClassVar[bool] = False
+
     def ratio(self, tokens: Tokens) -> Tensor:
         assert tokens.turn_index is not None
         turns, log_ratio = tokens.turn_index, tokens.log_ratio.detach()
@@ -93,6 +98,7 @@ class Cispo(Objective):
     """Clips the ratio but keeps the gradient: −stop_grad(min(ρ, 1 + clip_high))·A·log π. CISPO, arXiv 2506.13585."""
 
     silent_at_zero: ClassVar[bool] = True
+    token_ratio: ClassVar[bool] = True
 
     clip_high: NonNegativeFloat = 0.2
     """The ratio is capped this far above 1."""

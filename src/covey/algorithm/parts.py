@@ -90,6 +90,9 @@ class Objective(Part):
 
     silent_at_zero: ClassVar[bool] = False
     """True if a response whose advantages are all 0 has no gradient, so the learner can skip it."""
+    token_ratio: ClassVar[bool] = False
+    """True if each token has an importance ratio of its own. For a token that a rollout part drew from earlier weights,
+    that ratio is then taken to the probability that it was drawn with, in place of truncated importance sampling."""
 
     aggregation: Aggregation = "token-mean"
     """How the tokens' losses are averaged over an update."""
@@ -138,6 +141,8 @@ class Rollout(Part):
 
     sets_temperature: ClassVar[bool] = False
     """True if it samples at temperatures of its own. Importance sampling then corrects for them."""
+    forks_at: ClassVar[str] = ""
+    """The text at which its replies fork, if they do. A run whose first batch has no fork then says so."""
 
     async def __call__(self, sampler: GroupSampler) -> Sequence[Group]:
         """Return the groups to train on for one problem. Evaluations do not call it."""

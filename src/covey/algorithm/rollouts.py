@@ -75,6 +75,10 @@ class Slate(Rollout):
             _new_judge(self.judge)
         return self
 
+    @property
+    def asks_environment(self) -> bool:
+        return self.judge is None and self.scorer == _ENVIRONMENT
+
     def plugin_names(self) -> list[str]:
         return [self.name, self._saved(self.scorer)]
 
@@ -144,9 +148,9 @@ def _checked_score(given: Any) -> float | None:
 class ThinkingSeeds(Rollout):
     """An earlier checkpoint starts each reply, and the policy finishes it. Thinking Seeds, arXiv 2601.21476.
 
-    Every token is trained on. The paper's defaults are unknown, so these are our own. In our reading, a token of the
-    earlier checkpoint is weighted once by π/μ, where μ is the probability that it was drawn with. That is the weight of
-    asynchronous training, so `algorithm.sampler_ratio_cap` caps it, and the objective does not clip it.
+    Every token is trained on. The paper's defaults are unknown, so these are our own. In our reading, the ratio
+    that the objective clips is π/μ, where μ is the probability that the token was drawn with, and the earlier
+    checkpoint's tokens get no truncated importance sampling on top of that.
     """
 
     share: Annotated[float, Field(ge=0, lt=1)] = 0.5
@@ -172,11 +176,13 @@ class ThreadWeaver(Rollout):
     Thread i is started with `<Thread> i:` and ends at `</Thread>`. The reply then goes on after all the threads.
     """
 
+    forks_at: ClassVar[str] = "</Outlines>"
+
     max_threads: Annotated[int, Field(ge=1, le=64)] = 8
     """The most threads per fork. Further outlines get none."""
 
     async def reply(self, draft: Draft) -> Draft:
-        while (draft := await draft.sample("</Outlines>")).stopped_at:
+        while (draft := await draft.sample(self.forks_at)).stopped_at:
             count = min(draft.text.rpartition("<Outlines>")[2].count("<Outline>"), self.max_threads)
             threads = await gather(draft.write(f"<Thread> {i}:").sample("</Thread>") for i in range(1, count + 1))
             draft = draft.join(threads)
@@ -189,12 +195,14 @@ class DcCot(Rollout):
     Worker i is started with `<worker_i>` and ends at `</worker_i>`. The reply goes on after `</spawn_workers>`.
     """
 
+    forks_at: ClassVar[str] = "<spawn_workers>"
+
     workers: Annotated[int, Field(ge=2, le=64)] = 3
     """The number of workers per fork."""
 
     async def reply(self, draft: Draft) -> Draft:
         numbers = range(1, self.workers + 1)
-        while (draft := await draft.sample("<spawn_workers>")).stopped_at:
+        while (draft := await draft.sample(self.forks_at)).stopped_at:
             workers = await gather(draft.write(f"<worker_{i}>").sample(f"</worker_{i}>") for i in numbers)
             draft = draft.join(workers).write("</spawn_workers>")
         return draft

@@ -42,6 +42,8 @@ class EpisodeFactory:
     """The most environments that can be open at once, if they have a limit of their own."""
     lives_until_graded: bool = False
     """See `Adapter.lives_until_graded`."""
+    scores_steps: bool = False
+    """Whether `Environment.score` works."""
     watchdog: Watchdog | None = None
     """Is told of each failure at once, so that it can stop a batch whose environments never work."""
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from covey.algorithm.rollouts import Slate
 from covey.config.schema import Config
 from covey.errors import InputError
 from covey.rewards.failures import Watchdog
@@ -71,8 +70,6 @@ def refuse_unfit_for_agents(data: TaskData, config: Config, training: bool, has_
         for kind, part in config.algorithm.parts():
             if part is config.algorithm.scorer and "demonstration" in part.inputs():
                 raise InputError(f"algorithm.scorer: {part.name} needs a demonstration of the row's prompt, {reason}")
-            if isinstance(part, Slate) and part.scorer == "environment" and part.judge is None:
-                raise InputError(f"algorithm.rollout: an agent cannot score {part.name}'s steps; set scorer or judge")
             if kind in ("episode_edit", "group_edit"):
                 raise InputError(
                     f"algorithm.{kind}: {part.name} rebuilds an episode as one conversation from the row's prompt, "

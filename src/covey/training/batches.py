@@ -7,6 +7,7 @@ from covey.rollout.metrics import fork_metrics, rollout_metrics
 from covey.rollout.queue import RolloutQueue
 from covey.training.console import Progress
 from covey.training.evaluator import report_failures
+from covey.training.suitability import check_forks
 from covey.training.task import PreparedTask
 from covey.types import Group
 
@@ -49,6 +50,7 @@ class RolloutBatches:
 
     def __init__(self, queue: RolloutQueue, task: PreparedTask, progress: Progress) -> None:
         self._queue, self._task, self._progress = queue, task, progress
+        self._is_first = True
 
     def sync_weights(self, policy: "Policy", step: int) -> None:
         self._progress.doing("sampling")
@@ -57,6 +59,9 @@ class RolloutBatches:
     def next(self, step: int) -> list[Group]:
         self._latest = groups, rollout = self._queue.next(step)
         report_failures(self._progress, rollout.failures)
+        if self._is_first:
+            check_forks(self._task, rollout.groups, bool(groups), self._progress)
+            self._is_first = False
         self._rollout_metrics = rollout_metrics(rollout, self._task.criterion, self._task.data.train_sources)
         if self._task.forks:
             self._rollout_metrics |= fork_metrics([episode for group in rollout.groups for episode in group.episodes])

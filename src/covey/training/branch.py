@@ -20,10 +20,11 @@ StartFrom = Run | str | os.PathLike[str]
 
 _OTHER_WEIGHTS = "the checkpoint's weights fit only the model and adapter that they were trained in"
 _FIXED = {
+    # It comes first, since the part may have changed the rank too.
+    "algorithm.adapters.name": "the checkpoint holds the sets of weights that its own part added",
     **dict.fromkeys(
         ("model.name", "model.revision", "model.lora_rank", "model.lora_alpha", "model.lora_targets"), _OTHER_WEIGHTS
     ),
-    "algorithm.adapters.name": "the checkpoint holds the sets of weights that its own part added",
     "model.train_vision": "the checkpoint holds only the weights that were trained",
     "train.optimizer": "one optimiser cannot take over another's state",
     "critic.lora_rank": "the critic's weights fit only the adapter that they were trained in",

@@ -93,7 +93,8 @@ def _probe(make: MakeEnv, problems: Sequence[Problem], config: RolloutConfig) ->
             max_turns = config.max_turns or created[-1].max_turns
             if not isinstance(max_turns, int) or max_turns < 1:
                 raise InputError(f"{type(created[-1]).__name__}.max_turns: should be 1 or more, not {max_turns!r}")
-            return EnvFactory(make=make, instant=created[-1].instant, max_turns=max_turns)
+            instant, has_score = created[-1].instant, type(created[-1]).score is not Environment.score
+            return EnvFactory(make=make, instant=instant, max_turns=max_turns, scores_steps=instant or has_score)
     assert state.fault is not None
     raise InputError(f"{problem.id}: the environment does not start: {state.fault.summary}")
 

@@ -1,5 +1,6 @@
 """Health checks after each step, which stop a broken run early or warn of findings as they appear."""
 
+import fnmatch
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,10 +28,19 @@ class Health:
         logged."""
         if reason := self._stop_reason(line, last):
             return reason
+        if self._steps == 1:
+            self._warn_of_idle_adapters(line)
         for finding in self._watch.findings(but=self._reported):
             self._reported.add(finding.kind)
             self._progress.warn(str(finding))
         return None
+
+    def _warn_of_idle_adapters(self, line: Mapping[str, Any]) -> None:
+        for key in (key for key in fnmatch.filter(line, "adapters/*/tokens") if line[key] == 0):
+            self._progress.warn(
+                f"the adapter {key.split('/')[1]!r} acted at no response token in step {line['step']}; if {key} "
+                f"stays at 0, check that the task calls for the tags in algorithm.adapters.opening"
+            )
 
     def _stop_reason(self, line: Mapping[str, Any], last: bool) -> str | None:
         self._steps += 1

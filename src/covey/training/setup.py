@@ -33,6 +33,7 @@ from covey.training.health import Health
 from covey.training.held_out import TrainedProblems
 from covey.training.model_loader import ModelLoader
 from covey.training.schedule import Schedule
+from covey.training.suitability import check_parts
 from covey.training.task import PreparedTask, build_editor, enforce_length_limit, prompt_lengths, prompt_limits
 from covey.training.teacher import prepare_teacher
 from covey.training.trained_model import read_models
@@ -115,6 +116,7 @@ def set_up(
                 part=config.algorithm.rollout,
             )
             if training:
+                check_parts(config.algorithm, task, progress)
                 task = replace(task, editor=build_editor(task, config.algorithm, config.task.response_column, progress))
             yield task, loader
 

@@ -43,6 +43,7 @@ from covey.training.evaluator import Evaluator, report_failures
 from covey.training.loop import learn
 from covey.training.model_loader import ModelLoader
 from covey.training.setup import build_learner
+from covey.training.suitability import check_forks
 from covey.training.task import PreparedTask
 from covey.training.teacher import LocalModel
 from covey.types import Group, Problem
@@ -238,6 +239,7 @@ def run_trial(config: Config, task: PreparedTask, loader: ModelLoader, progress:
         second, sampling = steps.sample(2)
         full_learning = learning = steps.learn(_with_distinct_rewards(second), 2)
         groups, rounds = first + second, 1.0
+        check_forks(task, steps.unedited, trains=True, progress=progress)
         if (keep := steps.algorithm.filter) is not None:
             kept = fmean(map(keep, groups))
             rounds = expected_rounds(kept, config.rollout.prompts, keep.max_rounds)
