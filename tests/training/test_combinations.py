@@ -20,9 +20,8 @@ from covey.training.setup import set_up
 CHOICES = {kind: [*names, *["none"] * (kind not in ("advantage", "objective"))] for kind, names in PARTS.items()}
 CHOICES["advantage"].remove("zero")  # tests/teacher pairs this and `distill` with every other part
 del CHOICES["distill"]
-del CHOICES["adapters"]  # it changes the model, so test_adapters.py combines it with the others
-del CHOICES["scorer"]  # tests/learner/test_token_scorers.py combines it with the others
-del CHOICES["rollout"]  # it changes what is sampled, so tests/rollout combines it with the others
+for kind in ("rollout", "adapters", "scorer"):  # these change the model or the sampling, so they are in `FEATURES`
+    del CHOICES[kind]
 for kind, name in (("filter", "dc-cot"), ("shaping", "dc-cot"), ("shaping", "threadweaver")):  # these measure forks
     CHOICES[kind].remove(name)
 PER_TOKEN = ("reinforce++", "otb", "gigpo", "token-rloo", "gae", "evpo")
@@ -140,3 +139,92 @@ def test_every_accepted_pair_trains(parts, bench):
     moved = torch.cat([(a - b).flatten() for a, b in zip(policy.parameters(), start.parameters(), strict=True)])
     assert (len(groups), metrics["refused_updates"]) == (2, 0)
     assert 1e-4 < moved.norm() < 1
+
+
+class Forking(covey.Rollout):
+    """Forks as `threadweaver` and `dc-cot` do, but always, which the tiny model would not."""
+
+    async def reply(self, draft):
+        draft = (await draft.sample(max_tokens=1)).write("+")
+        return await draft.join(await draft.branch(2, max_tokens=2)).sample()
+
+
+FEATURES = {
+    "slate": {"algorithm.rollout": "slate"},
+    "thinking-seeds": {"algorithm.rollout": {"name": "thinking-seeds", "refresh": 2}},
+    "forks": {"algorithm.rollout": Forking},
+    "dart": {"algorithm.adapters": {"name": "dart", "opening": list("+abcdefgh"), "closing": list("=stuvwxyz")}},
+    "r2po": {"algorithm.adapters": {"name": "r2po", "head_steps": 1, "model_steps": 1}},
+    "repirl": {"algorithm.scorer": {"name": "repirl", "hidden": 8}},
+    "schedule": {"rewards": [{"name": runs.coin, "in_process": True, "schedule": {"start": 0.2}}]},
+    "critic": {"algorithm.advantage": "gae"},
+    "otb": {"algorithm.advantage": "otb"},
+    "f-grpo": {"algorithm.advantage": "f-grpo"},
+    "listwise": {"algorithm.objective": "lpo-forward", "train.updates": 2},
+    "quatro": {"algorithm.objective": "quatro", "train.updates": 2},
+    "fork bonus": {"algorithm.shaping": "threadweaver"},
+    "kl": {"algorithm.kl": 0.1},
+    "teacher": {"algorithm.distill": 0.5},
+    "curriculum": {"algorithm.curriculum": "heapa"},
+    "edit": {"algorithm.episode_edit": "cleaner"},
+    "asynchronous": {"rollout.max_staleness": 1},
+    "lora": {"model.lora_rank": 2},
+}
+MECHANISMS = ("slate", "thinking-seeds", "forks", "dart", "r2po", "repirl", "schedule")
+CLASHES = {
+    **{frozenset({rollout, "edit"}): "rebuilds an episode" for rollout in ("slate", "thinking-seeds", "forks")},
+    **{frozenset({"slate", other}): "needs a success rate" for other in ("repirl", "f-grpo")},
+    **{frozenset({"listwise", other}): "ranks whole responses" for other in ("critic", "otb", "teacher")},
+    **{frozenset({"fork bonus", other}): "no reply can fork" for other in ("slate", "thinking-seeds")},
+    frozenset({"thinking-seeds", "asynchronous"}): "limits the age",
+}
+
+
+def config_with(features, model):
+    settings = runs.config(model, rewards=[{"name": runs.coin, "in_process": True}], rollout={"group_size": 5})
+    for key, value in (pair for name in features for pair in FEATURES[name].items()):
+        section, _, field = key.partition(".")
+        settings[section] = settings.get(section, {}) | {field: value} if field else value
+    return settings | ({"teacher": {"model": model}} if "teacher" in features else {})
+
+
+def fit(features):
+    pairs = list(combinations(features, 2))
+    return not any(FEATURES[a].keys() & FEATURES[b].keys() or frozenset({a, b}) in CLASHES for a, b in pairs)
+
+
+def covering_features():
+    """Runs that between them pair each mechanism with every feature that it accepts."""
+    left = [pair for pair in combinations(FEATURES, 2) if pair[0] in MECHANISMS and fit(pair)]
+    while left:
+        chosen = [*left[0], *["forks"] * ("fork bonus" in left[0] and "forks" not in left[0])]
+        for name in FEATURES:
+            is_new = any((other, name) in left or (name, other) in left for other in chosen)
+            if name not in chosen and is_new and fit([*chosen, name]) and (name != "fork bonus" or "forks" in chosen):
+                chosen.append(name)
+        left = [pair for pair in left if not {*pair} <= {*chosen}]
+        yield chosen
+
+
+def test_mechanisms_that_clash_are_refused_when_the_config_is_read():
+    for pair, reason in CLASHES.items():
+        with pytest.raises(covey.InputError, match=reason):
+            covey.Config.read(config_with(pair, "nowhere"))
+
+
+@pytest.mark.parametrize("features", list(covering_features()), ids="+".join)
+def test_mechanisms_train_together_and_a_resume_or_a_trial_changes_nothing(features, tiny_model, tmp_path):
+    settings = config_with(features, tiny_model)
+    settings["train"]["save_every"] = 1
+    with runs.killed_after(2):
+        covey.train(settings, data=runs.ROWS, out=tmp_path)
+    run = covey.train(settings, data=runs.ROWS, out=tmp_path, resume=True)
+    assert all(line["grad_norm"] > 0 and not line["refused_updates"] for line in run.metrics)
+    if "asynchronous" in features:  # timing decides its batches, and a trainer refuses it
+        return
+    with covey.Trainer(settings, data=runs.ROWS) as trainer:
+        lines = trainer.train(1)
+        with trainer.trial():
+            trainer.train(2, runs.TEST_ROWS, seed=1)
+        lines += trainer.train(2)
+    assert runs.untimed(lines) == runs.untimed(run.metrics)
