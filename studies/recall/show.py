@@ -1,19 +1,13 @@
-"""Print the recall study's tables."""
+"""Print the table of the two SmolLM2 runs."""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import showing
-from showing import Arm
 
-import covey
-from covey.comparison.statistics import paired_difference
 from covey.recall.evaluation import RecallMetrics, accuracy_change
-
-ARMS = ("all five", "without `hallucination`", "without `policy-recall`", "without either")
 
 
 def share(estimate: RecallMetrics | None) -> str:
@@ -55,27 +49,14 @@ def print_models(recall: RecallMetrics, in_prompt: RecallMetrics) -> None:
     differences["RL less warm start, recall"] = (ours["warm-start"], ours["rl"])
     differences["RL less warm start, in-prompt"] = (theirs["warm-start"], theirs["rl"])
     for label, pair in differences.items():
-        if found := accuracy_change(*pair):
+        if found := accuracy_change(*pair, {}):
             print(f"{label}: {change(found['avg'], found['interval'])}")
     common = recall["most_common_action"]
     print(f"fewer words: {1 - words(ours['rl']) / words(theirs['rl']):.1%}")
     print(f"always {common['action']}: {share(common['accuracy'])}\n")
 
 
-def print_ablations(arms: list[Arm]) -> None:
-    measures = ["accuracy", "reward/policy-recall", "reward/hallucination"]
-    rows = [["warm start", *(showing.level(arms[0], name, "before") for name in measures)]]
-    for label, arm in zip(ARMS, arms, strict=True):
-        rows.append([label, *(showing.against_baseline(arm, name) for name in measures)])
-    showing.print_table(["rewards", "accuracy", "`policy-recall`", "`hallucination`"], rows)
-    evals = [covey.load_run(run).evals for run in arms[0]["runs"]]
-    gain = paired_difference(*(np.array([lines[place]["scores"] for lines in evals]) for place in (-1, 0)))
-    print(f"all five less the warm start: {change(gain.mean, gain.interval)}")
-
-
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     arms = [json.loads((out / name / "evaluation.json").read_text()) for name in ("recall", "in-prompt")]
     print_models(*arms)
-    if (out / "ablations").is_dir():
-        print_ablations(showing.arms_of(out / "ablations"))

@@ -82,7 +82,7 @@ def test_what_cannot_be_imitated_is_skipped_and_counted(shop):
         {"messages_display": "user: Hi.\nassistant: None\ntool: 7"},
     ]
     assert shop.prepare(rows).skipped == {
-        "unlabelled, with no teacher": 1,
+        "unlabelled, with no teacher or retriever named": 1,
         "before the user has spoken": 1,
         "a call whose arguments are not a JSON object": 1,
         "in a trajectory that failed its task": 1,
@@ -210,11 +210,6 @@ def test_a_bad_row_is_named_before_anything_is_asked_or_written(shop, row, messa
     with serving() as server, pytest.raises(InputError, match=re.escape(f"chats.jsonl:2: {message}")):
         shop.prepare([shop.chat(), bad], {"url": server.url})
     assert not server.requests and not shop.out.exists()
-
-
-def test_with_no_labels_a_teacher_is_needed(shop):
-    with pytest.raises(InputError, match=r"chats.jsonl:1: message 3: has no `rules`.*teacher.model"):
-        shop.prepare([shop.chat()])
 
 
 def test_an_edited_file_is_never_overwritten(shop):

@@ -107,7 +107,7 @@ def test_a_rerun_asks_only_what_is_new(shop):
 def test_a_local_teacher_writes_what_transformers_would_and_is_not_loaded_again(shop, tmp_path, monkeypatch):
     folder = tmp_path / "model"
     tiny.save(folder, max_position_embeddings=2048)
-    teacher, replies = {"model": str(folder), "max_new_tokens": 6, "refinements": 0}, {}
+    teacher, replies = {"model": str(folder), "method": "write", "max_new_tokens": 6, "refinements": 0}, {}
     asked = [{"role": "user", "content": "Which?"}]
     too_long = [{"role": "user", "content": "why not " * 2000}]
     questions = [Question(chat, prefill="Rules:") for chat in (too_long, asked)]

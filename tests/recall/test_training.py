@@ -23,8 +23,10 @@ from covey.recall.rewards import Citing
 from covey.recall.rules import read_rules
 from covey.training.batches import RolloutBatches
 from covey.training.console import Progress
+from covey.training.local_chat import LocalChatModel
 from covey.training.sft import SFTBatches
 from covey.types import Episode, Group, Problem, Turn
+from covey.utils.chat import ChatReply
 
 POLICY = "- [R1] Refund broken things.\n- [R2] Deny late returns.\n"
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "refund", "arguments": "{}"}}]}
@@ -102,6 +104,21 @@ def test_a_teacher_labels_the_conversations_once(project, tmp_path, monkeypatch)
         assert trained("--out", tmp_path / "run", "--resume") == table
     assert len(server.requests) == len(chats)
     assert "Refund broken things. [R1]" in (tmp_path / "run/data/test.jsonl").read_text()
+
+
+def test_a_run_whose_local_teacher_wrote_its_labels_resumes_with_them(project, tmp_path, monkeypatch):
+    """In format 1 there was no `teacher.method`, and a local teacher always wrote."""
+
+    def answer(self, questions, on_reply):
+        for index in range(len(questions)):
+            on_reply(index, ChatReply(text=f"Rules: R1\nThought: {THOUGHT}"))
+
+    monkeypatch.setattr(LocalChatModel, "answer", answer)
+    chats = [[{"role": "user", "content": f"{n} is broken"}, CALL] for n in range(10)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    own = [f"recall.conversations={tmp_path / 'chats.jsonl'}", f"teacher.model={project.parent / 'model'}"]
+    table = trained(project, *QUICK, *own, "teacher.method=write", "--out", tmp_path / "run")
+    assert trained(project, *QUICK, *own, "--out", tmp_path / "run", "--resume") == table
 
 
 def test_the_function_starts_from_a_named_step_and_resumes(project, finished, tmp_path):

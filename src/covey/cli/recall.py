@@ -114,10 +114,13 @@ def prepare(
         list[str],
         typer.Argument(
             metavar="CONVERSATIONS... [teacher.key=value ...]",
-            help="Conversation files, followed by teacher settings such as teacher.model=NAME teacher.url=URL.",
+            help="Conversation files, followed by any teacher settings, such as teacher.model=NAME teacher.url=URL.",
         ),
     ],
     out: Annotated[Path, typer.Option(help="The output folder. It also caches the teacher's replies.")],
+    retriever: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The sentence embedder that finds unlabelled messages' rules.")
+    ] = None,
     tools: Annotated[
         str | None, typer.Option(metavar="FILE", help="Tool schemas, for conversations that have none.")
     ] = None,
@@ -140,6 +143,7 @@ def prepare(
             files,
             out,
             teacher=_teacher_config([text for text in arguments if Path(text) not in files]),
+            retriever=retriever,
             tools=tools,
             validation=validation,
             test=test,

@@ -13,7 +13,9 @@ from pydantic import (
 
 from covey.learner.config import TrainConfig
 from covey.utils.chat import ChatSettings
-from covey.utils.settings import AbsolutePath, Section, SettingError
+from covey.utils.settings import AbsolutePath, Section, SettingError, absolute_if_present
+
+DEFAULT_RETRIEVER = "sentence-transformers/all-MiniLM-L12-v2"
 
 
 def _listed(value: Any) -> Any:
@@ -41,6 +43,10 @@ class RecallConfig(Section):
     """A file of conversations, or a list of files."""
     tools: AbsolutePath | None = None
     """Tool schemas, for conversations that have none."""
+    retriever: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] | None = None
+    """The sentence embedder that finds the rules for unlabelled messages: a Hub name or folder, by default
+    `sentence-transformers/all-MiniLM-L12-v2`. If some messages have labels and there is no teacher, the others are
+    labelled only if you set this."""
     prepared: AbsolutePath | None = None
     """A folder that `covey recall prepare` wrote, in place of the keys above. That command has more options, and lets
     you inspect the labels first."""
@@ -54,21 +60,33 @@ class RecallConfig(Section):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if self.prepared and (self.policy or self.conversations or self.tools):
-            raise SettingError(
-                "prepared", "is already prepared, so remove recall.policy, recall.conversations and recall.tools"
-            )
+        given = [key for key in ("policy", "conversations", "tools", "retriever") if getattr(self, key)]
+        if self.prepared and given:
+            raise SettingError("prepared", f"is already prepared, so remove recall.{', recall.'.join(given)}")
         if self.policy and not self.conversations:
             raise SettingError("conversations", "is required with recall.policy")
-        if (self.conversations or self.tools) and not self.policy:
-            raise SettingError(
-                "policy", f"is required with recall.{'conversations' if self.conversations else 'tools'}"
-            )
+        if given and not self.policy:
+            raise SettingError("policy", f"is required with recall.{given[0]}")
         return self
 
 
 class TeacherConfig(ChatSettings):
+    method: Literal["auto", "choose", "write"] = "auto"
+    """`"choose"` weighs the retriever's best rules by the teacher's odds of "Yes", so that even a small model gives
+    valid labels. `"write"` has it read the whole policy and write the rules and a thought. Auto writes with `url` or
+    `review`, and otherwise chooses."""
     refinements: Annotated[int, Field(ge=0, le=10)] = 2
-    """How many times an invalid label is sent back for correction before it is dropped."""
+    """How many times an invalid written label is sent back for correction before it is dropped."""
     review: bool = False
-    """Have the teacher also review each label that passes the checks. This doubles the requests."""
+    """Have the teacher also review each written label that passes the checks. This doubles the requests."""
+
+    @property
+    def writes(self) -> bool:
+        return self.method == "write" or self.url is not None or self.review
+
+    @model_validator(mode="after")
+    def _refuse_what_cannot_choose(self) -> Self:
+        if self.method == "choose" and self.writes:
+            cause = "an endpoint cannot score given text" if self.url else "only written labels are reviewed"
+            raise SettingError("method", f'cannot be "choose" with teacher.{"url" if self.url else "review"}: {cause}')
+        return self

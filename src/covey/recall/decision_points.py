@@ -17,6 +17,7 @@ from covey.types import Message, Row
 
 USER = "user"
 SPLITS = ("train", "validation", "test")
+MAX_LABEL_RULES = 5
 
 INSTRUCTION = (
     "In <think>, cite each rule that applies as: - text [id]\n"

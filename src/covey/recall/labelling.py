@@ -1,4 +1,4 @@
-"""Asking a teacher to label decision points, and checking its labels."""
+"""Asking a teacher to write the labels of decision points, and checking them."""
 
 import json
 import re
@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from covey.recall.config import TeacherConfig
-from covey.recall.decision_points import DecisionPoint, Label
+from covey.recall.decision_points import MAX_LABEL_RULES, DecisionPoint, Label
 from covey.recall.rules import ID_PATTERN, Rule
 from covey.recall.rules.rule import normalise
 from covey.recall.teacher import Teacher
 from covey.types import Message
 from covey.utils.chat import Chat, ChatReply, Question
 
-MAX_LABEL_RULES = 5
 MAX_THOUGHT_WORDS = 80
 
 # Described and not shown, since a small model copies a pattern word for word.
@@ -46,7 +45,7 @@ _HINDSIGHT = re.compile(r"\bnext_step\b|\b(?:given|shown|provided) (?:next )?(?:
 _CODE = re.compile(r"\b(?:[A-Za-z]+_?\d\w{2,}|[A-Za-z][A-Za-z_]*_\d+|\d{6,})\b")
 """An identifier such as an order number, which unlike a price cannot be derived."""
 
-_REFUSED = "the request was refused"
+REFUSED = "the request was refused"
 
 
 @dataclass(frozen=True)
@@ -65,12 +64,12 @@ class Attempt:
 
     point: DecisionPoint
     """Its `label` is set once one passes the checks."""
-    chat: Chat
+    chat: Chat = ()
     answer: str = ""
     faults: list[LabelFault] = field(default_factory=list)
 
 
-def label_points(
+def write_labels(
     points: Sequence[DecisionPoint], rules: Sequence[Rule], teacher: Teacher, config: TeacherConfig
 ) -> list[Attempt]:
     """Label each point, and send a rejected label back up to `config.refinements` times. Keeps the points' order."""
@@ -97,7 +96,7 @@ def label_points(
             else:
                 attempt.faults.append(result)
                 attempt.chat = refinement_chat(attempt.chat, attempt.answer, result.detail)
-        pending = [attempt for attempt in pending if not attempt.point.label and attempt.faults[-1].kind != _REFUSED]
+        pending = [attempt for attempt in pending if not attempt.point.label and attempt.faults[-1].kind != REFUSED]
     return attempts
 
 
@@ -119,8 +118,8 @@ class LabelPrompts:
         return [{"role": "user", "content": f"{self._context(point)}\n\n{written}\n\n{_REVIEW}"}]
 
     def _context(self, point: DecisionPoint) -> str:
-        conversation = "\n".join(map(_format_message, point.prompt))
-        step = _format_message(point.action)
+        conversation = "\n".join(map(format_message, point.prompt))
+        step = format_message(point.action)
         return f"{self._policy}\n\n<conversation>\n{conversation}\n</conversation>\n\n<next_step>\n{step}\n</next_step>"
 
 
@@ -130,7 +129,8 @@ def refinement_chat(chat: Chat, answer: str, fault: str) -> Chat:
     return [*chat, {"role": "assistant", "content": answer or "(nothing)"}, {"role": "user", "content": again}]
 
 
-def _format_message(message: Message) -> str:
+def format_message(message: Message) -> str:
+    """Write a message as the lines of a transcript."""
     speaker = "agent" if message["role"] == "assistant" else message["role"]
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [f"{speaker} calls {function['name']}({function['arguments']})" for function in functions]
@@ -179,7 +179,7 @@ class LabelChecker:
             return LabelFault(
                 "written with hindsight", f"the agent has yet to choose its step, so cannot say {shown[0]!r}"
             )
-        sources = [*map(_format_message, (*point.prompt, point.action)), *(rule.text for rule in rules)]
+        sources = [*map(format_message, (*point.prompt, point.action)), *(rule.text for rule in rules)]
         if any(words in normalise(source) for source in (sources[len(point.prompt) :])):
             return LabelFault("no reasoning", "the thought only repeats the step or a rule; say why the step follows")
         known = "\n".join(sources).lower()
@@ -222,4 +222,4 @@ def _parse_answer(answer: str) -> tuple[str, str] | None:
 
 
 def _refusal(reply: ChatReply) -> LabelFault | None:
-    return None if reply.refusal is None else LabelFault(_REFUSED, reply.refusal)
+    return None if reply.refusal is None else LabelFault(REFUSED, reply.refusal)

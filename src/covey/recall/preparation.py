@@ -8,21 +8,26 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from covey.errors import InputError, RunError
-from covey.recall.config import TeacherConfig
+from covey.model.config import ModelConfig
+from covey.recall.choosing import choose_labels, weigh_shortlists
+from covey.recall.config import DEFAULT_RETRIEVER, TeacherConfig
 from covey.recall.conversations import TRIAL, UserLabels, read_conversations, read_schemas
 from covey.recall.decision_points import SPLITS, DecisionPoint
 from covey.recall.extraction import DecisionExtractor, PolicyRemover
-from covey.recall.labelling import Attempt, label_points
+from covey.recall.labelling import Attempt, write_labels
+from covey.recall.retrieval import Array, rule_log_odds
 from covey.recall.rules import Rule, is_rules_file, read_rules, rules_as_jsonl
 from covey.recall.teacher import Teacher
 from covey.run.files import to_json, write_text
 from covey.training.console import Progress
+from covey.training.trained_model import read_named_model
 from covey.utils.text import MAX_BYTES, one_line, read_text
 
 RULES = "rules.jsonl"
@@ -36,6 +41,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 _PROGRESS_INTERVAL = 10.0  # seconds
 _MAX_DATA_BYTES = MAX_BYTES // 2  # with their labels, the files can then be read again
+_MAX_PAIRS = 50_000_000  # of a point and a rule, which take about 2 GB in retrieval
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +56,14 @@ class Preparation:
     """The number per split."""
     split_conversations: Mapping[str, int]
     labelled_by: Mapping[str, int]
+    retriever: str | None
+    """The embedder, if one was used."""
     refined: int
     """Labels that passed after they were sent back."""
     dropped: Mapping[str, int]
     """Decision points that got no valid label, by their last fault."""
     skipped: Mapping[str, int]
-    """Assistant messages that were not sent to a teacher, by reason."""
+    """Assistant messages that were not labelled, by reason."""
     requests: int
     cached_replies: int
     shared_instructions_removed: bool
@@ -77,9 +85,11 @@ class Preparation:
         ]
         if self.requests or self.cached_replies:
             lines.append(
-                f"Teacher: {self.requests:,} requests, and {self.cached_replies:,} replies from the cache. "
-                f"{self.refined:,} labels passed after a retry."
+                f"Teacher: {self.requests:,} requests, and {self.cached_replies:,} replies from the cache."
+                + f" {self.refined:,} labels passed after a retry." * (self.retriever is None)
             )
+        if self.retriever:
+            lines.append("Some retrieved rules will be wrong, so read a sample of train.jsonl before you rely on them.")
         return "\n".join(lines)
 
 
@@ -89,6 +99,7 @@ def prepare(
     out: Path,
     *,
     teacher: TeacherConfig | None = None,
+    retriever: str | None = None,
     tools: str | Path | None = None,
     validation: float = 0.1,
     test: float = 0.1,
@@ -97,7 +108,7 @@ def prepare(
     keep_shared_instructions: bool = False,
     progress: Progress | None = None,
 ) -> Preparation:
-    """Write the rules and each split's labelled decision points. All input is checked before a teacher is called.
+    """Write the rules and each split's labelled decision points. All input is checked before a model is called.
 
     If `policy` is a rules file, instructions that all conversations share count as policy too, unless
     `keep_shared_instructions` is set.
@@ -112,13 +123,14 @@ def prepare(
         drop_system=drop_system,
     )
     points = _extract_points(conversations, rules, extractor, removes_shared)
-    points = _select_points(points, extractor.skipped, teacher is not None, shortest)
+    retriever = _retriever_for(points, teacher, retriever)
+    points = _select_points(points, extractor.skipped, bool(teacher or retriever), shortest)
     chosen = _user_splits(points)
     _warn_of_input(extractor, progress)
     folder = PreparedFolder(Path(out).expanduser(), policy)
     with folder.claimed():
         unlabelled = [point for point in points if point.label is None]
-        attempts, asked, reused = _label(unlabelled, rules, teacher, folder.path / CACHE, progress)
+        attempts, asked, reused = _label(unlabelled, rules, retriever, teacher, folder.path / CACHE, progress)
         answered = (attempt.point for attempt in attempts)
         labelled = [point for point in (p if p.label else next(answered) for p in points) if point.label]
         labels = [point.label for point in labelled if point.label]
@@ -132,6 +144,7 @@ def prepare(
             decision_points={name: len(some) for name, some in splits.items()},
             split_conversations={name: len({point.conversation for point in some}) for name, some in splits.items()},
             labelled_by=dict(Counter(label.by for label in labels)),
+            retriever=retriever if attempts else None,
             refined=sum(bool(attempt.faults and attempt.point.label) for attempt in attempts),
             dropped=dict(Counter(attempt.faults[-1].kind for attempt in dropped)),
             skipped=dict(extractor.skipped),
@@ -277,18 +290,23 @@ def _extract_points(
     return points
 
 
+def _retriever_for(points: Sequence[DecisionPoint], teacher: TeacherConfig | None, named: str | None) -> str | None:
+    """Return the embedder to label with, if any. Retrieved labels are not mixed with a user's own unasked."""
+    if teacher and teacher.writes:
+        if named:
+            raise InputError("retriever: is not used with a teacher that writes its labels; remove one of them")
+        return None
+    return named or (DEFAULT_RETRIEVER if teacher or not any(point.label for point in points) else None)
+
+
 def _select_points(
-    points: list[DecisionPoint], skipped: Counter[str], has_teacher: bool, shortest: int | None
+    points: list[DecisionPoint], skipped: Counter[str], can_label: bool, shortest: int | None
 ) -> list[DecisionPoint]:
-    usable = [point for point in points if has_teacher or point.label]
-    if not usable:
-        raise InputError(
-            f"{points[0].where}: has no `rules`, and neither does any other message; label some, or set teacher.model"
-        )
+    usable = [point for point in points if can_label or point.label]
     if shortest is not None and shortest < 1:
         raise InputError(f"shortest: should be at least 1, not {shortest}")
     kept = sorted(sorted(range(len(usable)), key=lambda index: usable[index].size)[:shortest])
-    skipped += Counter({"unlabelled, with no teacher": len(points) - len(usable)})
+    skipped += Counter({"unlabelled, with no teacher or retriever named": len(points) - len(usable)})
     skipped += Counter({f"not among the {shortest} shortest": len(usable) - len(kept)})
     if (size := sum(usable[index].size for index in kept)) > _MAX_DATA_BYTES:
         raise InputError(
@@ -301,31 +319,56 @@ def _select_points(
 def _label(
     points: Sequence[DecisionPoint],
     rules: Sequence[Rule],
+    retriever: str | None,
     config: TeacherConfig | None,
     cache: Path,
     progress: Progress,
 ) -> tuple[list[Attempt], int, int]:
-    """Label points with the teacher. Returns the attempts, the number of requests and the number of cache hits."""
-    if config is None or not points:
+    """Label points. Returns the attempts, the number of requests to a teacher and the number of cache hits."""
+    if not points:
         return [], 0, 0
-    progress.say(f"Labelling {len(points):,} decision points with {config.model}.")
-    teacher = Teacher(config, cache, progress.warn, _progress_reporter(progress))
+    models = " and ".join(filter(None, (retriever, config and config.model)))
+    progress.say(f"Labelling {len(points):,} decision points with {models}.")
+    if retriever and config:
+        read_named_model(ModelConfig(name=config.model), "teacher.model")  # to refuse a misspelt name at once
+    log_odds = _retrieve(points, rules, retriever, progress) if retriever else None
+    if config is None:
+        assert log_odds is not None
+        return choose_labels(points, rules, log_odds, f"model:{retriever}"), 0, 0
+    teacher = Teacher(config, cache, progress.warn, _progress_reporter(progress, "replies in this round"))
     try:
-        return label_points(points, rules, teacher, config), teacher.asked, teacher.reused
+        if log_odds is None:
+            attempts = write_labels(points, rules, teacher, config)
+        else:
+            weighed = weigh_shortlists(points, rules, log_odds, teacher, progress.warn)
+            attempts = choose_labels(points, rules, weighed, f"model:{models}")
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
             "Interrupted. The replies so far are saved: run the command again to continue."
         ) from None
+    return attempts, teacher.asked, teacher.reused
 
 
-def _progress_reporter(progress: Progress) -> Callable[[int, int], None]:
+def _retrieve(points: Sequence[DecisionPoint], rules: Sequence[Rule], retriever: str, progress: Progress) -> Array:
+    if len(points) * len(rules) > _MAX_PAIRS:
+        raise InputError(
+            f"with {len(rules):,} rules, the retriever can label at most {_MAX_PAIRS // len(rules):,} decision points, "
+            f"not {len(points):,}; give fewer conversations, or keep only the --shortest"
+        )
+    from covey.model.embedder import Embedder
+
+    embed = partial(Embedder(retriever, "retriever"), on_progress=_progress_reporter(progress, "sentences"))
+    return rule_log_odds(points, rules, embed)
+
+
+def _progress_reporter(progress: Progress, unit: str) -> Callable[[int, int], None]:
     last_said = time.monotonic()
 
     def report(done: int, total: int) -> None:
         nonlocal last_said
         if time.monotonic() - last_said >= _PROGRESS_INTERVAL:
             last_said = time.monotonic()
-            progress.say(f"  {done:,} of this round's {total:,} replies")
+            progress.say(f"  {done:,} of {total:,} {unit}")
 
     return report
 

@@ -228,9 +228,12 @@ class Support(Task):
 
 
 @functools.cache
-def decisions(split: Split) -> tuple[Row, ...]:
-    """Generate a split's decision points, in the format that `covey recall prepare` writes."""
-    return tuple(islice(_distinct_decisions(split), _SIZES[split]))
+def decisions(split: Split, count: int | None = None) -> tuple[Row, ...]:
+    """Generate a split's decision points, in the format that `covey recall prepare` writes.
+
+    A `count` above the split's size adds more of the same kind.
+    """
+    return tuple(islice(_distinct_decisions(split), count or _SIZES[split]))
 
 
 def _distinct_decisions(split: Split) -> Iterator[Row]:

@@ -141,18 +141,21 @@ def _load_data(settings: RecallSettings, out: Path, progress: Progress) -> Recal
     recall = settings.recall
     if recall.policy is None:
         return RecallData.read(Path(recall.prepared)) if recall.prepared else RecallData.of_support()
-    if settings.teacher is not None:
-        read_named_model(settings.run.model)  # a misspelt name is refused before the teacher is paid
+    read_named_model(settings.run.model)  # a misspelt name is refused before anything is labelled
     conversations = [Path(file) for file in recall.conversations]
     folder, teacher = out / _PREPARED, settings.teacher
-    # A run that has started must get the prompts that it started with.
+    # A run that has started must get the prompts and labels that it started with.
     has_summary = _has_begun(out) and (folder / SUMMARY).exists()
-    keep_shared = has_summary and not json.loads((folder / SUMMARY).read_text()).get("shared_instructions_removed")
+    before = json.loads((folder / SUMMARY).read_text()) if has_summary else {}
+    keep_shared = has_summary and not before.get("shared_instructions_removed")
+    if teacher and has_summary and not (before.get("retriever") or recall.retriever):
+        teacher = teacher.model_copy(update={"method": "write"})  # as a local teacher always did in format 1
     result = prepare(
         Path(recall.policy),
         conversations,
         folder,
         teacher=teacher,
+        retriever=recall.retriever,
         tools=recall.tools,
         keep_shared_instructions=keep_shared,
         progress=progress,

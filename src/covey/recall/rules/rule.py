@@ -104,7 +104,7 @@ def _candidates(
 
 def _vectors(rules: Sequence[Rule]) -> list[dict[str, float]]:
     """Return a unit-length IDF vector of word stems per rule."""
-    stems = [set(_stems(rule.wording)) for rule in rules]
+    stems = [set(word_stems(rule.wording)) for rule in rules]
     counts = Counter(stem for some in stems for stem in some)
     # A stem in two rules may be in two versions of one, so it is as rare as a stem can be.
     weights = [{stem: math.log(1 + len(rules) / max(counts[stem], 2)) for stem in some} for some in stems]
@@ -112,7 +112,13 @@ def _vectors(rules: Sequence[Rule]) -> list[dict[str, float]]:
     return [{s: w / length for s, w in vector.items()} for vector, length in zip(weights, lengths, strict=True)]
 
 
-def _stems(text: str) -> Iterator[str]:
+def content_words(text: str) -> Iterator[str]:
+    """Yield the words that are neither numbers nor stop words."""
+    return (word for word in normalise(text).split() if word.isalpha() and not _STOP_WORDS.fullmatch(word))
+
+
+def word_stems(text: str) -> Iterator[str]:
+    """Yield a crude stem of each word that is not a stop word."""
     for word in normalise(text).split():
         if word[0] >= "\u2e80":  # Chinese and Japanese put no spaces between words
             yield from (word[at : at + 2] for at in range(max(len(word) - 1, 1)))
