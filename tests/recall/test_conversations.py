@@ -235,7 +235,10 @@ def test_a_folder_is_prepared_by_one_process_at_a_time(shop):
         (["teacher.model=x", "teacher.url=localhost:1"], "teacher.url: should start with http"),
         (["teacher.model=x", "teacher.url=http://me:secret@127.0.0.1/v1"], "teacher.url: contains a password"),
         (["teacher.model=x", "teacher.api_key_env=sk-secret"], "and not the key"),
-        (["teacher.model=x", "teacher.api_key_env=KEY"], "teacher.api_key_env: applies only to an endpoint; set url too"),
+        (
+            ["teacher.model=x", "teacher.api_key_env=KEY"],
+            "teacher.api_key_env: applies only to an endpoint; set url too",
+        ),
         (["--test", "0.5", "--validation", "0.5"], "add up to less than 1"),
         (["--shortest", "0"], "at least 1"),
     ],
