@@ -5,8 +5,6 @@ from itertools import pairwise
 
 import torch
 
-from covey.kernels.interface import DecoderLayer, Norm, Scoring
-
 
 @cache
 def install():
@@ -14,38 +12,7 @@ def install():
     library.impl("_flash_attention_forward", _flash_forward, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")
     library.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CPU")
-    library.impl("addmm.dtype_out", _add_wide_product, "CPU")
     return library  # the registrations last as long as it does
-
-
-def decoder_layer(kernels, width, heads, key_heads, size, dtype, extras, device="cpu", rounded=None):
-    """A random layer. With `extras` it has biases, and norms on its queries and keys. Weights are first `rounded`."""
-
-    def values(*shape, scale=1.0):
-        return (scale * torch.randn(shape)).to(rounded or dtype).to(device, dtype)
-
-    def linear(outputs, inputs, biased=extras):
-        return kernels.pack(values(outputs, inputs, scale=inputs**-0.5), values(outputs) if biased else None)
-
-    def norm(size):
-        return Norm(values(size).float(), 1e-2)
-
-    return DecoderLayer(
-        attention_norm=norm(width),
-        qkv=linear((heads + 2 * key_heads) * size, width),
-        query_norm=norm(size) if extras else None,
-        key_norm=norm(size) if extras else None,
-        scoring=Scoring(scale=size**-0.5),
-        output=linear(width, heads * size),
-        mlp_norm=norm(width),
-        gate_up=linear(4 * width, width, biased=False),
-        down=linear(width, 2 * width),
-    )
-
-
-def _add_wide_product(total, a, b, out_dtype, *, out):
-    assert a.dtype == b.dtype and total.dtype == out_dtype == out.dtype
-    return out.copy_(total + a.to(out_dtype) @ b.to(out_dtype))
 
 
 def _check(tensors, indices):

@@ -6,7 +6,6 @@ only under TRITON_INTERPRET=1, which `test_without_a_card.py` sets.
 
 import os
 import random
-from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -22,7 +21,7 @@ from covey.engine.protocol import Request, Sampling
 from covey.kernels import reference
 from covey.kernels.gpu import GpuKernels, flash, flex
 from covey.kernels.gpu.card import Card
-from covey.kernels.interface import AttentionMetadata, Head, Scoring
+from covey.kernels.interface import AttentionMetadata, Scoring
 from covey.learner.budget import FRAGMENTATION, MemoryBudget, microbatch_memory
 from covey.learner.config import TrainConfig
 from covey.model.footprint import ModelFootprint
@@ -180,70 +179,6 @@ def test_triton_norm_rotary_and_gate(dtype):
 
 
 @needs_triton
-@pytest.mark.parametrize(
-    ("dtype", "rows", "width", "size", "extras"),
-    [(HALF, 5, 128, 32, True), (HALF, 17, 192, 64, False), (HALF, 3, 40, 24, False), (torch.float32, 3, 64, 16, True)],
-)
-def test_triton_layers(dtype, rows, width, size, extras):
-    """Attention is replaced by a function that reads the queries and what was just stored."""
-    kernels, x, angles = GpuKernels(CARD), random_tensor(rows, width, dtype=dtype), random_tensor(rows, 1, size)
-    cos, sin, slots = angles.cos().to(dtype), angles.sin().to(dtype), torch.randperm(64)[:rows].to(DEVICE)
-    layers = []
-    for back_end, kind in ((kernels, dtype), (REFERENCE, torch.float64)):
-        torch.manual_seed(1)
-        made = partial(gpu_stand_ins.decoder_layer, back_end, width, 4, 2, size, kind, extras, DEVICE, dtype)
-        layers.append([made(), made()])
-    pages = torch.zeros(2, 1, 64, 2, 2, size, dtype=dtype, device=DEVICE)
-    paged = SimpleNamespace(slots=slots, copies=None, pages=lambda index, _: pages[index])
-    paged.attention = lambda query, pages, _: query + pages[0, slots].flatten(1, 2)
-    actual, expected = kernels.stack(layers[0], size)(x, cos, sin, paged), x.double()
-    for layer in layers[1]:
-        query, key, value = (
-            layer.qkv(REFERENCE.rms_norm(expected, *layer.attention_norm)).view(rows, 8, -1).split([4, 2, 2], 1)
-        )
-        if extras:
-            query, key = REFERENCE.rms_norm(query, *layer.query_norm), REFERENCE.rms_norm(key, *layer.key_norm)
-        attended = REFERENCE.rotary(query, cos, sin) + torch.cat([REFERENCE.rotary(key, cos, sin), value], 1)
-        expected = layer.output(attended.flatten(1), expected)
-        expected = layer.down(REFERENCE.gate(layer.gate_up(REFERENCE.rms_norm(expected, *layer.mlp_norm))), expected)
-    assert_near(actual, expected, dtype)
-    assert pages.flatten(3).any(-1).sum() == 2 * rows
-
-
-@needs_triton
-@dtypes
-def test_triton_swiglu_and_its_gradients(dtype):
-    joined, grad = 3 * random_tensor(1, 5, 2200, dtype=dtype), random_tensor(1, 5, 1100, dtype=dtype)
-    gate, up = (each.double().requires_grad_() for each in joined.chunk(2, -1))
-    expected = gate * gate.sigmoid() * up
-    assert_near(GpuKernels(CARD).swiglu(*joined.chunk(2, -1)), expected, dtype)
-    actual = GpuKernels(CARD).swiglu_gradients(grad, *joined.chunk(2, -1))
-    for got, wanted in zip(actual, torch.autograd.grad(expected, (gate, up), grad.double()), strict=True):
-        assert_near(got, wanted, dtype)
-
-
-@needs_triton
-@pytest.mark.parametrize(("dtype", "softcap", "entropy"), [(torch.float32, 5.0, True), (HALF, None, False)])
-def test_triton_logprobs_and_their_gradients(dtype, softcap, entropy):
-    kernels, targets = GpuKernels(CARD), torch.tensor([0, 4223, 4224, 9000, 77], device=DEVICE)
-    kernels.tile_logits = 5 * 4224  # two tiles of several blocks, and a short one
-    inputs = [random_tensor(5, 16, dtype=dtype), random_tensor(9001, 16, dtype=dtype).float(), random_tensor(9001)]
-    hidden, weight, bias = (each.requires_grad_() for each in inputs)
-    exact = [each.detach().double().requires_grad_() for each in inputs]
-    logits = torch.nn.functional.linear(*exact)
-    whole = torch.distributions.Categorical(logits=(softcap * (logits / softcap).tanh() if softcap else logits) / 0.8)
-    expected = whole.log_prob(targets), whole.entropy(), whole.probs.square().sum(1)
-    actual = kernels.logprobs(hidden, Head(weight=weight, bias=bias, softcap=softcap), targets, 0.8, entropy, entropy)
-    for got, wanted in list(zip(actual, expected, strict=True))[: 3 if entropy else 1]:
-        assert_near(got, wanted, torch.float32)
-    pulls = random_tensor(2, 5)
-    for scores in (actual, expected):
-        (pulls[0] * scores[0] + (pulls[1] * scores[1] if entropy else 0)).sum().backward()
-    for got, wanted in zip(inputs, exact, strict=True):
-        assert_near(got.grad, wanted.grad, dtype)
-
-
-@needs_triton
 @pytest.mark.parametrize("vocabulary", [11, 4096, 13_001])
 def test_triton_sampling_inverts_the_distribution_and_never_draws_an_impossible_token(vocabulary):
     logits = 3 * random_tensor(12, vocabulary) + 20
@@ -272,8 +207,6 @@ def test_products():
     x, weight, residual = (random_tensor(*shape, dtype=HALF) for shape in ((5, 16), (8, 16), (5, 8)))
     product = x.double() @ weight.double().T
     assert_near(kernels.wide_linear(x, weight), product, torch.float32)
-    kernels.add_linear((total := random_tensor(9, 8).fill_(3))[2:7], x, weight.float())
-    assert_near(total, torch.nn.functional.pad(product, (0, 0, 2, 2)) + 3, torch.float32)
     assert_near(kernels.pack(weight, None)(x, residual.clone()), product + residual, HALF)
     assert_near(kernels.pack(weight, residual[0])(x, residual.clone()), product + residual + residual[0], HALF)
 

@@ -5,16 +5,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import gpu_stand_ins
 import pytest
 import torch
 
-from covey.kernels.gpu import GpuKernels
-from covey.kernels.gpu.card import Card
 from covey.kernels.interface import Scoring
-from covey.kernels.logprobs import Slopes
 
 HERE = Path(__file__).parent
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
@@ -58,7 +53,7 @@ def compile_for(capability, kernel, arguments, constants):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    options = {name: constants.pop(name) for name in ("num_stages", "num_warps", "launch_pdl") if name in constants}
+    options = {name: constants.pop(name) for name in ("num_stages", "num_warps") if name in constants}
     values = dict(zip(kernel.arg_names, arguments, strict=False))
     constants |= {name: None for name, value in values.items() if value is None}
     signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
@@ -75,34 +70,24 @@ def compile_for(capability, kernel, arguments, constants):
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
 def test_tritons_kernels_compile_and_fit_in_shared_memory(capability, monkeypatch):
     pytest.importorskip("triton")
-    from covey.kernels.gpu import decoder, fused, learning
+    from covey.kernels.gpu import fused
 
     used, half = [], torch.bfloat16 if capability >= 80 else torch.float16
     monkeypatch.setattr(
         fused, "launch", lambda kernel, _, *args, **named: used.append(compile_for(capability, kernel, args, named))
     )
-    monkeypatch.setattr(fused, "_overlaps_kernels", lambda _: capability >= 90)
     table = torch.zeros(64, 16, dtype=torch.long)
     capped = Scoring(scale=0.1, softcap=50.0, window=4096, sinks=torch.zeros(12))
     for dtype, size, scoring in [(half, 128, Scoring(scale=0.1)), (half, 256, capped), (torch.float32, 256, capped)]:
         query, pages = torch.zeros(64, 12, size, dtype=dtype), torch.zeros(1, 64, 2, 2, size, dtype=dtype)
-        fused.decode_attention(table, table[:, 0].contiguous(), query, pages, scoring)
+        fused.decode_attention(table, table[:, 0], query, pages, scoring)
     x = torch.zeros(2, 14, 128, dtype=half)
     fused.rms_norm(x, torch.zeros(128), 1e-6)
     fused.rotary(x, x[:, :1], x[:, :1])
-    learning.swiglu(x, x)
-    learning.swiglu_gradients(x, x, x)
-    logits, passes = torch.zeros(2, 4096), learning.FusedPasses()
-    passes.summarise(logits, torch.zeros(4, 2), True, True)
-    passes.gradient(logits, table[0], Slopes(*torch.zeros(5, 2, 1)), 30.0, half)
+    fused.gate(x.flatten(1))
     fused.sample(torch.zeros(2, 151_936), torch.zeros(2, 1), 1.0)
-    layer = gpu_stand_ins.decoder_layer(GpuKernels(Card()), 256, 2, 1, 128, half, extras=True)
-    stack = decoder.FusedStack(Card(capability=divmod(capability, 10)), [layer], 128)
-    x, angles = torch.zeros(128, 256, dtype=half), torch.zeros(128, 1, 128, dtype=half)
-    paged = SimpleNamespace(slots=table[0], copies=None, pages=lambda *_: x, attention=lambda query, *_: query)
-    stack(x, angles, angles, paged)
     print(f"sm_{capability}, KiB:", [round(size / 1024, 1) for size in used])
-    assert len(used) >= 19 and 0 < max(used) <= 1024 * SHARED_MEMORY_KIB[capability]
+    assert len(used) == 11 and 0 < max(used) <= 1024 * SHARED_MEMORY_KIB[capability]
 
 
 def test_flex_attention_fits_in_shared_memory():

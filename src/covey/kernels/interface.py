@@ -277,12 +277,6 @@ class Kernels(Protocol):
     def gate(self, gate_up: Tensor) -> Tensor:
         """Return silu(gate)·up, from both side by side, [T, 2·inner]. It may overwrite them."""
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """Return silu(gate)·up, and leave both as they are."""
-
-    def swiglu_gradients(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the gradients of `swiglu`'s inputs, given that of its result."""
-
     def write_pages(self, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> None:
         """Store new tokens, [T, K, D], in their slots of a layer's pages, and then fill `copies[0]` from `copies[1]`.
 

@@ -97,13 +97,8 @@ class ReferenceKernels(Kernels):
         return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        return self.swiglu(*gate_up.chunk(2, -1))
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate).mul_(up)
-
-    def swiglu_gradients(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.ops.aten.silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)
 
     def write_pages(self, pages: Tensor, key: Tensor, value: Tensor, slots: Tensor, copies: Tensor | None) -> None:
         flat = pages.flatten(0, 1)
@@ -136,7 +131,7 @@ class ReferenceKernels(Kernels):
     def logprobs(
         self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool
     ) -> Scores:
-        return logprobs.in_tiles(self, logprobs.PlainPasses, hidden, head, targets, temperature, entropy, square_sums)
+        return logprobs.in_tiles(self, hidden, head, targets, temperature, entropy, square_sums)
 
     def sample(self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float) -> Draw:
         if temperature not in (0, 1):
@@ -171,17 +166,17 @@ class PlainLinear:
     """A `PackedLinear` that keeps the weight as it is."""
 
     def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
-        self._kernels, self.weight, self.bias = kernels, weight, bias
+        self._kernels, self._weight, self._bias = kernels, weight, bias
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        result = functional.linear(x, self.weight, self.bias)
+        result = functional.linear(x, self._weight, self._bias)
         return result if residual is None else result.add_(residual)
 
     def wide(self, x: Tensor) -> Tensor:
-        return self._kernels.wide_linear(x, self.weight, self.bias)
+        return self._kernels.wide_linear(x, self._weight, self._bias)
 
     def load(self, weight: Tensor, bias: Tensor | None) -> None:
-        for own, new in ((self.weight, weight), (self.bias, bias)):
+        for own, new in ((self._weight, weight), (self._bias, bias)):
             if own is not None and new is not None and own.data_ptr() != new.data_ptr():
                 own.copy_(new)
 

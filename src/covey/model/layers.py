@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
 from covey.kernels import kernels_for
 from covey.model.families import all_families
@@ -136,16 +135,8 @@ def _joined_mlp(module: Any, x: Tensor) -> Tensor:
 
 def _gated(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
     if not torch.is_grad_enabled():
-        return _open_gate(gate, up, activation)
-    return with_recipe(_Gate.apply(gate, up, activation), partial(_open_gate, gate, up, activation))
-
-
-def _open_gate(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    return kernels_for(gate.device).swiglu(gate, up) if _is_silu(activation) else activation(gate).mul_(up)
-
-
-def _is_silu(activation: Callable[[Tensor], Tensor]) -> bool:
-    return activation is nn.functional.silu or type(activation) in (nn.SiLU, SiLUActivation)
+        return activation(gate).mul_(up)
+    return with_recipe(_Gate.apply(gate, up, activation), lambda: activation(gate).mul_(up))
 
 
 def with_recipe(tensor: Any, recipe: Callable[[], Tensor]) -> Tensor:
@@ -202,13 +193,11 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
-        return _open_gate(gate, up, activation)
+        return activation(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        if _is_silu(ctx.activation):
-            return *kernels_for(gate.device).swiglu_gradients(grads[0], gate, up), None
         with torch.enable_grad():
             gate = gate.detach().requires_grad_()
             opened = ctx.activation(gate)

@@ -6,20 +6,15 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from covey.kernels import logprobs
 from covey.kernels.gpu import flash, flex
 from covey.kernels.gpu.card import Card
 from covey.kernels.gpu.graphs import CudaGraphs
 from covey.kernels.interface import (
     AttentionMetadata,
-    DecoderLayer,
     Draw,
-    Head,
-    LayerStack,
     PackedLinear,
     PagedAttention,
     Recorder,
-    Scores,
     Scoring,
     Segment,
     TreeAttention,
@@ -40,11 +35,11 @@ class GpuKernels(ReferenceKernels):
         self.card = card
         self.name = f"gpu-sm{card.capability[0]}{card.capability[1]}" + "-triton" * card.has_triton
         self.most_copied_bytes = max(self.most_copied_bytes, card.memory // 4)
-        self._fused = self._learning = None
+        self._fused = None
         if card.has_triton:
-            from covey.kernels.gpu import fused, learning
+            from covey.kernels.gpu import fused
 
-            self._fused, self._learning = fused, learning
+            self._fused = fused
 
     def wide_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.card.multiplies(x.dtype):
@@ -52,22 +47,8 @@ class GpuKernels(ReferenceKernels):
         result = torch.mm(x, weight.to(x.dtype).T, out_dtype=torch.float32)
         return result if bias is None else result.add_(bias)
 
-    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> None:
-        if total.dtype == torch.float32 and self.card.multiplies(x.dtype):
-            torch.addmm(total, x, weight.to(x.dtype).T, out_dtype=torch.float32, out=total)
-        else:
-            super().add_linear(total, x, weight)
-
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         return _Accumulating(self, weight, bias)
-
-    def stack(self, layers: Sequence[DecoderLayer], head_size: int) -> LayerStack | None:
-        products = (each for layer in layers for each in (layer.qkv, layer.output, layer.gate_up, layer.down))
-        if not self.card.has_triton or not all(isinstance(each, PlainLinear) for each in products):
-            return None
-        from covey.kernels.gpu.decoder import FusedStack
-
-        return FusedStack(self.card, layers, head_size)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         # Only the engine is in inference mode. The learner's passes must round alike with a gradient and without.
@@ -78,13 +59,8 @@ class GpuKernels(ReferenceKernels):
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return super().rotary(x, cos, sin) if self._fused is None else self._fused.rotary(x, cos, sin)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return super().swiglu(gate, up) if self._learning is None else self._learning.swiglu(gate, up)
-
-    def swiglu_gradients(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        if self._learning is None:
-            return super().swiglu_gradients(grad, gate, up)
-        return self._learning.swiglu_gradients(grad, gate, up)
+    def gate(self, gate_up: Tensor) -> Tensor:
+        return super().gate(gate_up) if self._fused is None else self._fused.gate(gate_up)
 
     def paged_attention(self, metadata: AttentionMetadata) -> PagedAttention:
         fused, decoding = self._fused, metadata.new_tokens is None
@@ -116,12 +92,6 @@ class GpuKernels(ReferenceKernels):
 
         return attend
 
-    def logprobs(
-        self, hidden: Tensor, head: Head, targets: Tensor, temperature: float, entropy: bool, square_sums: bool
-    ) -> Scores:
-        passes = logprobs.PlainPasses if self._learning is None else self._learning.FusedPasses
-        return logprobs.in_tiles(self, passes, hidden, head, targets, temperature, entropy, square_sums)
-
     def sample(self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float) -> Draw:
         if self._fused is None or temperature == 0 or top_k or top_p < 1:
             return super().sample(logits, uniforms, temperature, top_k, top_p)
@@ -138,6 +108,6 @@ class _Accumulating(PlainLinear):
     """Adds its product to the residual within the product's own kernel."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if residual is None or self.bias is not None:
+        if residual is None or self._bias is not None:
             return super().__call__(x, residual)
-        return residual.addmm_(x, self.weight.T)
+        return residual.addmm_(x, self._weight.T)

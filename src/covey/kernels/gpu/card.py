@@ -18,8 +18,6 @@ class Card:
     memory: int = 16 * 2**30
     shared_memory: int = 99 * 2**10
     """The most bytes that one block of a kernel may have."""
-    processors: int = 64
-    """How many streaming multiprocessors it has."""
     has_triton: bool = False
 
     @classmethod
@@ -31,7 +29,6 @@ class Card:
             capability=(properties.major, properties.minor),
             memory=properties.total_memory,
             shared_memory=properties.shared_memory_per_block_optin,
-            processors=properties.multi_processor_count,
             has_triton=_triton_starts(),
         )
 

@@ -5,14 +5,12 @@ time. Every kernel computes in float32.
 """
 
 # mypy: allow-untyped-defs
-from functools import cache
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from covey.kernels.interface import Draw, Scoring
 
@@ -20,34 +18,16 @@ _PROGRAMS = 512  # that keep a large card busy; with fewer rows and key heads, e
 _MOST_SPLITS = 16
 _KEY_TILE_BYTES = 2**14  # with values and a second stage, this fits the 64 KiB of shared memory of sm_75
 _SMALLEST_DOT = 16
+_GATE_BLOCK = 1024
 _LOGIT_BLOCK = 4096
 _NO_WINDOW = 2**30
-LOWEST = tl.constexpr(-1e30)  # stands for −∞ where two of them would be subtracted
+_LOWEST = tl.constexpr(-1e30)  # stands for −∞ where two of them would be subtracted
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument. Triton would take the thread's current one."""
     with torch.cuda.device(arguments[0].get_device()):
         kernel[grid](*arguments, **constants)
-
-
-def launch_early(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Run a kernel that calls `after_previous`. From Hopper on, it starts while the one before it is still running."""
-    early = _overlaps_kernels(arguments[0].device)
-    launch(kernel, grid, *arguments, **constants, EARLY=early, launch_pdl=early)
-
-
-@cache
-def _overlaps_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-@triton.jit
-def after_previous(EARLY: tl.constexpr):
-    """Wait for the previous kernel, and let the next start. Until here, write nothing and read none of its results."""
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tensor, scoring: Scoring) -> Tensor:
@@ -59,7 +39,7 @@ def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tenso
     width = max(_SMALLEST_DOT, triton.next_power_of_2(size))
     parts = query.new_empty(rows, heads, splits, size, dtype=torch.float32)
     lses, output = parts.new_empty(rows, heads, splits), query.new_empty(query.shape)
-    launch_early(
+    launch(
         _attend_to_split,
         (rows, key_heads, splits),
         *(query, pages, table, lengths, parts, lses, query.stride(0), table.stride(0), lengths.stride(0)),
@@ -74,9 +54,7 @@ def decode_attention(table: Tensor, lengths: Tensor, query: Tensor, pages: Tenso
         BLOCK_D=width,
         num_stages=2,
     )
-    launch_early(
-        _merge_splits, (rows, heads), parts, lses, scoring.sinks, output, SPLITS=splits, SIZE=size, BLOCK_D=width
-    )
+    launch(_merge_splits, (rows, heads), parts, lses, scoring.sinks, output, SPLITS=splits, SIZE=size, BLOCK_D=width)
     return output
 
 
@@ -101,7 +79,6 @@ def _attend_to_split(
     BLOCK_G: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """Attend from the query heads that share a key head to one split of a row's keys, with an online softmax."""
     row, key_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -114,9 +91,8 @@ def _attend_to_split(
     members, dims = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)
     heads = key_head * GROUP + members
     real = (members < GROUP)[:, None] & (dims < SIZE)[None, :]
-    after_previous(EARLY)
     queries = tl.load(query + row * query_stride + heads[:, None] * SIZE + dims[None, :], real, 0.0)
-    top = tl.full([BLOCK_G], LOWEST, tl.float32)
+    top = tl.full([BLOCK_G], _LOWEST, tl.float32)
     total = tl.zeros([BLOCK_G], tl.float32)
     weighted = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     for block in range(start, stop, BLOCK_N):
@@ -144,12 +120,9 @@ def _attend_to_split(
 
 
 @triton.jit
-def _merge_splits(
-    parts, lses, sinks, output, SPLITS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr
-):
+def _merge_splits(parts, lses, sinks, output, SPLITS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     part, dims = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
-    after_previous(EARLY)
     lse = tl.load(lses + part)
     top = tl.max(lse, 0)
     weights = tl.exp(lse - top)
@@ -205,6 +178,24 @@ def _rotary(
     tl.store(target + half, high * tl.load(cos + half, dims < half) + low * tl.load(sin + half, dims < half), real)
 
 
+def gate(gate_up: Tensor) -> Tensor:
+    """Compute `Kernels.gate`."""
+    tokens, inner = len(gate_up), gate_up.shape[1] // 2
+    output = gate_up.new_empty(tokens, inner)
+    launch(
+        _gate, (tokens, triton.cdiv(inner, _GATE_BLOCK)), gate_up.contiguous(), output, INNER=inner, BLOCK=_GATE_BLOCK
+    )
+    return output
+
+
+@triton.jit
+def _gate(gate_up, output, INNER: tl.constexpr, BLOCK: tl.constexpr):
+    token, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate_up + token * 2 * INNER + dims, dims < INNER).to(tl.float32)
+    ups = tl.load(gate_up + (token * 2 + 1) * INNER + dims, dims < INNER).to(tl.float32)
+    tl.store(output + token * INNER + dims, gates * tl.sigmoid(gates) * ups, dims < INNER)
+
+
 def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> Draw:
     """Draw from the whole vocabulary at a temperature above 0. It reads all but one block of logits once."""
     logits, (rows, vocabulary) = logits.contiguous(), logits.shape
@@ -233,12 +224,12 @@ def _scaled_logits(logits, block, scale, VOCABULARY: tl.constexpr, BLOCK: tl.con
 def _sum_block(logits, sums, scale, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
     """Store a block's largest logit and, with z the logits less that, Σ exp z and Σ z·exp z."""
     scaled = _scaled_logits(logits, tl.program_id(1), scale, VOCABULARY, BLOCK)
-    top = tl.maximum(tl.max(scaled, 0), LOWEST)
+    top = tl.maximum(tl.max(scaled, 0), _LOWEST)
     powers = tl.exp(scaled - top)
     place = sums + tl.program_id(0) * 3 * BLOCKS + tl.program_id(1)
     tl.store(place, top)
     tl.store(place + BLOCKS, tl.sum(powers, 0))
-    tl.store(place + 2 * BLOCKS, tl.sum(tl.maximum(scaled - top, LOWEST) * powers, 0))
+    tl.store(place + 2 * BLOCKS, tl.sum(tl.maximum(scaled - top, _LOWEST) * powers, 0))
 
 
 @triton.jit
@@ -271,7 +262,7 @@ def _draw(
     """Draw a block, and then a token within it."""
     row, blocks = tl.program_id(0), tl.arange(0, PADDED)
     places = sums + row * 3 * BLOCKS + blocks
-    tops = tl.load(places, blocks < BLOCKS, LOWEST)
+    tops = tl.load(places, blocks < BLOCKS, _LOWEST)
     top = tl.max(tops, 0)
     factors = tl.exp(tops - top)
     masses = tl.load(places + BLOCKS, blocks < BLOCKS, 0.0) * factors
