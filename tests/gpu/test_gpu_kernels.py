@@ -6,6 +6,7 @@ only under TRITON_INTERPRET=1, which `test_without_a_card.py` sets.
 
 import os
 import random
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import gpu_stand_ins
 import pytest
 import real_sizes
 import torch
+from back_ends import GraphKernels
 
 from covey import kernels as chooser
 from covey.engine.build import build_engine
@@ -212,13 +214,16 @@ def test_products():
 
 
 @needs_flash
-@needs_triton
-def test_triton_in_the_engine_and_the_learner_agrees_with_transformers(monkeypatch):
-    kernels = GpuKernels(CARD)
+@pytest.mark.parametrize(
+    "triton", [pytest.param(False, id="plain"), pytest.param(True, marks=needs_triton, id="triton")]
+)
+def test_the_engine_and_the_learner_agree_with_transformers(triton, monkeypatch):
+    kernels = GpuKernels(replace(CARD, has_triton=triton))
     if not ON_GPU:  # the stand-in for graphs cannot replay Triton's kernels
-        kernels.recorder = lambda _: None
+        kernels.recorder = (lambda _: None) if triton else GraphKernels().recorder
     monkeypatch.setattr(chooser, "_choose", lambda _: kernels)
-    monkeypatch.delattr(reference, "attend")
+    if triton:  # without it, decoding takes the reference
+        monkeypatch.delattr(reference, "attend")
     oracle, model = (real_sizes.model("tiny", DEVICE) for _ in range(2))
     for each in (oracle, model):
         for layer in each.model.layers:  # or attention would be nearly uniform
