@@ -153,4 +153,4 @@ def test_what_cannot_combine_is_refused():
     with pytest.raises(covey.InputError, match="maxrl cannot take"):
         covey.preset("repirl", advantage="maxrl")
     with pytest.raises(covey.InputError, match="needs a demonstration of each prompt"):
-        covey.preset("repirl", scorer={"demonstrations": True}, rollout="slate")
+        covey.preset("repirl", scorer={"demonstrations": True}, rollout="thinking-seeds")
