@@ -132,7 +132,14 @@ def test_a_branch_may_add_or_replace_a_scorer_but_not_reshape_it(tiny_model, tmp
 
 @pytest.mark.parametrize(
     ("preset", "rollout"),
-    [("ppo", {}), ("gdpo", {}), ("lpo-forward", {}), ("slate", {}), ("dart", {}), ("repirl", {"max_staleness": 1})],
+    [
+        ("ppo", {}),
+        ("gdpo", {}),
+        ("lpo-forward", {}),
+        ("thinking-seeds", {}),
+        ("dart", {}),
+        ("repirl", {"max_staleness": 1}),
+    ],
 )
 def test_it_trains_beside_other_parts(tiny_model, tmp_path, preset, rollout):
     line = train(tiny_model, tmp_path, {"preset": preset, "scorer": SMALL}, 2, rollout=rollout).metrics[-1]
