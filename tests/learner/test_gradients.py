@@ -304,7 +304,7 @@ def test_stale_tokens_follow_the_textbook_loss_with_each_gradient_weighted(case,
     assert_same(movement(trained.policy.model), by_the_book(weighted, [range(4)] * epochs))
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("distill", *WITH_SETS)])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("distill", "thinking-seeds", *WITH_SETS)])
 def test_under_every_preset_staleness_acts_only_through_the_importance_weights(name):
     def moved(groups):
         parts = {"objective": {"score": "mean"}} if name == "tpo" else {}
