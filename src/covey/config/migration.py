@@ -35,7 +35,7 @@ def migrate_config(table: Mapping[str, Any]) -> dict[str, Any]:
 def critic_head(table: Mapping[str, Any]) -> str:
     """Return a saved config's `critic.head`. Format 1 had only "gradient". A run with no critic gets the default."""
     parts = ((kind, part) for kind, part in table.get("algorithm", {}).items() if kind in PARTS)
-    classes = [PARTS[kind].get(part.get("name")) for kind, part in parts if isinstance(part, Mapping)]
+    classes = [PARTS[kind].get(part.get("name", "")) for kind, part in parts if isinstance(part, Mapping)]
     if any(known is None or "values" in known.needs for known in classes):  # a user's part may need values
         return str(table.get("critic", {}).get("head", "gradient"))
     return CriticConfig().head

@@ -53,7 +53,8 @@ def sharded_copy(model: Model, ranks: Ranks, replicated: Set[Tensor] = frozenset
     for embedding in sharded.modules():
         if isinstance(embedding, nn.Embedding):
             embedding.sparse = False  # a sparse gradient cannot be scattered
-    for module in (*reversed(repeated_layers(sharded)), sharded):  # no more than one layer is ever whole on the device
+    modules: list[nn.Module] = [*reversed(repeated_layers(sharded)), sharded]
+    for module in modules:  # no more than one layer is ever whole on the device
         placement.move_to_device(module)
         precision = mixed if placement.low_precision else MixedPrecisionPolicy()
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=whole)

@@ -49,7 +49,7 @@ def weigh_shortlists(
     }
     if refusals := [reply.refusal for reply in replies if reply.refusal]:
         warn(f"the retriever alone labelled {len(refusals):,} decision points, as for the teacher {refusals[0]}")
-    weighed, bias = log_odds.copy(), np.mean(list(verdicts.values()) or [0])
+    weighed, bias = log_odds.copy(), np.mean(list(verdicts.values())) if verdicts else 0.0
     for row, verdict in verdicts.items():
         weighed[row] = -np.inf
         weighed[row, shortlists[row]] = log_odds[row, shortlists[row]] + verdict - bias

@@ -327,7 +327,7 @@ def _label(
     """Label points. Returns the attempts, the number of requests to a teacher and the number of cache hits."""
     if not points:
         return [], 0, 0
-    models = " and ".join(filter(None, (retriever, config and config.model)))
+    models = " and ".join(filter(None, (retriever, config.model if config else None)))
     progress.say(f"Labelling {len(points):,} decision points with {models}.")
     if retriever and config:
         read_named_model(ModelConfig(name=config.model), "teacher.model")  # to refuse a misspelt name at once

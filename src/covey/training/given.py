@@ -19,7 +19,7 @@ from covey.training.console import Progress
 from covey.training.task import PreparedTask, prompt_limits, tightest
 from covey.types import Group, Problem, Row
 
-Problems = Sequence[Problem] | Sequence[Row]
+Problems = Sequence[Problem | Row]
 
 _ROW = "given row:"
 """With the row's key after it, this is the id of a problem that was given as a row. Its seeds and its place in the
