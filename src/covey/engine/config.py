@@ -3,10 +3,11 @@
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from covey.errors import describe_unknown
-from covey.utils.settings import AbsolutePath, Section, SettingError, absolute_if_present
+from covey.model.config import ModelName
+from covey.utils.settings import AbsolutePath, Section, SettingError
 
 Gate = Literal["delta", "entropy", "entropy-tuned", "kl", "kl-base", "kl-mean", "random"]
 GATES: tuple[Gate, ...] = get_args(Gate)
@@ -103,7 +104,7 @@ class EngineConfig(Section):
 class GuideConfig(Section):
     """The base model proposes each token. Where the gate fires, one is drawn from the tuned model or beyond it."""
 
-    base: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] | None = None
+    base: ModelName | None = None
     """A folder, run or Hub name. By default the model that the run started from, or that the adapter is for."""
     gate: Gate = "delta"
     """What is compared with `tau`: the proposal's Δlog p, the base's or the tuned model's entropy, KL(tuned ‖ base),

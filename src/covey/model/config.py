@@ -8,15 +8,19 @@ from covey.utils.settings import AbsolutePath, Section, absolute_if_present
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+ModelName = Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)]
+DeviceName = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+PrecisionName = Literal["auto", "float32", "bfloat16", "float16"]
+
 
 class ModelConfig(Section):
-    name: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] = DEFAULT_MODEL
+    name: ModelName = DEFAULT_MODEL
     """The Hub name or folder of a model or a LoRA adapter. Remote code is never run."""
     revision: str | None = None
     """A branch or commit on the Hub."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: DeviceName = "auto"
     """`"cpu"`, `"cuda"`, `"cuda:1"` or `"mps"`. Auto takes CUDA, else MPS, else the CPU."""
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: PrecisionName = "auto"
     """The compute type, and the storage type of frozen weights. Auto is bfloat16 on Ampere or later GPUs, float16 with
     loss scaling on older ones, and float32 elsewhere. Trainable weights, gradients and the log-softmax stay float32."""
     quantize: Literal["none", "nf4"] = "none"

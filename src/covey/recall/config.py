@@ -12,8 +12,9 @@ from pydantic import (
 )
 
 from covey.learner.config import TrainConfig
+from covey.model.config import ModelName
 from covey.utils.chat import ChatSettings
-from covey.utils.settings import AbsolutePath, Section, SettingError, absolute_if_present
+from covey.utils.settings import AbsolutePath, Section, SettingError
 
 DEFAULT_RETRIEVER = "sentence-transformers/all-MiniLM-L12-v2"
 
@@ -43,7 +44,7 @@ class RecallConfig(Section):
     """A file of conversations, or a list of files."""
     tools: AbsolutePath | None = None
     """Tool schemas, for conversations that have none."""
-    retriever: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)] | None = None
+    retriever: ModelName | None = None
     """The sentence embedder that finds the rules for unlabelled messages: a Hub name or folder, by default
     `sentence-transformers/all-MiniLM-L12-v2`. If some messages have labels and there is no teacher, the others are
     labelled only if you set this."""

@@ -1,20 +1,19 @@
 """The `reward-model` reward, which is the output of a sequence classifier."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import PositiveInt
 
 from covey.chat_format.template import as_plain_text
 from covey.errors import InputError
-from covey.model.config import ModelConfig
+from covey.model.config import DeviceName, ModelConfig, ModelName, PrecisionName
 from covey.rewards.base import ModelReward
 from covey.rewards.failures import Warn
 from covey.rewards.functions import RewardContext, RewardNeeds
 from covey.rewards.results import Fault, RewardScores, as_reward
 from covey.rewards.transcripts import calls_as_text, episode_of, prompt_of
 from covey.types import Problem, Response
-from covey.utils.settings import absolute_if_present
 
 if TYPE_CHECKING:
     from covey.model.classifier import Encoding
@@ -23,13 +22,13 @@ if TYPE_CHECKING:
 class RewardModel(ModelReward):
     """The score that a sequence classifier with one label gives to the prompt and the response."""
 
-    model: Annotated[str, BeforeValidator(absolute_if_present), Field(min_length=1)]
+    model: ModelName
     """The classifier's Hub name or folder. Remote code is never run."""
     revision: str | None = None
     """A branch or commit on the Hub."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: DeviceName = "auto"
     """As `model.device`."""
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: PrecisionName = "auto"
     """As `model.precision`."""
     batch_tokens: PositiveInt = 8192
     """The most tokens in one forward pass, including padding."""

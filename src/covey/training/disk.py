@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from covey.config.schema import Config
 from covey.errors import RunError
 from covey.learner.config import OptimizerName
+from covey.utils.text import byte_size
 
 if TYPE_CHECKING:
     from torch import nn
@@ -79,16 +80,16 @@ def estimate_disk(config: Config, module: "nn.Module", folder: Path, with_critic
 def describe_disk(disk: DiskEstimate) -> list[str]:
     """Return the sentences of a dry run's section on disk."""
     return [
-        f"A checkpoint takes {_size(disk.checkpoint)}, and the model {_size(disk.model)}.",
-        f"The run needs {_size(disk.peak)} at its peak and leaves {_size(disk.final)}, besides its logs.",
-        f"{_size(disk.available)} is free.",
+        f"A checkpoint takes {byte_size(disk.checkpoint)}, and the model {byte_size(disk.model)}.",
+        f"The run needs {byte_size(disk.peak)} at its peak and leaves {byte_size(disk.final)}, besides its logs.",
+        f"{byte_size(disk.available)} is free.",
     ]
 
 
 def describe_disk_shortfall(disk: DiskEstimate) -> str:
     return (
-        f"this run needs {_size(disk.peak)} of disk space for its checkpoints and model, and "
-        f"{_size(disk.available)} is free; {', or '.join(disk.advice)}"
+        f"this run needs {byte_size(disk.peak)} of disk space for its checkpoints and model, and "
+        f"{byte_size(disk.available)} is free; {', or '.join(disk.advice)}"
     )
 
 
@@ -96,7 +97,3 @@ def refuse_if_no_room(config: Config, module: "nn.Module", folder: Path, with_cr
     """Raise `RunError` if the run would fill the disk before it ends."""
     if done < config.train.steps and not (disk := estimate_disk(config, module, folder, with_critic, done)).fits:
         raise RunError(f"{folder}: {describe_disk_shortfall(disk)}")
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.1f} MiB"

@@ -16,7 +16,7 @@ from covey.tasks.config import TaskConfig
 from covey.tasks.loading import TaskData, load_data
 from covey.tasks.splits import union_of_keys
 from covey.training.console import Progress
-from covey.training.trained_model import read_named_model, run_of
+from covey.training.trained_model import run_of
 from covey.types import Group
 from covey.utils import plugins
 
@@ -46,13 +46,6 @@ class TrainedProblems:
 
     def save(self, folder: Path) -> None:
         write_trained(folder, self.digests())
-
-
-def planned_tests(config: Config, data: TaskData) -> TaskData:
-    """Return `data` with the test sets that a new run of `config` would be evaluated on."""
-    data = unseen(data, trained_on(read_named_model(config.model), config), config.model.name, Progress(quiet=True))
-    refuse_if_none_remain(data)
-    return data
 
 
 def unseen(data: TaskData, trained: np.ndarray, model: str, progress: Progress) -> TaskData:

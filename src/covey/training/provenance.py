@@ -25,7 +25,7 @@ from covey.envs.config import code_names, scripts_in
 from covey.errors import InputError
 from covey.model.config import ModelConfig
 from covey.model.identity import COMMIT, check_base_unchanged
-from covey.model.info import ModelInfo, read_model_info
+from covey.model.info import ModelInfo
 from covey.run.inputs import RunInputs, changed_files, same_teacher
 from covey.run.reader import Run, result_step
 from covey.run.writer import copies_of, has_ended
@@ -252,14 +252,6 @@ def edited_files(run: Run, config: Config, algorithm: bool = True) -> list[str]:
     inputs = RunInputs.of(run.info)
     recorded = _saved_copy_digests(run, config) if inputs is None else inputs.algorithm_code | inputs.grading_code
     return changed_files({file: recorded.get(file, digest) for file, digest in now.items()}, now)
-
-
-def changed_inputs(run: Run, config: Config) -> list[str]:
-    """Return the names of the user's files and the starting model, if they have changed. No weights are loaded."""
-    changed = edited_files(run, config)
-    if (inputs := RunInputs.of(run.info)) and inputs.model != read_model_info(config.model).identities():
-        changed.append(config.model.name)
-    return changed
 
 
 def _saved_copy_digests(run: Run, config: Config) -> dict[str, str]:

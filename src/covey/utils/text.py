@@ -100,6 +100,11 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
+def byte_size(size: int) -> str:
+    """Format a number of bytes in GiB, or in MiB if it is under a tenth of one."""
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.1f} MiB"
+
+
 def shorten_distinctly(values: Sequence[str], width: int) -> list[str]:
     """Shorten each value to one line, skipping their common prefix if they would otherwise look the same."""
     lines = [one_line(value, width) for value in values]

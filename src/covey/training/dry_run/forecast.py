@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from covey.data.images.parts import counted_marks
 from covey.training.disk import DiskEstimate, describe_disk, describe_disk_shortfall
 from covey.types import Group
-from covey.utils.text import duration, one_line, printable
+from covey.utils.text import byte_size, duration, one_line, printable
 
 _MAX_PROMPT_CHARACTERS = 4000
 _MAX_RESPONSES = 16
@@ -142,8 +142,8 @@ def describe_ending(disk: DiskEstimate) -> str:
 
 def describe_shortfall(memory: MemoryEstimate) -> str:
     return (
-        f"this run may need {_bytes(memory.peak)} on {memory.device}, and {_bytes(memory.available)} is available; "
-        f"to make it fit, {', or '.join(memory.advice)}"
+        f"this run may need {byte_size(memory.peak)} on {memory.device}, "
+        f"and {byte_size(memory.available)} is available; to make it fit, {', or '.join(memory.advice)}"
     )
 
 
@@ -220,12 +220,12 @@ def _notes(plan: RunPlan, trial: TrialStep) -> list[str]:
 
 def describe_memory(memory: MemoryEstimate, trial: TrialStep | None = None) -> list[str]:
     def rows(parts: Mapping[str, int], indent: str = "") -> list[str]:
-        return [f"{indent + name:30}{_bytes(size):>12}" for name, size in parts.items() if size]
+        return [f"{indent + name:30}{byte_size(size):>12}" for name, size in parts.items() if size]
 
     lines = rows(memory.always)
     for phase, parts in {"sampling": memory.sampling, "learning": memory.learning}.items():
         lines += [*rows({f"while {phase}": sum(parts.values())}), *rows(parts, "  ")]
-    lines += [f"{rows({'expected peak': memory.peak})[0]}, of {_bytes(memory.available)} available"]
+    lines += [f"{rows({'expected peak': memory.peak})[0]}, of {byte_size(memory.available)} available"]
     if trial is not None:
         lines += rows({"peak in the trial": trial.peak_memory})
     lowered = ', which is all that "auto" has room for' if memory.lowered else ""
@@ -257,10 +257,6 @@ def time_span(seconds: float) -> str:
 def _passes(drawn: int, plan: RunPlan) -> str:
     passes = drawn / plan.problems
     return "1 pass" if passes == 1 else f"{passes:.3g} passes" if passes < 100 else f"{passes:,.0f} passes"
-
-
-def _bytes(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 // 10 else f"{size / 2**20:.1f} MiB"
 
 
 def _count(number: int, noun: str) -> str:
