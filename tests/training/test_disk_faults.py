@@ -59,7 +59,7 @@ def files_up_to(size):
 @pytest.mark.parametrize("harm", DAMAGE.values(), ids=DAMAGE)
 def test_damage_to_any_file_of_a_checkpoint_is_seen(run, harm):
     files = list(run.checkpoints[3].iterdir())
-    assert len(files) == 8
+    assert len(files) == 9
     for file in files:
         content = file.read_bytes()
         assert damage(file.parent) is None
