@@ -12,10 +12,10 @@ from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel, BertTo
 from covey.errors import InputError
 from covey.model import embedder
 from covey.model.embedder import Embedder
-from covey.recall import preparation
+from covey.recall import preparation, support
 from covey.recall.choosing import weigh_shortlists
 from covey.recall.config import DEFAULT_RETRIEVER, TeacherConfig
-from covey.recall.retrieval import cited_rules, rule_log_odds
+from covey.recall.retrieval import cited_rules, may_be_english, rule_log_odds
 from covey.recall.rules import Rule
 from covey.recall.rules.rule import word_stems
 from covey.recall.teacher import Teacher
@@ -105,12 +105,73 @@ def encoder(tmp_path_factory):
 
 
 def test_an_embedding_is_the_mean_state_of_the_text_alone(encoder):
-    texts = ["a much longer text", "short", "x " * 600]
+    texts = ["a much longer text", "short", "x " * 126, ""]
     tokenizer, model = AutoTokenizer.from_pretrained(encoder), AutoModel.from_pretrained(encoder)
     for text, vector in zip(texts, Embedder(encoder, "retriever")(texts), strict=True):
-        inputs = tokenizer(text, truncation=True, max_length=128, return_tensors="pt")
+        inputs = tokenizer(text, return_tensors="pt")
         mean = model(**inputs).last_hidden_state[0].mean(0).detach()
         np.testing.assert_allclose(vector, mean / mean.norm(), atol=1e-6)
+
+
+def test_a_long_text_is_read_to_its_end(encoder):
+    lead_in, ending = "x " * 100, "y " * 100
+    tokenizer, model = AutoTokenizer.from_pretrained(encoder), AutoModel.from_pretrained(encoder)
+    states = model(**tokenizer([lead_in, lead_in, ending], return_tensors="pt")).last_hidden_state
+    mean = states.mean((0, 1)).detach()
+    vectors = Embedder(encoder, "retriever")([2 * lead_in + ending, "short"])
+    np.testing.assert_allclose(vectors[0], mean / mean.norm(), atol=1e-6)
+
+
+FOREIGN = {
+    "German": "Ich möchte die Lampe zurückgeben, weil sie gestern kaputt angekommen ist. Was kann ich tun?",
+    "Dutch": "Mijn bestelling is nog niet aangekomen, of is het pakket soms bij de buren bezorgd?",
+    "Spanish": "Quiero devolver la lámpara porque no funciona, y me gustaría recibir el dinero.",
+    "Russian": "Я хочу вернуть лампу, потому что она сломана.",
+    "Chinese": "我想退回这盏灯因为它昨天送到的时候已经坏了",
+}
+
+
+@pytest.mark.parametrize("language", FOREIGN)
+def test_another_language_needs_a_named_retriever(shop, encoder, language):
+    chats = [shop.chat(f"{number} {FOREIGN[language]}") for number in range(5)]
+    with pytest.raises(InputError, match="only English, and the users' messages seem to be in another language"):
+        shop.prepare(chats)
+    assert not shop.out.exists()
+    assert shop.prepare(chats, retriever=encoder).labelled_by == {f"model:{encoder}": 5}
+
+
+def test_rules_in_another_language_matter_only_if_the_retriever_would_read_them(shop):
+    shop.policy.write_text("".join(f"- [R{n}] {text}\n" for n, text in enumerate(FOREIGN.values())))
+    with pytest.raises(InputError, match="the rules seem to be in another language"):
+        shop.prepare([shop.chat()])
+    assert shop.prepare([shop.chat(rules=["R1"])], {"method": "choose"}).labelled_by == {"user": 1}
+
+
+def test_a_lone_rule_is_refused_since_every_point_would_cite_it(shop):
+    shop.policy.write_text("Gift cards cannot be returned.")
+    with pytest.raises(InputError, match="the policy has only one"):
+        shop.prepare([shop.chat()])
+
+
+def test_terse_english_is_english():
+    said = [message["content"] for row in support.decisions("test") for message in row["prompt"]]
+    assert may_be_english(support.RULES.values()) and may_be_english(said) and may_be_english(RULES.values())
+
+
+def test_saved_log_odds_are_used_only_on_request_and_for_the_same_input(shop, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(embedder, "Embedder", lambda name, key: loaded.append(name) or bag_of_words)
+
+    def embeds(*chats, **options):
+        loaded.clear()
+        shop.prepare(chats, **{"keep_retrieved": True, **options})
+        return bool(loaded)
+
+    assert embeds(shop.chat()) and not embeds(shop.chat()) and embeds(shop.chat(), keep_retrieved=False)
+    (shop.out / ".retrieved").write_bytes(b"cut short")
+    assert embeds(shop.chat()) and embeds(shop.chat("A vase.")) and embeds(shop.chat("A vase.", "No."))
+    shop.policy.write_text(shop.text + "- [R4] Vases are fragile.\n")
+    assert embeds(shop.chat("A vase.", "No.")) and embeds(shop.chat("A vase.", "No."), retriever="another")
 
 
 def test_unlabelled_conversations_need_no_teacher(shop, monkeypatch):

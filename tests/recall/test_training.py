@@ -4,6 +4,7 @@ import re
 import shutil
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import tiny
 import tomli_w
@@ -13,12 +14,14 @@ from runs import command, same_weights
 import covey
 from covey.config.loading import settings_table
 from covey.lab_models.blank import save_blank_model
+from covey.model import embedder
 from covey.recall import evaluation as recall_table
-from covey.recall import support
+from covey.recall import preparation, support
 from covey.recall import training as recall_train
 from covey.recall.decision_points import INSTRUCTION
 from covey.recall.evaluation import accuracy_change, describe_recall, most_common_action, recall_metrics
 from covey.recall.plan import RecallSettings
+from covey.recall.retrieval import THRESHOLDS
 from covey.recall.rewards import Citing
 from covey.recall.rules import read_rules
 from covey.training.batches import RolloutBatches
@@ -119,6 +122,20 @@ def test_a_run_whose_local_teacher_wrote_its_labels_resumes_with_them(project, t
     own = [f"recall.conversations={tmp_path / 'chats.jsonl'}", f"teacher.model={project.parent / 'model'}"]
     table = trained(project, *QUICK, *own, "teacher.method=write", "--out", tmp_path / "run")
     assert trained(project, *QUICK, *own, "--out", tmp_path / "run", "--resume") == table
+
+
+def test_a_run_resumes_with_its_retrieved_labels_though_the_retriever_would_give_others(project, tmp_path, monkeypatch):
+    def retrieve(log_odds):
+        monkeypatch.setattr(preparation, "rule_log_odds", lambda p, r, _: np.full((len(p), len(r)), log_odds))
+
+    monkeypatch.setattr(embedder, "Embedder", lambda name, key: print)
+    chats = [[{"role": "user", "content": f"{n} is broken"}, CALL] for n in range(10)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    arguments = [project, *QUICK, f"recall.conversations={tmp_path / 'chats.jsonl'}", "--out", tmp_path / "run"]
+    retrieve(THRESHOLDS[0] + 1e-6)
+    table = trained(*arguments)
+    retrieve(THRESHOLDS[0] - 1e-6)
+    assert trained(*arguments, "--resume") == table
 
 
 def test_the_function_starts_from_a_named_step_and_resumes(project, finished, tmp_path):

@@ -6,13 +6,15 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
 from covey.errors import InputError, RunError
 from covey.model.config import ModelConfig
@@ -22,7 +24,7 @@ from covey.recall.conversations import TRIAL, UserLabels, read_conversations, re
 from covey.recall.decision_points import SPLITS, DecisionPoint
 from covey.recall.extraction import DecisionExtractor, PolicyRemover
 from covey.recall.labelling import Attempt, write_labels
-from covey.recall.retrieval import Array, rule_log_odds
+from covey.recall.retrieval import Array, may_be_english, rule_log_odds
 from covey.recall.rules import Rule, is_rules_file, read_rules, rules_as_jsonl
 from covey.recall.teacher import Teacher
 from covey.run.files import to_json, write_text
@@ -34,6 +36,8 @@ RULES = "rules.jsonl"
 DROPPED = "dropped.jsonl"
 SUMMARY = "summary.json"
 CACHE = "teacher-cache.sqlite"
+_RETRIEVED = ".retrieved"
+"""The retriever's latest log-odds, as a tensor that is named by the hash of its input."""
 _WRITTEN = ".written"
 """The hashes of the files that were written here."""
 
@@ -106,12 +110,14 @@ def prepare(
     shortest: int | None = None,
     drop_system: bool = False,
     keep_shared_instructions: bool = False,
+    keep_retrieved: bool = False,
     progress: Progress | None = None,
 ) -> Preparation:
     """Write the rules and each split's labelled decision points. All input is checked before a model is called.
 
     If `policy` is a rules file, instructions that all conversations share count as policy too, unless
-    `keep_shared_instructions` is set.
+    `keep_shared_instructions` is set. With `keep_retrieved`, unchanged input gets the log-odds that it got before in
+    this folder, since another device or version could round them to other labels.
     """
     progress, policy = progress or Progress(), Path(policy).expanduser()
     _check_fractions(validation, test)
@@ -123,14 +129,16 @@ def prepare(
         drop_system=drop_system,
     )
     points = _extract_points(conversations, rules, extractor, removes_shared)
-    retriever = _retriever_for(points, teacher, retriever)
+    named, retriever = retriever, _retriever_for(points, teacher, retriever)
     points = _select_points(points, extractor.skipped, bool(teacher or retriever), shortest)
+    unlabelled = [point for point in points if point.label is None]
+    if unlabelled and retriever and not named:
+        _refuse_other_languages(unlabelled, rules)
     chosen = _user_splits(points)
     _warn_of_input(extractor, progress)
     folder = PreparedFolder(Path(out).expanduser(), policy)
     with folder.claimed():
-        unlabelled = [point for point in points if point.label is None]
-        attempts, asked, reused = _label(unlabelled, rules, retriever, teacher, folder.path / CACHE, progress)
+        attempts, asked, reused = _label(unlabelled, rules, retriever, teacher, folder.path, keep_retrieved, progress)
         answered = (attempt.point for attempt in attempts)
         labelled = [point for point in (p if p.label else next(answered) for p in points) if point.label]
         labels = [point.label for point in labelled if point.label]
@@ -299,6 +307,18 @@ def _retriever_for(points: Sequence[DecisionPoint], teacher: TeacherConfig | Non
     return named or (DEFAULT_RETRIEVER if teacher or not any(point.label for point in points) else None)
 
 
+def _refuse_other_languages(points: Sequence[DecisionPoint], rules: Sequence[Rule]) -> None:
+    """Refuse text that the default retriever cannot read, since it would still give labels that look valid."""
+    said = (message["content"] for point in points for message in point.prompt if message["role"] == "user")
+    for what, texts in (("rules", (rule.text for rule in rules)), ("users' messages", said)):
+        if not may_be_english(texts):
+            raise InputError(
+                f"retriever: the default reads only English, and the {what} seem to be in another language. Set "
+                "--retriever or recall.retriever to a sentence-transformers model for that language, or to "
+                f"{DEFAULT_RETRIEVER} if they are English"
+            )
+
+
 def _select_points(
     points: list[DecisionPoint], skipped: Counter[str], can_label: bool, shortest: int | None
 ) -> list[DecisionPoint]:
@@ -321,7 +341,8 @@ def _label(
     rules: Sequence[Rule],
     retriever: str | None,
     config: TeacherConfig | None,
-    cache: Path,
+    folder: Path,
+    keep_retrieved: bool,
     progress: Progress,
 ) -> tuple[list[Attempt], int, int]:
     """Label points. Returns the attempts, the number of requests to a teacher and the number of cache hits."""
@@ -331,11 +352,11 @@ def _label(
     progress.say(f"Labelling {len(points):,} decision points with {models}.")
     if retriever and config:
         read_named_model(ModelConfig(name=config.model), "teacher.model")  # to refuse a misspelt name at once
-    log_odds = _retrieve(points, rules, retriever, progress) if retriever else None
+    log_odds = _retrieve(points, rules, retriever, folder / _RETRIEVED, keep_retrieved, progress) if retriever else None
     if config is None:
         assert log_odds is not None
         return choose_labels(points, rules, log_odds, f"model:{retriever}"), 0, 0
-    teacher = Teacher(config, cache, progress.warn, _progress_reporter(progress, "replies in this round"))
+    teacher = Teacher(config, folder / CACHE, progress.warn, _progress_reporter(progress, "replies in this round"))
     try:
         if log_odds is None:
             attempts = write_labels(points, rules, teacher, config)
@@ -349,16 +370,29 @@ def _label(
     return attempts, teacher.asked, teacher.reused
 
 
-def _retrieve(points: Sequence[DecisionPoint], rules: Sequence[Rule], retriever: str, progress: Progress) -> Array:
+def _retrieve(
+    points: Sequence[DecisionPoint], rules: Sequence[Rule], retriever: str, file: Path, keep: bool, progress: Progress
+) -> Array:
+    """Return the retriever's log-odds, [points, rules], and save them. With `keep`, saved ones that fit are used."""
+    if len(rules) < 2:  # a lone rule would win every vote
+        raise InputError("retriever: compares rules with each other, but the policy has only one; split it up")
     if len(points) * len(rules) > _MAX_PAIRS:
         raise InputError(
             f"with {len(rules):,} rules, the retriever can label at most {_MAX_PAIRS // len(rules):,} decision points, "
             f"not {len(points):,}; give fewer conversations, or keep only the --shortest"
         )
+    digest = hashlib.sha256(json.dumps([retriever, [rule.text for rule in rules]]).encode())
+    for point in points:
+        digest.update(json.dumps([point.prompt, point.action]).encode())
+    if keep:
+        with suppress(OSError, SafetensorError, KeyError):
+            return load_file(file)[digest.hexdigest()]
     from covey.model.embedder import Embedder
 
     embed = partial(Embedder(retriever, "retriever"), on_progress=_progress_reporter(progress, "sentences"))
-    return rule_log_odds(points, rules, embed)
+    log_odds = rule_log_odds(points, rules, embed)
+    file.write_bytes(save({digest.hexdigest(): log_odds}))
+    return log_odds
 
 
 def _progress_reporter(progress: Progress, unit: str) -> Callable[[int, int], None]:

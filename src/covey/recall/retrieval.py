@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 
@@ -43,6 +43,13 @@ _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s|(?<=[\u3002\uff01\uff1f])")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9_]+")
 _MARKUP = re.compile(r'[_"{}\[\]*]+')
 
+_WORD = re.compile(r"[a-z\u00df-\u024f]+|[^\W\d_]")  # in other scripts each letter counts, as some have no spaces
+_ENGLISH_WORD = re.compile(  # common in English, and rare in other languages
+    r"the|and|or|if|not|it|you|your|my|this|that|with|within|without|from|when|what|how|only|are|can|cannot|must|"
+    r"should|would|have|need|please|after|before|any|out|up"
+)
+_MIN_ENGLISH_SHARE, _MIN_WORDS = 0.03, 50  # of those words; English prose has about 0.2
+
 
 def rule_log_odds(points: Sequence[DecisionPoint], rules: Sequence[Rule], embed: Embed) -> Array:
     """Return the log-odds that each rule is behind each point's action, [N, R]."""
@@ -53,6 +60,12 @@ def cited_rules(log_odds: Array, thresholds: tuple[float, float] = THRESHOLDS) -
     """Return the indices of the rules that one point cites, in the policy's order, given their log-odds, [R]."""
     (best, *others), (first, further) = likeliest_rules(log_odds, MAX_LABEL_RULES), thresholds
     return sorted([best, *(index for index in others if log_odds[index] > further)]) if log_odds[best] > first else []
+
+
+def may_be_english(texts: Iterable[str]) -> bool:
+    """Return False if the texts together are clearly in another language. A few words are too little to tell."""
+    words = [word for text in set(texts) for word in _WORD.findall(text.lower())]
+    return len(words) < _MIN_WORDS or fmean(bool(_ENGLISH_WORD.fullmatch(word)) for word in words) >= _MIN_ENGLISH_SHARE
 
 
 def likeliest_rules(log_odds: Array, count: int) -> list[int]:

@@ -158,6 +158,7 @@ def _load_data(settings: RecallSettings, out: Path, progress: Progress) -> Recal
         retriever=recall.retriever,
         tools=recall.tools,
         keep_shared_instructions=keep_shared,
+        keep_retrieved=has_summary,
         progress=progress,
     )
     progress.say(result.describe())
