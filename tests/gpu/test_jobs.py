@@ -10,11 +10,13 @@ import runs
 import tiny
 import tiny_vision
 import torch
+import transformers
 from card import DEVICE, ON_GPU
 from distributed.launch import torchrun
 from transformers import AutoModelForCausalLM
 
 import covey
+from covey.model.families import family_of
 
 pytestmark = card.MARKS
 # A GPU needs neither setting.
@@ -48,6 +50,12 @@ def assert_trained(run, steps=3, precision="bfloat16", path="fast", gap=0.02):
     if ON_GPU and path == "fast":
         assert run.info["kernels"].endswith("-triton")
     assert all(line["sampler_gap"] < gap and 0 < line["grad_norm"] < math.inf for line in run.metrics)
+
+
+def skip_if_transformers_is_too_old(folder):
+    needed = family_of(transformers.AutoConfig.from_pretrained(folder)).since_transformers
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < needed:
+        pytest.skip("its fast path needs transformers {}.{}".format(*needed))
 
 
 def succeeding(*arguments):
@@ -105,11 +113,13 @@ def test_episodes_of_several_turns_train(start, tmp_path):
 def test_a_family_trains_on_the_fast_path(architecture, tmp_path):
     # With heads of 16, the soft cap and the windows of these two take FlexAttention.
     wider = {"head_dim": 16} if architecture in ("gemma2", "gpt_oss") else {}
-    assert_trained(train(tiny.save(tmp_path / "start", architecture, **wider), tmp_path / "run"), gap=0.1)
+    skip_if_transformers_is_too_old(start := tiny.save(tmp_path / "start", architecture, **wider))
+    assert_trained(train(start, tmp_path / "run"), gap=0.1)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4"])
 def test_a_model_trains_on_images(family, seeing_model, tmp_path):
+    skip_if_transformers_is_too_old(seeing_model(family))
     rows = [{"prompt": "what", "image": tiny_vision.random_image(seed).open()} for seed in range(3)]
     assert_trained(train(seeing_model(family), tmp_path, data=rows, model={"train_vision": True}), gap=0.1)
 
