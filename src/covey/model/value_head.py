@@ -13,6 +13,7 @@ _MAX_WIDTH = 512  # per hidden state; it keeps a fit under a second for a model 
 _PENALTIES = torch.logspace(4, -4, 17, dtype=torch.float64)  # on standardised features; a tie goes to the largest
 _DATA_DECAY = 0.95  # per step, since the policy and the features change
 _ERROR_DECAY = 0.9
+_MAX_GRADIENT_GAIN = 100.0  # huge rewards give huge weights, and their product would overflow the gradient's norm
 _MIN_VARIANCE = 1e-6  # relative to the mean square of all features, so that rounding error is not scaled up
 
 
@@ -44,7 +45,10 @@ class LeastSquaresHead:
         return torch.cat([own, own.index_select(0, starts.to(own.device))], 1)
 
     def __call__(self, features: Tensor) -> Tensor:
-        fit = self._fits[self._errors.argmin()].to(features.dtype).to(features.device)
+        fit = self._fits[self._errors.argmin()]
+        if (largest := fit[:-1].abs().max().item()) > _MAX_GRADIENT_GAIN:  # it changes the gradient, and not the value
+            features = features.detach() + (features - features.detach()) * (_MAX_GRADIENT_GAIN / largest)
+        fit = fit.to(features.dtype).to(features.device)
         return features @ fit[:-1] + fit[-1]
 
     def no_moments(self) -> Tensor:
