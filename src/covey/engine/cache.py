@@ -14,7 +14,8 @@ from operator import attrgetter
 from torch import Tensor
 
 from covey.kernels.interface import Kernels, ScanRun
-from covey.model.prefix_tree import TokenIds, common_prefix
+from covey.model.prefix_tree import TokenIds
+from covey.utils.text import common_prefix
 
 _by_tokens = attrgetter("tokens")
 

@@ -19,9 +19,9 @@ from covey.learner.budget import MemoryBudget, MicrobatchSize
 from covey.model.activation_checkpointing import recomputing
 from covey.model.memory import is_out_of_memory, reclaim_memory
 from covey.model.policy import Policy
-from covey.model.prefix_tree import common_prefix
 from covey.types import Group, Turn, pieces_of
 from covey.utils.distributed import SINGLE_PROCESS, Ranks
+from covey.utils.text import common_prefix
 
 PassResult = TypeVar("PassResult")
 

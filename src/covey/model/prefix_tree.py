@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from covey.kernels.interface import Segment
+from covey.utils.text import common_prefix
 
 TokenIds = tuple[int, ...]
 
@@ -56,9 +57,3 @@ def build_tree(sequences: Sequence[TokenIds], switch: int | None = None) -> Pref
         pending += [(branch, depth, ancestors) for branch in reversed(branches)]
     segments = [Segment(start=start, stop=stop, end=end) for start, stop, end in spans]
     return PrefixTree(tokens=tokens, positions=positions, segments=segments, paths=paths)
-
-
-def common_prefix(a: TokenIds, b: TokenIds, known: int = 0) -> int:
-    """The length of the common prefix, given that it is at least `known`."""
-    limit = min(len(a), len(b))
-    return next((i for i in range(known, limit) if a[i] != b[i]), limit)

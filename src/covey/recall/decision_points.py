@@ -14,6 +14,7 @@ from covey.data import prompts
 from covey.errors import InputError, describe_unknown, short_repr
 from covey.recall.rewards import without_tags, write_citation, write_reasoning
 from covey.types import Message, Row
+from covey.utils.text import common_prefix
 
 USER = "user"
 SPLITS = ("train", "validation", "test")
@@ -85,15 +86,10 @@ def recitations(rulebook: Mapping[str, str]) -> Iterator[Row]:
     """Yield SFT rows that ask for each rule by its id, and by the fewest opening words that identify it."""
     words = {id: text.split() for id, text in rulebook.items()}
     for id, text in rulebook.items():
-        shared = max((_common_prefix_length(words[id], words[other]) for other in words if other != id), default=0)
+        shared = max((common_prefix(words[id], words[other]) for other in words if other != id), default=0)
         cue = " ".join(words[id][: max(shared + 1, _CUE_WORDS)])
         for request in (f"Cite rule {id}.", f"Cite the rule that begins: {cue}"):
             yield {"prompt": request, "response": write_citation(id, text)}
-
-
-def _common_prefix_length(left: Sequence[str], right: Sequence[str]) -> int:
-    pairs = enumerate(zip(left, right, strict=False))
-    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(left), len(right)))
 
 
 def _prompt(decision: Row, rules: Mapping[str, str]) -> list[Message]:

@@ -11,8 +11,8 @@ from covey.chat_format.renderer import ChatRenderer
 from covey.data.prompts import with_opening
 from covey.data.template import Template
 from covey.errors import InputError
-from covey.model.prefix_tree import common_prefix
 from covey.types import Episode, Group, Message, Problem, Turn, pieces_of
+from covey.utils.text import common_prefix
 
 _KEY = "teacher.prompt_template"
 

@@ -113,3 +113,9 @@ def shorten_distinctly(values: Sequence[str], width: int) -> list[str]:
     shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*values, strict=False))
     start = max(0, len(list(shared)) - width // 8)
     return [one_line("…" * (start > 0) + value[start:], width) for value in values]
+
+
+def common_prefix(a: Sequence[object], b: Sequence[object], known: int = 0) -> int:
+    """Return how many tokens or words two sequences start with in common, given that it is at least `known`."""
+    limit = min(len(a), len(b))
+    return next((i for i in range(known, limit) if a[i] != b[i]), limit)

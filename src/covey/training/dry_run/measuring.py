@@ -324,7 +324,7 @@ def _evaluation_seconds(evaluator: Evaluator, worker: RolloutWorker, name: str) 
     evaluator.progress.say(f"timing an evaluation on {name}")
     count = min(len(problems), max(1, worker.engine.max_responses // evaluator.config.samples))
     groups, sampling = _timed(evaluator.sample, worker, [problems[len(problems) * i // count] for i in range(count)])
-    _, scoring = _timed(evaluator.teacher_kl, worker, groups)
+    _, scoring = _timed(evaluator.teacher_kl, worker, groups) if evaluator.teacher else (None, 0.0)
     return (sampling + scoring) * len(problems) / count
 
 
