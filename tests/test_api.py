@@ -10,7 +10,7 @@ import typer
 import covey
 from covey.cli.commands import app
 
-OTHER_NAMES = {"eval": "evaluate", "list": "built_ins"}
+OTHER_NAMES = {"eval": "evaluate", "list": "built_ins", "rejection-sample": "rejection_sample"}
 EXAMPLES = [row | {"response": f"so {row['answer']}"} for row in runs.ROWS]
 
 

@@ -15,7 +15,7 @@ from covey.algorithm.registry import PARTS
 from covey.rollout.metrics import reward_variety
 from covey.types import with_worst_rewards
 
-ESTIMATORS = list(PARTS["advantage"])
+ESTIMATORS = [name for name in PARTS["advantage"] if name != "zero"]  # it reads no reward
 
 
 def advantages(estimator, *groups, **parts):

@@ -96,7 +96,10 @@ def test_graphs_last_the_run_and_read_the_new_weights(lora, apart, monkeypatch):
     engine.update_weights(1, policy)
     second = engine.generate(REQUESTS, SAMPLING)
     assert len(recorded) == 1
-    assert first != second == build_engine(policy, EngineConfig(), 128).generate(REQUESTS, SAMPLING)
+    fresh = build_engine(policy, EngineConfig(), 128)
+    fresh.update_weights(1, policy)  # so that its tokens record the same version
+    assert second == fresh.generate(REQUESTS, SAMPLING)
+    assert first[0][0].logprobs != second[0][0].logprobs
 
 
 def test_a_batch_that_is_too_large_to_keep_does_not_cost_later_steps_their_graphs(monkeypatch):

@@ -59,10 +59,10 @@ def recorded(monkeypatch):
     """Each step's groups and the weights before it. While the learner works, the engine draws a token now and then."""
     steps, start_step, idle = [], Learner.start_step, threading.Event()
 
-    def record(self, groups, step):
+    def record(self, groups, *given):
         idle.clear()
         steps.append((groups, copy.deepcopy(self.policy.model.state_dict())))
-        return start_step(self, groups, step)
+        return start_step(self, groups, *given)
 
     def slowed(advance):
         def slowly(self, *given):

@@ -163,4 +163,4 @@ def test_boxoban(shared_data, monkeypatch):
 )
 def test_an_invalid_turn_costs_as_much_as_a_full_turn_of_moves(settings, reply, reward):
     problems = loaded([{"map": TWO_BOXES}], **settings).training["train"]
-    assert problems.spec.make_environment(problems[0], 0).step(reply).reward == pytest.approx(reward)
+    assert problems.spec.adapter.make(problems[0], 0).step(reply).reward == pytest.approx(reward)
