@@ -16,7 +16,7 @@ from covey.engine.protocol import Request, Sampling
 from covey.model.footprint import ModelFootprint
 from covey.model.inference import packed_bytes
 from covey.model.placement import Placement
-from covey.model.policy import FastPolicy
+from covey.model.policy import FastPolicy, Policy
 
 BFLOAT16 = Placement(torch.device("cpu"), torch.bfloat16)
 SAMPLING = Sampling(max_new_tokens=3, stop_ids=frozenset())
@@ -124,3 +124,15 @@ def test_graphs_are_given_up_when_the_learner_needs_their_memory(monkeypatch):
     monkeypatch.setattr(runner, "free_memory", lambda _: 10_000)
     engine.rest()
     assert live_bytes(torch.bfloat16) == 0
+
+
+def test_the_plain_engine_leaves_no_garbage_per_token():
+    engine = build_engine(Policy(tiny.model()), EngineConfig(), 128)
+
+    def garbage(tokens):
+        gc.collect()
+        engine.generate(REQUESTS, Sampling(max_new_tokens=tokens, stop_ids=frozenset()))
+        return gc.collect()
+
+    garbage(2)  # the first call fills caches
+    assert garbage(20) == garbage(2)

@@ -150,7 +150,7 @@ class PlainEngine:
                 input_ids=pad_sequence(prompts, batch_first=True, padding_side="left"),
                 attention_mask=present,
                 **image_inputs,
-                logits_processor=LogitsProcessorList([choose]),
+                logits_processor=LogitsProcessorList([_Processor(choose)]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
         for sequence in sequences:
@@ -171,6 +171,20 @@ def _prefilling_from(causal_lm: Any, embeddings: Tensor | None) -> Iterator[None
 
     with causal_lm.register_forward_pre_hook(substitute, with_kwargs=True) as hook:
         yield
+
+
+class _Processor:
+    """A function as a logits processor.
+
+    `generate` inspects each processor's `__call__` at every token. For a bare function, that leaves a copy of
+    `sys.modules` for the garbage collector each time.
+    """
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._function = function
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return self._function(input_ids, scores)
 
 
 class _Follower:
