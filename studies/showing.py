@@ -32,7 +32,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def rate(arm: Arm) -> str:
     """The learning rate that tuning picked, starred if it is at the edge of the search."""
     if not arm["tuning"]:
-        return f"{covey.load_run(arm['runs'][0]).config['train']['learning_rate']:.0e}".replace("e-0", "e-")
+        given = covey.load_run(arm["runs"][0]).config["train"]["learning_rate"]
+        return np.format_float_scientific(given, trim="-", exp_digits=1)
     return arm["tuning"]["picked"].partition("=")[2] + "\\*" * arm["tuning"]["at_edge"]
 
 
@@ -49,8 +50,10 @@ def against_baseline(arm: Arm, measure: str) -> str:
 
 def difference(arm: Arm, measure: str) -> str:
     """From the baseline: in bold where that is beyond noise, and with a dagger where it is unconfirmed."""
-    found = arm["measures"][measure]["difference"]
-    scale = 1 if measure == "length" else 100
+    return written(arm["measures"][measure]["difference"], scale=1 if measure == "length" else 100)
+
+
+def written(found: dict[str, Any], scale: int = 100) -> str:
     mean, margin = found["mean"], max(abs(end - found["mean"]) for end in found["interval"])
     text = f"{scale * mean:+.1f} ± {scale * margin:.1f}".replace("-", "−")
     return f"**{text}**" if found["call"] in ("higher", "lower") else text + "†" * (found["call"] == "unconfirmed")

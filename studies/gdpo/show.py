@@ -1,92 +1,80 @@
 """Print the GDPO study's tables, and draw its figure."""
 
 import sys
-from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import showing
+import tuning
 from showing import Arm
 
-NAMES = {"grpo": "GRPO", "dr-grpo": "GRPO, no std", "gdpo": "GDPO", "gdpo+batch_norm=false": "GDPO, no batch norm"}
-TASKS = {"tool-calls": "tool calls", "arithmetic": "arithmetic", "three-rewards": "three rewards"}
-SWEEP = {"weight-0.25": "0.25", "arithmetic": "0.5", "weight-1": "1", "conditioned": "1, conditioned"}
-FORMAT = ("reward/tool-format", "reward/format")
-HEADINGS = ["advantage", "seeds", "rate", "accuracy", "format kept", "short enough"]
+import covey
+from covey.comparison.statistics import paired_difference
+
+METHODS = {"grpo": "GRPO", "gdpo": "GDPO", "dr-grpo": "GRPO, no std"}
+MEASURES = ("accuracy", "short enough", "format kept", "score")
+SETTINGS = ("advantage", "weights", "learning rate")
+CURVES = {"accuracy": "accuracy in training", "reward/length": "short enough in training"}
 
 
-def measures(arm: Arm) -> list[str | None]:
-    wanted = (["accuracy"], FORMAT, ["reward/length"])
-    return [next((name for name in names if name in arm["measures"]), None) for names in wanted]
+def settings(arm: Arm) -> list[str]:
+    config = covey.load_run(arm["runs"][0]).config
+    weights = ", ".join(f"{reward['weight']:g}" for reward in config["rewards"][1:])
+    return [METHODS[config["algorithm"]["advantage"]["name"]], weights, showing.rate(arm)]
 
 
-def rows(task: str, arms: list[Arm]) -> list[list[str]]:
-    before = [showing.level(arms[0], name, "before") if name else "" for name in measures(arms[0])]
-    return [[f"**{task}**", "before training", "", "", *before]] + [
-        [
-            "",
-            NAMES[arm["name"]],
-            str(len(arm["seeds"])),
-            showing.rate(arm),
-            *(showing.against_baseline(arm, name) if name else "" for name in measures(arm)),
-        ]
-        for arm in arms
-    ]
+def scores(arm: Arm, evaluation: int = -1) -> dict[str, np.ndarray]:
+    """Return each measure in one evaluation, as [seeds, problems]."""
+    rewards = [covey.load_run(run).evals[evaluation]["by_problem"]["rewards"] for run in arm["runs"]]
+    right, short, tagged = (np.array([each[name] for each in rewards]) for name in ("steps-to-one", "length", "format"))
+    return dict(zip(MEASURES, (right, short, tagged, right + tuning.SIDE_WEIGHT * (short + tagged)), strict=True))
 
 
-def short_enough(line: dict[str, Any]) -> float:
-    """Whatever the reward's condition."""
-    return 100 * (1 - line["over_length"])
+def means(arm: Arm, evaluation: int = -1) -> list[str]:
+    return [f"{100 * values.mean():.1f}" for values in scores(arm, evaluation).values()]
 
 
-def sweep_row(weight: str, arms: list[Arm]) -> list[str]:
-    pair = [arm for arm in arms if arm["name"] in ("grpo", "gdpo")]
-    brief = [f"{showing.held_out(arm, short_enough)[1][:, -1].mean():.1f}" for arm in pair]
-    return [weight, *(showing.against_baseline(arm, "accuracy") for arm in pair), *brief]
+def by_seed(arm: Arm) -> str:
+    return ", ".join(f"{100 * accuracy:.0f}" for accuracy in scores(arm)["accuracy"].mean(1))
 
 
-def draw(out: Path) -> None:
-    figures: dict[str, Callable[[dict[str, Any]], float]] = {
-        "accuracy": lambda line: 100 * line["avg"],
-        "format kept": lambda line: 100 * line["format_adherence"],
-        "short enough": short_enough,
-    }
-    shown = [
-        (task, title)
-        for task in TASKS
-        for title, name in zip(figures, measures(showing.arms_of(out / task)[0]), strict=True)
-        if name
-    ]
-    figure, grid = plt.subplots(2, 4, figsize=(12, 5.5), layout="constrained")
-    for panel, (task, title) in zip(grid.flat, shown, strict=False):
-        for arm, colour in zip(showing.arms_of(out / task), showing.COLOURS, strict=False):
-            showing.draw(panel, *showing.held_out(arm, figures[title]), NAMES[arm["name"]], colour)
-        panel.set(title=f"{TASKS[task]}: {title}, %", xlabel="step")
-    grid.flat[0].legend(frameon=False, fontsize=8)
+def lead_row(gdpo: Arm, rival: Arm, rivals: int) -> list[str]:
+    ours, theirs, seeds = scores(gdpo), scores(rival), len(rival["seeds"])
+    gaps = [paired_difference(ours[measure][:seeds], theirs[measure], rivals) for measure in MEASURES]
+    return [*settings(rival), *(showing.written(asdict(gap)) for gap in gaps), f"{100 * gaps[0].detectable:.1f}"]
 
-    panel = grid.flat[-1]
-    for name, colour in (("grpo", showing.COLOURS[0]), ("gdpo", showing.COLOURS[2])):
-        arms = [next(arm for arm in showing.arms_of(out / folder) if arm["name"] == name) for folder in SWEEP]
-        for place, arm in enumerate(arms):
-            scores = [100 * score for score in arm["measures"]["accuracy"]["by_seed"]]
-            panel.plot([place + (0.1 if name == "gdpo" else -0.1)] * len(scores), scores, "o", color=colour, ms=3.5)
-    panel.set_xticks(range(len(SWEEP)), [label.replace(", ", ",\n") for label in SWEEP.values()])
-    panel.set(title="arithmetic: each seed's accuracy, %", xlabel="weight of length")
+
+def draw(arms: list[Arm]) -> None:
+    figure, (*panels, trade_off) = plt.subplots(1, 3, figsize=(11, 3.6), layout="constrained")
+    for arm, colour in zip(arms, showing.COLOURS, strict=True):
+        for panel, (key, title) in zip(panels, CURVES.items(), strict=True):
+            steps, values = showing.in_training(arm, key)
+            panel.plot(steps, 100 * values.T, color=colour, linewidth=0.9, alpha=0.7)
+            panel.set(title=f"{title}, %", xlabel="step", xticks=steps[4::5])
+        accuracy, short, *_ = (100 * values.mean(1) for values in scores(arm).values())
+        trade_off.plot(short, accuracy, "o", color=colour, markersize=4, label="{} ({})".format(*settings(arm)))
+    trade_off.set(title="on the test", xlabel="short enough, %", ylabel="accuracy, %")
+    figure.legend(loc="outside lower center", ncols=len(arms), frameon=False)
     showing.save(figure, "gdpo")
 
 
 def main(out: Path) -> None:
-    tasks = TASKS | ({"smollm2": "SmolLM2"} if (out / "smollm2/comparison.json").exists() else {})
-    table = [row for folder, task in tasks.items() for row in rows(task, showing.arms_of(out / folder))]
-    showing.print_table(["task", *HEADINGS], table)
-    showing.print_table(["task", *HEADINGS], rows("tool calls, at one rate", showing.arms_of(out / "same-rate")))
-    headings = ["weight of length", "accuracy, GRPO", "accuracy, GDPO", "short enough, GRPO", "short enough, GDPO"]
-    showing.print_table(headings, [sweep_row(weight, showing.arms_of(out / name)) for name, weight in SWEEP.items()])
-    for name in ("grpo", "gdpo"):
-        _, conditioned = showing.arms_of(out / f"conditioned-or-plain-{name}")
-        print(f"{NAMES[name]}, conditioned against plain: accuracy {showing.against_baseline(conditioned, 'accuracy')}")
-    draw(out)
+    trials = [arm for folder in sorted(out.glob("tuning/*")) for arm in showing.arms_of(folder)]
+    showing.print_table([*SETTINGS, *MEASURES], [[*settings(arm), *means(arm)] for arm in trials])
+
+    grpo, gdpo, retuned_grpo, retuned_gdpo = showing.arms_of(out / "lab")
+    lower_rate, [alone], [no_std] = (
+        showing.arms_of(out / name) for name in ("lower-rate", "correctness-only", "no-std")
+    )
+    rivals = [grpo, retuned_grpo, *lower_rate, alone, no_std]
+    rows = [[*settings(arm), *means(arm), by_seed(arm)] for arm in (gdpo, retuned_gdpo, *rivals)]
+    before = ["before training", "", "", *means(gdpo, 0), ""]
+    showing.print_table([*SETTINGS, *MEASURES, "accuracy by seed"], [before, *rows])
+    rows = [lead_row(gdpo, rival, len(rivals)) for rival in rivals]
+    showing.print_table([*SETTINGS, *MEASURES, "detectable gap"], rows)
+    draw([grpo, gdpo, retuned_grpo, no_std])
 
 
 if __name__ == "__main__":
