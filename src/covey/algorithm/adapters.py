@@ -127,6 +127,9 @@ class Adapters(Part):
     def _trained(self, stage: Stage) -> set[str]:
         return set(self._names if stage.trains is None else stage.trains) - set(stage.without)
 
+    def _trains_only_heads(self, stage: Stage) -> bool:
+        return self._trained(stage) <= self._heads.keys()
+
 
 class Dart(Adapters):
     """One LoRA acts inside tool calls, and another everywhere else. DART, arXiv 2602.00994.

@@ -9,7 +9,7 @@ import torch
 from covey.errors import RunError
 from covey.kernels import kernels_for
 from covey.learner.config import TrainConfig
-from covey.model.critic import Backbone, Critic
+from covey.model.critic import Backbone
 from covey.model.footprint import ModelFootprint, trained_embeddings
 from covey.utils.distributed import Ranks
 
@@ -56,10 +56,6 @@ def persistent_memory(footprint: ModelFootprint, config: TrainConfig, reference:
         "optimiser": _optimizer_bytes(config, trained, footprint.trained_embeddings),
         "reference": trained if reference else 0,
     }
-
-
-def critic_memory(critic: Critic, config: TrainConfig) -> dict[str, int]:
-    return {"critic": backbone_memory(critic, config)}
 
 
 def backbone_memory(model: Backbone, config: TrainConfig) -> int:

@@ -25,7 +25,6 @@ from covey.learner.budget import (
     REDUCE_STATE_ADVICE,
     MemoryBudget,
     backbone_memory,
-    critic_memory,
     memory_for_microbatch,
     persistent_memory,
 )
@@ -107,7 +106,7 @@ class Learner:
         self.critic: CriticLearner | None = None
         if algorithm.needs("values"):
             self.critic = CriticLearner(policy, critic or CriticConfig(), config, seed, ranks, replicated)
-            persistent |= critic_memory(self.critic.model, self.critic.config.training(config))
+            persistent["critic"] = backbone_memory(self.critic.model, self.critic.config.training(config))
         self.token_scorer: ScorerLearner | None = None
         if (learned := algorithm.learned_scorer) is not None:
             self.token_scorer = ScorerLearner(learned, policy, config, seed, ranks, replicated)
@@ -147,7 +146,7 @@ class Learner:
             return Stage()
         stage, policy, names = part._stage(step), self.policy, part.sets()
         trained = part._trained(stage)
-        policy.without, policy.trains_only_heads = stage.without, trained <= part._heads.keys()
+        policy.without, policy.trains_only_heads = stage.without, part._trains_only_heads(stage)
         self.optimizer.resting = {w for name, w in policy.trained().items() if set_of(name, names) not in trained}
         return stage
 

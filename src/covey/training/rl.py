@@ -87,7 +87,7 @@ def train(
 
 def _warn_if_only_heads_train(config: Config, progress: Progress) -> None:
     part, steps = config.algorithm.adapters, range(1, config.train.steps + 1)
-    if part is not None and all(part._trained(part._stage(step)) <= part._heads.keys() for step in steps):
+    if part is not None and all(part._trains_only_heads(part._stage(step)) for step in steps):
         progress.warn(
             f"up to step {len(steps)}, {part.name} trains only heads, so the saved model and its evaluations will not "
             f"change; raise train.steps, or change the settings of algorithm.adapters"

@@ -19,7 +19,6 @@ from covey.learner.budget import (
     FRAGMENTATION,
     MemoryBudget,
     backbone_memory,
-    critic_memory,
     microbatch_memory,
     persistent_memory,
 )
@@ -65,7 +64,7 @@ def estimate_memory(config: Config, task: PreparedTask) -> MemoryEstimate:
     if config.algorithm.needs("values"):
         with torch.device("meta"):
             critic = Critic(policy, config.critic.lora_rank, least_squares=config.critic.head == "least-squares")
-            always |= critic_memory(critic, config.critic.training(config.train))
+            always["critic"] = backbone_memory(critic, config.critic.training(config.train))
     if (scorer := config.algorithm.learned_scorer) is not None:
         with torch.device("meta"):
             always["scorer"] = backbone_memory(ScorerModel(policy, scorer.head), config.train)
